@@ -1,0 +1,1 @@
+"""The one input path: checks, weights, blocks and summaries of the columns."""

@@ -1,0 +1,1 @@
+"""The Gaussian family and its covariance structures."""

@@ -1,0 +1,1 @@
+"""The driver: restarts, the loop, and the result."""

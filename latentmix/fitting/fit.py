@@ -1,0 +1,135 @@
+"""The entry point."""
+
+import warnings
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from latentmix.data.arrays import as_matrix, checked_count, checked_key, column_names, working_dtype
+from latentmix.data.table import checked_partition, checked_weights, pad_rows, training_table
+from latentmix.fitting import arguments
+from latentmix.fitting.plan import make_plan
+from latentmix.fitting.problem import Problem
+from latentmix.fitting.result import Fit
+from latentmix.fitting.search import search
+from latentmix.fitting.starts import set_up
+from latentmix.fitting.trouble import FitWarning, degeneracies, not_converged
+from latentmix.methods.base import Method
+from latentmix.models.base import Model
+from latentmix.numerics.batching import is_traced, namespace, to_host
+
+
+def fit(
+    key: Array,
+    model: Model,
+    x: Any,
+    *,
+    method: Method | None = None,
+    restarts: int | Literal["auto"] = "auto",
+    init: Any = None,
+    init_labels: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    max_iter: int = 1000,
+    tol: float | None = None,
+    stop_on: Literal["objective", "parameters"] = "objective",
+) -> Fit:
+    """Fit a model from several starts, and return the best sound result.
+
+    This is a pure function of its arguments. It also works under `jit` and `vmap`, where it cannot
+    raise or warn about values and reports through `Fit.diagnostics` alone.
+
+    Args:
+        key: a JAX PRNG key. The same key gives the same fit.
+        model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
+        x: (rows, columns), or 1-D for one column. The fit is in float32, unless x64 is on and
+            `x` is not float32.
+        method: how to climb. None chooses the best one for the model.
+        restarts: "auto" explores from a number of starts sized to the problem and finishes the
+            best few. An integer runs that many starts to the end.
+        init: parameters to start one run from.
+        init_labels: (rows,) or a partition into 0, ..., k - 1 to start one run from.
+        weights: (rows,) a weight of 2 counts a row twice, and a row of weight zero is absent,
+            whatever it holds.
+        max_iter: the most steps that a start may take.
+        tol: the threshold for `stop_on`; by default 1e-6 for the objective and 1e-4 for the
+            parameters. Zero runs exactly `max_iter` steps.
+        stop_on: "objective" stops when the estimated gain still to come, per unit weight, is under
+            `tol`; for k-means, relative to the inertia. "parameters" stops when no parameter moves
+            by `tol` in a step: means in standard deviations, weights and scales relatively.
+
+    Raises:
+        ValueError, TypeError: on bad input, naming the argument and the remedy.
+
+    Warns:
+        FitWarning: if the fit did not converge, or something in it degenerated.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> x = jax.random.normal(jax.random.key(1), (200, 2)).at[:50].add(8.0)
+        >>> fit = lm.fit(jax.random.key(0), lm.Mixture(lm.Gaussian("full"), k=2), x)
+        >>> sorted(round(weight, 2) for weight in fit.params.weights.tolist())
+        [0.25, 0.75]
+    """
+    key = checked_key(key)
+    arguments.check_model(model)
+    method = arguments.checked_method(method)
+    max_iter = checked_count(max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
+    names = column_names(x)
+    matrix = as_matrix(x, names)
+    (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
+    stopping = arguments.checked_stopping(tol, max_iter, stop_on, dtype)
+    row_weights = checked_weights(weights, rows, dtype)
+    plan = make_plan(model, rows, n_columns, arguments.checked_restarts(restarts, init, init_labels))
+    arguments.check_enough_rows(row_weights, model._n_components)
+    table = training_table(matrix, row_weights, dtype, names)
+    if init is not None:
+        init = arguments.checked_params(model, init, "init", n_columns, dtype)
+    if init_labels is not None:
+        init_labels = pad_rows(checked_partition(init_labels, row_weights, model._n_components), len(table.x))
+
+    problem, runs = set_up(key, model, method, table, init, init_labels, plan)
+    del table
+    winner, diagnostics, trace, restart_objectives = search(problem, method, stopping, plan, runs, max_iter)
+    params, objective = to_host(_publish(problem, winner.report.params))
+    valid, xp = to_host(problem.valid), namespace(objective)
+    result = Fit(
+        model=problem.model,
+        params=params,
+        objective=objective,
+        trace=trace,
+        n_iter=xp.maximum(winner.n_iter, 0),
+        converged=winner.converged & xp.isfinite(objective),
+        restart_objectives=restart_objectives,
+        diagnostics=diagnostics._replace(
+            invalid_input=~valid, non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective))
+        ),
+        _total_weight=problem.total_weight,
+        _n_columns=n_columns,
+        _column_names=names,
+    )
+    if is_traced(result):
+        return result
+    _warn(result, stopping.tol)
+    return jax.device_put(result)
+
+
+@jax.jit
+def _publish(problem: Problem, working: Any) -> tuple[Any, Array]:
+    """The parameters as users get them, and the objective of exactly those, by the exact kernel."""
+    model = problem.model
+    params = model._publish(working)
+    objective, _ = model._expect(model._to_working(params), problem.rows, fast=False)
+    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), (params, objective))
+
+
+def _warn(result: Fit, tol: Array) -> None:
+    diagnostics = result.diagnostics
+    troubles = list(degeneracies(diagnostics, result._column_names))
+    # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
+    settled = tol == 0 and diagnostics.remaining_gain < arguments.DEFAULT_TOL["objective"]
+    if not (result.converged or settled or diagnostics.non_finite):
+        troubles.append(not_converged(diagnostics, int(result.n_iter)))
+    for trouble in troubles:
+        warnings.warn(str(trouble), FitWarning, stacklevel=3)

@@ -1,0 +1,91 @@
+"""The one compiled loop: a batch of restarts, each stepping until it stops."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.fitting.problem import Problem
+from latentmix.methods.base import Method, Report
+from latentmix.numerics.batching import any_lane, select
+from latentmix.numerics.pytree import Record, static
+
+# One quiet step can be the end of a fast mode that hides a slow one.
+_QUIET_STEPS = 2
+
+
+class Stopping(Record):
+    tol: Float[Array, ""]
+    max_iter: Int[Array, ""]
+    on_parameters: bool = static()
+
+
+class Run(NamedTuple):
+    """One restart. In a batch, every leaf has a leading axis."""
+
+    state: Any
+    report: Report
+    """The last sound report."""
+    n_iter: Int[Array, ""]
+    """-1 until the start has been evaluated."""
+    quiet_steps: Int[Array, ""]
+    failed: Bool[Array, ""]
+    running: Bool[Array, ""]
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        return (self.quiet_steps >= _QUIET_STEPS) & ~self.failed
+
+
+def begin(problem: Problem, method: Method, params: Any) -> Run:
+    """A run that has yet to evaluate its start."""
+    dtype = problem.total_weight.dtype
+    unknown = jnp.full((), jnp.inf, dtype)
+    report = Report(params, -unknown, jnp.zeros(problem.model._n_components, dtype), unknown, unknown)
+    return Run(
+        method._init(problem, params), report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid
+    )
+
+
+@partial(jax.jit, static_argnames="capacity")
+def advance(
+    problem: Problem, method: Method, stopping: Stopping, runs: Run, passes: int, capacity: int
+) -> tuple[Run, Float[Array, "lanes capacity"]]:
+    """Take up to `passes` steps with a batch of runs, and record each step's objective.
+
+    `capacity` is the static bound on `passes`. A run's record is valid only while it was running.
+    """
+    lanes = len(runs.running)
+    step = jax.vmap(partial(_step, problem.in_lanes(lanes), method, stopping))
+
+    def unfinished(carry: tuple[Array, Run, Array]) -> Array:
+        index, runs, _ = carry
+        return any_lane((index < passes) & runs.running.any())
+
+    def turn(carry: tuple[Array, Run, Array]) -> tuple[Array, Run, Array]:
+        index, runs, objectives = carry
+        runs = step(runs)
+        return (
+            index + 1,
+            runs,
+            jax.lax.dynamic_update_index_in_dim(objectives, runs.report.objective, index, 0),
+        )
+
+    objectives = jnp.zeros((capacity, lanes), runs.report.objective.dtype)
+    _, runs, objectives = jax.lax.while_loop(unfinished, turn, (jnp.int32(0), runs, objectives))
+    return runs, objectives.T
+
+
+def _step(problem: Problem, method: Method, stopping: Stopping, run: Run) -> Run:
+    state, report = method._step(problem._replace(running=run.running), run.state)
+    # Parameters that are not finite show in their objective.
+    accepted = run.running & jnp.isfinite(report.objective)
+    change = report.movement if stopping.on_parameters else report.remaining_gain
+    quiet_steps = jnp.where(change < stopping.tol, run.quiet_steps + 1, 0)
+    running = (quiet_steps < _QUIET_STEPS) & (run.n_iter + 1 < stopping.max_iter)
+    stepped = Run(state, report, run.n_iter + 1, quiet_steps, run.failed, running)
+    halted = run._replace(failed=run.failed | run.running, running=jnp.zeros_like(running))
+    # The state of a run that has stopped is never read again, so it need not be restored.
+    return select(accepted, stepped._replace(state=None), halted._replace(state=None))._replace(state=state)

@@ -1,0 +1,72 @@
+"""Sizes of a fit, decided from shapes alone: the same call makes the same plan eagerly and under `jit`."""
+
+from typing import NamedTuple
+
+from latentmix.data.table import bucket
+from latentmix.models.base import Model
+from latentmix.numerics.blocks import on_cpu
+
+MOST_PARAMETERS = 2**28
+"""A fit holds about a dozen copies of the parameters, so this is 12 GiB in float32."""
+
+_FEWEST_STARTS, _MOST_STARTS = 4, 64
+_SEARCH_OPERATIONS = 2**32
+_STARTS_PER_FINALIST = 8
+# Below this much arithmetic in a pass over all restarts, the fast kernel cannot repay compiling it.
+_FAST_KERNEL_OPERATIONS = 2**25
+
+
+class Plan(NamedTuple):
+    starts: int
+    finalists: int
+    """How many of the starts continue after the first stage."""
+    lanes: int
+    """How many restarts run as one batch."""
+    sample_rows: int
+    try_fast: bool
+    operations: int
+    """Arithmetic in one pass of one restart."""
+
+
+def make_plan(model: Model, rows: int, n_columns: int, restarts: int | None) -> Plan:
+    """Plan `restarts` starts, or a search if that is None."""
+    cost = model._cost(n_columns)
+    if cost.parameters > MOST_PARAMETERS:
+        raise ValueError(
+            f"{model} on {n_columns:,} columns has {cost.parameters:,} numbers in its parameters, and the "
+            f'limit for memory is {MOST_PARAMETERS:,}; use lm.Gaussian("diag"), fewer columns or a smaller k.'
+        )
+    most_held = MOST_PARAMETERS // cost.parameters
+    if restarts is not None and restarts > most_held:
+        raise ValueError(
+            f"restarts={restarts} would hold {restarts * cost.parameters:,} parameters at once, and the "
+            f"limit for memory is {MOST_PARAMETERS:,}; use restarts={most_held} or fewer."
+        )
+
+    operations = bucket(rows) * cost.operations
+    if restarts is None:
+        affordable = _power_of_two_below(_SEARCH_OPERATIONS // operations)
+        starts = min(max(affordable, _FEWEST_STARTS), _MOST_STARTS, most_held)
+        finalists = max(1, starts // _STARTS_PER_FINALIST)
+    else:
+        starts = finalists = restarts
+
+    # A sample should determine every parameter, and seeding wants many rows for each component.
+    k = model._n_components
+    sample_rows = max(min(_power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
+    lanes = _lanes(starts, k, cost.parameters, min(rows, sample_rows))
+    return Plan(
+        starts, finalists, lanes, sample_rows, operations * starts > _FAST_KERNEL_OPERATIONS, operations
+    )
+
+
+def _lanes(starts: int, k: int, parameters: int, sample_rows: int) -> int:
+    """Equal groups, wide enough to fill a matrix product and narrow enough for memory."""
+    components, floats = (256, 2**22) if on_cpu() else (2**14, 2**27)
+    widest = max(1, min(components // k, floats // max(parameters, sample_rows)))
+    groups = -(-starts // widest)
+    return -(-starts // groups)
+
+
+def _power_of_two_below(n: int) -> int:
+    return 1 << max(n.bit_length() - 1, 0)

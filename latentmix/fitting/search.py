@@ -1,0 +1,74 @@
+"""Climb from every start, spend the effort on the promising ones, and choose the winner."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from latentmix.fitting.groups import climb, map_groups
+from latentmix.fitting.loop import Run, Stopping
+from latentmix.fitting.plan import Plan
+from latentmix.fitting.problem import Problem
+from latentmix.methods.base import Method, Report
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.numerics.batching import concatenate, namespace, take, to_host
+
+_EXPLORING_STEPS = 50
+
+
+class Outcome(NamedTuple):
+    winner: Run
+    diagnostics: Diagnostics
+    trace: Float[Array, "max_iter"]
+    restart_objectives: Float[Array, "restarts"]
+
+
+def search(
+    problem: Problem, method: Method, stopping: Stopping, plan: Plan, runs: Run, max_iter: int
+) -> Outcome:
+    """Run a plan. Between compiled stages the runs are NumPy arrays, unless the fit is traced."""
+    staged = plan.finalists < plan.starts and max_iter > _EXPLORING_STEPS
+    first_steps = _EXPLORING_STEPS if staged else max_iter
+    runs, records = climb(problem, method, stopping, plan, to_host(runs), first_steps + 1)
+    xp = namespace(runs)
+    if staged:
+        order = _ranking(runs, _diagnose(problem, runs, plan), abandoned=xp.zeros_like(runs.running))
+        chosen, others = order[: plan.finalists], order[plan.finalists :]
+        finalists, later = climb(problem, method, stopping, plan, take(runs, chosen), max_iter - first_steps)
+        later = xp.pad(later, [(0, len(others)), (0, 0)])
+        runs, later = take((concatenate([finalists, take(runs, others)]), later), xp.argsort(order))
+        records = xp.concatenate([records, later], axis=1)
+
+    diagnostics = _diagnose(problem, runs, plan)
+    best = _ranking(runs, diagnostics, abandoned=runs.running)[0]
+    winner = take(runs, best)
+    # The first record is the start itself. Past its last step, a trace stays level.
+    records = xp.concatenate([records[best], winner.report.objective[None]])
+    trace = records[xp.minimum(np.arange(1, max_iter + 1), winner.n_iter)]
+    summary = take(diagnostics, best)._replace(
+        non_finite=winner.failed,
+        remaining_gain=winner.report.remaining_gain,
+        restart_converged=runs.converged,
+        restart_spurious=diagnostics.spurious.any(1),
+    )
+    return Outcome(winner, summary, trace, runs.report.objective)
+
+
+def _ranking(runs: Run, diagnostics: Diagnostics, abandoned: Bool[Array, "runs"]) -> Any:
+    """Best first. The likelihood is unbounded, so soundness comes before the objective."""
+    keys = -runs.report.objective, diagnostics.spurious.any(1), runs.failed, abandoned
+    return namespace(keys).lexsort(keys)
+
+
+def _diagnose(problem: Problem, runs: Run, plan: Plan) -> Diagnostics:
+    return to_host(_diagnose_reports(problem, runs.report, plan.lanes))
+
+
+@partial(jax.jit, static_argnames="lanes")
+def _diagnose_reports(problem: Problem, reports: Report, lanes: int) -> Diagnostics:
+    def diagnose(report: Report) -> Diagnostics:
+        return problem.model._diagnose(report.params, report.counts, problem.row_weight)
+
+    return map_groups(jax.vmap(diagnose), reports, lanes)

@@ -1,0 +1,48 @@
+"""Pose the problem and begin its runs: from random starts, given parameters, or a partition."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from latentmix.data.table import Table
+from latentmix.fitting.groups import map_groups
+from latentmix.fitting.loop import Run, begin
+from latentmix.fitting.plan import Plan
+from latentmix.fitting.problem import Problem, pose
+from latentmix.methods.base import Method
+from latentmix.models.base import Model
+
+
+@partial(jax.jit, static_argnames="plan")
+def set_up(
+    key: Array,
+    model: Model,
+    method: Method,
+    table: Table,
+    init: Any,
+    init_labels: Int[Array, "rows"] | None,
+    plan: Plan,
+) -> tuple[Problem, Run]:
+    problem = pose(model, table, plan.sample_rows, plan.try_fast)
+    model, rows = problem.model, problem.rows
+    valid = problem.valid & ((rows.weights > 0).sum() >= model._n_components)
+    if init_labels is not None:
+        in_range = (init_labels >= 0) & (init_labels < model._n_components)
+        valid &= (in_range | (rows.weights == 0)).all()
+    problem = problem._replace(valid=valid)
+    sample = problem.in_lanes(plan.lanes).sample
+
+    def start(index: Array) -> Run:
+        if init is not None:
+            params = model._to_working(init)
+        elif init_labels is not None:
+            params = model._from_partition(rows, init_labels)
+        else:
+            # A start depends on its own number alone, so more restarts only add to the same ones.
+            params = model._start(jax.random.fold_in(key, index), index, sample)
+        return begin(problem, method, params)
+
+    return problem, map_groups(jax.vmap(start), jnp.arange(plan.starts, dtype=jnp.int32), plan.lanes)

@@ -1,0 +1,43 @@
+"""A fit as a few lines of text."""
+
+from typing import Any
+
+import numpy as np
+
+from latentmix.data.arrays import Names
+from latentmix.fitting.trouble import degeneracies
+
+_MOST_LISTED = 10
+
+
+def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> str:
+    if np.ndim(fit.objective):
+        return f"Batch of {np.shape(fit.objective)} fits of {fit.model}: {np.sum(fit.converged)} converged"
+    if fit.diagnostics.invalid_input:
+        return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why"
+
+    rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(n_columns, 'column')}"}
+    if fit.model._has_likelihood:
+        rows["log-likelihood"] = _number(fit.log_likelihood)
+        rows["BIC, AIC"] = f"{_number(fit.bic)}, {_number(fit.aic)} ({fit.n_parameters:,} parameters)"
+    else:
+        rows["inertia"] = _number(-fit.objective)
+    status = "converged" if fit.converged else "not converged"
+    rows["status"] = (
+        f"{status} after {_count(int(fit.n_iter), 'step')}, best of {_count(len(fit.restart_objectives), 'start')}"
+    )
+    counts = np.asarray(fit.diagnostics.effective_counts)
+    listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
+    rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
+
+    lines = [f"  {name:<18}{value}" for name, value in rows.items()]
+    lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit.diagnostics, names)]
+    return "\n".join([f"Fit of {fit.model}", *lines])
+
+
+def _number(value: Any) -> str:
+    return f"{float(value):,.3f}" if 1 <= abs(value) < 1e6 else f"{float(value):,.7g}"
+
+
+def _count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"

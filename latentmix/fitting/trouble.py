@@ -1,0 +1,95 @@
+"""Put diagnostics into words: what happened, where, and what to do."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from latentmix.data.arrays import Names, column_label
+from latentmix.data.table import X64_REMEDY
+from latentmix.models.diagnostics import Diagnostics
+
+_MOST_LISTED = 8
+
+
+class FitWarning(UserWarning):
+    """A fit finished, but should be doubted. `Fit.diagnostics` holds the same findings as arrays."""
+
+
+class Trouble(NamedTuple):
+    finding: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.finding}. {self.advice}."
+
+
+def not_converged(diagnostics: Diagnostics, n_iter: int) -> Trouble:
+    return Trouble(
+        f"the fit did not converge in {n_iter} steps, with an estimated gain of "
+        f"{float(diagnostics.remaining_gain):.2g} per unit weight still to come",
+        "Raise max_iter or tol, or continue with init=fit.params. Slow convergence often means that k is too large",
+    )
+
+
+def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
+    found = jax.device_get(diagnostics)
+
+    def columns(flags: np.ndarray) -> str:
+        return _listed(flags, lambda column: column_label(column, names))
+
+    def components(flags: np.ndarray) -> str:
+        return _listed(flags, lambda j: f"component {j} (effective count {found.effective_counts[j]:.3g})")
+
+    if found.non_finite:
+        yield Trouble(
+            "a step gave a non-finite objective, so the fit stopped at the parameters before it",
+            "Rescale the data or the weights, remove extreme rows, or start closer to the data",
+        )
+        return
+    if found.imprecise_columns.any():
+        dtype = found.effective_counts.dtype
+        yield Trouble(
+            f"{dtype} cannot hold the detail of {columns(found.imprecise_columns)}, "
+            "whose values are large beside the spread of a component",
+            "Subtract an offset before fitting" + (f", or {X64_REMEDY}" if dtype == np.float32 else ""),
+        )
+    if found.constant_columns.any():
+        yield Trouble(
+            f"constant in every row: {columns(found.constant_columns)}",
+            "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
+        )
+    if found.empty.any():
+        yield Trouble(
+            f"empty, with no rows: {components(found.empty)}",
+            "The data may have fewer distinct rows than k, or the start was far from it. Lower k, or start elsewhere",
+        )
+    if found.duplicate.any():
+        yield Trouble(
+            f"identical to another component: {components(found.duplicate)}",
+            "Lower k, or start from components that differ",
+        )
+    if found.spurious.any():
+        yield Trouble(
+            f"spurious, on a few rows or collapsed inside another component: {components(found.spurious)}",
+            "No start that ran to the end avoided this. Lower k, constrain the covariance, or use more restarts",
+        )
+    if (collapsed := found.collapsed & ~found.spurious).any():
+        yield Trouble(
+            f"collapsed, with a rank-deficient covariance: {components(collapsed)}; "
+            f"along {columns(found.collapsed_columns[collapsed].any(0))}",
+            "A floor holds up the variance and inflates the log-likelihood. Look for outliers, repeated values, "
+            'collinear columns or more columns than rows, and consider lm.Gaussian("diag") or "tied"',
+        )
+    if (small := found.small & ~found.spurious & ~found.collapsed).any():
+        yield Trouble(
+            f"too few rows to be reliable: {components(small)}",
+            "Check whether these rows are outliers, or lower k",
+        )
+
+
+def _listed(flags: np.ndarray, describe: Callable[[int], str]) -> str:
+    indices = np.flatnonzero(flags)
+    rest = f" and {len(indices) - _MOST_LISTED} more" if len(indices) > _MOST_LISTED else ""
+    return ", ".join(describe(int(index)) for index in indices[:_MOST_LISTED]) + rest

@@ -1,0 +1,1 @@
+"""How latent variables tie rows together."""

@@ -1,0 +1,41 @@
+"""Trouble as data, so that compiled code can report it."""
+
+from jaxtyping import Array, Bool, Float
+
+from latentmix.numerics.pytree import Record, resolved
+
+
+class Diagnostics(Record):
+    """What degenerated in a fit. Outside `jit`, these also become `FitWarning`s.
+
+    Attributes:
+        effective_counts: (k,) the weight that each component holds.
+        empty: (k,) holds next to no weight.
+        small: (k,) holds too few rows to determine its parameters.
+        collapsed: (k,) has a direction without variance, other than a constant column.
+        spurious: (k,) is small or collapsed, and lies inside another component's mass.
+        duplicate: (k,) has the same distribution as another component.
+        collapsed_columns: (k, columns) the columns involved in each collapse.
+        constant_columns: (columns,) has one value, to which the model gave a floor variance.
+        imprecise_columns: (columns,) has detail that the floating-point type cannot hold.
+        invalid_input: traced input failed a check, and the result is NaN.
+        non_finite: a step overflowed, and the fit stopped at the parameters before it.
+        remaining_gain: the estimated gain per unit weight that further steps would bring.
+        restart_converged: (restarts,) whether each start converged.
+        restart_spurious: (restarts,) whether each start ended with a spurious component.
+    """
+
+    effective_counts: Float[Array, "k"]
+    empty: Bool[Array, "k"]
+    small: Bool[Array, "k"]
+    collapsed: Bool[Array, "k"]
+    spurious: Bool[Array, "k"]
+    duplicate: Bool[Array, "k"]
+    collapsed_columns: Bool[Array, "k columns"]
+    constant_columns: Bool[Array, "columns"]
+    imprecise_columns: Bool[Array, "columns"]
+    invalid_input: Bool[Array, ""] = resolved(shown=True)
+    non_finite: Bool[Array, ""] = resolved(shown=True)
+    remaining_gain: Float[Array, ""] = resolved(shown=True)
+    restart_converged: Bool[Array, "restarts"] = resolved(shown=True)
+    restart_spurious: Bool[Array, "restarts"] = resolved(shown=True)

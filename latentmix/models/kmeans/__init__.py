@@ -1,0 +1,1 @@
+"""K-means: the model, its kernels and its seeding."""

@@ -1,0 +1,172 @@
+"""The k-means model."""
+
+from typing import Any, ClassVar, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.columns import Columns
+from latentmix.data.parameters import check_type, finite_values, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.families.base import Change, Cost
+from latentmix.models.base import MOST_COMPONENTS, Assignment, Model, Scorer
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.kmeans import lloyd
+from latentmix.models.kmeans.lloyd import Residuals
+from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.linalg import epsilon, tiny
+from latentmix.numerics.probability import first_minimum, one_hot
+from latentmix.numerics.pytree import resolved, static
+
+# Rounding a centre by this share of its cluster's radius raises the inertia by about 0.1%.
+_COARSE_SPACING = 0.1
+
+
+class KMeansParams(NamedTuple):
+    """Parameters of k-means.
+
+    Attributes:
+        centers: (k, columns).
+    """
+
+    centers: Float[Array, "k d"]
+
+
+class _Clusters(NamedTuple):
+    """The working form: centres, with the scales against which moves and errors are judged."""
+
+    centers: Float[Array, "k d"]
+    mean_squares: Float[Array, "k"]
+    """Each cluster's inertia per unit weight in the last pass."""
+    pooled: Float[Array, ""]
+    """The same over all clusters."""
+
+
+@final
+class KMeans(Model):
+    """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
+
+    The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
+    in the data's own units. There is no likelihood, and posteriors are zeros and ones.
+
+    Args:
+        k: the number of clusters.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> fit = lm.fit(jax.random.key(0), lm.KMeans(2), [0.0, 1.0, 10.0, 11.0])
+        >>> sorted(fit.params.centers[:, 0].tolist()), float(fit.objective)
+        ([0.5, 10.5], -1.0)
+    """
+
+    k: int = static()
+    _columns: Columns = resolved()
+    _has_likelihood: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
+
+    @property
+    def _n_components(self) -> int:
+        return self.k
+
+    def _n_parameters(self, n_columns: int) -> int:
+        return self.k * n_columns
+
+    def _cost(self, n_columns: int) -> Cost:
+        return Cost(self.k * n_columns, self.k * (4 * n_columns + 16))
+
+    def _as_params(self, params: Any, path: str) -> tuple[KMeansParams, int]:
+        check_type(params, KMeansParams, path)
+        centers = parameter_array(params.centers, (self.k, None), f"{path}.centers")
+        return KMeansParams(centers), centers.shape[1]
+
+    def _check_values(self, params: KMeansParams, path: str) -> None:
+        finite_values(params.centers, f"{path}.centers")
+
+    def _resolve(self, columns: Columns) -> Self:
+        return self._replace(_columns=columns)
+
+    def _to_working(self, params: KMeansParams) -> _Clusters:
+        unknown = jnp.full(self.k, jnp.finfo(params.centers.dtype).max, params.centers.dtype)
+        return _Clusters(params.centers, unknown, unknown[0])
+
+    def _publish(self, params: _Clusters) -> KMeansParams:
+        return KMeansParams(params.centers)
+
+    def _start(self, key: Array, index: Array, sample: Rows) -> _Clusters:
+        quantiles = jax.random.uniform(key, (self.k, n_candidates(self.k)), sample.x.dtype)
+        return self._to_working(KMeansParams(draw_seeds(quantiles, sample)))
+
+    def _from_partition(self, rows: Rows, labels: Array) -> _Clusters:
+        neutral = self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
+        return self._refit(neutral, rows, labels)
+
+    def _expect(self, params: _Clusters, rows: Rows, fast: bool) -> tuple[Array, Residuals]:
+        if fast:
+            residuals = lloyd.fast_pass(params.centers, rows, self._columns.centre)
+        else:
+            residuals = lloyd.exact_pass(params.centers, rows)
+        return -residuals.squares.sum(), residuals
+
+    def _fast_error(self, params: _Clusters) -> Array:
+        """The error of a squared distance, against both the inertia and the gap to the next centre."""
+        centers = params.centers
+
+        def gaps_to_others(block: tuple[Array, Array]) -> Array:
+            is_self = one_hot(block[1], self.k, jnp.bool_)
+            return jnp.where(is_self, jnp.inf, lloyd.squared_distances(centers, block[0].T)).min(0)
+
+        gaps = map_blocks(gaps_to_others, (centers, jnp.arange(self.k)), centers.size)
+        scales = jnp.maximum(jnp.minimum(gaps, params.pooled), tiny(gaps))
+        return epsilon(gaps) * (((centers - self._columns.centre[None]) ** 2).sum(1) / scales).max()
+
+    def _collect(self, params: _Clusters, rows: Rows, assign: Assignment, per_row: Array) -> Residuals:
+        def on_block(block: Rows, given: Array) -> Residuals:
+            return lloyd.soft_residuals(params.centers, block, assign(given))
+
+        return rows.sum(on_block, per_row, per_lane=2 * params.centers.size)
+
+    def _maximize(self, params: _Clusters, statistics: Residuals) -> _Clusters:
+        counts, _, squares = statistics
+        mean_squares = squares / jnp.where(counts > 0, counts, 1)
+        return _Clusters(
+            lloyd.recentre(params.centers, statistics), mean_squares, squares.sum() / counts.sum()
+        )
+
+    def _revive(self, params: _Clusters, statistics: Residuals, sample: Rows) -> _Clusters:
+        return params._replace(centers=lloyd.relocate(params.centers, statistics.counts, sample))
+
+    def _changes(self, old: _Clusters, new: _Clusters) -> list[Change]:
+        # In units of the radius, so that the gain is relative to the inertia. Clusters count
+        # equally, or the move of an empty one would count for nothing.
+        steps = (new.centers - old.centers) / jnp.sqrt(jnp.maximum(new.pooled, tiny(new.pooled)))
+        return [Change(steps, jnp.full((1, 1), 2 / self.k, steps.dtype))]
+
+    def _diagnose(self, params: _Clusters, counts: Array, row_weight: Array) -> Diagnostics:
+        radii = jnp.sqrt(jnp.maximum(params.mean_squares, 0))[:, None]
+        coarse = epsilon(radii) * jnp.abs(params.centers) > _COARSE_SPACING * radii
+        has_detail = (radii > 0) & ~self._columns.constant[None] | self._columns.merged[None]
+        never = jnp.zeros(params.centers.shape, bool)
+        return Diagnostics(
+            effective_counts=counts,
+            empty=counts == 0,
+            small=never[:, 0],
+            collapsed=never[:, 0],
+            spurious=never[:, 0],
+            duplicate=never[:, 0],
+            collapsed_columns=never,
+            constant_columns=never[0],
+            imprecise_columns=((counts > 0)[:, None] & coarse & has_detail).any(0),
+        )
+
+    def _scorer(self, params: _Clusters) -> Scorer:
+        def assign(scores: Array) -> tuple[Array, Array]:
+            labels, lowest = first_minimum(-scores)
+            members = one_hot(labels, self.k, scores.dtype)
+            return jnp.where(jnp.isfinite(lowest)[None], members, jnp.nan), -lowest
+
+        return Scorer(lambda x: -lloyd.squared_distances(params.centers, x), assign, params.centers.size)

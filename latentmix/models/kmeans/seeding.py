@@ -1,0 +1,39 @@
+"""Greedy k-means++ (Arthur and Vassilvitskii, 2007)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from latentmix.data.rows import Rows
+from latentmix.models.kmeans.lloyd import squared_distances
+from latentmix.numerics.probability import inverse_cdf
+
+
+def n_candidates(k: int) -> int:
+    return 2 + int(math.log(k))
+
+
+def draw_seeds(
+    quantiles: Float[Array, "k candidates"], rows: Rows, greedy: Bool[Array, ""] | bool = True
+) -> Float[Array, "k d"]:
+    """Choose k rows as centres, from uniform random numbers.
+
+    Each step draws candidates in proportion to weight times squared distance from the centres so
+    far, and keeps the one that lowers the inertia most. Without `greedy`, it keeps the first
+    candidate, drawn by weight alone among the rows that are not yet centres.
+    """
+    shares = rows.weights / rows.weights.sum()
+
+    def add_seed(distances: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        is_first, step_quantiles = step
+        by_distance = greedy & ~is_first
+        masses = shares * jnp.where(by_distance, distances, distances > 0)
+        candidates = rows.x[:, inverse_cdf(masses, step_quantiles)].T
+        outcomes = jnp.minimum(distances[None], squared_distances(candidates, rows.x))
+        best = jnp.where(by_distance, (outcomes * shares[None]).sum(1).argmin(), 0)
+        return outcomes[best], candidates[best]
+
+    steps = jnp.arange(len(quantiles)) == 0, quantiles
+    return jax.lax.scan(add_seed, jnp.full_like(shares, jnp.finfo(shares.dtype).max), steps)[1]

@@ -1,0 +1,1 @@
+"""Array-level building blocks that know nothing of models."""

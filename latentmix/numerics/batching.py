@@ -1,0 +1,64 @@
+"""Helpers for code that runs eagerly, under `jit`, and in the lanes of a `vmap`."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Bool
+
+
+@custom_vmap
+def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether `flag` holds in any lane of every enclosing `vmap`, the caller's included.
+
+    The result is not batched, so a `lax.cond` on it runs one branch, not both, and a
+    `lax.while_loop` on it does not copy its whole state at every turn.
+    """
+    return flag
+
+
+@any_lane.def_vmap
+def _reduce_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_lane(flags.any()), False
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is abstract, so that Python cannot read its value."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def to_host(tree: Any) -> Any:
+    """NumPy arrays where values are known. Bookkeeping on those compiles nothing."""
+    return tree if is_traced(tree) else jax.device_get(tree)
+
+
+def namespace(tree: Any) -> ModuleType:
+    """`jax.numpy` if any leaf is a JAX array, else NumPy."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)) else np
+
+
+def take(tree: Any, index: Any) -> Any:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def concatenate(trees: list[Any]) -> Any:
+    """Join trees along the leading axis of every leaf."""
+    return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *trees)
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`jnp.where` over trees, with `condition` lined up with the leading axes of every leaf."""
+
+    def choose(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(jnp.ndim(condition), jnp.ndim(a))), a, b)
+
+    return jax.tree.map(choose, if_true, if_false)
+
+
+def zeros_like_result(function: Any, *args: Any) -> Any:
+    """Zeros in the shape of `function(*args)`, without computing it."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function, *args))

@@ -1,0 +1,44 @@
+"""Products at full precision, and factorisations that do not fail."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    """Every product goes through here: the default on recent GPUs is TF32, with three digits."""
+    return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+def epsilon(array: Array) -> float:
+    """The spacing of the array's type at one."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def tiny(array: Array) -> float:
+    """The smallest normal number of the array's type."""
+    return float(jnp.finfo(array.dtype).tiny)
+
+
+def diagonal(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
+    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def diagonal_matrices(diagonals: Float[Array, "k d"]) -> Float[Array, "k d d"]:
+    return jnp.where(jnp.eye(diagonals.shape[-1], dtype=bool)[None], diagonals[:, :, None], 0)
+
+
+def cholesky(matrices: Float[Array, "k d d"], magnitudes: Float[Array, "k d"]) -> Float[Array, "k d d"]:
+    """Lower factors of matrices that are positive definite up to rounding.
+
+    `magnitudes` holds, for each diagonal entry, the size of the terms that were summed to get it.
+    Where rounding has made a matrix indefinite, a ridge in proportion to them mends it.
+    """
+    ridge = diagonal_matrices(epsilon(matrices) ** 0.5 * magnitudes)
+    plain, mended = jax.lax.linalg.cholesky(jnp.stack([matrices, matrices + ridge]), symmetrize_input=False)
+    return jnp.where((plain[:, -1:, -1:] > 0), plain, mended)
+
+
+def invert_lower(factors: Float[Array, "k d d"]) -> Float[Array, "k d d"]:
+    identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
+    return jax.lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)

@@ -1,0 +1,40 @@
+"""Operations on discrete distributions. Components lie on the first axis, rows on the last."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+def normalise(
+    logits: Float[Array, "k rows"], weights: Float[Array, "rows"] | float = 1.0
+) -> tuple[Float[Array, "k rows"], Float[Array, "rows"]]:
+    """Softmax over components times each row's weight, and the log of its normaliser."""
+    # The bound keeps a row that is impossible under every component at -inf, not NaN.
+    top = jax.lax.stop_gradient(jnp.maximum(logits.max(0, keepdims=True), jnp.finfo(logits.dtype).min))
+    unnormalised = jnp.exp(logits - top)
+    total = unnormalised.sum(0)
+    return unnormalised * (weights / total)[None], top[0] + jnp.log(total)
+
+
+def first_minimum(values: Float[Array, "k rows"]) -> tuple[Int[Array, "rows"], Float[Array, "rows"]]:
+    """Index and value of each row's minimum, with index k where there is a NaN.
+
+    Two plain reductions are several times faster than XLA's `argmin`.
+    """
+    k = len(values)
+    lowest = values.min(0)
+    index = jnp.where(values == lowest[None], jnp.arange(k, dtype=jnp.int32)[:, None], k).min(0)
+    return index, lowest
+
+
+def one_hot(labels: Int[Array, "rows"], k: int, dtype: jnp.dtype) -> Float[Array, "k rows"]:
+    return (jnp.arange(k, dtype=labels.dtype)[:, None] == labels[None]).astype(dtype)
+
+
+def inverse_cdf(masses: Float[Array, "n"], quantiles: Float[Array, "m"]) -> Int[Array, "m"]:
+    """Indices drawn in proportion to `masses`. Entries of zero mass do not change which are drawn."""
+    cdf = jnp.cumsum(masses)
+    targets = jnp.minimum(quantiles, 1 - jnp.finfo(quantiles.dtype).eps) * cdf[-1]
+    # A handful of draws needs no search loop, which is slow to compile.
+    method = "compare_all" if len(quantiles) <= 16 else "scan"
+    return jnp.minimum(jnp.searchsorted(cdf, targets, side="right", method=method), len(masses) - 1)

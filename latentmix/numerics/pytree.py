@@ -1,0 +1,48 @@
+"""Immutable records that are pytrees."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(**options: Any) -> Any:
+    """Mark a field as part of the pytree's structure: a new value compiles a new program."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+def resolved(*, is_static: bool = False, shown: bool = False, init: bool = False) -> Any:
+    """Mark a field that a fit fills in. It is no argument, and equality ignores it."""
+    metadata = {"static": is_static}
+    return dataclasses.field(default=None, init=init, repr=shown, compare=False, metadata=metadata)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, resolved, dataclasses.field))
+class Record:
+    """A frozen dataclass and a pytree.
+
+    Only the constructor runs `__post_init__`: JAX rebuilds pytrees around tracers and placeholders,
+    which argument checks would refuse.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, **options))  # type: ignore[call-overload]
+        statics = [field.name for field in fields if field.metadata.get("static")]
+        children = [field.name for field in fields if field.name not in statics]
+
+        def flatten(record: Record) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            keyed = [(jax.tree_util.GetAttrKey(name), getattr(record, name)) for name in children]
+            return keyed, tuple(getattr(record, name) for name in statics)
+
+        def unflatten(static_values: tuple[Any, ...], child_values: Any) -> Record:
+            record = object.__new__(cls)
+            vars(record).update(zip(statics + children, (*static_values, *child_values), strict=True))
+            return record
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def _replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, as for a named tuple."""
+        record = object.__new__(type(self))
+        vars(record).update(vars(self), **changes)
+        return record
