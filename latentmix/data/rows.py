@@ -48,8 +48,8 @@ class Rows(Record):
         return sum_blocks(on_block, (self, per_row), per_lane * self.lanes + shared)
 
     def map(self, function: Callable[[Array], Array], *, per_lane: int) -> Array:
-        """One result per row from `function(block.x)`."""
-        return map_blocks(lambda x: function(x.T), self.x.T, per_lane * self.lanes)
+        """`function(block.x)` over blocks, for results with rows on their last axis."""
+        return map_blocks(function, self.x, per_lane * self.lanes, axis=-1)
 
     def representatives(self, count: int) -> Int[Array, "count"]:
         """One row from each of `count` strata of equal weight.

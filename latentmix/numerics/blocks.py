@@ -41,8 +41,7 @@ def sum_blocks(function: Callable[[Any, Bool[Array, "rows"]], Any], arrays: Any,
     @jax.jit
     def term(arrays: Any, first_fresh: Array) -> Any:
         start = jnp.minimum(first_fresh, rows - size)
-        block = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size, -1), arrays)
-        return function(block, start + jnp.arange(size) >= first_fresh)
+        return function(_block(arrays, start, size, -1), start + jnp.arange(size) >= first_fresh)
 
     def add(carry: tuple[Any, Any], first_fresh: Array) -> tuple[tuple[Any, Any], None]:
         total, excess = carry
@@ -55,20 +54,26 @@ def sum_blocks(function: Callable[[Any, Bool[Array, "rows"]], Any], arrays: Any,
     return jax.lax.scan(add, (zeros, zeros), starts)[0][0]
 
 
-def map_blocks(function: Callable[[Any], Array], arrays: Any, floats_per_row: int) -> Array:
-    """`function` over blocks of the first axis of `arrays`, with its results end to end."""
-    rows = len(jax.tree.leaves(arrays)[0])
+def map_blocks(function: Callable[[Any], Array], arrays: Any, floats_per_row: int, axis: int = 0) -> Array:
+    """`function` over blocks of one axis of `arrays`, with its results joined along the same axis."""
+    rows = jax.tree.leaves(arrays)[0].shape[axis]
     size = block_rows(rows, floats_per_row)
     if size == rows:
         return function(arrays)
 
     @jax.jit
     def piece(arrays: Any, start: Array) -> Array:
-        return function(jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), arrays))
+        return function(_block(arrays, start, size, axis))
 
     def write(result: Array, start: Array) -> tuple[Array, None]:
-        return jax.lax.dynamic_update_slice_in_dim(result, piece(arrays, start), start, 0), None
+        return jax.lax.dynamic_update_slice_in_dim(result, piece(arrays, start), start, axis), None
 
     starts = jnp.minimum(jnp.arange(0, rows, size), rows - size)
     like = jax.eval_shape(piece, arrays, starts[0])
-    return jax.lax.scan(write, jnp.zeros((rows, *like.shape[1:]), like.dtype), starts)[0]
+    shape = list(like.shape)
+    shape[axis] = rows
+    return jax.lax.scan(write, jnp.zeros(shape, like.dtype), starts)[0]
+
+
+def _block(arrays: Any, start: Array, size: int, axis: int) -> Any:
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size, axis), arrays)

@@ -49,7 +49,8 @@ def judge(
     host = scores.argmax(0)
     has_host = present & jnp.isfinite(scores.max(0))
     distance, width, thinness = _against_hosts(structure, params, host)
-    inside = has_host & (distance + width < _chi_square_bound(d))
+    # Outliers on opposite sides of a host have their mean inside it, but not their spread.
+    inside = has_host & (distance < _chi_square_bound(d)) & (width < 10 * _chi_square_bound(d))
     by_chance = (thinness > d / _THIN_VARIANCE_RATIO) & (rows < _CHANCE_ROWS_FACTOR * needed)
     # A collapse that the host shares, as with collinear columns, belongs to the data.
     flatter = flat_directions > flat_directions[host] + 0.5
@@ -81,6 +82,6 @@ def _against_hosts(structure: Structure, params: Factored, host: Array) -> tuple
 
 
 def _chi_square_bound(d: int) -> float:
-    """The squared distance that one Gaussian row in 10,000 exceeds (Wilson and Hilferty)."""
+    """The squared distance that one Gaussian row in 100,000 exceeds (Wilson and Hilferty)."""
     variance = 2 / (9 * d)
-    return d * (1 - variance + 3.719 * variance**0.5) ** 3
+    return d * (1 - variance + 4.265 * variance**0.5) ** 3

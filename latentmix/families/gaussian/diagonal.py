@@ -17,8 +17,8 @@ from latentmix.families.gaussian.structure import (
     Structure,
     centred_means,
     has_weight,
+    products,
     safe_counts,
-    standardise,
 )
 from latentmix.numerics.linalg import einsum, epsilon
 
@@ -97,14 +97,14 @@ class Diagonal(Structure):
     def fast_kernel(self, params: Factored, columns: Columns) -> Kernel:
         """With z a standardised row, w = slopes * z - offsets, and all is linear in (1, z, z * z)."""
         k, d = params.means.shape
+        each = np.arange(1, d + 1)
         slopes = params.whiteners * columns.spread[None]
         offsets = params.whiteners * centred_means(params, columns)
         constants = self.log_normalisers(params) - 0.5 * (offsets**2).sum(1)
         natural = jnp.concatenate([constants[:, None], slopes * offsets, -0.5 * slopes**2], axis=1)
 
         def features(block: Rows) -> Array:
-            z = standardise(block.x, columns)
-            return jnp.concatenate([jnp.ones_like(z[:1]), z, z * z])
+            return products(block.x, columns, np.r_[0, each, each], np.r_[0, 0 * each, each])
 
         def statistics(sums: Array) -> Moments:
             counts, linear, squares = jnp.split(sums, [1, 1 + d], axis=1)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.rows import Rows
 from latentmix.families.base import Kernel
-from latentmix.families.gaussian.structure import Factored, Moments, centred_means, standardise
+from latentmix.families.gaussian.structure import Factored, Moments, centred_means, products, standardise
 from latentmix.numerics.linalg import einsum
 
 
@@ -30,8 +30,7 @@ def quadratic_kernel(params: Factored, log_normalisers: Float[Array, "k"], colum
     natural = natural.at[:, 0].add(log_normalisers)
 
     def features(block: Rows) -> Array:
-        padded = _with_ones(standardise(block.x, columns))
-        return padded[left] * padded[right]
+        return products(block.x, columns, left, right)
 
     def statistics(sums: Array) -> Moments:
         half_white = einsum("kea,kab->keb", whitening, sums[:, position])
@@ -78,7 +77,3 @@ def shared_quadratic_kernel(params: Factored, log_normaliser: Float[Array, "1"],
 def _affine_map(params: Factored, columns: Columns) -> tuple[Float[Array, "#k d d"], Float[Array, "k d"]]:
     offsets = einsum("ked,kd->ke", params.whiteners, centred_means(params, columns))
     return params.whiteners * columns.spread[None, None], offsets
-
-
-def _with_ones(z: Array) -> Array:
-    return jnp.concatenate([jnp.ones_like(z[:1]), z])

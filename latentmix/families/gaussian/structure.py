@@ -136,6 +136,13 @@ def standardise(x: Float[Array, "d rows"], columns: Columns) -> Float[Array, "d 
     return (x - columns.centre[:, None]) * (1 / columns.spread)[:, None]
 
 
+def products(x: Float[Array, "d rows"], columns: Columns, left: np.ndarray, right: np.ndarray) -> Array:
+    """Products of entries of (1, z), with z a standardised row. XLA gathers faster than it concatenates."""
+    z = standardise(x, columns)
+    padded = jnp.concatenate([jnp.ones_like(z[:1]), z])
+    return padded[left] * padded[right]
+
+
 def safe_counts(counts: Array) -> Array:
     """Counts that can be divided by."""
     return jnp.where(has_weight(counts), counts, 1)

@@ -31,20 +31,18 @@ def nearest(centers: Float[Array, "k d"], rows: Rows) -> Int[Array, "rows"]:
 
 def soft_residuals(centers: Float[Array, "k d"], block: Rows, resp: Float[Array, "k rows"]) -> Residuals:
     offsets = block.x[None] - centers[:, :, None]
-    weighted = (resp * block.weights[None])[:, None] * offsets
-    return Residuals((resp * block.weights[None]).sum(1), weighted.sum(2), (weighted * offsets).sum((1, 2)))
+    resp = resp * block.weights[None]
+    weighted = resp[:, None] * offsets
+    return Residuals(resp.sum(1), weighted.sum(2), (weighted * offsets).sum((1, 2)))
 
 
 def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
-    def on_block(block: Rows) -> Array:
+    def on_block(block: Rows) -> Residuals:
         labels, lowest = first_minimum(squared_distances(centers, block.x))
         members = one_hot(labels, len(centers), centers.dtype)
-        offsets = block.x - einsum("kd,kn->dn", centers, members)
-        terms = jnp.concatenate([jnp.ones_like(lowest)[None], lowest[None], offsets])
-        return einsum("kn,tn->kt", members, terms * block.weights[None])
+        return _sums(members * block.weights[None], block.x - einsum("kd,kn->dn", centers, members), lowest)
 
-    sums = rows.sum(on_block, per_lane=centers.size)
-    return Residuals(sums[:, 0], sums[:, 2:], sums[:, 1])
+    return rows.sum(on_block, per_lane=centers.size)
 
 
 def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"]) -> Residuals:
@@ -53,17 +51,20 @@ def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"
     shifted = centers - origin[None]
     norms = (shifted**2).sum(1)
 
-    def on_block(block: Rows) -> Array:
+    def on_block(block: Rows) -> Residuals:
         z = block.x - origin[:, None]
-        labels, _ = first_minimum(einsum("kd,dn->kn", shifted, z) * -2 + norms[:, None])
-        terms = jnp.concatenate([jnp.ones_like(z[:1]), (z * z).sum(0, keepdims=True), z])
-        # A product, since a scatter would add in a different order on each GPU run.
-        return einsum("kn,tn->kt", one_hot(labels, k, z.dtype), terms * block.weights[None])
+        labels, _ = first_minimum(einsum("kd,dn->kn", -2 * shifted, z) + norms[:, None])
+        return _sums(one_hot(labels, k, z.dtype) * block.weights[None], z, (z * z).sum(0))
 
-    sums = rows.sum(on_block, per_lane=2 * k, shared=2 * d)
-    counts, squares, linear = sums[:, 0], sums[:, 1], sums[:, 2:]
+    counts, linear, squares = rows.sum(on_block, per_lane=2 * k, shared=2 * d)
     first = linear - counts[:, None] * shifted
     return Residuals(counts, first, squares - (shifted * (linear + first)).sum(1))
+
+
+def _sums(members: Float[Array, "k rows"], offsets: Float[Array, "d rows"], squares: Array) -> Residuals:
+    # Products, since a scatter would add in a different order on each GPU run.
+    counts, squares = einsum("kn,tn->tk", members, jnp.where(jnp.arange(2)[:, None] == 0, 1, squares[None]))
+    return Residuals(counts, einsum("kn,dn->kd", members, offsets), squares)
 
 
 def recentre(centers: Float[Array, "k d"], residuals: Residuals) -> Float[Array, "k d"]:

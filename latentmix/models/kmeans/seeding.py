@@ -1,6 +1,7 @@
 """Greedy k-means++ (Arthur and Vassilvitskii, 2007)."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,8 @@ def draw_seeds(
         by_distance = greedy & ~is_first
         masses = shares * jnp.where(by_distance, distances, distances > 0)
         candidates = rows.x[:, inverse_cdf(masses, step_quantiles)].T
-        outcomes = jnp.minimum(distances[None], squared_distances(candidates, rows.x))
+        to_candidates = rows.map(partial(squared_distances, candidates), per_lane=candidates.size)
+        outcomes = jnp.minimum(distances[None], to_candidates)
         best = jnp.where(by_distance, (outcomes * shares[None]).sum(1).argmin(), 0)
         return outcomes[best], candidates[best]
 

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXTRAS ?= dev
+
+.PHONY: demo test test-slow lint bench gpu
+
+$(VENV)/installed-$(EXTRAS): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo test test-slow lint bench: $(VENV)/installed-$(EXTRAS)
+
+demo:
+	$(BIN)/python docs/demo.py
+
+test:
+	$(BIN)/pytest -n auto --dist loadfile -m "not slow"
+
+test-slow:
+	$(BIN)/pytest -n auto --dist loadfile -m slow
+
+lint:
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench:
+	$(BIN)/python -m benchmarks.iteration
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.scaling
+
+# Test workers share the card, so none may reserve it.
+gpu:
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test test-slow bench EXTRAS=dev,cuda

@@ -1,0 +1,74 @@
+"""Data, timing and reporting that the benchmarks share."""
+
+import argparse
+import json
+import os
+import platform
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def parser(description: str | None, name: str) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--json", type=Path, default=Path(__file__).parent / "results" / f"{name}.json")
+    return arguments
+
+
+def blobs(rows: int, columns: int, k: int, separation: float = 1.5) -> np.ndarray:
+    """Unit-variance float32 blobs, with means drawn from N(0, separation^2)."""
+    rng = np.random.default_rng(0)
+    means = separation * rng.standard_normal((k, columns), dtype=np.float32)
+    x = rng.standard_normal((rows, columns), dtype=np.float32)
+    # In pieces, so that making the data does not set the peak of memory.
+    for piece in np.array_split(x, 64):
+        piece += means[rng.integers(k, size=len(piece))]
+    return x
+
+
+def timed(run: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(run())
+    return time.perf_counter() - start, result
+
+
+def fastest(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:
+    return min((timed(run) for _ in range(repeats)), key=lambda outcome: outcome[0])
+
+
+class CompileClock:
+    """Seconds that JAX has spent lowering and compiling since this was made."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        jax.monitoring.register_event_duration_secs_listener(self._add)
+
+    def _add(self, event: str, duration: float, **_: Any) -> None:
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            self.seconds += duration
+
+
+def report(rows: list[dict[str, Any]], path: Path) -> None:
+    """Print a table, and write it as JSON with the versions and the device."""
+    environment = {
+        "device": jax.devices()[0].device_kind,
+        "cpus": os.cpu_count(),
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in ("latentmix", "jax", "jaxlib", "numpy", "scikit-learn")},
+    }
+    cells = [list(rows[0])] + [
+        [f"{v:.5g}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print(", ".join(f"{name} {value}" for name, value in environment.items()))
+    for line in cells:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        json.dumps({"environment": environment, "results": rows}, indent=2) + "\n", encoding="utf-8"
+    )
