@@ -31,7 +31,8 @@ def summarise(rows: Rows, merged: Bool[Array, "columns"]) -> Columns:
     rows = jax.lax.stop_gradient(rows)
     ordered = jax.lax.sort(rows.x[:, rows.representatives(_SUMMARY_ROWS)], is_stable=False)
     lower, centre, upper = (ordered[:, quarter * _SUMMARY_ROWS // 4] for quarter in (1, 2, 3))
-    extent = rows.x.max(1) - rows.x.min(1)
+    low, high = rows.limits()
+    extent = high - low
     constant = extent == 0
     extent = jnp.where(constant, 1, extent)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -22,13 +21,6 @@ class Rows(Record):
     weights: Float[Array, "rows"]
     lanes: int = static(default=1)
     """How many restarts read these rows at once. More of them get shorter blocks."""
-
-    @classmethod
-    def from_table(cls, x: Float[Array, "rows columns"], weights: Float[Array, "rows"]) -> "Rows":
-        """Rows of zero weight may hold anything, and 0 * NaN is NaN: they become copies of a real row."""
-        chex.assert_shape(weights, (len(x),))
-        present = weights > 0
-        return cls(jnp.where(present[None], x.T, x[jnp.argmax(present)][:, None]), weights)
 
     @classmethod
     def unweighted(cls, x: Float[Array, "columns rows"]) -> "Rows":
@@ -51,6 +43,14 @@ class Rows(Record):
         """`function(block.x)` over blocks, for results with rows on their last axis."""
         return map_blocks(function, self.x, per_lane * self.lanes, axis=-1)
 
+    def limits(self) -> Float[Array, "2 columns"]:
+        """Each column's lowest and highest value, or NaN if it has one."""
+        return self.x[jnp.arange(len(self.x))[None], self._extremes()]
+
+    def _extremes(self) -> Int[Array, "2 columns"]:
+        # Unlike `min` and `max` on a CPU, these always find a NaN.
+        return jnp.stack([self.x.argmin(1), self.x.argmax(1)])
+
     def representatives(self, count: int) -> Int[Array, "count"]:
         """One row from each of `count` strata of equal weight.
 
@@ -70,9 +70,7 @@ class Rows(Record):
         if rows <= count:
             return self
         drawn = self.representatives(count)
-        limits = self.x.min(1, keepdims=True), self.x.max(1, keepdims=True)
-        positions = jnp.arange(rows, dtype=drawn.dtype)[None]
-        extremes = jnp.concatenate([jnp.where(self.x == limit, positions, 0).max(1) for limit in limits])
+        extremes = self._extremes().ravel().astype(drawn.dtype)
         share = self.weights.sum() / count
         weights = [jnp.full(count, share), jnp.minimum(self.weights[extremes], share)]
         return self._replace(

@@ -7,9 +7,12 @@ compiled code reports the rest in the diagnostics.
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.arrays import Names, as_matrix, column_label, per_row_array
+from latentmix.data.layout import lay_out
+from latentmix.data.rows import Rows
 from latentmix.numerics.batching import is_traced, namespace
 
 X64_REMEDY = 'turn on float64 with jax.config.update("jax_enable_x64", True) and pass float64 data'
@@ -22,8 +25,7 @@ _PROBE_ROWS = 2048
 class Table(NamedTuple):
     """Checked input in the working type, padded with rows of zero weight."""
 
-    x: Any
-    weights: Any
+    rows: Rows
     merged: np.ndarray
     """Per column, whether the cast made distinct values equal."""
 
@@ -39,8 +41,8 @@ def training_table(x: Any, weights: Any, dtype: np.dtype, names: Names) -> Table
             _check_extents(low, high, dtype, names)
             if x.dtype != dtype:
                 merged = _merged_by_cast(np.asarray(x[present[:: -(-len(present) // _PROBE_ROWS)]]), dtype)
-    rows = len(x) if is_traced(x) else bucket(len(x))
-    return Table(pad_rows(cast(x, dtype), rows, "edge"), pad_rows(weights, rows), merged)
+    weights = pad_rows(weights, len(x) if is_traced(x) else bucket(len(x)))
+    return Table(Rows(lay_out(x, weights), weights), merged)
 
 
 def scoring_matrix(x: Any, dtype: np.dtype, n_columns: int, fitted_names: Names, names: Names) -> Any:
@@ -133,7 +135,9 @@ def _finite_limits(x: Any, present: np.ndarray | None, names: Names) -> tuple[np
     """Each column's lowest and highest value on the rows that count, which must be finite."""
     counted = x if present is None or present.all() else x[present]
     low, high = (np.asarray(limit, np.float64) for limit in (counted.min(0), counted.max(0)))
-    if np.isfinite(low).all() and np.isfinite(high).all():
+    # XLA's `min` and `max` lose a NaN on large arrays.
+    has_nan = isinstance(counted, jax.Array) and bool(jnp.isnan(counted).any())
+    if np.isfinite(low).all() and np.isfinite(high).all() and not has_nan:
         return low, high
     bad = ~np.isfinite(np.asarray(x, np.float64))
     row, column = np.argwhere(bad if present is None else bad & present[:, None])[0]

@@ -87,10 +87,11 @@ def fit(
     if init is not None:
         init = arguments.checked_params(model, init, "init", n_columns, dtype)
     if init_labels is not None:
-        init_labels = pad_rows(checked_partition(init_labels, row_weights, model._n_components), len(table.x))
+        init_labels = pad_rows(
+            checked_partition(init_labels, row_weights, model._n_components), len(table.rows.weights)
+        )
 
     problem, runs = set_up(key, model, method, table, init, init_labels, plan)
-    del table
     winner, diagnostics, trace, restart_objectives = search(problem, method, stopping, plan, runs, max_iter)
     params, objective = to_host(_publish(problem, winner.report.params))
     valid, xp = to_host(problem.valid), namespace(objective)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method, Report
@@ -18,7 +18,7 @@ _QUIET_STEPS = 2
 
 class Stopping(Record):
     tol: Float[Array, ""]
-    max_iter: Int[Array, ""]
+    max_iter: Int[ArrayLike, ""]
     on_parameters: bool = static()
 
 

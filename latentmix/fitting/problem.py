@@ -69,11 +69,10 @@ class Problem(Record):
 
 def pose(model: Model, table: Table, sample_rows: int, try_fast: bool) -> Problem:
     """Bind a model to a table. `valid` repeats, as data, the checks that traced input escapes."""
-    rows = Rows.from_table(table.x, table.weights)
+    rows = table.rows
     total_weight = rows.weights.sum()
     n_present = (rows.weights > 0).sum()
-    # A maximum needs no array of flags, and carries any NaN or infinity.
-    finite = jnp.isfinite(jnp.abs(rows.x).max() + total_weight)
+    finite = jnp.isfinite(rows.limits()).all() & jnp.isfinite(total_weight)
     return Problem(
         model=model._resolve(summarise(rows, jnp.asarray(table.merged))),
         rows=rows,

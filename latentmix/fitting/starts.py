@@ -16,8 +16,16 @@ from latentmix.methods.base import Method
 from latentmix.models.base import Model
 
 
-@partial(jax.jit, static_argnames="plan")
 def set_up(
+    key: Array, model: Model, method: Method, table: Table, init: Any, init_labels: Any, plan: Plan
+) -> tuple[Problem, Run]:
+    problem, runs = _set_up(key, model, method, table, init, init_labels, plan)
+    # A compiled function would return a copy of the rows.
+    return problem._replace(rows=jax.device_put(table.rows)), runs
+
+
+@partial(jax.jit, static_argnames="plan")
+def _set_up(
     key: Array,
     model: Model,
     method: Method,
@@ -45,4 +53,5 @@ def set_up(
             params = model._start(jax.random.fold_in(key, index), index, sample)
         return begin(problem, method, params)
 
-    return problem, map_groups(jax.vmap(start), jnp.arange(plan.starts, dtype=jnp.int32), plan.lanes)
+    runs = map_groups(jax.vmap(start), jnp.arange(plan.starts, dtype=jnp.int32), plan.lanes)
+    return problem._replace(rows=None), runs

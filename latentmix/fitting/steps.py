@@ -78,7 +78,7 @@ def e_step(
             raise ValueError(
                 f"responsibilities is negative at row {values.min(1).argmin()}; use probabilities."
             )
-        responsibilities = pad_rows(cast(given, dtype), len(table.x))
+        responsibilities = pad_rows(cast(given, dtype), len(table.rows.weights))
     return _expect(model, params, table, responsibilities, plan)
 
 

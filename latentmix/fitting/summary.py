@@ -23,9 +23,8 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
     else:
         rows["inertia"] = _number(-fit.objective)
     status = "converged" if fit.converged else "not converged"
-    rows["status"] = (
-        f"{status} after {_count(int(fit.n_iter), 'step')}, best of {_count(len(fit.restart_objectives), 'start')}"
-    )
+    steps, starts = _count(int(fit.n_iter), "step"), _count(len(fit.restart_objectives), "start")
+    rows["status"] = f"{status} after {steps}, best of {starts}"
     counts = np.asarray(fit.diagnostics.effective_counts)
     listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
     rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))

@@ -29,7 +29,8 @@ def not_converged(diagnostics: Diagnostics, n_iter: int) -> Trouble:
     return Trouble(
         f"the fit did not converge in {n_iter} steps, with an estimated gain of "
         f"{float(diagnostics.remaining_gain):.2g} per unit weight still to come",
-        "Raise max_iter or tol, or continue with init=fit.params. Slow convergence often means that k is too large",
+        "Raise max_iter or tol, or continue with init=fit.params. "
+        "Slow convergence often means that k is too large",
     )
 
 
@@ -63,7 +64,8 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
     if found.empty.any():
         yield Trouble(
             f"empty, with no rows: {components(found.empty)}",
-            "The data may have fewer distinct rows than k, or the start was far from it. Lower k, or start elsewhere",
+            "The data may have fewer distinct rows than k, or the start was far from it. "
+            "Lower k, or start elsewhere",
         )
     if found.duplicate.any():
         yield Trouble(
@@ -73,14 +75,16 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
     if found.spurious.any():
         yield Trouble(
             f"spurious, on a few rows or collapsed inside another component: {components(found.spurious)}",
-            "No start that ran to the end avoided this. Lower k, constrain the covariance, or use more restarts",
+            "No start that ran to the end avoided this. "
+            "Lower k, constrain the covariance, or use more restarts",
         )
     if (collapsed := found.collapsed & ~found.spurious).any():
         yield Trouble(
             f"collapsed, with a rank-deficient covariance: {components(collapsed)}; "
             f"along {columns(found.collapsed_columns[collapsed].any(0))}",
-            "A floor holds up the variance and inflates the log-likelihood. Look for outliers, repeated values, "
-            'collinear columns or more columns than rows, and consider lm.Gaussian("diag") or "tied"',
+            "A floor holds up the variance and inflates the log-likelihood. Look for outliers, "
+            "repeated values, collinear columns or more columns than rows, "
+            'and consider lm.Gaussian("diag") or "tied"',
         )
     if (small := found.small & ~found.spurious & ~found.collapsed).any():
         yield Trouble(

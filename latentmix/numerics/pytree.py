@@ -1,7 +1,7 @@
 """Immutable records that are pytrees."""
 
 import dataclasses
-from typing import Any, Self, dataclass_transform
+from typing import Any, Literal, Self, dataclass_transform
 
 import jax
 
@@ -11,7 +11,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-def resolved(*, is_static: bool = False, shown: bool = False, init: bool = False) -> Any:
+def resolved(*, is_static: bool = False, shown: bool = False, init: Literal[False] = False) -> Any:
     """Mark a field that a fit fills in. It is no argument, and equality ignores it."""
     metadata = {"static": is_static}
     return dataclasses.field(default=None, init=init, repr=shown, compare=False, metadata=metadata)
@@ -26,7 +26,7 @@ class Record:
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, **options))  # type: ignore[call-overload]
+        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, **options))  # type: ignore[arg-type]
         statics = [field.name for field in fields if field.metadata.get("static")]
         children = [field.name for field in fields if field.name not in statics]
 

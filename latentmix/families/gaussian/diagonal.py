@@ -41,7 +41,7 @@ class Diagonal(Structure):
         return 0.0
 
     def is_valid(self, covariances: np.ndarray) -> np.ndarray:
-        return (covariances > 0).reshape(len(covariances), -1).all(1)
+        return covariances.reshape(len(covariances), -1).min(1) > 0
 
     def factor(self, covariances: Array, d: int) -> Array:
         k = len(covariances)

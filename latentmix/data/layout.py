@@ -1,0 +1,47 @@
+"""Lay a (rows, columns) matrix out as kernels read it, with one copy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.numerics.batching import is_traced
+
+_ALIGNMENT = 64
+_CELLS_PER_PIECE = 2**16
+
+
+def lay_out(x: Any, weights: Any) -> Float[Array, "columns padded_rows"]:
+    """Transpose `x`, and give it the type and length of `weights`.
+
+    Rows of zero weight may hold anything, and 0 * NaN is NaN: they become copies of a real row.
+    """
+    if isinstance(x, jax.Array) or is_traced(weights):
+        return _on_device(x if isinstance(x, jax.Array) else _on_host(x, weights.dtype, len(x)).T, weights)
+    laid_out, present = _on_host(x, weights.dtype, len(weights)), weights > 0
+    laid_out[:, ~present] = laid_out[:, [present.argmax()]]
+    return jax.device_put(laid_out)
+
+
+@jax.jit
+def _on_device(x: Array, weights: Array) -> Array:
+    present = weights > 0
+    x = jnp.pad(x.astype(weights.dtype), [(0, len(weights) - len(x)), (0, 0)])
+    return jnp.where(present[None], x.T, x[jnp.argmax(present)][:, None])
+
+
+def _on_host(x: np.ndarray, dtype: np.dtype, rows: int) -> np.ndarray:
+    """JAX's CPU back end adopts an aligned buffer, and would copy any other."""
+    size = x.shape[1] * rows * dtype.itemsize
+    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    laid_out = buffer[start : start + size].view(dtype).reshape(x.shape[1], rows)
+    # Pieces that fit the cache transpose several times faster.
+    step = max(_CELLS_PER_PIECE // x.shape[1], 16)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for first in range(0, len(x), step):
+            piece = x[first : first + step]
+            laid_out[:, first : first + len(piece)] = piece.T
+    return laid_out

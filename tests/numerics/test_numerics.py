@@ -1,0 +1,58 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from latentmix.numerics import linalg
+from latentmix.numerics.batching import any_lane
+from latentmix.numerics.blocks import block_rows, map_blocks, sum_blocks
+from latentmix.numerics.probability import first_minimum, inverse_cdf, normalise
+
+WIDE = 2**20
+
+
+@pytest.mark.parametrize("rows", [1, 385, 1000, 4097])
+def test_blocks_cover_every_row_once(rows):
+    values = np.arange(rows, dtype=np.float32)
+    assert sum_blocks(lambda block, fresh: jnp.where(fresh, block, 0).sum(), values, WIDE) == values.sum()
+    np.testing.assert_array_equal(map_blocks(lambda block: 2 * block, values, WIDE), 2 * values)
+
+
+def test_block_sums_are_compensated():
+    values = np.full(2**20, 1e-2, np.float32)
+    values[0] = 1e9
+    assert block_rows(len(values), WIDE) * 1e-2 < np.spacing(values[0]) / 2
+    total = sum_blocks(lambda block, fresh: jnp.where(fresh, block, 0).sum(), values, WIDE)
+    assert abs(float(total) - values.sum(dtype=float)) <= np.spacing(values[0])
+
+
+def test_any_lane_keeps_a_cond_a_cond_under_nested_vmap():
+    def choose(flag):
+        return jax.lax.cond(any_lane(flag), lambda: 1, lambda: 0)
+
+    nested, flags = jax.vmap(jax.vmap(choose)), jnp.zeros((2, 3), bool)
+    assert "cond" in str(jax.make_jaxpr(nested)(flags))
+    assert not nested(flags).any()
+    assert nested(flags.at[1, 2].set(True)).all()
+
+
+def test_cholesky_mends_only_what_rounding_broke():
+    matrices = jnp.array([[[4.0, 2.0], [2.0, 2.0]], [[1.0, 1.000001], [1.000001, 1.0]]])
+    factors = np.asarray(linalg.cholesky(matrices, linalg.diagonal(matrices)))
+    np.testing.assert_array_equal(factors[0], [[2, 0], [1, 1]])
+    np.testing.assert_allclose(factors[1] @ factors[1].T, matrices[1], atol=1e-3)
+
+
+def test_first_minimum_breaks_ties_low():
+    labels, lowest = first_minimum(jnp.array([[2.0, 1.0], [0.0, 1.0], [0.0, 3.0]]))
+    assert labels.tolist() == [1, 0]
+    assert lowest.tolist() == [0, 1]
+
+
+def test_an_impossible_row_has_log_probability_minus_infinity():
+    assert normalise(jnp.full((2, 1), -jnp.inf))[1][0] == -jnp.inf
+
+
+def test_inverse_cdf_never_draws_zero_mass():
+    drawn = inverse_cdf(jnp.array([0.0, 1.0, 0.0, 3.0, 0.0]), jnp.array([0.0, 0.24, 0.26, 1.0]))
+    assert drawn.tolist() == [1, 1, 3, 3]

@@ -1,0 +1,107 @@
+"""The shape of the package, its examples, and its installation."""
+
+import ast
+import doctest
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import nbclient
+import nbformat
+import pytest
+
+import latentmix as lm
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "latentmix").glob("*/**/*.py"))
+LAYERS = ["numerics", "data", "families", "models", "methods", "fitting"]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def run(*command, cwd=None):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_imports_point_down():
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("latentmix"):
+                own, imported = module_name(path).split(".")[1], node.module.split(".")[1]
+                assert LAYERS.index(imported) <= LAYERS.index(own), f"{path} imports {node.module}"
+
+
+def test_every_public_name_is_documented():
+    manual = (ROOT / "docs" / "api.md").read_text("utf-8")
+    for name in lm.__all__:
+        assert getattr(lm, name).__doc__
+        assert f"`{name}" in manual
+
+
+def test_importing_leaves_jax_alone_and_loads_no_peer():
+    program = (
+        "import sys, jax; before = dict(jax.config.values); import latentmix;"
+        "print(before == dict(jax.config.values), {'sklearn', 'pandas', 'matplotlib'} & set(sys.modules))"
+    )
+    assert run(sys.executable, "-c", program, cwd=ROOT).strip() == "True set()"
+
+
+@pytest.mark.slow
+def test_docstring_examples():
+    results = [doctest.testmod(importlib.import_module(module_name(path))) for path in SOURCES]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_the_code_in_the_manual_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        exec("\n".join(blocks), {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.filterwarnings("ignore")
+def test_notebooks_run(path):
+    nbclient.execute(nbformat.read(path, as_version=4), cwd=path.parent)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_fits_a_mixture(source, tmp_path):
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(ROOT / "latentmix", copy / "latentmix", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", cwd=copy)
+        (requirement,) = copy.glob("dist/*.whl")
+    else:
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        for command in ["init"], ["add", "."], ["commit", "-m", "Copy"]:
+            run("git", *identity, *command, cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    program = (
+        "import jax, latentmix as lm; x = [0, 1, 2, 1, 1] + [20, 21, 22, 21, 21];"
+        "fit = lm.fit(jax.random.key(0), lm.Mixture(lm.Gaussian(), 2), x);"
+        "print(lm.__file__, *sorted(fit.params.components.means.round(3).ravel()))"
+    )
+    assert run(sys.executable, "-c", program, cwd=site).split() == [
+        str(site / "latentmix/__init__.py"),
+        "1.0",
+        "21.0",
+    ]
+    assert (site / "latentmix" / "py.typed").exists()
