@@ -27,6 +27,17 @@ def column_names(x: Any) -> Names:
     return None if names is None or names == tuple(range(len(names))) else names
 
 
+def named_columns(frame: Any, wanted: tuple[Hashable, ...]) -> Any:
+    """The wanted columns of a data frame, in that order."""
+    given = column_names(frame) or ()
+    for name in wanted:
+        if name not in given:
+            raise ValueError(f"x has no column {name!r}; the model was fitted on {list(wanted)}.")
+        if given.count(name) > 1 or wanted.count(name) > 1:
+            raise ValueError(f"the column name {name!r} is not unique, so it cannot be matched; rename it.")
+    return frame.select(list(wanted)) if hasattr(type(frame), "select") else frame[list(wanted)]
+
+
 def numeric_array(value: Any, argument: str, names: Names = None) -> Any:
     """A real array of any shape: on its device for a JAX array, else in NumPy. Missing cells are NaN."""
     if hasattr(type(value), "toarray"):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.arrays import Names, as_matrix, column_label, per_row_array
+from latentmix.data.arrays import Names, as_matrix, column_label, named_columns, per_row_array
 from latentmix.data.layout import lay_out
 from latentmix.data.rows import Rows
 from latentmix.numerics.batching import is_traced, namespace
@@ -47,9 +47,9 @@ def training_table(x: Any, weights: Any, dtype: np.dtype, names: Names) -> Table
 
 def scoring_matrix(x: Any, dtype: np.dtype, n_columns: int, fitted_names: Names, names: Names) -> Any:
     """Prepare new rows for a fitted model, in the order of its columns."""
-    matrix = as_matrix(x, names)
     if fitted_names is not None and names is not None and names != fitted_names:
-        matrix, names = matrix[:, _positions(fitted_names, names)], fitted_names
+        x, names = named_columns(x, fitted_names), fitted_names
+    matrix = as_matrix(x, names)
     check_width(matrix, n_columns)
     if len(matrix) and not is_traced(matrix):
         with jax.ensure_compile_time_eval():
@@ -171,14 +171,3 @@ def _merged_by_cast(probe: np.ndarray, dtype: np.dtype) -> np.ndarray:
     ordered = np.sort(probe, axis=0)
     rounded = ordered.astype(dtype)
     return ((ordered[1:] != ordered[:-1]) & (rounded[1:] == rounded[:-1])).any(0)
-
-
-def _positions(wanted: tuple[Any, ...], given: tuple[Any, ...]) -> np.ndarray:
-    for name in wanted:
-        if name not in given:
-            raise ValueError(f"x has no column {name!r}; the model was fitted on {list(wanted)}.")
-        if given.count(name) > 1 or wanted.count(name) > 1:
-            raise ValueError(
-                f"the column name {name!r} is not unique, so columns cannot be matched; rename it."
-            )
-    return np.array([given.index(name) for name in wanted])

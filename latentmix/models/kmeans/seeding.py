@@ -30,7 +30,7 @@ def draw_seeds(
     def add_seed(distances: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         is_first, step_quantiles = step
         by_distance = greedy & ~is_first
-        masses = shares * jnp.where(by_distance, distances, distances > 0)
+        masses = shares * jnp.where(by_distance, distances, jnp.sign(distances))
         candidates = rows.x[:, inverse_cdf(masses, step_quantiles)].T
         to_candidates = rows.map(partial(squared_distances, candidates), per_lane=candidates.size)
         outcomes = jnp.minimum(distances[None], to_candidates)
