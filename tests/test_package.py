@@ -97,7 +97,7 @@ def test_an_installed_copy_fits_a_mixture(source, tmp_path):
     program = (
         "import jax, latentmix as lm; x = [0, 1, 2, 1, 1] + [20, 21, 22, 21, 21];"
         "fit = lm.fit(jax.random.key(0), lm.Mixture(lm.Gaussian(), 2), x);"
-        "print(lm.__file__, *sorted(fit.params.components.means.round(3).ravel()))"
+        "print(lm.__file__, *sorted(round(float(m), 3) for m in fit.params.components.means[:, 0]))"
     )
     assert run(sys.executable, "-c", program, cwd=site).split() == [
         str(site / "latentmix/__init__.py"),

@@ -47,6 +47,8 @@ class Cost(NamedTuple):
     """How many numbers the parameters take."""
     operations: int
     """Arithmetic per row and pass."""
+    update: int = 0
+    """The time of an M-step, in the same units, where it can rival a pass."""
 
 
 class Degeneracy(NamedTuple):

@@ -43,7 +43,7 @@ def make_plan(model: Model, rows: int, n_columns: int, restarts: int | None) -> 
             f"limit for memory is {MOST_PARAMETERS:,}; use restarts={most_held} or fewer."
         )
 
-    operations = bucket(rows) * cost.operations
+    operations = bucket(rows) * cost.operations + cost.update
     if restarts is None:
         affordable = _power_of_two_below(_SEARCH_OPERATIONS // operations)
         starts = min(max(affordable, _FEWEST_STARTS), _MOST_STARTS, most_held)
@@ -55,9 +55,8 @@ def make_plan(model: Model, rows: int, n_columns: int, restarts: int | None) -> 
     k = model._n_components
     sample_rows = max(min(_power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
     lanes = _lanes(starts, k, cost.parameters, min(rows, sample_rows))
-    return Plan(
-        starts, finalists, lanes, sample_rows, operations * starts > _FAST_KERNEL_OPERATIONS, operations
-    )
+    try_fast = (operations - cost.update) * starts > _FAST_KERNEL_OPERATIONS
+    return Plan(starts, finalists, lanes, sample_rows, try_fast, operations)
 
 
 def _lanes(starts: int, k: int, parameters: int, sample_rows: int) -> int:

@@ -16,7 +16,7 @@ from latentmix.models.base import Model
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.pytree import Record, static
 
-# The fast kernel's largest estimated error in a log-density, as a multiple of epsilon: 1e-3 in float32.
+# The fast kernel's largest estimated error in a log-density.
 _FAST_ERROR_LIMIT = {jnp.dtype("float32"): 1e-3, jnp.dtype("float64"): 1e-8}
 
 

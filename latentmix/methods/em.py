@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.numerics.batching import zeros_like_result
-from latentmix.numerics.linalg import tiny
+from latentmix.numerics.linalg import epsilon, tiny
 
 _SLOWEST_RATE = 1 - 1e-4
 
@@ -36,7 +36,11 @@ class EM(Method):
         step = _scaled_step(changes)
         # A projection, not a ratio of lengths: rounding noise has no direction, so its rate is zero.
         rate = (step * state.last_step).sum() / jnp.maximum((state.last_step**2).sum(), tiny(step))
-        remaining_gain = 0.5 * (step**2).sum() / (1 - jnp.clip(rate, 0, _SLOWEST_RATE))
+        gain = 0.5 * (step**2).sum()
+        # EM never turns back near an optimum, so a small step that does is rounding alone.
+        noise = epsilon(step) * sum((change.shares * jnp.ones_like(change.steps)).sum() for change in changes)
+        is_noise = (rate < 0) & (gain < noise)
+        remaining_gain = jnp.where(is_noise, 0, gain / (1 - jnp.clip(rate, 0, _SLOWEST_RATE)))
         movement = jnp.stack([jnp.abs(change.steps).max() for change in changes]).max()
         return _State(params, step), Report(
             state.params, objective, statistics.counts, remaining_gain, movement

@@ -59,8 +59,8 @@ class Mixture(Model):
         return self.k - 1 + self.family.n_parameters(self.k, n_columns)
 
     def _cost(self, n_columns: int) -> Cost:
-        parameters, operations = self.family.cost(self.k, n_columns)
-        return Cost(parameters + self.k, operations + _SOFTMAX_OPERATIONS * self.k)
+        parameters, operations, update = self.family.cost(self.k, n_columns)
+        return Cost(parameters + self.k, operations + _SOFTMAX_OPERATIONS * self.k, update)
 
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int]:
         check_type(params, MixtureParams, path)

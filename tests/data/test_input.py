@@ -177,3 +177,12 @@ def test_no_new_rows_give_no_results():
     fit = lm.fit(KEY, mixture(), X)
     assert fit.predict(X[:0]).shape == (0,)
     assert fit.posterior(X[:0]).shape == (0, 3)
+
+
+@pytest.mark.slow
+def test_a_lone_nan_in_a_large_device_array_is_found():
+    # On a CPU, XLA's min and max drop a NaN once the array is large.
+    x = jnp.asarray(changed(np.tile(X, (200, 1)), (70_001, 1), np.nan), jnp.float32)
+    with pytest.raises(ValueError, match="row 70001, column 1"):
+        lm.fit(KEY, lm.KMeans(3), x)
+    assert jax.jit(lambda x: lm.fit(KEY, lm.KMeans(3), x, restarts=1))(x).diagnostics.invalid_input

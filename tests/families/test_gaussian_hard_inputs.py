@@ -164,6 +164,7 @@ def test_more_columns_than_rows():
     assert_sound(fit)
     assert same_partition(fit.predict(x), labels)
     assert "rank-deficient" in text
+    assert fit.converged
     assert_matches_labelled_fit(lm.fit(KEY, mixture("diag"), x), x, labels)
 
 

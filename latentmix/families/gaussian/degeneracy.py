@@ -60,7 +60,7 @@ def judge(
     variances = structure.variances(params.factors)
     coarse = epsilon(variances) * jnp.abs(params.means) > _COARSE_SPACING * jnp.sqrt(variances)
     # A component on one value has no detail to lose, unless the cast has already taken it.
-    has_detail = (variances > 1.1 * ridges) | columns.merged[None]
+    has_detail = (variances > 1.1 * ridges) & ~columns.constant[None] | columns.merged[None]
     imprecise = (present[:, None] & coarse & has_detail).any(0)
     return Degeneracy(small, collapsed, spurious, duplicate, collapsed_columns, columns.constant, imprecise)
 

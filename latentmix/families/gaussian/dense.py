@@ -26,6 +26,10 @@ class Dense(Structure):
     def n_parameters(self, k: int, d: int) -> int:
         return (1 if self.shared else k) * d * (d + 1) // 2
 
+    def update_cost(self, k: int, d: int) -> int:
+        # Six products and three factorisations, which run well under the machine's peak.
+        return 64 * (1 if self.shared else k) * d**3
+
     def rows_needed(self, d: int) -> int:
         return 2 if self.shared else 2 * d
 

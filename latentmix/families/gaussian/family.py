@@ -76,7 +76,8 @@ class Gaussian(Family):
 
     def cost(self, k: int, n_columns: int) -> Cost:
         stored = k * n_columns + math.prod(self._structure.shape(k, n_columns))
-        return Cost(stored, 4 * (k * n_columns + self.n_parameters(k, n_columns)))
+        operations = 4 * (k * n_columns + self.n_parameters(k, n_columns))
+        return Cost(stored, operations, self._structure.update_cost(k, n_columns))
 
     def as_params(self, params: Any, k: int, path: str) -> tuple[GaussianParams, int]:
         check_type(params, GaussianParams, path)

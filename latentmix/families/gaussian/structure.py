@@ -115,6 +115,9 @@ class Structure(ABC):
     @abstractmethod
     def fast_kernel(self, params: Factored, columns: Columns) -> Kernel: ...
 
+    def update_cost(self, k: int, d: int) -> int:
+        return 0
+
     def floors(self, columns: Columns) -> Float[Array, "d"]:
         """The least variance of each column."""
         return jnp.maximum((_FLOOR_PER_RESOLUTION * columns.resolution) ** 2, 16 * tiny(columns.resolution))
