@@ -13,20 +13,34 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
 from latentmix.data.rows import Rows
+from latentmix.numerics.linalg import einsum
 from latentmix.numerics.pytree import Record
+
+
+class Evaluation(NamedTuple):
+    """A block under every component. Its two parts share their intermediate arrays."""
+
+    log_prob: Float[Array, "k rows"]
+    sums: Callable[[Float[Array, "k rows"]], Any]
+    """Additive sums of the block, given responsibilities that already carry the row weights."""
 
 
 class Kernel(NamedTuple):
     """One way to pass over the data at given parameters."""
 
-    log_prob: Callable[[Rows], Float[Array, "k rows"]]
-    sums: Callable[[Rows, Float[Array, "k rows"]], Any]
-    """Additive sums of a block, given responsibilities that already carry the row weights."""
+    evaluate: Callable[[Rows], Evaluation]
     statistics: Callable[[Any], Any]
     """From the total of `sums` to what `update` takes. The result has a field `counts`."""
     per_lane: int
     shared: int
     """Temporaries per row, as in `Rows.sum`."""
+
+
+def two_products(natural: Float[Array, "k t"], features: Float[Array, "t rows"]) -> Evaluation:
+    """An exponential family. The features do not depend on the parameters, so restarts share them."""
+    return Evaluation(
+        einsum("kt,tn->kn", natural, features), lambda resp: einsum("kn,tn->kt", resp, features)
+    )
 
 
 class Change(NamedTuple):

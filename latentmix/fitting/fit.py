@@ -4,17 +4,15 @@ import warnings
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from latentmix.data.arrays import as_matrix, checked_count, checked_key, column_names, working_dtype
 from latentmix.data.table import checked_partition, checked_weights, pad_rows, training_table
 from latentmix.fitting import arguments
 from latentmix.fitting.plan import make_plan
-from latentmix.fitting.problem import Problem
 from latentmix.fitting.result import Fit
-from latentmix.fitting.search import search
-from latentmix.fitting.starts import set_up
+from latentmix.fitting.search import publish, search
+from latentmix.fitting.starts import Setting, set_up
 from latentmix.fitting.trouble import FitWarning, degeneracies, not_converged
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
@@ -91,9 +89,10 @@ def fit(
             checked_partition(init_labels, row_weights, model._n_components), len(table.rows.weights)
         )
 
-    problem, runs = set_up(key, model, method, table, init, init_labels, plan)
+    setting = Setting(key, model, method, table, init, init_labels)
+    problem, runs = set_up(setting, plan)
     winner, diagnostics, trace, restart_objectives = search(problem, method, stopping, plan, runs, max_iter)
-    params, objective = to_host(_publish(problem, winner.report.params))
+    params, objective = to_host(publish(problem, winner.report.params))
     valid, xp = to_host(problem.valid), namespace(objective)
     result = Fit(
         model=problem.model,
@@ -114,15 +113,6 @@ def fit(
         return result
     _warn(result, stopping.tol)
     return jax.device_put(result)
-
-
-@jax.jit
-def _publish(problem: Problem, working: Any) -> tuple[Any, Array]:
-    """The parameters as users get them, and the objective of exactly those, by the exact kernel."""
-    model = problem.model
-    params = model._publish(working)
-    objective, _ = model._expect(model._to_working(params), problem.rows, fast=False)
-    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), (params, objective))
 
 
 def _warn(result: Fit, tol: Array) -> None:

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method, Report
 from latentmix.numerics.batching import any_lane, select
+from latentmix.numerics.compiling import program
 from latentmix.numerics.pytree import Record, static
 
 # One quiet step can be the end of a fast mode that hides a slow one.
@@ -49,7 +50,7 @@ def begin(problem: Problem, method: Method, params: Any) -> Run:
     )
 
 
-@partial(jax.jit, static_argnames="capacity")
+@program("capacity")
 def advance(
     problem: Problem, method: Method, stopping: Stopping, runs: Run, passes: int, capacity: int
 ) -> tuple[Run, Float[Array, "lanes capacity"]]:

@@ -1,9 +1,9 @@
 """Climb from every start, spend the effort on the promising ones, and choose the winner."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -14,6 +14,7 @@ from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method, Report
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.numerics.batching import concatenate, namespace, take, to_host
+from latentmix.numerics.compiling import program
 
 _EXPLORING_STEPS = 50
 
@@ -56,6 +57,15 @@ def search(
     return Outcome(winner, summary, trace, runs.report.objective)
 
 
+@program()
+def publish(problem: Problem, working: Any) -> tuple[Any, Array]:
+    """The parameters as users get them, and the objective of exactly those, by the exact kernel."""
+    model = problem.model
+    params = model._publish(working)
+    objective, _ = model._expect(model._to_working(params), problem.rows, fast=False)
+    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), (params, objective))
+
+
 def _ranking(runs: Run, diagnostics: Diagnostics, abandoned: Bool[Array, "runs"]) -> Any:
     """Best first. The likelihood is unbounded, so soundness comes before the objective."""
     keys = -runs.report.objective, diagnostics.spurious.any(1), runs.failed, abandoned
@@ -66,7 +76,7 @@ def _diagnose(problem: Problem, runs: Run, plan: Plan) -> Diagnostics:
     return to_host(_diagnose_reports(problem, runs.report, plan.lanes))
 
 
-@partial(jax.jit, static_argnames="lanes")
+@program("lanes")
 def _diagnose_reports(problem: Problem, reports: Report, lanes: int) -> Diagnostics:
     def diagnose(report: Report) -> Diagnostics:
         return problem.model._diagnose(report.params, report.counts, problem.row_weight)

@@ -1,7 +1,6 @@
 """Pose the problem and begin its runs: from random starts, given parameters, or a partition."""
 
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,26 +13,29 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem, pose
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
+from latentmix.numerics.compiling import program
 
 
-def set_up(
-    key: Array, model: Model, method: Method, table: Table, init: Any, init_labels: Any, plan: Plan
-) -> tuple[Problem, Run]:
-    problem, runs = _set_up(key, model, method, table, init, init_labels, plan)
+class Setting(NamedTuple):
+    """The checked arguments of a fit."""
+
+    key: Array
+    model: Model
+    method: Method
+    table: Table
+    init: Any
+    init_labels: Int[Array, "rows"] | None
+
+
+def set_up(setting: Setting, plan: Plan) -> tuple[Problem, Run]:
+    problem, runs = _set_up(setting, plan)
     # A compiled function would return a copy of the rows.
-    return problem._replace(rows=jax.device_put(table.rows)), runs
+    return problem._replace(rows=jax.device_put(setting.table.rows)), runs
 
 
-@partial(jax.jit, static_argnames="plan")
-def _set_up(
-    key: Array,
-    model: Model,
-    method: Method,
-    table: Table,
-    init: Any,
-    init_labels: Int[Array, "rows"] | None,
-    plan: Plan,
-) -> tuple[Problem, Run]:
+@program("plan")
+def _set_up(setting: Setting, plan: Plan) -> tuple[Problem, Run]:
+    key, model, method, table, init, init_labels = setting
     problem = pose(model, table, plan.sample_rows, plan.try_fast)
     model, rows = problem.model, problem.rows
     valid = problem.valid & ((rows.weights > 0).sum() >= model._n_components)

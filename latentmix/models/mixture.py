@@ -99,8 +99,9 @@ class Mixture(Model):
         log_weights = jnp.log(params.weights)[:, None]
 
         def on_block(block: Rows) -> tuple[Array, Any]:
-            resp, log_prob = normalise(kernel.log_prob(block) + log_weights, block.weights)
-            return (block.weights * log_prob).sum(), kernel.sums(block, resp)
+            log_prob, sums = kernel.evaluate(block)
+            resp, log_prob = normalise(log_prob + log_weights, block.weights)
+            return (block.weights * log_prob).sum(), sums(resp)
 
         value, sums = rows.sum(on_block, per_lane=kernel.per_lane, shared=kernel.shared)
         return value, kernel.statistics(sums)
@@ -112,7 +113,7 @@ class Mixture(Model):
         kernel = self.family.exact_kernel(params.components)
 
         def on_block(block: Rows, given: Array) -> Any:
-            return kernel.sums(block, assign(given) * block.weights[None])
+            return kernel.evaluate(block).sums(assign(given) * block.weights[None])
 
         return kernel.statistics(rows.sum(on_block, per_row, per_lane=kernel.per_lane, shared=kernel.shared))
 
@@ -133,7 +134,9 @@ class Mixture(Model):
     def _scorer(self, params: MixtureParams) -> Scorer:
         kernel = self.family.exact_kernel(params.components)
         log_weights = jnp.log(params.weights)[:, None]
-        return Scorer(lambda x: kernel.log_prob(Rows.unweighted(x)) + log_weights, normalise, kernel.per_lane)
+        return Scorer(
+            lambda x: kernel.evaluate(Rows.unweighted(x)).log_prob + log_weights, normalise, kernel.per_lane
+        )
 
     def _sample(self, key: Array, params: MixtureParams, n: int) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.rows import Rows
-from latentmix.families.base import Change, Kernel
+from latentmix.families.base import Change, Kernel, two_products
 from latentmix.families.gaussian.structure import (
     Factored,
     Moments,
@@ -20,7 +20,7 @@ from latentmix.families.gaussian.structure import (
     products,
     safe_counts,
 )
-from latentmix.numerics.linalg import einsum, epsilon
+from latentmix.numerics.linalg import epsilon
 
 
 @final
@@ -111,10 +111,4 @@ class Diagonal(Structure):
             first = slopes * linear - offsets * counts
             return Moments(counts[:, 0], first, slopes**2 * squares - offsets * (slopes * linear + first))
 
-        return Kernel(
-            log_prob=lambda block: einsum("kt,tn->kn", natural, features(block)),
-            sums=lambda block, resp: einsum("kn,tn->kt", resp, features(block)),
-            statistics=statistics,
-            per_lane=2 * k,
-            shared=2 * d + 1,
-        )
+        return Kernel(lambda block: two_products(natural, features(block)), statistics, 2 * k, 2 * d + 1)

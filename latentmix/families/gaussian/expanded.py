@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.rows import Rows
-from latentmix.families.base import Kernel
+from latentmix.families.base import Evaluation, Kernel, two_products
 from latentmix.families.gaussian.structure import Factored, Moments, centred_means, products, standardise
 from latentmix.numerics.linalg import einsum
 
@@ -36,13 +36,7 @@ def quadratic_kernel(params: Factored, log_normalisers: Float[Array, "k"], colum
         half_white = einsum("kea,kab->keb", whitening, sums[:, position])
         return Moments(sums[:, 0], half_white[:, :, 0], einsum("keb,kfb->kef", half_white, whitening))
 
-    return Kernel(
-        log_prob=lambda block: einsum("kt,tn->kn", natural, features(block)),
-        sums=lambda block, resp: einsum("kn,tn->kt", resp, features(block)),
-        statistics=statistics,
-        per_lane=2 * k,
-        shared=len(left),
-    )
+    return Kernel(lambda block: two_products(natural, features(block)), statistics, 2 * k, len(left))
 
 
 def shared_quadratic_kernel(params: Factored, log_normaliser: Float[Array, "1"], columns: Columns) -> Kernel:
@@ -51,19 +45,15 @@ def shared_quadratic_kernel(params: Factored, log_normaliser: Float[Array, "1"],
     (slopes,), offsets = _affine_map(params, columns)
     constants = log_normaliser - 0.5 * (offsets**2).sum(1)
 
-    def whitened(block: Rows) -> Array:
-        return einsum("ed,dn->en", slopes, standardise(block.x, columns))
+    def evaluate(block: Rows) -> Evaluation:
+        white = einsum("ed,dn->en", slopes, standardise(block.x, columns))
 
-    def log_prob(block: Rows) -> Array:
-        white = whitened(block)
-        return (
-            einsum("ke,en->kn", offsets, white) + constants[:, None] - 0.5 * (white**2).sum(0, keepdims=True)
-        )
+        def sums(resp: Array) -> tuple[Array, Array, Array]:
+            scatter = einsum("dn,en->de", white * block.weights[None], white)
+            return resp.sum(1), einsum("kn,en->ke", resp, white), scatter
 
-    def sums(block: Rows, resp: Array) -> tuple[Array, Array, Array]:
-        white = whitened(block)
-        scatter = einsum("dn,en->de", white * block.weights[None], white)
-        return resp.sum(1), einsum("kn,en->ke", resp, white), scatter
+        linear = einsum("ke,en->kn", offsets, white) + constants[:, None]
+        return Evaluation(linear - 0.5 * (white**2).sum(0, keepdims=True), sums)
 
     def statistics(totals: tuple[Array, Array, Array]) -> Moments:
         counts, linear, scatter = totals
@@ -71,7 +61,7 @@ def shared_quadratic_kernel(params: Factored, log_normaliser: Float[Array, "1"],
         second = scatter - einsum("kd,ke->de", linear, offsets) - einsum("kd,ke->de", offsets, first)
         return Moments(counts, first, second[None])
 
-    return Kernel(log_prob, sums, statistics, per_lane=2 * (k + d), shared=d)
+    return Kernel(evaluate, statistics, per_lane=2 * (k + d), shared=d)
 
 
 def _affine_map(params: Factored, columns: Columns) -> tuple[Float[Array, "#k d d"], Float[Array, "k d"]]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.parameters import check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
-from latentmix.families.base import Change, Cost, Degeneracy, Family, Kernel
+from latentmix.families.base import Change, Cost, Degeneracy, Evaluation, Family, Kernel
 from latentmix.families.gaussian.degeneracy import judge
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
@@ -116,22 +116,17 @@ class Gaussian(Family):
         k, d = params.means.shape
         log_normalisers = self._structure.log_normalisers(params)[:, None]
 
-        def whitened(block: Rows) -> Array:
+        def evaluate(block: Rows) -> Evaluation:
             offsets = (block.x[None] - params.means[:, :, None]) - params.remainders[:, :, None]
-            return self._structure.apply(params.whiteners, offsets)
+            white = self._structure.apply(params.whiteners, offsets)
 
-        def sums(block: Rows, resp: Array) -> Moments:
-            white = whitened(block)
-            weighted = resp[:, None] * white
-            return Moments(resp.sum(1), weighted.sum(2), self._structure.second_moments(weighted, white))
+            def sums(resp: Array) -> Moments:
+                weighted = resp[:, None] * white
+                return Moments(resp.sum(1), weighted.sum(2), self._structure.second_moments(weighted, white))
 
-        return Kernel(
-            log_prob=lambda block: log_normalisers - 0.5 * (whitened(block) ** 2).sum(1),
-            sums=sums,
-            statistics=lambda moments: moments,
-            per_lane=2 * k * (d + 1),
-            shared=d,
-        )
+            return Evaluation(log_normalisers - 0.5 * (white**2).sum(1), sums)
+
+        return Kernel(evaluate, lambda moments: moments, per_lane=2 * k * (d + 1), shared=d)
 
     def fast_kernel(self, params: Factored) -> Kernel:
         return self._structure.fast_kernel(params, self._columns)
@@ -167,7 +162,7 @@ class Gaussian(Family):
         rounding = self._rounding_ridge(params.remainders, structure.variances(params.factors), rows)
         ridges = structure.floors(self._columns)[None] + rounding
         at_means = map_blocks(
-            lambda x: kernel.log_prob(Rows.unweighted(x.T)).T, params.means, kernel.per_lane
+            lambda x: kernel.evaluate(Rows.unweighted(x.T)).log_prob.T, params.means, kernel.per_lane
         )
         return judge(structure, params, self._columns, rows, ridges, at_means.T)
 
