@@ -13,6 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
+_FEW_STEPS = 2
+_MOST_STEPS = 200
+
 
 def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
@@ -41,6 +44,19 @@ def fastest(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:
     return min((timed(run) for _ in range(repeats)), key=lambda outcome: outcome[0])
 
 
+def per_step(run: Callable[[int], tuple[int, Any]], seconds: float, repeats: int) -> float:
+    """Seconds per step, from a short run and one that lasts about `seconds` longer."""
+    run(_FEW_STEPS)
+    short, (few, _) = fastest(lambda: run(_FEW_STEPS), repeats)
+    extra = 2
+    while (
+        rough := fastest(lambda n=extra: run(_FEW_STEPS + n), 1)[0] - short
+    ) < seconds / 2 and extra < _MOST_STEPS:
+        extra = min(_MOST_STEPS, extra * (2 if rough > seconds / 4 else 4))
+    long, (many, _) = fastest(lambda: run(_FEW_STEPS + extra), repeats)
+    return (long - short) / (many - few)
+
+
 class CompileClock:
     """Seconds that JAX has spent lowering and compiling since this was made."""
 
@@ -59,7 +75,10 @@ def report(rows: list[dict[str, Any]], path: Path) -> None:
         "device": jax.devices()[0].device_kind,
         "cpus": os.cpu_count(),
         "python": platform.python_version(),
-        **{name: metadata.version(name) for name in ("latentmix", "jax", "jaxlib", "numpy", "scikit-learn")},
+        **{
+            name: metadata.version(name)
+            for name in ("latentmix", "jax", "jaxlib", "numpy", "scikit-learn", "stepmix")
+        },
     }
     cells = [list(rows[0])] + [
         [f"{v:.5g}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows

@@ -6,7 +6,6 @@ one is multiplied by their number.
 """
 
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from sklearn.cluster import KMeans
 from sklearn.mixture import GaussianMixture
 
 import latentmix as lm
-from benchmarks.common import CompileClock, blobs, fastest, parser, report
+from benchmarks.common import CompileClock, blobs, parser, per_step, report
 
 
 class Case(NamedTuple):
@@ -37,21 +36,6 @@ CASES = [
     Case("kmeans", 1_000_000, 8, 16, 1),
     Case("kmeans", 250_000, 32, 64, 1),
 ]
-_FEW_STEPS = 2
-_MOST_STEPS = 200
-
-
-def per_step(run: Callable[[int], tuple[int, Any]], seconds: float, repeats: int) -> float:
-    """Seconds per step, from a short run and one that lasts about `seconds` longer."""
-    run(_FEW_STEPS)
-    short, (few, _) = fastest(lambda: run(_FEW_STEPS), repeats)
-    extra = 2
-    while (
-        rough := fastest(lambda n=extra: run(_FEW_STEPS + n), 1)[0] - short
-    ) < seconds / 2 and extra < _MOST_STEPS:
-        extra = min(_MOST_STEPS, extra * (2 if rough > seconds / 4 else 4))
-    long, (many, _) = fastest(lambda: run(_FEW_STEPS + extra), repeats)
-    return (long - short) / (many - few)
 
 
 def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:

@@ -1,6 +1,17 @@
 """Latent-variable models on JAX."""
 
+from latentmix.families.bernoulli import Bernoulli, BernoulliParams
+from latentmix.families.categorical import Categorical, CategoricalParams
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
+from latentmix.families.gaussian.low_rank import LowRank, LowRankCovariances
+from latentmix.families.gaussian.prior import NormalInverseWishart
+from latentmix.families.multinomial import Multinomial, MultinomialParams
+from latentmix.families.poisson import Poisson, PoissonParams
+from latentmix.families.priors import Beta, Dirichlet, Gamma
+from latentmix.families.product import Product
+from latentmix.families.regression import LinearRegression, LinearRegressionParams
+from latentmix.families.student_t import StudentT, StudentTParams
+from latentmix.families.von_mises_fisher import VonMisesFisher, VonMisesFisherParams
 from latentmix.fitting.fit import fit
 from latentmix.fitting.result import Fit
 from latentmix.fitting.steps import e_step, m_step
@@ -11,14 +22,35 @@ from latentmix.models.mixture import Mixture, MixtureParams
 
 __all__ = [
     "EM",
+    "Bernoulli",
+    "BernoulliParams",
+    "Beta",
+    "Categorical",
+    "CategoricalParams",
+    "Dirichlet",
     "Fit",
     "FitWarning",
+    "Gamma",
     "Gaussian",
     "GaussianParams",
     "KMeans",
     "KMeansParams",
+    "LinearRegression",
+    "LinearRegressionParams",
+    "LowRank",
+    "LowRankCovariances",
     "Mixture",
     "MixtureParams",
+    "Multinomial",
+    "MultinomialParams",
+    "NormalInverseWishart",
+    "Poisson",
+    "PoissonParams",
+    "Product",
+    "StudentT",
+    "StudentTParams",
+    "VonMisesFisher",
+    "VonMisesFisherParams",
     "e_step",
     "fit",
     "m_step",

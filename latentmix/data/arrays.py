@@ -16,23 +16,32 @@ Names = tuple[Hashable, ...] | None
 
 def column_label(index: int, names: Names) -> str:
     """How a message refers to a column."""
-    return f"column {index}" if names is None else f"column {index} ({names[index]!r})"
+    return (
+        f"column {index}" if names is None or names[index] == index else f"column {index} ({names[index]!r})"
+    )
 
 
 def column_names(x: Any) -> Names:
-    """A data frame's column names. The default names 0, 1, ... are positions, not names."""
+    """A data frame's column names."""
     names = tuple(getattr(x, "column_names", None) or ()) if hasattr(type(x), "column_names") else None
     if names is None and hasattr(x, "columns"):
         names = tuple(x.columns)
-    return None if names is None or names == tuple(range(len(names))) else names
+    return names
 
 
-def named_columns(frame: Any, wanted: tuple[Hashable, ...]) -> Any:
+def is_matched_by_name(given: Names, fitted: Names) -> bool:
+    """The default names 0, 1, ... are mere positions, unless the other frame has the same ones."""
+    if given is None or fitted is None or given == fitted:
+        return False
+    return set(given) == set(fitted) or all(names != tuple(range(len(names))) for names in (given, fitted))
+
+
+def named_columns(frame: Any, wanted: tuple[Hashable, ...], argument: str) -> Any:
     """The wanted columns of a data frame, in that order."""
     given = column_names(frame) or ()
     for name in wanted:
         if name not in given:
-            raise ValueError(f"x has no column {name!r}; the model was fitted on {list(wanted)}.")
+            raise ValueError(f"{argument} has no column {name!r}; the model was fitted on {list(wanted)}.")
         if given.count(name) > 1 or wanted.count(name) > 1:
             raise ValueError(f"the column name {name!r} is not unique, so it cannot be matched; rename it.")
     return frame.select(list(wanted)) if hasattr(type(frame), "select") else frame[list(wanted)]
@@ -50,7 +59,9 @@ def numeric_array(value: Any, argument: str, names: Names = None) -> Any:
         array = _from_host(value, argument)
     if array.dtype == object:
         return _from_objects(array, argument, names)
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+    is_real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+    # NumPy counts a duration as an integer.
+    if not is_real or array.dtype.kind == "m":
         raise TypeError(f"{argument} has type {array.dtype}; convert it to real numbers first.")
     return array
 
@@ -82,14 +93,16 @@ def _from_objects(array: np.ndarray, argument: str, names: Names) -> np.ndarray:
     return np.fromiter(cells, float, array.size).reshape(array.shape)
 
 
-def as_matrix(x: Any, names: Names = None) -> Any:
+def as_matrix(x: Any, names: Names = None, argument: str = "x") -> Any:
     """`x` as (rows, columns), with its values not yet checked."""
-    array = numeric_array(x, "x", names)
+    array = numeric_array(x, argument, names)
     if array.ndim not in (1, 2):
         remedy = "; to fit a stack of data sets, use jax.vmap" if array.ndim > 2 else ""
-        raise ValueError(f"x must be (rows, columns), or 1-D for one column, not {array.shape}{remedy}.")
+        raise ValueError(
+            f"{argument} must be (rows, columns), or 1-D for one column, not {array.shape}{remedy}."
+        )
     if array.ndim == 2 and array.shape[1] == 0:
-        raise ValueError("x has no columns; pass at least one.")
+        raise ValueError(f"{argument} has no columns; pass at least one.")
     return array[:, None] if array.ndim == 1 else array
 
 

@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Rows, representatives
+from latentmix.numerics.linalg import tiny
 
 _SUMMARY_ROWS = 1024
 _NORMAL_IQR = 1.349
+# Far enough under the gap between a column's values that only a collapse reaches it.
+_FLOOR_PER_RESOLUTION = 1e-3
 
 
 class Columns(NamedTuple):
@@ -29,14 +32,19 @@ class Columns(NamedTuple):
 def summarise(rows: Rows, merged: Bool[Array, "columns"]) -> Columns:
     """Summarise the columns from a bounded sample. The result carries no gradient."""
     rows = jax.lax.stop_gradient(rows)
-    ordered = jax.lax.sort(rows.x[:, rows.representatives(_SUMMARY_ROWS)], is_stable=False)
-    lower, centre, upper = (ordered[:, quarter * _SUMMARY_ROWS // 4] for quarter in (1, 2, 3))
     low, high = rows.limits()
+    drawn = rows.take(representatives(rows.weights, _SUMMARY_ROWS))
+    # Missing cells sort last. They become the column's highest value, and the quartiles skip them.
+    ordered = jax.lax.sort(drawn.filled(jnp.inf), is_stable=False)
+    n_observed = (~drawn.missing).sum(1, keepdims=True)
+    ordered = jnp.minimum(ordered, high[:, None])
+    lower, centre, upper = jnp.take_along_axis(ordered, jnp.arange(1, 4)[None] * n_observed // 4, axis=1).T
     extent = high - low
     constant = extent == 0
     extent = jnp.where(constant, 1, extent)
 
-    deviations = (ordered - centre[:, None]) / extent[:, None]
+    observed = jnp.arange(_SUMMARY_ROWS)[None] < n_observed
+    deviations = jnp.where(observed, (ordered - centre[:, None]) / extent[:, None], 0)
     spread = jnp.where(
         upper > lower, (upper - lower) / _NORMAL_IQR, extent * jnp.sqrt((deviations**2).mean(1))
     )
@@ -46,6 +54,11 @@ def summarise(rows: Rows, merged: Bool[Array, "columns"]) -> Columns:
     gaps = jnp.diff(ordered, axis=1)
     resolution = jnp.where(gaps > 0, gaps, extent[:, None]).min(1)
     return Columns(centre, spread, resolution, constant, merged)
+
+
+def variance_floors(columns: Columns) -> Float[Array, "columns"]:
+    """The least variance of each column in a component."""
+    return jnp.maximum((_FLOOR_PER_RESOLUTION * columns.resolution) ** 2, 16 * tiny(columns.resolution))
 
 
 def common_spread(columns: Columns) -> Float[Array, ""]:

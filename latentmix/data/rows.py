@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks, sum_blocks
-from latentmix.numerics.probability import inverse_cdf
+from latentmix.numerics.probability import inverse_cdf, safe_counts
 from latentmix.numerics.pytree import Record, static
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+_FEW_ROWS = 1024
 
 
 class Rows(Record):
@@ -19,12 +22,40 @@ class Rows(Record):
 
     x: Float[Array, "columns rows"]
     weights: Float[Array, "rows"]
+    covariates: Float[Array, "covariates rows"] | None = None
+    labels: Int[Array, "rows"] | None = None
+    """Known components, or -1."""
+    gaps: int = static(default=0)
+    """A bound on the missing cells of a row. For traced data, it is the number of columns."""
     lanes: int = static(default=1)
     """How many restarts read these rows at once. More of them get shorter blocks."""
 
     @classmethod
-    def unweighted(cls, x: Float[Array, "columns rows"]) -> "Rows":
-        return cls(x, jnp.ones(x.shape[1], x.dtype))
+    def unweighted(cls, x: Float[Array, "columns rows"], **others: Any) -> "Rows":
+        return cls(x, jnp.ones(x.shape[1], x.dtype), **others)
+
+    @property
+    def missing(self) -> Bool[Array, "columns rows"]:
+        """Constantly false for complete data, so that masks compile to nothing."""
+        return jnp.isnan(self.x) if self.gaps else jnp.zeros(self.x.shape, bool)
+
+    @property
+    def observed(self) -> Float[Array, "columns rows"]:
+        """One for an observed cell, and zero for a missing one."""
+        return (~self.missing).astype(self.x.dtype)
+
+    def filled(self, value: Any = 0) -> Float[Array, "columns rows"]:
+        return jnp.where(self.missing, value, self.x) if self.gaps else self.x
+
+    def take(self, index: Int[Array, "n"]) -> "Rows":
+        return jax.tree.map(lambda leaf: leaf[..., index], self)
+
+    def of_columns(self, columns: tuple[int, ...]) -> "Rows":
+        return self._replace(x=take_columns(self.x, columns), gaps=min(self.gaps, len(columns)))
+
+    def sorted_by_gaps(self) -> "Rows":
+        """Complete rows first, so that most blocks hold none but those, or rows with equally many gaps."""
+        return _sorted_by_gaps(self) if self.gaps and len(self.weights) > _FEW_ROWS else self
 
     def sum(self, function: Callable[..., Any], *per_row: Array, per_lane: int, shared: int = 0) -> Any:
         """Sum `function(block, *blocks_of_per_row)` over blocks.
@@ -43,36 +74,40 @@ class Rows(Record):
         """`function(block.x)` over blocks, for results with rows on their last axis."""
         return map_blocks(function, self.x, per_lane * self.lanes, axis=-1)
 
+    def means(self) -> Float[Array, "columns"]:
+        """The weighted mean of each column's observed cells."""
+
+        def on_block(block: Rows) -> tuple[Array, Array]:
+            shares = (block.weights / total)[None]
+            return (block.filled() * shares).sum(1), (block.observed * shares).sum(1)
+
+        total = self.weights.sum()
+        sums, counts = self.sum(on_block, per_lane=0, shared=2 * len(self.x))
+        return sums / safe_counts(counts)
+
     def limits(self) -> Float[Array, "2 columns"]:
-        """Each column's lowest and highest value, or NaN if it has one."""
-        return self.x[jnp.arange(len(self.x))[None], self._extremes()]
+        """Each column's lowest and highest observed value, or NaN if it has none."""
+        extremes = jnp.stack([self.filled(jnp.inf).argmin(1), self.filled(-jnp.inf).argmax(1)])
+        return self.x[jnp.arange(len(self.x))[None], extremes]
 
-    def _extremes(self) -> Int[Array, "2 columns"]:
-        # Unlike `min` and `max` on a CPU, these always find a NaN.
-        return jnp.stack([self.x.argmin(1), self.x.argmax(1)])
 
-    def representatives(self, count: int) -> Int[Array, "count"]:
-        """One row from each of `count` strata of equal weight.
+def representatives(weights: Float[Array, "rows"], count: int) -> Int[Array, "count"]:
+    """One row from each of `count` strata of equal weight.
 
-        Strata cover a table that is sorted by cluster, and uneven offsets one that is periodic.
-        """
-        strata = np.arange(count)
-        quantiles = (strata + (0.5 + strata * _GOLDEN_RATIO) % 1) / count
-        return inverse_cdf(self.weights, jnp.asarray(quantiles, self.weights.dtype))
+    Strata cover a table that is sorted by cluster, and uneven offsets one that is periodic.
+    """
+    strata = np.arange(count)
+    quantiles = (strata + (0.5 + strata * _GOLDEN_RATIO) % 1) / count
+    return inverse_cdf(weights, jnp.asarray(quantiles, weights.dtype))
 
-    def sample(self, count: int) -> "Rows":
-        """About `count` rows that stand for all of them in initialisation.
 
-        Each column's extremes come along at their own weight. A start that had not seen a gross
-        outlier would leave it to wreck a component.
-        """
-        rows = len(self.weights)
-        if rows <= count:
-            return self
-        drawn = self.representatives(count)
-        extremes = self._extremes().ravel().astype(drawn.dtype)
-        share = self.weights.sum() / count
-        weights = [jnp.full(count, share), jnp.minimum(self.weights[extremes], share)]
-        return self._replace(
-            x=self.x[:, jnp.concatenate([drawn, extremes])], weights=jnp.concatenate(weights)
-        )
+def take_columns(array: Any, columns: tuple[int, ...]) -> Any:
+    """Index the first axis, by a slice where that will do: it copies nothing."""
+    first, n = columns[0], len(columns)
+    return array[first : first + n] if columns == tuple(range(first, first + n)) else array[np.array(columns)]
+
+
+@jax.jit
+def _sorted_by_gaps(rows: Rows) -> Rows:
+    counts = rows.missing.sum(0)
+    return jax.lax.cond(any_lane(counts.any()), lambda: rows.take(jnp.argsort(counts)), lambda: rows)

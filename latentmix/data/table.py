@@ -4,16 +4,26 @@ Values can be checked only where they are known. Traced input is checked for sha
 compiled code reports the rest in the diagnostics.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.arrays import Names, as_matrix, column_label, named_columns, per_row_array
+from latentmix.data.arrays import (
+    Names,
+    as_matrix,
+    column_label,
+    column_names,
+    is_matched_by_name,
+    named_columns,
+    per_row_array,
+)
 from latentmix.data.layout import lay_out
 from latentmix.data.rows import Rows
+from latentmix.data.survey import Rules, Violation, gap_bound, gaps_of, survey
 from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.pytree import Record, static
 
 X64_REMEDY = 'turn on float64 with jax.config.update("jax_enable_x64", True) and pass float64 data'
 
@@ -22,52 +32,123 @@ _LARGEST_BUCKET = 2**16
 _PROBE_ROWS = 2048
 
 
-class Table(NamedTuple):
+class Table(Record):
     """Checked input in the working type, padded with rows of zero weight."""
 
     rows: Rows
     merged: np.ndarray
     """Per column, whether the cast made distinct values equal."""
+    is_checked: bool = static()
+    """False if any of it was traced."""
 
 
-def training_table(x: Any, weights: Any, dtype: np.dtype, names: Names) -> Table:
-    """Prepare a matrix and checked weights for a fit."""
+class Observations(NamedTuple):
+    """Input whose values are checked, as the user laid it out. Any array may be traced."""
+
+    x: Any
+    weights: Any
+    names: Names
+    covariates: Any
+    covariate_names: Names
+    labels: Any
+
+
+class Inspection(NamedTuple):
+    """Some columns of checked input, from which a family settles its shapes."""
+
+    given: Observations
+    columns: tuple[int, ...]
+
+    def of_columns(self, columns: tuple[int, ...]) -> "Inspection":
+        return self._replace(columns=tuple(self.columns[column] for column in columns))
+
+    def observed_values(self) -> Iterator[tuple[str, np.ndarray]]:
+        """For each column of concrete data, its label and the values in rows that may count."""
+        x, weights = np.asarray(self.given.x), self.given.weights
+        present = slice(None) if is_traced(weights) else weights > 0
+        for column in self.columns:
+            values = x[:, column][present].astype(float)
+            yield column_label(column, self.given.names), values[values == values]
+
+
+def complete_covariates(x: Any) -> list[Violation]:
+    return [Violation(x != x, "covariates cannot be missing, so drop such rows or fill them in")]
+
+
+_COVARIATE_RULES = jax.tree_util.Partial(complete_covariates)
+
+
+def surveyed(given: Observations, rules: Rules) -> tuple[Observations, int]:
+    """Refuse bad cells, and give rows with nothing observed no weight. Also bound a row's missing cells."""
+    x, weights, n_columns = given.x, given.weights, given.x.shape[1]
+    if is_traced((x, weights)):
+        weights = without_empty_rows(weights, (x != x).all(1), given.labels)
+        return given._replace(weights=weights), gaps_of(x)
+    low, high, gaps, _ = survey(x, weights > 0, rules, "x", given.names)
+    if (low > high).any():
+        column = column_label(int((low > high).argmax()), given.names)
+        raise ValueError(f"x has no observed value in {column}; drop the column.")
+    _check_extents(low, high, weights.dtype, "x", given.names)
+    if given.covariates is not None and not is_traced(given.covariates):
+        found = survey(given.covariates, weights > 0, _COVARIATE_RULES, "covariates", given.covariate_names)
+        _check_extents(found.low, found.high, weights.dtype, "covariates", given.covariate_names)
+    weights = without_empty_rows(weights, gaps == n_columns, given.labels)
+    counted = gaps if given.labels is not None else gaps[weights > 0]
+    return given._replace(weights=weights), gap_bound(int(counted.max()), n_columns)
+
+
+def without_empty_rows(weights: Any, empty: Any, labels: Any) -> Any:
+    """A row with no observed cell says nothing, unless its class is known."""
+    empty = empty if labels is None else empty & (labels < 0)
+    return namespace((weights, empty)).where(empty, 0, weights)
+
+
+def training_table(given: Observations, gaps: int) -> Table:
+    """Lay surveyed input out for a fit."""
+    x, weights, _, covariates, _, labels = given
     merged = np.zeros(x.shape[1], bool)
-    if not is_traced((x, weights)):
+    if not is_traced((x, weights)) and x.dtype != weights.dtype:
         present = np.flatnonzero(weights)
-        # Inside a caller's `jit`, work on a constant array would otherwise be staged.
         with jax.ensure_compile_time_eval():
-            low, high = _finite_limits(x, weights > 0, names)
-            _check_extents(low, high, dtype, names)
-            if x.dtype != dtype:
-                merged = _merged_by_cast(np.asarray(x[present[:: -(-len(present) // _PROBE_ROWS)]]), dtype)
+            probe = np.asarray(x[present[np.arange(_PROBE_ROWS) * len(present) // _PROBE_ROWS]])
+        merged = _merged_by_cast(probe, weights.dtype)
     weights = pad_rows(weights, len(x) if is_traced(x) else bucket(len(x)))
-    return Table(Rows(lay_out(x, weights), weights), merged)
+    if labels is not None:
+        labels = pad_rows(labels, len(weights))
+        labels = namespace((labels, weights)).where(weights > 0, labels, -1)
+    covariates = None if covariates is None else lay_out(covariates, weights)
+    return Table(Rows(lay_out(x, weights), weights, covariates, labels, gaps), merged, not is_traced(given))
 
 
-def scoring_matrix(x: Any, dtype: np.dtype, n_columns: int, fitted_names: Names, names: Names) -> Any:
-    """Prepare new rows for a fitted model, in the order of its columns."""
-    if fitted_names is not None and names is not None and names != fitted_names:
-        x, names = named_columns(x, fitted_names), fitted_names
-    matrix = as_matrix(x, names)
-    check_width(matrix, n_columns)
+def scoring_matrix(
+    x: Any, dtype: np.dtype, n_columns: int, fitted_names: Names, rules: Rules | None = None
+) -> Any:
+    """New rows for a fitted model, checked and in the order of its columns. Without `rules`, covariates."""
+    argument, names = "covariates" if rules is None else "x", column_names(x)
+    if fitted_names is not None and is_matched_by_name(names, fitted_names):
+        x, names = named_columns(x, fitted_names, argument), fitted_names
+    matrix = as_matrix(x, names, argument)
+    check_width(matrix, n_columns, argument)
     if len(matrix) and not is_traced(matrix):
-        with jax.ensure_compile_time_eval():
-            low, high = _finite_limits(matrix, None, names)
-        too_large = np.maximum(-low, high) > np.finfo(dtype).max
+        found = survey(matrix, np.ones(len(matrix), bool), rules or _COVARIATE_RULES, argument, names)
+        too_large = np.maximum(-found.low, found.high) > np.finfo(dtype).max
         if too_large.any():
             column = column_label(int(too_large.argmax()), names)
-            raise ValueError(f"x has values in {column} that are too large for {dtype}; remove those rows.")
-    return cast(matrix, dtype)
+            raise ValueError(
+                f"{argument} has values in {column} that are too large for {dtype}; remove those rows."
+            )
+    return matrix
 
 
-def check_width(matrix: Any, n_columns: int) -> None:
+def check_width(matrix: Any, n_columns: int, argument: str = "x") -> None:
     if matrix.shape[1] != n_columns:
         one_row = matrix.shape == (n_columns, 1)
         remedy = (
             "for a single row, pass shape (1, columns)" if one_row else "pass the columns it was fitted on"
         )
-        raise ValueError(f"x has {matrix.shape[1]} column(s), but the model has {n_columns}; {remedy}.")
+        raise ValueError(
+            f"{argument} has {matrix.shape[1]} column(s), but the model has {n_columns}; {remedy}."
+        )
 
 
 def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> Any:
@@ -96,21 +177,6 @@ def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> Any:
     return cast(weights, dtype)
 
 
-def checked_partition(labels: Any, weights: Any, k: int) -> Any:
-    """`init_labels` as integers. Rows of zero weight may hold anything."""
-    labels = per_row_array(labels, "init_labels", len(weights))
-    if not is_traced((labels, weights)):
-        present = weights > 0
-        bad = present & ~np.isin(labels, np.arange(k))
-        if bad.any():
-            row = int(bad.argmax())
-            raise ValueError(f"init_labels has {labels[row]} at row {row}; use the integers 0 to {k - 1}.")
-        unused = np.setdiff1d(np.arange(k), labels[present])
-        if len(unused):
-            raise ValueError(f"init_labels gives component {unused[0]} no rows; use every label, or lower k.")
-    return cast(labels, np.dtype(np.int32))
-
-
 def bucket(rows: int) -> int:
     """Round a small row count up, by a quarter at most, so that similar sizes share a program."""
     if rows > _LARGEST_BUCKET:
@@ -131,43 +197,37 @@ def cast(array: Any, dtype: np.dtype) -> Any:
         return array.astype(dtype, copy=False)
 
 
-def _finite_limits(x: Any, present: np.ndarray | None, names: Names) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's lowest and highest value on the rows that count, which must be finite."""
-    counted = x if present is None or present.all() else x[present]
-    low, high = (np.asarray(limit, np.float64) for limit in (counted.min(0), counted.max(0)))
-    # XLA's `min` and `max` lose a NaN on large arrays.
-    has_nan = isinstance(counted, jax.Array) and bool(jnp.isnan(counted).any())
-    if np.isfinite(low).all() and np.isfinite(high).all() and not has_nan:
-        return low, high
-    bad = ~np.isfinite(np.asarray(x, np.float64))
-    row, column = np.argwhere(bad if present is None else bad & present[:, None])[0]
-    value = float(x[row, column])
-    place = f"at row {row}, {column_label(column, names)}"
-    if np.isnan(value):
-        raise ValueError(
-            f"x has a missing value (NaN) {place}, and this model cannot use missing cells; "
-            "drop such rows or fill them in."
-        )
-    raise ValueError(f"x has an infinite value ({value}) {place}; drop such rows or replace the value.")
+def is_in_range(rows: Rows) -> Any:
+    """The checks on magnitudes, for input that was traced."""
+    largest = rows.weights.max()
+    valid = (rows.weights.min() >= 0) & (largest >= _WEIGHT_RANGE[0]) & (largest <= _WEIGHT_RANGE[1])
+    for part in [rows] if rows.covariates is None else [rows, Rows(rows.covariates, rows.weights)]:
+        limits = part.limits()
+        too_wide, too_narrow = _extents_out_of_range(limits[0], limits[1], rows.x.dtype)
+        valid &= (namespace(limits).isfinite(limits).all(0) & ~too_wide & ~too_narrow).all()
+    return valid
 
 
-def _check_extents(low: np.ndarray, high: np.ndarray, dtype: np.dtype, names: Names) -> None:
+def _extents_out_of_range(low: Any, high: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """Variances are reported in the data's units, so the working type must hold squared distances."""
-    info = np.finfo(dtype)
-    half_extent = high / 2 - low / 2
-    too_wide = np.maximum(half_extent, float(info.eps) * np.maximum(-low, high)) > float(info.max) ** 0.5 / 32
-    too_narrow = (half_extent > 0) & (half_extent < 256 * float(info.tiny) ** 0.5)
+    xp, info, half_extent = namespace(low), np.finfo(dtype), high / 2 - low / 2
+    too_wide = xp.maximum(half_extent, float(info.eps) * xp.maximum(-low, high)) > float(info.max) ** 0.5 / 32
+    return too_wide, (half_extent > 0) & (half_extent < 256 * float(info.tiny) ** 0.5)
+
+
+def _check_extents(low: np.ndarray, high: np.ndarray, dtype: np.dtype, argument: str, names: Names) -> None:
+    too_wide, too_narrow = _extents_out_of_range(np.asarray(low, float), np.asarray(high, float), dtype)
     if (too_wide | too_narrow).any():
         column = int((too_wide | too_narrow).argmax())
         remedy = "remove any sentinel values, or rescale it" if too_wide[column] else "rescale it"
         raise ValueError(
-            f"x runs from {low[column]:.3g} to {high[column]:.3g} in {column_label(column, names)}, and "
-            f"{dtype} cannot hold the square of that; {remedy}"
+            f"{argument} runs from {low[column]:.3g} to {high[column]:.3g} in {column_label(column, names)}, "
+            f"and {dtype} cannot hold the square of that; {remedy}"
             + (f", or {X64_REMEDY}." if dtype == np.float32 else ".")
         )
 
 
 def _merged_by_cast(probe: np.ndarray, dtype: np.dtype) -> np.ndarray:
     ordered = np.sort(probe, axis=0)
-    rounded = ordered.astype(dtype)
+    rounded = cast(ordered, dtype)
     return ((ordered[1:] != ordered[:-1]) & (rounded[1:] == rounded[:-1])).any(0)

@@ -7,14 +7,24 @@ working form unless they say otherwise, and all are batched over the k component
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
-from latentmix.numerics.linalg import einsum
+from latentmix.data.survey import Violation
+from latentmix.data.table import Inspection
+from latentmix.families.degeneracy import Portrait
 from latentmix.numerics.pytree import Record
+
+Active = Bool[Array, "k"]
+"""Which components take part in a fit. The others get no weight from a prior."""
+
+_Result = TypeVar("_Result")
 
 
 class Evaluation(NamedTuple):
@@ -25,22 +35,15 @@ class Evaluation(NamedTuple):
     """Additive sums of the block, given responsibilities that already carry the row weights."""
 
 
-class Kernel(NamedTuple):
+class Kernel(NamedTuple, Generic[_Result]):
     """One way to pass over the data at given parameters."""
 
-    evaluate: Callable[[Rows], Evaluation]
-    statistics: Callable[[Any], Any]
-    """From the total of `sums` to what `update` takes. The result has a field `counts`."""
+    evaluate: Callable[[Rows], _Result]
     per_lane: int
     shared: int
     """Temporaries per row, as in `Rows.sum`."""
-
-
-def two_products(natural: Float[Array, "k t"], features: Float[Array, "t rows"]) -> Evaluation:
-    """An exponential family. The features do not depend on the parameters, so restarts share them."""
-    return Evaluation(
-        einsum("kt,tn->kn", natural, features), lambda resp: einsum("kn,tn->kt", resp, features)
-    )
+    statistics: Callable[[Any], Any] = lambda sums: sums
+    """From the total of `sums` to what `update` takes: additive, with a field `counts`."""
 
 
 class Change(NamedTuple):
@@ -63,28 +66,27 @@ class Cost(NamedTuple):
     """Arithmetic per row and pass."""
     update: int = 0
     """The time of an M-step, in the same units, where it can rival a pass."""
-
-
-class Degeneracy(NamedTuple):
-    """What is wrong with each component. The fit's `Diagnostics` explains the fields."""
-
-    small: Bool[Array, "k"]
-    collapsed: Bool[Array, "k"]
-    spurious: Bool[Array, "k"]
-    duplicate: Bool[Array, "k"]
-    collapsed_columns: Bool[Array, "k columns"]
-    constant_columns: Bool[Array, "columns"]
-    imprecise_columns: Bool[Array, "columns"]
+    start_passes: int = 2
+    """Passes that turn a partition into a start: one finds the components, the next is exact."""
 
 
 class Family(Record, ABC):
     """The distribution of a row given its component."""
 
+    # Description
+
     @abstractmethod
-    def n_parameters(self, k: int, n_columns: int) -> int: ...
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        """The free parameters of each published leaf, by its path. `k` may be an array."""
 
     @abstractmethod
     def cost(self, k: int, n_columns: int) -> Cost: ...
+
+    def n_outcomes(self, n_columns: int) -> float:
+        """How many different rows there can be."""
+        return float("inf")
+
+    # Input
 
     @abstractmethod
     def as_params(self, params: Any, k: int, path: str) -> tuple[Any, int]:
@@ -94,46 +96,104 @@ class Family(Record, ABC):
     def check_values(self, params: Any, path: str) -> None:
         """Refuse published parameters outside their domain, where their values are known."""
 
-    @abstractmethod
-    def resolve(self, columns: Columns) -> Self:
-        """The family with what it needs to know of the data. Scoring and sampling work without."""
+    @property
+    def uses_covariates(self) -> bool:
+        return False
+
+    def n_covariates(self, params: Any) -> int:
+        """How many covariates published parameters are for."""
+        return 0
+
+    def violations(self, x: Any) -> list[Violation]:
+        """The cells of a (columns, rows) array, of NumPy or JAX, that lie outside the support."""
+        return []
+
+    def inspect(self, data: Inspection, params: Any) -> Self:
+        """The family with its shapes settled, from the data and any published parameters to start from."""
+        return self
 
     @abstractmethod
-    def to_working(self, params: Any) -> Any: ...
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        """The family with the scales of the data and default priors. Scoring works without."""
 
-    @abstractmethod
-    def publish(self, params: Any) -> Any: ...
+    def to_working(self, params: Any) -> Any:
+        return params
+
+    def publish(self, params: Any) -> Any:
+        return params
+
+    def n_columns(self, params: Any) -> int:
+        return jax.tree.leaves(params)[0].shape[1]
+
+    # Starts
 
     @abstractmethod
     def neutral(self, k: int) -> Any:
         """Parameters that know nothing of the components, about which to take first statistics."""
 
     @abstractmethod
-    def start_coordinates(self, x: Float[Array, "columns rows"]) -> Float[Array, "columns rows"]:
-        """Rows in coordinates where Euclidean distance suits the family, for drawing partitions."""
+    def start_coordinates(self, rows: Rows) -> Float[Array, "coordinates rows"]:
+        """Rows in coordinates where Euclidean distance suits the family, with NaN where unknown."""
+
+    def start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
+        """The M-step for a partition, which may keep away from boundaries that EM is slow to leave."""
+        return self.update(params, statistics, fixed, active)
+
+    # Steps
 
     @abstractmethod
-    def exact_kernel(self, params: Any) -> Kernel:
-        """A kernel that is accurate at any parameters."""
+    def kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        """A kernel for rows with at most `gaps` missing cells.
 
-    @abstractmethod
-    def fast_kernel(self, params: Any) -> Kernel:
-        """A kernel of two matrix products, which is accurate where `fast_error` is small."""
+        An exact one is accurate at any parameters. A fast one may be two matrix products, accurate
+        where `fast_error` is small, and leaves `fast_constant` out of its log-densities.
+        """
 
     @abstractmethod
     def fast_error(self, params: Any) -> Float[Array, ""]:
         """An estimate of the fast kernel's error in a log-density."""
 
+    def fast_constant(self, rows: Rows) -> Float[Array, ""]:
+        """The weighted total of terms that depend on no parameter, and are costly to repeat."""
+        return jnp.zeros((), rows.x.dtype)
+
     @abstractmethod
-    def update(self, params: Any, statistics: Any) -> Any:
+    def update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
         """The M-step. A component with no weight keeps its parameters."""
+
+    def log_prior(self, params: Any, active: Active) -> Float[Array, ""] | float:
+        return 0.0
+
+    def unranked(self, params: Any, active: Active) -> Float[Array, ""] | float:
+        """The part of `log_prior` that is left out when starts are compared."""
+        return 0.0
 
     @abstractmethod
     def changes(self, old: Any, new: Any, shares: Float[Array, "k"]) -> list[Change]: ...
 
     @abstractmethod
-    def degeneracy(self, params: Any, rows: Float[Array, "k"]) -> Degeneracy:
-        """Judge components that hold these effective numbers of rows."""
+    def portrait(self, params: Any, rows: Float[Array, "k"]) -> Portrait:
+        """What is needed to judge components that hold these effective numbers of rows."""
+
+    # Inference
 
     @abstractmethod
-    def sample(self, key: Array, params: Any, labels: Int[Array, "n"]) -> Float[Array, "n columns"]: ...
+    def sample(
+        self, key: Array, params: Any, labels: Int[Array, "n"], covariates: Float[Array, "n p"] | None
+    ) -> Float[Array, "n columns"]: ...
+
+    @abstractmethod
+    def fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Float[Array, "columns rows"]:
+        """The best guess of each missing cell. What it gives for an observed cell is not used."""
+
+    def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Family", Any]:
+        """The family and published parameters of the `kept` columns, which are missing in `row`."""
+        raise ValueError(
+            f"{type(self).__name__} cannot be conditioned on some of its columns; give all or none."
+        )
+
+    def moments(self, params: Any) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
+        """Each component's mean and covariance."""
+        raise ValueError(
+            f"moments are undefined for {type(self).__name__}; take them from a sample, or of other columns."
+        )

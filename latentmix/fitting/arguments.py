@@ -1,24 +1,19 @@
-"""Checks on the arguments that `fit` and `e_step` share, and on the options of `fit`."""
+"""Checks on the options of `fit`."""
 
 from typing import Any
 
 import numpy as np
 
 from latentmix.data.arrays import checked_count, numeric_array
+from latentmix.data.fixed import Fixed
 from latentmix.fitting.loop import Stopping
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
-from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced
 
 DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
 MOST_ITERATIONS = 10_000_000
 _MOST_RESTARTS = 100_000
-
-
-def check_model(model: Any) -> None:
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a model such as lm.Mixture(lm.Gaussian(), k=3), not {model!r:.60}.")
 
 
 def checked_method(method: Any) -> Method:
@@ -27,15 +22,7 @@ def checked_method(method: Any) -> Method:
     return EM() if method is None else method
 
 
-def checked_params(model: Model, params: Any, argument: str, n_columns: int, dtype: np.dtype) -> Any:
-    params, width = model._checked_params(params, argument, dtype)
-    if width != n_columns:
-        raise ValueError(f"{argument} is for {width} column(s), but x has {n_columns}; make them agree.")
-    model._check_values(params, argument)
-    return params
-
-
-def checked_restarts(restarts: Any, init: Any, init_labels: Any) -> int | None:
+def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -> int | None:
     """The number of starts, or None for a search."""
     if init is not None and init_labels is not None:
         raise ValueError("init and init_labels both give the start; pass only one.")
@@ -45,7 +32,7 @@ def checked_restarts(restarts: Any, init: Any, init_labels: Any) -> int | None:
             raise ValueError(f'restarts must be "auto" or an integer, not {restarts!r:.60}.')
         return 1 if given else None
     count = checked_count(restarts, "restarts", 1, _MOST_RESTARTS)
-    if given and count > 1:
+    if given and count > 1 and not fixed:
         raise ValueError(
             f"{given} gives one start, so restarts={count} would only repeat it; leave restarts out."
         )
@@ -64,5 +51,5 @@ def checked_stopping(tol: Any, max_iter: int, stop_on: Any, dtype: np.dtype) -> 
 def check_enough_rows(weights: Any, k: int) -> None:
     rows = len(weights) if is_traced(weights) else np.count_nonzero(weights)
     if rows < k:
-        qualifier = " of positive weight" if rows < len(weights) else ""
+        qualifier = " with an observed cell and positive weight" if rows < len(weights) else ""
         raise ValueError(f"x has {rows} row(s){qualifier}, fewer than k={k}; lower k or add rows.")

@@ -1,14 +1,18 @@
 """The entry point."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import jax
 from jaxtyping import Array, ArrayLike
 
-from latentmix.data.arrays import as_matrix, checked_count, checked_key, column_names, working_dtype
-from latentmix.data.table import checked_partition, checked_weights, pad_rows, training_table
+from latentmix.data.arrays import checked_count, checked_key
+from latentmix.data.fixed import checked_fixed
+from latentmix.data.labels import checked_partition
+from latentmix.data.table import pad_rows, training_table
 from latentmix.fitting import arguments
+from latentmix.fitting.inputs import checked_inputs
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
 from latentmix.fitting.search import publish, search
@@ -29,6 +33,9 @@ def fit(
     init: Any = None,
     init_labels: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: Any = None,
+    fixed: Iterable[str] = (),
     max_iter: int = 1000,
     tol: float | None = None,
     stop_on: Literal["objective", "parameters"] = "objective",
@@ -41,15 +48,19 @@ def fit(
     Args:
         key: a JAX PRNG key. The same key gives the same fit.
         model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
-        x: (rows, columns), or 1-D for one column. The fit is in float32, unless x64 is on and
-            `x` is not float32.
+        x: (rows, columns), or 1-D for one column, with NaN in missing cells. The fit is in float32,
+            unless x64 is on and `x` is not float32.
         method: how to climb. None chooses the best one for the model.
         restarts: "auto" explores from a number of starts sized to the problem and finishes the
             best few. An integer runs that many starts to the end.
-        init: parameters to start one run from.
+        init: parameters to start one run from. With `fixed`, further restarts redraw the free ones.
         init_labels: (rows,) or a partition into 0, ..., k - 1 to start one run from.
         weights: (rows,) a weight of 2 counts a row twice, and a row of weight zero is absent,
             whatever it holds.
+        labels: (rows,) each row's known component, or -1. The likelihood is then that of the rows
+            and their known labels together.
+        covariates: (rows, p) or (rows,), the inputs of a `LinearRegression`.
+        fixed: paths of parameters to hold at their value in `init`, such as "components.means".
         max_iter: the most steps that a start may take.
         tol: the threshold for `stop_on`; by default 1e-6 for the objective and 1e-4 for the
             parameters. Zero runs exactly `max_iter` steps.
@@ -71,28 +82,29 @@ def fit(
         [0.25, 0.75]
     """
     key = checked_key(key)
-    arguments.check_model(model)
     method = arguments.checked_method(method)
     max_iter = checked_count(max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
-    names = column_names(x)
-    matrix = as_matrix(x, names)
-    (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
-    stopping = arguments.checked_stopping(tol, max_iter, stop_on, dtype)
-    row_weights = checked_weights(weights, rows, dtype)
-    plan = make_plan(model, rows, n_columns, arguments.checked_restarts(restarts, init, init_labels))
-    arguments.check_enough_rows(row_weights, model._n_components)
-    table = training_table(matrix, row_weights, dtype, names)
-    if init is not None:
-        init = arguments.checked_params(model, init, "init", n_columns, dtype)
+    model, given, gaps, init = checked_inputs(
+        model, x, weights=weights, labels=labels, covariates=covariates, params=init, params_argument="init"
+    )
+    held = checked_fixed(fixed, init)
+    stopping = arguments.checked_stopping(tol, max_iter, stop_on, given.weights.dtype)
+    plan = make_plan(
+        model, len(given.x), given.x.shape[1], arguments.checked_restarts(restarts, init, init_labels, held)
+    )
+    arguments.check_enough_rows(given.weights, model._n_components)
+    table = training_table(given, gaps)
     if init_labels is not None:
-        init_labels = pad_rows(
-            checked_partition(init_labels, row_weights, model._n_components), len(table.rows.weights)
-        )
+        init_labels = checked_partition(init_labels, given.weights, model._n_components)
+        init_labels = pad_rows(init_labels, len(table.rows.weights))
 
-    setting = Setting(key, model, method, table, init, init_labels)
-    problem, runs = set_up(setting, plan)
+    problem, runs = set_up(Setting(key, model, method, table, init, init_labels), plan, held)
+    # Once the rows are sorted, the first copy can go.
+    del table
     winner, diagnostics, trace, restart_objectives = search(problem, method, stopping, plan, runs, max_iter)
-    params, objective = to_host(publish(problem, winner.report.params))
+    params, log_likelihood, objective = to_host(
+        publish(problem, winner.report.params, init if held else None)
+    )
     valid, xp = to_host(problem.valid), namespace(objective)
     result = Fit(
         model=problem.model,
@@ -102,13 +114,21 @@ def fit(
         n_iter=xp.maximum(winner.n_iter, 0),
         converged=winner.converged & xp.isfinite(objective),
         restart_objectives=restart_objectives,
-        diagnostics=diagnostics._replace(
-            invalid_input=~valid, non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective))
-        ),
+        diagnostics=diagnostics,
+        _log_likelihood=log_likelihood,
         _total_weight=problem.total_weight,
-        _n_columns=n_columns,
-        _column_names=names,
+        _n_columns=given.x.shape[1],
+        _column_names=given.names,
+        _covariate_names=given.covariate_names,
+        _fixed=held,
     )
+    determined = min(model._n_outcomes(given.x.shape[1]) - 1, 2**31 - 1)
+    diagnostics = diagnostics._replace(
+        overparameterised=xp.asarray(labels is None and result.n_parameters > int(determined)),
+        invalid_input=~valid,
+        non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
+    )
+    result = result._replace(diagnostics=diagnostics)
     if is_traced(result):
         return result
     _warn(result, stopping.tol)

@@ -8,9 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import summarise
+from latentmix.data.coreset import coreset
+from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
-from latentmix.data.table import Table
+from latentmix.data.survey import broken_rows
+from latentmix.data.table import Table, is_in_range
 from latentmix.families.base import Change
+from latentmix.fitting.plan import Plan
 from latentmix.methods.base import Update
 from latentmix.models.base import Model
 from latentmix.numerics.batching import any_lane, zeros_like_result
@@ -27,9 +31,11 @@ class Problem(Record):
     """A bounded stand-in for `rows`."""
     total_weight: Float[Array, ""]
     row_weight: Float[Array, ""]
-    """The weight that counts as one row: one, unless the weights are on a smaller scale."""
+    """The weight that counts as one row: one if the weights are frequencies, else their mean."""
+    fast_constant: Float[Array, ""] | float
     valid: Bool[Array, ""]
     try_fast: bool = static()
+    fixed: Fixed = static()
     running: Bool[Array, ""] | bool = True
     """A restart that has finished has no say in the choice of kernel."""
 
@@ -40,14 +46,17 @@ class Problem(Record):
     def update(self, params: Any) -> Update:
         """One EM step, by the fast kernel where that is accurate for both its input and its output."""
         update = self._guarded(params) if self.try_fast else self._pass(params, fast=False)
-        return update._replace(params=self.model._revive(update.params, update.statistics, self.sample))
+        return update._replace(
+            params=self.model._revive(update.params, update.statistics, self.sample, self.fixed)
+        )
 
     def changes(self, old: Any, new: Any) -> list[Change]:
         return self.model._changes(old, new)
 
     def _pass(self, params: Any, fast: bool) -> Update:
         objective, statistics = self.model._expect(params, self.rows, fast)
-        return Update(objective, statistics, self.model._maximize(params, statistics))
+        objective = objective + self.model._penalty(params) + (self.fast_constant if fast else 0)
+        return Update(objective, statistics, self.model._maximize(params, statistics, self.fixed))
 
     def _guarded(self, params: Any) -> Update:
         exact = jax.jit(partial(self._pass, fast=False))
@@ -67,18 +76,34 @@ class Problem(Record):
         return jax.lax.cond(redo, lambda: exact(params), lambda: update)
 
 
-def pose(model: Model, table: Table, sample_rows: int, try_fast: bool) -> Problem:
-    """Bind a model to a table. `valid` repeats, as data, the checks that traced input escapes."""
+def pose(model: Model, table: Table, plan: Plan, fixed: Fixed) -> Problem:
+    """Bind a model to a table."""
     rows = table.rows
+    columns = summarise(rows, jnp.asarray(table.merged))
+    model = model._resolve(columns, rows)
     total_weight = rows.weights.sum()
-    n_present = (rows.weights > 0).sum()
-    finite = jnp.isfinite(rows.limits()).all() & jnp.isfinite(total_weight)
-    return Problem(
-        model=model._resolve(summarise(rows, jnp.asarray(table.merged))),
-        rows=rows,
-        sample=jax.lax.stop_gradient(rows.sample(sample_rows)),
-        total_weight=total_weight,
-        row_weight=jnp.minimum(total_weight / n_present.astype(total_weight.dtype), 1),
-        valid=finite & (rows.weights.min() >= 0) & (n_present > 0),
-        try_fast=try_fast,
+    mean_weight = total_weight / (rows.weights > 0).sum().astype(total_weight.dtype)
+    sample = coreset(
+        rows, columns.centre, model._start_scales(columns), plan.sample_rows, model._n_components
     )
+    return Problem(
+        model=model,
+        rows=rows,
+        sample=jax.lax.stop_gradient(sample),
+        total_weight=total_weight,
+        row_weight=jnp.where((rows.weights == jnp.round(rows.weights)).all(), 1, mean_weight),
+        fast_constant=model._fast_constant(rows) if plan.try_fast else 0.0,
+        valid=jnp.array(True) if table.is_checked else _is_valid(model, rows),
+        try_fast=plan.try_fast,
+        fixed=fixed,
+    )
+
+
+def _is_valid(model: Model, rows: Rows) -> Bool[Array, ""]:
+    """Repeat, as data, the checks that traced input escapes."""
+
+    def count_broken(block: Rows) -> Array:
+        return broken_rows(model._violations(block.x), block.x).sum()
+
+    valid = is_in_range(rows) & (rows.sum(count_broken, per_lane=0, shared=2 * len(rows.x)) == 0)
+    return valid if rows.labels is None else valid & (rows.labels < model._n_components).all()

@@ -1,18 +1,21 @@
 """The result of a fit."""
 
-from collections.abc import Callable
-from typing import Any, final
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, cast, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.arrays import Names, column_names
+from latentmix.data.arrays import Names, column_names, is_matched_by_name, numeric_array
+from latentmix.data.fixed import Fixed
 from latentmix.data.table import bucket, pad_rows, scoring_matrix
 from latentmix.fitting.summary import summarise_fit
 from latentmix.models.base import Model
 from latentmix.models.diagnostics import Diagnostics
-from latentmix.numerics.batching import is_traced
+from latentmix.models.mixture import Mixture, MixtureMoments, MixtureParams, given_row
+from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.pytree import Record, static
 
 
@@ -25,9 +28,10 @@ class Fit(Record, repr=False, eq=False):
     matched by name.
 
     Attributes:
-        model: the model, with what it learned of the columns.
+        model: the model, with its shapes and default priors filled in.
         params: its parameters, in the data's own units.
-        objective: what was maximised, as a total: the log-likelihood, or minus the inertia for k-means.
+        objective: what was maximised, as a total: the log-likelihood, plus the log prior if there is one,
+            or minus the inertia for k-means.
         trace: (max_iter,) the objective after each step, valid up to `n_iter` and level after.
         n_iter: the number of steps that the winning start took.
         converged: whether it met `tol`.
@@ -43,49 +47,96 @@ class Fit(Record, repr=False, eq=False):
     converged: Bool[Array, ""]
     restart_objectives: Float[Array, "restarts"]
     diagnostics: Diagnostics
+    _log_likelihood: Float[Array, ""]
     _total_weight: Float[Array, ""]
     _n_columns: int = static()
     _column_names: Names = static()
+    _covariate_names: Names = static()
+    _fixed: Fixed = static()
 
     @property
     def log_likelihood(self) -> Float[Array, ""]:
-        """The weighted total over the rows, with every constant included."""
+        """The weighted total over the rows, with every constant included and no prior."""
         self.model._require_likelihood("log_likelihood")
-        return self.objective
+        return self._log_likelihood
 
     @property
-    def n_parameters(self) -> int:
-        """The number of free parameters."""
-        return self.model._n_parameters(self._n_columns)
+    def n_parameters(self) -> Any:
+        """The number of free parameters: an int, or an array if a batch or traced fit can drop components."""
+        counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
+        total = sum(count for path, count in counts.items() if path not in self._fixed)
+        return total if is_traced(total) or np.ndim(total) else int(total)
 
     @property
     def aic(self) -> Float[Array, ""]:
         """-2 log_likelihood + 2 n_parameters. Lower is better."""
         self.model._require_likelihood("aic")
-        return -2 * self.log_likelihood + 2 * self.n_parameters
+        return -2 * self.log_likelihood + 2 * self._n_free
 
     @property
     def bic(self) -> Float[Array, ""]:
         """-2 log_likelihood + n_parameters log(total weight). Lower is better."""
         self.model._require_likelihood("bic")
-        return -2 * self.log_likelihood + self.n_parameters * jnp.log(self._total_weight)
+        return -2 * self.log_likelihood + self._n_free * jnp.log(self._total_weight)
 
-    def log_prob(self, x: Any) -> Float[Array, "rows"]:
-        """The log-density of each row."""
-        return self._score(self.model.log_prob, x)
+    def log_prob(self, x: Any, *, covariates: Any = None) -> Float[Array, "rows"]:
+        """The log-density of each row's observed cells."""
+        return self._score(self.model.log_prob, x, covariates)
 
-    def posterior(self, x: Any) -> Float[Array, "rows k"]:
+    def posterior(self, x: Any, *, covariates: Any = None) -> Float[Array, "rows k"]:
         """The probability of each component, for each row."""
-        return self._score(self.model.posterior, x)
+        return self._score(self.model.posterior, x, covariates)
 
-    def predict(self, x: Any) -> Int[Array, "rows"]:
+    def predict(self, x: Any, *, covariates: Any = None) -> Int[Array, "rows"]:
         """The most probable component of each row."""
-        return self._score(self.model.predict, x)
+        return self._score(self.model.predict, x, covariates)
 
-    def sample(self, key: Array, n: int) -> tuple[Float[Array, "n columns"], Int[Array, "n"]]:
-        """Draw `n` independent rows, and the component of each."""
+    def impute(self, x: Any, *, covariates: Any = None) -> Any:
+        """`x` with each missing cell at its posterior mean, or for a category its posterior mode.
+
+        Observed cells keep every digit, so the result is a NumPy array unless `x` is JAX's or the
+        call is traced. It has the shape and the column order of `x`.
+        """
+        self.model._require_likelihood("impute")
+        filled, names = self._score(self.model.impute, x, covariates), column_names(x)
+        given = numeric_array(x, "x", names)
+        filled = filled if isinstance(given, jax.Array) else to_host(filled)
+        if names and self._column_names and is_matched_by_name(names, self._column_names):
+            if extra := [name for name in names if name not in self._column_names]:
+                raise ValueError(
+                    f"x has the column {extra[0]!r}, which the model cannot impute; leave it out."
+                )
+            filled = filled[:, np.array([self._column_names.index(name) for name in names])]
+        dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
+        return namespace(filled).where(given != given, filled.reshape(given.shape), given.astype(dtype))
+
+    def sample(
+        self, key: Array, n: int, *, covariates: Any = None
+    ) -> tuple[Float[Array, "n columns"], Int[Array, "n"]]:
+        """Draw `n` independent rows, and the component of each. A regression needs n rows of covariates."""
         self._require_single()
-        return self.model.sample(key, self.params, n)
+        return self.model.sample(key, self.params, n, covariates=self._checked_covariates(covariates))
+
+    def conditional(
+        self, given: Mapping[Hashable, Any], *, covariates: Any = None
+    ) -> tuple[Mixture, MixtureParams]:
+        """The mixture of the other columns, in their order, when some are known: a model and its parameters.
+
+        Args:
+            given: from a column's name or position to its value.
+            covariates: one row of them, for a regression.
+        """
+        model, names = self._mixture("conditional"), self._column_names or ()
+        if isinstance(given, Mapping):
+            given = {names.index(name) if name in names else name: value for name, value in given.items()}
+        self._checked_rows(given_row(given, self._n_columns))
+        return model.conditional(
+            self.params, cast(Any, given), covariates=self._checked_covariates(covariates)
+        )
+
+    def moments(self) -> MixtureMoments:
+        """A row's `mean` and `covariance`, and the parts of that `within` and `between` the components."""
+        return self._mixture("moments").moments(self.params)
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
@@ -93,13 +144,36 @@ class Fit(Record, repr=False, eq=False):
             return f"Fit of {self.model} (abstract)"
         return summarise_fit(self, self._n_columns, self._total_weight, self._column_names)
 
-    def _score(self, method: Callable[[Any, Any], Array], x: Any) -> Array:
+    @property
+    def _n_free(self) -> Float[Array, ""]:
+        return jnp.asarray(self.n_parameters, self.objective.dtype)
+
+    def _score(self, method: Callable[..., Array], x: Any, covariates: Any) -> Array:
         self._require_single()
-        matrix = scoring_matrix(x, self.objective.dtype, self._n_columns, self._column_names, column_names(x))
+        matrix, covariates = self._checked_rows(x), self._checked_covariates(covariates)
         rows = len(matrix)
-        if is_traced(matrix) or bucket(rows) == rows:
-            return method(self.params, matrix)
-        return method(self.params, pad_rows(matrix, bucket(rows), "edge"))[:rows]
+        if is_traced((matrix, covariates)) or bucket(rows) == rows:
+            return method(self.params, matrix, covariates=covariates)
+        if covariates is not None:
+            covariates = pad_rows(
+                self.model._checked_covariates(covariates, rows, None), bucket(rows), "edge"
+            )
+        return method(self.params, pad_rows(matrix, bucket(rows), "edge"), covariates=covariates)[:rows]
+
+    def _checked_rows(self, x: Any) -> Any:
+        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._column_names, self.model._rules)
+
+    def _checked_covariates(self, covariates: Any) -> Any:
+        self.model._check_covariates_given(covariates)
+        if covariates is None:
+            return None
+        width = self.model._n_covariates(self.params)
+        return scoring_matrix(covariates, self.objective.dtype, width, self._covariate_names)
+
+    def _mixture(self, member: str) -> Mixture:
+        self._require_single()
+        self.model._require_likelihood(member)
+        return cast(Mixture, self.model)
 
     def _require_single(self) -> None:
         if self.objective.ndim:

@@ -35,15 +35,15 @@ def search(
     runs, records = climb(problem, method, stopping, plan, to_host(runs), first_steps + 1)
     xp = namespace(runs)
     if staged:
-        order = _ranking(runs, _diagnose(problem, runs, plan), abandoned=xp.zeros_like(runs.running))
+        order = _ranking(runs, *_diagnose(problem, runs, plan), abandoned=xp.zeros_like(runs.running))
         chosen, others = order[: plan.finalists], order[plan.finalists :]
         finalists, later = climb(problem, method, stopping, plan, take(runs, chosen), max_iter - first_steps)
         later = xp.pad(later, [(0, len(others)), (0, 0)])
         runs, later = take((concatenate([finalists, take(runs, others)]), later), xp.argsort(order))
         records = xp.concatenate([records, later], axis=1)
 
-    diagnostics = _diagnose(problem, runs, plan)
-    best = _ranking(runs, diagnostics, abandoned=runs.running)[0]
+    diagnostics, merits = _diagnose(problem, runs, plan)
+    best = _ranking(runs, diagnostics, merits, abandoned=runs.running)[0]
     winner = take(runs, best)
     # The first record is the start itself. Past its last step, a trace stays level.
     records = xp.concatenate([records[best], winner.report.objective[None]])
@@ -58,27 +58,32 @@ def search(
 
 
 @program()
-def publish(problem: Problem, working: Any) -> tuple[Any, Array]:
-    """The parameters as users get them, and the objective of exactly those, by the exact kernel."""
+def publish(problem: Problem, working: Any, init: Any) -> tuple[Any, Array, Array]:
+    """The parameters as users get them, and their exact objective without and with the prior."""
     model = problem.model
-    params = model._publish(working)
-    objective, _ = model._expect(model._to_working(params), problem.rows, fast=False)
-    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), (params, objective))
+    params = problem.fixed.restore(init, model._publish(working))
+    working = model._to_working(params)
+    of_data, _ = model._expect(working, problem.rows, fast=False)
+    result = params, of_data, of_data + model._penalty(working)
+    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), result)
 
 
-def _ranking(runs: Run, diagnostics: Diagnostics, abandoned: Bool[Array, "runs"]) -> Any:
+def _ranking(
+    runs: Run, diagnostics: Diagnostics, merits: Float[Array, "runs"], abandoned: Bool[Array, "runs"]
+) -> Any:
     """Best first. The likelihood is unbounded, so soundness comes before the objective."""
-    keys = -runs.report.objective, diagnostics.spurious.any(1), runs.failed, abandoned
+    keys = -merits, diagnostics.spurious.any(1), runs.failed, abandoned
     return namespace(keys).lexsort(keys)
 
 
-def _diagnose(problem: Problem, runs: Run, plan: Plan) -> Diagnostics:
+def _diagnose(problem: Problem, runs: Run, plan: Plan) -> tuple[Diagnostics, Array]:
     return to_host(_diagnose_reports(problem, runs.report, plan.lanes))
 
 
 @program("lanes")
-def _diagnose_reports(problem: Problem, reports: Report, lanes: int) -> Diagnostics:
-    def diagnose(report: Report) -> Diagnostics:
-        return problem.model._diagnose(report.params, report.counts, problem.row_weight)
+def _diagnose_reports(problem: Problem, reports: Report, lanes: int) -> tuple[Diagnostics, Array]:
+    def diagnose(report: Report) -> tuple[Diagnostics, Array]:
+        merit = report.objective - problem.model._unranked(report.params)
+        return problem.model._diagnose(report.params, report.counts, problem.row_weight), merit
 
     return map_groups(jax.vmap(diagnose), reports, lanes)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from latentmix.data.fixed import Fixed
 from latentmix.data.table import Table
 from latentmix.fitting.groups import map_groups
 from latentmix.fitting.loop import Run, begin
@@ -13,6 +14,7 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem, pose
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
+from latentmix.numerics.batching import select
 from latentmix.numerics.compiling import program
 
 
@@ -27,16 +29,16 @@ class Setting(NamedTuple):
     init_labels: Int[Array, "rows"] | None
 
 
-def set_up(setting: Setting, plan: Plan) -> tuple[Problem, Run]:
-    problem, runs = _set_up(setting, plan)
+def set_up(setting: Setting, plan: Plan, fixed: Fixed) -> tuple[Problem, Run]:
+    problem, runs = _set_up(setting, plan, fixed)
     # A compiled function would return a copy of the rows.
-    return problem._replace(rows=jax.device_put(setting.table.rows)), runs
+    return problem._replace(rows=jax.device_put(setting.table.rows).sorted_by_gaps()), runs
 
 
-@program("plan")
-def _set_up(setting: Setting, plan: Plan) -> tuple[Problem, Run]:
+@program("plan", "fixed")
+def _set_up(setting: Setting, plan: Plan, fixed: Fixed) -> tuple[Problem, Run]:
     key, model, method, table, init, init_labels = setting
-    problem = pose(model, table, plan.sample_rows, plan.try_fast)
+    problem = pose(model, table, plan, fixed)
     model, rows = problem.model, problem.rows
     valid = problem.valid & ((rows.weights > 0).sum() >= model._n_components)
     if init_labels is not None:
@@ -44,15 +46,20 @@ def _set_up(setting: Setting, plan: Plan) -> tuple[Problem, Run]:
         valid &= (in_range | (rows.weights == 0)).all()
     problem = problem._replace(valid=valid)
     sample = problem.in_lanes(plan.lanes).sample
+    base = model._neutral(rows.x.dtype)
+    if fixed:
+        base = model._to_working(fixed.restore(init, model._publish(base)))
 
     def start(index: Array) -> Run:
-        if init is not None:
+        if init_labels is not None:
+            params = model._from_partition(base, rows, init_labels, fixed)
+        elif init is not None and plan.starts == 1:
             params = model._to_working(init)
-        elif init_labels is not None:
-            params = model._from_partition(rows, init_labels)
         else:
             # A start depends on its own number alone, so more restarts only add to the same ones.
-            params = model._start(jax.random.fold_in(key, index), index, sample)
+            params = model._start(jax.random.fold_in(key, index), index, sample, base, fixed)
+            if init is not None:
+                params = select(index == 0, model._to_working(init), params)
         return begin(problem, method, params)
 
     runs = map_groups(jax.vmap(start), jnp.arange(plan.starts, dtype=jnp.int32), plan.lanes)

@@ -1,21 +1,24 @@
 """The two halves of an EM step, for those who write their own loop."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from latentmix.data.arrays import as_matrix, column_names, working_dtype
-from latentmix.data.parameters import finite_values, parameter_array
+from latentmix.data.fixed import NOTHING, Fixed, checked_fixed
+from latentmix.data.parameters import parameter_array
 from latentmix.data.rows import Rows
-from latentmix.data.table import Table, cast, checked_weights, pad_rows, training_table
-from latentmix.fitting import arguments
+from latentmix.data.table import Table, cast, pad_rows, training_table
+from latentmix.fitting.inputs import check_model, checked_inputs
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.problem import pose
 from latentmix.models.base import Model
-from latentmix.numerics.pytree import Record
+from latentmix.numerics.batching import is_traced
+from latentmix.numerics.pytree import Record, blueprint, static
 
 
 @final
@@ -26,9 +29,11 @@ class Statistics(Record, repr=False, eq=False):
     """
 
     _model: Model
+    _published: Any
     _params: Any
     _sums: Any
-    _sample: Rows
+    _sample: Rows | None
+    _blueprint: Any = static()
 
     @property
     def effective_counts(self) -> Float[Array, "k"]:
@@ -42,6 +47,8 @@ def e_step(
     x: Any,
     *,
     weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: Any = None,
     responsibilities: ArrayLike | None = None,
 ) -> tuple[Float[Array, ""], Statistics]:
     """One pass over the data. It is pure, and works under `jit` and `vmap`.
@@ -50,11 +57,11 @@ def e_step(
         model: the model.
         params: its current parameters.
         x: (rows, columns), or 1-D for one column.
-        weights: (rows,) as for `fit`.
+        weights, labels, covariates: as for `fit`.
         responsibilities: (rows, k) to use in place of the posterior, as in hard or annealed EM.
 
     Returns:
-        The objective at `params`, and the expected statistics for `m_step`.
+        The objective at `params`, with any log prior, and the expected statistics for `m_step`.
 
     Example:
         >>> import latentmix as lm
@@ -63,49 +70,64 @@ def e_step(
         >>> float(objective), lm.m_step(model, statistics).centers.tolist()
         (-2.0, [[0.5], [10.5]])
     """
-    arguments.check_model(model)
-    names = column_names(x)
-    matrix = as_matrix(x, names)
-    (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
-    row_weights = checked_weights(weights, rows, dtype)
-    plan = make_plan(model, rows, n_columns, 1)
-    table = training_table(matrix, row_weights, dtype, names)
-    params = arguments.checked_params(model, params, "params", n_columns, dtype)
+    if params is None:
+        raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
+    settled, given, gaps, params = checked_inputs(
+        model,
+        x,
+        weights=weights,
+        labels=labels,
+        covariates=covariates,
+        params=params,
+        params_argument="params",
+    )
+    plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
+    table = training_table(given, gaps)
     if responsibilities is not None:
-        given = parameter_array(responsibilities, (rows, model._n_components), "responsibilities")
-        values = finite_values(given, "responsibilities")
-        if values is not None and values.min() < 0:
-            raise ValueError(
-                f"responsibilities is negative at row {values.min(1).argmin()}; use probabilities."
-            )
-        responsibilities = pad_rows(cast(given, dtype), len(table.rows.weights))
-    return _expect(model, params, table, responsibilities, plan)
+        responsibilities = _checked_responsibilities(responsibilities, given.weights, model._n_components)
+        responsibilities = pad_rows(responsibilities, len(table.rows.weights))
+    objective, statistics = _expect(settled, params, table, responsibilities, plan)
+    return objective, statistics._replace(_blueprint=blueprint(model))
 
 
-def m_step(model: Model, statistics: Statistics) -> Any:
+def m_step(model: Model, statistics: Statistics, *, fixed: Iterable[str] = ()) -> Any:
     """The parameters that best fit the statistics of an `e_step`. It is pure, like `e_step`.
 
     Args:
         model: the model that was given to `e_step`.
         statistics: the second result of `e_step`.
+        fixed: paths of parameters to leave as they were in `e_step`, as for `fit`.
     """
-    arguments.check_model(model)
+    check_model(model)
     if not isinstance(statistics, Statistics):
         raise TypeError(
             f"statistics must be the second result of lm.e_step, not {type(statistics).__name__}."
         )
-    if model != statistics._model:
+    if blueprint(model) != statistics._blueprint:
         raise ValueError(
             f"statistics are for {statistics._model}, not {model}; pass the same model to both steps."
         )
-    return _maximize(statistics)
+    return _maximize(statistics, checked_fixed(fixed, statistics._published))
+
+
+def _checked_responsibilities(responsibilities: Any, weights: Any, k: int) -> Any:
+    given = parameter_array(responsibilities, (len(weights), k), "responsibilities")
+    if not is_traced((given, weights)):
+        values = np.where(weights[:, None] > 0, np.asarray(given, float), 1 / k)
+        for flaw, bad in (
+            ("is negative", (values < 0).any(1)),
+            ("does not sum to 1", ~(abs(values.sum(1) - 1) < 1e-2)),
+        ):
+            if bad.any():
+                raise ValueError(f"responsibilities {flaw} at row {bad.argmax()}; use probabilities.")
+    return cast(given, weights.dtype)
 
 
 @partial(jax.jit, static_argnames="plan")
 def _expect(
     model: Model, params: Any, table: Table, responsibilities: Array | None, plan: Plan
 ) -> tuple[Array, Statistics]:
-    problem = pose(model, table, plan.sample_rows, plan.try_fast)
+    problem = pose(model, table, plan, NOTHING)
     model, rows = problem.model, problem.rows
     working = model._to_working(params)
     objective, sums, _ = problem.update(working)
@@ -113,10 +135,15 @@ def _expect(
         given = jnp.where(rows.weights[None] > 0, responsibilities.T, 0)
         sums = model._collect(working, rows, lambda block: block, given)
     objective, sums = jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), (objective, sums))
-    return objective, Statistics(model, working, sums, problem.sample)
+    return objective, Statistics(
+        model, params, working, sums, problem.sample if model._revives else None, None
+    )
 
 
-@jax.jit
-def _maximize(statistics: Statistics) -> Any:
+@partial(jax.jit, static_argnames="fixed")
+def _maximize(statistics: Statistics, fixed: Fixed) -> Any:
     model, sums = statistics._model, statistics._sums
-    return model._publish(model._revive(model._maximize(statistics._params, sums), sums, statistics._sample))
+    params = model._maximize(statistics._params, sums, fixed)
+    if statistics._sample is not None:
+        params = model._revive(params, sums, statistics._sample, fixed)
+    return fixed.restore(statistics._published, model._publish(params))

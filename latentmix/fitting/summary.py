@@ -19,6 +19,8 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
     rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(n_columns, 'column')}"}
     if fit.model._has_likelihood:
         rows["log-likelihood"] = _number(fit.log_likelihood)
+        if fit.objective != fit.log_likelihood:
+            rows["with log prior"] = _number(fit.objective)
         rows["BIC, AIC"] = f"{_number(fit.bic)}, {_number(fit.aic)} ({fit.n_parameters:,} parameters)"
     else:
         rows["inertia"] = _number(-fit.objective)
@@ -28,6 +30,8 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
     counts = np.asarray(fit.diagnostics.effective_counts)
     listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
     rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
+    if dropped := int(np.sum(fit.diagnostics.inactive)):
+        rows["dropped"] = f"{dropped:,} of {_count(len(counts), 'component')}"
 
     lines = [f"  {name:<18}{value}" for name, value in rows.items()]
     lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit.diagnostics, names)]

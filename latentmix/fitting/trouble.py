@@ -46,7 +46,8 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
     if found.non_finite:
         yield Trouble(
             "a step gave a non-finite objective, so the fit stopped at the parameters before it",
-            "Rescale the data or the weights, remove extreme rows, or start closer to the data",
+            "Rescale the data or the weights, remove extreme rows, or start closer to the data: "
+            "a probability or weight of zero in init can make a row impossible",
         )
         return
     if found.imprecise_columns.any():
@@ -60,6 +61,11 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
         yield Trouble(
             f"constant in every row: {columns(found.constant_columns)}",
             "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
+        )
+    if found.overparameterised:
+        yield Trouble(
+            "the model has more parameters than its columns' joint outcomes can determine",
+            "Many different parameters fit equally well. Lower k, or add columns",
         )
     if found.empty.any():
         yield Trouble(
@@ -76,7 +82,7 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
         yield Trouble(
             f"spurious, on a few rows or collapsed inside another component: {components(found.spurious)}",
             "No start that ran to the end avoided this. "
-            "Lower k, constrain the covariance, or use more restarts",
+            "Lower k, constrain the covariance, add a prior, or use more restarts",
         )
     if (collapsed := found.collapsed & ~found.spurious).any():
         yield Trouble(
@@ -84,12 +90,12 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
             f"along {columns(found.collapsed_columns[collapsed].any(0))}",
             "A floor holds up the variance and inflates the log-likelihood. Look for outliers, "
             "repeated values, collinear columns or more columns than rows, "
-            'and consider lm.Gaussian("diag") or "tied"',
+            'and consider a prior, min_variance, or lm.Gaussian("diag") or "tied"',
         )
     if (small := found.small & ~found.spurious & ~found.collapsed).any():
         yield Trouble(
             f"too few rows to be reliable: {components(small)}",
-            "Check whether these rows are outliers, or lower k",
+            "Check whether these rows are outliers, lower k, or set drop_below",
         )
 
 

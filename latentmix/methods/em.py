@@ -10,6 +10,8 @@ from latentmix.numerics.batching import zeros_like_result
 from latentmix.numerics.linalg import epsilon, tiny
 
 _SLOWEST_RATE = 1 - 1e-4
+# What one rate does not explain of a step may be a slower mode, which would go on for about this many steps.
+_HIDDEN_STEPS = 100
 
 
 class _State(NamedTuple):
@@ -40,7 +42,9 @@ class EM(Method):
         # EM never turns back near an optimum, so a small step that does is rounding alone.
         noise = epsilon(step) * sum((change.shares * jnp.ones_like(change.steps)).sum() for change in changes)
         is_noise = (rate < 0) & (gain < noise)
-        remaining_gain = jnp.where(is_noise, 0, gain / (1 - jnp.clip(rate, 0, _SLOWEST_RATE)))
+        rate = jnp.clip(rate, 0, _SLOWEST_RATE)
+        hidden = 0.5 * ((step - rate * state.last_step) ** 2).sum() * rate * _HIDDEN_STEPS
+        remaining_gain = jnp.where(is_noise, 0, gain / (1 - rate) + hidden)
         movement = jnp.stack([jnp.abs(change.steps).max() for change in changes]).max()
         return _State(params, step), Report(
             state.params, objective, statistics.counts, remaining_gain, movement

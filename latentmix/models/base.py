@@ -7,20 +7,29 @@ whose names start with an underscore, takes the working form. It is internal and
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from latentmix.data.arrays import as_matrix, checked_count, checked_key, working_dtype
+from latentmix.data.arrays import (
+    as_matrix,
+    checked_count,
+    checked_key,
+    column_names,
+    numeric_array,
+    working_dtype,
+)
 from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
-from latentmix.data.table import cast, check_width
+from latentmix.data.survey import Rules, Violation, gaps_of
+from latentmix.data.table import Inspection, cast, check_width
 from latentmix.families.base import Change, Cost
+from latentmix.models import scoring
 from latentmix.models.diagnostics import Diagnostics
-from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.probability import first_minimum, one_hot
+from latentmix.numerics.probability import one_hot
 from latentmix.numerics.pytree import Record
 
 MOST_COMPONENTS = 2**20
@@ -29,49 +38,52 @@ Assignment = Callable[[Array], Float[Array, "k rows"]]
 """From a block of some per-row array to responsibilities."""
 
 
-class Scorer(NamedTuple):
-    """Exact inference on a block of rows, (columns, rows), at given parameters."""
-
-    scores: Callable[[Array], Float[Array, "k rows"]]
-    """Higher for a better component."""
-    assign: Callable[[Float[Array, "k rows"]], tuple[Float[Array, "k rows"], Float[Array, "rows"]]]
-    """From scores to responsibilities, and each row's term of the objective."""
-    floats_per_row: int
-
-
 class Model(Record, ABC):
     """An immutable description of a model. It holds no fitted state.
 
     The public methods are pure: they check shapes but not values, and work under `jit`, `vmap`
-    and `grad`. `x` is (rows, columns), or 1-D for one column.
+    and `grad`. `x` is (rows, columns), or 1-D for one column, with NaN in missing cells.
     """
 
     _has_likelihood: ClassVar[bool] = True
+    _revives: ClassVar[bool] = False
 
-    def log_prob(self, params: Any, x: ArrayLike) -> Float[Array, "rows"]:
-        """The log-density of each row."""
+    def log_prob(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
+        """The log-density of each row's observed cells."""
         self._require_likelihood("log_prob")
-        return self._score(_log_prob, params, x)
+        return self._score(scoring.log_prob, params, x, covariates)
 
-    def posterior(self, params: Any, x: ArrayLike) -> Float[Array, "rows k"]:
+    def posterior(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows k"]:
         """The probability of each component, for each row."""
-        return self._score(_posterior, params, x)
+        return self._score(scoring.posterior, params, x, covariates)
 
-    def predict(self, params: Any, x: ArrayLike) -> Int[Array, "rows"]:
+    def predict(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Int[Array, "rows"]:
         """The most probable component of each row, or -1 where that cannot be computed."""
-        return self._score(_predict, params, x)
+        return self._score(scoring.predict, params, x, covariates)
 
-    def sample(self, key: Array, params: Any, n: int) -> tuple[Float[Array, "n columns"], Int[Array, "n"]]:
+    def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
+        """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
+        self._require_likelihood("impute")
+        return self._score(scoring.impute, params, x, covariates).reshape(numeric_array(x, "x").shape)
+
+    def sample(
+        self, key: Array, params: Any, n: int, *, covariates: Any = None
+    ) -> tuple[Float[Array, "n columns"], Int[Array, "n"]]:
         """Draw `n` independent rows, and the component of each."""
         self._require_likelihood("sample")
         params, _ = self._checked_params(params, "params")
-        return _sample(checked_key(key), self, params, checked_count(n, "n", 0, 2**31 - 1))
+        n = checked_count(n, "n", 0, 2**31 - 1)
+        return _sample(checked_key(key), self, params, n, self._checked_covariates(covariates, n, params))
 
-    def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike) -> Array:
+    def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
         params, n_columns = self._checked_params(params, "params")
         matrix = as_matrix(x)
         check_width(matrix, n_columns)
-        return _score_blocks(function, self, params, cast(matrix, jax.tree.leaves(params)[0].dtype))
+        covariates = self._checked_covariates(covariates, len(matrix), params)
+        gaps = gaps_of(matrix)
+        return scoring.score_blocks(
+            function, gaps, self, params, cast(matrix, jax.tree.leaves(params)[0].dtype), covariates
+        )
 
     def _checked_params(self, params: Any, path: str, dtype: Any = None) -> tuple[Any, int]:
         """Published parameters in one floating-point type, and their number of columns."""
@@ -79,6 +91,31 @@ class Model(Record, ABC):
         if dtype is None:
             dtype = jnp.result_type(*map(working_dtype, jax.tree.leaves(params)))
         return jax.tree.map(lambda leaf: cast(leaf, dtype), params), n_columns
+
+    def _checked_covariates(self, covariates: Any, rows: int, params: Any) -> Any:
+        """A matrix, or None for a model that takes none. With parameters, it has their type and width."""
+        self._check_covariates_given(covariates)
+        if covariates is None:
+            return None
+        matrix = as_matrix(covariates, column_names(covariates), "covariates")
+        if len(matrix) != rows:
+            raise ValueError(
+                f"covariates has {len(matrix)} row(s), but must have {rows}, one for each row of x."
+            )
+        if params is None:
+            return matrix
+        check_width(matrix, self._n_covariates(params), "covariates")
+        return cast(matrix, jax.tree.leaves(params)[0].dtype)
+
+    def _check_covariates_given(self, covariates: Any) -> None:
+        if covariates is None and self._uses_covariates:
+            raise ValueError(
+                "LinearRegression needs covariates; pass the responses as x, and covariates=inputs."
+            )
+        if covariates is not None and not self._uses_covariates:
+            raise ValueError(
+                f"covariates are not used by {self}; leave them out, or use lm.LinearRegression()."
+            )
 
     def _require_likelihood(self, member: str) -> None:
         if not self._has_likelihood:
@@ -94,10 +131,17 @@ class Model(Record, ABC):
     def _n_components(self) -> int: ...
 
     @abstractmethod
-    def _n_parameters(self, n_columns: int) -> int: ...
+    def _parameter_counts(self, params: Any, n_columns: int) -> dict[str, Any]:
+        """The free parameters of each leaf of published parameters, by its path."""
 
     @abstractmethod
     def _cost(self, n_columns: int) -> Cost: ...
+
+    def _n_outcomes(self, n_columns: int) -> float:
+        """How many different rows there can be."""
+        return float("inf")
+
+    # Input
 
     @abstractmethod
     def _as_params(self, params: Any, path: str) -> tuple[Any, int]:
@@ -107,8 +151,27 @@ class Model(Record, ABC):
     def _check_values(self, params: Any, path: str) -> None:
         """Refuse published parameters outside their domain, where their values are known."""
 
+    @property
+    def _uses_covariates(self) -> bool:
+        return False
+
+    def _n_covariates(self, params: Any) -> int:
+        return 0
+
     @abstractmethod
-    def _resolve(self, columns: Columns) -> Self: ...
+    def _violations(self, x: Any) -> list[Violation]:
+        """The cells of a (columns, rows) array, of NumPy or JAX, that the model cannot take."""
+
+    @property
+    def _rules(self) -> Rules:
+        return jax.tree_util.Partial(type(self)._violations, self)
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        """The model with its shapes settled, from the data and any published parameters to start from."""
+        return self
+
+    @abstractmethod
+    def _resolve(self, columns: Columns, rows: Rows) -> Self: ...
 
     @abstractmethod
     def _to_working(self, params: Any) -> Any: ...
@@ -118,45 +181,66 @@ class Model(Record, ABC):
 
     # Starts
 
-    @abstractmethod
-    def _start(self, key: Array, index: Int[Array, ""], sample: Rows) -> Any:
-        """Start number `index`. A model may vary its kind of start with it, the most reliable first."""
+    def _start_scales(self, columns: Columns) -> Float[Array, "columns"]:
+        """The units in which a row counts as far from the rest."""
+        return columns.spread
 
     @abstractmethod
-    def _from_partition(self, rows: Rows, labels: Int[Array, "rows"]) -> Any: ...
+    def _neutral(self, dtype: Any) -> Any:
+        """Parameters that know nothing of the components."""
 
-    def _refit(self, params: Any, rows: Rows, labels: Int[Array, "rows"]) -> Any:
-        """The best parameters for a partition, from any others.
+    @abstractmethod
+    def _start(self, key: Array, index: Int[Array, ""], sample: Rows, base: Any, fixed: Fixed) -> Any:
+        """Start number `index`, from neutral parameters that hold the fixed values.
 
-        The first pass finds where the components are, so that the second is free of cancellation.
+        A model may vary its kind of start with the number, the most reliable first.
         """
+
+    def _start_step(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
+        return self._maximize(params, statistics, fixed)
+
+    def _from_partition(self, base: Any, rows: Rows, labels: Int[Array, "rows"], fixed: Fixed) -> Any:
         assign = partial(one_hot, k=self._n_components, dtype=rows.x.dtype)
+        if rows.labels is not None:
+            labels = jnp.where(rows.labels >= 0, rows.labels, labels)
         return jax.lax.fori_loop(
             0,
-            2,
-            lambda _, params: self._maximize(params, self._collect(params, rows, assign, labels)),
-            params,
+            self._cost(len(rows.x)).start_passes,
+            lambda _, params: self._start_step(params, self._collect(params, rows, assign, labels), fixed),
+            base,
         )
 
     # Steps
 
     @abstractmethod
     def _expect(self, params: Any, rows: Rows, fast: bool) -> tuple[Float[Array, ""], Any]:
-        """The E-step: the objective, and additive statistics with a field `counts`."""
+        """The E-step: the data's part of the objective, and additive statistics with a field `counts`."""
 
     @abstractmethod
     def _fast_error(self, params: Any) -> Float[Array, ""]:
         """An estimate of the error of `_expect(..., fast=True)` in the objective per unit weight."""
+
+    def _fast_constant(self, rows: Rows) -> Float[Array, ""] | float:
+        """What `_expect(..., fast=True)` leaves out."""
+        return 0.0
+
+    def _penalty(self, params: Any) -> Float[Array, ""] | float:
+        """The rest of the objective, such as a log prior."""
+        return 0.0
+
+    def _unranked(self, params: Any) -> Float[Array, ""] | float:
+        """The part of `_penalty` that is left out when starts are compared."""
+        return 0.0
 
     @abstractmethod
     def _collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any:
         """Statistics under responsibilities that come from outside."""
 
     @abstractmethod
-    def _maximize(self, params: Any, statistics: Any) -> Any:
+    def _maximize(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
         """The M-step. It need only improve the expected objective."""
 
-    def _revive(self, params: Any, statistics: Any, sample: Rows) -> Any:
+    def _revive(self, params: Any, statistics: Any, sample: Rows, fixed: Fixed) -> Any:
         """Put components that have lost all rows to use, where that cannot lower the objective."""
         return params
 
@@ -170,31 +254,12 @@ class Model(Record, ABC):
     # Inference
 
     @abstractmethod
-    def _scorer(self, params: Any) -> Scorer: ...
+    def _scorer(self, params: Any) -> scoring.Scorer: ...
 
-    def _sample(self, key: Array, params: Any, n: int) -> tuple[Array, Array]:
+    def _sample(self, key: Array, params: Any, n: int, covariates: Array | None) -> tuple[Array, Array]:
         raise TypeError(f"{type(self).__name__} cannot draw samples.")
 
 
-def _log_prob(scorer: Scorer, x: Array) -> Array:
-    return scorer.assign(scorer.scores(x))[1]
-
-
-def _posterior(scorer: Scorer, x: Array) -> Array:
-    return scorer.assign(scorer.scores(x))[0].T
-
-
-def _predict(scorer: Scorer, x: Array) -> Array:
-    labels, lowest = first_minimum(-scorer.scores(x))
-    return jnp.where(jnp.isfinite(lowest), labels, -1)
-
-
-@partial(jax.jit, static_argnums=0)
-def _score_blocks(function: Callable[[Scorer, Array], Array], model: Model, params: Any, x: Array) -> Array:
-    scorer = model._scorer(model._to_working(params))
-    return map_blocks(lambda block: function(scorer, block.T), x, scorer.floats_per_row)
-
-
 @partial(jax.jit, static_argnums=3)
-def _sample(key: Array, model: Model, params: Any, n: int) -> tuple[Array, Array]:
-    return model._sample(key, model._to_working(params), n)
+def _sample(key: Array, model: Model, params: Any, n: int, covariates: Any) -> tuple[Array, Array]:
+    return model._sample(key, model._to_working(params), n, covariates)

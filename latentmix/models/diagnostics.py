@@ -5,11 +5,12 @@ from jaxtyping import Array, Bool, Float
 from latentmix.numerics.pytree import Record, resolved
 
 
-class Diagnostics(Record):
+class Diagnostics(Record, repr=True):
     """What degenerated in a fit. Outside `jit`, these also become `FitWarning`s.
 
     Attributes:
         effective_counts: (k,) the weight that each component holds.
+        inactive: (k,) was dropped, as the model asked. This is no trouble.
         empty: (k,) holds next to no weight.
         small: (k,) holds too few rows to determine its parameters.
         collapsed: (k,) has a direction without variance, other than a constant column.
@@ -18,6 +19,7 @@ class Diagnostics(Record):
         collapsed_columns: (k, columns) the columns involved in each collapse.
         constant_columns: (columns,) has one value, to which the model gave a floor variance.
         imprecise_columns: (columns,) has detail that the floating-point type cannot hold.
+        overparameterised: there are more parameters than the table of discrete outcomes determines.
         invalid_input: traced input failed a check, and the result is NaN.
         non_finite: a step overflowed, and the fit stopped at the parameters before it.
         remaining_gain: the estimated gain per unit weight that further steps would bring.
@@ -26,6 +28,7 @@ class Diagnostics(Record):
     """
 
     effective_counts: Float[Array, "k"]
+    inactive: Bool[Array, "k"]
     empty: Bool[Array, "k"]
     small: Bool[Array, "k"]
     collapsed: Bool[Array, "k"]
@@ -34,6 +37,7 @@ class Diagnostics(Record):
     collapsed_columns: Bool[Array, "k columns"]
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
+    overparameterised: Bool[Array, ""] = resolved(shown=True)
     invalid_input: Bool[Array, ""] = resolved(shown=True)
     non_finite: Bool[Array, ""] = resolved(shown=True)
     remaining_gain: Float[Array, ""] = resolved(shown=True)

@@ -1,21 +1,38 @@
 """The finite mixture model."""
 
+import numbers
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import checked_count
+from latentmix.data.arrays import checked_count, numeric_array
 from latentmix.data.columns import Columns
-from latentmix.data.parameters import check_type, finite_values, parameter_array
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import (
+    check_probabilities,
+    check_setting_shape,
+    check_type,
+    checked_setting,
+    parameter_array,
+)
 from latentmix.data.rows import Rows
-from latentmix.families.base import Change, Cost, Family
-from latentmix.models.base import MOST_COMPONENTS, Assignment, Model, Scorer
+from latentmix.data.survey import Violation, broken_rows
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Family
+from latentmix.families.degeneracy import judge
+from latentmix.families.passes import log_densities, sum_statistics
+from latentmix.families.priors import Dirichlet, check_prior, spread_like
+from latentmix.models.base import MOST_COMPONENTS, Assignment, Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.partitions import draw_partition
-from latentmix.numerics.linalg import tiny
-from latentmix.numerics.probability import inverse_cdf, normalise
+from latentmix.models.scoring import Scorer
+from latentmix.numerics.batching import is_traced
+from latentmix.numerics.linalg import einsum, tiny
+from latentmix.numerics.probability import inverse_cdf, log, normalise, one_hot, proportions
 from latentmix.numerics.pytree import static
 
 _EMPTY_ROWS = 1e-3
@@ -34,33 +51,106 @@ class MixtureParams(NamedTuple):
     components: Any
 
 
+class MixtureMoments(NamedTuple):
+    """A mixture's mean, and its covariance as the sum of two parts.
+
+    Attributes:
+        within: the weighted mean of the components' covariances.
+        between: the covariance of the components' means.
+    """
+
+    mean: Float[Array, "d"]
+    covariance: Float[Array, "d d"]
+    within: Float[Array, "d d"]
+    between: Float[Array, "d d"]
+
+
 @final
 class Mixture(Model):
     """A finite mixture: p(x) = sum over j of weights[j] * p(x | components[j]).
 
+    A component that `weights_prior` or `drop_below` takes to weight zero is inactive from then on.
+    It keeps its place in the arrays, and counts in neither the prior nor `n_parameters`.
+
     Args:
         family: what one component emits, such as `lm.Gaussian("full")`.
         k: the number of components.
+        weights_prior: a `Dirichlet`, which makes the fit MAP.
+        min_weight: hold every weight at this or more. It must be under 1 / k.
+        drop_below: drop a component whose weight falls under this, one in each step.
     """
 
     family: Family
     k: int = static()
+    weights_prior: Dirichlet | None = None
+    min_weight: Any = None
+    drop_below: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.family, Family):
             raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {self.family!r:.60}.')
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
+        check_prior(self.weights_prior, Dirichlet, "weights_prior")
+        if self.weights_prior is not None:
+            check_setting_shape(self.weights_prior.concentration, (self.k,), "weights_prior's concentration")
+        if self.min_weight is not None and self.drop_below is not None:
+            raise ValueError("min_weight keeps every component, so drop_below cannot act; pass only one.")
+        for name, most in ("min_weight", 1 / self.k), ("drop_below", 1):
+            if getattr(self, name) is not None:
+                vars(self)[name] = value = checked_setting(getattr(self, name), name)
+                if not is_traced(value) and value >= most:
+                    raise ValueError(
+                        f"{name} is a share of the rows, and must be under {most:.4g}, not {value:g}."
+                    )
+
+    def conditional(
+        self, params: MixtureParams, given: Mapping[int, Any], *, covariates: Any = None
+    ) -> tuple["Mixture", MixtureParams]:
+        """The mixture of the other columns, in their order, when some are known.
+
+        Args:
+            params: the parameters.
+            given: from a column's position to its value.
+            covariates: one row of them, for a regression.
+        """
+        params, n_columns = self._checked_params(params, "params")
+        row = given_row(given, n_columns).astype(params.weights.dtype)
+        unknown = tuple(column for column in range(n_columns) if column not in given)
+        covariates = self._checked_covariates(covariates, 1, params)
+        weights = self.posterior(params, row, covariates=covariates)[0]
+        block = Rows.unweighted(
+            row.T, covariates=None if covariates is None else covariates.T, gaps=n_columns
+        )
+        family, components = self.family.condition(self.family.to_working(params.components), block, unknown)
+        return Mixture(family, self.k), MixtureParams(weights, components)
+
+    def moments(self, params: MixtureParams) -> MixtureMoments:
+        """The mean and covariance of a row, with the covariance split within and between components."""
+        weights, components = jax.tree.map(jnp.asarray, self._checked_params(params, "params")[0])
+        means, covariances = self.family.moments(self.family.to_working(components))
+        means = jnp.where(weights[:, None] > 0, means, 0)
+        mean = means[weights.argmax()] + einsum("k,kd->d", weights, means - means[weights.argmax()][None])
+        within = jnp.where(weights[:, None, None] > 0, weights[:, None, None] * covariances, 0).sum(0)
+        between = einsum("kd,ke->de", weights[:, None] * (means - mean[None]), means - mean[None])
+        return MixtureMoments(mean, within + between, within, between)
 
     @property
     def _n_components(self) -> int:
         return self.k
 
-    def _n_parameters(self, n_columns: int) -> int:
-        return self.k - 1 + self.family.n_parameters(self.k, n_columns)
+    def _parameter_counts(self, params: MixtureParams, n_columns: int) -> dict[str, Any]:
+        k = (params.weights > 0).sum(-1) if self._can_drop else self.k
+        counts = self.family.parameter_counts(k, n_columns)
+        return {"weights": k - 1} | {f"components.{path}": count for path, count in counts.items()}
 
     def _cost(self, n_columns: int) -> Cost:
-        parameters, operations, update = self.family.cost(self.k, n_columns)
-        return Cost(parameters + self.k, operations + _SOFTMAX_OPERATIONS * self.k, update)
+        cost = self.family.cost(self.k, n_columns)
+        return cost._replace(
+            parameters=cost.parameters + self.k, operations=cost.operations + _SOFTMAX_OPERATIONS * self.k
+        )
+
+    def _n_outcomes(self, n_columns: int) -> float:
+        return self.family.n_outcomes(n_columns)
 
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int]:
         check_type(params, MixtureParams, path)
@@ -69,16 +159,24 @@ class Mixture(Model):
         return MixtureParams(weights, components), n_columns
 
     def _check_values(self, params: MixtureParams, path: str) -> None:
-        weights = finite_values(params.weights, f"{path}.weights")
-        if weights is not None and (weights.min() < 0 or abs(weights.sum() - 1) > 1e-3):
-            raise ValueError(
-                f"{path}.weights must be at least 0 and sum to 1, but the least is {weights.min():.4g} "
-                f"and the sum {weights.sum():.4g}; normalise them."
-            )
+        check_probabilities(params.weights, f"{path}.weights")
         self.family.check_values(params.components, f"{path}.components")
 
-    def _resolve(self, columns: Columns) -> Self:
-        return self._replace(family=self.family.resolve(columns))
+    @property
+    def _uses_covariates(self) -> bool:
+        return self.family.uses_covariates
+
+    def _n_covariates(self, params: MixtureParams) -> int:
+        return self.family.n_covariates(params.components)
+
+    def _violations(self, x: Any) -> list[Violation]:
+        return self.family.violations(x)
+
+    def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
+        return self._replace(family=self.family.inspect(data, None if params is None else params.components))
+
+    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+        return self._replace(family=self.family.resolve(columns, rows, self.k))
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(params.weights, self.family.to_working(params.components))
@@ -86,59 +184,135 @@ class Mixture(Model):
     def _publish(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(params.weights, self.family.publish(params.components))
 
-    def _start(self, key: Array, index: Array, sample: Rows) -> MixtureParams:
-        coordinates = sample._replace(x=self.family.start_coordinates(sample.x))
-        return self._from_partition(sample, draw_partition(key, index, coordinates, self.k))
+    def _neutral(self, dtype: Any) -> MixtureParams:
+        return MixtureParams(jnp.full(self.k, 1 / self.k, dtype), self.family.neutral(self.k))
 
-    def _from_partition(self, rows: Rows, labels: Array) -> MixtureParams:
-        neutral = MixtureParams(jnp.full(self.k, 1 / self.k, rows.x.dtype), self.family.neutral(self.k))
-        return self._refit(neutral, rows, labels)
+    def _start(
+        self, key: Array, index: Array, sample: Rows, base: MixtureParams, fixed: Fixed
+    ) -> MixtureParams:
+        coordinates = sample._replace(x=self.family.start_coordinates(sample), covariates=None, gaps=1)
+        coordinates = coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
+        return self._from_partition(base, sample, draw_partition(key, index, coordinates, self.k), fixed)
+
+    def _start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
+        # Every component gets its chance: dropping begins with the climb.
+        weights = params.weights if "weights" in fixed else self._best_weights(statistics.counts)
+        active = jnp.ones(self.k, bool)
+        return MixtureParams(
+            weights, self.family.start(params.components, statistics, fixed.under("components"), active)
+        )
 
     def _expect(self, params: MixtureParams, rows: Rows, fast: bool) -> tuple[Array, Any]:
-        kernel = (self.family.fast_kernel if fast else self.family.exact_kernel)(params.components)
-        log_weights = jnp.log(params.weights)[:, None]
+        log_weights = log(params.weights)[:, None]
 
-        def on_block(block: Rows) -> tuple[Array, Any]:
-            log_prob, sums = kernel.evaluate(block)
-            resp, log_prob = normalise(log_prob + log_weights, block.weights)
-            return (block.weights * log_prob).sum(), sums(resp)
+        def respond(log_prob: Array, block: Rows) -> tuple[Array, Array]:
+            logits = log_prob + log_weights
+            if block.labels is not None:
+                logits = jnp.where(
+                    (block.labels < 0)[None] | one_hot(block.labels, self.k, bool), logits, -jnp.inf
+                )
+            resp, log_prob = normalise(logits, block.weights)
+            return (block.weights * log_prob).sum(), resp
 
-        value, sums = rows.sum(on_block, per_lane=kernel.per_lane, shared=kernel.shared)
-        return value, kernel.statistics(sums)
+        return sum_statistics(self.family, params.components, rows, fast, respond)
 
     def _fast_error(self, params: MixtureParams) -> Array:
         return self.family.fast_error(params.components)
 
+    def _fast_constant(self, rows: Rows) -> Array:
+        return self.family.fast_constant(rows)
+
+    def _penalty(self, params: MixtureParams) -> Array | float:
+        active = self._active(params.weights)
+        of_weights = (
+            0.0 if self.weights_prior is None else self.weights_prior._log_density(params.weights, active)
+        )
+        return of_weights + self.family.log_prior(params.components, active)
+
+    def _unranked(self, params: MixtureParams) -> Array | float:
+        return self.family.unranked(params.components, self._active(params.weights))
+
     def _collect(self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Array) -> Any:
-        kernel = self.family.exact_kernel(params.components)
+        def respond(_: Array, block: Rows, given: Array) -> tuple[None, Array]:
+            return None, assign(given) * block.weights[None]
 
-        def on_block(block: Rows, given: Array) -> Any:
-            return kernel.evaluate(block).sums(assign(given) * block.weights[None])
+        return sum_statistics(self.family, params.components, rows, False, respond, per_row)[1]
 
-        return kernel.statistics(rows.sum(on_block, per_row, per_lane=kernel.per_lane, shared=kernel.shared))
+    def _maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
+        weights = params.weights
+        if "weights" not in fixed:
+            weights = self._best_weights(self._support(statistics.counts, self._active(weights)))
+        components = self.family.update(
+            params.components, statistics, fixed.under("components"), self._active(weights)
+        )
+        return MixtureParams(weights, components)
 
-    def _maximize(self, params: MixtureParams, statistics: Any) -> MixtureParams:
-        weights = statistics.counts / statistics.counts.sum()
-        return MixtureParams(weights, self.family.update(params.components, statistics))
+    @property
+    def _can_drop(self) -> bool:
+        return self.drop_below is not None or (self.weights_prior is not None and self.min_weight is None)
+
+    def _active(self, weights: Array) -> Active:
+        return weights > 0 if self._can_drop else jnp.ones(self.k, bool)
+
+    def _support(self, counts: Array, active: Active) -> Array:
+        """The counts with the prior's, and zero for a component that is dropped. The largest never is."""
+        support = counts
+        if self.weights_prior is not None:
+            support = jnp.where(active, jnp.maximum(counts + self.weights_prior._pseudo_counts(counts), 0), 0)
+        if self.drop_below is not None:
+            # One at a time, as its rows may lift another over the bar.
+            shares = jnp.where(support > 0, support / support.sum(), jnp.inf)
+            is_last = jnp.arange(self.k) == shares.argmin()
+            support = jnp.where(is_last & (shares < spread_like(self.drop_below, shares)), 0, support)
+        return jnp.where(
+            support.max() > 0, support, jnp.where(jnp.arange(self.k) == counts.argmax(), counts, 0)
+        )
+
+    def _best_weights(self, counts: Array) -> Array:
+        if self.min_weight is None:
+            return counts / counts.sum()
+        return proportions(counts, spread_like(self.min_weight, counts))
 
     def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
         larger = jnp.maximum(jnp.maximum(old.weights, new.weights), tiny(new.weights))
-        weights = Change((new.weights - old.weights) / larger, larger)
+        # A drop changes the objective itself, however small the component was.
+        dropped = self._active(old.weights) & ~self._active(new.weights)
+        weights = Change((new.weights - old.weights) / larger, jnp.where(dropped, 1, larger))
         return [weights, *self.family.changes(old.components, new.components, new.weights)]
 
     def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
-        empty = counts < _EMPTY_ROWS * row_weight
-        degeneracy = self.family.degeneracy(params.components, jnp.where(empty, 0, counts / row_weight))
-        return Diagnostics(effective_counts=counts, empty=empty, **degeneracy._asdict())
-
-    def _scorer(self, params: MixtureParams) -> Scorer:
-        kernel = self.family.exact_kernel(params.components)
-        log_weights = jnp.log(params.weights)[:, None]
-        return Scorer(
-            lambda x: kernel.evaluate(Rows.unweighted(x)).log_prob + log_weights, normalise, kernel.per_lane
+        active, empty = self._active(params.weights), counts < _EMPTY_ROWS * row_weight
+        rows = jnp.where(empty, 0, counts / row_weight)
+        degeneracy = judge(self.family.portrait(params.components, rows), rows)
+        return Diagnostics(
+            effective_counts=counts, inactive=~active, empty=empty & active, **degeneracy._asdict()
         )
 
-    def _sample(self, key: Array, params: MixtureParams, n: int) -> tuple[Array, Array]:
+    def _scorer(self, params: MixtureParams) -> Scorer:
+        of_components, floats_per_row = log_densities(self.family, params.components)
+
+        def scores(block: Rows) -> Array:
+            outside = broken_rows(self._violations(block.x), block.x)
+            return jnp.where(outside[None], jnp.nan, of_components(block) + log(params.weights)[:, None])
+
+        return Scorer(scores, normalise, partial(self.family.fill, params.components), floats_per_row)
+
+    def _sample(
+        self, key: Array, params: MixtureParams, n: int, covariates: Array | None
+    ) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
         labels = inverse_cdf(params.weights, jax.random.uniform(label_key, (n,), params.weights.dtype))
-        return self.family.sample(row_key, params.components, labels), labels
+        return self.family.sample(row_key, params.components, labels, covariates), labels
+
+
+def given_row(given: Any, n_columns: int) -> Any:
+    """One row, with NaN in the columns that are not given."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"given must map columns to values, as in {{0: 1.5}}, not {given!r:.60}.")
+    for column in given:
+        if not isinstance(column, numbers.Integral) or not 0 <= int(column) < n_columns:
+            raise ValueError(f"given names the column {column!r:.60}, which the model does not have.")
+    if len(given) == n_columns:
+        raise ValueError("given has every column, so none is left; use posterior for the components.")
+    row = numeric_array([given.get(column, float("nan")) for column in range(n_columns)], "given")
+    return row[None]

@@ -39,6 +39,39 @@ def cholesky(matrices: Float[Array, "k d d"], magnitudes: Float[Array, "k d"]) -
     return jnp.where((plain[:, -1:, -1:] > 0), plain, mended)
 
 
+def triangularise(roots: Float[Array, "k d m"]) -> Float[Array, "k d d"]:
+    """The lower factors of roots @ roots', without forming that product."""
+    lower = jnp.linalg.qr(roots.mT, mode="r").mT
+    return jnp.where(diagonal(lower)[:, None] < 0, -lower, lower)
+
+
+def gram(roots: Float[Array, "k d m"]) -> Float[Array, "k d d"]:
+    """roots @ roots', exactly symmetric."""
+    products = einsum("kdf,kef->kde", roots, roots)
+    return (products + products.mT) / 2
+
+
 def invert_lower(factors: Float[Array, "k d d"]) -> Float[Array, "k d d"]:
     identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
     return jax.lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)
+
+
+def invert_each(
+    matrices: Float[Array, "k d d rows"],
+) -> tuple[Float[Array, "k d d rows"], Float[Array, "k rows"]]:
+    """Inverses and log determinants of many small positive definite matrices, by Gauss-Jordan sweeps.
+
+    This vectorises along the rows, where a library call would take the matrices one by one.
+    """
+    index = jnp.arange(matrices.shape[1])
+    least = epsilon(matrices) * matrices[:, index, index]
+
+    def sweep(swept: Array, j: Array) -> tuple[Array, Array]:
+        pivot = jnp.maximum(swept[:, j, j], least[:, j])
+        on_pivot = (index == j)[None, :, None]
+        line = jnp.where(on_pivot, -1, swept[:, j])
+        rest = jnp.where(on_pivot[:, None] | on_pivot[:, :, None], 0, swept)
+        return rest - line[:, None] * (line / pivot[:, None])[:, :, None], jnp.log(pivot)
+
+    swept, log_pivots = jax.lax.scan(sweep, matrices, index)
+    return -swept, log_pivots.sum(0)

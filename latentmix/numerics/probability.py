@@ -2,7 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
+
+from latentmix.numerics.linalg import tiny
 
 
 def normalise(
@@ -16,6 +19,11 @@ def normalise(
     return unnormalised * (weights / total)[None], top[0] + jnp.log(total)
 
 
+def log(probs: Array, at_zero: float = -jnp.inf) -> Array:
+    """The logarithm, with a gradient that is finite at zero."""
+    return jnp.where(probs == 0, at_zero, jnp.log(jnp.where(probs == 0, 1, probs)))
+
+
 def first_minimum(values: Float[Array, "k rows"]) -> tuple[Int[Array, "rows"], Float[Array, "rows"]]:
     """Index and value of each row's minimum, with index k where there is a NaN.
 
@@ -27,7 +35,7 @@ def first_minimum(values: Float[Array, "k rows"]) -> tuple[Int[Array, "rows"], F
     return index, lowest
 
 
-def one_hot(labels: Int[Array, "rows"], k: int, dtype: jnp.dtype) -> Float[Array, "k rows"]:
+def one_hot(labels: Int[Array, "rows"], k: int, dtype: DTypeLike) -> Float[Array, "k rows"]:
     return (jnp.arange(k, dtype=labels.dtype)[:, None] == labels[None]).astype(dtype)
 
 
@@ -38,3 +46,23 @@ def inverse_cdf(masses: Float[Array, "n"], quantiles: Float[Array, "m"]) -> Int[
     # A small draw needs no search loop, which is slow to compile.
     method = "compare_all" if len(quantiles) * len(masses) <= 2**20 else "scan"
     return jnp.minimum(jnp.searchsorted(cdf, targets, side="right", method=method), len(masses) - 1)
+
+
+def has_weight(counts: Array) -> Array:
+    """Whether sums with these counts are clear of underflow."""
+    return counts > tiny(counts) ** 0.75
+
+
+def safe_counts(counts: Array) -> Array:
+    """Counts that can be divided by."""
+    return jnp.where(has_weight(counts), counts, 1)
+
+
+def proportions(
+    counts: Float[Array, "*batch n"], least: Float[Array, "*batch n"]
+) -> Float[Array, "*batch n"]:
+    """The proportions p >= least that maximise sum(counts * log p). `least` is one value, or zero."""
+    descending, floors = (jnp.cumsum(jnp.sort(array)[..., ::-1], axis=-1) for array in (counts, least))
+    # With only the largest t above the floor, the rest leave them this much room.
+    room = 1 - (floors[..., -1:] - floors)
+    return jnp.maximum(counts / (descending / room).max(-1, keepdims=True), least)

@@ -1,6 +1,7 @@
 """Immutable records that are pytrees."""
 
 import dataclasses
+import reprlib
 from typing import Any, Literal, Self, dataclass_transform
 
 import jax
@@ -26,6 +27,7 @@ class Record:
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
+        options = {"repr": False, **options}
         fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, **options))  # type: ignore[arg-type]
         statics = [field.name for field in fields if field.metadata.get("static")]
         children = [field.name for field in fields if field.name not in statics]
@@ -41,8 +43,35 @@ class Record:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
+    def __repr__(self) -> str:
+        """As the constructor would be called, without what is unset and with arrays abridged."""
+        shown = [field.name for field in dataclasses.fields(self) if field.repr]  # type: ignore[arg-type]
+        values = [
+            f"{name}={_abridged(value)}" for name in shown if (value := getattr(self, name)) is not None
+        ]
+        return f"{type(self).__name__}({', '.join(values)})"
+
     def _replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, as for a named tuple."""
         record = object.__new__(type(self))
         vars(record).update(vars(self), **changes)
         return record
+
+
+def _abridged(value: Any) -> str:
+    if isinstance(value, Record) or not hasattr(value, "shape"):
+        return reprlib.repr(value) if isinstance(value, tuple) else repr(value)
+    if value.shape or isinstance(value, jax.core.Tracer) or not hasattr(value, "__float__"):
+        return f"<array of shape {value.shape}>"
+    return f"{float(value):.6g}"
+
+
+def blueprint(value: Any) -> Any:
+    """The types and static arguments of nested records, which can be compared even when they are traced."""
+    if isinstance(value, tuple):
+        return tuple(map(blueprint, value))
+    if not isinstance(value, Record):
+        return None
+    fields = [field for field in dataclasses.fields(value) if field.compare]  # type: ignore[arg-type]
+    parts = [(field.metadata.get("static"), getattr(value, field.name)) for field in fields]
+    return type(value), *(part if is_static else blueprint(part) for is_static, part in parts)

@@ -36,7 +36,7 @@ def test_jit_equals_eager(jitted_fit, seed):
 
 @pytest.mark.parametrize(
     ("cell", "weight", "others"),
-    [(np.nan, 1, 1), (np.inf, 1, 1), (0, -1, 1), (0, np.nan, 1), (0, 0, 0), (0, 1, 0)],
+    [(1e30, 1, 1), (0, 1e-37, 1e-37), (np.inf, 1, 1), (0, -1, 1), (0, np.nan, 1), (0, 0, 0), (0, 1, 0)],
 )
 def test_bad_values_under_jit_are_reported_as_data(jitted_fit, cell, weight, others):
     x, weights = X.copy(), np.full(600, float(others))

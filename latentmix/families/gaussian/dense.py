@@ -1,61 +1,66 @@
 """Covariances with correlations. A factor is a stack of lower triangles: k of them, or one for all."""
 
-from dataclasses import dataclass
-from typing import final
+from typing import Any, final
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.columns import Columns
-from latentmix.families.base import Change, Kernel
+from latentmix.data.columns import Columns, common_spread
+from latentmix.data.rows import Rows
+from latentmix.families.base import Change, Cost, Kernel
 from latentmix.families.gaussian.expanded import quadratic_kernel, shared_quadratic_kernel
-from latentmix.families.gaussian.structure import Factored, Moments, Ridge, Structure, has_weight, safe_counts
+from latentmix.families.gaussian.gaps import conditional_scatter, project
+from latentmix.families.gaussian.rooted import Moments, Rooted
+from latentmix.families.gaussian.spectra import fit_factors
+from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
 from latentmix.numerics import linalg
 from latentmix.numerics.linalg import diagonal_matrices, einsum
+from latentmix.numerics.probability import has_weight, safe_counts
 
 
 @final
-@dataclass(frozen=True)
-class Dense(Structure):
-    shared: bool
+class Dense(Rooted):
+    @property
+    def shared(self) -> bool:  # type: ignore[override]
+        return self.code.is_common
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the M-step has more to do than to pool or not."""
+        return len(set(self.code)) > 1
 
     def shape(self, k: int, d: int) -> tuple[int, ...]:
         return (d, d) if self.shared else (k, d, d)
 
-    def n_parameters(self, k: int, d: int) -> int:
-        return (1 if self.shared else k) * d * (d + 1) // 2
-
-    def update_cost(self, k: int, d: int) -> int:
+    def cost(self, k: int, d: int) -> Cost:
+        copies = 1 if self.shared else k
         # Six products and three factorisations, which run well under the machine's peak.
-        return 64 * (1 if self.shared else k) * d**3
+        update = (512 if self.is_constrained else 64) * copies * d**3
+        return Cost(k * d + copies * d * d, 8 * k * d + 2 * copies * d * (d + 1), update)
 
     def rows_needed(self, d: int) -> int:
-        return 2 if self.shared else 2 * d
+        return 2 * d if self.code.orientation == "V" else 2
 
     def jitter(self, d: int) -> float:
         # Independent errors in d * d entries move an eigenvalue in proportion to sqrt(d).
         return 4 + 2 * d**0.5
 
     def is_valid(self, covariances: np.ndarray) -> np.ndarray:
-        matrices = covariances.reshape(-1, *covariances.shape[-2:])
-        variances = np.diagonal(matrices, axis1=1, axis2=2)
-        scales = np.sqrt(np.where(variances > 0, variances, 1))
-        correlations = matrices / scales[:, :, None] / scales[:, None, :]
-        symmetric = np.abs(correlations - correlations.mT).max((1, 2)) < 1e-4
-        return symmetric & (np.linalg.eigvalsh(correlations)[:, 0] > 0)
+        return is_positive_definite(covariances.reshape(-1, *covariances.shape[-2:]))
 
     def factor(self, covariances: Array, d: int) -> Array:
         matrices = covariances.reshape(-1, d, d)
         return linalg.cholesky((matrices + matrices.mT) / 2, linalg.diagonal(matrices))
 
     def covariances(self, factors: Array) -> Array:
-        products = einsum("kdf,kef->kde", factors, factors)
-        matrices = (products + products.mT) / 2
-        return matrices[0] if self.shared else matrices
+        return self.matrices(factors)[0] if self.shared else self.matrices(factors)
 
-    def axis_aligned(self, deviations: Array, k: int) -> Array:
-        return diagonal_matrices(jnp.tile(deviations[None], (1 if self.shared else k, 1)))
+    def matrices(self, factors: Array) -> Array:
+        return linalg.gram(factors)
+
+    def neutral(self, columns: Columns, k: int) -> Array:
+        return diagonal_matrices(jnp.tile(columns.spread[None], (1 if self.shared else k, 1)))
 
     def invert(self, factors: Array) -> Array:
         return linalg.invert_lower(factors)
@@ -80,29 +85,95 @@ class Dense(Structure):
             return einsum("kdn,ken->de", weighted, white)[None]
         return einsum("kdn,ken->kde", weighted, white)
 
-    def refactor(self, params: Factored, moments: Moments, shifts: Array, ridge: Ridge) -> Array:
+    def refactor(self, params: Factored, moments: Moments, shifts: Array, limits: Limits) -> Array:
         counts = moments.counts.sum(keepdims=True) if self.shared else moments.counts
         divisors = safe_counts(counts)[:, None, None]
         second = moments.second / divisors
         moved = self.second_moments(moments.first[:, :, None], shifts[:, :, None]) / divisors
         # A long move of the mean cancels digits. Err on the wide side; the next step is exact.
         scatter = second - moved + diagonal_matrices(4 * linalg.epsilon(moved) * linalg.diagonal(moved))
+        if limits.min_variance is not None:
+            scatter = _at_least(scatter, _whitened(params, limits.min_variance[None]), second)
 
         variances = jnp.maximum((self.compose(params.factors, scatter) * params.factors).sum(2), 0)
-        white_ridge = params.whiteners * jnp.sqrt(ridge(variances))[:, None, :]
-        added = einsum("kdf,kef->kde", white_ridge, white_ridge)
+        added = _whitened(params, self.ridge(params, variances, moments.counts, limits.columns))
         # Near a fixed point this matrix is the identity, however ill-conditioned the covariance.
-        step = linalg.cholesky(scatter + added, linalg.diagonal(second + added))
-        return jnp.where(
+        step = linalg.cholesky(scatter + added, linalg.diagonal(scatter + moved + added))
+        free = jnp.where(
             has_weight(counts)[:, None, None], self.compose(params.factors, step), params.factors
         )
+        if not self.is_constrained:
+            return free
+        # Eigenvectors keep more digits on columns of one size.
+        spread = limits.columns.spread
+        units = (spread if self.code.is_scale_free else common_spread(limits.columns)[None])[None, :, None]
+        return units * fit_factors(self.code, free / units, params.factors / units, counts)
 
-    def change(self, old: Factored, new: Factored, shares: Array) -> Change:
+    def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         shares = shares.sum(keepdims=True) if self.shared else shares
         doubled_diagonal = 1 + jnp.eye(old.means.shape[1], dtype=shares.dtype)
         steps = self.compose(old.whiteners, new.factors - old.factors)
-        return Change(steps, shares[:, None, None] * doubled_diagonal[None])
+        return [Change(steps, shares[:, None, None] * doubled_diagonal[None])]
 
-    def fast_kernel(self, params: Factored, columns: Columns) -> Kernel:
+    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
+        if gaps or not fast:
+            return self._gap_kernel(params, gaps) if gaps else self.exact_kernel(params)
         kernel = shared_quadratic_kernel if self.shared else quadratic_kernel
-        return kernel(params, self.log_normalisers(params), columns)
+        return kernel(params, self.log_normalisers(params.whiteners)[:, None], columns)
+
+    def _gap_kernel(self, params: Factored, gaps: int) -> Kernel[Distances]:
+        k, d = params.means.shape
+        log_normalisers = self.log_normalisers(params.whiteners)[:, None]
+
+        def evaluate(block: Rows) -> Distances:
+            white, log_volumes, basis = self._project(params, block)
+
+            def sums(resp: Array, scaled: Array) -> Moments:
+                moments = self.moments(white, resp, scaled)
+                pooled = resp.sum(0, keepdims=True) if self.shared else resp
+                return moments._replace(
+                    second=moments.second + conditional_scatter(basis, pooled, block.missing)
+                )
+
+            unseen = LOG_ROOT_2PI * (1 - block.observed).sum(0, keepdims=True)
+            return Distances(log_normalisers + unseen - log_volumes, (white**2).sum(1), sums)
+
+        return Kernel(evaluate, per_lane=d * (4 * k + gaps * len(params.factors)), shared=3 * d)
+
+    def expected_offsets(self, params: Factored, block: Rows) -> Array:
+        return self.apply(params.factors, self._project(params, block)[0])
+
+    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple[str, Any]:
+        precision_roots = linalg.triangularise(params.whiteners[:, :, np.array(kept)].mT)
+        matrices = linalg.gram(linalg.invert_lower(precision_roots).mT)
+        return "full", jnp.broadcast_to(matrices, (len(params.means), *matrices.shape[1:]))
+
+    def _project(self, params: Factored, block: Rows) -> tuple[Array, Array, Array]:
+        white = self.apply(params.whiteners, params.offsets(block))
+        return project(block.gaps, params.whiteners, params.factors, white, block.missing)
+
+
+def is_positive_definite(matrices: np.ndarray) -> np.ndarray:
+    """Whether each of a stack of matrices is symmetric and positive definite, whatever its units."""
+    variances = np.diagonal(matrices, axis1=1, axis2=2)
+    scales = np.sqrt(np.where(variances > 0, variances, 1))
+    correlations = matrices / scales[:, :, None] / scales[:, None, :]
+    symmetric = np.abs(correlations - correlations.mT).max((1, 2)) < 1e-4
+    return symmetric & (np.linalg.eigvalsh(correlations)[:, 0] > 0)
+
+
+def _whitened(params: Factored, variances: Array) -> Array:
+    roots = params.whiteners * jnp.sqrt(variances)[:, None, :]
+    return einsum("kdf,kef->kde", roots, roots)
+
+
+def _at_least(scatter: Array, floor: Array, magnitudes: Array) -> Array:
+    """The likeliest covariance that is at least `floor` in every direction.
+
+    Where their sum is the identity, both matrices have the same axes, with variances between 0 and 1.
+    """
+    root = linalg.cholesky(scatter + floor, linalg.diagonal(magnitudes + floor))
+    inverse = linalg.invert_lower(root)
+    floor_shares, axes = jnp.linalg.eigh(einsum("kde,kef,kgf->kdg", inverse, floor, inverse))
+    shortfalls = jnp.sqrt(jnp.maximum(2 * floor_shares - 1, 0))
+    return scatter + linalg.gram(einsum("kde,kef->kdf", root, axes) * shortfalls[:, None])

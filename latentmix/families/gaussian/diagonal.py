@@ -1,7 +1,6 @@
 """Axis-aligned covariances. A factor is a (k, d) array of standard deviations."""
 
-from dataclasses import dataclass
-from typing import final
+from typing import Any, final
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,36 +8,29 @@ from jaxtyping import Array
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.rows import Rows
-from latentmix.families.base import Change, Kernel, two_products
-from latentmix.families.gaussian.structure import (
-    Factored,
-    Moments,
-    Ridge,
-    Structure,
-    centred_means,
-    has_weight,
-    products,
-    safe_counts,
-)
-from latentmix.numerics.linalg import epsilon
+from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.gaussian.expanded import diagonal_kernel
+from latentmix.families.gaussian.rooted import Moments, Rooted
+from latentmix.families.gaussian.spectra import fit_spectra
+from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
+from latentmix.numerics.probability import has_weight, safe_counts
 
 
 @final
-@dataclass(frozen=True)
-class Diagonal(Structure):
-    spherical: bool
+class Diagonal(Rooted):
+    @property
+    def spherical(self) -> bool:
+        return self.code.shape == "I"
 
     def shape(self, k: int, d: int) -> tuple[int, ...]:
         return (k,) if self.spherical else (k, d)
 
-    def n_parameters(self, k: int, d: int) -> int:
-        return k if self.spherical else k * d
+    def cost(self, k: int, d: int) -> Cost:
+        return Cost(2 * k * d, 12 * k * d)
 
     def rows_needed(self, d: int) -> int:
         return 2
-
-    def jitter(self, d: int) -> float:
-        return 0.0
 
     def is_valid(self, covariances: np.ndarray) -> np.ndarray:
         return covariances.reshape(len(covariances), -1).min(1) > 0
@@ -50,8 +42,11 @@ class Diagonal(Structure):
     def covariances(self, factors: Array) -> Array:
         return (factors[:, 0] if self.spherical else factors) ** 2
 
-    def axis_aligned(self, deviations: Array, k: int) -> Array:
-        return jnp.tile(deviations[None], (k, 1))
+    def matrices(self, factors: Array) -> Array:
+        return diagonal_matrices(factors**2)
+
+    def neutral(self, columns: Columns, k: int) -> Array:
+        return jnp.tile(self.start_scales(columns)[None], (k, 1))
 
     def invert(self, factors: Array) -> Array:
         return 1 / factors
@@ -74,18 +69,22 @@ class Diagonal(Structure):
     def second_moments(self, weighted: Array, white: Array) -> Array:
         return (weighted * white).sum(-1)
 
-    def refactor(self, params: Factored, moments: Moments, shifts: Array, ridge: Ridge) -> Array:
-        second = moments.second / safe_counts(moments.counts)[:, None]
+    def refactor(self, params: Factored, moments: Moments, shifts: Array, limits: Limits) -> Array:
+        counts, current = moments.counts, params.factors**2
+        second, moved = (
+            sums / safe_counts(counts)[:, None] for sums in (moments.second, moments.first * shifts)
+        )
         # A long move of the mean cancels digits. Err on the wide side; the next step is exact.
-        scatter = jnp.maximum(second - shifts**2, 0) + 4 * epsilon(second) * shifts**2
-        variances = scatter * params.factors**2
-        variances = variances + ridge(variances)
-        if self.spherical:
-            variances = jnp.broadcast_to(variances.mean(1, keepdims=True), variances.shape)
-        return jnp.where(has_weight(moments.counts)[:, None], jnp.sqrt(variances), params.factors)
+        variances = (jnp.maximum(second - moved, 0) + 4 * epsilon(moved) * moved) * current
+        variances = variances + self.ridge(params, variances, counts, limits.columns)
+        free = jnp.where(has_weight(counts)[:, None], variances, current)
+        variances = fit_spectra(self.code, free, current, counts)
+        if (least := limits.min_variance) is not None:
+            variances = jnp.maximum(variances, least.max() if self.spherical else least[None])
+        return jnp.sqrt(variances)
 
-    def change(self, old: Factored, new: Factored, shares: Array) -> Change:
-        return Change(old.whiteners * (new.factors - old.factors), 2 * shares[:, None])
+    def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
+        return [Change(old.whiteners * (new.factors - old.factors), 2 * shares[:, None])]
 
     def floors(self, columns: Columns) -> Array:
         floors = super().floors(columns)
@@ -94,21 +93,29 @@ class Diagonal(Structure):
     def start_scales(self, columns: Columns) -> Array:
         return jnp.full_like(columns.spread, common_spread(columns)) if self.spherical else columns.spread
 
-    def fast_kernel(self, params: Factored, columns: Columns) -> Kernel:
-        """With z a standardised row, w = slopes * z - offsets, and all is linear in (1, z, z * z)."""
+    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
+        if fast:
+            return diagonal_kernel(params, columns, gaps)
+        return self._gap_kernel(params) if gaps else self.exact_kernel(params)
+
+    def _gap_kernel(self, params: Factored) -> Kernel[Distances]:
+        """A missing cell is independent of the others: whitened, it has mean zero and variance one."""
         k, d = params.means.shape
-        each = np.arange(1, d + 1)
-        slopes = params.whiteners * columns.spread[None]
-        offsets = params.whiteners * centred_means(params, columns)
-        constants = self.log_normalisers(params) - 0.5 * (offsets**2).sum(1)
-        natural = jnp.concatenate([constants[:, None], slopes * offsets, -0.5 * slopes**2], axis=1)
+        by_cell = jnp.log(params.whiteners) - LOG_ROOT_2PI
 
-        def features(block: Rows) -> Array:
-            return products(block.x, columns, np.r_[0, each, each], np.r_[0, 0 * each, each])
+        def evaluate(block: Rows) -> Distances:
+            white = self.apply(params.whiteners, params.offsets(block))
 
-        def statistics(sums: Array) -> Moments:
-            counts, linear, squares = jnp.split(sums, [1, 1 + d], axis=1)
-            first = slopes * linear - offsets * counts
-            return Moments(counts[:, 0], first, slopes**2 * squares - offsets * (slopes * linear + first))
+            def sums(resp: Array, scaled: Array) -> Moments:
+                moments = self.moments(white, resp, scaled)
+                return moments._replace(second=moments.second + einsum("kn,dn->kd", resp, 1 - block.observed))
 
-        return Kernel(lambda block: two_products(natural, features(block)), statistics, 2 * k, 2 * d + 1)
+            return Distances(einsum("kd,dn->kn", by_cell, block.observed), (white**2).sum(1), sums)
+
+        return Kernel(evaluate, per_lane=2 * k * (d + 1), shared=3 * d)
+
+    def expected_offsets(self, params: Factored, block: Rows) -> Array:
+        return jnp.zeros((*params.means.shape, len(block.weights)), params.means.dtype)
+
+    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple[str, Any]:
+        return "diag", params.factors[:, np.array(kept)] ** 2

@@ -1,36 +1,39 @@
 """The Gaussian family."""
 
-import math
 from typing import Any, NamedTuple, Self, final
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.parameters import check_type, finite_values, parameter_array
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import (
+    check_setting_shape,
+    check_type,
+    checked_setting,
+    finite_values,
+    parameter_array,
+)
 from latentmix.data.rows import Rows
-from latentmix.families.base import Change, Cost, Degeneracy, Evaluation, Family, Kernel
-from latentmix.families.gaussian.degeneracy import judge
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.degeneracy import Portrait, Relation, is_coarse
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
-from latentmix.families.gaussian.structure import (
-    Factored,
-    Moments,
-    Structure,
-    centred_means,
-    has_weight,
-    safe_counts,
-)
-from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.linalg import epsilon
+from latentmix.families.gaussian.low_rank import LowRank
+from latentmix.families.gaussian.prior import NormalInverseWishart
+from latentmix.families.gaussian.rooted import Rooted
+from latentmix.families.gaussian.spectra import CODES, Code
+from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure
+from latentmix.families.priors import check_prior, spread_like
+from latentmix.numerics.batching import take
 from latentmix.numerics.pytree import resolved, static
 
-_STRUCTURES: dict[str, Structure] = {
-    "full": Dense(shared=False),
-    "tied": Dense(shared=True),
-    "diag": Diagonal(spherical=False),
-    "spherical": Diagonal(spherical=True),
+_ALIASES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
+_ROOTED: dict[str, Rooted] = {
+    name: (Diagonal if code.endswith("I") else Dense)(Code(*code))
+    for name, code in (_ALIASES | {code: code for code in CODES}).items()
 }
 
 
@@ -39,11 +42,12 @@ class GaussianParams(NamedTuple):
 
     Attributes:
         means: (k, d).
-        covariances: (k, d, d) if full, (d, d) if tied, (k, d) if diag, (k,) if spherical.
+        covariances: (k, d, d) if full, (d, d) if tied, (k, d) if diag, (k,) if spherical. A code has
+            the shape of the narrowest of these that contains it. `LowRank` has `LowRankCovariances`.
     """
 
     means: Float[Array, "k d"]
-    covariances: Float[Array, "..."]
+    covariances: Any
 
 
 @final
@@ -51,8 +55,12 @@ class Gaussian(Family):
     """Multivariate normal components.
 
     Args:
-        covariance: `"full"` for any covariance, `"tied"` for one that all components share,
-            `"diag"` for a variance per column, or `"spherical"` for one variance per component.
+        covariance: `"full"` for any covariance, `"tied"` for one that all components share, `"diag"`
+            for a variance per column, `"spherical"` for one variance per component, one of mclust's
+            14 codes such as `"VEV"`, or `LowRank(rank)`.
+        prior: a `NormalInverseWishart`, which makes the fit MAP. `LowRank` takes none.
+        min_variance: a floor in the data's units: one number, or one for each column. It holds in
+            every direction. For `LowRank` it is a floor on the noise.
 
     Example:
         >>> import latentmix as lm
@@ -60,43 +68,65 @@ class Gaussian(Family):
         Mixture(family=Gaussian(covariance='diag'), k=3)
     """
 
-    covariance: str = static(default="full")
+    covariance: str | LowRank = static(default="full")
+    prior: NormalInverseWishart | None = None
+    min_variance: Any = None
     _columns: Columns = resolved()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.covariance, str) or self.covariance not in _STRUCTURES:
-            raise ValueError(f"covariance must be one of {list(_STRUCTURES)}, not {self.covariance!r:.60}.")
+        is_low_rank = isinstance(self.covariance, LowRank)
+        if not is_low_rank and (not isinstance(self.covariance, str) or self.covariance not in _ROOTED):
+            raise ValueError(
+                f"covariance must be one of {list(_ROOTED)} or lm.LowRank(rank), not {self.covariance!r:.60}."
+            )
+        check_prior(self.prior, NormalInverseWishart)
+        if is_low_rank and self.prior is not None:
+            raise ValueError("LowRank has no conjugate prior; use min_variance to keep its noise off zero.")
+        if self.min_variance is not None:
+            vars(self)["min_variance"] = checked_setting(self.min_variance, "min_variance", most_dimensions=1)
+            if not is_low_rank and {"E", "V"} <= set(self._rooted.code):
+                raise ValueError(
+                    f"min_variance would break the constraint {self.covariance!r}; "
+                    "use prior=lm.NormalInverseWishart() instead."
+                )
 
     @property
     def _structure(self) -> Structure:
-        return _STRUCTURES[self.covariance]
+        return self.covariance if isinstance(self.covariance, LowRank) else self._rooted
 
-    def n_parameters(self, k: int, n_columns: int) -> int:
-        return k * n_columns + self._structure.n_parameters(k, n_columns)
+    @property
+    def _rooted(self) -> Rooted:
+        return _ROOTED[str(self.covariance)]
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {"means": k * n_columns, **self._structure.parameter_counts(k, n_columns, "covariances")}
 
     def cost(self, k: int, n_columns: int) -> Cost:
-        stored = k * n_columns + math.prod(self._structure.shape(k, n_columns))
-        operations = 4 * (k * n_columns + self.n_parameters(k, n_columns))
-        return Cost(stored, operations, self._structure.update_cost(k, n_columns))
+        return self._structure.cost(k, n_columns)
 
     def as_params(self, params: Any, k: int, path: str) -> tuple[GaussianParams, int]:
         check_type(params, GaussianParams, path)
         means = parameter_array(params.means, (k, None), f"{path}.means")
         d = means.shape[1]
-        covariances = parameter_array(params.covariances, self._structure.shape(k, d), f"{path}.covariances")
-        return GaussianParams(means, covariances), d
+        return GaussianParams(
+            means, self._structure.as_covariances(params.covariances, k, d, f"{path}.covariances")
+        ), d
 
     def check_values(self, params: GaussianParams, path: str) -> None:
         finite_values(params.means, f"{path}.means")
-        covariances = finite_values(params.covariances, f"{path}.covariances")
-        if covariances is not None and not (valid := self._structure.is_valid(covariances)).all():
-            raise ValueError(
-                f"{path}.covariances is not symmetric and positive definite for component {valid.argmin()}; "
-                "make it symmetric, or add to its diagonal."
-            )
+        self._structure.check_values(params.covariances, f"{path}.covariances")
 
-    def resolve(self, columns: Columns) -> Self:
-        return self._replace(_columns=columns)
+    def inspect(self, data: Inspection, params: Any) -> Self:
+        d = len(data.columns)
+        self._structure.check_fit(d)
+        check_setting_shape(self.min_variance, (d,), "min_variance")
+        if self.prior is not None:
+            self.prior._check_fit(self._rooted.code, d)
+        return self
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        prior = None if self.prior is None else self.prior._resolve(self._rooted.code, columns, rows, k)
+        return self._replace(_columns=columns, prior=prior)
 
     def to_working(self, params: GaussianParams) -> Factored:
         return self._factored(params.means, self._structure.factor(params.covariances, params.means.shape[1]))
@@ -105,82 +135,92 @@ class Gaussian(Family):
         return GaussianParams(params.means, self._structure.covariances(params.factors))
 
     def neutral(self, k: int) -> Factored:
-        factors = self._structure.axis_aligned(self._structure.start_scales(self._columns), k)
-        return self._factored(jnp.tile(self._columns.centre[None], (k, 1)), factors)
+        means = jnp.tile(self._columns.centre[None], (k, 1))
+        return self._factored(means, self._structure.neutral(self._columns, k))
 
-    def start_coordinates(self, x: Array) -> Array:
-        return (x - self._columns.centre[:, None]) / self._structure.start_scales(self._columns)[:, None]
+    def start_coordinates(self, rows: Rows) -> Array:
+        return (rows.x - self._columns.centre[:, None]) / self._structure.start_scales(self._columns)[:, None]
 
-    def exact_kernel(self, params: Factored) -> Kernel:
-        """Subtracts each mean before anything else, so nothing cancels however far apart they are."""
-        k, d = params.means.shape
-        log_normalisers = self._structure.log_normalisers(params)[:, None]
+    def distances(self, params: Factored, fast: bool, gaps: int) -> Kernel[Distances]:
+        return self._structure.kernel(params, self._columns, fast, gaps)
+
+    def kernel(self, params: Factored, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        kernel = self.distances(params, fast, gaps)
 
         def evaluate(block: Rows) -> Evaluation:
-            offsets = (block.x[None] - params.means[:, :, None]) - params.remainders[:, :, None]
-            white = self._structure.apply(params.whiteners, offsets)
+            log_normalisers, squares, sums = kernel.evaluate(block)
+            return Evaluation(log_normalisers - 0.5 * squares, lambda resp: sums(resp, resp))
 
-            def sums(resp: Array) -> Moments:
-                weighted = resp[:, None] * white
-                return Moments(resp.sum(1), weighted.sum(2), self._structure.second_moments(weighted, white))
-
-            return Evaluation(log_normalisers - 0.5 * (white**2).sum(1), sums)
-
-        return Kernel(evaluate, lambda moments: moments, per_lane=2 * k * (d + 1), shared=d)
-
-    def fast_kernel(self, params: Factored) -> Kernel:
-        return self._structure.fast_kernel(params, self._columns)
+        return Kernel(evaluate, kernel.per_lane, kernel.shared, kernel.statistics)
 
     def fast_error(self, params: Factored) -> Array:
-        """Epsilon times the size of the terms that cancel in a typical row's squared distance."""
-        structure = self._structure
-        reach = jnp.abs(centred_means(params, self._columns)) + jnp.sqrt(structure.variances(params.factors))
-        terms = structure.apply(jnp.abs(params.whiteners), reach[:, :, None])
-        return epsilon(terms) * (terms**2).sum(1).max()
+        return self._structure.fast_error(params, self._columns)
 
-    def update(self, params: Factored, statistics: Moments) -> Factored:
-        structure, counts = self._structure, statistics.counts[:, None]
-        shifts = jnp.where(has_weight(counts), statistics.first / safe_counts(counts), 0)
-        steps = params.remainders + structure.apply(params.factors, shifts[:, :, None])[:, :, 0]
-        means = params.means + steps
-        remainders = steps - (means - params.means)
+    def update(self, params: Factored, statistics: Any, fixed: Fixed, active: Active) -> Factored:
+        if self.prior is not None:
+            statistics = self.prior._add_to(statistics, self._rooted, params, active)
+        least = None if self.min_variance is None else spread_like(self.min_variance, params.means[0])
+        return self._structure.improve(params, statistics, Limits(fixed, self._columns, least))
 
-        def ridge(variances: Array) -> Array:
-            shortfall = jnp.maximum(structure.floors(self._columns)[None] - variances, 0)
-            return shortfall + self._rounding_ridge(remainders, variances, statistics.counts)
+    def log_prior(self, params: Factored, active: Active) -> Array | float:
+        return 0.0 if self.prior is None else self.prior._log_density(self._rooted, params, active)
 
-        factors = structure.refactor(params, statistics, shifts, ridge)
-        return Factored(means, remainders, factors, structure.invert(factors))
+    def unranked(self, params: Factored, active: Active) -> Array | float:
+        # The prior's density is highest for a narrow component with no rows, so it would reward splinters.
+        return self.log_prior(params, active)
 
     def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         moves = (new.means - old.means) + (new.remainders - old.remainders)
-        steps = self._structure.apply(old.whiteners, moves[:, :, None])[:, :, 0]
-        return [Change(steps, shares[:, None]), self._structure.change(old, new, shares)]
+        steps = self._structure.whiten(old.whiteners, moves[:, :, None])[:, :, 0]
+        return [Change(steps, shares[:, None]), *self._structure.changes(old, new, shares)]
 
-    def degeneracy(self, params: Factored, rows: Array) -> Degeneracy:
-        structure, kernel = self._structure, self.exact_kernel(params)
-        rounding = self._rounding_ridge(params.remainders, structure.variances(params.factors), rows)
-        ridges = structure.floors(self._columns)[None] + rounding
-        at_means = map_blocks(
-            lambda x: kernel.evaluate(Rows.unweighted(x.T)).log_prob.T, params.means, kernel.per_lane
+    def portrait(self, params: Factored, rows: Array) -> Portrait:
+        structure, columns, (k, d) = self._structure, self._columns, params.means.shape
+        variances, ridges = structure.variances(params.factors), structure.held_up(params, rows, columns)
+
+        def relate(hosts: Array) -> Relation:
+            own = params.factors, params.whiteners
+            factors, whiteners = own if structure.shared else take(own, hosts)
+            white = structure.whiten(whiteners, (params.means - params.means[hosts])[:, :, None])
+            width, thinness = (
+                structure.trace(whiteners, params.factors),
+                structure.trace(params.whiteners, factors),
+            )
+            distance = (white**2).sum((1, 2))
+            return Relation.between_gaussians(
+                structure.log_normalisers(whiteners), distance, width, thinness, d
+            )
+
+        # A component on one value has no detail to lose, unless the cast has already taken it.
+        has_detail = (variances > 1.1 * ridges) & ~columns.constant[None] | columns.merged[None]
+        return Portrait(
+            relate=relate,
+            dimensions=d,
+            rows_needed=structure.rows_needed(d),
+            ridge_shares=jnp.broadcast_to(ridges * structure.precisions(params.whiteners), (k, d)),
+            constant=columns.constant,
+            imprecise=is_coarse(params.means, variances) & has_detail,
         )
-        return judge(structure, params, self._columns, rows, ridges, at_means.T)
 
-    def sample(self, key: Array, params: Factored, labels: Array) -> Array:
-        def draw(block: tuple[Array, Array]) -> Array:
-            noise, labels = block
-            factors = params.factors if len(params.factors) == 1 else params.factors[labels]
-            return params.means[labels] + self._structure.apply(factors, noise[:, :, None])[:, :, 0]
+    def sample(self, key: Array, params: Factored, labels: Array, covariates: Array | None) -> Array:
+        return params.means[labels] + self._structure.draw(key, params, labels)
 
-        noise = jax.random.normal(key, (len(labels), params.means.shape[1]), params.means.dtype)
-        return map_blocks(draw, (noise, labels), params.factors[0].size)
+    def fill(self, params: Factored, block: Rows, resp: Array) -> Array:
+        # About the likeliest mean, so that rounding in `resp` is not multiplied by an offset.
+        base = params.means[resp.argmax(0)].T
+        offsets = (params.means[:, :, None] - base[None]) + self._structure.expected_offsets(params, block)
+        return base + (resp[:, None] * offsets).sum(0)
 
-    def _factored(self, means: Array, factors: Array) -> Factored:
+    def condition(
+        self, params: Factored, row: Rows, kept: tuple[int, ...]
+    ) -> tuple["Gaussian", GaussianParams]:
+        means = params.means + self._structure.expected_offsets(params, row)[:, :, 0]
+        covariance, covariances = self._structure.condition(params, row, kept)
+        return Gaussian(covariance), GaussianParams(means[:, np.array(kept)], covariances)
+
+    def moments(self, params: Factored) -> tuple[Array, Array]:
+        k, d = params.means.shape
+        return params.means, jnp.broadcast_to(self._structure.matrices(params.factors), (k, d, d))
+
+    def _factored(self, means: Array, factors: Any) -> Factored:
         return Factored(means, jnp.zeros_like(means), factors, self._structure.invert(factors))
-
-    def _rounding_ridge(self, remainders: Array, variances: Array, counts: Array) -> Array:
-        """Enough variance that a component still covers its rows once its parameters are rounded."""
-        misses = remainders**2
-        if len(variances) < len(misses):
-            misses = (counts[:, None] * misses).sum(0, keepdims=True) / counts.sum()
-        return misses + self._structure.jitter(misses.shape[1]) * epsilon(misses) * variances

@@ -1,19 +1,20 @@
-"""What the Gaussian family asks of a covariance structure, and the types they share."""
+"""What the Gaussian and Student-t families ask of a covariance structure, and the types they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from latentmix.data.columns import Columns
-from latentmix.families.base import Change, Kernel
-from latentmix.numerics.linalg import tiny
+from latentmix.data.columns import Columns, variance_floors
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows
+from latentmix.families.base import Change, Cost, Kernel
+from latentmix.numerics.linalg import epsilon
 
-# Far enough under the gap between a column's values that only a collapse reaches it.
-_FLOOR_PER_RESOLUTION = 1e-3
+LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
 
 
 class Factored(NamedTuple):
@@ -26,131 +27,173 @@ class Factored(NamedTuple):
     means: Float[Array, "k d"]
     remainders: Float[Array, "k d"]
     """What rounding took from `means`. Without it, small steps at a large offset would stall."""
-    factors: Array
-    """Square roots of the covariances, in the structure's own shape."""
-    whiteners: Array
+    factors: Any
+    """Square roots of the covariances, in the structure's own form."""
+    whiteners: Any
     """Their inverses."""
 
+    def moved(self, by: Float[Array, "k d"]) -> "Factored":
+        steps = self.remainders + by
+        means = self.means + steps
+        return self._replace(means=means, remainders=steps - (means - self.means))
 
-class Moments(NamedTuple):
-    """Weighted sums of 1, w and w w', where w is a row whitened about a component's current mean."""
+    def offsets(self, block: Rows) -> Float[Array, "k d rows"]:
+        """Rows minus means, and zero in a missing cell."""
+        offsets = (block.filled()[None] - self.means[:, :, None]) - self.remainders[:, :, None]
+        return jnp.where(block.missing[None], 0, offsets) if block.gaps else offsets
 
-    counts: Float[Array, "k"]
-    first: Float[Array, "k d"]
-    second: Array
+    def centred_means(self, columns: Columns) -> Float[Array, "k d"]:
+        return (self.means - columns.centre[None]) + self.remainders
 
 
-Ridge = Callable[[Float[Array, "#k d"]], Float[Array, "#k d"]]
-"""From the columns' variances to what must be added to them."""
+class Distances(NamedTuple):
+    """The observed cells of a block under every component."""
+
+    log_normalisers: Float[Array, "#k #rows"]
+    squares: Float[Array, "k rows"]
+    """Squared Mahalanobis distances."""
+    sums: Callable[[Float[Array, "k rows"], Float[Array, "k rows"]], Any]
+    """Additive sums, from responsibilities and from those times each row's expected precision, which
+    is one for a Gaussian. As statistics, their totals are the fields `counts` and `mass`."""
+
+
+class Limits(NamedTuple):
+    """What an M-step must respect."""
+
+    fixed: Fixed
+    """Of "means" and "covariances"."""
+    columns: Columns
+    min_variance: Float[Array, "d"] | None
 
 
 class Structure(ABC):
     """A constraint on covariances, with the algebra that it makes cheap.
 
-    A `matrix` is a factor or a whitener. `#k` is k, or 1 where components share it.
+    `#k` is k, or 1 where components share a factor.
     """
 
-    @abstractmethod
-    def shape(self, k: int, d: int) -> tuple[int, ...]:
-        """The shape of the published covariances."""
+    shared: bool = False
+    """Whether the statistics and factors of all components are one."""
+    equal_volumes: bool = False
+
+    # Description
 
     @abstractmethod
-    def n_parameters(self, k: int, d: int) -> int: ...
+    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def cost(self, k: int, d: int) -> Cost: ...
 
     @abstractmethod
     def rows_needed(self, d: int) -> int:
         """How many rows a component needs for its covariance to be credible."""
 
-    @abstractmethod
-    def jitter(self, d: int) -> float:
-        """The ridge, in units of epsilon times a variance, that survives rounding the covariance."""
+    def check_fit(self, d: int) -> None:
+        """Refuse a number of columns that cannot be fitted."""
+        return
+
+    # Published covariances
 
     @abstractmethod
-    def is_valid(self, covariances: np.ndarray) -> np.ndarray:
-        """Whether each published covariance is symmetric and positive definite."""
+    def as_covariances(self, covariances: Any, k: int, d: int, path: str) -> Any: ...
 
     @abstractmethod
-    def factor(self, covariances: Array, d: int) -> Array: ...
+    def check_values(self, covariances: Any, path: str) -> None: ...
 
     @abstractmethod
-    def covariances(self, factors: Array) -> Array: ...
+    def factor(self, covariances: Any, d: int) -> Any: ...
 
     @abstractmethod
-    def axis_aligned(self, deviations: Float[Array, "d"], k: int) -> Array:
-        """Factors with the given standard deviations and no correlation."""
+    def covariances(self, factors: Any) -> Any: ...
 
     @abstractmethod
-    def invert(self, factors: Array) -> Array: ...
+    def matrices(self, factors: Any) -> Float[Array, "#k d d"]: ...
+
+    # Algebra
 
     @abstractmethod
-    def apply(self, matrix: Array, vectors: Float[Array, "k d rows"]) -> Float[Array, "k d rows"]: ...
+    def neutral(self, columns: Columns, k: int) -> Any:
+        """Factors of about the data's own scale."""
 
     @abstractmethod
-    def compose(self, left: Array, right: Array) -> Array: ...
+    def invert(self, factors: Any) -> Any: ...
 
     @abstractmethod
-    def diagonal(self, matrix: Array) -> Float[Array, "#k d"]: ...
+    def whiten(self, whiteners: Any, vectors: Float[Array, "k d rows"]) -> Float[Array, "k e rows"]:
+        """A linear map to where lengths are Mahalanobis distances."""
 
     @abstractmethod
-    def variances(self, factors: Array) -> Float[Array, "#k d"]: ...
+    def log_normalisers(self, whiteners: Any) -> Float[Array, "#k"]: ...
 
     @abstractmethod
-    def precisions(self, whiteners: Array) -> Float[Array, "#k d"]:
+    def variances(self, factors: Any) -> Float[Array, "#k d"]: ...
+
+    @abstractmethod
+    def precisions(self, whiteners: Any) -> Float[Array, "#k d"]:
         """The diagonals of the inverse covariances."""
 
     @abstractmethod
-    def second_moments(
-        self, weighted: Float[Array, "k d rows"], white: Float[Array, "k d rows"]
-    ) -> Array: ...
+    def trace(self, whiteners: Any, factors: Any) -> Float[Array, "#k"]:
+        """The total variance of `factors` in the metric of `whiteners`."""
+
+    # Steps
 
     @abstractmethod
-    def refactor(
-        self, params: Factored, moments: Moments, shifts: Float[Array, "k d"], ridge: Ridge
-    ) -> Array:
-        """The best factors, once the means have moved by `shifts` in whitened units."""
+    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]: ...
 
     @abstractmethod
-    def change(self, old: Factored, new: Factored, shares: Float[Array, "k"]) -> Change: ...
+    def fast_error(self, params: Factored, columns: Columns) -> Float[Array, ""]: ...
 
     @abstractmethod
-    def fast_kernel(self, params: Factored, columns: Columns) -> Kernel: ...
+    def improve(self, params: Factored, statistics: Any, limits: Limits) -> Factored:
+        """The M-step."""
 
-    def update_cost(self, k: int, d: int) -> int:
-        return 0
+    @abstractmethod
+    def changes(self, old: Factored, new: Factored, shares: Float[Array, "k"]) -> list[Change]: ...
+
+    # Inference
+
+    @abstractmethod
+    def draw(self, key: Array, params: Factored, labels: Int[Array, "n"]) -> Float[Array, "n d"]:
+        """Gaussian rows about zero."""
+
+    @abstractmethod
+    def expected_offsets(self, params: Factored, block: Rows) -> Float[Array, "k d rows"]:
+        """How far the observed cells move the mean of each missing one."""
+
+    @abstractmethod
+    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple[Any, Any]:
+        """The argument `covariance`, and k published covariances, of the kept columns given the rest."""
+
+    # Regularisation
+
+    def jitter(self, d: int) -> float:
+        """The ridge, in units of epsilon times a variance, that survives rounding the covariance."""
+        return 0.0
 
     def floors(self, columns: Columns) -> Float[Array, "d"]:
         """The least variance of each column."""
-        return jnp.maximum((_FLOOR_PER_RESOLUTION * columns.resolution) ** 2, 16 * tiny(columns.resolution))
+        return variance_floors(columns)
+
+    def rounding_ridge(self, remainders: Array, variances: Array, counts: Array) -> Float[Array, "#k d"]:
+        """Enough variance that a component still covers its rows once its parameters are rounded."""
+        misses = remainders**2
+        if len(variances) < len(misses):
+            misses = (counts[:, None] * misses).sum(0, keepdims=True) / counts.sum()
+        return misses + self.jitter(misses.shape[1]) * epsilon(misses) * variances
+
+    def ridge(
+        self, params: Factored, variances: Array, counts: Array, columns: Columns
+    ) -> Float[Array, "#k d"]:
+        """What an M-step must add to these variances."""
+        shortfall = jnp.maximum(self.floors(columns)[None] - variances, 0)
+        return shortfall + self.rounding_ridge(params.remainders, variances, counts)
+
+    def held_up(self, params: Factored, counts: Array, columns: Columns) -> Float[Array, "#k d"]:
+        """The most that regularisation adds to each variance."""
+        rounding = self.rounding_ridge(params.remainders, self.variances(params.factors), counts)
+        return self.floors(columns)[None] + rounding
 
     def start_scales(self, columns: Columns) -> Float[Array, "d"]:
         """Units for the distances from which starts are drawn."""
         return columns.spread
-
-    def log_normalisers(self, params: Factored) -> Float[Array, "#k"]:
-        return jnp.log(self.diagonal(params.whiteners) * (2 * np.pi) ** -0.5).sum(1)
-
-
-def centred_means(params: Factored, columns: Columns) -> Float[Array, "k d"]:
-    """The means relative to the data's centre."""
-    return (params.means - columns.centre[None]) + params.remainders
-
-
-def standardise(x: Float[Array, "d rows"], columns: Columns) -> Float[Array, "d rows"]:
-    return (x - columns.centre[:, None]) * (1 / columns.spread)[:, None]
-
-
-def products(x: Float[Array, "d rows"], columns: Columns, left: np.ndarray, right: np.ndarray) -> Array:
-    """Products of entries of (1, z), with z a standardised row. XLA gathers faster than it concatenates."""
-    z = standardise(x, columns)
-    padded = jnp.concatenate([jnp.ones_like(z[:1]), z])
-    return padded[left] * padded[right]
-
-
-def safe_counts(counts: Array) -> Array:
-    """Counts that can be divided by."""
-    return jnp.where(has_weight(counts), counts, 1)
-
-
-def has_weight(counts: Array) -> Array:
-    """Whether sums with these counts are clear of underflow."""
-    return counts > tiny(counts) ** 0.75

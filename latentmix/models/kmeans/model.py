@@ -7,15 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.arrays import checked_count
-from latentmix.data.columns import Columns
+from latentmix.data.columns import Columns, common_spread
+from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost
-from latentmix.models.base import MOST_COMPONENTS, Assignment, Model, Scorer
+from latentmix.models.base import MOST_COMPONENTS, Assignment, Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
+from latentmix.models.scoring import Scorer
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import epsilon, tiny
 from latentmix.numerics.probability import first_minimum, one_hot
@@ -65,6 +68,7 @@ class KMeans(Model):
     k: int = static()
     _columns: Columns = resolved()
     _has_likelihood: ClassVar[bool] = False
+    _revives: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
@@ -73,8 +77,8 @@ class KMeans(Model):
     def _n_components(self) -> int:
         return self.k
 
-    def _n_parameters(self, n_columns: int) -> int:
-        return self.k * n_columns
+    def _parameter_counts(self, params: KMeansParams, n_columns: int) -> dict[str, Any]:
+        return {"centers": self.k * n_columns}
 
     def _cost(self, n_columns: int) -> Cost:
         return Cost(self.k * n_columns, self.k * (4 * n_columns + 16))
@@ -87,7 +91,11 @@ class KMeans(Model):
     def _check_values(self, params: KMeansParams, path: str) -> None:
         finite_values(params.centers, f"{path}.centers")
 
-    def _resolve(self, columns: Columns) -> Self:
+    def _violations(self, x: Any) -> list[Violation]:
+        rule = 'KMeans cannot take missing cells, so drop such rows or use lm.Mixture(lm.Gaussian("EII"), k)'
+        return [Violation(x != x, rule)]
+
+    def _resolve(self, columns: Columns, rows: Rows) -> Self:
         return self._replace(_columns=columns)
 
     def _to_working(self, params: KMeansParams) -> _Clusters:
@@ -97,13 +105,17 @@ class KMeans(Model):
     def _publish(self, params: _Clusters) -> KMeansParams:
         return KMeansParams(params.centers)
 
-    def _start(self, key: Array, index: Array, sample: Rows) -> _Clusters:
+    def _start_scales(self, columns: Columns) -> Array:
+        return jnp.full_like(columns.spread, common_spread(columns))
+
+    def _neutral(self, dtype: Any) -> _Clusters:
+        return self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
+
+    def _start(self, key: Array, index: Array, sample: Rows, base: _Clusters, fixed: Fixed) -> _Clusters:
+        if "centers" in fixed:
+            return base
         quantiles = jax.random.uniform(key, (self.k, n_candidates(self.k)), sample.x.dtype)
         return self._to_working(KMeansParams(draw_seeds(quantiles, sample)))
-
-    def _from_partition(self, rows: Rows, labels: Array) -> _Clusters:
-        neutral = self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
-        return self._refit(neutral, rows, labels)
 
     def _expect(self, params: _Clusters, rows: Rows, fast: bool) -> tuple[Array, Residuals]:
         if fast:
@@ -130,14 +142,15 @@ class KMeans(Model):
 
         return rows.sum(on_block, per_row, per_lane=2 * params.centers.size)
 
-    def _maximize(self, params: _Clusters, statistics: Residuals) -> _Clusters:
+    def _maximize(self, params: _Clusters, statistics: Residuals, fixed: Fixed) -> _Clusters:
         counts, _, squares = statistics
         mean_squares = squares / jnp.where(counts > 0, counts, 1)
-        return _Clusters(
-            lloyd.recentre(params.centers, statistics), mean_squares, squares.sum() / counts.sum()
-        )
+        centers = params.centers if "centers" in fixed else lloyd.recentre(params.centers, statistics)
+        return _Clusters(centers, mean_squares, squares.sum() / counts.sum())
 
-    def _revive(self, params: _Clusters, statistics: Residuals, sample: Rows) -> _Clusters:
+    def _revive(self, params: _Clusters, statistics: Residuals, sample: Rows, fixed: Fixed) -> _Clusters:
+        if "centers" in fixed:
+            return params
         return params._replace(centers=lloyd.relocate(params.centers, statistics.counts, sample))
 
     def _changes(self, old: _Clusters, new: _Clusters) -> list[Change]:
@@ -153,6 +166,7 @@ class KMeans(Model):
         never = jnp.zeros(params.centers.shape, bool)
         return Diagnostics(
             effective_counts=counts,
+            inactive=never[:, 0],
             empty=counts == 0,
             small=never[:, 0],
             collapsed=never[:, 0],
@@ -169,4 +183,10 @@ class KMeans(Model):
             members = one_hot(labels, self.k, scores.dtype)
             return jnp.where(jnp.isfinite(lowest)[None], members, jnp.nan), -lowest
 
-        return Scorer(lambda x: -lloyd.squared_distances(params.centers, x), assign, params.centers.size)
+        def scores(block: Rows) -> Array:
+            """Against the centre that seems nearest: from far away, the distances themselves would tie."""
+            labels, _ = first_minimum(lloyd.squared_distances(params.centers, block.x))
+            nearest, centers = params.centers[labels].T[None], params.centers[:, :, None]
+            return ((centers - nearest) * ((block.x[None] - centers) + (block.x[None] - nearest))).sum(1)
+
+        return Scorer(scores, assign, lambda block, _: block.x, params.centers.size)

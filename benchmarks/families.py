@@ -1,0 +1,115 @@
+"""Time per iteration of the other families through `lm.fit`, each against a baseline in the same run.
+
+The baseline is StepMix for binary and categorical data, and for a Gaussian with missing cells it is
+our own fit of the same data complete. The rest have none.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from stepmix import StepMix
+
+import latentmix as lm
+from benchmarks.common import CompileClock, blobs, parser, per_step, report
+
+
+class Case(NamedTuple):
+    family: str
+    rows: int
+    columns: int
+    k: int
+
+
+CASES = [
+    Case("bernoulli", 60_000, 784, 10),
+    Case("categorical", 100_000, 20, 8),
+    Case("missing", 100_000, 16, 8),
+    Case("t", 100_000, 16, 8),
+    Case("VEV", 100_000, 16, 8),
+    Case("low-rank", 20_000, 256, 8),
+    Case("poisson", 100_000, 64, 8),
+    Case("multinomial", 20_000, 1000, 8),
+    Case("direction", 50_000, 384, 16),
+]
+
+
+def family_and_data(case: Case) -> tuple[Any, np.ndarray]:
+    """The family, and a sample of k components that overlap."""
+    rng = np.random.default_rng(0)
+    name, rows, columns, k = case
+    labels = rng.integers(k, size=rows)
+    if name == "bernoulli":
+        return lm.Bernoulli(), rng.random((rows, columns), np.float32) < rng.beta(0.5, 2, (k, columns))[
+            labels
+        ]
+    if name == "categorical":
+        bounds = rng.dirichlet(np.ones(5), (k, columns)).cumsum(2)[:, :, :-1]
+        return lm.Categorical(), (rng.random((rows, columns, 1)) > bounds[labels]).sum(2)
+    if name == "poisson":
+        return lm.Poisson(), rng.poisson(rng.gamma(2, 2, (k, columns))[labels])
+    if name == "multinomial":
+        return lm.Multinomial(), rng.multinomial(100, rng.dirichlet(np.ones(columns), k)[labels])
+    x = blobs(rows, columns, k)
+    if name == "missing":
+        return lm.Gaussian(), np.where(rng.random(x.shape) < 0.1, np.nan, x)
+    others = {"t": lm.StudentT(), "low-rank": lm.Gaussian(lm.LowRank(4)), "direction": lm.VonMisesFisher()}
+    return others.get(name) or lm.Gaussian(name), x
+
+
+def measure(case: Case, restarts: int, seconds: float, repeats: int) -> dict[str, Any]:
+    family, x = family_and_data(case)
+    x = x.astype(np.float32)
+
+    def ours(x: np.ndarray) -> Callable[[int], tuple[int, lm.Fit]]:
+        model, on_device = lm.Mixture(family, case.k), jax.device_put(x)
+        options = {"method": lm.EM(), "restarts": restarts, "tol": 0}
+        return lambda steps: (steps, lm.fit(jax.random.key(0), model, on_device, max_iter=steps, **options))
+
+    def stepmix(steps: int) -> tuple[int, StepMix]:
+        quiet = {"verbose": 0, "progress_bar": 0, "random_state": 0}
+        estimator = StepMix(
+            case.k, measurement=case.family, max_iter=steps, abs_tol=0, rel_tol=0, **quiet
+        ).fit(x)
+        return estimator.n_iter_, estimator
+
+    clock = CompileClock()
+    our_time, compile_time = per_step(ours(x), seconds, repeats), clock.seconds
+    baseline, its_time, its_score = "none", np.nan, np.nan
+    if case.family in ("bernoulli", "categorical"):
+        baseline, its_time = "StepMix", restarts * per_step(stepmix, seconds, repeats)
+        its_score = float(stepmix(10)[1].score(x))
+    elif case.family == "missing":
+        baseline, its_time = "complete", per_step(ours(blobs(*case[1:])), seconds, repeats)
+    return {
+        **case._asdict(),
+        "restarts": restarts,
+        "ms": 1e3 * our_time,
+        "baseline": baseline,
+        "baseline_ms": 1e3 * its_time,
+        "times_faster": its_time / our_time,
+        "compile_s": compile_time,
+        "objective_per_row_at_10": float(ours(x)(10)[1].objective) / case.rows,
+        "baseline_at_10": its_score,
+    }
+
+
+def main() -> None:
+    arguments = parser(__doc__, "families")
+    arguments.add_argument("--case", nargs=4, action="append", metavar=tuple(map(str.upper, Case._fields)))
+    arguments.add_argument("--restarts", type=int, default=1)
+    arguments.add_argument("--seconds", type=float, default=3.0, help="length of the timed stretch")
+    arguments.add_argument("--repeats", type=int, default=2)
+    options = arguments.parse_args()
+    cases = [Case(family, *map(int, sizes)) for family, *sizes in options.case] if options.case else CASES
+    # Neither library is allowed to converge.
+    warnings.simplefilter("ignore")
+    report(
+        [measure(case, options.restarts, options.seconds, options.repeats) for case in cases], options.json
+    )
+
+
+if __name__ == "__main__":
+    main()

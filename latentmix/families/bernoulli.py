@@ -1,0 +1,169 @@
+"""The Bernoulli family."""
+
+from typing import Any, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.degeneracy import Portrait
+from latentmix.families.discrete import Tallies, hellinger, off_zero, relative_change, weigh_outcomes
+from latentmix.families.priors import Beta, check_prior, spread_like
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
+from latentmix.numerics.probability import has_weight, log, safe_counts
+from latentmix.numerics.pytree import resolved
+
+
+class BernoulliParams(NamedTuple):
+    """Parameters of k components over d binary columns.
+
+    Attributes:
+        probs: (k, d) the probability of a one.
+    """
+
+    probs: Float[Array, "k d"]
+
+
+@final
+class Bernoulli(Family):
+    """Columns of zeros and ones, independent within a component.
+
+    Fitted probabilities stay one epsilon from 0 and 1, so that any row has a finite score.
+
+    Args:
+        prior: a `Beta`, which makes the fit MAP.
+    """
+
+    prior: Beta | None = None
+    _columns: Columns = resolved()
+
+    def __post_init__(self) -> None:
+        check_prior(self.prior, Beta)
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {"probs": k * n_columns}
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        return Cost(k * n_columns, 8 * k * n_columns)
+
+    def n_outcomes(self, n_columns: int) -> float:
+        return 2.0 ** min(n_columns, 1000)
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[BernoulliParams, int]:
+        check_type(params, BernoulliParams, path)
+        probs = parameter_array(params.probs, (k, None), f"{path}.probs")
+        return BernoulliParams(probs), probs.shape[1]
+
+    def check_values(self, params: BernoulliParams, path: str) -> None:
+        check_range(params.probs, f"{path}.probs", 0, 1)
+
+    def violations(self, x: Any) -> list[Violation]:
+        cells = (x != 0) & (x != 1) & (x == x)
+        return [Violation(cells, "Bernoulli takes 0 and 1, so recode the column or use lm.Categorical")]
+
+    def inspect(self, data: Inspection, params: Any) -> Self:
+        if self.prior is not None:
+            check_setting_shape(self.prior.a, (len(data.columns),), "the prior's a")
+            check_setting_shape(self.prior.b, (len(data.columns),), "the prior's b")
+        return self
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        return self._replace(_columns=columns)
+
+    def neutral(self, k: int) -> BernoulliParams:
+        return BernoulliParams(jnp.tile(jnp.full_like(self._columns.centre, 0.5)[None], (k, 1)))
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        return rows.x
+
+    def start(
+        self, params: BernoulliParams, statistics: Tallies, fixed: Fixed, active: Active
+    ) -> BernoulliParams:
+        outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(1, keepdims=True))
+        return self.update(params, statistics._replace(outcomes=outcomes), fixed, active)
+
+    def kernel(self, params: BernoulliParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        (k, d), probs = params.probs.shape, params.probs
+        if fast and not gaps:
+            return _fast_kernel(probs)
+        both = _both(probs).reshape(k, 2 * d)
+
+        def evaluate(block: Rows) -> Evaluation:
+            # A missing cell equals neither.
+            indicators = (block.x[None] == jnp.arange(2, dtype=probs.dtype)[:, None, None]).reshape(2 * d, -1)
+            indicators = indicators.astype(probs.dtype)
+            return Evaluation(
+                weigh_outcomes(both, indicators),
+                lambda resp: Tallies(resp.sum(1), einsum("kn,tn->kt", resp, indicators).reshape(k, 2, d)),
+            )
+
+        return Kernel(evaluate, 2 * k, 2 * d)
+
+    def fast_error(self, params: BernoulliParams) -> Array:
+        probs = params.probs
+        return jnp.where(probs.min() > 0, -epsilon(probs) * jnp.log1p(-probs).sum(1).min(), jnp.inf)
+
+    def update(
+        self, params: BernoulliParams, statistics: Tallies, fixed: Fixed, active: Active
+    ) -> BernoulliParams:
+        if "probs" in fixed:
+            return params
+        zeros, ones = statistics.outcomes[:, 0], statistics.outcomes[:, 1]
+        if self.prior is not None:
+            ones = jnp.maximum(ones + (spread_like(self.prior.a, ones) - 1), 0)
+            zeros = jnp.maximum(zeros + (spread_like(self.prior.b, ones) - 1), 0)
+        probs = jnp.where(
+            has_weight(ones + zeros) & active[:, None], ones / safe_counts(ones + zeros), params.probs
+        )
+        return BernoulliParams(jnp.clip(probs, epsilon(probs), 1 - epsilon(probs)))
+
+    def log_prior(self, params: BernoulliParams, active: Active) -> Array | float:
+        if self.prior is None:
+            return 0.0
+        return jnp.where(active[:, None], self.prior._log_density(params.probs), 0).sum()
+
+    def changes(self, old: BernoulliParams, new: BernoulliParams, shares: Array) -> list[Change]:
+        return [relative_change(_both(old.probs), _both(new.probs), shares[:, None, None])]
+
+    def portrait(self, params: BernoulliParams, rows: Array) -> Portrait:
+        return Portrait.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)
+
+    def sample(self, key: Array, params: BernoulliParams, labels: Array, covariates: Array | None) -> Array:
+        return jax.random.bernoulli(key, params.probs[labels], mode="high").astype(params.probs.dtype)
+
+    def fill(self, params: BernoulliParams, block: Rows, resp: Array) -> Array:
+        return einsum("kd,kn->dn", params.probs, resp)
+
+    def condition(self, params: BernoulliParams, row: Rows, kept: tuple[int, ...]) -> tuple["Bernoulli", Any]:
+        return Bernoulli(), BernoulliParams(params.probs[:, np.array(kept)])
+
+    def moments(self, params: BernoulliParams) -> tuple[Array, Array]:
+        return params.probs, diagonal_matrices(params.probs * (1 - params.probs))
+
+
+def _both(probs: Float[Array, "k d"]) -> Float[Array, "k 2 d"]:
+    return jnp.stack([1 - probs, probs], axis=1)
+
+
+def _fast_kernel(probs: Float[Array, "k d"]) -> Kernel[Evaluation]:
+    """Half the arithmetic: the zeros are what the ones leave."""
+    log_zeros = jnp.log1p(-probs)
+    logits, constants = log(probs) - log_zeros, log_zeros.sum(1, keepdims=True)
+
+    def evaluate(block: Rows) -> Evaluation:
+        log_prob = einsum("kd,dn->kn", logits, block.x) + constants
+        return Evaluation(log_prob, lambda resp: (resp.sum(1), einsum("kn,dn->kd", resp, block.x)))
+
+    def statistics(totals: tuple[Array, Array]) -> Tallies:
+        counts, ones = totals
+        return Tallies(counts, jnp.stack([jnp.maximum(counts[:, None] - ones, 0), ones], axis=1))
+
+    return Kernel(evaluate, 2 * len(probs), probs.shape[1], statistics)

@@ -1,0 +1,249 @@
+"""The categorical family, for latent class analysis."""
+
+import math
+from typing import Any, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.degeneracy import Portrait
+from latentmix.families.discrete import Tallies, hellinger, off_zero, relative_change, weigh_outcomes
+from latentmix.families.priors import Dirichlet, check_prior
+from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.linalg import einsum, epsilon
+from latentmix.numerics.probability import has_weight, inverse_cdf, proportions
+from latentmix.numerics.pytree import resolved, static
+
+MOST_CATEGORIES = 10_000
+# With more rows than this and no value twice, a column is an identifier.
+_FEW_ROWS = 100
+
+
+class CategoricalParams(NamedTuple):
+    """Parameters of k components over d categorical columns.
+
+    Attributes:
+        probs: (k, d, categories), indexed by code. It is zero where a column has no such category.
+    """
+
+    probs: Float[Array, "k d categories"]
+
+
+@final
+class Categorical(Family):
+    """Columns of codes 0, 1, 2, ..., independent within a component: latent class analysis.
+
+    Fitted probabilities are at least one epsilon, except that a zero in `init` stays zero.
+
+    Args:
+        n_categories: one number, or one for each column. With None, a column's categories are the
+            codes that occur in it, which must be known: under `jit`, give this or `init`.
+        prior: a `Dirichlet` on each column's probabilities, which makes the fit MAP.
+    """
+
+    n_categories: Any = static(default=None)
+    prior: Dirichlet | None = None
+    _seen: Bool[Array, "d categories"] | None = resolved()
+    """Which codes are categories, if they were read from the data."""
+    _n_seen: tuple[int, ...] | None = resolved(is_static=True)
+    _columns: Columns = resolved()
+
+    def __post_init__(self) -> None:
+        check_prior(self.prior, Dirichlet)
+        if self.n_categories is not None:
+            one = np.ndim(self.n_categories) == 0
+            given = [self.n_categories] if one else self.n_categories
+            sizes = tuple(checked_count(size, "n_categories", 1, MOST_CATEGORIES) for size in given)
+            vars(self)["n_categories"] = sizes[0] if one else sizes
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {"probs": k * (sum(self._n_seen or self._sizes(n_columns)) - n_columns)}
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        sizes = self._sizes(n_columns)
+        return Cost(k * n_columns * max(sizes), 4 * k * sum(sizes))
+
+    def n_outcomes(self, n_columns: int) -> float:
+        return float(min(math.prod(self._n_seen or self._sizes(n_columns)), 2**1000))
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[CategoricalParams, int]:
+        check_type(params, CategoricalParams, path)
+        probs = parameter_array(params.probs, (k, None, "categories"), f"{path}.probs")
+        d = probs.shape[1]
+        if self.n_categories is not None:
+            probs = parameter_array(probs, (k, d, max(self._sizes(d))), f"{path}.probs")
+        return CategoricalParams(probs), d
+
+    def check_values(self, params: CategoricalParams, path: str) -> None:
+        check_probabilities(params.probs, f"{path}.probs")
+        if self.n_categories is not None and not is_traced(params):
+            padding = (
+                np.arange(params.probs.shape[2]) >= np.array(self._sizes(params.probs.shape[1]))[:, None]
+            )
+            if np.asarray(params.probs)[:, padding].any():
+                raise ValueError(f"{path}.probs is not zero past a column's n_categories; pad it with zeros.")
+
+    def violations(self, x: Any) -> list[Violation]:
+        xp = namespace(x)
+        codes = f"Categorical takes the codes 0 to {MOST_CATEGORIES - 1:,}, and NaN for a missing cell"
+        remedy = "so recode the column, or drop it if it is an identifier"
+        found = [Violation((x < 0) | (xp.floor(x) < x) | (x >= MOST_CATEGORIES), f"{codes}, {remedy}")]
+        if self.n_categories is not None:
+            unknown = x >= np.array(self._sizes(len(x)), x.dtype)[:, None]
+            if self._seen is not None:
+                index = xp.clip(xp.nan_to_num(x), 0, self._seen.shape[1] - 1).astype(np.int32)
+                unknown = unknown | ~xp.take_along_axis(xp.asarray(self._seen), index, 1) & (x == x)
+            rule = (
+                "the model has no such category; set the cell to NaN, or fit with n_categories that allow it"
+            )
+            found.append(Violation(unknown, rule))
+        return found
+
+    def inspect(self, data: Inspection, params: CategoricalParams | None) -> Self:
+        family: Self = self
+        if self.n_categories is None and params is not None:
+            _, d, size = params.probs.shape
+            family = self._replace(n_categories=(size,) * d)
+            if not is_traced(params):
+                family = family._with_seen(np.asarray(params.probs).max(0) > 0)
+        elif self.n_categories is None:
+            seen = _seen_codes(data)
+            sizes = tuple(int(np.flatnonzero(column)[-1]) + 1 for column in seen)
+            family = self._replace(n_categories=sizes)._with_seen(seen)
+        if self.prior is not None:
+            size = max(family._sizes(len(data.columns)))
+            check_setting_shape(self.prior.concentration, (size,), "the prior's concentration")
+        return family
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        return self._replace(_columns=columns)
+
+    def neutral(self, k: int) -> CategoricalParams:
+        d, dtype = len(self._columns.centre), self._columns.centre.dtype
+        sizes = np.array(self._sizes(d))
+        allowed = jnp.asarray(
+            np.arange(sizes.max()) < sizes[:, None] if self._seen is None else self._seen, dtype
+        )
+        return CategoricalParams(jnp.tile((allowed / allowed.sum(1, keepdims=True))[None], (k, 1, 1)))
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        columns, codes = _outcomes(self._sizes(len(rows.x)))
+        return jnp.where(rows.missing[columns], jnp.nan, _indicators(rows, columns, codes))
+
+    def start(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
+        outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(2, keepdims=True))
+        return self.update(params, statistics._replace(outcomes=outcomes), fixed, active)
+
+    def kernel(self, params: CategoricalParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        k, d, size = params.probs.shape
+        columns, codes = _outcomes(self._sizes(d) if self.n_categories else (size,) * d)
+        probs = params.probs[:, columns, codes]
+
+        def evaluate(block: Rows) -> Evaluation:
+            indicators = _indicators(block, columns, codes)
+            log_prob = weigh_outcomes(probs, indicators)
+            if self.n_categories is None:
+                log_prob = jnp.where((block.x >= size).any(0, keepdims=True), jnp.nan, log_prob)
+            return Evaluation(
+                log_prob, lambda resp: Tallies(resp.sum(1), einsum("kn,tn->kt", resp, indicators))
+            )
+
+        def statistics(totals: Tallies) -> Tallies:
+            return totals._replace(
+                outcomes=jnp.zeros_like(params.probs).at[:, columns, codes].set(totals.outcomes)
+            )
+
+        return Kernel(evaluate, 2 * k, len(codes), statistics)
+
+    def fast_error(self, params: CategoricalParams) -> Array:
+        return jnp.zeros((), params.probs.dtype)
+
+    def update(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
+        if "probs" in fixed:
+            return params
+        tallies, possible = statistics.outcomes, params.probs > 0
+        if self.prior is not None:
+            tallies = jnp.maximum(tallies + self.prior._pseudo_counts(tallies), 0)
+        tallies = jnp.where(possible, tallies, 0)
+        informed = has_weight(tallies.sum(2, keepdims=True)) & active[:, None, None]
+        least = epsilon(tallies) * possible.astype(tallies.dtype)
+        return CategoricalParams(proportions(jnp.where(informed, tallies, params.probs), least))
+
+    def log_prior(self, params: CategoricalParams, active: Active) -> Array | float:
+        if self.prior is None:
+            return 0.0
+        return jnp.where(active[:, None], self.prior._log_density(params.probs, params.probs > 0), 0).sum()
+
+    def changes(self, old: CategoricalParams, new: CategoricalParams, shares: Array) -> list[Change]:
+        return [relative_change(old.probs, new.probs, shares[:, None, None])]
+
+    def portrait(self, params: CategoricalParams, rows: Array) -> Portrait:
+        return Portrait.of_bounded(hellinger(params.probs), len(rows), self._columns)
+
+    def sample(self, key: Array, params: CategoricalParams, labels: Array, covariates: Array | None) -> Array:
+        def draw(block: tuple[Array, Array]) -> Array:
+            quantiles, labels = block
+            return jax.vmap(jax.vmap(inverse_cdf))(params.probs[labels], quantiles)[:, :, 0]
+
+        quantiles = jax.random.uniform(key, (len(labels), params.probs.shape[1], 1), params.probs.dtype)
+        return map_blocks(draw, (quantiles, labels), 2 * params.probs[0].size).astype(params.probs.dtype)
+
+    def fill(self, params: CategoricalParams, block: Rows, resp: Array) -> Array:
+        return einsum("kdc,kn->dcn", params.probs, resp).argmax(1).astype(resp.dtype)
+
+    def condition(
+        self, params: CategoricalParams, row: Rows, kept: tuple[int, ...]
+    ) -> tuple["Categorical", Any]:
+        return Categorical(), CategoricalParams(params.probs[:, np.array(kept)])
+
+    def _sizes(self, d: int) -> tuple[int, ...]:
+        if isinstance(self.n_categories, int):
+            return (self.n_categories,) * d
+        if len(self.n_categories) != d:
+            raise ValueError(
+                f"n_categories has {len(self.n_categories)} entries for {d} column(s); give one each."
+            )
+        return self.n_categories
+
+    def _with_seen(self, seen: np.ndarray) -> Self:
+        return self._replace(_seen=seen, _n_seen=tuple(seen.sum(1).tolist()))
+
+
+def _outcomes(sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """The column and the code of every category, without padding."""
+    return np.nonzero(np.arange(max(sizes)) < np.array(sizes)[:, None])
+
+
+def _indicators(block: Rows, columns: np.ndarray, codes: np.ndarray) -> Float[Array, "outcomes rows"]:
+    """A missing cell equals no code."""
+    return (block.x[columns] == codes.astype(block.x.dtype)[:, None]).astype(block.x.dtype)
+
+
+def _seen_codes(data: Inspection) -> np.ndarray:
+    if is_traced(data.given.x):
+        raise ValueError(
+            "the categories cannot be read from traced data; pass lm.Categorical(n_categories=...)."
+        )
+    tallies = []
+    for label, values in data.observed_values():
+        # Under traced weights, rows that may be absent have not been checked.
+        values = values[(values >= 0) & (values < MOST_CATEGORIES)]
+        tallies.append(np.bincount(values.astype(np.intp), minlength=1))
+        if len(values) > _FEW_ROWS and tallies[-1].max() == 1:
+            raise ValueError(
+                f"x has a different value in every row of {label}, up to {values.max():g}, so it is an "
+                "identifier and not a category; drop the column."
+            )
+    size = max(map(len, tallies))
+    return np.array([np.pad(tally, (0, size - len(tally))) for tally in tallies]) > 0

@@ -1,0 +1,69 @@
+"""What the families of independent discrete columns share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.survey import Violation
+from latentmix.families.base import Change
+from latentmix.numerics.batching import namespace
+from latentmix.numerics.linalg import einsum, tiny
+from latentmix.numerics.probability import log
+
+# Stands for log(0) in a matrix product, where an infinity times zero would be NaN.
+_IMPOSSIBLE = -1e30
+# Above this, JAX's own Poisson sampler loses its variance to float32 rounding.
+_NORMAL_RATE = 1e4
+
+
+class Tallies(NamedTuple):
+    counts: Float[Array, "k"]
+    outcomes: Array
+    """The weight of each outcome in each component."""
+
+
+def weigh_outcomes(probs: Float[Array, "k t"], indicators: Float[Array, "t rows"]) -> Float[Array, "k rows"]:
+    """The log-probability of what happened. No term is positive, so nothing cancels."""
+    total = einsum("kt,tn->kn", log(probs, at_zero=_IMPOSSIBLE), indicators)
+    return jnp.where(total < _IMPOSSIBLE / 2, -jnp.inf, total)
+
+
+def off_zero(outcomes: Array, exposures: Array) -> Array:
+    """Tallies for a start. EM is slow to raise a probability that a partition left at zero."""
+    return jnp.maximum(outcomes, jnp.minimum(0.5, 0.01 * exposures))
+
+
+def relative_change(old: Array, new: Array, shares: Array) -> Change:
+    """The change of probabilities or rates, whose Fisher information is their reciprocal."""
+    larger = jnp.maximum(jnp.maximum(old, new), tiny(new))
+    return Change((new - old) / jnp.sqrt(larger), shares)
+
+
+def hellinger(probs: Array, scale: Array | float = 1.0) -> Callable[[Array], Array]:
+    """From hosts to each component's divergence from them, for probabilities or rates."""
+    roots = jnp.sqrt(probs).reshape(len(probs), -1)
+    return lambda hosts: 4 * scale * ((roots - roots[hosts]) ** 2).sum(1)
+
+
+def not_counts(x: Any, family: str) -> Violation:
+    cells = (x < 0) | (namespace(x).floor(x) < x)
+    return Violation(cells, f"{family} takes counts, which are whole numbers and not negative")
+
+
+def partly_missing(x: Any, family: str) -> Violation:
+    missing = x != x
+    return Violation(
+        missing & ~missing.all(0, keepdims=True),
+        f"{family} ties its columns together, so a row must have all of them or none; drop such rows",
+    )
+
+
+def draw_counts(key: Array, rates: Array) -> Array:
+    """Poisson draws. Large rates use a normal draw with a correction for skew (Cornish and Fisher)."""
+    exact_key, normal_key = jax.random.split(key)
+    large, z = rates > _NORMAL_RATE, jax.random.normal(normal_key, rates.shape, rates.dtype)
+    exact = jax.random.poisson(exact_key, jnp.where(large, 1, rates)).astype(rates.dtype)
+    return jnp.where(large, jnp.round(rates + jnp.sqrt(rates) * z + (z * z - 1) / 6), exact)

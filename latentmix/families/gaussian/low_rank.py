@@ -1,0 +1,289 @@
+"""Low-rank covariances: each component is a factor analyser. No step costs more than linear in the columns.
+
+In units of the noise a row is e = B z + r, with factors z and residuals r both standard normal. The
+squared distance is the least |r|^2 + |z|^2, and the M-step is a regression of r on z.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.columns import Columns
+from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits, Structure
+from latentmix.numerics import linalg
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.least_squares import Regression, correct
+from latentmix.numerics.linalg import einsum
+from latentmix.numerics.probability import has_weight, safe_counts
+
+# From arbitrary loadings, EM finds a partition's factors as subspace iteration would.
+_START_PASSES = 8
+
+
+class LowRankCovariances(NamedTuple):
+    """Covariances of the form loadings @ loadings.T + diag(noise).
+
+    Attributes:
+        loadings: (k, d, rank), which are determined only up to a rotation.
+        noise: (k, d) the variance that each column has to itself.
+    """
+
+    loadings: Float[Array, "k d rank"]
+    noise: Float[Array, "k d"]
+
+
+class _Factors(NamedTuple):
+    loadings: Float[Array, "k d rank"]
+    deviations: Float[Array, "k d"]
+
+
+class _Whiteners(NamedTuple):
+    """From the factorisation [B; I] = [basis; root] R, so root root' is the factors' posterior covariance."""
+
+    scales: Float[Array, "k d"]
+    slopes: Float[Array, "k d rank"]
+    """B."""
+    basis: Float[Array, "k d rank"]
+    root: Float[Array, "k rank rank"]
+
+
+class _Sums(NamedTuple):
+    counts: Float[Array, "k"]
+    regression: Regression
+
+
+@final
+@dataclass(frozen=True)
+class LowRank(Structure):
+    """A `covariance` for many columns: `rank` factors, plus noise of each column's own.
+
+    Each component has its own loadings and noise, which makes a mixture of factor analysers
+    (Ghahramani and Hinton, 1996). Its parameters are `LowRankCovariances`.
+
+    Args:
+        rank: the number of factors, which must be under the number of columns.
+    """
+
+    rank: int
+
+    def __post_init__(self) -> None:
+        vars(self)["rank"] = checked_count(self.rank, "rank", 1, 2**12)
+
+    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
+        # Rotations change nothing, and no covariance has more freedom than a full one.
+        loadings = min(d * self.rank - self.rank * (self.rank - 1) // 2, d * (d - 1) // 2)
+        return {f"{path}.loadings": k * loadings, f"{path}.noise": k * d}
+
+    def cost(self, k: int, d: int) -> Cost:
+        size = k * d * (self.rank + 2)
+        return Cost(2 * size, 8 * size, 64 * size * self.rank, _START_PASSES)
+
+    def rows_needed(self, d: int) -> int:
+        return 2 * (self.rank + 1)
+
+    def check_fit(self, d: int) -> None:
+        if self.rank >= d:
+            raise ValueError(
+                f'rank must be under the {d} column(s), not {self.rank}; lower it, or use "full".'
+            )
+
+    def as_covariances(self, covariances: Any, k: int, d: int, path: str) -> LowRankCovariances:
+        check_type(covariances, LowRankCovariances, path)
+        return LowRankCovariances(
+            parameter_array(covariances.loadings, (k, d, self.rank), f"{path}.loadings"),
+            parameter_array(covariances.noise, (k, d), f"{path}.noise"),
+        )
+
+    def check_values(self, covariances: LowRankCovariances, path: str) -> None:
+        finite_values(covariances.loadings, f"{path}.loadings")
+        check_range(covariances.noise, f"{path}.noise", 0, strict=True)
+
+    def factor(self, covariances: LowRankCovariances, d: int) -> _Factors:
+        return _Factors(covariances.loadings, jnp.sqrt(covariances.noise))
+
+    def covariances(self, factors: _Factors) -> LowRankCovariances:
+        return LowRankCovariances(factors.loadings, factors.deviations**2)
+
+    def matrices(self, factors: _Factors) -> Array:
+        return linalg.gram(factors.loadings) + linalg.diagonal_matrices(factors.deviations**2)
+
+    def neutral(self, columns: Columns, k: int) -> _Factors:
+        # Zero loadings are a fixed point, so these are arbitrary.
+        directions = (
+            np.random.default_rng(0).standard_normal((len(columns.spread), self.rank)) / self.rank**0.5
+        )
+        loadings = directions.astype(columns.spread.dtype) * columns.spread[:, None] / 2
+        return _Factors(jnp.tile(loadings[None], (k, 1, 1)), jnp.tile(columns.spread[None], (k, 1)))
+
+    def invert(self, factors: _Factors) -> _Whiteners:
+        scales = 1 / factors.deviations
+        slopes = factors.loadings * scales[:, :, None]
+        identities = linalg.diagonal_matrices(jnp.ones_like(slopes[:, 0]))
+        q, r = jnp.linalg.qr(jnp.concatenate([slopes, identities], axis=1))
+        # The lower part of q is this inverse too, but only to an absolute precision.
+        return _Whiteners(scales, slopes, q[:, : -self.rank], linalg.invert_lower(r.mT).mT)
+
+    def whiten(self, whiteners: _Whiteners, vectors: Array) -> Array:
+        return jnp.concatenate(_split(whiteners, vectors), axis=1)
+
+    def log_normalisers(self, whiteners: _Whiteners) -> Array:
+        of_factors = jnp.log(jnp.abs(linalg.diagonal(whiteners.root))).sum(1)
+        return (jnp.log(whiteners.scales) - LOG_ROOT_2PI).sum(1) + of_factors
+
+    def variances(self, factors: _Factors) -> Array:
+        return (factors.loadings**2).sum(2) + factors.deviations**2
+
+    def precisions(self, whiteners: _Whiteners) -> Array:
+        return whiteners.scales**2 * jnp.maximum(1 - (whiteners.basis**2).sum(2), 0)
+
+    def trace(self, whiteners: _Whiteners, factors: _Factors) -> Array:
+        of_noise = (self.precisions(whiteners) * factors.deviations**2).sum(1)
+        return (self.whiten(whiteners, factors.loadings) ** 2).sum((1, 2)) + of_noise
+
+    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
+        return self._gap_kernel(params) if gaps else self._whole_kernel(params)
+
+    def fast_error(self, params: Factored, columns: Columns) -> Array:
+        return jnp.zeros((), params.means.dtype)
+
+    def improve(self, params: Factored, statistics: _Sums, limits: Limits) -> Factored:
+        free = [path not in limits.fixed for path in ("means", "covariances.loadings", "covariances.noise")]
+        (loadings, deviations), (counts, sums) = params.factors, statistics
+        shifts, slopes, squares = correct(sums, intercepts=free[0], slopes=free[1])
+        loadings, steps = loadings + deviations[:, :, None] * slopes, deviations * shifts
+        if free[1]:
+            # Parameter expansion: also fit the factors' mean and covariance, then fold those in.
+            centre = sums.v / safe_counts(sums.counts)[:, None] if free[0] else 0 * sums.v
+            second = sums.vv / safe_counts(counts)[:, None, None]
+            scatter = second - centre[:, :, None] * (sums.v / safe_counts(counts)[:, None])[:, None]
+            steps = steps + (loadings * centre[:, None]).sum(2)
+            loadings = einsum("kdr,krs->kds", loadings, linalg.cholesky(scatter, linalg.diagonal(second)))
+        present = has_weight(counts)[:, None]
+        params = params.moved(jnp.where(present, steps, 0))
+        if free[2]:
+            noise = deviations**2 * squares / safe_counts(counts)[:, None]
+            # Under this, the noise would be lost in the rounding of the factors' part.
+            least = 16 * linalg.epsilon(noise) * (loadings**2).sum(2)
+            least = jnp.maximum(least, 0 if limits.min_variance is None else limits.min_variance[None])
+            deviations = jnp.sqrt(
+                jnp.maximum(noise + self.ridge(params, noise, counts, limits.columns), least)
+            )
+        old = params.factors
+        factors = _Factors(
+            jnp.where(present[:, :, None], loadings, old.loadings),
+            jnp.where(present, deviations, old.deviations),
+        )
+        return params._replace(factors=factors, whiteners=self.invert(factors))
+
+    def held_up(self, params: Factored, counts: Array, columns: Columns) -> Array:
+        rounding = 16 * linalg.epsilon(counts) * (params.factors.loadings**2).sum(2)
+        return super().held_up(params, counts, columns) + rounding
+
+    def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
+        loadings, deviations = jax.tree.map(jnp.subtract, new.factors, old.factors)
+        return [
+            Change(self.whiten(old.whiteners, loadings), shares[:, None, None]),
+            Change(old.whiteners.scales * deviations, 2 * shares[:, None]),
+        ]
+
+    def draw(self, key: Array, params: Factored, labels: Array) -> Array:
+        (loadings, deviations), d = params.factors, params.means.shape[1]
+
+        def colour(block: tuple[Array, Array]) -> Array:
+            noise, labels = block
+            return deviations[labels] * noise[:, :d] + (loadings[labels] * noise[:, None, d:]).sum(2)
+
+        noise = jax.random.normal(key, (len(labels), d + self.rank), params.means.dtype)
+        return map_blocks(colour, (noise, labels), loadings[0].size)
+
+    def expected_offsets(self, params: Factored, block: Rows) -> Array:
+        return einsum("kdr,krn->kdn", params.factors.loadings, _infer(params, block)[1])
+
+    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple["LowRank", Any]:
+        covariances = _infer(params, row)[2][..., 0]
+        root = linalg.cholesky(covariances, linalg.diagonal(covariances))
+        loadings, deviations = (leaf[:, np.array(kept)] for leaf in params.factors)
+        return self, LowRankCovariances(einsum("kdr,krs->kds", loadings, root), deviations**2)
+
+    def _whole_kernel(self, params: Factored) -> Kernel[Distances]:
+        (k, d), whiteners = params.means.shape, params.whiteners
+        log_normalisers = self.log_normalisers(whiteners)[:, None]
+
+        def evaluate(block: Rows) -> Distances:
+            residuals, z = _split(whiteners, params.offsets(block))
+            return Distances(
+                log_normalisers,
+                (residuals**2).sum(1) + (z**2).sum(1),
+                lambda resp, scaled: _Sums(resp.sum(1), Regression.of(scaled, residuals, z)),
+            )
+
+        def statistics(totals: _Sums) -> _Sums:
+            counts, sums = totals
+            return _Sums(
+                counts,
+                sums._replace(
+                    vv=sums.vv + counts[:, None, None] * linalg.gram(whiteners.root),
+                    ev=sums.ev
+                    - counts[:, None, None] * einsum("kds,krs->kdr", whiteners.basis, whiteners.root),
+                    ee=sums.ee + counts[:, None] * (whiteners.basis**2).sum(2),
+                ),
+            )
+
+        return Kernel(evaluate, 3 * k * (d + self.rank), d, statistics)
+
+    def _gap_kernel(self, params: Factored) -> Kernel[Distances]:
+        """The residual of a missing cell is one more latent variable, independent of all else."""
+        (k, d), slopes = params.means.shape, params.whiteners.slopes
+        by_cell = jnp.log(params.whiteners.scales) - LOG_ROOT_2PI
+
+        def evaluate(block: Rows) -> Distances:
+            residuals, z, covariances, log_determinants = _infer(params, block)
+
+            def sums(resp: Array, scaled: Array) -> _Sums:
+                sums, weighted = Regression.of(scaled, residuals, z), covariances * resp[:, None, None]
+                cross = (einsum("krsn,dn->krsd", weighted, block.observed) * slopes.mT[:, None]).sum(2).mT
+                unseen = einsum("kn,dn->kd", resp, 1 - block.observed)
+                ee = sums.ee + (cross * slopes).sum(2) + unseen
+                return _Sums(
+                    resp.sum(1), sums._replace(vv=sums.vv + weighted.sum(3), ev=sums.ev - cross, ee=ee)
+                )
+
+            log_normalisers = einsum("kd,dn->kn", by_cell, block.observed) - log_determinants / 2
+            return Distances(log_normalisers, (residuals**2).sum(1) + (z**2).sum(1), sums)
+
+        return Kernel(evaluate, 3 * k * (d + self.rank**2), 3 * d)
+
+
+def _split(
+    whiteners: _Whiteners, offsets: Array
+) -> tuple[Float[Array, "k d rows"], Float[Array, "k rank rows"]]:
+    """The expected residuals and factors of complete rows."""
+    white = whiteners.scales[:, :, None] * offsets
+    along = einsum("kdr,kdn->krn", whiteners.basis, white)
+    return white - einsum("kdr,krn->kdn", whiteners.basis, along), einsum(
+        "krs,ksn->krn", whiteners.root, along
+    )
+
+
+def _infer(params: Factored, block: Rows) -> tuple[Array, Array, Float[Array, "k rank rank rows"], Array]:
+    """With gaps: the expected residuals and factors, the factors' covariance C, and -log det C.
+
+    The work is done where the precision of a complete row's factors is the identity.
+    """
+    scales, _, basis, root = params.whiteners
+    white = scales[:, :, None] * params.offsets(block)
+    of_cells = einsum("krsd,dn->krsn", basis.mT[:, :, None] * basis.mT[:, None], block.observed)
+    inverses, log_determinants = linalg.invert_each(of_cells + linalg.gram(root.mT)[..., None])
+    along = (inverses * einsum("kdr,kdn->krn", basis, white)[:, None]).sum(2)
+    residuals = white - block.observed[None] * einsum("kdr,krn->kdn", basis, along)
+    covariances = einsum("ksb,krbn->krsn", root, einsum("kra,kabn->krbn", root, inverses))
+    of_root = 2 * jnp.log(jnp.abs(linalg.diagonal(root))).sum(1, keepdims=True)
+    return residuals, einsum("krs,ksn->krn", root, along), covariances, log_determinants - of_root

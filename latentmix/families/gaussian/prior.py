@@ -1,0 +1,176 @@
+"""The conjugate prior of a Gaussian, which acts as some more rows in each component."""
+
+import math
+from typing import Any, NamedTuple, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+from jaxtyping import Array
+
+from latentmix.data.columns import Columns
+from latentmix.data.parameters import check_setting_shape, checked_setting
+from latentmix.data.rows import Rows
+from latentmix.families.base import Active
+from latentmix.families.gaussian.dense import is_positive_definite
+from latentmix.families.gaussian.rooted import Moments, Rooted
+from latentmix.families.gaussian.spectra import Code
+from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
+from latentmix.families.priors import spread_like
+from latentmix.numerics import linalg
+from latentmix.numerics.batching import is_traced
+from latentmix.numerics.pytree import Record
+
+_DEFAULT_SHRINKAGE = 0.01
+# A column with less than this share of its variance unexplained by the others makes a poor default.
+_COLLINEAR_SHARE = 1e-4
+
+
+class _Form(NamedTuple):
+    """The density of one covariance C is exp(constant - trace(root root' / C) / 2) / det(C) ** (rows / 2)."""
+
+    root: Array
+    rows: Array
+    constant: Array
+
+
+@final
+class NormalInverseWishart(Record):
+    """A prior on Gaussian components, which keeps every covariance away from collapse.
+
+    covariance ~ inverse-Wishart(dof, scale), and mean ~ N(mean, covariance / shrinkage). Each variance
+    of an axis-aligned or spherical covariance is inverse-gamma(dof / 2, scale / 2) instead. The
+    defaults are those of Fraley and Raftery (2007).
+
+    Args:
+        mean: a number or (d,). By default, the columns' means.
+        shrinkage: how many rows the prior mean is worth. By default, 0.01.
+        dof: by default, d + 2.
+        scale: a number, (d,) variances or a (d, d) matrix. By default, the data's covariance over
+            k ** (2 / d), or its diagonal if the columns are collinear.
+    """
+
+    mean: Any = None
+    shrinkage: Any = None
+    dof: Any = None
+    scale: Any = None
+
+    def __post_init__(self) -> None:
+        is_matrix = np.ndim(self.scale) >= 2
+        rules = {
+            "mean": (None, 1),
+            "shrinkage": (0, 0),
+            "dof": (0, 0),
+            "scale": (None if is_matrix else 0, 2),
+        }
+        for name, rule in rules.items():
+            if getattr(self, name) is not None:
+                vars(self)[name] = checked_setting(getattr(self, name), name, *rule)
+        if is_matrix and not is_traced(self.scale):
+            is_square = len(set(self.scale.shape)) == 1
+            if not (is_square and is_positive_definite(self.scale[None])[0]):
+                raise ValueError("scale is not symmetric and positive definite; add to its diagonal.")
+
+    def _check_fit(self, code: Code, d: int) -> None:
+        check_setting_shape(self.mean, (d,), "the prior's mean")
+        check_setting_shape(self.scale, (d,) * max(np.ndim(self.scale), 1), "the prior's scale")
+        known = self.dof is not None and not is_traced(self.dof)
+        if known and code.orientation != "I" and self.dof <= d - 1:
+            raise ValueError(
+                f"the prior's dof must be above {d - 1} for {d} columns, not {float(self.dof):g}."
+            )
+
+    def _resolve(self, code: Code, columns: Columns, rows: Rows, k: int) -> Self:
+        """With every default filled in, and `scale` in the form that the structure uses."""
+        (d, _), dtype, is_dense = rows.x.shape, rows.x.dtype, code.orientation != "I"
+        means = rows.means()
+        if self.scale is None:
+            scale = _covariance(rows, means, columns, is_dense) / k ** (2 / d)
+        else:
+            scale = jnp.asarray(self.scale, dtype)
+        variances = jnp.diagonal(scale) if scale.ndim == 2 else jnp.broadcast_to(scale, (d,))
+        if is_dense:
+            scale = scale if scale.ndim == 2 else jnp.diag(variances)
+        else:
+            scale = variances.mean() if code.shape == "I" else variances
+        return self._replace(
+            mean=means if self.mean is None else spread_like(self.mean, means),
+            shrinkage=jnp.asarray(_DEFAULT_SHRINKAGE if self.shrinkage is None else self.shrinkage, dtype),
+            dof=jnp.asarray(d + 2 if self.dof is None else self.dof, dtype),
+            scale=scale,
+        )
+
+    def _add_to(self, moments: Moments, structure: Rooted, params: Factored, active: Active) -> Moments:
+        form, present = self._form(), active.astype(params.means.dtype)
+        copies = _copies(structure, present)
+        of_mean = structure.moments(
+            self._white(structure, params), present[:, None], self.shrinkage * present[:, None]
+        )
+        roots = structure.compose(params.whiteners, form.root)
+        roots = roots.reshape(*roots.shape[:2], -1)
+        weighted = roots if structure.shared else copies[:, None, None] * roots
+        return Moments(
+            moments.counts + of_mean.counts + copies * form.rows,
+            moments.mass + of_mean.mass,
+            moments.first + of_mean.first,
+            moments.second + of_mean.second + structure.second_moments(weighted, roots),
+        )
+
+    def _log_density(self, structure: Rooted, params: Factored, active: Active) -> Array:
+        form, present, d = self._form(), active.astype(params.means.dtype), len(self.mean)
+        log_normalisers = structure.log_normalisers(params.whiteners)
+        squares = (self._white(structure, params) ** 2).sum((1, 2))
+        of_means = log_normalisers + (d * jnp.log(self.shrinkage) - self.shrinkage * squares) / 2
+        traces = structure.trace(params.whiteners, form.root)
+        of_covariances = form.constant + form.rows * (log_normalisers + d * LOG_ROOT_2PI) - traces / 2
+        return jnp.where(active, of_means + _copies(structure, present) * of_covariances, 0).sum()
+
+    def _white(self, structure: Rooted, params: Factored) -> Array:
+        return structure.whiten(params.whiteners, params.offsets(Rows.unweighted(self.mean[:, None])))
+
+    def _form(self) -> _Form:
+        d, half = len(self.mean), self.dof / 2
+        if self.scale.ndim == 2:
+            root = linalg.cholesky(self.scale[None], jnp.diagonal(self.scale)[None])
+            log_gamma = gammaln(half - jnp.arange(d, dtype=half.dtype) / 2).sum() + d * (
+                d - 1
+            ) / 4 * math.log(math.pi)
+            return _Form(
+                root, self.dof + d + 1, half * jnp.log(linalg.diagonal(root) ** 2 / 2).sum() - log_gamma
+            )
+        # One variance for all the columns gives each a share.
+        share = self.scale.size / d
+        constant = (half * jnp.log(self.scale / 2) - gammaln(half)).sum()
+        return _Form(jnp.broadcast_to(jnp.sqrt(share * self.scale), (1, d)), share * (self.dof + 2), constant)
+
+
+def _copies(structure: Rooted, present: Array) -> Array:
+    """A covariance that all components have gets the prior once."""
+    return present / present.sum() if structure.code.is_common else present
+
+
+def _covariance(rows: Rows, means: Array, columns: Columns, is_dense: bool) -> Array:
+    """The unbiased covariance or variances. Missing cells shrink the correlations, and nothing else."""
+
+    def on_block(block: Rows) -> tuple[Array, Array]:
+        z = (block.filled(means[:, None]) - means[:, None]) / columns.spread[:, None]
+        weighted = z * block.weights[None]
+        products = linalg.einsum("dn,en->de", weighted, z) if is_dense else (weighted * z).sum(1)
+        return products, (block.observed * block.weights[None]).sum(1)
+
+    products, counts = rows.sum(on_block, per_lane=0, shared=3 * len(means))
+    squares = jnp.diagonal(products) if is_dense else products
+    variances = (
+        jnp.where(columns.constant, 1, squares / jnp.maximum(counts - 1, counts / 2)) * columns.spread**2
+    )
+    if not is_dense:
+        return variances
+    norms, identity = (
+        jnp.sqrt(jnp.where(columns.constant, 1, squares)),
+        jnp.eye(len(means), dtype=means.dtype),
+    )
+    varying = ~columns.constant[:, None] & ~columns.constant[None]
+    correlations = jnp.where(varying, products / norms[:, None] / norms[None], identity)
+    independent = (jnp.diagonal(jnp.linalg.cholesky(correlations)) ** 2 > _COLLINEAR_SHARE).all()
+    deviations = jnp.sqrt(variances)
+    return jnp.where(independent, correlations, identity) * (deviations[:, None] * deviations[None])

@@ -1,0 +1,133 @@
+"""Structures whose factor is a square root with an inverse: a triangle, or a diagonal."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.parameters import finite_values, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.families.base import Kernel
+from latentmix.families.gaussian.spectra import Code
+from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.linalg import epsilon
+from latentmix.numerics.probability import has_weight, safe_counts
+
+
+class Moments(NamedTuple):
+    """Weighted sums of 1, u, u w and u w w', where w is a row whitened about a component's current
+    mean and u is its precision."""
+
+    counts: Float[Array, "k"]
+    mass: Float[Array, "k"]
+    first: Float[Array, "k d"]
+    second: Array
+
+
+@dataclass(frozen=True)
+class Rooted(Structure):
+    """A `matrix` is a factor or a whitener."""
+
+    code: Code
+
+    @property
+    def equal_volumes(self) -> bool:  # type: ignore[override]
+        return self.code.volume == "E"
+
+    @abstractmethod
+    def shape(self, k: int, d: int) -> tuple[int, ...]:
+        """The shape of the published covariances."""
+
+    @abstractmethod
+    def is_valid(self, covariances: np.ndarray) -> np.ndarray:
+        """Whether each published covariance is symmetric and positive definite."""
+
+    @abstractmethod
+    def apply(self, matrix: Array, vectors: Float[Array, "k d rows"]) -> Float[Array, "k d rows"]: ...
+
+    @abstractmethod
+    def compose(self, left: Array, right: Array) -> Array: ...
+
+    @abstractmethod
+    def diagonal(self, matrix: Array) -> Float[Array, "#k d"]: ...
+
+    @abstractmethod
+    def second_moments(
+        self, weighted: Float[Array, "k d rows"], white: Float[Array, "k d rows"]
+    ) -> Array: ...
+
+    @abstractmethod
+    def refactor(
+        self, params: Factored, moments: Moments, shifts: Float[Array, "k d"], limits: Limits
+    ) -> Array:
+        """The best factors, now that the means have moved by `shifts` in whitened units."""
+
+    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
+        return {path: self.code.n_parameters(k, d)}
+
+    def as_covariances(self, covariances: Any, k: int, d: int, path: str) -> Any:
+        return parameter_array(covariances, self.shape(k, d), path)
+
+    def check_values(self, covariances: Any, path: str) -> None:
+        values = finite_values(covariances, path)
+        if values is not None and not (valid := self.is_valid(values)).all():
+            raise ValueError(
+                f"{path} is not symmetric and positive definite for component {valid.argmin()}; "
+                "make it symmetric, or add to its diagonal."
+            )
+
+    def whiten(self, whiteners: Array, vectors: Array) -> Array:
+        return self.apply(whiteners, vectors)
+
+    def log_normalisers(self, whiteners: Array) -> Array:
+        return jnp.log(self.diagonal(whiteners) * (2 * np.pi) ** -0.5).sum(1)
+
+    def trace(self, whiteners: Array, factors: Array) -> Array:
+        product = self.compose(whiteners, factors)
+        return (product**2).reshape(len(product), -1).sum(1)
+
+    def exact_kernel(self, params: Factored) -> Kernel[Distances]:
+        """Subtracts each mean before anything else, so nothing cancels however far apart they are."""
+        k, d = params.means.shape
+        log_normalisers = self.log_normalisers(params.whiteners)[:, None]
+
+        def evaluate(block: Rows) -> Distances:
+            white = self.apply(params.whiteners, params.offsets(block))
+            return Distances(log_normalisers, (white**2).sum(1), lambda *resp: self.moments(white, *resp))
+
+        return Kernel(evaluate, per_lane=2 * k * (d + 1), shared=d)
+
+    def moments(self, white: Float[Array, "k d rows"], resp: Array, scaled: Array) -> Moments:
+        weighted = scaled[:, None] * white
+        return Moments(resp.sum(1), scaled.sum(1), weighted.sum(2), self.second_moments(weighted, white))
+
+    def fast_error(self, params: Factored, columns: Columns) -> Array:
+        """Epsilon times the size of the terms that cancel in a typical row's squared distance."""
+        reach = jnp.abs(params.centred_means(columns)) + jnp.sqrt(self.variances(params.factors))
+        terms = self.apply(jnp.abs(params.whiteners), reach[:, :, None])
+        return epsilon(terms) * (terms**2).sum(1).max()
+
+    def improve(self, params: Factored, statistics: Moments, limits: Limits) -> Factored:
+        shifts, mass = jnp.zeros_like(statistics.first), statistics.mass[:, None]
+        if "means" not in limits.fixed:
+            shifts = jnp.where(has_weight(mass), statistics.first / safe_counts(mass), 0)
+            params = params.moved(self.apply(params.factors, shifts[:, :, None])[:, :, 0])
+        if "covariances" in limits.fixed:
+            return params
+        factors = self.refactor(params, statistics, shifts, limits)
+        return params._replace(factors=factors, whiteners=self.invert(factors))
+
+    def draw(self, key: Array, params: Factored, labels: Array) -> Array:
+        def colour(block: tuple[Array, Array]) -> Array:
+            noise, labels = block
+            factors = params.factors if len(params.factors) == 1 else params.factors[labels]
+            return self.apply(factors, noise[:, :, None])[:, :, 0]
+
+        noise = jax.random.normal(key, (len(labels), params.means.shape[1]), params.means.dtype)
+        return map_blocks(colour, (noise, labels), params.factors[0].size)

@@ -1,0 +1,123 @@
+"""Covariances as volume, shape and orientation (Banfield and Raftery, 1993; Celeux and Govaert, 1995).
+
+Each of the three is equal across components (E), varies (V), or is the identity (I). An M-step finds
+each component's free covariance, and the functions here find the best constrained ones from those.
+Where there is no closed form they alternate from the current covariances, so a step never loses.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.numerics import linalg
+from latentmix.numerics.linalg import einsum
+
+CODES = "EII VII EEI VEI EVI VVI EEE VEE EVE VVE EEV VEV EVV VVV".split()  # noqa: SIM905
+_ALTERNATIONS = 4
+_SWEEPS = 3
+
+Spectra = Float[Array, "k d"]
+"""Variances along each component's axes."""
+
+
+class Code(NamedTuple):
+    volume: str
+    shape: str
+    orientation: str
+
+    def n_parameters(self, k: Any, d: int) -> Any:
+        copies = {"I": 0, "E": 1, "V": k}
+        return (
+            copies[self.volume] + copies[self.shape] * (d - 1) + copies[self.orientation] * (d * (d - 1) // 2)
+        )
+
+    @property
+    def is_common(self) -> bool:
+        """Whether all components have the same covariance."""
+        return "V" not in self
+
+    @property
+    def is_scale_free(self) -> bool:
+        """Whether rescaling one column keeps covariances within the constraint."""
+        return self.shape != "I" and self.orientation in ("I", self.shape)
+
+
+def fit_spectra(code: Code, free: Spectra, current: Spectra, counts: Float[Array, "k"]) -> Spectra:
+    """The best volumes and shapes along given axes."""
+    shares = (counts / counts.sum())[:, None]
+
+    def pooled(values: Array, letter: str) -> Array:
+        return (
+            jnp.broadcast_to((shares * values).sum(0, keepdims=True), values.shape)
+            if letter == "E"
+            else values
+        )
+
+    def alternate(_: Any, spectra: Array) -> Array:
+        volumes = _geometric_means(spectra)
+        shapes = jnp.ones_like(free) if code.shape == "I" else pooled(free / volumes, code.shape)
+        shapes = shapes / _geometric_means(shapes)
+        return shapes * pooled((free / shapes).mean(1, keepdims=True), code.volume)
+
+    if code.volume == code.shape:
+        return pooled(free, code.volume)
+    if code.shape == "I":
+        return jnp.broadcast_to(pooled(free.mean(1, keepdims=True), code.volume), free.shape)
+    return (
+        alternate(0, free) if code.shape == "V" else jax.lax.fori_loop(0, _ALTERNATIONS, alternate, current)
+    )
+
+
+def fit_factors(
+    code: Code, free: Float[Array, "k d d"], current: Float[Array, "k d d"], counts: Float[Array, "k"]
+) -> Float[Array, "k d d"]:
+    """The best lower factors with orientation E or V."""
+    if code.orientation == "V":
+        axes = jnp.linalg.svd(free)[0].mT
+        # Only their volumes matter, and a triangle's diagonal has that.
+        spectra = fit_spectra(code, _along(axes, free), linalg.diagonal(current) ** 2, counts)
+    else:
+        axes, spectra = _fit_common_axes(code, free, current, counts)
+    return linalg.triangularise(axes.mT * jnp.sqrt(spectra)[:, None])
+
+
+def _fit_common_axes(code: Code, free: Array, current: Array, counts: Array) -> tuple[Array, Array]:
+    """Jacobi's method: turn pairs of axes by the best angle, all disjoint pairs at once."""
+    k, d, _ = free.shape
+    shares, own = (counts / counts.sum())[:, None], jnp.arange(d)
+
+    def turn(state: tuple[Array, Array, Array], total: Array) -> tuple[tuple[Array, Array, Array], None]:
+        axes, turned, spectra = state
+        other = (total - own) % d
+        contrasts, squares = shares * (1 / spectra[:, other] - 1 / spectra), (turned**2).sum(2)
+        cosine = (contrasts * (squares - squares[:, other])).sum(0)
+        sine = (contrasts * 2 * (turned * turned[:, other]).sum(2)).sum(0)
+        angles = jnp.arctan2(sine, cosine) / 2
+        angles = jnp.select([own < other, own > other], [angles, -angles[other]])[None, :, None]
+        axes, turned = (jnp.cos(angles) * rows + jnp.sin(angles) * rows[:, other] for rows in (axes, turned))
+        return (axes, turned, spectra), None
+
+    def sweep(_: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        axes, turned, spectra = state
+        spectra = fit_spectra(code, (turned**2).sum(2), spectra, counts)
+        return jax.lax.scan(turn, (axes, turned, spectra), own)[0]
+
+    # The current axes are those of any sum of the covariances. Uneven weights keep it free of ties.
+    unit = current / jnp.sqrt(_geometric_means(linalg.diagonal(current) ** 2))[:, :, None]
+    uneven = np.sqrt(1 + np.arange(k) * 0.618034 % 1).astype(free.dtype)[:, None, None]
+    axes = jnp.linalg.svd((uneven * unit).mT.reshape(1, -1, d), full_matrices=False)[2]
+    start = axes, einsum("ked,kdf->kef", axes, free), _along(axes, current)
+    axes, turned, spectra = jax.lax.fori_loop(0, _SWEEPS, sweep, start)
+    return axes, fit_spectra(code, (turned**2).sum(2), spectra, counts)
+
+
+def _along(axes: Float[Array, "#k d d"], factors: Float[Array, "k d d"]) -> Spectra:
+    """Each row of `axes` is a direction."""
+    return (einsum("ked,kdf->kef", axes, factors) ** 2).sum(2)
+
+
+def _geometric_means(spectra: Spectra) -> Float[Array, "k 1"]:
+    return jnp.exp(jnp.log(spectra).mean(1, keepdims=True))

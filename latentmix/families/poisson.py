@@ -1,0 +1,181 @@
+"""The Poisson family."""
+
+from typing import Any, NamedTuple, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import xlogy
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.degeneracy import Portrait, is_coarse
+from latentmix.families.discrete import draw_counts, hellinger, not_counts, off_zero, relative_change
+from latentmix.families.priors import Gamma, check_prior, spread_like
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
+from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.pytree import resolved
+from latentmix.numerics.special import deviance, log_factorial, log_poisson_peak
+
+
+class PoissonParams(NamedTuple):
+    """Parameters of k components over d columns of counts.
+
+    Attributes:
+        rates: (k, d) the mean counts.
+    """
+
+    rates: Float[Array, "k d"]
+
+
+class _Sums(NamedTuple):
+    counts: Float[Array, "k"]
+    exposures: Float[Array, "k d"]
+    """The weight of the observed cells."""
+    events: Float[Array, "k d"]
+    excess: Float[Array, "k d"]
+    """The events less those expected, which keeps the last digits of a large rate."""
+
+
+@final
+class Poisson(Family):
+    """Columns of counts, independent within a component.
+
+    Fitted rates are at least epsilon squared, so that any row has a finite score.
+
+    Args:
+        prior: a `Gamma`, which makes the fit MAP.
+    """
+
+    prior: Gamma | None = None
+    _columns: Columns = resolved()
+    _means: Float[Array, "d"] = resolved()
+
+    def __post_init__(self) -> None:
+        check_prior(self.prior, Gamma)
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {"rates": k * n_columns}
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        return Cost(k * n_columns, 16 * k * n_columns)
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[PoissonParams, int]:
+        check_type(params, PoissonParams, path)
+        rates = parameter_array(params.rates, (k, None), f"{path}.rates")
+        return PoissonParams(rates), rates.shape[1]
+
+    def check_values(self, params: PoissonParams, path: str) -> None:
+        check_range(params.rates, f"{path}.rates", 0)
+
+    def violations(self, x: Any) -> list[Violation]:
+        return [not_counts(x, "Poisson")]
+
+    def inspect(self, data: Inspection, params: Any) -> Self:
+        if self.prior is not None:
+            check_setting_shape(self.prior.shape, (len(data.columns),), "the prior's shape")
+            check_setting_shape(self.prior.rate, (len(data.columns),), "the prior's rate")
+        return self
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        # A column of zeros counts as half an event.
+        means, prior = rows.means(), self.prior
+        means = jnp.where(means > 0, means, 0.5 / jnp.maximum(rows.weights.sum(), 1))
+        if prior is not None and prior.rate is None:
+            shape = spread_like(prior.shape, means)
+            prior = prior._replace(rate=jnp.where(shape > 1, shape - 1, shape) / means)
+        return self._replace(prior=prior, _columns=columns, _means=means)
+
+    def neutral(self, k: int) -> PoissonParams:
+        return PoissonParams(jnp.tile(self._means[None], (k, 1)))
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        # The root of a count has about the same variance at any rate.
+        return jnp.sqrt(rows.x + 3 / 8)
+
+    def start(self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active) -> PoissonParams:
+        events = off_zero(statistics.events, statistics.exposures * self._means[None])
+        lifted = statistics._replace(events=events, excess=statistics.excess + (events - statistics.events))
+        return self.update(params, lifted, fixed, active)
+
+    def kernel(self, params: PoissonParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        (k, d), rates = params.rates.shape, params.rates
+
+        def totals(block: Rows, resp: Array) -> tuple[Array, Array, Array]:
+            counts = resp.sum(1)
+            exposures = (
+                einsum("kn,dn->kd", resp, block.observed) if gaps else jnp.tile(counts[:, None], (1, d))
+            )
+            return counts, exposures, einsum("kn,dn->kd", resp, block.filled())
+
+        def evaluate_fast(block: Rows) -> Evaluation:
+            expected = einsum("kd,dn->kn", rates, block.observed) if gaps else rates.sum(1, keepdims=True)
+            log_prob = einsum("kd,dn->kn", jnp.log(rates), block.filled()) - expected
+            return Evaluation(log_prob, lambda resp: totals(block, resp))
+
+        def evaluate_exact(block: Rows) -> Evaluation:
+            x, means = block.filled()[None], rates[:, :, None] * block.observed[None]
+            return Evaluation(
+                log_poisson_peak(x).sum(1) - deviance(x, means).sum(1),
+                lambda resp: _Sums(*totals(block, resp), (resp[:, None] * (x - means)).sum(2)),
+            )
+
+        def statistics(sums: tuple[Array, Array, Array]) -> _Sums:
+            return _Sums(*sums, sums[2] - rates * sums[1])
+
+        if fast:
+            return Kernel(evaluate_fast, 2 * k, 2 * d, statistics)
+        return Kernel(evaluate_exact, 2 * k * (d + 1), 2 * d)
+
+    def fast_error(self, params: PoissonParams) -> Array:
+        rates = params.rates
+        terms = (rates + jnp.abs(xlogy(rates, rates))).sum(1).max()
+        return jnp.where(rates.min() > 0, epsilon(rates) * terms, jnp.inf)
+
+    def fast_constant(self, rows: Rows) -> Array:
+        def on_block(block: Rows) -> Array:
+            return -(block.weights * log_factorial(block.filled()).sum(0)).sum()
+
+        return rows.sum(on_block, per_lane=0, shared=2 * len(rows.x))
+
+    def update(self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active) -> PoissonParams:
+        if "rates" in fixed:
+            return params
+        old, (_, exposures, events, excess) = params.rates, statistics
+        if self.prior is not None:
+            more_events, more_rows = spread_like(self.prior.shape, old) - 1, spread_like(self.prior.rate, old)
+            exposures, events = exposures + more_rows, events + more_events
+            excess = excess + (more_events - more_rows * old)
+        steps = excess / safe_counts(exposures)
+        rates = jnp.where(jnp.abs(steps) < old / 2, old + steps, events / safe_counts(exposures))
+        rates = jnp.where(has_weight(exposures) & active[:, None], rates, old)
+        return PoissonParams(jnp.maximum(rates, epsilon(rates) ** 2))
+
+    def log_prior(self, params: PoissonParams, active: Active) -> Array | float:
+        if self.prior is None:
+            return 0.0
+        return jnp.where(active[:, None], self.prior._log_density(params.rates), 0).sum()
+
+    def changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
+        return [relative_change(old.rates, new.rates, shares[:, None])]
+
+    def portrait(self, params: PoissonParams, rows: Array) -> Portrait:
+        portrait = Portrait.of_bounded(hellinger(params.rates), len(rows), self._columns)
+        return portrait._replace(imprecise=is_coarse(params.rates, params.rates))
+
+    def sample(self, key: Array, params: PoissonParams, labels: Array, covariates: Array | None) -> Array:
+        return draw_counts(key, params.rates[labels])
+
+    def fill(self, params: PoissonParams, block: Rows, resp: Array) -> Array:
+        return einsum("kd,kn->dn", params.rates, resp)
+
+    def condition(self, params: PoissonParams, row: Rows, kept: tuple[int, ...]) -> tuple["Poisson", Any]:
+        return Poisson(), PoissonParams(params.rates[:, np.array(kept)])
+
+    def moments(self, params: PoissonParams) -> tuple[Array, Array]:
+        return params.rates, diagonal_matrices(params.rates)

@@ -1,0 +1,89 @@
+"""Priors on proportions and rates. A prior makes a fit MAP: it finds the posterior's mode."""
+
+from typing import Any, final
+
+import jax.numpy as jnp
+from jax.scipy.special import gammaln, xlog1py, xlogy
+from jaxtyping import Array, Bool, Float
+
+from latentmix.data.parameters import checked_setting
+from latentmix.numerics.pytree import Record
+
+
+@final
+class Dirichlet(Record):
+    """A prior on proportions p, with density in proportion to the product of p ** (concentration - 1).
+
+    The mode follows max(count + concentration - 1, 0). Above one, the prior keeps proportions off
+    zero. Below one, it takes those with little support to zero.
+
+    Args:
+        concentration: one number, or one for each proportion.
+    """
+
+    concentration: Any = 2.0
+
+    def __post_init__(self) -> None:
+        vars(self)["concentration"] = checked_setting(self.concentration, "concentration", most_dimensions=1)
+
+    def _pseudo_counts(self, like: Array) -> Array:
+        return spread_like(self.concentration, like) - 1
+
+    def _log_density(self, probs: Float[Array, "*batch n"], counted: Bool[Array, "*batch n"]) -> Array:
+        """Over the counted proportions alone."""
+        alpha = spread_like(self.concentration, probs)
+        terms = xlogy(alpha - 1, jnp.where(counted, probs, 1)) - gammaln(alpha)
+        return gammaln(jnp.where(counted, alpha, 0).sum(-1)) + jnp.where(counted, terms, 0).sum(-1)
+
+
+@final
+class Beta(Record):
+    """A prior on a probability. It acts as a - 1 more ones and b - 1 more zeros.
+
+    Args:
+        a, b: each one number, or one for each column.
+    """
+
+    a: Any = 2.0
+    b: Any = 2.0
+
+    def __post_init__(self) -> None:
+        for name in "a", "b":
+            vars(self)[name] = checked_setting(getattr(self, name), name, most_dimensions=1)
+
+    def _log_density(self, probs: Array) -> Array:
+        a, b = spread_like(self.a, probs), spread_like(self.b, probs)
+        return xlogy(a - 1, probs) + xlog1py(b - 1, -probs) + gammaln(a + b) - gammaln(a) - gammaln(b)
+
+
+@final
+class Gamma(Record):
+    """A prior on a rate. It acts as shape - 1 more events in `rate` more rows.
+
+    Args:
+        shape: one number, or one for each column.
+        rate: likewise. Left out, it puts the prior's mode at the column's mean; with a shape of one
+            or less, its mean.
+    """
+
+    shape: Any = 2.0
+    rate: Any = None
+
+    def __post_init__(self) -> None:
+        vars(self)["shape"] = checked_setting(self.shape, "shape", most_dimensions=1)
+        if self.rate is not None:
+            vars(self)["rate"] = checked_setting(self.rate, "rate", most_dimensions=1)
+
+    def _log_density(self, rates: Array) -> Array:
+        shape, rate = spread_like(self.shape, rates), spread_like(self.rate, rates)
+        return xlogy(shape - 1, rate * rates) - rate * rates + jnp.log(rate) - gammaln(shape)
+
+
+def spread_like(setting: Any, like: Array) -> Array:
+    """A hyperparameter in the shape and type of the parameters it is for."""
+    return jnp.broadcast_to(jnp.asarray(setting, like.dtype), like.shape)
+
+
+def check_prior(prior: Any, kind: type, argument: str = "prior") -> None:
+    if prior is not None and not isinstance(prior, kind):
+        raise TypeError(f"{argument} must be None or lm.{kind.__name__}(...), not {prior!r:.60}.")

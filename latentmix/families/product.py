@@ -1,0 +1,306 @@
+"""Different families on different columns."""
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows, take_columns
+from latentmix.data.survey import Violation
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.degeneracy import Portrait
+from latentmix.numerics.pytree import Record, static
+
+Positions = tuple[int, ...]
+
+
+class _Part(Record):
+    selection: Any = static()
+    """Positions, or a slice's start, stop and step: a slice itself cannot be hashed."""
+    is_slice: bool = static()
+    family: Family
+
+    def positions(self, n_columns: int) -> Positions:
+        if self.is_slice:
+            return tuple(range(n_columns)[slice(*self.selection)])
+        for position in self.selection:
+            if not -n_columns <= position < n_columns:
+                raise ValueError(
+                    f"Product names column {position}, but there are only {n_columns}, counted from 0."
+                )
+        return tuple(position % n_columns for position in self.selection)
+
+    def __repr__(self) -> str:
+        return f"({slice(*self.selection) if self.is_slice else list(self.selection)!r:.60}, {self.family})"
+
+
+class _Statistics(tuple[Any, ...]):
+    @property
+    def counts(self) -> Array:
+        return self[0].counts
+
+
+jax.tree_util.register_pytree_node(
+    _Statistics, lambda parts: (tuple(parts), None), lambda _, parts: _Statistics(parts)
+)
+
+
+@final
+class Product(Family):
+    """Groups of columns that are independent within a component, each with a family of its own.
+
+    Its parameters are a tuple with those of each part, so a path reads "components.0.means".
+
+    Args:
+        parts: pairs `(columns, family)`, where `columns` is a position, a list of them, a range or a
+            slice. Every column of the data belongs to exactly one part.
+
+    Example:
+        >>> import latentmix as lm
+        >>> lm.Product([([0, 1], lm.Gaussian()), (2, lm.Poisson())])
+        Product([([0, 1], Gaussian(covariance='full')), ([2], Poisson())])
+    """
+
+    parts: Any
+
+    def __post_init__(self) -> None:
+        is_pairs = isinstance(self.parts, list | tuple) and all(map(_is_pair, self.parts))
+        if not is_pairs or not self.parts:
+            raise TypeError(
+                f"parts must be pairs such as [([0, 1], lm.Gaussian()), ...], not {self.parts!r:.60}."
+            )
+        vars(self)["parts"] = tuple(part if isinstance(part, _Part) else _part(*part) for part in self.parts)
+
+    def __repr__(self) -> str:
+        return f"Product({list(self.parts)})"
+
+    @property
+    def uses_covariates(self) -> bool:
+        return any(part.family.uses_covariates for part in self.parts)
+
+    def n_covariates(self, params: Any) -> int:
+        counts = {family.n_covariates(own) for family, own in self._with(params)} - {0}
+        if len(counts) > 1:
+            raise ValueError(f"the parts' parameters are for {sorted(counts)} covariates; make them agree.")
+        return max(counts, default=0)
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {
+            f"{index}.{path}": count
+            for index, (family, at) in enumerate(self._placed(n_columns))
+            for path, count in family.parameter_counts(k, len(at)).items()
+        }
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        costs = [family.cost(k, len(at)) for family, at in self._placed(n_columns)]
+        parameters, operations, update, passes = zip(*costs, strict=True)
+        return Cost(sum(parameters), sum(operations), sum(update), max(passes))
+
+    def n_outcomes(self, n_columns: int) -> float:
+        return math.prod(family.n_outcomes(len(at)) for family, at in self._placed(n_columns))
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[tuple[Any, ...], int]:
+        if type(params) not in (tuple, list) or len(params) != len(self.parts):
+            raise TypeError(
+                f"{path} must be a tuple with the parameters of each of the {len(self.parts)} part(s)."
+            )
+        checked = [
+            family.as_params(own, k, f"{path}.{i}") for i, (family, own) in enumerate(self._with(params))
+        ]
+        arrays, widths = zip(*checked, strict=True)
+        for index, (_, at) in enumerate(self._placed(sum(widths))):
+            if len(at) != widths[index]:
+                raise ValueError(
+                    f"{path}.{index} is for {widths[index]} column(s), but its part has {len(at)}."
+                )
+        return arrays, sum(widths)
+
+    def check_values(self, params: Any, path: str) -> None:
+        for index, (family, own) in enumerate(self._with(params)):
+            family.check_values(own, f"{path}.{index}")
+
+    def violations(self, x: Any) -> list[Violation]:
+        return [
+            found._replace(columns=at if found.columns is None else tuple(at[i] for i in found.columns))
+            for family, at in self._placed(len(x))
+            for found in family.violations(take_columns(x, at))
+        ]
+
+    def inspect(self, data: Inspection, params: Any) -> Self:
+        pairs = zip(self._placed(len(data.columns)), params or [None] * len(self.parts), strict=True)
+        return self._of([family.inspect(data.of_columns(at), own) for (family, at), own in pairs])
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        families = [
+            family.resolve(Columns(*(take_columns(field, at) for field in columns)), rows.of_columns(at), k)
+            for family, at in self._placed(len(rows.x))
+        ]
+        return self._of(families)
+
+    def to_working(self, params: Any) -> tuple[Any, ...]:
+        return tuple(family.to_working(own) for family, own in self._with(params))
+
+    def publish(self, params: Any) -> tuple[Any, ...]:
+        return tuple(family.publish(own) for family, own in self._with(params))
+
+    def n_columns(self, params: Any) -> int:
+        return sum(family.n_columns(own) for family, own in self._with(params))
+
+    def neutral(self, k: int) -> tuple[Any, ...]:
+        return tuple(part.family.neutral(k) for part in self.parts)
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        """Each part's own, scaled to a variance of one for each of its columns."""
+        scaled = []
+        for family, at in self._placed(len(rows.x)):
+            own = Rows(family.start_coordinates(rows.of_columns(at)), rows.weights, gaps=1)
+            centred = own._replace(x=own.x - own.means()[:, None])
+            variance = centred._replace(x=centred.x**2).means().sum() / len(at)
+            scaled.append(centred.x / jnp.sqrt(jnp.where(variance > 0, variance, 1)))
+        return jnp.concatenate(scaled)
+
+    def start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
+        parts = enumerate(self._with(params, statistics))
+        return tuple(family.start(own, sums, fixed.under(str(i)), active) for i, (family, own, sums) in parts)
+
+    def kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        placed = self._placed(self.n_columns(params))
+        kernels = [
+            family.kernel(own, fast, min(gaps, len(at)))
+            for (family, at), own in zip(placed, params, strict=True)
+        ]
+
+        def evaluate(block: Rows) -> Evaluation:
+            found = [
+                kernel.evaluate(block.of_columns(at)) for kernel, (_, at) in zip(kernels, placed, strict=True)
+            ]
+            log_prob = jnp.stack([part.log_prob for part in found]).sum(0)
+            return Evaluation(log_prob, lambda resp: [part.sums(resp) for part in found])
+
+        def statistics(totals: list[Any]) -> _Statistics:
+            return _Statistics(kernel.statistics(sums) for kernel, sums in zip(kernels, totals, strict=True))
+
+        return Kernel(evaluate, sum(k.per_lane for k in kernels), sum(k.shared for k in kernels), statistics)
+
+    def fast_error(self, params: Any) -> Array:
+        return jnp.stack([family.fast_error(own) for family, own in self._with(params)]).sum()
+
+    def fast_constant(self, rows: Rows) -> Array:
+        return jnp.stack(
+            [family.fast_constant(rows.of_columns(at)) for family, at in self._placed(len(rows.x))]
+        ).sum()
+
+    def update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
+        parts = enumerate(self._with(params, statistics))
+        return tuple(
+            family.update(own, sums, fixed.under(str(i)), active) for i, (family, own, sums) in parts
+        )
+
+    def log_prior(self, params: Any, active: Active) -> Array | float:
+        return sum(family.log_prior(own, active) for family, own in self._with(params))
+
+    def unranked(self, params: Any, active: Active) -> Array | float:
+        return sum(family.unranked(own, active) for family, own in self._with(params))
+
+    def changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
+        return [change for family, a, b in self._with(old, new) for change in family.changes(a, b, shares)]
+
+    def portrait(self, params: Any, rows: Array) -> Portrait:
+        parts = [family.portrait(own, rows) for family, own in self._with(params)]
+        return Portrait(
+            relate=lambda hosts: jax.tree.map(
+                lambda *terms: sum(terms), *(part.relate(hosts) for part in parts)
+            ),
+            dimensions=sum(part.dimensions for part in parts),
+            rows_needed=max(part.rows_needed for part in parts),
+            ridge_shares=self._joined([part.ridge_shares for part in parts], 1),
+            constant=self._joined([part.constant for part in parts], 0),
+            imprecise=self._joined([part.imprecise for part in parts], 1),
+        )
+
+    def sample(self, key: Array, params: Any, labels: Array, covariates: Array | None) -> Array:
+        parts = self._with(params, jax.random.split(key, len(self.parts)))
+        return self._joined(
+            [family.sample(own_key, own, labels, covariates) for family, own, own_key in parts], 1
+        )
+
+    def fill(self, params: Any, block: Rows, resp: Array) -> Array:
+        pairs = zip(self._placed(len(block.x)), params, strict=True)
+        return self._joined([family.fill(own, block.of_columns(at), resp) for (family, at), own in pairs], 0)
+
+    def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Product", tuple[Any, ...]]:
+        parts, published = [], []
+        for (family, at), own in zip(self._placed(len(row.x)), params, strict=True):
+            if local := tuple(i for i, position in enumerate(at) if position in kept):
+                whole = len(local) == len(at)
+                family, own = (
+                    (family, family.publish(own))
+                    if whole
+                    else family.condition(own, row.of_columns(at), local)
+                )
+                parts.append(([kept.index(at[i]) for i in local], family))
+                published.append(own)
+        return Product(parts), tuple(published)
+
+    def moments(self, params: Any) -> tuple[Array, Array]:
+        means, covariances = zip(*(family.moments(own) for family, own in self._with(params)), strict=True)
+        order = self._order(sum(part.shape[1] for part in means))
+        return self._joined(means, 1), jax.vmap(jax.scipy.linalg.block_diag)(*covariances)[:, order][
+            :, :, order
+        ]
+
+    def _placed(self, n_columns: int) -> list[tuple[Family, Positions]]:
+        placed = [(part.family, part.positions(n_columns)) for part in self.parts]
+        uses = Counter(position for _, at in placed for position in at)
+        for column in range(n_columns):
+            if uses[column] != 1:
+                raise ValueError(
+                    f"Product gives column {column} {uses[column]} families; give it exactly one, or drop it."
+                )
+        if not all(at for _, at in placed):
+            raise ValueError(f"a part of Product has none of the {n_columns} column(s); remove it.")
+        return placed
+
+    def _with(self, *per_part: Any) -> Iterator[tuple[Any, ...]]:
+        return zip((part.family for part in self.parts), *per_part, strict=True)
+
+    def _of(self, families: list[Family]) -> Self:
+        return self._replace(
+            parts=tuple(part._replace(family=new) for part, new in zip(self.parts, families, strict=True))
+        )
+
+    def _order(self, n_columns: int) -> np.ndarray:
+        return np.argsort(np.concatenate([at for _, at in self._placed(n_columns)]))
+
+    def _joined(self, arrays: Any, axis: int) -> Array:
+        """The parts' results, in the order of the data's columns."""
+        joined = jnp.concatenate(arrays, axis)
+        return jnp.take(joined, self._order(joined.shape[axis]), axis)
+
+
+def _is_pair(part: Any) -> bool:
+    return isinstance(part, _Part) or (
+        isinstance(part, list | tuple) and len(part) == 2 and isinstance(part[1], Family)
+    )
+
+
+def _part(columns: Any, family: Family) -> _Part:
+    if isinstance(columns, slice):
+        return _Part((columns.start, columns.stop, columns.step), True, family)
+    positions = np.atleast_1d(columns).tolist()
+    if not positions or not all(
+        isinstance(p, numbers.Integral) and not isinstance(p, bool) for p in positions
+    ):
+        raise TypeError(
+            f"a part's columns must be positions, such as [0, 1] or slice(2, 5), not {columns!r:.60}."
+        )
+    return _Part(tuple(positions), False, family)

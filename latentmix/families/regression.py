@@ -1,0 +1,266 @@
+"""The linear regression family, for mixtures of regressions."""
+
+from typing import Any, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.arrays import column_label
+from latentmix.data.columns import Columns, summarise, variance_floors
+from latentmix.data.fixed import NOTHING, Fixed
+from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.degeneracy import Portrait, Relation, is_coarse
+from latentmix.families.gaussian.structure import LOG_ROOT_2PI
+from latentmix.numerics.batching import is_traced, select
+from latentmix.numerics.least_squares import Regression, correct
+from latentmix.numerics.linalg import diagonal, einsum, epsilon
+from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.pytree import resolved
+
+_COLLINEAR_SHARE = 1e-6
+
+
+class LinearRegressionParams(NamedTuple):
+    """Parameters of k regressions of d columns on p covariates.
+
+    Attributes:
+        intercepts: (k, d).
+        coefficients: (k, d, p).
+        variances: (k, d) of the residuals.
+    """
+
+    intercepts: Float[Array, "k d"]
+    coefficients: Float[Array, "k d p"]
+    variances: Float[Array, "k d"]
+
+
+class _Lines(NamedTuple):
+    """The working form. Each line is held at its own covariates' mean, where nothing cancels."""
+
+    levels: Float[Array, "k d"]
+    origins: Float[Array, "k p"]
+    slopes: Float[Array, "k d p"]
+    deviations: Float[Array, "k d"]
+    reach: Float[Array, "k p"]
+    """The standard deviations of each component's covariates."""
+
+    def at(self, covariates: Float[Array, "#k p"]) -> Float[Array, "k d"]:
+        return self.levels + (self.slopes * (covariates - self.origins)[:, None]).sum(2)
+
+
+@final
+class LinearRegression(Family):
+    """Each column is an intercept, plus coefficients times `covariates`, plus Gaussian noise of its own.
+
+    Pass the responses as `x` and the inputs as `covariates`, without a column of ones.
+    """
+
+    _n_covariates: int = resolved(is_static=True)
+    _columns: Columns = resolved()
+    _inputs: Columns = resolved()
+
+    @property
+    def uses_covariates(self) -> bool:
+        return True
+
+    def n_covariates(self, params: LinearRegressionParams) -> int:
+        return params.coefficients.shape[2]
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        each = k * n_columns
+        return {"intercepts": each, "coefficients": each * self._n_covariates, "variances": each}
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        p = self._n_covariates + 1
+        return Cost(k * p * (n_columns + p), 4 * k * p * (n_columns + p), 16 * k * p**3, start_passes=3)
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[LinearRegressionParams, int]:
+        check_type(params, LinearRegressionParams, path)
+        intercepts = parameter_array(params.intercepts, (k, None), f"{path}.intercepts")
+        d = intercepts.shape[1]
+        coefficients = parameter_array(params.coefficients, (k, d, "covariates"), f"{path}.coefficients")
+        variances = parameter_array(params.variances, (k, d), f"{path}.variances")
+        return LinearRegressionParams(intercepts, coefficients, variances), d
+
+    def check_values(self, params: LinearRegressionParams, path: str) -> None:
+        finite_values(params.intercepts, f"{path}.intercepts")
+        finite_values(params.coefficients, f"{path}.coefficients")
+        check_range(params.variances, f"{path}.variances", 0, strict=True)
+
+    def inspect(self, data: Inspection, params: Any) -> Self:
+        covariates, weights = data.given.covariates, data.given.weights
+        if not is_traced((covariates, weights)):
+            _check_independent(np.asarray(covariates), weights > 0, data)
+        return self._replace(_n_covariates=covariates.shape[1])
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        inputs = Rows(_covariates(rows), rows.weights)
+        return self._replace(_columns=columns, _inputs=summarise(inputs, jnp.zeros(len(inputs.x), bool)))
+
+    def to_working(self, params: LinearRegressionParams) -> _Lines:
+        intercepts, slopes, variances = params
+        zeros = jnp.zeros_like(slopes[:, 0])
+        return _Lines(intercepts, zeros, slopes, jnp.sqrt(variances), zeros)
+
+    def publish(self, params: _Lines) -> LinearRegressionParams:
+        return LinearRegressionParams(
+            params.at(jnp.zeros_like(params.origins)), params.slopes, params.deviations**2
+        )
+
+    def neutral(self, k: int) -> _Lines:
+        columns, inputs = self._columns, self._inputs
+        slopes = jnp.zeros((len(columns.centre), len(inputs.centre)), columns.centre.dtype)
+        line = _Lines(columns.centre, inputs.centre, slopes, columns.spread, inputs.spread)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (k, *leaf.shape)), line)
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        """Each row's pull on one line through them all: it parts parallel lines, and crossing ones."""
+
+        def refit(_: Array, line: _Lines) -> _Lines:
+            sums = self.kernel(line, False, rows.gaps).evaluate(rows).sums(rows.weights[None])
+            return self.update(line, sums, NOTHING, jnp.ones(1, bool))
+
+        residuals, inputs = self._whiten(jax.lax.fori_loop(0, 2, refit, self.neutral(1)), rows)
+        pulls = residuals[0][:, None] * jnp.tanh(inputs) / inputs.shape[1] ** 0.5
+        return jnp.concatenate([residuals[0], 2 * pulls.reshape(-1, len(rows.weights))])
+
+    def kernel(self, params: _Lines, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        """The residual of a missing cell is one more latent variable, independent of all else."""
+        k, d, p = params.slopes.shape
+        by_cell = -(jnp.log(params.deviations) + LOG_ROOT_2PI)[:, :, None]
+
+        def evaluate(block: Rows) -> Evaluation:
+            residuals = _residuals(params, block)
+
+            def sums(resp: Array) -> Regression:
+                sums = Regression.of(resp, *self._whiten(params, block))
+                return (
+                    sums._replace(ee=sums.ee + einsum("kn,dn->kd", resp, 1 - block.observed))
+                    if gaps
+                    else sums
+                )
+
+            return Evaluation((by_cell * block.observed[None] - residuals**2 / 2).sum(1), sums)
+
+        return Kernel(evaluate, 2 * k * (d + p + 1), d + p)
+
+    def fast_error(self, params: _Lines) -> Array:
+        return jnp.zeros((), params.levels.dtype)
+
+    def update(self, params: _Lines, statistics: Regression, fixed: Fixed, active: Active) -> _Lines:
+        spread, counts = self._inputs.spread[None], safe_counts(statistics.counts)[:, None]
+        pinned = "intercepts" in fixed
+        # A line with a fixed intercept turns about zero.
+        pivots = jnp.zeros_like(params.origins) if pinned else params.origins
+        sums = statistics.shifted((params.origins - pivots) / spread) if pinned else statistics
+        shifts, turns, squares = correct(sums, intercepts=not pinned, slopes="coefficients" not in fixed)
+
+        centre = statistics.v / counts
+        origins = params.origins + centre * spread
+        turns = params.deviations[:, :, None] * turns / spread[:, None]
+        rise = params.deviations * shifts + (turns * (origins - pivots)[:, None]).sum(2)
+        reach = spread * jnp.sqrt(jnp.maximum(diagonal(statistics.vv) / counts - centre**2, 0))
+        new = _Lines(params.at(origins) + rise, origins, params.slopes + turns, params.deviations, reach)
+        if "variances" not in fixed:
+            variances = jnp.maximum(params.deviations**2 * squares / counts, self._floors(new))
+            new = new._replace(deviations=jnp.sqrt(variances))
+        return select(has_weight(statistics.counts), new, params)
+
+    def changes(self, old: _Lines, new: _Lines, shares: Array) -> list[Change]:
+        turns = (new.slopes - old.slopes) * new.reach[:, None] / old.deviations[:, :, None]
+        return [
+            Change((new.levels - old.at(new.origins)) / old.deviations, shares[:, None]),
+            Change(turns, shares[:, None, None]),
+            Change(new.deviations / old.deviations - 1, 2 * shares[:, None]),
+        ]
+
+    def portrait(self, params: _Lines, rows: Array) -> Portrait:
+        (_, d, p), variances = params.slopes.shape, params.deviations**2
+
+        def relate(hosts: Array) -> Relation:
+            host = jax.tree.map(lambda leaf: leaf[hosts], params)
+            distance = (((params.levels - host.at(params.origins)) / host.deviations) ** 2).sum(1)
+            turns = (params.slopes - host.slopes) * params.reach[:, None] / host.deviations[:, :, None]
+            ratios, log_normalisers = (
+                (params.deviations / host.deviations) ** 2,
+                -jnp.log(host.deviations).sum(1),
+            )
+            relation = Relation.between_gaussians(
+                log_normalisers, distance, ratios.sum(1), (1 / ratios).sum(1), d
+            )
+            return relation._replace(divergence=relation.divergence + (turns**2).sum((1, 2)))
+
+        floors = self._floors(params)
+        has_detail = (variances > 1.1 * floors) & ~self._columns.constant[None] | self._columns.merged[None]
+        imprecise = is_coarse(_magnitudes(params), variances) & has_detail
+        return Portrait(relate, d, 2 * (p + 1), floors / variances, self._columns.constant, imprecise)
+
+    def sample(self, key: Array, params: _Lines, labels: Array, covariates: Any) -> Array:
+        lines = jax.tree.map(lambda leaf: leaf[labels], params)
+        return lines.at(covariates) + lines.deviations * jax.random.normal(
+            key, lines.levels.shape, lines.levels.dtype
+        )
+
+    def fill(self, params: _Lines, block: Rows, resp: Array) -> Array:
+        return (resp[:, None] * (params.levels[:, :, None] + _rises(params, block))).sum(0)
+
+    def condition(self, params: _Lines, row: Rows, kept: tuple[int, ...]) -> tuple["LinearRegression", Any]:
+        return LinearRegression(), jax.tree.map(lambda leaf: leaf[:, np.array(kept)], self.publish(params))
+
+    def _whiten(
+        self, params: _Lines, block: Rows
+    ) -> tuple[Float[Array, "k d rows"], Float[Array, "k p rows"]]:
+        inputs = (_covariates(block)[None] - params.origins[:, :, None]) / self._inputs.spread[None, :, None]
+        return _residuals(params, block), inputs
+
+    def _floors(self, params: _Lines) -> Float[Array, "k d"]:
+        """A line must still cover its rows once its published parameters are rounded."""
+        rounding = (epsilon(params.levels) / 2 * _magnitudes(params)) ** 2
+        return jnp.maximum(variance_floors(self._columns)[None], rounding)
+
+
+def _covariates(block: Rows) -> Float[Array, "p rows"]:
+    assert block.covariates is not None
+    return block.covariates
+
+
+def _rises(params: _Lines, block: Rows) -> Float[Array, "k d rows"]:
+    return einsum("kdp,kpn->kdn", params.slopes, _covariates(block)[None] - params.origins[:, :, None])
+
+
+def _residuals(params: _Lines, block: Rows) -> Float[Array, "k d rows"]:
+    """In standard deviations, and zero in a missing cell."""
+    offsets = (block.filled()[None] - params.levels[:, :, None]) - _rises(params, block)
+    return offsets / params.deviations[:, :, None] * block.observed[None]
+
+
+def _magnitudes(params: _Lines) -> Float[Array, "k d"]:
+    """The size of the terms in a prediction from the published parameters."""
+    return jnp.abs(params.levels) + (
+        jnp.abs(params.slopes) * (jnp.abs(params.origins) + params.reach)[:, None]
+    ).sum(2)
+
+
+def _check_independent(covariates: np.ndarray, present: np.ndarray, data: Inspection) -> None:
+    """Refuse the first covariate that the intercept and those before it determine."""
+    first, p = covariates[present.argmax()].astype(float), covariates.shape[1]
+    root: Any = np.zeros((p + 1, p + 1))
+    for rows in np.array_split(np.flatnonzero(present), 1 + len(present) * p // 2**20):
+        root = np.linalg.qr(np.vstack([root, np.c_[np.ones(len(rows)), covariates[rows] - first]]), mode="r")
+    redundant = np.abs(np.diagonal(root)[1:]) <= _COLLINEAR_SHARE * np.linalg.norm(root[1:, 1:], axis=0)
+    constant = np.linalg.norm(root[:, 1:], axis=0) == 0
+    if (redundant | constant).any():
+        column = int((redundant | constant).argmax())
+        reason = (
+            "constant, and an intercept is always added"
+            if constant[column]
+            else "determined by those before it"
+        )
+        raise ValueError(
+            f"covariates {column_label(column, data.given.covariate_names)} is {reason}; drop it."
+        )

@@ -1,0 +1,265 @@
+"""The von Mises-Fisher family, for directions."""
+
+from typing import Any, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.data.table import Inspection
+from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.degeneracy import Portrait, Relation
+from latentmix.families.discrete import partly_missing
+from latentmix.numerics.batching import any_lane, namespace
+from latentmix.numerics.bessel import Bessel, bessel
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, tiny
+from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.pytree import resolved
+
+_SQUARED_LENGTHS = 1e-30, 1e36
+
+
+class VonMisesFisherParams(NamedTuple):
+    """Parameters of k distributions on the unit sphere in d dimensions.
+
+    Attributes:
+        directions: (k, d) unit vectors.
+        concentrations: (k,) kappa. At zero a component is uniform.
+    """
+
+    directions: Float[Array, "k d"]
+    concentrations: Float[Array, "k"]
+
+
+class _Sums(NamedTuple):
+    """Weighted sums of 1, r and |r|^2, where r is a unit row minus a component's current direction."""
+
+    counts: Float[Array, "k"]
+    mass: Float[Array, "k"]
+    """The counts of the rows that are not missing."""
+    first: Float[Array, "k d"]
+    squares: Float[Array, "k"]
+
+
+@final
+class VonMisesFisher(Family):
+    """Directions, such as text embeddings: p(x) is in proportion to exp(concentration * direction . x).
+
+    Each row is scaled to unit length first. The density is per unit of the sphere's surface, as in SciPy.
+    """
+
+    _columns: Columns = resolved()
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {"directions": k * (n_columns - 1), "concentrations": k}
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        return Cost(k * (n_columns + 1), 8 * k * n_columns)
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[VonMisesFisherParams, int]:
+        check_type(params, VonMisesFisherParams, path)
+        directions = parameter_array(params.directions, (k, None), f"{path}.directions")
+        concentrations = parameter_array(params.concentrations, (k,), f"{path}.concentrations")
+        return VonMisesFisherParams(directions, concentrations), directions.shape[1]
+
+    def check_values(self, params: VonMisesFisherParams, path: str) -> None:
+        directions = finite_values(params.directions, f"{path}.directions")
+        if directions is not None and (errors := np.abs(np.linalg.norm(directions, axis=1) - 1)).max() > 1e-3:
+            raise ValueError(
+                f"{path}.directions is not of unit length for component {errors.argmax()}; scale it."
+            )
+        check_range(params.concentrations, f"{path}.concentrations", 0)
+
+    def violations(self, x: Any) -> list[Violation]:
+        squares = (x * x).sum(0, keepdims=True)
+        rules = {
+            "the row is a zero vector or next to one, which has no direction; drop it": squares
+            < _SQUARED_LENGTHS[0],
+            "the row is too long to be scaled to unit length; rescale it": squares > _SQUARED_LENGTHS[1],
+        }
+        of_length = [
+            Violation(namespace(x).broadcast_to(rows, x.shape), rule) for rule, rows in rules.items()
+        ]
+        return [partly_missing(x, "VonMisesFisher"), *of_length]
+
+    def inspect(self, data: Inspection, params: Any) -> Self:
+        if len(data.columns) < 2:
+            raise ValueError(
+                "VonMisesFisher needs two columns or more; for an angle, pass its cosine and sine."
+            )
+        return self
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        return self._replace(_columns=columns)
+
+    def to_working(self, params: VonMisesFisherParams) -> VonMisesFisherParams:
+        return params._replace(directions=_unit(params.directions, axis=1))
+
+    def neutral(self, k: int) -> VonMisesFisherParams:
+        d, dtype = len(self._columns.centre), self._columns.centre.dtype
+        return VonMisesFisherParams(jnp.full((k, d), d**-0.5, dtype), jnp.ones(k, dtype))
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        return _unit(rows.x, axis=0)
+
+    def kernel(self, params: VonMisesFisherParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        (k, d), (directions, kappa) = params.directions.shape, params
+        peaks = _log_peaks(params)[:, None]
+
+        def evaluate(block: Rows) -> Evaluation:
+            x, observed = block.filled(1), block.observed[:1]
+            scales = jax.lax.rsqrt((x * x).sum(0, keepdims=True))
+            if fast:
+                squares = 2 - 2 * einsum("kd,dn->kn", directions, x) * scales
+            else:
+                offsets = (x * scales)[None] - directions[:, :, None]
+                squares = (offsets**2).sum(1)
+
+            def sums(resp: Array) -> _Sums:
+                seen = resp * observed
+                if fast:
+                    first = einsum("kn,dn->kd", seen * scales, x) - seen.sum(1, keepdims=True) * directions
+                else:
+                    first = (seen[:, None] * offsets).sum(2)
+                return _Sums(resp.sum(1), seen.sum(1), first, (seen * squares).sum(1))
+
+            return Evaluation((peaks - kappa[:, None] / 2 * squares) * observed, sums)
+
+        return Kernel(evaluate, 3 * k if fast else 2 * k * (d + 1), 2 * d)
+
+    def fast_error(self, params: VonMisesFisherParams) -> Array:
+        return 2 * epsilon(params.concentrations) * params.concentrations.max()
+
+    def update(self, params: VonMisesFisherParams, statistics: _Sums, fixed: Fixed, active: Active) -> Any:
+        (directions, kappa), mass = params, safe_counts(statistics.mass)
+        shifts, squares = statistics.first / mass[:, None], statistics.squares / mass
+        present = has_weight(statistics.mass)
+        # The mean's length along the direction, and one minus that, which has its own digits.
+        length, shortfall = 1 - squares / 2, squares / 2
+        if "directions" not in fixed:
+            mean, moved = directions + shifts, (shifts**2).sum(1)
+            length = jnp.sqrt((mean**2).sum(1))
+            # A long move cancels digits. Err on the wide side; the next step is exact.
+            shortfall = (jnp.maximum(squares - moved, 0) + 4 * epsilon(moved) * moved) / (1 + length)
+            directions = jnp.where((present & (length > 0))[:, None], _unit(mean, axis=1), directions)
+        if "concentrations" not in fixed:
+            kappa = jnp.where(present, _concentrations(length, shortfall, directions.shape[1]), kappa)
+        return VonMisesFisherParams(directions, kappa)
+
+    def changes(self, old: VonMisesFisherParams, new: VonMisesFisherParams, shares: Array) -> list[Change]:
+        d, kappa = old.directions.shape[1], jnp.maximum(old.concentrations, new.concentrations)
+        # The information about each parameter, in forms that are right for low and for high concentrations.
+        turns = (new.directions - old.directions) * (kappa / jnp.sqrt(d / 2 + jnp.hypot(d / 2, kappa)))[
+            :, None
+        ]
+        growth = (new.concentrations - old.concentrations) / jnp.sqrt(d + 2 * kappa**2 / (d - 1))
+        return [Change(turns, shares[:, None]), Change(growth, shares)]
+
+    def portrait(self, params: VonMisesFisherParams, rows: Array) -> Portrait:
+        """A component is much like a spherical Gaussian in the plane that touches the sphere."""
+        (k, d), (directions, kappa) = params.directions.shape, params
+        means, precisions = directions * _bessel(params).ratio[:, None], kappa + d
+
+        def relate(hosts: Array) -> Relation:
+            distance, ratio = (
+                precisions[hosts] * ((means - means[hosts]) ** 2).sum(1),
+                precisions[hosts] / precisions,
+            )
+            log_normalisers = (d - 1) / 2 * jnp.log(precisions[hosts])
+            return Relation.between_gaussians(
+                log_normalisers, distance, (d - 1) * ratio, (d - 1) / ratio, d - 1
+            )
+
+        never = jnp.zeros((k, d), bool)
+        shares = jnp.tile((kappa / _highest_concentration(kappa, d))[:, None] * (d - 1) / d, (1, d))
+        return Portrait(relate, d - 1, 2, shares, never[0], never)
+
+    def sample(
+        self, key: Array, params: VonMisesFisherParams, labels: Array, covariates: Array | None
+    ) -> Array:
+        depth_key, tangent_key = jax.random.split(key)
+        directions = params.directions[labels]
+        depths = _draw_depths(depth_key, params.concentrations[labels], directions.shape[1])[:, None]
+        tangents = jax.random.normal(tangent_key, directions.shape, directions.dtype)
+        # Twice, for a draw that lay nearly along the direction.
+        for _ in range(2):
+            tangents = _unit(tangents - directions * (tangents * directions).sum(1, keepdims=True), axis=1)
+        return (1 - depths) * directions + jnp.sqrt(depths * (2 - depths)) * tangents
+
+    def fill(self, params: VonMisesFisherParams, block: Rows, resp: Array) -> Array:
+        return _unit(einsum("kd,kn->dn", params.directions * _bessel(params).ratio[:, None], resp), axis=0)
+
+    def moments(self, params: VonMisesFisherParams) -> tuple[Array, Array]:
+        (directions, kappa), d = params, params.directions.shape[1]
+        _, length, shortfall = _bessel(params)
+        across = jnp.where(kappa > 0, length / kappa, 1 / d)
+        along = (
+            (shortfall * (1 + length) - d * across)[:, None, None]
+            * directions[:, :, None]
+            * directions[:, None]
+        )
+        return directions * length[:, None], diagonal_matrices(jnp.tile(across[:, None], (1, d))) + along
+
+
+def _unit(vectors: Array, axis: int) -> Array:
+    return vectors / jnp.sqrt(jnp.maximum((vectors**2).sum(axis, keepdims=True), tiny(vectors)))
+
+
+def _bessel(params: VonMisesFisherParams) -> Bessel:
+    return bessel(params.directions.shape[1] / 2 - 1, params.concentrations)
+
+
+def _log_peaks(params: VonMisesFisherParams) -> Float[Array, "k"]:
+    """Each component's log-density in its own direction."""
+    return -_bessel(params).log_scaled - params.directions.shape[1] / 2 * float(np.log(2 * np.pi))
+
+
+def _highest_concentration(like: Array, d: int) -> float:
+    """Any tighter, and the rounding of unit vectors would show."""
+    return d / (100 * epsilon(like)) ** 2
+
+
+def _concentrations(length: Array, shortfall: Array, d: int) -> Array:
+    """Where the ratio of Bessel functions equals `length`.
+
+    The approximation of Banerjee and others (2005) is off by a factor that varies slowly, so dividing
+    by its error at the current guess converges like Newton's method.
+    """
+
+    def approximate(length: Array, shortfall: Array) -> Array:
+        return length * (d - length**2) / (shortfall * (1 + length))
+
+    highest = _highest_concentration(length, d)
+    target = approximate(jnp.maximum(length, epsilon(length) ** 2), jnp.maximum(shortfall, 0.1 / highest))
+
+    def refine(_: Array, kappa: Array) -> Array:
+        return kappa * (target / approximate(*bessel(d / 2 - 1, kappa)[1:]))
+
+    return jnp.minimum(jax.lax.fori_loop(0, 6 if epsilon(length) > 1e-10 else 14, refine, target), highest)
+
+
+def _draw_depths(key: Array, kappa: Float[Array, "n"], d: int) -> Float[Array, "n"]:
+    """One minus the cosine to the direction, by Wood's (1994) rejection, written so that nothing cancels."""
+    b = (d - 1) / (2 * kappa + jnp.hypot(2 * kappa, d - 1))
+    centre = 2 * b / (1 + b)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, depths, done = state
+        key, gamma_key, uniform_key = jax.random.split(key, 3)
+        near, far = jax.random.gamma(gamma_key, (d - 1) / 2, (2, len(kappa)), kappa.dtype)
+        proposed = 2 * b * near / (far + b * near)
+        log_odds = kappa * (centre - proposed) + (d - 1) * jnp.log1p(
+            (1 - centre) * (proposed - centre) / (centre * (2 - centre))
+        )
+        # Written so that a NaN is accepted, and ends the loop.
+        rejected = jnp.log(jax.random.uniform(uniform_key, kappa.shape, kappa.dtype)) > log_odds
+        return key, jnp.where(done, depths, proposed), done | ~rejected
+
+    start = key, jnp.zeros_like(kappa), jnp.zeros(kappa.shape, bool)
+    return jax.lax.while_loop(lambda state: any_lane(~state[2].all()), attempt, start)[1]

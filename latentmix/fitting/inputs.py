@@ -1,0 +1,52 @@
+"""The one path from the arguments that `fit` and `e_step` share to checked input."""
+
+from typing import Any, NamedTuple
+
+from latentmix.data.arrays import as_matrix, column_names, working_dtype
+from latentmix.data.labels import checked_labels
+from latentmix.data.table import Inspection, Observations, checked_weights, surveyed
+from latentmix.models.base import Model
+from latentmix.numerics.pytree import blueprint
+
+
+class Inputs(NamedTuple):
+    model: Model
+    """With its shapes settled."""
+    given: Observations
+    gaps: int
+    params: Any
+
+
+def checked_inputs(
+    model: Any, x: Any, *, weights: Any, labels: Any, covariates: Any, params: Any, params_argument: str
+) -> Inputs:
+    check_model(model)
+    names = column_names(x)
+    matrix = as_matrix(x, names)
+    (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
+    weights = checked_weights(weights, rows, dtype)
+    if params is not None:
+        params, width = model._checked_params(params, params_argument, dtype)
+        if width != n_columns:
+            raise ValueError(
+                f"{params_argument} is for {width} column(s), but x has {n_columns}; make them agree."
+            )
+        model._check_values(params, params_argument)
+    if labels is not None:
+        model._require_likelihood("labels")
+        labels = checked_labels(labels, weights, model._n_components)
+    covariate_names = column_names(covariates)
+    covariates = model._checked_covariates(covariates, rows, params)
+    given, gaps = surveyed(
+        Observations(matrix, weights, names, covariates, covariate_names, labels), model._rules
+    )
+    settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
+    if params is not None and blueprint(settled) != blueprint(model):
+        # Parameters can settle what the data may hold.
+        surveyed(given, settled._rules)
+    return Inputs(settled, given, gaps, params)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a model such as lm.Mixture(lm.Gaussian(), k=3), not {model!r:.60}.")

@@ -1,0 +1,73 @@
+"""Special functions in forms that do not cancel in float32."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array
+
+from latentmix.numerics.linalg import epsilon
+
+# B(2j) / (2j (2j - 1)), the coefficients of Stirling's series.
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+
+
+def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
+    """Horner's rule, with the constant coefficient first."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def stirling_error(x: Array) -> Array:
+    """lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2), which is about 1 / (12 x), for x > 0."""
+    least = 2 if epsilon(x) > 1e-10 else 10
+    large = x >= least
+    inverse, small = 1 / jnp.where(large, x, least), jnp.where(large, 1, x)
+    direct = gammaln(small) - ((small - 0.5) * jnp.log(small) - small + 0.5 * math.log(2 * math.pi))
+    return jnp.where(large, inverse * polynomial(_STIRLING, inverse**2), direct)
+
+
+def log_gamma_ratio(a: Array, h: Array) -> Array:
+    """log(Gamma(a + h) / (Gamma(a) a^h)), which tends to zero as `a` grows."""
+    return (a + h - 0.5) * jnp.log1p(h / a) - h + stirling_error(a + h) - stirling_error(a)
+
+
+def log_minus_digamma_gap(a: Array, h: Array) -> Array:
+    """g(a) - g(a + h), where g is the logarithm minus the digamma function."""
+
+    def slope(x: Array) -> Array:
+        return jax.jvp(stirling_error, (x,), (jnp.ones_like(x),))[1]
+
+    return h / (2 * a * (a + h)) - slope(a) + slope(a + h)
+
+
+def deviance(x: Array, mean: Array, difference: Array | None = None) -> Array:
+    """x log(x / mean) - (x - mean), for x >= 0. Pass `x - mean` if it is known more exactly.
+
+    Near x = mean the two terms cancel, and a series in (x - mean) / (x + mean) takes over (Loader, 2000).
+    """
+    difference = x - mean if difference is None else difference
+    positive = x > 0
+    ratio = difference / jnp.where(positive, x + mean, 1)
+    near = positive & (jnp.abs(ratio) < 0.25)
+    ratio = jnp.where(near, ratio, 0)
+    terms = 6 if epsilon(x) > 1e-10 else 13
+    tail = polynomial([1 / (2 * j + 3) for j in range(terms)], ratio**2)
+    direct = x * jnp.log(jnp.where(positive, x, 1) / jnp.where(positive, mean, 1)) - difference
+    return jnp.where(near, ratio * (difference + 2 * x * ratio**2 * tail), direct)
+
+
+def log_poisson_peak(x: Array) -> Array:
+    """The Poisson log-probability of a count x at the rate x."""
+    safe = jnp.where(x > 0, x, 1)
+    return jnp.where(x > 0, -0.5 * jnp.log(2 * math.pi * safe) - stirling_error(safe), 0)
+
+
+def log_factorial(x: Array) -> Array:
+    """Exactly zero at zero, so that the empty cells of a wide row add no error."""
+    return jnp.where(x > 1, gammaln(x + 1), 0)

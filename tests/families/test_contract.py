@@ -1,0 +1,117 @@
+"""What every family must do. The data has gaps throughout, so that one program serves each family."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import softmax
+
+import latentmix as lm
+from tests.cases import CASES, ROWS, matrix
+from tests.helpers import KEY, assert_close, quiet_fit
+
+every_family = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
+
+
+def comparable(params, order=(0, 1)):
+    """In the given order, free of the sign of loadings, and with 1 / df, which is what data tells."""
+
+    def plain(node):
+        if isinstance(node, lm.StudentTParams):
+            return node.locations, plain(node.scales), 1 / node.df
+        if isinstance(node, lm.LowRankCovariances):
+            return np.array([matrix(lm.LowRankCovariances(*own)) for own in zip(*node, strict=True)])
+        return node
+
+    kinds = lm.StudentTParams, lm.LowRankCovariances
+    params = jax.tree.map(lambda leaf: np.asarray(leaf)[list(order)], params)
+    return jax.tree.map(plain, params, is_leaf=lambda node: isinstance(node, kinds))
+
+
+@every_family
+@pytest.mark.parametrize("missing", [0, 0.3])
+def test_the_density_matches_scipy(case, missing):
+    x, _, extra = case.draw(missing=missing)
+    x, extra = x[:64], {name: value[:64] for name, value in extra.items()}
+    assert_close(
+        case.model.log_prob(case.params, x, **extra), case.log_prob(case.params, x, **extra), 1e-5, 1e-5
+    )
+
+
+@every_family
+@given(seed=st.integers(0, 1000), missing=st.sampled_from([0.01, 0.3]))
+def test_em_never_lowers_the_objective(case, seed, missing):
+    x, _, extra = case.draw(missing=missing, seed=seed)
+    fit = quiet_fit(case.model, x, jax.random.key(seed), restarts=4, max_iter=30, tol=0, **extra)
+    assert np.diff(fit.trace).min() > -2e-6 * abs(fit.objective)
+    assert fit.objective == pytest.approx(float(fit.trace[-1]), rel=1e-5)
+
+
+@every_family
+def test_a_fit_is_a_maximum_of_the_observed_likelihood(case):
+    """Along the line to other parameters, a small step either way loses. Mean filling would fail this."""
+    x, _, extra = case.draw(missing=0.3)
+    fit = lm.fit(KEY, case.model, x, restarts=4, tol=1e-9, **extra)
+    order = np.argsort(fit.params.weights)
+    fitted = jax.tree.map(lambda leaf: np.float64(leaf)[order], fit.params)
+    leaves, structure = jax.tree.flatten(fitted)
+
+    def total(index, step):
+        moved = list(leaves)
+        moved[index] = leaves[index] + step * (jax.tree.leaves(case.params)[index] - leaves[index])
+        return np.float64(case.model.log_prob(structure.unflatten(moved), x, **extra)).sum()
+
+    best = total(0, 0)
+    assert fit.log_likelihood == pytest.approx(best, rel=1e-5)
+    assert all(total(index, step) < best + 1e-3 for index in range(len(leaves)) for step in (-0.05, 0.05))
+
+
+@every_family
+def test_integer_weights_equal_repeated_rows(case):
+    x, _, extra = case.draw(missing=0.1)
+    weights = np.resize([0, 3, 1, 0], ROWS)
+    repeated = {name: np.repeat(value, weights, 0) for name, value in {"x": x, **extra}.items()}
+    x[weights == 0] = -np.inf
+    weighted = lm.e_step(case.model, case.params, x, weights=weights, **extra)
+    plain = lm.e_step(case.model, case.params, **repeated)
+    assert weighted[0] == pytest.approx(float(plain[0]), rel=1e-5)
+    assert_close(lm.m_step(case.model, weighted[1]), lm.m_step(case.model, plain[1]), 1e-4, 1e-5)
+
+
+@every_family
+@pytest.mark.slow
+@pytest.mark.parametrize("missing", [0, 0.2])
+def test_sampled_data_recovers_its_parameters(case, missing):
+    x, labels, extra = case.draw(100_000, missing)
+    fit = lm.fit(KEY, case.model, x, **extra)
+    order = np.argsort(fit.params.weights)
+    assert_close(comparable(fit.params, order), comparable(case.params), 0.04, 0.04)
+    assert (np.argsort(order)[fit.predict(x, **extra)] == labels).mean() > 0.8
+    # The loop ran on the fast kernel, and the objective comes from the exact one.
+    assert fit.objective == pytest.approx(float(fit.trace[-1]), rel=1e-5)
+    assert np.diff(fit.trace[: fit.n_iter + 1]).min(initial=0) > -2e-6 * abs(fit.objective)
+
+
+@every_family
+@pytest.mark.slow
+def test_jit_and_vmap_equal_eager(case):
+    draws = [case.draw(missing=missing, seed=seed) for seed, missing in enumerate([0, 0.2])]
+    options = {"restarts": 4, "max_iter": 30, "tol": 0}
+    arguments = [{"x": np.float32(x), **extra} for x, _, extra in draws]
+    batch = jax.tree.map(lambda *leaves: np.stack(leaves), *arguments)
+    fits = jax.jit(jax.vmap(lambda given: lm.fit(KEY, case.model, **given, **options)))(batch)
+    for index, own in enumerate(arguments):
+        eager = quiet_fit(case.model, **own, **options)
+        assert_close(fits.restart_objectives[index], eager.restart_objectives, 1e-4)
+        assert fits.n_parameters == eager.n_parameters
+
+
+@every_family
+def test_the_posterior_of_an_empty_row_is_the_weights(case):
+    x, _, extra = case.draw(missing=0.3)
+    x, extra = x[:64].copy(), {name: value[:64] for name, value in extra.items()}
+    x[0] = np.nan
+    posterior = case.model.posterior(case.params, x, **extra)
+    assert_close(posterior[0], case.params.weights)
+    assert_close(posterior, softmax(case.log_joint(case.params, x, **extra), axis=1), 1e-4)
