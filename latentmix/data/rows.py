@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks, sum_blocks
+from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import inverse_cdf, safe_counts
 from latentmix.numerics.pytree import Record, static
 
@@ -79,7 +80,7 @@ class Rows(Record):
 
         def on_block(block: Rows) -> tuple[Array, Array]:
             shares = (block.weights / total)[None]
-            return (block.filled() * shares).sum(1), (block.observed * shares).sum(1)
+            return inner(block.filled(), shares, 1), inner(block.observed, shares, 1)
 
         total = self.weights.sum()
         sums, counts = self.sum(on_block, per_lane=0, shared=2 * len(self.x))

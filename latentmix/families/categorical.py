@@ -17,12 +17,20 @@ from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
 from latentmix.families.degeneracy import Portrait
-from latentmix.families.discrete import Tallies, hellinger, off_zero, relative_change, weigh_outcomes
+from latentmix.families.discrete import (
+    IMPOSSIBLE,
+    Tallies,
+    hellinger,
+    off_zero,
+    relative_change,
+    ruled_out,
+    weigh_outcomes,
+)
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum, epsilon
-from latentmix.numerics.probability import has_weight, inverse_cdf, proportions
+from latentmix.numerics.probability import has_weight, inverse_cdf, log, proportions
 from latentmix.numerics.pytree import resolved, static
 
 MOST_CATEGORIES = 10_000
@@ -147,7 +155,10 @@ class Categorical(Family):
 
     def kernel(self, params: CategoricalParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         k, d, size = params.probs.shape
-        columns, codes = _outcomes(self._sizes(d) if self.n_categories else (size,) * d)
+        sizes = self._sizes(d) if self.n_categories else (size,) * d
+        if fast and not gaps:
+            return _fast_kernel(params.probs, sizes)
+        columns, codes = _outcomes(sizes)
         probs = params.probs[:, columns, codes]
 
         def evaluate(block: Rows) -> Evaluation:
@@ -167,7 +178,8 @@ class Categorical(Family):
         return Kernel(evaluate, 2 * k, len(codes), statistics)
 
     def fast_error(self, params: CategoricalParams) -> Array:
-        return jnp.zeros((), params.probs.dtype)
+        last = _of_last(params.probs, self._sizes(params.probs.shape[1]))
+        return -epsilon(last) * jnp.log(last).sum(1).min()
 
     def update(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         if "probs" in fixed:
@@ -228,6 +240,30 @@ def _outcomes(sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
 def _indicators(block: Rows, columns: np.ndarray, codes: np.ndarray) -> Float[Array, "outcomes rows"]:
     """A missing cell equals no code."""
     return (block.x[columns] == codes.astype(block.x.dtype)[:, None]).astype(block.x.dtype)
+
+
+def _of_last(probs: Float[Array, "k d categories"], sizes: tuple[int, ...]) -> Float[Array, "k d"]:
+    return probs[:, np.arange(len(sizes)), np.array(sizes) - 1]
+
+
+def _fast_kernel(probs: Float[Array, "k d categories"], sizes: tuple[int, ...]) -> Kernel[Evaluation]:
+    """One feature less for each column: its last category is what the others leave."""
+    columns, codes = _outcomes(tuple(size - 1 for size in sizes))
+    log_last = jnp.log(_of_last(probs, sizes))
+    log_odds = log(probs[:, columns, codes], at_zero=IMPOSSIBLE) - log_last[:, columns]
+
+    def evaluate(block: Rows) -> Evaluation:
+        indicators = _indicators(block, columns, codes)
+        log_prob = ruled_out(einsum("kt,tn->kn", log_odds, indicators) + log_last.sum(1, keepdims=True))
+        return Evaluation(log_prob, lambda resp: (resp.sum(1), einsum("tn,kn->tk", indicators, resp)))
+
+    def statistics(totals: tuple[Array, Array]) -> Tallies:
+        counts, others = totals
+        outcomes = jnp.zeros_like(probs).at[:, columns, codes].set(others.T)
+        left = jnp.maximum(counts[:, None] - outcomes.sum(2), 0)
+        return Tallies(counts, outcomes.at[:, np.arange(len(sizes)), np.array(sizes) - 1].set(left))
+
+    return Kernel(evaluate, 2 * len(probs), 2 * len(codes), statistics)
 
 
 def _seen_codes(data: Inspection) -> np.ndarray:

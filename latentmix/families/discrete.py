@@ -9,12 +9,14 @@ from jaxtyping import Array, Float
 
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change
+from latentmix.numerics.anchoring import Anchored, pairwise
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.probability import log
+from latentmix.numerics.special import deviance
 
 # Stands for log(0) in a matrix product, where an infinity times zero would be NaN.
-_IMPOSSIBLE = -1e30
+IMPOSSIBLE = -1e30
 # Above this, JAX's own Poisson sampler loses its variance to float32 rounding.
 _NORMAL_RATE = 1e4
 
@@ -27,8 +29,29 @@ class Tallies(NamedTuple):
 
 def weigh_outcomes(probs: Float[Array, "k t"], indicators: Float[Array, "t rows"]) -> Float[Array, "k rows"]:
     """The log-probability of what happened. No term is positive, so nothing cancels."""
-    total = einsum("kt,tn->kn", log(probs, at_zero=_IMPOSSIBLE), indicators)
-    return jnp.where(total < _IMPOSSIBLE / 2, -jnp.inf, total)
+    return ruled_out(einsum("kt,tn->kn", log(probs, at_zero=IMPOSSIBLE), indicators))
+
+
+def ruled_out(log_prob: Array) -> Array:
+    return jnp.where(log_prob < IMPOSSIBLE / 2, -jnp.inf, log_prob)
+
+
+def count_deviances(rates: Float[Array, "k d"]) -> Callable[[Array, Array], tuple[Array, Anchored]]:
+    """From counts and each row's exposure to their total Poisson deviance under every component."""
+    positive = jnp.maximum(rates, tiny(rates) ** 0.75)
+    # Only differences between components matter, and ratios keep more of their digits.
+    log_ratios, between = jnp.log(positive / positive.max(0, keepdims=True)), pairwise(deviance, positive)
+
+    def evaluate(x: Float[Array, "d rows"], exposures: Float[Array, "1 #rows"]) -> tuple[Array, Anchored]:
+        rough = einsum("kd,dn->kn", log_ratios, x) - rates.sum(1, keepdims=True) * exposures
+        anchored = Anchored.of(positive, rough)
+        expected = anchored.anchors * exposures
+        own = deviance(x, expected).sum(0, keepdims=True)
+        total = own + (anchored.pairs(between) * exposures - anchored.slopes(log_ratios, x - expected))
+        impossible = einsum("kd,dn->kn", (rates == 0).astype(x.dtype), x) > 0
+        return jnp.where(impossible, jnp.inf, total), anchored
+
+    return evaluate
 
 
 def off_zero(outcomes: Array, exposures: Array) -> Array:

@@ -18,6 +18,7 @@ from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Ke
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import (
     Tallies,
+    count_deviances,
     hellinger,
     not_counts,
     off_zero,
@@ -28,7 +29,7 @@ from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, static
-from latentmix.numerics.special import deviance, log_factorial, log_poisson_peak
+from latentmix.numerics.special import log_factorial, log_poisson_peak
 
 
 class MultinomialParams(NamedTuple):
@@ -104,19 +105,20 @@ class Multinomial(Family):
 
     def kernel(self, params: MultinomialParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         k, d = params.probs.shape
+        deviances = None if fast else count_deviances(params.probs)
 
         def evaluate(block: Rows) -> Evaluation:
             x = block.filled()
-            if fast:
+            if deviances is None:
                 log_prob = einsum("kd,dn->kn", jnp.log(params.probs), x)
             else:
                 # Independent Poisson counts, given their total.
-                totals = x.sum(0)
-                deviances = deviance(x[None], params.probs[:, :, None] * totals[None, None]).sum(1)
-                log_prob = (log_poisson_peak(x).sum(0) - log_poisson_peak(totals))[None] - deviances
+                totals = x.sum(0, keepdims=True)
+                peaks = (log_poisson_peak(x).sum(0, keepdims=True)) - log_poisson_peak(totals)
+                log_prob = peaks - deviances(x, totals)[0]
             return Evaluation(log_prob, lambda resp: Tallies(resp.sum(1), einsum("kn,dn->kd", resp, x)))
 
-        return Kernel(evaluate, 2 * k if fast else k * (d + 2), 2 * d)
+        return Kernel(evaluate, 2 * k if fast else 6 * k + 3 * d, 2 * d)
 
     def fast_error(self, params: MultinomialParams) -> Array:
         probs = params.probs

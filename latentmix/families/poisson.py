@@ -1,5 +1,6 @@
 """The Poisson family."""
 
+from functools import partial
 from typing import Any, NamedTuple, Self, final
 
 import jax.numpy as jnp
@@ -15,7 +16,14 @@ from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
 from latentmix.families.degeneracy import Portrait, is_coarse
-from latentmix.families.discrete import draw_counts, hellinger, not_counts, off_zero, relative_change
+from latentmix.families.discrete import (
+    count_deviances,
+    draw_counts,
+    hellinger,
+    not_counts,
+    off_zero,
+    relative_change,
+)
 from latentmix.families.priors import Gamma, check_prior, spread_like
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -118,11 +126,20 @@ class Poisson(Family):
             log_prob = einsum("kd,dn->kn", jnp.log(rates), block.filled()) - expected
             return Evaluation(log_prob, lambda resp: totals(block, resp))
 
-        def evaluate_exact(block: Rows) -> Evaluation:
+        def evaluate_whole(deviances: Any, block: Rows) -> Evaluation:
+            total, anchored = deviances(block.x, jnp.ones_like(block.x[:1]))
+            return Evaluation(
+                (log_poisson_peak(block.x).sum(0, keepdims=True)) - total,
+                lambda resp: _Sums(
+                    *totals(block, resp), anchored.centred_sums(resp, block.x - anchored.anchors)
+                ),
+            )
+
+        def evaluate_holed(block: Rows) -> Evaluation:
             x, means = block.filled()[None], rates[:, :, None] * block.observed[None]
             return Evaluation(
                 log_poisson_peak(x).sum(1) - deviance(x, means).sum(1),
-                lambda resp: _Sums(*totals(block, resp), (resp[:, None] * (x - means)).sum(2)),
+                lambda resp: _Sums(*totals(block, resp), einsum("kn,kdn->kd", resp, x - means)),
             )
 
         def statistics(sums: tuple[Array, Array, Array]) -> _Sums:
@@ -130,7 +147,9 @@ class Poisson(Family):
 
         if fast:
             return Kernel(evaluate_fast, 2 * k, 2 * d, statistics)
-        return Kernel(evaluate_exact, 2 * k * (d + 1), 2 * d)
+        if gaps:
+            return Kernel(evaluate_holed, 2 * k * (d + 1), 2 * d)
+        return Kernel(partial(evaluate_whole, count_deviances(rates)), 6 * k + 3 * d, 2 * d)
 
     def fast_error(self, params: PoissonParams) -> Array:
         rates = params.rates

@@ -18,7 +18,7 @@ from latentmix.families.degeneracy import Portrait, Relation, is_coarse
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.least_squares import Regression, correct
-from latentmix.numerics.linalg import diagonal, einsum, epsilon
+from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 
@@ -207,7 +207,7 @@ class LinearRegression(Family):
         )
 
     def fill(self, params: _Lines, block: Rows, resp: Array) -> Array:
-        return (resp[:, None] * (params.levels[:, :, None] + _rises(params, block))).sum(0)
+        return inner(resp[:, None], params.levels[:, :, None] + _rises(params, block), 0)
 
     def condition(self, params: _Lines, row: Rows, kept: tuple[int, ...]) -> tuple["LinearRegression", Any]:
         return LinearRegression(), jax.tree.map(lambda leaf: leaf[:, np.array(kept)], self.publish(params))

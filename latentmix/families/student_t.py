@@ -24,7 +24,7 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.priors import spread_like
-from latentmix.numerics.linalg import tiny
+from latentmix.numerics.linalg import inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, static
 from latentmix.numerics.special import deviance, log_gamma_ratio, log_minus_digamma_gap
@@ -162,7 +162,7 @@ class StudentT(Family):
                     excess = (observed - squares) / (df + squares)
                     slopes = df / 2 * (gap - deviance(jnp.ones_like(excess), precision, -excess))
                     bends = slopes + df / 2 * (gap_slope + excess**2 * df / (df + observed))
-                    slope, curvature = (resp * slopes).sum(1), (resp * bends).sum(1)
+                    slope, curvature = inner(resp, slopes, 1), inner(resp, bends, 1)
                 scaled = resp * precision
                 return _Statistics(resp.sum(1), scaled.sum(1), sums(resp, scaled), slope, curvature)
 

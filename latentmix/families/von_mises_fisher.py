@@ -16,9 +16,10 @@ from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.discrete import partly_missing
+from latentmix.numerics.anchoring import Anchored, pairwise
 from latentmix.numerics.batching import any_lane, namespace
 from latentmix.numerics.bessel import Bessel, bessel
-from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, tiny
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 
@@ -112,26 +113,30 @@ class VonMisesFisher(Family):
         (k, d), (directions, kappa) = params.directions.shape, params
         peaks = _log_peaks(params)[:, None]
 
+        gaps_between = None if fast else pairwise(lambda a, b: (a - b) ** 2, directions)
+
         def evaluate(block: Rows) -> Evaluation:
             x, observed = block.filled(1), block.observed[:1]
             scales = jax.lax.rsqrt((x * x).sum(0, keepdims=True))
-            if fast:
-                squares = 2 - 2 * einsum("kd,dn->kn", directions, x) * scales
-            else:
-                offsets = (x * scales)[None] - directions[:, :, None]
-                squares = (offsets**2).sum(1)
+            cosines = einsum("kd,dn->kn", directions, x) * scales
+            squares = 2 - 2 * cosines
+            if gaps_between is not None:
+                anchored = Anchored.of(directions, cosines)
+                residuals = x * scales - anchored.anchors
+                squares = ((residuals**2).sum(0, keepdims=True)) + anchored.pairs(gaps_between)
+                squares = squares - 2 * anchored.slopes(directions - directions[:1], residuals)
 
             def sums(resp: Array) -> _Sums:
                 seen = resp * observed
                 if fast:
                     first = einsum("kn,dn->kd", seen * scales, x) - seen.sum(1, keepdims=True) * directions
                 else:
-                    first = (seen[:, None] * offsets).sum(2)
-                return _Sums(resp.sum(1), seen.sum(1), first, (seen * squares).sum(1))
+                    first = anchored.centred_sums(seen, residuals)
+                return _Sums(resp.sum(1), seen.sum(1), first, inner(seen, squares, 1))
 
             return Evaluation((peaks - kappa[:, None] / 2 * squares) * observed, sums)
 
-        return Kernel(evaluate, 3 * k if fast else 2 * k * (d + 1), 2 * d)
+        return Kernel(evaluate, 3 * k if fast else 6 * k + 2 * d, 2 * d)
 
     def fast_error(self, params: VonMisesFisherParams) -> Array:
         return 2 * epsilon(params.concentrations) * params.concentrations.max()

@@ -31,7 +31,7 @@ from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.partitions import draw_partition
 from latentmix.models.scoring import Scorer
 from latentmix.numerics.batching import is_traced
-from latentmix.numerics.linalg import einsum, tiny
+from latentmix.numerics.linalg import einsum, inner, tiny
 from latentmix.numerics.probability import inverse_cdf, log, normalise, one_hot, proportions
 from latentmix.numerics.pytree import static
 
@@ -212,7 +212,7 @@ class Mixture(Model):
                     (block.labels < 0)[None] | one_hot(block.labels, self.k, bool), logits, -jnp.inf
                 )
             resp, log_prob = normalise(logits, block.weights)
-            return (block.weights * log_prob).sum(), resp
+            return inner(block.weights, log_prob, 0), resp
 
         return sum_statistics(self.family, params.components, rows, fast, respond)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.numerics import linalg
-from latentmix.numerics.linalg import einsum
+from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import safe_counts
 
 
@@ -31,7 +31,7 @@ class Regression(NamedTuple):
     ) -> "Regression":
         weighted_e, weighted_v = resp[:, None] * e, resp[:, None] * v
         vv, ev = einsum("kpn,kqn->kpq", v, weighted_v), einsum("kdn,kpn->kdp", e, weighted_v)
-        return cls(resp.sum(1), weighted_v.sum(2), vv, weighted_e.sum(2), ev, (weighted_e * e).sum(2))
+        return cls(resp.sum(1), weighted_v.sum(2), vv, weighted_e.sum(2), ev, inner(weighted_e, e, 2))
 
     def shifted(self, by: Float[Array, "k p"]) -> "Regression":
         """The sums for the inputs v + by."""

@@ -10,6 +10,16 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
 
 
+def inner(a: Array, b: Array, axis: int | tuple[int, ...], keepdims: bool = False) -> Array:
+    """The sum of a * b, for arrays with a row axis.
+
+    On a CPU, XLA fuses the two into a kernel that is ten times slower. The selection changes no
+    value, but keeps them apart, which an optimization barrier does not.
+    """
+    products = a * b
+    return jnp.where(jnp.isnan(products), jnp.nan, products).sum(axis, keepdims=keepdims)
+
+
 def epsilon(array: Array) -> float:
     """The spacing of the array's type at one."""
     return float(jnp.finfo(array.dtype).eps)

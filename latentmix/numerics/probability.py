@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from latentmix.numerics.linalg import tiny
+from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.linalg import einsum, tiny
 
 
 def normalise(
@@ -15,7 +16,8 @@ def normalise(
     # The bound keeps a row that is impossible under every component at -inf, not NaN.
     top = jax.lax.stop_gradient(jnp.maximum(logits.max(0, keepdims=True), jnp.finfo(logits.dtype).min))
     unnormalised = jnp.exp(logits - top)
-    total = unnormalised.sum(0)
+    # On a CPU, XLA's products are faster than its sums over a leading axis.
+    total = einsum("k,kn->n", jnp.ones_like(logits[:, 0]), unnormalised) if on_cpu() else unnormalised.sum(0)
     return unnormalised * (weights / total)[None], top[0] + jnp.log(total)
 
 

@@ -13,7 +13,7 @@ from latentmix.families.gaussian.expanded import diagonal_kernel
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import fit_spectra
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
-from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
 
 
@@ -67,7 +67,7 @@ class Diagonal(Rooted):
         return whiteners**2
 
     def second_moments(self, weighted: Array, white: Array) -> Array:
-        return (weighted * white).sum(-1)
+        return inner(weighted, white, 2)
 
     def refactor(self, params: Factored, moments: Moments, shifts: Array, limits: Limits) -> Array:
         counts, current = moments.counts, params.factors**2

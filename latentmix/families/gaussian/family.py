@@ -28,6 +28,7 @@ from latentmix.families.gaussian.spectra import CODES, Code
 from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure
 from latentmix.families.priors import check_prior, spread_like
 from latentmix.numerics.batching import take
+from latentmix.numerics.linalg import inner
 from latentmix.numerics.pytree import resolved, static
 
 _ALIASES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
@@ -209,7 +210,7 @@ class Gaussian(Family):
         # About the likeliest mean, so that rounding in `resp` is not multiplied by an offset.
         base = params.means[resp.argmax(0)].T
         offsets = (params.means[:, :, None] - base[None]) + self._structure.expected_offsets(params, block)
-        return base + (resp[:, None] * offsets).sum(0)
+        return base + inner(resp[:, None], offsets, 0)
 
     def condition(
         self, params: Factored, row: Rows, kept: tuple[int, ...]

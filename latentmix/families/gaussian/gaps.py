@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.numerics.batching import any_lane
-from latentmix.numerics.linalg import einsum
+from latentmix.numerics.linalg import einsum, inner
 
 Basis = Float[Array, "gaps #k d rows"]
 
@@ -57,14 +57,14 @@ def _project_tangents(gaps: int, primals: Any, tangents: Any) -> Any:
     basis = outputs[2]
 
     def through(left: Array, right: Array, vectors: Array) -> Array:
-        return (left * (right * vectors[None]).sum(2, keepdims=True)).sum(0)
+        return inner(left, inner(right, vectors[None], 2, keepdims=True), 0)
 
     moved = einsum("kef,gkfn->gken", einsum("ked,kdf->kef", d_whiteners, factors), basis)
     d_basis = moved - einsum("hken,ghkn->gken", basis, einsum("hken,gken->ghkn", basis, moved))
     d_projection = (
         through(basis, basis, d_white) + through(d_basis, basis, white) + through(basis, d_basis, white)
     )
-    return outputs, (d_white - d_projection, (basis * moved).sum((0, 2)), d_basis)
+    return outputs, (d_white - d_projection, inner(basis, moved, (0, 2)), d_basis)
 
 
 def conditional_scatter(
@@ -82,4 +82,4 @@ def conditional_scatter(
 
 
 def _without(unit: Array, vectors: Array) -> Array:
-    return vectors - unit * (unit * vectors).sum(1, keepdims=True)
+    return vectors - unit * inner(unit, vectors, 1, keepdims=True)

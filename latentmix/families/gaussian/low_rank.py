@@ -1,8 +1,4 @@
-"""Low-rank covariances: each component is a factor analyser. No step costs more than linear in the columns.
-
-In units of the noise a row is e = B z + r, with factors z and residuals r both standard normal. The
-squared distance is the least |r|^2 + |z|^2, and the M-step is a regression of r on z.
-"""
+"""Low-rank covariances: each component is a factor analyser. All costs are linear in the columns."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
@@ -17,10 +13,11 @@ from latentmix.data.columns import Columns
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.gaussian.factors import Sums, Whiteners, gap_kernel, infer, split, whole_kernel
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits, Structure
 from latentmix.numerics import linalg
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.least_squares import Regression, correct
+from latentmix.numerics.least_squares import correct
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import has_weight, safe_counts
 
@@ -43,21 +40,6 @@ class LowRankCovariances(NamedTuple):
 class _Factors(NamedTuple):
     loadings: Float[Array, "k d rank"]
     deviations: Float[Array, "k d"]
-
-
-class _Whiteners(NamedTuple):
-    """From the factorisation [B; I] = [basis; root] R, so root root' is the factors' posterior covariance."""
-
-    scales: Float[Array, "k d"]
-    slopes: Float[Array, "k d rank"]
-    """B."""
-    basis: Float[Array, "k d rank"]
-    root: Float[Array, "k rank rank"]
-
-
-class _Sums(NamedTuple):
-    counts: Float[Array, "k"]
-    regression: Regression
 
 
 @final
@@ -123,38 +105,43 @@ class LowRank(Structure):
         loadings = directions.astype(columns.spread.dtype) * columns.spread[:, None] / 2
         return _Factors(jnp.tile(loadings[None], (k, 1, 1)), jnp.tile(columns.spread[None], (k, 1)))
 
-    def invert(self, factors: _Factors) -> _Whiteners:
+    def invert(self, factors: _Factors) -> Whiteners:
         scales = 1 / factors.deviations
         slopes = factors.loadings * scales[:, :, None]
         identities = linalg.diagonal_matrices(jnp.ones_like(slopes[:, 0]))
         q, r = jnp.linalg.qr(jnp.concatenate([slopes, identities], axis=1))
         # The lower part of q is this inverse too, but only to an absolute precision.
-        return _Whiteners(scales, slopes, q[:, : -self.rank], linalg.invert_lower(r.mT).mT)
+        return Whiteners(scales, slopes, q[:, : -self.rank], linalg.invert_lower(r.mT).mT)
 
-    def whiten(self, whiteners: _Whiteners, vectors: Array) -> Array:
-        return jnp.concatenate(_split(whiteners, vectors), axis=1)
+    def whiten(self, whiteners: Whiteners, vectors: Array) -> Array:
+        return jnp.concatenate(split(whiteners, vectors), axis=1)
 
-    def log_normalisers(self, whiteners: _Whiteners) -> Array:
+    def log_normalisers(self, whiteners: Whiteners) -> Array:
         of_factors = jnp.log(jnp.abs(linalg.diagonal(whiteners.root))).sum(1)
         return (jnp.log(whiteners.scales) - LOG_ROOT_2PI).sum(1) + of_factors
 
     def variances(self, factors: _Factors) -> Array:
         return (factors.loadings**2).sum(2) + factors.deviations**2
 
-    def precisions(self, whiteners: _Whiteners) -> Array:
+    def precisions(self, whiteners: Whiteners) -> Array:
         return whiteners.scales**2 * jnp.maximum(1 - (whiteners.basis**2).sum(2), 0)
 
-    def trace(self, whiteners: _Whiteners, factors: _Factors) -> Array:
+    def trace(self, whiteners: Whiteners, factors: _Factors) -> Array:
         of_noise = (self.precisions(whiteners) * factors.deviations**2).sum(1)
         return (self.whiten(whiteners, factors.loadings) ** 2).sum((1, 2)) + of_noise
 
     def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
-        return self._gap_kernel(params) if gaps else self._whole_kernel(params)
+        if gaps:
+            return gap_kernel(params)
+        return whole_kernel(
+            params, self.log_normalisers(params.whiteners)[:, None], columns if fast else None
+        )
 
     def fast_error(self, params: Factored, columns: Columns) -> Array:
-        return jnp.zeros((), params.means.dtype)
+        reach = params.centred_means(columns) ** 2 + self.variances(params.factors)
+        return linalg.epsilon(reach) * (reach * params.whiteners.scales**2).sum(1).max()
 
-    def improve(self, params: Factored, statistics: _Sums, limits: Limits) -> Factored:
+    def improve(self, params: Factored, statistics: Sums, limits: Limits) -> Factored:
         free = [path not in limits.fixed for path in ("means", "covariances.loadings", "covariances.noise")]
         (loadings, deviations), (counts, sums) = params.factors, statistics
         shifts, slopes, squares = correct(sums, intercepts=free[0], slopes=free[1])
@@ -205,85 +192,10 @@ class LowRank(Structure):
         return map_blocks(colour, (noise, labels), loadings[0].size)
 
     def expected_offsets(self, params: Factored, block: Rows) -> Array:
-        return einsum("kdr,krn->kdn", params.factors.loadings, _infer(params, block)[1])
+        return einsum("kdr,krn->kdn", params.factors.loadings, infer(params, block)[1])
 
     def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple["LowRank", Any]:
-        covariances = _infer(params, row)[2][..., 0]
+        covariances = infer(params, row)[2][..., 0]
         root = linalg.cholesky(covariances, linalg.diagonal(covariances))
         loadings, deviations = (leaf[:, np.array(kept)] for leaf in params.factors)
         return self, LowRankCovariances(einsum("kdr,krs->kds", loadings, root), deviations**2)
-
-    def _whole_kernel(self, params: Factored) -> Kernel[Distances]:
-        (k, d), whiteners = params.means.shape, params.whiteners
-        log_normalisers = self.log_normalisers(whiteners)[:, None]
-
-        def evaluate(block: Rows) -> Distances:
-            residuals, z = _split(whiteners, params.offsets(block))
-            return Distances(
-                log_normalisers,
-                (residuals**2).sum(1) + (z**2).sum(1),
-                lambda resp, scaled: _Sums(resp.sum(1), Regression.of(scaled, residuals, z)),
-            )
-
-        def statistics(totals: _Sums) -> _Sums:
-            counts, sums = totals
-            return _Sums(
-                counts,
-                sums._replace(
-                    vv=sums.vv + counts[:, None, None] * linalg.gram(whiteners.root),
-                    ev=sums.ev
-                    - counts[:, None, None] * einsum("kds,krs->kdr", whiteners.basis, whiteners.root),
-                    ee=sums.ee + counts[:, None] * (whiteners.basis**2).sum(2),
-                ),
-            )
-
-        return Kernel(evaluate, 3 * k * (d + self.rank), d, statistics)
-
-    def _gap_kernel(self, params: Factored) -> Kernel[Distances]:
-        """The residual of a missing cell is one more latent variable, independent of all else."""
-        (k, d), slopes = params.means.shape, params.whiteners.slopes
-        by_cell = jnp.log(params.whiteners.scales) - LOG_ROOT_2PI
-
-        def evaluate(block: Rows) -> Distances:
-            residuals, z, covariances, log_determinants = _infer(params, block)
-
-            def sums(resp: Array, scaled: Array) -> _Sums:
-                sums, weighted = Regression.of(scaled, residuals, z), covariances * resp[:, None, None]
-                cross = (einsum("krsn,dn->krsd", weighted, block.observed) * slopes.mT[:, None]).sum(2).mT
-                unseen = einsum("kn,dn->kd", resp, 1 - block.observed)
-                ee = sums.ee + (cross * slopes).sum(2) + unseen
-                return _Sums(
-                    resp.sum(1), sums._replace(vv=sums.vv + weighted.sum(3), ev=sums.ev - cross, ee=ee)
-                )
-
-            log_normalisers = einsum("kd,dn->kn", by_cell, block.observed) - log_determinants / 2
-            return Distances(log_normalisers, (residuals**2).sum(1) + (z**2).sum(1), sums)
-
-        return Kernel(evaluate, 3 * k * (d + self.rank**2), 3 * d)
-
-
-def _split(
-    whiteners: _Whiteners, offsets: Array
-) -> tuple[Float[Array, "k d rows"], Float[Array, "k rank rows"]]:
-    """The expected residuals and factors of complete rows."""
-    white = whiteners.scales[:, :, None] * offsets
-    along = einsum("kdr,kdn->krn", whiteners.basis, white)
-    return white - einsum("kdr,krn->kdn", whiteners.basis, along), einsum(
-        "krs,ksn->krn", whiteners.root, along
-    )
-
-
-def _infer(params: Factored, block: Rows) -> tuple[Array, Array, Float[Array, "k rank rank rows"], Array]:
-    """With gaps: the expected residuals and factors, the factors' covariance C, and -log det C.
-
-    The work is done where the precision of a complete row's factors is the identity.
-    """
-    scales, _, basis, root = params.whiteners
-    white = scales[:, :, None] * params.offsets(block)
-    of_cells = einsum("krsd,dn->krsn", basis.mT[:, :, None] * basis.mT[:, None], block.observed)
-    inverses, log_determinants = linalg.invert_each(of_cells + linalg.gram(root.mT)[..., None])
-    along = (inverses * einsum("kdr,kdn->krn", basis, white)[:, None]).sum(2)
-    residuals = white - block.observed[None] * einsum("kdr,krn->kdn", basis, along)
-    covariances = einsum("ksb,krbn->krsn", root, einsum("kra,kabn->krbn", root, inverses))
-    of_root = 2 * jnp.log(jnp.abs(linalg.diagonal(root))).sum(1, keepdims=True)
-    return residuals, einsum("krs,ksn->krn", root, along), covariances, log_determinants - of_root

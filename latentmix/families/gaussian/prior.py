@@ -155,8 +155,8 @@ def _covariance(rows: Rows, means: Array, columns: Columns, is_dense: bool) -> A
     def on_block(block: Rows) -> tuple[Array, Array]:
         z = (block.filled(means[:, None]) - means[:, None]) / columns.spread[:, None]
         weighted = z * block.weights[None]
-        products = linalg.einsum("dn,en->de", weighted, z) if is_dense else (weighted * z).sum(1)
-        return products, (block.observed * block.weights[None]).sum(1)
+        products = linalg.einsum("dn,en->de", weighted, z) if is_dense else linalg.inner(weighted, z, 1)
+        return products, linalg.inner(block.observed, block.weights[None], 1)
 
     products, counts = rows.sum(on_block, per_lane=0, shared=3 * len(means))
     squares = jnp.diagonal(products) if is_dense else products

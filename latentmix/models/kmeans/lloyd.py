@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.rows import Rows
 from latentmix.numerics.batching import any_lane
-from latentmix.numerics.linalg import einsum
+from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import first_minimum, one_hot
 
 
@@ -33,7 +33,7 @@ def soft_residuals(centers: Float[Array, "k d"], block: Rows, resp: Float[Array,
     offsets = block.x[None] - centers[:, :, None]
     resp = resp * block.weights[None]
     weighted = resp[:, None] * offsets
-    return Residuals(resp.sum(1), weighted.sum(2), (weighted * offsets).sum((1, 2)))
+    return Residuals(resp.sum(1), weighted.sum(2), inner(weighted, offsets, (1, 2)))
 
 
 def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:

@@ -20,7 +20,7 @@ from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
 from latentmix.models.scoring import Scorer
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.linalg import epsilon, tiny
+from latentmix.numerics.linalg import epsilon, inner, tiny
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.pytree import resolved, static
 
@@ -187,6 +187,6 @@ class KMeans(Model):
             """Against the centre that seems nearest: from far away, the distances themselves would tie."""
             labels, _ = first_minimum(lloyd.squared_distances(params.centers, block.x))
             nearest, centers = params.centers[labels].T[None], params.centers[:, :, None]
-            return ((centers - nearest) * ((block.x[None] - centers) + (block.x[None] - nearest))).sum(1)
+            return inner(centers - nearest, (block.x[None] - centers) + (block.x[None] - nearest), 1)
 
         return Scorer(scores, assign, lambda block, _: block.x, params.centers.size)

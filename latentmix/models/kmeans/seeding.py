@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.data.rows import Rows
 from latentmix.models.kmeans.lloyd import squared_distances
 from latentmix.numerics.batching import take
+from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import inverse_cdf
 
 
@@ -48,7 +49,7 @@ def draw_seeds(
             candidates = jnp.where(anchor.known, anchor.centers[None], candidates)
         to_candidates = rows.map(partial(squared_distances, candidates), per_lane=candidates.size)
         outcomes = jnp.minimum(distances[None], to_candidates)
-        best = jnp.where(by_distance, (outcomes * shares[None]).sum(1).argmin(), 0)
+        best = jnp.where(by_distance, inner(outcomes, shares[None], 1).argmin(), 0)
         return outcomes[best], candidates[best]
 
     # Anchors go first, so that the other seeds keep away from them.
