@@ -1,4 +1,4 @@
-"""The default call against the best known fits of real data, from mclust 6.1.1 and R's kmeans."""
+"""The default call against the best known fits of real data, from mclust, poLCA, flexmix and others."""
 
 import jax
 import pytest
@@ -17,6 +17,15 @@ pytestmark = pytest.mark.slow
         ("iris", "diag", 3, -306.860461, 26),
         ("iris", "spherical", 3, -384.314095, 17),
         ("iris", "tied", 3, -256.354043, 24),
+        ("iris", "EII", 3, -401.802176, 15),
+        ("iris", "EEI", 3, -361.425522, 18),
+        ("iris", "VEI", 3, -339.468727, 20),
+        ("iris", "EVI", 3, -338.788848, 24),
+        ("iris", "VEE", 3, -237.560163, 26),
+        ("iris", "EVE", 3, -233.332601, 30),
+        ("iris", "VVE", 3, -214.053208, 32),
+        ("iris", "VEV", 3, -186.073283, 38),
+        ("iris", "EVV", 3, -205.535881, 42),
         ("faithful", "full", 2, -1130.26396, 11),
         ("faithful", "diag", 2, -1147.806353, 9),
         ("faithful", "spherical", 2, -1709.529282, 7),
@@ -37,6 +46,52 @@ def test_gaussian_mixtures(name, covariance, k, log_likelihood, n_parameters):
         fit = lm.fit(jax.random.key(seed), mixture(covariance, k), x)
         assert float(fit.log_likelihood) == pytest.approx(log_likelihood, abs=0.02)
         assert fit.n_parameters == n_parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "k", "log_likelihood", "n_parameters"),
+    [
+        ("iris", lm.Gaussian(prior=lm.NormalInverseWishart()), 3, -192.695284, 44),
+        ("faithful", lm.Gaussian(prior=lm.NormalInverseWishart()), 2, -1130.509264, 11),
+        ("airquality", lm.Gaussian(), 1, -2326.697383, 14),
+        ("carcinoma", lm.Bernoulli(), 2, -317.256837, 15),
+        ("carcinoma", lm.Bernoulli(), 3, -293.704979, 23),
+        ("carcinoma", lm.Bernoulli(), 4, -289.285849, 31),
+        ("carcinoma", lm.Categorical(), 4, -289.285849, 31),
+        ("deaths", lm.Poisson(), 2, -1989.94586, 3),
+        ("earthquakes", lm.Poisson(), 2, -360.369044, 3),
+        ("earthquakes", lm.Poisson(), 3, -356.848939, 5),
+        ("faithful", lm.StudentT(df=4), 2, -1140.533004, 11),
+        ("banknote", lm.StudentT(), 2, -711.545664, 57),
+        ("sp500", lm.StudentT(), 1, -3608.523718, 3),
+        ("household", lm.VonMisesFisher(), 1, -10.993118, 3),
+        ("household", lm.VonMisesFisher(), 2, 11.838298, 7),
+        ("household", lm.VonMisesFisher(), 3, 24.822366, 11),
+    ],
+    ids=str,
+)
+def test_other_families(name, family, k, log_likelihood, n_parameters):
+    x = getattr(datasets, name)()
+    for seed in range(5):
+        fit = lm.fit(jax.random.key(seed), lm.Mixture(family, k), x)
+        assert float(fit.log_likelihood) == pytest.approx(log_likelihood, abs=0.02)
+        assert fit.n_parameters == n_parameters
+
+
+def test_a_rare_optimum_of_a_structure_is_reached_by_more_restarts():
+    fit = lm.fit(KEY, mixture("EEV"), datasets.iris(), restarts=2000)
+    assert float(fit.log_likelihood) == pytest.approx(-214.485012, abs=0.02)
+    assert fit.n_parameters == 36
+
+
+def test_the_narrow_line_of_the_tone_data_is_a_fixed_point():
+    tones, model = datasets.outside("tonedata.csv"), lm.Mixture(lm.LinearRegression(), 2)
+    lines = [[0.0032019], [1.5608247]], [[[0.998857]], [[0.2175564]]], [[0.00452452**2], [0.2170742**2]]
+    start = lm.MixtureParams([0.3718684, 0.6281316], lm.LinearRegressionParams(*lines))
+    fit = lm.fit(KEY, model, tones["tuned"], covariates=tones["stretchratio"], init=start)
+    at_start = model.log_prob(start, tones["tuned"], covariates=tones["stretchratio"]).sum()
+    assert [float(at_start), float(fit.log_likelihood)] == pytest.approx([145.416848] * 2, abs=0.002)
+    assert fit.n_parameters == 7
 
 
 def test_the_three_fastest_galaxies_are_kept_and_flagged():

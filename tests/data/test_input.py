@@ -194,3 +194,10 @@ def test_a_lone_nan_in_a_large_device_array_is_found():
     with pytest.raises(ValueError, match="row 70001, column 1"):
         lm.fit(KEY, lm.KMeans(3), x)
     assert jax.jit(lambda x: lm.fit(KEY, lm.KMeans(3), x, restarts=1))(x).diagnostics.invalid_input
+
+
+def test_integer_column_names_are_matched_too():
+    frame = pd.DataFrame(X)
+    fit = lm.fit(KEY, mixture(), frame)
+    assert (fit.predict(frame[[2, 0, 1]]) == fit.predict(X)).all()
+    assert (fit.predict(pd.DataFrame(X, columns=NAMES)) == fit.predict(X)).all()

@@ -114,3 +114,15 @@ def test_there_is_no_likelihood(use):
 def test_a_row_that_cannot_be_scored_gets_no_label():
     labels = jax.jit(MODEL.predict)(lm.KMeansParams(X[:3]), np.array([X[1], [np.nan, 0, 0]]))
     assert labels.tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("outlier", [0, 1e9])
+def test_small_distant_clusters_are_found_among_many_rows(outlier):
+    x = np.r_[np.random.default_rng(0).normal(size=100_000), np.repeat([1000, 2000, 3000], 3), outlier]
+    centers = np.sort(lm.fit(KEY, lm.KMeans(5), x, restarts=1).params.centers[:, 0])
+    assert {1000, 2000, 3000} <= set(np.round(centers).tolist())
+
+
+def test_distant_rows_get_their_nearest_centre():
+    params = lm.KMeansParams([[0.0, 5], [10, 0], [-10, 0]])
+    assert lm.KMeans(3).predict(params, [[1e9, 0], [-1e9, 0], [0, 1e9]]).tolist() == [1, 2, 0]

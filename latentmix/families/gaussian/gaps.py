@@ -57,14 +57,14 @@ def _project_tangents(gaps: int, primals: Any, tangents: Any) -> Any:
     basis = outputs[2]
 
     def through(left: Array, right: Array, vectors: Array) -> Array:
-        return inner(left, inner(right, vectors[None], 2, keepdims=True), 0)
+        return einsum("gken,gkn->ken", left, einsum("gken,ken->gkn", right, vectors))
 
     moved = einsum("kef,gkfn->gken", einsum("ked,kdf->kef", d_whiteners, factors), basis)
     d_basis = moved - einsum("hken,ghkn->gken", basis, einsum("hken,gken->ghkn", basis, moved))
     d_projection = (
         through(basis, basis, d_white) + through(d_basis, basis, white) + through(basis, d_basis, white)
     )
-    return outputs, (d_white - d_projection, inner(basis, moved, (0, 2)), d_basis)
+    return outputs, (d_white - d_projection, (basis * moved).sum((0, 2)), d_basis)
 
 
 def conditional_scatter(
