@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 
 import latentmix as lm
 from benchmarks.common import CompileClock, blobs, parser, report, timed
@@ -23,9 +24,12 @@ def peak_megabytes() -> float:
     )
 
 
-def measure(rows: int, columns: int, k: int, restarts: int, steps: int) -> dict[str, Any]:
+def measure(rows: int, columns: int, k: int, restarts: int, steps: int, missing: float) -> dict[str, Any]:
     warnings.simplefilter("ignore", lm.FitWarning)
     x, key, model = blobs(rows, columns, k), jax.random.key(0), lm.Mixture(lm.Gaussian("full"), k)
+    rng = np.random.default_rng(1)
+    for piece in np.array_split(x, 64):
+        piece[rng.random(piece.shape) < missing] = np.nan
 
     def run() -> lm.Fit:
         return lm.fit(key, model, x, restarts=restarts, max_iter=steps, tol=0)
@@ -53,8 +57,9 @@ def main() -> None:
     arguments.add_argument("--k", type=int, default=64)
     arguments.add_argument("--restarts", type=int, default=1)
     arguments.add_argument("--steps", type=int, default=10)
+    arguments.add_argument("--missing", type=float, default=0.0, help="the share of cells that are missing")
     options = arguments.parse_args()
-    sizes = options.columns, options.k, options.restarts, options.steps
+    sizes = options.columns, options.k, options.restarts, options.steps, options.missing
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         report([pool.submit(measure, rows, *sizes).result() for rows in options.rows], options.json)
 

@@ -17,7 +17,8 @@ def normalise(
     top = jax.lax.stop_gradient(jnp.maximum(logits.max(0, keepdims=True), jnp.finfo(logits.dtype).min))
     unnormalised = jnp.exp(logits - top)
     # On a CPU, XLA's products are faster than its sums over a leading axis.
-    total = einsum("k,kn->n", jnp.ones_like(logits[:, 0]), unnormalised) if on_cpu() else unnormalised.sum(0)
+    ones = jnp.ones(len(logits), logits.dtype)
+    total = einsum("k,kn->n", ones, unnormalised) if on_cpu() else unnormalised.sum(0)
     return unnormalised * (weights / total)[None], top[0] + jnp.log(total)
 
 

@@ -115,3 +115,15 @@ def test_the_posterior_of_an_empty_row_is_the_weights(case):
     posterior = case.model.posterior(case.params, x, **extra)
     assert_close(posterior[0], case.params.weights)
     assert_close(posterior, softmax(case.log_joint(case.params, x, **extra), axis=1), 1e-4)
+
+
+@every_family
+def test_no_rows_give_no_results(case):
+    extra = {"covariates": np.zeros((0, 2))} if case.family.uses_covariates else {}
+    model, params, x = case.model, case.params, np.zeros((0, 4))
+
+    def results():
+        scores = model.log_prob, model.predict, model.posterior, model.impute
+        return *(score(params, x, **extra) for score in scores), model.sample(KEY, params, 0, **extra)[0]
+
+    assert [result.shape for result in jax.eval_shape(results)] == [(0,), (0,), (0, 2), (0, 4), (0, 4)]
