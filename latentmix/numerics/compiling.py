@@ -12,6 +12,9 @@ from latentmix.numerics.blocks import on_cpu
 # On a CPU this level compiles a sixth sooner than the default. Only long loops run slower for it.
 _SMALL_ARRAY = 2**15
 _CPU_OPTIONS = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 11):
+    # The older code generator compiles a third sooner again, and later versions have only the new one.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def program(*static_argnames: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
