@@ -1,7 +1,7 @@
 """Modified Bessel functions of the first kind, at any order and argument.
 
-Debye's uniform expansion (DLMF 10.41) is exact to rounding from order 24 up, whatever the
-argument. Lower orders follow by the downward recurrence, which is stable.
+Debye's uniform expansion (DLMF 10.41) is exact to rounding at a high enough order, whatever the
+argument. Lower orders follow by the downward recurrence, which is stable but rounds at each step.
 """
 
 import math
@@ -15,8 +15,7 @@ from numpy.polynomial import Polynomial
 
 from latentmix.numerics.special import polynomial
 
-_LEAST_ORDER = 24
-_TERMS = 8
+_LEAST_ORDER_AND_TERMS = {"float32": (7, 7), "float64": (24, 8)}
 
 
 class Bessel(NamedTuple):
@@ -29,10 +28,11 @@ class Bessel(NamedTuple):
 
 
 def bessel(order: float, x: Array) -> Bessel:
-    steps = max(0, math.ceil(_LEAST_ORDER - order))
+    least_order, terms = _LEAST_ORDER_AND_TERMS[x.dtype.name]
+    steps = max(0, math.ceil(least_order - order))
     top = order + steps
     root = jnp.hypot(top, x)
-    series = _series(top)
+    series = _series(top, terms)
     correction, slope = (polynomial(p.coef.tolist(), top / root) for p in (series, series.deriv()))
     excess, scale = top**2 / (root + x), top + root
     # The ratio is the derivative of log(I / x^order).
@@ -53,10 +53,10 @@ def bessel(order: float, x: Array) -> Bessel:
 
 
 @cache
-def _series(order: float) -> Polynomial:
+def _series(order: float, terms: int) -> Polynomial:
     """The sum of U_j(p) / order^j over j >= 1, as one polynomial in p."""
     p, term, total = Polynomial([0.0, 1.0]), Polynomial([1.0]), Polynomial([0.0])
-    for _ in range(_TERMS):
+    for _ in range(terms):
         term = (p**2 * (1 - p**2) * term.deriv() / 2 + ((1 - 5 * p**2) * term).integ() / 8) / order
         total = total + term
     return total

@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import ive
 
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import any_lane
+from latentmix.numerics.bessel import bessel
 from latentmix.numerics.blocks import block_rows, map_blocks, sum_blocks
 from latentmix.numerics.probability import first_minimum, inverse_cdf, normalise
 
@@ -56,3 +58,13 @@ def test_an_impossible_row_has_log_probability_minus_infinity():
 def test_inverse_cdf_never_draws_zero_mass():
     drawn = inverse_cdf(jnp.array([0.0, 1.0, 0.0, 3.0, 0.0]), jnp.array([0.0, 0.24, 0.26, 1.0]))
     assert drawn.tolist() == [1, 1, 3, 3]
+
+
+@pytest.mark.parametrize("order", [0, 0.5, 5.5, 6, 30])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_bessel_functions_hold_to_rounding(order, dtype, x64):
+    x, eps = np.float64(np.geomspace(0.01, 100, 200, dtype=np.float32)), np.finfo(dtype).eps
+    log_scaled, ratio, _ = jax.jit(bessel, static_argnums=0)(order, dtype(x))
+    tolerance = max(8 * eps, 1e-13)
+    np.testing.assert_allclose(log_scaled, np.log(ive(order, x) / x**order), tolerance, 2 * tolerance)
+    np.testing.assert_allclose(ratio, ive(order + 1, x) / ive(order, x), tolerance)
