@@ -32,6 +32,7 @@ from latentmix.numerics.special import deviance, log_gamma_ratio, log_minus_diga
 _DF_RANGE = 0.5, 1e4
 _FIRST_DF = 10.0
 _LONGEST_DF_STEP = 0.7
+_FLOORED_SHARE = 0.01
 
 
 class StudentTParams(NamedTuple):
@@ -182,13 +183,18 @@ class StudentT(Family):
         held = Fixed(path.replace("locations", "means").replace("scales", "covariances") for path in fixed)
         core = statistics.core
         if not any(path.startswith("scales") for path in fixed) and self.min_variance is None:
-            # Parameter expansion: dividing by the mass, not the count, has the same fixed points and
-            # reaches them much sooner (Kent, Tyler and Vardi, 1994).
-            counts, mass = statistics.counts, statistics.mass
-            pooled = counts * (mass.sum() / counts.sum())
-            core = core._replace(counts=pooled if self._core._structure.equal_volumes else mass)
+            core = core._replace(counts=self._expanded_counts(params, statistics))
         df = params.df if self.df is not None or "df" in fixed else _improved_df(params.df, statistics)
         return _Working(self._core.update(params.core, core, held, active), df)
+
+    def _expanded_counts(self, params: _Working, statistics: _Statistics) -> Array:
+        """Dividing by the mass, not the count, has the same fixed points and reaches them much sooner
+        (Kent, Tyler and Vardi, 1994). That holds only while no floor keeps a scale from shrinking."""
+        counts, mass = statistics.counts, statistics.mass
+        floored = has_weight(counts) & (self._core.ridge_shares(params.core, counts).sum(1) > _FLOORED_SHARE)
+        if self._core._structure.equal_volumes:
+            return counts * jnp.where(floored.any(), 1, mass.sum() / counts.sum())
+        return jnp.where(floored, counts, mass)
 
     def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
         of_df = Change(jnp.log(new.df / old.df), shares * jnp.minimum(1 / new.df, 1))

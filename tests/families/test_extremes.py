@@ -8,7 +8,7 @@ from scipy.integrate import quad
 from scipy.special import gammaln, logsumexp
 
 import latentmix as lm
-from tests.helpers import KEY, assert_close, exact32, same_partition, warned_fit
+from tests.helpers import KEY, assert_close, exact32, quiet_fit, same_partition, warned_fit
 
 LABELS = np.random.default_rng(0).permutation(600) % 2
 
@@ -126,3 +126,20 @@ def test_crossing_lines_far_from_zero(offset):
     slopes = [np.polyfit(t - offset, y, 1, w=r**0.5)[0] for r in resp.T]
     assert_close(fit.params.components.coefficients[:, 0, 0], np.array(slopes), 1e-3)
     assert_close(np.sort(slopes), np.array([-1, 2]), 0.02)
+
+
+@pytest.mark.parametrize("covariance", ["full", pytest.param("tied", marks=pytest.mark.slow)])
+def test_a_student_scale_on_its_floor_does_not_bias_the_other(covariance):
+    x = np.c_[stats.t.ppf((np.arange(600) + 0.5) / 600, 3), np.ones(600)]
+    fit = quiet_fit(lm.Mixture(lm.StudentT(covariance, df=3), 1), x, restarts=1, tol=1e-9)
+    # At the optimum, the scale is the mean square with each row weighted by its expected precision.
+    squares = x[:, 0] ** 2 / float(fit.params.components.scales.ravel()[0])
+    assert (squares * 5 / (3 + squares)).mean() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("df", [3, None])
+def test_a_student_component_that_collapses_on_ties_keeps_climbing(df, x64):
+    for seed in range(6):
+        x = np.round(0.6 * np.random.default_rng(seed).standard_t(2, (400, 2)))
+        assert np.diff(quiet_fit(lm.Mixture(lm.StudentT(df=df), 2), x, restarts=4).trace).min() > -1e-3

@@ -175,8 +175,13 @@ class Gaussian(Family):
         steps = self._structure.whiten(old.whiteners, moves[:, :, None])[:, :, 0]
         return [Change(steps, shares[:, None]), *self._structure.changes(old, new, shares)]
 
+    def ridge_shares(self, params: Factored, counts: Array) -> Float[Array, "k d"]:
+        """Summed over columns, this counts the directions that only a floor holds open."""
+        ridges = self._structure.held_up(params, counts, self._columns)
+        return jnp.broadcast_to(ridges * self._structure.precisions(params.whiteners), params.means.shape)
+
     def portrait(self, params: Factored, rows: Array) -> Portrait:
-        structure, columns, (k, d) = self._structure, self._columns, params.means.shape
+        structure, columns, d = self._structure, self._columns, params.means.shape[1]
         variances, ridges = structure.variances(params.factors), structure.held_up(params, rows, columns)
 
         def relate(hosts: Array) -> Relation:
@@ -198,7 +203,7 @@ class Gaussian(Family):
             relate=relate,
             dimensions=d,
             rows_needed=structure.rows_needed(d),
-            ridge_shares=jnp.broadcast_to(ridges * structure.precisions(params.whiteners), (k, d)),
+            ridge_shares=self.ridge_shares(params, rows),
             constant=columns.constant,
             imprecise=is_coarse(params.means, variances) & has_detail,
         )
