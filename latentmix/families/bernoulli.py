@@ -128,7 +128,8 @@ class Bernoulli(Family):
     def log_prior(self, params: BernoulliParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
-        return jnp.where(active[:, None], self.prior._log_density(params.probs), 0).sum()
+        densities = self.prior._log_density(params.probs, floor=epsilon(params.probs))
+        return jnp.where(active[:, None], densities, 0).sum()
 
     def changes(self, old: BernoulliParams, new: BernoulliParams, shares: Array) -> list[Change]:
         return [relative_change(_both(old.probs), _both(new.probs), shares[:, None, None])]

@@ -63,8 +63,9 @@ class Categorical(Family):
     n_categories: Any = static(default=None)
     prior: Dirichlet | None = None
     _seen: Bool[Array, "d categories"] | None = resolved()
-    """Which codes are categories, if they were read from the data."""
+    """Which codes are categories, if they were read from the data or from `init`."""
     _n_seen: tuple[int, ...] | None = resolved(is_static=True)
+    """How many each column has, unless that was traced."""
     _columns: Columns = resolved()
 
     def __post_init__(self) -> None:
@@ -76,6 +77,8 @@ class Categorical(Family):
             vars(self)["n_categories"] = sizes[0] if one else sizes
 
     def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        if self._seen is not None and self._n_seen is None:
+            return {"probs": k * (self._seen.sum((-2, -1)) - n_columns)}
         return {"probs": k * (sum(self._n_seen or self._sizes(n_columns)) - n_columns)}
 
     def cost(self, k: int, n_columns: int) -> Cost:
@@ -122,9 +125,8 @@ class Categorical(Family):
         family: Self = self
         if self.n_categories is None and params is not None:
             _, d, size = params.probs.shape
-            family = self._replace(n_categories=(size,) * d)
-            if not is_traced(params):
-                family = family._with_seen(np.asarray(params.probs).max(0) > 0)
+            probs = params.probs if is_traced(params) else np.asarray(params.probs)
+            family = self._replace(n_categories=(size,) * d)._with_seen((probs > 0).any(0))
         elif self.n_categories is None:
             seen = _seen_codes(data)
             sizes = tuple(int(np.flatnonzero(column)[-1]) + 1 for column in seen)
@@ -195,7 +197,8 @@ class Categorical(Family):
     def log_prior(self, params: CategoricalParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
-        return jnp.where(active[:, None], self.prior._log_density(params.probs, params.probs > 0), 0).sum()
+        densities = self.prior._log_density(params.probs, params.probs > 0, floor=epsilon(params.probs))
+        return jnp.where(active[:, None], densities, 0).sum()
 
     def changes(self, old: CategoricalParams, new: CategoricalParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None, None])]
@@ -228,8 +231,8 @@ class Categorical(Family):
             )
         return self.n_categories
 
-    def _with_seen(self, seen: np.ndarray) -> Self:
-        return self._replace(_seen=seen, _n_seen=tuple(seen.sum(1).tolist()))
+    def _with_seen(self, seen: Any) -> Self:
+        return self._replace(_seen=seen, _n_seen=None if is_traced(seen) else tuple(seen.sum(1).tolist()))
 
 
 def _outcomes(sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:

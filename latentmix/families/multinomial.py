@@ -145,7 +145,8 @@ class Multinomial(Family):
     def log_prior(self, params: MultinomialParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
-        return jnp.where(active, self.prior._log_density(params.probs, params.probs > 0), 0).sum()
+        densities = self.prior._log_density(params.probs, params.probs > 0, floor=epsilon(params.probs) ** 2)
+        return jnp.where(active, densities, 0).sum()
 
     def changes(self, old: MultinomialParams, new: MultinomialParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None] * self._means.sum())]

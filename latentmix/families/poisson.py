@@ -178,7 +178,8 @@ class Poisson(Family):
     def log_prior(self, params: PoissonParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
-        return jnp.where(active[:, None], self.prior._log_density(params.rates), 0).sum()
+        densities = self.prior._log_density(params.rates, floor=epsilon(params.rates) ** 2)
+        return jnp.where(active[:, None], densities, 0).sum()
 
     def changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
         return [relative_change(old.rates, new.rates, shares[:, None])]

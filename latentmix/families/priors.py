@@ -1,4 +1,8 @@
-"""Priors on proportions and rates. A prior makes a fit MAP: it finds the posterior's mode."""
+"""Priors on proportions and rates. A prior makes a fit MAP: it finds the posterior's mode.
+
+Under one, a concentration or a shape gives a density that is infinite at zero. A parameter that the
+mode takes down to its floor is then left out of the density, which would otherwise measure the floor.
+"""
 
 from typing import Any, final
 
@@ -29,9 +33,12 @@ class Dirichlet(Record):
     def _pseudo_counts(self, like: Array) -> Array:
         return spread_like(self.concentration, like) - 1
 
-    def _log_density(self, probs: Float[Array, "*batch n"], counted: Bool[Array, "*batch n"]) -> Array:
+    def _log_density(
+        self, probs: Float[Array, "*batch n"], counted: Bool[Array, "*batch n"], floor: float = 0.0
+    ) -> Array:
         """Over the counted proportions alone."""
         alpha = spread_like(self.concentration, probs)
+        counted = counted & ((alpha >= 1) | (probs > floor))
         terms = xlogy(alpha - 1, jnp.where(counted, probs, 1)) - gammaln(alpha)
         return gammaln(jnp.where(counted, alpha, 0).sum(-1)) + jnp.where(counted, terms, 0).sum(-1)
 
@@ -51,9 +58,10 @@ class Beta(Record):
         for name in "a", "b":
             vars(self)[name] = checked_setting(getattr(self, name), name, most_dimensions=1)
 
-    def _log_density(self, probs: Array) -> Array:
+    def _log_density(self, probs: Array, floor: float) -> Array:
         a, b = spread_like(self.a, probs), spread_like(self.b, probs)
-        return xlogy(a - 1, probs) + xlog1py(b - 1, -probs) + gammaln(a + b) - gammaln(a) - gammaln(b)
+        densities = xlogy(a - 1, probs) + xlog1py(b - 1, -probs) + gammaln(a + b) - gammaln(a) - gammaln(b)
+        return jnp.where((a < 1) & (probs <= floor) | (b < 1) & (probs >= 1 - floor), 0, densities)
 
 
 @final
@@ -74,9 +82,10 @@ class Gamma(Record):
         if self.rate is not None:
             vars(self)["rate"] = checked_setting(self.rate, "rate", most_dimensions=1)
 
-    def _log_density(self, rates: Array) -> Array:
+    def _log_density(self, rates: Array, floor: float) -> Array:
         shape, rate = spread_like(self.shape, rates), spread_like(self.rate, rates)
-        return xlogy(shape - 1, rate * rates) - rate * rates + jnp.log(rate) - gammaln(shape)
+        densities = xlogy(shape - 1, rate * rates) - rate * rates + jnp.log(rate) - gammaln(shape)
+        return jnp.where((shape < 1) & (rates <= floor), 0, densities)
 
 
 def spread_like(setting: Any, like: Array) -> Array:

@@ -295,12 +295,17 @@ def _is_pair(part: Any) -> bool:
 
 def _part(columns: Any, family: Family) -> _Part:
     if isinstance(columns, slice):
-        return _Part((columns.start, columns.stop, columns.step), True, family)
-    positions = np.atleast_1d(columns).tolist()
-    if not positions or not all(
-        isinstance(p, numbers.Integral) and not isinstance(p, bool) for p in positions
-    ):
+        selection = columns.start, columns.stop, columns.step
+        is_valid = all(bound is None or _is_position(bound) for bound in selection) and columns.step != 0
+    else:
+        selection = tuple(np.array(columns, object, ndmin=1))
+        is_valid = bool(selection) and all(map(_is_position, selection))
+    if not is_valid:
         raise TypeError(
             f"a part's columns must be positions, such as [0, 1] or slice(2, 5), not {columns!r:.60}."
         )
-    return _Part(tuple(positions), False, family)
+    return _Part(selection, isinstance(columns, slice), family)
+
+
+def _is_position(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.arrays import checked_count, numeric_array
 from latentmix.data.columns import Columns
@@ -33,7 +33,7 @@ from latentmix.models.scoring import Scorer
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.linalg import einsum, inner, tiny
 from latentmix.numerics.probability import inverse_cdf, log, normalise, one_hot, proportions
-from latentmix.numerics.pytree import static
+from latentmix.numerics.pytree import resolved, static
 
 _EMPTY_ROWS = 1e-3
 _SOFTMAX_OPERATIONS = 40
@@ -85,6 +85,8 @@ class Mixture(Model):
     weights_prior: Dirichlet | None = None
     min_weight: Any = None
     drop_below: Any = None
+    _labelled: Bool[Array, "k"] | None = resolved()
+    """Which components have rows of known class, and so cannot be dropped."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.family, Family):
@@ -176,7 +178,10 @@ class Mixture(Model):
         return self._replace(family=self.family.inspect(data, None if params is None else params.components))
 
     def _resolve(self, columns: Columns, rows: Rows) -> Self:
-        return self._replace(family=self.family.resolve(columns, rows, self.k))
+        labelled = None
+        if rows.labels is not None and self._can_drop:
+            labelled = jnp.zeros(self.k, bool).at[rows.labels].max(rows.labels >= 0)
+        return self._replace(family=self.family.resolve(columns, rows, self.k), _labelled=labelled)
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(params.weights, self.family.to_working(params.components))
@@ -256,12 +261,13 @@ class Mixture(Model):
 
     def _support(self, counts: Array, active: Active) -> Array:
         """The counts with the prior's, and zero for a component that is dropped. The largest never is."""
-        support = counts
+        support, needed = counts, jnp.zeros(self.k, bool) if self._labelled is None else self._labelled
         if self.weights_prior is not None:
             support = jnp.where(active, jnp.maximum(counts + self.weights_prior._pseudo_counts(counts), 0), 0)
+            support = jnp.where(needed & (support == 0), counts, support)
         if self.drop_below is not None:
             # One at a time, as its rows may lift another over the bar.
-            shares = jnp.where(support > 0, support / support.sum(), jnp.inf)
+            shares = jnp.where((support > 0) & ~needed, support / support.sum(), jnp.inf)
             is_last = jnp.arange(self.k) == shares.argmin()
             support = jnp.where(is_last & (shares < spread_like(self.drop_below, shares)), 0, support)
         return jnp.where(

@@ -25,12 +25,20 @@ class Scorer(NamedTuple):
     floats_per_row: int
 
 
+def _assigned(scorer: Scorer, block: Rows) -> tuple[Array, Array]:
+    # XLA's CPU code for `max` and `exp` can lose a NaN, so none goes through them.
+    scores = scorer.scores(block)
+    undefined = jnp.isnan(scores).any(0)
+    resp, densities = scorer.assign(jnp.where(undefined[None], 0, scores))
+    return jnp.where(undefined[None], jnp.nan, resp), jnp.where(undefined, jnp.nan, densities)
+
+
 def log_prob(scorer: Scorer, block: Rows) -> Array:
-    return scorer.assign(scorer.scores(block))[1]
+    return _assigned(scorer, block)[1]
 
 
 def posterior(scorer: Scorer, block: Rows) -> Array:
-    return scorer.assign(scorer.scores(block))[0].T
+    return _assigned(scorer, block)[0].T
 
 
 def predict(scorer: Scorer, block: Rows) -> Array:
@@ -41,7 +49,7 @@ def predict(scorer: Scorer, block: Rows) -> Array:
 def impute(scorer: Scorer, block: Rows) -> Array:
     if not block.gaps:
         return block.x.T
-    resp, densities = scorer.assign(scorer.scores(block))
+    resp, densities = _assigned(scorer, block)
     return block.filled(jnp.where(jnp.isfinite(densities)[None], scorer.fill(block, resp), jnp.nan)).T
 
 

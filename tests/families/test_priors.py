@@ -153,3 +153,30 @@ def test_min_weight_shares_the_rest_by_count():
     model = lm.Mixture(lm.Gaussian("diag"), 3, min_weight=0.125)
     fit = lm.fit(KEY, model, x, weights=weights, init_labels=labels)
     assert_close(fit.params.weights, np.array([0.125, 0.875 * 4 / 19, 0.875 * 15 / 19]))
+
+
+@pytest.mark.parametrize(
+    ("family", "x", "expected"),
+    [
+        (lm.Bernoulli(lm.Beta(0.5, 0.5)), [[0, 1, 0], [0, 1, 1]], stats.beta.logpdf(0.5, 0.5, 0.5)),
+        (lm.Categorical(3, lm.Dirichlet(0.5)), [[0], [2]], stats.beta.logpdf(0.5, 0.5, 0.5)),
+        (lm.Multinomial(lm.Dirichlet(0.5)), [[3, 0, 0], [0, 0, 3]], stats.beta.logpdf(0.5, 0.5, 0.5)),
+        (lm.Poisson(lm.Gamma(0.5, 1)), [[0, 1], [0, 2]], stats.gamma.logpdf(2.5 / 3, 0.5)),
+    ],
+    ids=["bernoulli", "categorical", "multinomial", "poisson"],
+)
+@pytest.mark.slow
+def test_a_parameter_on_the_boundary_adds_nothing_to_the_prior(family, x, expected):
+    fit = quiet_fit(lm.Mixture(family, 1), x, restarts=1)
+    assert fit.objective - fit.log_likelihood == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", [{"weights_prior": lm.Dirichlet(0.01)}, {"drop_below": 0.1}], ids=str)
+def test_a_component_with_a_labelled_row_is_never_dropped(option):
+    x, labels = clusters()
+    labels[0] = 3
+    model = lm.Mixture(lm.Gaussian("tied"), 4, **option)
+    fit = quiet_fit(model, x, labels=labels, weights=np.full(600, 0.5))
+    assert fit.converged
+    assert not fit.diagnostics.inactive.any()

@@ -91,6 +91,9 @@ def test_bad_covariates_are_named(covariates, message):
         (lambda: lm.Mixture(lm.Gaussian(), 4, lm.Dirichlet([1, 2])), ValueError, r"shape \(4,\)"),
         (lambda: lm.Product([lm.Gaussian()]), TypeError, "pairs"),
         (lambda: lm.Product([([True, False], lm.Gaussian())]), TypeError, "positions"),
+        (lambda: lm.Product([([0, [1]], lm.Gaussian())]), TypeError, "positions"),
+        (lambda: lm.Product([(slice("a", "b"), lm.Gaussian())]), TypeError, "positions"),
+        (lambda: lm.NormalInverseWishart(scale=[[1, 2], [3]]), ValueError, "scale is not rectangular"),
     ],
 )
 def test_bad_models_are_refused(make, error, message):
@@ -119,6 +122,22 @@ def test_traced_categories_need_their_number_and_bad_ones_are_reported():
     with pytest.raises(ValueError, match="n_categories"):
         fit(lm.Categorical())
     assert fit(lm.Categorical(2)).diagnostics.invalid_input
+
+
+def test_padding_in_a_traced_init_is_not_counted():
+    case, model = CASES["categorical"], lm.Mixture(lm.Categorical(), 2)
+    fit = jax.jit(lambda x, init: lm.fit(KEY, model, x, init=init))(case.draw()[0], case.params)
+    assert fit.n_parameters == 1 + 2 * 6
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "categorical"])
+@pytest.mark.parametrize("rows", [1, 100_000])
+def test_the_pure_methods_give_nan_outside_the_support(name, rows):
+    model, params, x = CASES[name].model, CASES[name].params, np.zeros((rows, 4))
+    x[-1, 1:3] = 7, np.nan
+    for score in model.log_prob, model.posterior, model.impute:
+        assert np.flatnonzero(np.isnan(score(params, x)).reshape(rows, -1).any(1)).tolist() == [rows - 1]
+    assert model.predict(params, x)[-1] == -1
 
 
 def test_more_parameters_than_outcomes_warns():

@@ -8,6 +8,7 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
+from latentmix.data.arrays import numeric_array
 from latentmix.data.columns import Columns
 from latentmix.data.parameters import check_setting_shape, checked_setting
 from latentmix.data.rows import Rows
@@ -56,7 +57,7 @@ class NormalInverseWishart(Record):
     scale: Any = None
 
     def __post_init__(self) -> None:
-        is_matrix = np.ndim(self.scale) >= 2
+        is_matrix = self.scale is not None and numeric_array(self.scale, "scale").ndim >= 2
         rules = {
             "mean": (None, 1),
             "shrinkage": (0, 0),
