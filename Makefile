@@ -15,11 +15,14 @@ demo test test-slow lint bench: $(VENV)/installed-$(EXTRAS)
 demo:
 	$(BIN)/python docs/demo.py
 
+# There is a worker on every core, so idle BLAS threads would spin in their way.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+
 test:
-	$(BIN)/pytest -n auto --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow:
-	$(BIN)/pytest -n auto --dist loadfile -m slow
+	$(PYTEST) -m slow
 
 lint:
 	$(BIN)/ruff check .

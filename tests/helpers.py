@@ -4,12 +4,18 @@ import warnings
 
 import jax
 import numpy as np
+import pytest
 from scipy.special import logsumexp
 
 import latentmix as lm
 
 KEY = jax.random.key(0)
 COVARIANCES = ["full", "diag", "spherical", "tied"]
+
+
+def slow_except(quick, values):
+    """Parameters for a test that compiles a program for each. Only some run with the quick tests."""
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def mixture(covariance="full", k=3):

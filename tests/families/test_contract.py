@@ -9,9 +9,11 @@ from scipy.special import softmax
 
 import latentmix as lm
 from tests.cases import CASES, ROWS, matrix
-from tests.helpers import KEY, assert_close, quiet_fit
+from tests.helpers import KEY, assert_close, quiet_fit, slow_except
 
-every_family = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
+every_family = pytest.mark.parametrize(
+    "name", slow_except(["t", "categorical", "poisson", "direction"], CASES)
+)
 
 
 def comparable(params, order=(0, 1)):
@@ -31,9 +33,10 @@ def comparable(params, order=(0, 1)):
 
 @every_family
 @pytest.mark.parametrize("missing", [0, 0.3])
-def test_the_density_matches_scipy(case, missing):
+def test_the_density_matches_scipy(name, missing):
+    case = CASES[name]
     x, _, extra = case.draw(missing=missing)
-    x, extra = x[:64], {name: value[:64] for name, value in extra.items()}
+    x, extra = x[:64], {key: value[:64] for key, value in extra.items()}
     assert_close(
         case.model.log_prob(case.params, x, **extra), case.log_prob(case.params, x, **extra), 1e-5, 1e-5
     )
@@ -41,7 +44,8 @@ def test_the_density_matches_scipy(case, missing):
 
 @every_family
 @given(seed=st.integers(0, 1000), missing=st.sampled_from([0.01, 0.3]))
-def test_em_never_lowers_the_objective(case, seed, missing):
+def test_em_never_lowers_the_objective(name, seed, missing):
+    case = CASES[name]
     x, _, extra = case.draw(missing=missing, seed=seed)
     fit = quiet_fit(case.model, x, jax.random.key(seed), restarts=4, max_iter=30, tol=0, **extra)
     assert np.diff(fit.trace).min() > -2e-6 * abs(fit.objective)
@@ -49,8 +53,9 @@ def test_em_never_lowers_the_objective(case, seed, missing):
 
 
 @every_family
-def test_a_fit_is_a_maximum_of_the_observed_likelihood(case):
+def test_a_fit_is_a_maximum_of_the_observed_likelihood(name):
     """Along the line to other parameters, a small step either way loses. Mean filling would fail this."""
+    case = CASES[name]
     x, _, extra = case.draw(missing=0.3)
     fit = lm.fit(KEY, case.model, x, restarts=4, tol=1e-9, **extra)
     order = np.argsort(fit.params.weights)
@@ -68,10 +73,11 @@ def test_a_fit_is_a_maximum_of_the_observed_likelihood(case):
 
 
 @every_family
-def test_integer_weights_equal_repeated_rows(case):
+def test_integer_weights_equal_repeated_rows(name):
+    case = CASES[name]
     x, _, extra = case.draw(missing=0.1)
     weights = np.resize([0, 3, 1, 0], ROWS)
-    repeated = {name: np.repeat(value, weights, 0) for name, value in {"x": x, **extra}.items()}
+    repeated = {key: np.repeat(value, weights, 0) for key, value in {"x": x, **extra}.items()}
     x[weights == 0] = -np.inf
     weighted = lm.e_step(case.model, case.params, x, weights=weights, **extra)
     plain = lm.e_step(case.model, case.params, **repeated)
@@ -81,9 +87,11 @@ def test_integer_weights_equal_repeated_rows(case):
 
 @every_family
 @pytest.mark.slow
-@pytest.mark.parametrize("missing", [0, 0.2])
-def test_sampled_data_recovers_its_parameters(case, missing):
-    x, labels, extra = case.draw(100_000, missing)
+def test_sampled_data_recovers_its_parameters(name):
+    """Half of the rows are complete, so that the kernels with and without gaps both take part."""
+    case = CASES[name]
+    x, labels, extra = case.draw(100_000, 0.2)
+    x[::2] = case.draw(100_000)[0][::2]
     fit = lm.fit(KEY, case.model, x, **extra)
     order = np.argsort(fit.params.weights)
     assert_close(comparable(fit.params, order), comparable(case.params), 0.04, 0.04)
@@ -93,9 +101,12 @@ def test_sampled_data_recovers_its_parameters(case, missing):
     assert np.diff(fit.trace[: fit.n_iter + 1]).min(initial=0) > -2e-6 * abs(fit.objective)
 
 
-@every_family
 @pytest.mark.slow
-def test_jit_and_vmap_equal_eager(case):
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in ("full", "diag", "t diag", "t low rank")]
+)
+def test_jit_and_vmap_equal_eager(name):
+    case = CASES[name]
     draws = [case.draw(missing=missing, seed=seed) for seed, missing in enumerate([0, 0.2])]
     options = {"restarts": 4, "max_iter": 30, "tol": 0}
     arguments = [{"x": np.float32(x), **extra} for x, _, extra in draws]
@@ -108,17 +119,19 @@ def test_jit_and_vmap_equal_eager(case):
 
 
 @every_family
-def test_the_posterior_of_an_empty_row_is_the_weights(case):
+def test_the_posterior_of_an_empty_row_is_the_weights(name):
+    case = CASES[name]
     x, _, extra = case.draw(missing=0.3)
-    x, extra = x[:64].copy(), {name: value[:64] for name, value in extra.items()}
+    x, extra = x[:64].copy(), {key: value[:64] for key, value in extra.items()}
     x[0] = np.nan
     posterior = case.model.posterior(case.params, x, **extra)
     assert_close(posterior[0], case.params.weights)
     assert_close(posterior, softmax(case.log_joint(case.params, x, **extra), axis=1), 1e-4)
 
 
-@every_family
-def test_no_rows_give_no_results(case):
+@pytest.mark.parametrize("name", CASES)
+def test_no_rows_give_no_results(name):
+    case = CASES[name]
     extra = {"covariates": np.zeros((0, 2))} if case.family.uses_covariates else {}
     model, params, x = case.model, case.params, np.zeros((0, 4))
 

@@ -8,7 +8,7 @@ from scipy.integrate import quad
 from scipy.special import gammaln, logsumexp
 
 import latentmix as lm
-from tests.helpers import KEY, assert_close, exact32, quiet_fit, same_partition, warned_fit
+from tests.helpers import KEY, assert_close, exact32, quiet_fit, same_partition, slow_except, warned_fit
 
 LABELS = np.random.default_rng(0).permutation(600) % 2
 
@@ -36,6 +36,7 @@ def test_large_rates_are_sampled_with_their_variance():
     assert_close(x.var(0), x.mean(0), 0.03)
 
 
+@pytest.mark.slow
 def test_long_documents():
     rng = np.random.default_rng(0)
     x = rng.multinomial(10**6, rng.dirichlet(np.full(50, 0.3), 2)[LABELS])
@@ -71,7 +72,7 @@ def sphere_integral(d, kappa, power=0):
     return np.log(2 * total) + exponent(mode) + (d - 1) / 2 * np.log(np.pi) - gammaln((d - 1) / 2)
 
 
-@pytest.mark.parametrize("d", [2, 3, 50, 1000])
+@pytest.mark.parametrize("d", slow_except([1000], [2, 3, 50, 1000]))
 @pytest.mark.parametrize("kappa", [0.01, 3, 300, 1e5])
 def test_directions_at_any_dimension_and_concentration(d, kappa):
     rng, model = np.random.default_rng(0), lm.Mixture(lm.VonMisesFisher(), 1)
@@ -92,6 +93,7 @@ def test_directions_at_any_dimension_and_concentration(d, kappa):
     )
 
 
+@pytest.mark.slow
 def test_identical_directions_are_flagged():
     x = np.where(LABELS[:, None], [3.0, 0, 4], np.random.default_rng(0).normal(-2, 1, (600, 3)))
     fit, text = warned_fit(lm.Mixture(lm.VonMisesFisher(), 2), x)
@@ -107,6 +109,7 @@ def test_student_density_at_any_df(df):
     assert_close(lm.Mixture(lm.StudentT(), 1).log_prob(params, x), expected, 1e-6, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("df", "expected"), [(1, 1), (None, 1e4)])
 def test_df_is_estimated_across_its_range(df, expected):
     quantiles = (np.arange(600) + 0.5) / 600
@@ -128,7 +131,8 @@ def test_crossing_lines_far_from_zero(offset):
     assert_close(np.sort(slopes), np.array([-1, 2]), 0.02)
 
 
-@pytest.mark.parametrize("covariance", ["full", pytest.param("tied", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("covariance", ["full", "tied"])
 def test_a_student_scale_on_its_floor_does_not_bias_the_other(covariance):
     x = np.c_[stats.t.ppf((np.arange(600) + 0.5) / 600, 3), np.ones(600)]
     fit = quiet_fit(lm.Mixture(lm.StudentT(covariance, df=3), 1), x, restarts=1, tol=1e-9)

@@ -14,11 +14,11 @@ from tests.helpers import (
     exact32,
     mixture,
     same_partition,
+    slow_except,
     warned_fit,
 )
 
-FULL_AND_SLOW_OTHERS = ["full", *(pytest.param(name, marks=pytest.mark.slow) for name in COVARIANCES[1:])]
-every_covariance = pytest.mark.parametrize("covariance", FULL_AND_SLOW_OTHERS)
+every_covariance = pytest.mark.parametrize("covariance", slow_except(["full"], COVARIANCES))
 
 
 @every_covariance
@@ -87,7 +87,7 @@ def test_a_constant_column_is_flagged(covariance, value):
     assert "\n" not in text
 
 
-@pytest.mark.parametrize("covariance", ["full", pytest.param("tied", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("covariance", slow_except(["full"], ["full", "tied"]))
 @pytest.mark.parametrize("mix", [[1, 0], [1, 1], [0.3, -70]])
 def test_collinear_columns_are_flagged(covariance, mix):
     x, labels = clusters()

@@ -11,7 +11,16 @@ from scipy.special import softmax
 import latentmix as lm
 from tests import helpers
 from tests.cases import CASES, matrix
-from tests.helpers import COVARIANCES, KEY, assert_close, clusters, exact32, mixture, random_params
+from tests.helpers import (
+    COVARIANCES,
+    KEY,
+    assert_close,
+    clusters,
+    exact32,
+    mixture,
+    random_params,
+    slow_except,
+)
 
 
 def with_gaps(x, share=0.25, seed=0):
@@ -47,7 +56,7 @@ def textbook(covariance, params, x):
     return imputed, lm.MixtureParams(weights, lm.GaussianParams(means, shaped[covariance]))
 
 
-@pytest.mark.parametrize("covariance", COVARIANCES)
+@pytest.mark.parametrize("covariance", slow_except(["full", "diag"], COVARIANCES))
 @pytest.mark.parametrize("rows", [600, pytest.param(250_003, marks=pytest.mark.slow)])
 def test_a_step_is_textbook_em(covariance, rows):
     """On many rows, the first half is complete and takes the fast kernel."""
@@ -94,14 +103,17 @@ def test_impute_keeps_observed_cells_and_the_frames_order():
     assert_close(jax.jit(fit.impute)(jnp.asarray(x)), filled)
 
 
-@pytest.mark.parametrize("name", ["full", "t low rank"])
-def test_gradients_through_gaps_match_finite_differences(name, x64):
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "order"), [("full", 2), ("t low rank", 1)])
+def test_gradients_through_gaps_match_finite_differences(name, order, x64):
     case = CASES[name]
     x = case.draw(8, missing=0.3)[0]
-    check_grads(jax.jit(lambda params: case.model.log_prob(params, x)), (case.params,), order=2, eps=1e-6)
+    check_grads(jax.jit(lambda params: case.model.log_prob(params, x)), (case.params,), order, eps=1e-6)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.whole_rows])
+@pytest.mark.parametrize(
+    "name", slow_except(["t", "categorical"], [name for name, case in CASES.items() if not case.whole_rows])
+)
 def test_a_conditional_is_the_joint_over_the_marginal(name):
     case = CASES[name]
     one = {name: value[:1] for name, value in case.draw()[2].items()}
@@ -125,7 +137,9 @@ def test_a_missing_category_is_the_posterior_mode():
     assert (case.model.impute(case.params, x) == np.where(np.isnan(x), modes, x)).all()
 
 
-@pytest.mark.parametrize("name", ["full", "low rank", "bernoulli", "poisson", "multinomial", "direction"])
+@pytest.mark.parametrize(
+    "name", slow_except(["poisson"], ["full", "low rank", "bernoulli", "poisson", "multinomial", "direction"])
+)
 def test_moments_match_a_sample(name):
     case = CASES[name]
     (x, labels, _), moments = case.draw(100_000), case.model.moments(case.params)

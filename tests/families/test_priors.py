@@ -49,6 +49,7 @@ def test_normal_inverse_wishart(covariance):
     assert_close(stepped.components, (means, modes[covariance]), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_default_prior_scales_with_the_data():
     model = lm.Mixture(lm.Gaussian(prior=lm.NormalInverseWishart()), 3)
     scales = np.array([2.0**-20, 1, 2.0**20])
@@ -62,6 +63,7 @@ def test_the_default_prior_scales_with_the_data():
     assert plain.objective != plain.log_likelihood
 
 
+@pytest.mark.slow
 def test_the_default_prior_copes_with_collinear_columns():
     x = clusters()[0][:, [0, 1, 0]]
     fit = lm.fit(KEY, lm.Mixture(lm.Gaussian(prior=lm.NormalInverseWishart()), 3), x, init_labels=LABELS)
@@ -147,6 +149,7 @@ def test_dropping_never_takes_the_last_component():
     assert sorted(fit.params.weights.tolist()) == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_min_weight_shares_the_rest_by_count():
     x, labels = clusters()
     weights = np.array([1.0, 4, 15])[labels]

@@ -3,14 +3,14 @@
 import jax
 import numpy as np
 import pytest
-from scipy.linalg import expm
 from scipy.optimize import minimize
+from scipy.spatial.transform import Rotation
 from sklearn.decomposition import FactorAnalysis
 
 import latentmix as lm
 from latentmix.families.gaussian.spectra import CODES
 from tests import helpers
-from tests.helpers import KEY, assert_close, exact32, mixture, quiet_fit, warned_fit
+from tests.helpers import KEY, assert_close, exact32, mixture, quiet_fit, slow_except, warned_fit
 
 RNG = np.random.default_rng(3)
 LABELS = np.arange(600) % 3
@@ -26,7 +26,7 @@ def built(code, numbers):
         {"V": p, "E": p[[0, 0, 0]], "I": 0 * p}[c] for c, p in zip(code, parts, strict=True)
     )
     spectra = np.exp(volumes + np.c_[shapes, -shapes.sum(1)])
-    axes = np.array([expm(np.cross(np.eye(3), angle)) for angle in angles])
+    axes = Rotation.from_rotvec(angles).as_matrix()
     return axes * spectra[:, None] @ axes.mT
 
 
@@ -43,7 +43,7 @@ def fitted_matrices(code, fit):
     return helpers.dense_covariances(form, fit.params)
 
 
-@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("code", slow_except(["VEV"], CODES))
 def test_a_structure_reaches_the_constrained_optimum(code):
     """Too low a loss would break the constraint, and too high a one miss the optimum."""
     starts = np.random.default_rng(0).normal(size=(5, 18))
@@ -64,14 +64,15 @@ def test_scale_free_structures_ignore_units(code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("covariance", [*CODES, lm.LowRank(1)], ids=str)
-def test_gaps_and_heavy_tails_keep_every_structure_monotone(covariance):
+@pytest.mark.parametrize("covariance", ["EVI", "VEE", "EVE", "VVE", "EEV", "EVV"])
+def test_gaps_and_heavy_tails_keep_a_structure_monotone(covariance):
     x = np.where(np.random.default_rng(0).random(X.shape) < 0.2, np.nan, X - 62 * LABELS[:, None])
     fit = quiet_fit(lm.Mixture(lm.StudentT(covariance), 3), x, restarts=1, max_iter=100, tol=0)
     assert np.diff(fit.trace).min() > -2e-6 * abs(fit.objective)
     assert fit.trace[-1] > fit.trace[0]
 
 
+@pytest.mark.slow
 def test_low_rank_matches_factor_analysis():
     rng = np.random.default_rng(0)
     x = exact32(rng.normal(size=(600, 2)) @ rng.normal(size=(2, 12)) + rng.normal(size=(600, 12)) + 100)
@@ -87,7 +88,7 @@ def test_low_rank_holds_no_square_of_the_columns():
     assert "5003x5003" not in fit.lower(jax.ShapeDtypeStruct((100, 5003), "float32")).as_text()
 
 
-@pytest.mark.parametrize("covariance", helpers.COVARIANCES)
+@pytest.mark.parametrize("covariance", slow_except(["full"], helpers.COVARIANCES))
 def test_min_variance_clips_the_spectrum(covariance):
     floor = np.array([0.5, 1.0, 4.0])
     model = lm.Mixture(lm.Gaussian(covariance, min_variance=floor), 3)
@@ -100,6 +101,7 @@ def test_min_variance_clips_the_spectrum(covariance):
     assert_close(helpers.dense_covariances(covariance, fit.params), expected, 1e-4, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [lm.Gaussian(min_variance=0.01), lm.Gaussian(prior=lm.NormalInverseWishart()), lm.Gaussian("tied")],

@@ -33,6 +33,7 @@ def test_covariances_are_taken_about_fixed_means():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "path"),
     [
