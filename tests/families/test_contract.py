@@ -11,9 +11,7 @@ import latentmix as lm
 from tests.cases import CASES, ROWS, matrix
 from tests.helpers import KEY, assert_close, quiet_fit, slow_except
 
-every_family = pytest.mark.parametrize(
-    "name", slow_except(["t", "categorical", "poisson", "direction"], CASES)
-)
+every_family = pytest.mark.parametrize("name", slow_except(["t", "categorical", "poisson"], CASES))
 
 
 def comparable(params, order=(0, 1)):

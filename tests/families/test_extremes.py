@@ -8,7 +8,7 @@ from scipy.integrate import quad
 from scipy.special import gammaln, logsumexp
 
 import latentmix as lm
-from tests.helpers import KEY, assert_close, exact32, quiet_fit, same_partition, slow_except, warned_fit
+from tests.helpers import KEY, assert_close, exact32, quiet_fit, same_partition, warned_fit
 
 LABELS = np.random.default_rng(0).permutation(600) % 2
 
@@ -72,8 +72,9 @@ def sphere_integral(d, kappa, power=0):
     return np.log(2 * total) + exponent(mode) + (d - 1) / 2 * np.log(np.pi) - gammaln((d - 1) / 2)
 
 
-@pytest.mark.parametrize("d", slow_except([1000], [2, 3, 50, 1000]))
+@pytest.mark.parametrize("d", [2, 3, 50, 1000])
 @pytest.mark.parametrize("kappa", [0.01, 3, 300, 1e5])
+@pytest.mark.slow
 def test_directions_at_any_dimension_and_concentration(d, kappa):
     rng, model = np.random.default_rng(0), lm.Mixture(lm.VonMisesFisher(), 1)
     direction = exact32(stats.uniform_direction.rvs(d, random_state=rng))

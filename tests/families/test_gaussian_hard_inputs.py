@@ -32,9 +32,7 @@ def test_offsets_and_scales(covariance, gap, scale, offset):
     assert_matches_labelled_fit(lm.fit(KEY, mixture(covariance), x), x, labels)
 
 
-@pytest.mark.parametrize(
-    "covariance", [name for name in FULL_AND_SLOW_OTHERS if "spherical" not in str(name)]
-)
+@pytest.mark.parametrize("covariance", slow_except(["full"], ["full", "diag", "tied"]))
 def test_the_widest_column_is_noise(covariance):
     x, labels = clusters()
     x[:, 2] = np.random.default_rng(1).normal(size=600)

@@ -112,7 +112,7 @@ def test_gradients_through_gaps_match_finite_differences(name, order, x64):
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(["t", "categorical"], [name for name, case in CASES.items() if not case.whole_rows])
+    "name", slow_except(["categorical"], [name for name, case in CASES.items() if not case.whole_rows])
 )
 def test_a_conditional_is_the_joint_over_the_marginal(name):
     case = CASES[name]

@@ -129,6 +129,7 @@ def test_dirichlet_on_the_weights_counts_active_components_only(concentration):
 
 
 @pytest.mark.parametrize("option", [{"weights_prior": lm.Dirichlet(0.01)}, {"drop_below": 0.02}], ids=str)
+@pytest.mark.slow
 def test_a_component_without_support_is_dropped(option):
     x, labels = clusters()
     start = helpers.labelled_params("diag", x, labels)
@@ -144,6 +145,7 @@ def test_a_component_without_support_is_dropped(option):
     assert (fit.sample(KEY, 1000)[1] < 3).all()
 
 
+@pytest.mark.slow
 def test_dropping_never_takes_the_last_component():
     fit = quiet_fit(lm.Mixture(lm.Gaussian("diag"), 4, drop_below=0.9), clusters()[0])
     assert sorted(fit.params.weights.tolist()) == [0, 0, 0, 1]

@@ -101,6 +101,7 @@ def test_bad_models_are_refused(make, error, message):
         make()
 
 
+@pytest.mark.slow
 def test_codes_that_never_occur_are_not_categories():
     x = CASES["categorical"].draw()[0]
     model = lm.Mixture(lm.Categorical(), 2)
@@ -115,6 +116,7 @@ def test_codes_that_never_occur_are_not_categories():
     assert_close(jax.jit(lambda: sparse.predict(2 * x + 1))(), sparse.predict(2 * x + 1))
 
 
+@pytest.mark.slow
 def test_traced_categories_need_their_number_and_bad_ones_are_reported():
     def fit(family):
         return jax.jit(lambda x: lm.fit(KEY, lm.Mixture(family, 2), x, restarts=1))(with_cell(2))
@@ -124,6 +126,7 @@ def test_traced_categories_need_their_number_and_bad_ones_are_reported():
     assert fit(lm.Categorical(2)).diagnostics.invalid_input
 
 
+@pytest.mark.slow
 def test_padding_in_a_traced_init_is_not_counted():
     case, model = CASES["categorical"], lm.Mixture(lm.Categorical(), 2)
     fit = jax.jit(lambda x, init: lm.fit(KEY, model, x, init=init))(case.draw()[0], case.params)

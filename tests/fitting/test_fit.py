@@ -68,6 +68,7 @@ def test_a_partition_starts_at_its_labelled_fit():
     assert fit.restart_objectives.shape == (1,)
 
 
+@pytest.mark.slow
 def test_a_spurious_optimum_loses_to_a_sound_one():
     x = load_iris().data
     fits = [lm.fit(jax.random.key(seed), mixture(), x, restarts=200) for seed in range(3)]
@@ -126,6 +127,7 @@ def test_one_column_and_one_component():
     assert fit.log_prob([0.0, 1.0]).shape == (2,)
 
 
+@pytest.mark.slow
 def test_float32_data_stays_float32_with_x64_on(x64):
     fit = lm.fit(KEY, mixture(), np.float32(X), restarts=2)
     assert {leaf.dtype for leaf in jax.tree.leaves(fit) if leaf.dtype.kind == "f"} == {np.dtype("float32")}

@@ -74,6 +74,7 @@ def test_the_free_parameters_are_best_given_the_fixed_one(name, path):
     assert all(total(i, step) < total(0, 0) + 1e-3 for i in range(len(leaves)) for step in (-0.05, 0.05))
 
 
+@pytest.mark.slow
 def test_restarts_redraw_the_free_parameters_and_fixed_ones_are_not_counted():
     x, labels = clusters()
     truth = helpers.labelled_params("full", x, labels)

@@ -55,6 +55,7 @@ def test_constant_data_inside_jit_is_still_checked():
         jax.jit(lambda key: lm.fit(key, mixture(), x))(KEY)
 
 
+@pytest.mark.slow
 def test_vmap_over_starting_parameters():
     starts = [random_params("diag", seed) for seed in range(3)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
@@ -63,7 +64,8 @@ def test_vmap_over_starting_parameters():
         assert_close(fits.objective[index], lm.fit(KEY, mixture("diag"), X, init=start).objective)
 
 
-@pytest.mark.parametrize("model", [mixture(k=2), pytest.param(lm.KMeans(2), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("model", [mixture(k=2), lm.KMeans(2)], ids=str)
+@pytest.mark.slow
 def test_500_padded_groups_are_one_call(model):
     rng = np.random.default_rng(0)
     sizes = rng.integers(40, 65, size=500)

@@ -117,6 +117,7 @@ def test_a_row_that_cannot_be_scored_gets_no_label():
 
 
 @pytest.mark.parametrize("outlier", [0, 1e9])
+@pytest.mark.slow
 def test_small_distant_clusters_are_found_among_many_rows(outlier):
     x = np.r_[np.random.default_rng(0).normal(size=100_000), np.repeat([1000, 2000, 3000], 3), outlier]
     centers = np.sort(lm.fit(KEY, lm.KMeans(5), x, restarts=1).params.centers[:, 0])
