@@ -106,7 +106,7 @@ def test_strong_correlation_is_not_a_collapse():
     assert_matches_labelled_fit(lm.fit(KEY, mixture(), exact32(x)), exact32(x), labels)
 
 
-@pytest.mark.parametrize("covariance", FULL_AND_SLOW_OTHERS[:3])
+@pytest.mark.parametrize("covariance", slow_except(["full"], ["full", "diag", "spherical"]))
 def test_a_repeated_row_is_kept_and_flagged(covariance):
     x, labels = clusters()
     x[labels == 2] = x[labels == 2][0]
@@ -131,7 +131,7 @@ def test_fewer_distinct_rows_than_components(covariance):
     assert "Lower k" in text
 
 
-@pytest.mark.parametrize("covariance", FULL_AND_SLOW_OTHERS[:3])
+@pytest.mark.parametrize("covariance", slow_except(["full"], ["full", "diag", "spherical"]))
 @pytest.mark.parametrize("sentinel", [-9999.0, 1e9, 1e17])
 def test_a_gross_outlier_sits_alone(covariance, sentinel):
     x, labels = clusters()
