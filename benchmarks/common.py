@@ -48,7 +48,8 @@ def per_step(run: Callable[[int], tuple[int, Any]], seconds: float, repeats: int
     """Seconds per step, from a short run and one that lasts about `seconds` longer."""
     run(_FEW_STEPS)
     short, (few, _) = fastest(lambda: run(_FEW_STEPS), repeats)
-    extra = 2
+    # The noise in a long set-up would drown a shorter stretch.
+    extra, seconds = 2, max(seconds, 2 * short)
     while (
         rough := fastest(lambda n=extra: run(_FEW_STEPS + n), 1)[0] - short
     ) < seconds / 2 and extra < _MOST_STEPS:
