@@ -11,7 +11,7 @@ from latentmix.data.survey import Violation
 from latentmix.families.base import Change
 from latentmix.numerics.anchoring import Anchored, pairwise
 from latentmix.numerics.batching import namespace
-from latentmix.numerics.linalg import einsum, tiny
+from latentmix.numerics.linalg import einsum, epsilon, tiny
 from latentmix.numerics.probability import log
 from latentmix.numerics.special import deviance
 
@@ -52,6 +52,11 @@ def count_deviances(rates: Float[Array, "k d"]) -> Callable[[Array, Array], tupl
         return jnp.where(impossible, jnp.inf, total), anchored
 
     return evaluate
+
+
+def rate_floor(like: Array) -> float:
+    """The least fitted rate of a count, which keeps every row's score finite."""
+    return epsilon(like) ** 2
 
 
 def off_zero(outcomes: Array, exposures: Array) -> Array:

@@ -23,6 +23,7 @@ from latentmix.families.discrete import (
     not_counts,
     off_zero,
     partly_missing,
+    rate_floor,
     relative_change,
 )
 from latentmix.families.priors import Dirichlet, check_prior
@@ -140,12 +141,12 @@ class Multinomial(Family):
             tallies = jnp.maximum(tallies + self.prior._pseudo_counts(tallies), 0)
         totals = tallies.sum(1, keepdims=True)
         probs = jnp.where(has_weight(totals) & active[:, None], tallies / safe_counts(totals), params.probs)
-        return MultinomialParams(jnp.maximum(probs, epsilon(probs) ** 2))
+        return MultinomialParams(jnp.maximum(probs, rate_floor(probs)))
 
     def log_prior(self, params: MultinomialParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
-        densities = self.prior._log_density(params.probs, params.probs > 0, floor=epsilon(params.probs) ** 2)
+        densities = self.prior._log_density(params.probs, params.probs > 0, floor=rate_floor(params.probs))
         return jnp.where(active, densities, 0).sum()
 
     def changes(self, old: MultinomialParams, new: MultinomialParams, shares: Array) -> list[Change]:

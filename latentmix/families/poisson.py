@@ -22,6 +22,7 @@ from latentmix.families.discrete import (
     hellinger,
     not_counts,
     off_zero,
+    rate_floor,
     relative_change,
 )
 from latentmix.families.priors import Gamma, check_prior, spread_like
@@ -173,12 +174,12 @@ class Poisson(Family):
         steps = excess / safe_counts(exposures)
         rates = jnp.where(jnp.abs(steps) < old / 2, old + steps, events / safe_counts(exposures))
         rates = jnp.where(has_weight(exposures) & active[:, None], rates, old)
-        return PoissonParams(jnp.maximum(rates, epsilon(rates) ** 2))
+        return PoissonParams(jnp.maximum(rates, rate_floor(rates)))
 
     def log_prior(self, params: PoissonParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
-        densities = self.prior._log_density(params.rates, floor=epsilon(params.rates) ** 2)
+        densities = self.prior._log_density(params.rates, floor=rate_floor(params.rates))
         return jnp.where(active[:, None], densities, 0).sum()
 
     def changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
