@@ -104,11 +104,11 @@ def test_impute_keeps_observed_cells_and_the_frames_order():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "order"), [("full", 2), ("t low rank", 1)])
-def test_gradients_through_gaps_match_finite_differences(name, order, x64):
+@pytest.mark.parametrize("name", ["full", "t low rank"])
+def test_gradients_through_gaps_match_finite_differences(name, x64):
     case = CASES[name]
     x = case.draw(8, missing=0.3)[0]
-    check_grads(jax.jit(lambda params: case.model.log_prob(params, x)), (case.params,), order, eps=1e-6)
+    check_grads(jax.jit(lambda params: case.model.log_prob(params, x)), (case.params,), order=2, eps=1e-6)
 
 
 @pytest.mark.parametrize(
