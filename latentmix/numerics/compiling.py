@@ -13,7 +13,7 @@ from latentmix.numerics.blocks import on_cpu
 _SMALL_ARRAY = 2**15
 _CPU_OPTIONS = {"xla_backend_optimization_level": 1}
 if jax.__version_info__ < (0, 11):
-    # The older code generator compiles a third sooner again, and later versions have only the new one.
+    # The older code generator compiles a third sooner again. JAX 0.12 no longer has it.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
