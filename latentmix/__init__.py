@@ -2,23 +2,29 @@
 
 from latentmix.families.bernoulli import Bernoulli, BernoulliParams
 from latentmix.families.categorical import Categorical, CategoricalParams
+from latentmix.families.custom.family import Family
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank, LowRankCovariances
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.multinomial import Multinomial, MultinomialParams
 from latentmix.families.poisson import Poisson, PoissonParams
-from latentmix.families.priors import Beta, Dirichlet, Gamma
+from latentmix.families.priors import Beta, Dirichlet, Gamma, StickBreaking
 from latentmix.families.product import Product
 from latentmix.families.regression import LinearRegression, LinearRegressionParams
 from latentmix.families.student_t import StudentT, StudentTParams
 from latentmix.families.von_mises_fisher import VonMisesFisher, VonMisesFisherParams
+from latentmix.fitting.elbo import elbo
 from latentmix.fitting.fit import fit
 from latentmix.fitting.result import Fit
 from latentmix.fitting.steps import e_step, m_step
 from latentmix.fitting.trouble import FitWarning
 from latentmix.methods.em import EM
+from latentmix.methods.generalized_em import GeneralizedEM
+from latentmix.methods.gradient import Gradient
 from latentmix.models.kmeans.model import KMeans, KMeansParams
-from latentmix.models.mixture import Mixture, MixtureParams
+from latentmix.models.mixing import MixtureParams
+from latentmix.models.mixture import Mixture
+from latentmix.models.variational.mixture import Variational
 
 __all__ = [
     "EM",
@@ -28,11 +34,14 @@ __all__ = [
     "Categorical",
     "CategoricalParams",
     "Dirichlet",
+    "Family",
     "Fit",
     "FitWarning",
     "Gamma",
     "Gaussian",
     "GaussianParams",
+    "GeneralizedEM",
+    "Gradient",
     "KMeans",
     "KMeansParams",
     "LinearRegression",
@@ -47,11 +56,14 @@ __all__ = [
     "Poisson",
     "PoissonParams",
     "Product",
+    "StickBreaking",
     "StudentT",
     "StudentTParams",
+    "Variational",
     "VonMisesFisher",
     "VonMisesFisherParams",
     "e_step",
+    "elbo",
     "fit",
     "m_step",
 ]

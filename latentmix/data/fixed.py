@@ -10,14 +10,14 @@ class Fixed(frozenset[str]):
     """Paths such as "components.means". A branch is a member when all its leaves are."""
 
     def under(self, branch: str) -> "Fixed":
-        """The paths below a branch, relative to it."""
-        return Fixed(path.removeprefix(f"{branch}.") for path in self if path.startswith(f"{branch}."))
+        """The paths below a branch, relative to it. The branch itself is ""."""
+        return Fixed(path[len(branch) + 1 :] for path in self if f"{path}.".startswith(f"{branch}."))
 
     def restore(self, given: Any, params: Any) -> Any:
         """Published parameters with the fixed ones exactly as given, free of a round trip's rounding."""
         if not self:
             return params
-        return jax.tree.map_with_path(lambda path, a, b: a if _text(path) in self else b, given, params)
+        return jax.tree.map_with_path(lambda path, a, b: a if path_text(path) in self else b, given, params)
 
 
 NOTHING = Fixed()
@@ -33,7 +33,7 @@ def checked_fixed(paths: Any, params: Any) -> Fixed:
     leaves: dict[str, set[str]] = {}
     for path, _ in jax.tree.leaves_with_path(params):
         for depth in range(1, len(path) + 1):
-            leaves.setdefault(_text(path[:depth]), set()).add(_text(path))
+            leaves.setdefault(path_text(path[:depth]), set()).add(path_text(path))
     for name in paths:
         if name not in leaves:
             raise ValueError(f"fixed has the unknown path {name!r:.60}; choose from {list(leaves)}.")
@@ -41,5 +41,5 @@ def checked_fixed(paths: Any, params: Any) -> Fixed:
     return Fixed(name for name, below in leaves.items() if below <= held)
 
 
-def _text(path: Any) -> str:
+def path_text(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")

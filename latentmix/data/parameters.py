@@ -7,6 +7,8 @@ import numpy as np
 from latentmix.data.arrays import numeric_array
 from latentmix.numerics.batching import is_traced
 
+_UP_TO = "one number", "one number or a vector", "a number, a vector or a matrix"
+
 
 def check_type(params: Any, expected: type, path: str) -> None:
     if not isinstance(params, expected):
@@ -40,7 +42,7 @@ def checked_setting(value: Any, argument: str, above: float | None = 0, most_dim
     """A numeric hyperparameter: a float if it is one number, so that its owner can be hashed."""
     array = numeric_array(value, argument)
     if array.ndim > most_dimensions:
-        wanted = ("one number", "one number or a vector", "a number, a vector or a matrix")[most_dimensions]
+        wanted = (*_UP_TO, f"an array with at most {most_dimensions} axes")[min(most_dimensions, len(_UP_TO))]
         raise ValueError(f"{argument} must be {wanted}, not an array of shape {array.shape}.")
     values = finite_values(array, argument)
     if values is None:

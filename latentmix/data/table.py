@@ -121,7 +121,7 @@ def training_table(given: Observations, gaps: int) -> Table:
 
 
 def scoring_matrix(
-    x: Any, dtype: np.dtype, n_columns: int, fitted_names: Names, rules: Rules | None = None
+    x: Any, dtype: np.dtype, n_columns: int | None, fitted_names: Names, rules: Rules | None = None
 ) -> Any:
     """New rows for a fitted model, checked and in the order of its columns. Without `rules`, covariates."""
     argument, names = "covariates" if rules is None else "x", column_names(x)
@@ -140,8 +140,8 @@ def scoring_matrix(
     return matrix
 
 
-def check_width(matrix: Any, n_columns: int, argument: str = "x") -> None:
-    if matrix.shape[1] != n_columns:
+def check_width(matrix: Any, n_columns: int | None, argument: str = "x") -> None:
+    if n_columns is not None and matrix.shape[1] != n_columns:
         one_row = matrix.shape == (n_columns, 1)
         remedy = (
             "for a single row, pass shape (1, columns)" if one_row else "pass the columns it was fitted on"

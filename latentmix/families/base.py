@@ -19,6 +19,7 @@ from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
 from latentmix.families.degeneracy import Portrait
+from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.pytree import Record
 
 Active = Bool[Array, "k"]
@@ -70,7 +71,7 @@ class Cost(NamedTuple):
     """Passes that turn a partition into a start: one finds the components, the next is exact."""
 
 
-class Family(Record, ABC):
+class Emission(Record, ABC):
     """The distribution of a row given its component."""
 
     # Description
@@ -82,6 +83,11 @@ class Family(Record, ABC):
     @abstractmethod
     def cost(self, k: int, n_columns: int) -> Cost: ...
 
+    @property
+    def has_update(self) -> bool:
+        """Whether `update` is an M-step. If not, only an optimizer can improve the parameters."""
+        return True
+
     def n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
         return float("inf")
@@ -89,8 +95,8 @@ class Family(Record, ABC):
     # Input
 
     @abstractmethod
-    def as_params(self, params: Any, k: int, path: str) -> tuple[Any, int]:
-        """Published parameters as arrays of the right shapes, and their number of columns."""
+    def as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
+        """Published parameters as arrays of the right shapes, and their number of columns if they show it."""
 
     @abstractmethod
     def check_values(self, params: Any, path: str) -> None:
@@ -100,8 +106,8 @@ class Family(Record, ABC):
     def uses_covariates(self) -> bool:
         return False
 
-    def n_covariates(self, params: Any) -> int:
-        """How many covariates published parameters are for."""
+    def n_covariates(self, params: Any) -> int | None:
+        """How many covariates published parameters are for, if they show it."""
         return 0
 
     def violations(self, x: Any) -> list[Violation]:
@@ -134,6 +140,10 @@ class Family(Record, ABC):
     @abstractmethod
     def start_coordinates(self, rows: Rows) -> Float[Array, "coordinates rows"]:
         """Rows in coordinates where Euclidean distance suits the family, with NaN where unknown."""
+
+    def seed(self, key: Array, params: Any, rows: Rows, resp: Float[Array, "k rows"], fixed: Fixed) -> Any:
+        """For a family with no `update`: parameters for a partition, from the rows themselves."""
+        return params
 
     def start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
         """The M-step for a partition, which may keep away from boundaries that EM is slow to leave."""
@@ -175,6 +185,20 @@ class Family(Record, ABC):
     def portrait(self, params: Any, rows: Float[Array, "k"]) -> Portrait:
         """What is needed to judge components that hold these effective numbers of rows."""
 
+    # Unconstrained coordinates
+
+    @abstractmethod
+    def moved(self, params: Any, steps: Steps, fixed: Fixed) -> Any:
+        """The parameters after a step from `params`. Only the free ones have coordinates."""
+
+    def entered(self, params: Any, fixed: Fixed) -> Any:
+        """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""
+        return params
+
+    def calibrated(self, params: Any, rows: Rows, resp: Float[Array, "k rows"]) -> Any:
+        """For a family with no `update`: the same parameters, with coordinates scaled to these rows."""
+        return params
+
     # Inference
 
     @abstractmethod
@@ -186,7 +210,7 @@ class Family(Record, ABC):
     def fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Float[Array, "columns rows"]:
         """The best guess of each missing cell. What it gives for an observed cell is not used."""
 
-    def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Family", Any]:
+    def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
         """The family and published parameters of the `kept` columns, which are missing in `row`."""
         raise ValueError(
             f"{type(self).__name__} cannot be conditioned on some of its columns; give all or none."

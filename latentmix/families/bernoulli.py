@@ -13,10 +13,11 @@ from latentmix.data.parameters import check_range, check_setting_shape, check_ty
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import Tallies, hellinger, off_zero, relative_change, weigh_outcomes
 from latentmix.families.priors import Beta, check_prior, spread_like
+from latentmix.numerics.coordinates import Steps, between
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import has_weight, log, safe_counts
 from latentmix.numerics.pytree import resolved
@@ -33,7 +34,7 @@ class BernoulliParams(NamedTuple):
 
 
 @final
-class Bernoulli(Family):
+class Bernoulli(Emission):
     """Columns of zeros and ones, independent within a component.
 
     Fitted probabilities stay one epsilon from 0 and 1, so that any row has a finite score.
@@ -133,6 +134,12 @@ class Bernoulli(Family):
 
     def changes(self, old: BernoulliParams, new: BernoulliParams, shares: Array) -> list[Change]:
         return [relative_change(_both(old.probs), _both(new.probs), shares[:, None, None])]
+
+    def moved(self, params: BernoulliParams, steps: Steps, fixed: Fixed) -> BernoulliParams:
+        if "probs" in fixed:
+            return params
+        probs = params.probs
+        return BernoulliParams(between(probs, epsilon(probs), 1 - epsilon(probs), steps.each(probs.shape[1])))
 
     def portrait(self, params: BernoulliParams, rows: Array) -> Portrait:
         return Portrait.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)

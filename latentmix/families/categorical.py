@@ -15,7 +15,7 @@ from latentmix.data.parameters import check_probabilities, check_setting_shape, 
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import (
     IMPOSSIBLE,
@@ -29,6 +29,7 @@ from latentmix.families.discrete import (
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.coordinates import Steps, on_simplex
 from latentmix.numerics.linalg import einsum, epsilon
 from latentmix.numerics.probability import has_weight, inverse_cdf, log, proportions
 from latentmix.numerics.pytree import resolved, static
@@ -49,7 +50,7 @@ class CategoricalParams(NamedTuple):
 
 
 @final
-class Categorical(Family):
+class Categorical(Emission):
     """Columns of codes 0, 1, 2, ..., independent within a component: latent class analysis.
 
     Fitted probabilities are at least one epsilon, except that a zero in `init` stays zero.
@@ -148,8 +149,8 @@ class Categorical(Family):
         return CategoricalParams(jnp.tile((allowed / allowed.sum(1, keepdims=True))[None], (k, 1, 1)))
 
     def start_coordinates(self, rows: Rows) -> Array:
-        columns, codes = _outcomes(self._sizes(len(rows.x)))
-        return jnp.where(rows.missing[columns], jnp.nan, _indicators(rows, columns, codes))
+        columns, codes = outcomes_of(self._sizes(len(rows.x)))
+        return jnp.where(rows.missing[columns], jnp.nan, indicators_of(rows, columns, codes))
 
     def start(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(2, keepdims=True))
@@ -160,11 +161,11 @@ class Categorical(Family):
         sizes = self._sizes(d) if self.n_categories else (size,) * d
         if fast and not gaps:
             return _fast_kernel(params.probs, sizes)
-        columns, codes = _outcomes(sizes)
+        columns, codes = outcomes_of(sizes)
         probs = params.probs[:, columns, codes]
 
         def evaluate(block: Rows) -> Evaluation:
-            indicators = _indicators(block, columns, codes)
+            indicators = indicators_of(block, columns, codes)
             log_prob = weigh_outcomes(probs, indicators)
             if self.n_categories is None:
                 log_prob = jnp.where((block.x >= size).any(0, keepdims=True), jnp.nan, log_prob)
@@ -203,6 +204,12 @@ class Categorical(Family):
     def changes(self, old: CategoricalParams, new: CategoricalParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None, None])]
 
+    def moved(self, params: CategoricalParams, steps: Steps, fixed: Fixed) -> CategoricalParams:
+        if "probs" in fixed:
+            return params
+        probs = params.probs
+        return CategoricalParams(on_simplex(probs, epsilon(probs), probs > 0, steps.each(*probs.shape[1:])))
+
     def portrait(self, params: CategoricalParams, rows: Array) -> Portrait:
         return Portrait.of_bounded(hellinger(params.probs), len(rows), self._columns)
 
@@ -235,12 +242,12 @@ class Categorical(Family):
         return self._replace(_seen=seen, _n_seen=None if is_traced(seen) else tuple(seen.sum(1).tolist()))
 
 
-def _outcomes(sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+def outcomes_of(sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     """The column and the code of every category, without padding."""
     return np.nonzero(np.arange(max(sizes)) < np.array(sizes)[:, None])
 
 
-def _indicators(block: Rows, columns: np.ndarray, codes: np.ndarray) -> Float[Array, "outcomes rows"]:
+def indicators_of(block: Rows, columns: np.ndarray, codes: np.ndarray) -> Float[Array, "outcomes rows"]:
     """A missing cell equals no code."""
     return (block.x[columns] == codes.astype(block.x.dtype)[:, None]).astype(block.x.dtype)
 
@@ -251,12 +258,12 @@ def _of_last(probs: Float[Array, "k d categories"], sizes: tuple[int, ...]) -> F
 
 def _fast_kernel(probs: Float[Array, "k d categories"], sizes: tuple[int, ...]) -> Kernel[Evaluation]:
     """One feature less for each column: its last category is what the others leave."""
-    columns, codes = _outcomes(tuple(size - 1 for size in sizes))
+    columns, codes = outcomes_of(tuple(size - 1 for size in sizes))
     log_last = jnp.log(_of_last(probs, sizes))
     log_odds = log(probs[:, columns, codes], at_zero=IMPOSSIBLE) - log_last[:, columns]
 
     def evaluate(block: Rows) -> Evaluation:
-        indicators = _indicators(block, columns, codes)
+        indicators = indicators_of(block, columns, codes)
         log_prob = ruled_out(einsum("kt,tn->kn", log_odds, indicators) + log_last.sum(1, keepdims=True))
         return Evaluation(log_prob, lambda resp: (resp.sum(1), einsum("tn,kn->tk", indicators, resp)))
 

@@ -14,7 +14,7 @@ from latentmix.data.parameters import check_probabilities, check_setting_shape, 
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import (
     Tallies,
@@ -27,6 +27,7 @@ from latentmix.families.discrete import (
     relative_change,
 )
 from latentmix.families.priors import Dirichlet, check_prior
+from latentmix.numerics.coordinates import Steps, on_simplex
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, static
@@ -44,7 +45,7 @@ class MultinomialParams(NamedTuple):
 
 
 @final
-class Multinomial(Family):
+class Multinomial(Emission):
     """Rows of counts, such as the words of a document, given each row's own total.
 
     Fitted probabilities are at least epsilon squared, so that any row has a finite score.
@@ -151,6 +152,13 @@ class Multinomial(Family):
 
     def changes(self, old: MultinomialParams, new: MultinomialParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None] * self._means.sum())]
+
+    def moved(self, params: MultinomialParams, steps: Steps, fixed: Fixed) -> MultinomialParams:
+        if "probs" in fixed:
+            return params
+        probs, steps = params.probs, steps._replace(counts=steps.counts * self._means.sum())
+        possible = jnp.ones(probs.shape, bool)
+        return MultinomialParams(on_simplex(probs, rate_floor(probs), possible, steps.each(probs.shape[1])))
 
     def portrait(self, params: MultinomialParams, rows: Array) -> Portrait:
         return Portrait.of_bounded(hellinger(params.probs, self._means.sum()), len(rows), self._columns)

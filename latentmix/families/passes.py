@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.rows import Rows
-from latentmix.families.base import Evaluation, Family, Kernel
+from latentmix.families.base import Emission, Evaluation, Kernel
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.blocks import map_blocks
 
@@ -19,7 +19,7 @@ responsibilities that carry the row weights."""
 
 
 def sum_statistics(
-    family: Family, params: Any, rows: Rows, fast: bool, respond: Respond, *per_row: Array
+    family: Emission, params: Any, rows: Rows, fast: bool, respond: Respond, *per_row: Array
 ) -> tuple[Any, Any]:
     """The totals of the value that `respond` gives, and of the family's statistics."""
 
@@ -57,15 +57,20 @@ def sum_statistics(
     return jax.tree.map(jnp.add, (a, whole.statistics(a_sums)), (b, holed.statistics(b_sums)))
 
 
-def log_densities(family: Family, params: Any) -> tuple[Callable[[Rows], Float[Array, "k rows"]], int]:
-    """A function from a block to its exact log-densities, and its temporaries per row."""
-    whole = family.kernel(params, False, 0)
+def log_densities(
+    kernel: Callable[[int], Kernel[Evaluation]],
+) -> tuple[Callable[[Rows], Float[Array, "k rows"]], int]:
+    """A function from a block to its log-densities, and its temporaries per row.
+
+    `kernel` gives the one for rows with at most so many missing cells.
+    """
+    whole = kernel(0)
 
     def on_whole(block: Rows) -> Array:
         return whole.evaluate(block._replace(gaps=0)).log_prob
 
     def on_holed(block: Rows) -> Array:
-        holed = family.kernel(params, False, block.gaps)
+        holed = kernel(block.gaps)
         # A gradient would otherwise keep this kernel's temporaries for every row, complete or not.
         evaluate = jax.checkpoint(lambda part: holed.evaluate(part).log_prob)
         return map_blocks(evaluate, block, holed.per_lane + holed.shared, axis=-1)

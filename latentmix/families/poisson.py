@@ -14,7 +14,7 @@ from latentmix.data.parameters import check_range, check_setting_shape, check_ty
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, is_coarse
 from latentmix.families.discrete import (
     count_deviances,
@@ -26,6 +26,7 @@ from latentmix.families.discrete import (
     relative_change,
 )
 from latentmix.families.priors import Gamma, check_prior, spread_like
+from latentmix.numerics.coordinates import Steps, above
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
@@ -52,7 +53,7 @@ class _Sums(NamedTuple):
 
 
 @final
-class Poisson(Family):
+class Poisson(Emission):
     """Columns of counts, independent within a component.
 
     Fitted rates are at least epsilon squared, so that any row has a finite score.
@@ -184,6 +185,12 @@ class Poisson(Family):
 
     def changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
         return [relative_change(old.rates, new.rates, shares[:, None])]
+
+    def moved(self, params: PoissonParams, steps: Steps, fixed: Fixed) -> PoissonParams:
+        if "rates" in fixed:
+            return params
+        rates = params.rates
+        return PoissonParams(above(rates, rate_floor(rates), steps.each(rates.shape[1]) / 2))
 
     def portrait(self, params: PoissonParams, rows: Array) -> Portrait:
         portrait = Portrait.of_bounded(hellinger(params.rates), len(rows), self._columns)

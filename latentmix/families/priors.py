@@ -1,5 +1,7 @@
 """Priors on proportions and rates. A prior makes a fit MAP: it finds the posterior's mode.
 
+The same classes hold the posteriors of a variational fit, with a leading axis for the components.
+
 Under one, a concentration or a shape gives a density that is infinite at zero. A parameter that the
 mode takes down to its floor is then left out of the density, which would otherwise measure the floor.
 """
@@ -7,10 +9,13 @@ mode takes down to its floor is then left out of the density, which would otherw
 from typing import Any, final
 
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln, xlog1py, xlogy
 from jaxtyping import Array, Bool, Float
 
+from latentmix.data.arrays import numeric_array
 from latentmix.data.parameters import checked_setting
+from latentmix.numerics.batching import is_traced
 from latentmix.numerics.pytree import Record
 
 
@@ -28,7 +33,13 @@ class Dirichlet(Record):
     concentration: Any = 2.0
 
     def __post_init__(self) -> None:
-        vars(self)["concentration"] = checked_setting(self.concentration, "concentration", most_dimensions=1)
+        # In a posterior over categories, a zero marks one that a column does not have.
+        above = None if numeric_array(self.concentration, "concentration").ndim == 3 else 0
+        vars(self)["concentration"] = checked_setting(self.concentration, "concentration", above, 3)
+
+    @property
+    def _is_unbounded(self) -> bool:
+        return _is_under_one(self.concentration)
 
     def _pseudo_counts(self, like: Array) -> Array:
         return spread_like(self.concentration, like) - 1
@@ -56,7 +67,11 @@ class Beta(Record):
 
     def __post_init__(self) -> None:
         for name in "a", "b":
-            vars(self)[name] = checked_setting(getattr(self, name), name, most_dimensions=1)
+            vars(self)[name] = checked_setting(getattr(self, name), name, most_dimensions=2)
+
+    @property
+    def _is_unbounded(self) -> bool:
+        return _is_under_one(self.a) or _is_under_one(self.b)
 
     def _log_density(self, probs: Array, floor: float) -> Array:
         a, b = spread_like(self.a, probs), spread_like(self.b, probs)
@@ -78,9 +93,13 @@ class Gamma(Record):
     rate: Any = None
 
     def __post_init__(self) -> None:
-        vars(self)["shape"] = checked_setting(self.shape, "shape", most_dimensions=1)
+        vars(self)["shape"] = checked_setting(self.shape, "shape", most_dimensions=2)
         if self.rate is not None:
-            vars(self)["rate"] = checked_setting(self.rate, "rate", most_dimensions=1)
+            vars(self)["rate"] = checked_setting(self.rate, "rate", most_dimensions=2)
+
+    @property
+    def _is_unbounded(self) -> bool:
+        return _is_under_one(self.shape)
 
     def _log_density(self, rates: Array, floor: float) -> Array:
         shape, rate = spread_like(self.shape, rates), spread_like(self.rate, rates)
@@ -88,11 +107,33 @@ class Gamma(Record):
         return jnp.where((shape < 1) & (rates <= floor), 0, densities)
 
 
+@final
+class StickBreaking(Record):
+    """A `weights_prior` for `Variational`: a Dirichlet process, truncated at k components.
+
+    Each component takes a Beta(1, concentration) share of what those before it left, and the last
+    takes the rest. Components that the data does not need stay unused.
+
+    Args:
+        concentration: about concentration * log(1 + rows / concentration) components are expected.
+    """
+
+    concentration: Any = 1.0
+
+    def __post_init__(self) -> None:
+        vars(self)["concentration"] = checked_setting(self.concentration, "concentration")
+
+
+def _is_under_one(setting: Any) -> bool:
+    return not is_traced(setting) and bool((np.asarray(setting) < 1).any())
+
+
 def spread_like(setting: Any, like: Array) -> Array:
     """A hyperparameter in the shape and type of the parameters it is for."""
     return jnp.broadcast_to(jnp.asarray(setting, like.dtype), like.shape)
 
 
-def check_prior(prior: Any, kind: type, argument: str = "prior") -> None:
-    if prior is not None and not isinstance(prior, kind):
-        raise TypeError(f"{argument} must be None or lm.{kind.__name__}(...), not {prior!r:.60}.")
+def check_prior(prior: Any, *kinds: type, argument: str = "prior") -> None:
+    if prior is not None and not isinstance(prior, kinds):
+        choices = " or ".join(f"lm.{kind.__name__}(...)" for kind in kinds)
+        raise TypeError(f"{argument} must be None or {choices}, not {prior!r:.60}.")

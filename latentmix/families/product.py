@@ -3,8 +3,8 @@
 import math
 import numbers
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, Self, final
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,11 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows, take_columns
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.custom.adapter import Custom
+from latentmix.families.custom.family import Family
 from latentmix.families.degeneracy import Portrait
+from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.pytree import Record, static
 
 Positions = tuple[int, ...]
@@ -27,7 +30,7 @@ class _Part(Record):
     selection: Any = static()
     """Positions, or a slice's start, stop and step: a slice itself cannot be hashed."""
     is_slice: bool = static()
-    family: Family
+    family: Emission
 
     def positions(self, n_columns: int) -> Positions:
         if self.is_slice:
@@ -54,8 +57,7 @@ jax.tree_util.register_pytree_node(
 )
 
 
-@final
-class Product(Family):
+class Product(Emission):
     """Groups of columns that are independent within a component, each with a family of its own.
 
     Its parameters are a tuple with those of each part, so a path reads "components.0.means".
@@ -87,11 +89,15 @@ class Product(Family):
     def uses_covariates(self) -> bool:
         return any(part.family.uses_covariates for part in self.parts)
 
-    def n_covariates(self, params: Any) -> int:
-        counts = {family.n_covariates(own) for family, own in self._with(params)} - {0}
+    @property
+    def has_update(self) -> bool:
+        return all(part.family.has_update for part in self.parts)
+
+    def n_covariates(self, params: Any) -> int | None:
+        counts = {count for family, own in self._with(params) if (count := family.n_covariates(own))}
         if len(counts) > 1:
             raise ValueError(f"the parts' parameters are for {sorted(counts)} covariates; make them agree.")
-        return max(counts, default=0)
+        return max(counts, default=None)
 
     def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {
@@ -168,14 +174,25 @@ class Product(Family):
             scaled.append(centred.x / jnp.sqrt(jnp.where(variance > 0, variance, 1)))
         return jnp.concatenate(scaled)
 
+    def seed(self, key: Array, params: Any, rows: Rows, resp: Array, fixed: Fixed) -> tuple[Any, ...]:
+        return tuple(
+            family.seed(jax.random.fold_in(key, i), own, rows.of_columns(at), resp, fixed.under(str(i)))
+            for i, ((family, at), own) in enumerate(zip(self._placed(len(rows.x)), params, strict=True))
+        )
+
     def start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
         parts = enumerate(self._with(params, statistics))
         return tuple(family.start(own, sums, fixed.under(str(i)), active) for i, (family, own, sums) in parts)
 
     def kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        return self._combined(params, gaps, lambda family, own, gaps: family.kernel(own, fast, gaps))
+
+    def _combined(
+        self, params: Any, gaps: int, kernel_of: Callable[[Any, Any, int], Kernel[Evaluation]]
+    ) -> Kernel[Evaluation]:
         placed = self._placed(self.n_columns(params))
         kernels = [
-            family.kernel(own, fast, min(gaps, len(at)))
+            kernel_of(family, own, min(gaps, len(at)))
             for (family, at), own in zip(placed, params, strict=True)
         ]
 
@@ -213,6 +230,19 @@ class Product(Family):
 
     def changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
         return [change for family, a, b in self._with(old, new) for change in family.changes(a, b, shares)]
+
+    def moved(self, params: Any, steps: Steps, fixed: Fixed) -> tuple[Any, ...]:
+        parts = enumerate(self._with(params))
+        return tuple(family.moved(own, steps, fixed.under(str(i))) for i, (family, own) in parts)
+
+    def entered(self, params: Any, fixed: Fixed) -> tuple[Any, ...]:
+        return tuple(
+            family.entered(own, fixed.under(str(i))) for i, (family, own) in enumerate(self._with(params))
+        )
+
+    def calibrated(self, params: Any, rows: Rows, resp: Array) -> tuple[Any, ...]:
+        pairs = zip(self._placed(len(rows.x)), params, strict=True)
+        return tuple(family.calibrated(own, rows.of_columns(at), resp) for (family, at), own in pairs)
 
     def portrait(self, params: Any, rows: Array) -> Portrait:
         parts = [family.portrait(own, rows) for family, own in self._with(params)]
@@ -258,7 +288,7 @@ class Product(Family):
             :, :, order
         ]
 
-    def _placed(self, n_columns: int) -> list[tuple[Family, Positions]]:
+    def _placed(self, n_columns: int) -> list[tuple[Emission, Positions]]:
         placed = [(part.family, part.positions(n_columns)) for part in self.parts]
         uses = Counter(position for _, at in placed for position in at)
         for column in range(n_columns):
@@ -273,7 +303,7 @@ class Product(Family):
     def _with(self, *per_part: Any) -> Iterator[tuple[Any, ...]]:
         return zip((part.family for part in self.parts), *per_part, strict=True)
 
-    def _of(self, families: list[Family]) -> Self:
+    def _of(self, families: list[Emission]) -> Self:
         return self._replace(
             parts=tuple(part._replace(family=new) for part, new in zip(self.parts, families, strict=True))
         )
@@ -289,11 +319,11 @@ class Product(Family):
 
 def _is_pair(part: Any) -> bool:
     return isinstance(part, _Part) or (
-        isinstance(part, list | tuple) and len(part) == 2 and isinstance(part[1], Family)
+        isinstance(part, list | tuple) and len(part) == 2 and isinstance(part[1], Emission | Family)
     )
 
 
-def _part(columns: Any, family: Family) -> _Part:
+def _part(columns: Any, family: Emission | Family) -> _Part:
     if isinstance(columns, slice):
         selection = columns.start, columns.stop, columns.step
         is_valid = all(bound is None or _is_position(bound) for bound in selection) and columns.step != 0
@@ -304,6 +334,11 @@ def _part(columns: Any, family: Family) -> _Part:
         raise TypeError(
             f"a part's columns must be positions, such as [0, 1] or slice(2, 5), not {columns!r:.60}."
         )
+    if isinstance(family, Family):
+        # Its parameters need not show how many columns they are for.
+        if isinstance(columns, slice):
+            raise TypeError(f"the columns of {type(family).__name__} must be a list or a range, not a slice.")
+        family = Custom(family)._replace(_n_columns=len(selection))
     return _Part(selection, isinstance(columns, slice), family)
 
 

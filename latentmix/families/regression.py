@@ -13,16 +13,19 @@ from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, Relation, is_coarse
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.numerics.batching import is_traced, select
+from latentmix.numerics.coordinates import Steps, above
 from latentmix.numerics.least_squares import Regression, correct
 from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 
 _COLLINEAR_SHARE = 1e-6
+# A component may take in rows beyond those it started with.
+_LEAST_REACH = 0.3
 
 
 class LinearRegressionParams(NamedTuple):
@@ -54,7 +57,7 @@ class _Lines(NamedTuple):
 
 
 @final
-class LinearRegression(Family):
+class LinearRegression(Emission):
     """Each column is an intercept, plus coefficients times `covariates`, plus Gaussian noise of its own.
 
     Pass the responses as `x` and the inputs as `covariates`, without a column of ones.
@@ -179,6 +182,25 @@ class LinearRegression(Family):
             Change(new.deviations / old.deviations - 1, 2 * shares[:, None]),
         ]
 
+    def moved(self, params: _Lines, steps: Steps, fixed: Fixed) -> _Lines:
+        levels, origins, slopes, deviations, _ = params
+        (_, d, p), (pivots, reach) = slopes.shape, self._placed(params)
+        if "intercepts" in fixed:
+            pivots, reach = jnp.zeros_like(pivots), jnp.hypot(pivots, reach)
+        else:
+            levels = levels + deviations * steps.each(d)
+        if "coefficients" not in fixed:
+            turns = deviations[:, :, None] * steps.each(d, p) / reach[:, None]
+            levels, slopes = levels + (turns * (origins - pivots)[:, None]).sum(2), slopes + turns
+        if "variances" not in fixed:
+            floors = jax.lax.stop_gradient(self._floors(params))
+            deviations = jnp.sqrt(above(deviations**2, floors, deviations * steps.each(d) * 2**-0.5))
+        return params._replace(levels=levels, slopes=slopes, deviations=deviations)
+
+    def entered(self, params: _Lines, fixed: Fixed) -> _Lines:
+        origins, reach = self._placed(params)
+        return params._replace(levels=params.at(origins), origins=origins, reach=reach)
+
     def portrait(self, params: _Lines, rows: Array) -> Portrait:
         (_, d, p), variances = params.slopes.shape, params.deviations**2
 
@@ -211,6 +233,14 @@ class LinearRegression(Family):
 
     def condition(self, params: _Lines, row: Rows, kept: tuple[int, ...]) -> tuple["LinearRegression", Any]:
         return LinearRegression(), jax.tree.map(lambda leaf: leaf[:, np.array(kept)], self.publish(params))
+
+    def _placed(self, params: _Lines) -> tuple[Float[Array, "k p"], Float[Array, "k p"]]:
+        """Where each component's covariates lie, and how widely. Published parameters do not say."""
+        known, inputs = params.reach > 0, self._inputs
+        reach = jnp.maximum(params.reach, _LEAST_REACH * inputs.spread[None])
+        return jnp.where(known, params.origins, inputs.centre[None]), jnp.where(
+            known, reach, inputs.spread[None]
+        )
 
     def _whiten(
         self, params: _Lines, block: Rows

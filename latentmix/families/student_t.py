@@ -18,12 +18,13 @@ from latentmix.data.parameters import (
 )
 from latentmix.data.rows import Rows
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.priors import spread_like
+from latentmix.numerics.coordinates import Steps, between
 from latentmix.numerics.linalg import inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, static
@@ -66,7 +67,7 @@ class _Statistics(NamedTuple):
 
 
 @final
-class StudentT(Family):
+class StudentT(Emission):
     """Heavy-tailed components, which give outliers little weight (Peel and McLachlan, 2000).
 
     Args:
@@ -180,12 +181,11 @@ class StudentT(Family):
         return self._core.fast_error(params.core) * (1 + params.core.means.shape[1] / params.df.min()) ** 0.5
 
     def update(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
-        held = Fixed(path.replace("locations", "means").replace("scales", "covariances") for path in fixed)
         core = statistics.core
         if not any(path.startswith("scales") for path in fixed) and self.min_variance is None:
             core = core._replace(counts=self._expanded_counts(params, statistics))
         df = params.df if self.df is not None or "df" in fixed else _improved_df(params.df, statistics)
-        return _Working(self._core.update(params.core, core, held, active), df)
+        return _Working(self._core.update(params.core, core, _of_core(fixed), active), df)
 
     def _expanded_counts(self, params: _Working, statistics: _Statistics) -> Array:
         """Dividing by the mass, not the count, has the same fixed points and reaches them much sooner
@@ -199,6 +199,19 @@ class StudentT(Family):
     def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
         of_df = Change(jnp.log(new.df / old.df), shares * jnp.minimum(1 / new.df, 1))
         return [*self._core.changes(old.core, new.core, shares), of_df]
+
+    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+        df, d = params.df, params.core.means.shape[1]
+        if self.df is not None:
+            # Equal in value, but a gradient may be asked for the setting.
+            df = spread_like(self.df, df)
+        elif "df" not in fixed:
+            turns = steps.each() * jax.lax.rsqrt(2 + 2 * jnp.minimum(df, d))
+            df = 1 / between(1 / df, 1 / _DF_RANGE[1], 1 / _DF_RANGE[0], turns)
+        return _Working(self._core.moved(params.core, steps, _of_core(fixed)), df)
+
+    def entered(self, params: _Working, fixed: Fixed) -> _Working:
+        return params._replace(core=self._core.entered(params.core, _of_core(fixed)))
 
     def portrait(self, params: _Working, rows: Array) -> Portrait:
         portrait = self._core.portrait(params.core, rows)
@@ -238,6 +251,10 @@ class StudentT(Family):
         (means, scales), df = self._core.moments(params.core), params.df
         covariances = jnp.where((df > 2)[:, None, None], scales * (df / (df - 2))[:, None, None], jnp.inf)
         return jnp.where((df > 1)[:, None], means, jnp.nan), covariances
+
+
+def _of_core(fixed: Fixed) -> Fixed:
+    return Fixed(path.replace("locations", "means").replace("scales", "covariances") for path in fixed)
 
 
 def _by_dimension(half_df: Array, half_d: Array) -> tuple[Array, Array, Array]:

@@ -13,12 +13,13 @@ from latentmix.data.parameters import check_range, check_type, finite_values, pa
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.discrete import partly_missing
 from latentmix.numerics.anchoring import Anchored, pairwise
 from latentmix.numerics.batching import any_lane, namespace
 from latentmix.numerics.bessel import Bessel, bessel
+from latentmix.numerics.coordinates import Steps, above
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
@@ -49,7 +50,7 @@ class _Sums(NamedTuple):
 
 
 @final
-class VonMisesFisher(Family):
+class VonMisesFisher(Emission):
     """Directions, such as text embeddings: p(x) is in proportion to exp(concentration * direction . x).
 
     Each row is scaled to unit length first. The density is per unit of the sphere's surface, as in SciPy.
@@ -158,13 +159,23 @@ class VonMisesFisher(Family):
         return VonMisesFisherParams(directions, kappa)
 
     def changes(self, old: VonMisesFisherParams, new: VonMisesFisherParams, shares: Array) -> list[Change]:
-        d, kappa = old.directions.shape[1], jnp.maximum(old.concentrations, new.concentrations)
-        # The information about each parameter, in forms that are right for low and for high concentrations.
-        turns = (new.directions - old.directions) * (kappa / jnp.sqrt(d / 2 + jnp.hypot(d / 2, kappa)))[
-            :, None
-        ]
-        growth = (new.concentrations - old.concentrations) / jnp.sqrt(d + 2 * kappa**2 / (d - 1))
+        kappa = jnp.maximum(old.concentrations, new.concentrations)
+        of_direction, of_concentration = _root_information(kappa, old.directions.shape[1])
+        turns = (new.directions - old.directions) * of_direction[:, None]
+        growth = (new.concentrations - old.concentrations) * of_concentration
         return [Change(turns, shares[:, None]), Change(growth, shares)]
+
+    def moved(self, params: VonMisesFisherParams, steps: Steps, fixed: Fixed) -> VonMisesFisherParams:
+        (directions, kappa), d = params, params.directions.shape[1]
+        of_direction, of_concentration = _root_information(jax.lax.stop_gradient(kappa), d)
+        if "directions" not in fixed:
+            directions = _unit(directions + steps.each(d) / jnp.maximum(of_direction, 1)[:, None], axis=1)
+        if "concentrations" not in fixed:
+            # The reciprocal has a floor, where a component sits on one direction.
+            least, spread = 1 / _highest_concentration(kappa, d), 1 / jnp.maximum(kappa, epsilon(kappa))
+            growth = steps.each() / jnp.maximum(of_concentration * kappa, 1)
+            kappa = 1 / above(spread, least, jnp.sqrt(spread) * growth / 2)
+        return VonMisesFisherParams(directions, kappa)
 
     def portrait(self, params: VonMisesFisherParams, rows: Array) -> Portrait:
         """A component is much like a spherical Gaussian in the plane that touches the sphere."""
@@ -214,6 +225,11 @@ class VonMisesFisher(Family):
 
 def _unit(vectors: Array, axis: int) -> Array:
     return vectors / jnp.sqrt(jnp.maximum((vectors**2).sum(axis, keepdims=True), tiny(vectors)))
+
+
+def _root_information(kappa: Array, d: int) -> tuple[Array, Array]:
+    """About the direction and the concentration, in forms that are right for low and for high ones."""
+    return kappa / jnp.sqrt(d / 2 + jnp.hypot(d / 2, kappa)), jax.lax.rsqrt(d + 2 * kappa**2 / (d - 1))
 
 
 def _bessel(params: VonMisesFisherParams) -> Bessel:

@@ -11,7 +11,8 @@ from latentmix.methods.base import Method
 from latentmix.methods.em import EM
 from latentmix.numerics.batching import is_traced
 
-DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
+_STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
+_DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
 MOST_ITERATIONS = 10_000_000
 _MOST_RESTARTS = 100_000
 
@@ -39,10 +40,14 @@ def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -
     return count
 
 
-def checked_stopping(tol: Any, max_iter: int, stop_on: Any, dtype: np.dtype) -> Stopping:
-    if not isinstance(stop_on, str) or stop_on not in DEFAULT_TOL:
-        raise ValueError(f"stop_on must be one of {list(DEFAULT_TOL)}, not {stop_on!r:.60}.")
-    tol = numeric_array(DEFAULT_TOL[stop_on] if tol is None else tol, "tol")
+def default_tol(stop_on: str, method: Method) -> float:
+    return (_STOCHASTIC_TOL if method._is_stochastic else _DEFAULT_TOL)[stop_on]
+
+
+def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtype: np.dtype) -> Stopping:
+    if not isinstance(stop_on, str) or stop_on not in _DEFAULT_TOL:
+        raise ValueError(f"stop_on must be one of {list(_DEFAULT_TOL)}, not {stop_on!r:.60}.")
+    tol = numeric_array(default_tol(stop_on, method) if tol is None else tol, "tol")
     if tol.ndim or (not is_traced(tol) and not 0 <= float(tol) < np.inf):
         raise ValueError(f"tol must be one finite number that is not negative, not {tol}.")
     return Stopping(tol.astype(dtype), np.asarray(max_iter, np.int32), stop_on == "parameters")

@@ -1,8 +1,9 @@
 """The entry point."""
 
 import warnings
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jaxtyping import Array, ArrayLike
@@ -11,13 +12,14 @@ from latentmix.data.arrays import checked_count, checked_key
 from latentmix.data.fixed import checked_fixed
 from latentmix.data.labels import checked_partition
 from latentmix.data.table import pad_rows, training_table
-from latentmix.fitting import arguments
-from latentmix.fitting.inputs import checked_inputs
+from latentmix.fitting import arguments, implicit
+from latentmix.fitting.differentiation import with_derivatives
+from latentmix.fitting.inputs import Inputs, check_model, checked_inputs
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
 from latentmix.fitting.search import publish, search
 from latentmix.fitting.starts import Setting, set_up
-from latentmix.fitting.trouble import FitWarning, degeneracies, not_converged
+from latentmix.fitting.trouble import FitWarning, degeneracies, not_converged, with_optimizer_advice
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, namespace, to_host
@@ -43,14 +45,16 @@ def fit(
     """Fit a model from several starts, and return the best sound result.
 
     This is a pure function of its arguments. It also works under `jit` and `vmap`, where it cannot
-    raise or warn about values and reports through `Fit.diagnostics` alone.
+    raise or warn about values and reports through `Fit.diagnostics` alone. Under `grad` and `jvp` it
+    gives the derivatives of the optimum in `x`, `weights`, `covariates`, the model's numeric settings
+    and the `fixed` part of `init`.
 
     Args:
         key: a JAX PRNG key. The same key gives the same fit.
         model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
         x: (rows, columns), or 1-D for one column, with NaN in missing cells. The fit is in float32,
             unless x64 is on and `x` is not float32.
-        method: how to climb. None chooses the best one for the model.
+        method: `EM()`, `GeneralizedEM(optimizer)` or `Gradient(optimizer)`. None chooses for the model.
         restarts: "auto" explores from a number of starts sized to the problem and finishes the
             best few. An integer runs that many starts to the end.
         init: parameters to start one run from. With `fixed`, further restarts redraw the free ones.
@@ -63,7 +67,7 @@ def fit(
         fixed: paths of parameters to hold at their value in `init`, such as "components.means".
         max_iter: the most steps that a start may take.
         tol: the threshold for `stop_on`; by default 1e-6 for the objective and 1e-4 for the
-            parameters. Zero runs exactly `max_iter` steps.
+            parameters, and in minibatches 1e-3 and 1e-2. Zero runs exactly `max_iter` steps.
         stop_on: "objective" stops when the estimated gain still to come, per unit weight, is under
             `tol`; for k-means, relative to the inertia. "parameters" stops when no parameter moves
             by `tol` in a step: means in standard deviations, weights and scales relatively.
@@ -81,16 +85,53 @@ def fit(
         >>> sorted(round(weight, 2) for weight in fit.params.weights.tolist())
         [0.25, 0.75]
     """
-    key = checked_key(key)
-    method = arguments.checked_method(method)
     max_iter = checked_count(max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
-    model, given, gaps, init = checked_inputs(
-        model, x, weights=weights, labels=labels, covariates=covariates, params=init, params_argument="init"
-    )
+    check_model(model)
+    options = _Options(arguments.checked_method(method)._for(model), restarts, fixed, max_iter, stop_on)
+    given = _Arguments(checked_key(key), model, x, weights, labels, covariates, init, init_labels, tol)
+    return with_derivatives(partial(_fit, options), partial(_follower, options), given)
+
+
+class _Arguments(NamedTuple):
+    """Those of `fit` that may be traced."""
+
+    key: Array
+    model: Model
+    x: Any
+    weights: Any
+    labels: Any
+    covariates: Any
+    init: Any
+    init_labels: Any
+    tol: Any
+
+    def checked(self) -> Inputs:
+        return checked_inputs(
+            self.model,
+            self.x,
+            weights=self.weights,
+            labels=self.labels,
+            covariates=self.covariates,
+            params=self.init,
+            params_argument="init",
+        )
+
+
+class _Options(NamedTuple):
+    method: Method
+    restarts: Any
+    fixed: Any
+    max_iter: int
+    stop_on: Any
+
+
+def _fit(options: _Options, passed: _Arguments) -> Fit:
+    method, restarts, fixed, max_iter, stop_on = options
+    (model, given, gaps, init), init_labels = passed.checked(), passed.init_labels
     held = checked_fixed(fixed, init)
-    stopping = arguments.checked_stopping(tol, max_iter, stop_on, given.weights.dtype)
+    stopping = arguments.checked_stopping(passed.tol, max_iter, stop_on, method, given.weights.dtype)
     plan = make_plan(
-        model, len(given.x), given.x.shape[1], arguments.checked_restarts(restarts, init, init_labels, held)
+        model, *given.x.shape, arguments.checked_restarts(restarts, init, init_labels, held), method
     )
     arguments.check_enough_rows(given.weights, model._n_components)
     table = training_table(given, gaps)
@@ -98,7 +139,7 @@ def fit(
         init_labels = checked_partition(init_labels, given.weights, model._n_components)
         init_labels = pad_rows(init_labels, len(table.rows.weights))
 
-    problem, runs = set_up(Setting(key, model, method, table, init, init_labels), plan, held)
+    problem, runs = set_up(Setting(passed.key, model, method, table, init, init_labels), plan, held)
     # Once the rows are sorted, the first copy can go.
     del table
     winner, diagnostics, trace, restart_objectives = search(problem, method, stopping, plan, runs, max_iter)
@@ -124,23 +165,48 @@ def fit(
     )
     determined = min(model._n_outcomes(given.x.shape[1]) - 1, 2**31 - 1)
     diagnostics = diagnostics._replace(
-        overparameterised=xp.asarray(labels is None and result.n_parameters > int(determined)),
+        overparameterised=xp.asarray(given.labels is None and result._count() > int(determined)),
         invalid_input=~valid,
         non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
     )
     result = result._replace(diagnostics=diagnostics)
     if is_traced(result):
         return result
-    _warn(result, stopping.tol)
+    _warn(result, method, stopping.tol)
     return jax.device_put(result)
 
 
-def _warn(result: Fit, tol: Array) -> None:
+def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_Arguments], implicit.Outputs]:
+    """The function of the arguments whose derivatives are those of `result`."""
+    if options.method._is_stochastic:
+        raise ValueError(
+            "a fit in minibatches does not reach an optimum, so it has no gradient; "
+            "leave batch_size out, or use method=lm.EM()."
+        )
+    # Values that are known here are not in the function, where they are traced.
+    model, given, gaps, init = passed.checked()
+    plan, held = make_plan(model, *given.x.shape, 1, options.method)._replace(try_fast=False), result._fixed
+    inputs = implicit.Inputs(model, training_table(given, gaps), init)
+    optimum = implicit.polish(inputs, result.params, plan, held)
+
+    def follow(passed: _Arguments) -> implicit.Outputs:
+        model, given, _, init = passed.checked()
+        # A row of weight zero is absent, so its weight has no effect either.
+        weights = namespace(given.weights).where(given.weights > 0, given.weights, 0)
+        table = training_table(given._replace(weights=weights), gaps)
+        return implicit.follow(implicit.Inputs(model, table, init), optimum, plan, held)
+
+    return follow
+
+
+def _warn(result: Fit, method: Method, tol: Array) -> None:
     diagnostics = result.diagnostics
     troubles = list(degeneracies(diagnostics, result._column_names))
     # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
-    settled = tol == 0 and diagnostics.remaining_gain < arguments.DEFAULT_TOL["objective"]
+    settled = tol == 0 and diagnostics.remaining_gain < arguments.default_tol("objective", method)
     if not (result.converged or settled or diagnostics.non_finite):
         troubles.append(not_converged(diagnostics, int(result.n_iter)))
+    if method._uses_gradients and not (result.converged or settled):
+        troubles = [*troubles[:-1], with_optimizer_advice(troubles[-1], diagnostics)]
     for trouble in troubles:
-        warnings.warn(str(trouble), FitWarning, stacklevel=3)
+        warnings.warn(str(trouble), FitWarning, stacklevel=5)

@@ -27,7 +27,7 @@ def checked_inputs(
     weights = checked_weights(weights, rows, dtype)
     if params is not None:
         params, width = model._checked_params(params, params_argument, dtype)
-        if width != n_columns:
+        if width not in (None, n_columns):
             raise ValueError(
                 f"{params_argument} is for {width} column(s), but x has {n_columns}; make them agree."
             )

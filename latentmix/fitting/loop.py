@@ -42,12 +42,8 @@ class Run(NamedTuple):
 
 def begin(problem: Problem, method: Method, params: Any) -> Run:
     """A run that has yet to evaluate its start."""
-    dtype = problem.total_weight.dtype
-    unknown = jnp.full((), jnp.inf, dtype)
-    report = Report(params, -unknown, jnp.zeros(problem.model._n_components, dtype), unknown, unknown)
-    return Run(
-        method._init(problem, params), report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid
-    )
+    state, report = method._init(problem, params), problem.unknown(params)
+    return Run(state, report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid)
 
 
 @program("capacity")

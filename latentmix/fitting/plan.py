@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from latentmix.data.table import bucket
+from latentmix.methods.base import Method
+from latentmix.methods.em import EM
 from latentmix.models.base import Model
 from latentmix.numerics.blocks import on_cpu
 
@@ -25,10 +27,12 @@ class Plan(NamedTuple):
     sample_rows: int
     try_fast: bool
     operations: int
-    """Arithmetic in one pass of one restart."""
+    """Arithmetic in one step of one restart."""
 
 
-def make_plan(model: Model, rows: int, n_columns: int, restarts: int | None) -> Plan:
+def make_plan(
+    model: Model, rows: int, n_columns: int, restarts: int | None, method: Method | None = None
+) -> Plan:
     """Plan `restarts` starts, or a search if that is None."""
     cost = model._cost(n_columns)
     if cost.parameters > MOST_PARAMETERS:
@@ -43,7 +47,8 @@ def make_plan(model: Model, rows: int, n_columns: int, restarts: int | None) -> 
             f"limit for memory is {MOST_PARAMETERS:,}; use restarts={most_held} or fewer."
         )
 
-    operations = bucket(rows) * cost.operations + cost.update
+    method = method or EM()
+    operations = (bucket(rows) * cost.operations + cost.update) * method._passes
     if restarts is None:
         affordable = _power_of_two_below(_SEARCH_OPERATIONS // operations)
         starts = min(max(affordable, _FEWEST_STARTS), _MOST_STARTS, most_held)
@@ -55,7 +60,7 @@ def make_plan(model: Model, rows: int, n_columns: int, restarts: int | None) -> 
     k = model._n_components
     sample_rows = max(min(_power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
     lanes = _lanes(starts, k, cost.parameters, min(rows, sample_rows))
-    try_fast = (operations - cost.update) * starts > _FAST_KERNEL_OPERATIONS
+    try_fast = not method._uses_gradients and (operations - cost.update) * starts > _FAST_KERNEL_OPERATIONS
     return Plan(starts, finalists, lanes, sample_rows, try_fast, operations)
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.data.batches import Batches
 from latentmix.data.columns import summarise
 from latentmix.data.coreset import coreset
 from latentmix.data.fixed import Fixed
@@ -15,7 +16,8 @@ from latentmix.data.survey import broken_rows
 from latentmix.data.table import Table, is_in_range
 from latentmix.families.base import Change
 from latentmix.fitting.plan import Plan
-from latentmix.methods.base import Update
+from latentmix.fitting.surface import Surface
+from latentmix.methods.base import Report, Update
 from latentmix.models.base import Model
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.pytree import Record, static
@@ -38,6 +40,7 @@ class Problem(Record):
     fixed: Fixed = static()
     running: Bool[Array, ""] | bool = True
     """A restart that has finished has no say in the choice of kernel."""
+    batches: Batches | None = None
 
     def in_lanes(self, lanes: int) -> "Problem":
         """The same problem, with blocks sized for this many restarts at once."""
@@ -46,12 +49,35 @@ class Problem(Record):
     def update(self, params: Any) -> Update:
         """One EM step, by the fast kernel where that is accurate for both its input and its output."""
         update = self._guarded(params) if self.try_fast else self._pass(params, fast=False)
-        return update._replace(
-            params=self.model._revive(update.params, update.statistics, self.sample, self.fixed)
-        )
+        return update._replace(params=self.rearranged(update.params, update.statistics.counts))
 
     def changes(self, old: Any, new: Any) -> list[Change]:
         return self.model._changes(old, new)
+
+    def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any:
+        return self.model._rearrange(params, counts, self.sample, self.fixed)
+
+    def entered(self, params: Any) -> Any:
+        return self.model._entered(params, self.fixed)
+
+    def unknown(self, params: Any) -> Report:
+        """The report on parameters that have not been evaluated."""
+        infinity = jnp.full_like(self.total_weight, jnp.inf)
+        return Report(
+            params, -infinity, jnp.zeros(self.model._n_components, infinity.dtype), infinity, infinity
+        )
+
+    def surface(self, params: Any, calibrate: bool = True) -> Surface:
+        params = self.model._calibrated(params, self.sample) if calibrate else params
+        return Surface(self.model, self.rows, params, self.total_weight, self.fixed, self.running)
+
+    def n_batches(self, batch_size: int) -> Int[Array, ""]:
+        return -(-(self.rows.weights > 0).sum(dtype=jnp.int32) // batch_size)
+
+    def batch(self, batch_size: int, number: Int[Array, ""]) -> "Problem":
+        """A random stand-in for the rows. All restarts get the same ones."""
+        assert self.batches is not None
+        return self._replace(rows=self.batches.draw(self.rows, batch_size, number))
 
     def _pass(self, params: Any, fast: bool) -> Update:
         objective, statistics = self.model._expect(params, self.rows, fast)

@@ -10,11 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.arrays import Names, column_names, is_matched_by_name, numeric_array
 from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import checked_setting
 from latentmix.data.table import bucket, pad_rows, scoring_matrix
 from latentmix.fitting.summary import summarise_fit
 from latentmix.models.base import Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.mixture import Mixture, MixtureMoments, MixtureParams, given_row
+from latentmix.models.variational.base import Variational
 from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.pytree import Record, static
 
@@ -31,7 +33,7 @@ class Fit(Record, repr=False, eq=False):
         model: the model, with its shapes and default priors filled in.
         params: its parameters, in the data's own units.
         objective: what was maximised, as a total: the log-likelihood, plus the log prior if there is one,
-            or minus the inertia for k-means.
+            the ELBO for a variational model, or minus the inertia for k-means.
         trace: (max_iter,) the objective after each step, valid up to `n_iter` and level after.
         n_iter: the number of steps that the winning start took.
         converged: whether it met `tol`.
@@ -58,25 +60,27 @@ class Fit(Record, repr=False, eq=False):
     def log_likelihood(self) -> Float[Array, ""]:
         """The weighted total over the rows, with every constant included and no prior."""
         self.model._require_likelihood("log_likelihood")
+        self.model._require_point_estimate("log_likelihood")
         return self._log_likelihood
 
     @property
     def n_parameters(self) -> Any:
         """The number of free parameters: an int, or an array if a batch or traced fit can drop components."""
-        counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
-        total = sum(count for path, count in counts.items() if path not in self._fixed)
-        return total if is_traced(total) or np.ndim(total) else int(total)
+        self.model._require_point_estimate("n_parameters")
+        return self._count()
 
     @property
     def aic(self) -> Float[Array, ""]:
         """-2 log_likelihood + 2 n_parameters. Lower is better."""
         self.model._require_likelihood("aic")
+        self.model._require_point_estimate("aic")
         return -2 * self.log_likelihood + 2 * self._n_free
 
     @property
     def bic(self) -> Float[Array, ""]:
         """-2 log_likelihood + n_parameters log(total weight). Lower is better."""
         self.model._require_likelihood("bic")
+        self.model._require_point_estimate("bic")
         return -2 * self.log_likelihood + self._n_free * jnp.log(self._total_weight)
 
     def log_prob(self, x: Any, *, covariates: Any = None) -> Float[Array, "rows"]:
@@ -138,6 +142,44 @@ class Fit(Record, repr=False, eq=False):
         """A row's `mean` and `covariance`, and the parts of that `within` and `between` the components."""
         return self._mixture("moments").moments(self.params)
 
+    def mean_params(self) -> Any:
+        """For a variational fit: the posterior mean, as parameters of the plain model `fit.model.model`."""
+        return self._variational("mean_params").mean_params(self.params)
+
+    def sample_params(self, key: Array, n: int) -> Any:
+        """For a variational fit: `n` draws of the plain model's parameters, with a leading axis."""
+        return self._variational("sample_params").sample_params(key, self.params, n)
+
+    def credible_intervals(self, level: float = 0.95, *, draws: int = 10_000) -> tuple[Any, Any]:
+        """For a variational fit: the lower and upper ends of each parameter's central interval."""
+        return self._variational("credible_intervals").credible_intervals(self.params, level, draws=draws)
+
+    def prune(self, min_weight: float | None = None) -> "Fit":
+        """For a variational fit: the same fit without its unused components, and so with a smaller k.
+
+        `objective` and the record of the run are still those of the whole fit.
+
+        Args:
+            min_weight: also drop the components that hold under this share of the rows. The largest stays.
+        """
+        model = self._variational("prune")
+        if is_traced(self):
+            raise TypeError(
+                "prune changes shapes, so it cannot be traced; mask by diagnostics.inactive instead."
+            )
+        diagnostics = to_host(self.diagnostics)
+        counts, share = (
+            diagnostics.effective_counts,
+            checked_setting(min_weight or 0, "min_weight", above=None),
+        )
+        if not 0 <= share < 1:
+            raise ValueError(
+                f"min_weight is a share of the rows, and must be from 0 to under 1, not {share:g}."
+            )
+        index = np.flatnonzero(~diagnostics.inactive & (counts >= min(share * counts.sum(), counts.max())))
+        model, params = model._kept(self.params, index, self.diagnostics.effective_counts[index])
+        return self._replace(model=model, params=params, diagnostics=self.diagnostics._of_components(index))
+
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
         if is_traced(leaves) or not all(hasattr(leaf, "__array__") for leaf in leaves):
@@ -147,6 +189,11 @@ class Fit(Record, repr=False, eq=False):
     @property
     def _n_free(self) -> Float[Array, ""]:
         return jnp.asarray(self.n_parameters, self.objective.dtype)
+
+    def _count(self) -> Any:
+        counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
+        total = sum(count for path, count in counts.items() if path.rstrip(".") not in self._fixed)
+        return total if is_traced(total) or np.ndim(total) else int(total)
 
     def _score(self, method: Callable[..., Array], x: Any, covariates: Any) -> Array:
         self._require_single()
@@ -173,7 +220,14 @@ class Fit(Record, repr=False, eq=False):
     def _mixture(self, member: str) -> Mixture:
         self._require_single()
         self.model._require_likelihood(member)
+        self.model._require_point_estimate(member)
         return cast(Mixture, self.model)
+
+    def _variational(self, member: str) -> Variational:
+        self._require_single()
+        if not isinstance(self.model, Variational):
+            raise ValueError(f"{member} needs a posterior over the parameters; fit lm.Variational(model).")
+        return self.model
 
     def _require_single(self) -> None:
         if self.objective.ndim:

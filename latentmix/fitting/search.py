@@ -16,8 +16,6 @@ from latentmix.models.diagnostics import Diagnostics
 from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.compiling import program
 
-_EXPLORING_STEPS = 50
-
 
 class Outcome(NamedTuple):
     winner: Run
@@ -30,8 +28,8 @@ def search(
     problem: Problem, method: Method, stopping: Stopping, plan: Plan, runs: Run, max_iter: int
 ) -> Outcome:
     """Run a plan. Between compiled stages the runs are NumPy arrays, unless the fit is traced."""
-    staged = plan.finalists < plan.starts and max_iter > _EXPLORING_STEPS
-    first_steps = _EXPLORING_STEPS if staged else max_iter
+    staged = plan.finalists < plan.starts and max_iter > method._exploring_steps
+    first_steps = method._exploring_steps if staged else max_iter
     runs, records = climb(problem, method, stopping, plan, to_host(runs), first_steps + 1)
     xp = namespace(runs)
     if staged:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from latentmix.data.batches import Batches
 from latentmix.data.fixed import Fixed
 from latentmix.data.table import Table
 from latentmix.fitting.groups import map_groups
@@ -32,7 +33,9 @@ class Setting(NamedTuple):
 def set_up(setting: Setting, plan: Plan, fixed: Fixed) -> tuple[Problem, Run]:
     problem, runs = _set_up(setting, plan, fixed)
     # A compiled function would return a copy of the rows.
-    return problem._replace(rows=jax.device_put(setting.table.rows).sorted_by_gaps()), runs
+    rows = jax.device_put(setting.table.rows).sorted_by_gaps()
+    batches = Batches.of(rows, setting.key) if setting.method._is_stochastic else None
+    return problem._replace(rows=rows, batches=batches), runs
 
 
 @program("plan", "fixed")
@@ -52,7 +55,7 @@ def _set_up(setting: Setting, plan: Plan, fixed: Fixed) -> tuple[Problem, Run]:
 
     def start(index: Array) -> Run:
         if init_labels is not None:
-            params = model._from_partition(base, rows, init_labels, fixed)
+            params = model._from_partition(key, base, rows, init_labels, fixed)
         elif init is not None and plan.starts == 1:
             params = model._to_working(init)
         else:

@@ -70,23 +70,12 @@ def e_step(
         >>> float(objective), lm.m_step(model, statistics).centers.tolist()
         (-2.0, [[0.5], [10.5]])
     """
-    if params is None:
-        raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
-    settled, given, gaps, params = checked_inputs(
-        model,
-        x,
-        weights=weights,
-        labels=labels,
-        covariates=covariates,
-        params=params,
-        params_argument="params",
+    check_model(model)
+    if not model._has_update:
+        raise ValueError(f"{model} has no statistics for an M-step; use lm.fit, or lm.elbo for the bound.")
+    objective, statistics = _expect(
+        *checked_step(model, params, x, weights, labels, covariates, responsibilities)
     )
-    plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
-    table = training_table(given, gaps)
-    if responsibilities is not None:
-        responsibilities = _checked_responsibilities(responsibilities, given.weights, model._n_components)
-        responsibilities = pad_rows(responsibilities, len(table.rows.weights))
-    objective, statistics = _expect(settled, params, table, responsibilities, plan)
     return objective, statistics._replace(_blueprint=blueprint(model))
 
 
@@ -108,6 +97,29 @@ def m_step(model: Model, statistics: Statistics, *, fixed: Iterable[str] = ()) -
             f"statistics are for {statistics._model}, not {model}; pass the same model to both steps."
         )
     return _maximize(statistics, checked_fixed(fixed, statistics._published))
+
+
+def checked_step(
+    model: Model, params: Any, x: Any, weights: Any, labels: Any, covariates: Any, responsibilities: Any
+) -> tuple[Model, Any, Table, Float[Array, "k rows"] | None, Plan]:
+    """The arguments of one pass at given parameters."""
+    if params is None:
+        raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
+    settled, given, gaps, params = checked_inputs(
+        model,
+        x,
+        weights=weights,
+        labels=labels,
+        covariates=covariates,
+        params=params,
+        params_argument="params",
+    )
+    plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
+    table = training_table(given, gaps)
+    if responsibilities is not None:
+        responsibilities = _checked_responsibilities(responsibilities, given.weights, model._n_components)
+        responsibilities = pad_rows(responsibilities, len(table.rows.weights)).T
+    return settled, params, table, responsibilities, plan
 
 
 def _checked_responsibilities(responsibilities: Any, weights: Any, k: int) -> Any:
@@ -132,7 +144,7 @@ def _expect(
     working = model._to_working(params)
     objective, sums, _ = problem.update(working)
     if responsibilities is not None:
-        given = jnp.where(rows.weights[None] > 0, responsibilities.T, 0)
+        given = jnp.where(rows.weights[None] > 0, responsibilities, 0)
         sums = model._collect(working, rows, lambda block: block, given)
     objective, sums = jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), (objective, sums))
     return objective, Statistics(
@@ -145,5 +157,5 @@ def _maximize(statistics: Statistics, fixed: Fixed) -> Any:
     model, sums = statistics._model, statistics._sums
     params = model._maximize(statistics._params, sums, fixed)
     if statistics._sample is not None:
-        params = model._revive(params, sums, statistics._sample, fixed)
+        params = model._rearrange(params, sums.counts, statistics._sample, fixed)
     return fixed.restore(statistics._published, model._publish(params))

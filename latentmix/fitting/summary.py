@@ -6,6 +6,7 @@ import numpy as np
 
 from latentmix.data.arrays import Names
 from latentmix.fitting.trouble import degeneracies
+from latentmix.models.variational.base import Variational
 
 _MOST_LISTED = 10
 
@@ -17,7 +18,9 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
         return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why"
 
     rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(n_columns, 'column')}"}
-    if fit.model._has_likelihood:
+    if isinstance(fit.model, Variational):
+        rows["ELBO"] = _number(fit.objective)
+    elif fit.model._has_likelihood:
         rows["log-likelihood"] = _number(fit.log_likelihood)
         if fit.objective != fit.log_likelihood:
             rows["with log prior"] = _number(fit.objective)
@@ -31,7 +34,9 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
     listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
     rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
     if dropped := int(np.sum(fit.diagnostics.inactive)):
-        rows["dropped"] = f"{dropped:,} of {_count(len(counts), 'component')}"
+        rows["unused" if isinstance(fit.model, Variational) else "dropped"] = (
+            f"{dropped:,} of {_count(len(counts), 'component')}"
+        )
 
     lines = [f"  {name:<18}{value}" for name, value in rows.items()]
     lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit.diagnostics, names)]

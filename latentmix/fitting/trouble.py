@@ -34,6 +34,19 @@ def not_converged(diagnostics: Diagnostics, n_iter: int) -> Trouble:
     )
 
 
+def with_optimizer_advice(trouble: Trouble, diagnostics: Diagnostics) -> Trouble:
+    """For a fit by optax that diverged or did not converge."""
+    if diagnostics.non_finite:
+        return Trouble(
+            "the optimizer diverged to non-finite values, so the fit stopped at the last sound parameters",
+            "Lower its learning rate. For your own family, check that log_prob and its gradient are finite",
+        )
+    return trouble._replace(
+        advice="Raise max_iter or tol. If the trace has stalled, the optimizer's steps are too long: "
+        "lower its learning rate, or let that decay"
+    )
+
+
 def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
     found = jax.device_get(diagnostics)
 

@@ -1,11 +1,13 @@
 """What the loop asks of a method, and what a method may ask of the problem."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from latentmix.families.base import Change
+from latentmix.models.base import Model
+from latentmix.models.objective import Totals
 from latentmix.numerics.pytree import Record
 
 
@@ -18,12 +20,53 @@ class Update(NamedTuple):
     """What the M-step makes of `statistics`."""
 
 
+class Surface(Protocol):
+    """The objective about some parameters, over a flat vector of unconstrained coordinates.
+
+    A loss is minus the objective, scaled so that its curvature is about one along every coordinate.
+    """
+
+    @property
+    def params(self) -> Any: ...
+
+    @property
+    def origin(self) -> Float[Array, "size"]: ...
+
+    def at(self, step: Float[Array, "size"]) -> Any: ...
+
+    def loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]: ...
+
+    def expected_loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
+        """Minus the gain in Q since the origin, scaled alike; and the totals at the origin."""
+
+    def scaled(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """An objective as a loss."""
+
+    def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """About how far rounding moves a loss near this objective."""
+
+    def newton_gain(self, gradient: Float[Array, "size"]) -> Float[Array, ""]:
+        """What a step down this gradient gains per unit weight, at a curvature of one."""
+
+
 class Problem(Protocol):
     """A model with its data. Blocks and kernels are its business, not the method's."""
 
     def update(self, params: Any) -> Update: ...
 
     def changes(self, old: Any, new: Any) -> list[Change]: ...
+
+    def unknown(self, params: Any) -> "Report": ...
+
+    def surface(self, params: Any, calibrate: bool = True) -> Surface: ...
+
+    def entered(self, params: Any) -> Any: ...
+
+    def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any: ...
+
+    def n_batches(self, batch_size: int) -> Int[Array, ""]: ...
+
+    def batch(self, batch_size: int, number: Int[Array, ""]) -> "Problem": ...
 
 
 class Report(NamedTuple):
@@ -40,6 +83,26 @@ class Report(NamedTuple):
 
 class Method(Record, ABC):
     """A way to climb the objective. The first step after `_init` evaluates the start itself."""
+
+    _uses_gradients: ClassVar[bool] = False
+
+    def _for(self, model: Model) -> "Method":
+        """The method as it runs on this model, or an error that names one that can."""
+        return self
+
+    @property
+    def _is_stochastic(self) -> bool:
+        return False
+
+    @property
+    def _passes(self) -> int:
+        """The cost of a step, in steps of EM."""
+        return 1
+
+    @property
+    def _exploring_steps(self) -> int:
+        """How many steps tell a promising start from a poor one."""
+        return 50
 
     @abstractmethod
     def _init(self, problem: Problem, params: Any) -> Any: ...

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.generalized_em import GeneralizedEM
+from latentmix.models.base import Model
 from latentmix.numerics.batching import zeros_like_result
 from latentmix.numerics.linalg import epsilon, tiny
 
@@ -27,7 +29,12 @@ class EM(Method):
     Near an optimum each step is the last one times a rate r, so the gain that remains is this
     step's gain in expected log-likelihood over 1 - r. Both are read from the steps themselves.
     Differences of the objective would sink into float32 noise long before a slow climb ends.
+
+    For a family with no M-step of its own, this is `GeneralizedEM()`.
     """
+
+    def _for(self, model: Model) -> Method:
+        return self if model._has_update else GeneralizedEM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
         return _State(params, zeros_like_result(lambda p: _scaled_step(problem.changes(p, p)), params))

@@ -27,8 +27,9 @@ from latentmix.data.rows import Rows
 from latentmix.data.survey import Rules, Violation, gaps_of
 from latentmix.data.table import Inspection, cast, check_width
 from latentmix.families.base import Change, Cost
-from latentmix.models import scoring
+from latentmix.models import objective, scoring
 from latentmix.models.diagnostics import Diagnostics
+from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.probability import one_hot
 from latentmix.numerics.pytree import Record
 
@@ -47,6 +48,7 @@ class Model(Record, ABC):
 
     _has_likelihood: ClassVar[bool] = True
     _revives: ClassVar[bool] = False
+    """Whether `_rearrange` is part of the M-step that users call."""
 
     def log_prob(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of each row's observed cells."""
@@ -85,7 +87,7 @@ class Model(Record, ABC):
             function, gaps, self, params, cast(matrix, jax.tree.leaves(params)[0].dtype), covariates
         )
 
-    def _checked_params(self, params: Any, path: str, dtype: Any = None) -> tuple[Any, int]:
+    def _checked_params(self, params: Any, path: str, dtype: Any = None) -> tuple[Any, int | None]:
         """Published parameters in one floating-point type, and their number of columns."""
         params, n_columns = self._as_params(params, path)
         if dtype is None:
@@ -109,9 +111,7 @@ class Model(Record, ABC):
 
     def _check_covariates_given(self, covariates: Any) -> None:
         if covariates is None and self._uses_covariates:
-            raise ValueError(
-                "LinearRegression needs covariates; pass the responses as x, and covariates=inputs."
-            )
+            raise ValueError(f"{self} needs covariates; pass the responses as x, and covariates=inputs.")
         if covariates is not None and not self._uses_covariates:
             raise ValueError(
                 f"covariates are not used by {self}; leave them out, or use lm.LinearRegression()."
@@ -123,6 +123,9 @@ class Model(Record, ABC):
                 f"{member} is undefined for {type(self).__name__}, which is not a probability model; "
                 'use lm.Mixture(lm.Gaussian("spherical"), k).'
             )
+
+    def _require_point_estimate(self, member: str) -> None:
+        """Refuse what is undefined where the parameters are a distribution."""
 
     # Description
 
@@ -137,6 +140,11 @@ class Model(Record, ABC):
     @abstractmethod
     def _cost(self, n_columns: int) -> Cost: ...
 
+    @property
+    def _has_update(self) -> bool:
+        """Whether `_maximize` is an M-step. If not, only an optimizer can improve the parameters."""
+        return True
+
     def _n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
         return float("inf")
@@ -144,8 +152,8 @@ class Model(Record, ABC):
     # Input
 
     @abstractmethod
-    def _as_params(self, params: Any, path: str) -> tuple[Any, int]:
-        """Published parameters as arrays of the right shapes, and their number of columns."""
+    def _as_params(self, params: Any, path: str) -> tuple[Any, int | None]:
+        """Published parameters as arrays of the right shapes, and their number of columns if they show it."""
 
     @abstractmethod
     def _check_values(self, params: Any, path: str) -> None:
@@ -155,7 +163,7 @@ class Model(Record, ABC):
     def _uses_covariates(self) -> bool:
         return False
 
-    def _n_covariates(self, params: Any) -> int:
+    def _n_covariates(self, params: Any) -> int | None:
         return 0
 
     @abstractmethod
@@ -199,7 +207,13 @@ class Model(Record, ABC):
     def _start_step(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
         return self._maximize(params, statistics, fixed)
 
-    def _from_partition(self, base: Any, rows: Rows, labels: Int[Array, "rows"], fixed: Fixed) -> Any:
+    def _seed(self, key: Array, base: Any, rows: Rows, labels: Int[Array, "rows"], fixed: Fixed) -> Any:
+        """The part of a start that statistics cannot give."""
+        return base
+
+    def _from_partition(
+        self, key: Array, base: Any, rows: Rows, labels: Int[Array, "rows"], fixed: Fixed
+    ) -> Any:
         assign = partial(one_hot, k=self._n_components, dtype=rows.x.dtype)
         if rows.labels is not None:
             labels = jnp.where(rows.labels >= 0, rows.labels, labels)
@@ -207,7 +221,7 @@ class Model(Record, ABC):
             0,
             self._cost(len(rows.x)).start_passes,
             lambda _, params: self._start_step(params, self._collect(params, rows, assign, labels), fixed),
-            base,
+            self._seed(key, base, rows, labels, fixed),
         )
 
     # Steps
@@ -240,8 +254,8 @@ class Model(Record, ABC):
     def _maximize(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
         """The M-step. It need only improve the expected objective."""
 
-    def _revive(self, params: Any, statistics: Any, sample: Rows, fixed: Fixed) -> Any:
-        """Put components that have lost all rows to use, where that cannot lower the objective."""
+    def _rearrange(self, params: Any, counts: Float[Array, "k"], sample: Rows, fixed: Fixed) -> Any:
+        """A jump that no step would make and that cannot lower the objective, as for an empty cluster."""
         return params
 
     @abstractmethod
@@ -251,10 +265,46 @@ class Model(Record, ABC):
     def _diagnose(self, params: Any, counts: Float[Array, "k"], row_weight: Float[Array, ""]) -> Diagnostics:
         """Judge the components, when a weight of `row_weight` counts as one row."""
 
+    # Unconstrained coordinates
+
+    @abstractmethod
+    def _joint(self, params: Any) -> objective.Joint: ...
+
+    def _objective(self, params: Any, rows: Rows) -> objective.Totals:
+        """What `_expect` computes, without statistics and in a form that can be differentiated."""
+        return objective.totals(self._joint(params), rows)
+
+    def _expected_gain(self, params: Any, reference: Any, rows: Rows) -> tuple[Array, objective.Totals]:
+        """Q(params) - Q(reference), with the E-step at the reference; and `_objective` there."""
+        return objective.expected_gain(self._joint(params), self._joint(reference), rows)
+
+    @abstractmethod
+    def _moved(self, params: Any, cursor: Cursor, total_weight: Float[Array, ""], fixed: Fixed) -> Any:
+        """The parameters after a step from `params`. A unit step costs about `_unit` / 2k per unit weight."""
+
+    def _unit(self, params: Any) -> Float[Array, ""] | float:
+        """What counts as one nat of the objective."""
+        return 1.0
+
+    def _check_smooth(self, method: str) -> None:
+        """Refuse settings under which gradients do not lead to an optimum."""
+
+    def _entered(self, params: Any, fixed: Fixed) -> Any:
+        """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""
+        return params
+
+    def _calibrated(self, params: Any, sample: Rows) -> Any:
+        """The same parameters, with those scales of their coordinates that only the rows can give."""
+        return params
+
     # Inference
 
     @abstractmethod
     def _scorer(self, params: Any) -> scoring.Scorer: ...
+
+    def _predictive(self, params: Any) -> scoring.Scorer:
+        """The density of a new row, where that differs from what the E-step uses."""
+        return self._scorer(params)
 
     def _sample(self, key: Array, params: Any, n: int, covariates: Array | None) -> tuple[Array, Array]:
         raise TypeError(f"{type(self).__name__} cannot draw samples.")

@@ -1,8 +1,14 @@
 """Trouble as data, so that compiled code can report it."""
 
+from typing import Any
+
 from jaxtyping import Array, Bool, Float
 
 from latentmix.numerics.pytree import Record, resolved
+
+_PER_COMPONENT = (
+    "effective_counts inactive empty small collapsed spurious duplicate collapsed_columns".split()
+)  # noqa: SIM905
 
 
 class Diagnostics(Record, repr=True):
@@ -10,7 +16,7 @@ class Diagnostics(Record, repr=True):
 
     Attributes:
         effective_counts: (k,) the weight that each component holds.
-        inactive: (k,) was dropped, as the model asked. This is no trouble.
+        inactive: (k,) was dropped, as the model asked, or is unused by a variational fit. This is no trouble.
         empty: (k,) holds next to no weight.
         small: (k,) holds too few rows to determine its parameters.
         collapsed: (k,) has a direction without variance, other than a constant column.
@@ -43,3 +49,6 @@ class Diagnostics(Record, repr=True):
     remaining_gain: Float[Array, ""] = resolved(shown=True)
     restart_converged: Bool[Array, "restarts"] = resolved(shown=True)
     restart_spurious: Bool[Array, "restarts"] = resolved(shown=True)
+
+    def _of_components(self, index: Any) -> "Diagnostics":
+        return self._replace(**{name: getattr(self, name)[index] for name in _PER_COMPONENT})

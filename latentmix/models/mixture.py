@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple, Self, final
 
 import jax
@@ -20,35 +19,24 @@ from latentmix.data.parameters import (
     parameter_array,
 )
 from latentmix.data.rows import Rows
-from latentmix.data.survey import Violation, broken_rows
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Family
+from latentmix.families.base import Active, Change, Emission
+from latentmix.families.custom.adapter import Custom
+from latentmix.families.custom.family import Family
 from latentmix.families.degeneracy import judge
-from latentmix.families.passes import log_densities, sum_statistics
-from latentmix.families.priors import Dirichlet, check_prior, spread_like
-from latentmix.models.base import MOST_COMPONENTS, Assignment, Model
+from latentmix.families.priors import Beta, Dirichlet, Gamma, StickBreaking, check_prior, spread_like
+from latentmix.models.base import MOST_COMPONENTS
 from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.partitions import draw_partition
-from latentmix.models.scoring import Scorer
+from latentmix.models.mixing import Mixing, MixtureParams
 from latentmix.numerics.batching import is_traced
-from latentmix.numerics.linalg import einsum, inner, tiny
-from latentmix.numerics.probability import inverse_cdf, log, normalise, one_hot, proportions
+from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
+from latentmix.numerics.linalg import einsum, tiny
+from latentmix.numerics.probability import inverse_cdf, log, proportions
 from latentmix.numerics.pytree import resolved, static
 
 _EMPTY_ROWS = 1e-3
-_SOFTMAX_OPERATIONS = 40
-
-
-class MixtureParams(NamedTuple):
-    """Parameters of a mixture.
-
-    Attributes:
-        weights: (k,) mixing proportions that sum to one.
-        components: the family's parameters, such as `GaussianParams`, for all k components.
-    """
-
-    weights: Float[Array, "k"]
-    components: Any
+# An optimizer starts this far from `min_weight`, toward equal weights.
+_CLEARANCE = 0.01
 
 
 class MixtureMoments(NamedTuple):
@@ -66,33 +54,35 @@ class MixtureMoments(NamedTuple):
 
 
 @final
-class Mixture(Model):
+class Mixture(Mixing):
     """A finite mixture: p(x) = sum over j of weights[j] * p(x | components[j]).
 
     A component that `weights_prior` or `drop_below` takes to weight zero is inactive from then on.
     It keeps its place in the arrays, and counts in neither the prior nor `n_parameters`.
 
     Args:
-        family: what one component emits, such as `lm.Gaussian("full")`.
+        family: what one component emits, such as `lm.Gaussian("full")` or your own `Family`.
         k: the number of components.
-        weights_prior: a `Dirichlet`, which makes the fit MAP.
+        weights_prior: a `Dirichlet`, which makes the fit MAP. Under `Variational`, also `StickBreaking`.
         min_weight: hold every weight at this or more. It must be under 1 / k.
         drop_below: drop a component whose weight falls under this, one in each step.
     """
 
-    family: Family
+    family: Any
     k: int = static()
-    weights_prior: Dirichlet | None = None
+    weights_prior: Any = None
     min_weight: Any = None
     drop_below: Any = None
     _labelled: Bool[Array, "k"] | None = resolved()
     """Which components have rows of known class, and so cannot be dropped."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.family, Family):
+        if isinstance(self.family, Family):
+            vars(self)["family"] = Custom(self.family)
+        if not isinstance(self.family, Emission):
             raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {self.family!r:.60}.')
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
-        check_prior(self.weights_prior, Dirichlet, "weights_prior")
+        check_prior(self.weights_prior, Dirichlet, StickBreaking, argument="weights_prior")
         if self.weights_prior is not None:
             check_setting_shape(self.weights_prior.concentration, (self.k,), "weights_prior's concentration")
         if self.min_weight is not None and self.drop_below is not None:
@@ -116,6 +106,8 @@ class Mixture(Model):
             covariates: one row of them, for a regression.
         """
         params, n_columns = self._checked_params(params, "params")
+        if n_columns is None:
+            raise ValueError(f"{self.family} cannot be conditioned on some of its columns; use posterior.")
         row = given_row(given, n_columns).astype(params.weights.dtype)
         unknown = tuple(column for column in range(n_columns) if column not in given)
         covariates = self._checked_covariates(covariates, 1, params)
@@ -140,21 +132,22 @@ class Mixture(Model):
     def _n_components(self) -> int:
         return self.k
 
+    @property
+    def _emission(self) -> Emission:
+        return self.family
+
+    def _log_weights(self, params: MixtureParams) -> Array:
+        return log(params.weights)
+
     def _parameter_counts(self, params: MixtureParams, n_columns: int) -> dict[str, Any]:
         k = (params.weights > 0).sum(-1) if self._can_drop else self.k
         counts = self.family.parameter_counts(k, n_columns)
         return {"weights": k - 1} | {f"components.{path}": count for path, count in counts.items()}
 
-    def _cost(self, n_columns: int) -> Cost:
-        cost = self.family.cost(self.k, n_columns)
-        return cost._replace(
-            parameters=cost.parameters + self.k, operations=cost.operations + _SOFTMAX_OPERATIONS * self.k
-        )
-
     def _n_outcomes(self, n_columns: int) -> float:
         return self.family.n_outcomes(n_columns)
 
-    def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int]:
+    def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
         check_type(params, MixtureParams, path)
         weights = parameter_array(params.weights, (self.k,), f"{path}.weights")
         components, n_columns = self.family.as_params(params.components, self.k, f"{path}.components")
@@ -164,17 +157,11 @@ class Mixture(Model):
         check_probabilities(params.weights, f"{path}.weights")
         self.family.check_values(params.components, f"{path}.components")
 
-    @property
-    def _uses_covariates(self) -> bool:
-        return self.family.uses_covariates
-
-    def _n_covariates(self, params: MixtureParams) -> int:
-        return self.family.n_covariates(params.components)
-
-    def _violations(self, x: Any) -> list[Violation]:
-        return self.family.violations(x)
-
     def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
+        if isinstance(self.weights_prior, StickBreaking):
+            raise ValueError(
+                "StickBreaking has no useful mode; fit lm.Variational(model), or use lm.Dirichlet."
+            )
         return self._replace(family=self.family.inspect(data, None if params is None else params.components))
 
     def _resolve(self, columns: Columns, rows: Rows) -> Self:
@@ -192,13 +179,6 @@ class Mixture(Model):
     def _neutral(self, dtype: Any) -> MixtureParams:
         return MixtureParams(jnp.full(self.k, 1 / self.k, dtype), self.family.neutral(self.k))
 
-    def _start(
-        self, key: Array, index: Array, sample: Rows, base: MixtureParams, fixed: Fixed
-    ) -> MixtureParams:
-        coordinates = sample._replace(x=self.family.start_coordinates(sample), covariates=None, gaps=1)
-        coordinates = coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
-        return self._from_partition(base, sample, draw_partition(key, index, coordinates, self.k), fixed)
-
     def _start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         # Every component gets its chance: dropping begins with the climb.
         weights = params.weights if "weights" in fixed else self._best_weights(statistics.counts)
@@ -206,26 +186,6 @@ class Mixture(Model):
         return MixtureParams(
             weights, self.family.start(params.components, statistics, fixed.under("components"), active)
         )
-
-    def _expect(self, params: MixtureParams, rows: Rows, fast: bool) -> tuple[Array, Any]:
-        log_weights = log(params.weights)[:, None]
-
-        def respond(log_prob: Array, block: Rows) -> tuple[Array, Array]:
-            logits = log_prob + log_weights
-            if block.labels is not None:
-                logits = jnp.where(
-                    (block.labels < 0)[None] | one_hot(block.labels, self.k, bool), logits, -jnp.inf
-                )
-            resp, log_prob = normalise(logits, block.weights)
-            return inner(block.weights, log_prob, 0), resp
-
-        return sum_statistics(self.family, params.components, rows, fast, respond)
-
-    def _fast_error(self, params: MixtureParams) -> Array:
-        return self.family.fast_error(params.components)
-
-    def _fast_constant(self, rows: Rows) -> Array:
-        return self.family.fast_constant(rows)
 
     def _penalty(self, params: MixtureParams) -> Array | float:
         active = self._active(params.weights)
@@ -236,12 +196,6 @@ class Mixture(Model):
 
     def _unranked(self, params: MixtureParams) -> Array | float:
         return self.family.unranked(params.components, self._active(params.weights))
-
-    def _collect(self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Array) -> Any:
-        def respond(_: Array, block: Rows, given: Array) -> tuple[None, Array]:
-            return None, assign(given) * block.weights[None]
-
-        return sum_statistics(self.family, params.components, rows, False, respond, per_row)[1]
 
     def _maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         weights = params.weights
@@ -286,6 +240,39 @@ class Mixture(Model):
         weights = Change((new.weights - old.weights) / larger, jnp.where(dropped, 1, larger))
         return [weights, *self.family.changes(old.components, new.components, new.weights)]
 
+    def _check_smooth(self, method: str) -> None:
+        remedy = "use lm.EM()" if self._has_update else "leave it out"
+        if self.drop_below is not None:
+            raise ValueError(f"{method} cannot drop components, so drop_below cannot act; {remedy}.")
+        for node in jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Dirichlet | Beta | Gamma)):
+            if isinstance(node, Dirichlet | Beta | Gamma) and node._is_unbounded:
+                raise ValueError(
+                    f"{node} is infinite at zero, where {method} would climb without end; {remedy}."
+                )
+
+    def _entered(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
+        weights = params.weights
+        if self.min_weight is not None and "weights" not in fixed:
+            weights = (1 - _CLEARANCE) * self._best_weights(weights) + _CLEARANCE / self.k
+        return MixtureParams(weights, self.family.entered(params.components, fixed.under("components")))
+
+    def _calibrated(self, params: MixtureParams, sample: Rows) -> MixtureParams:
+        if self._has_update:
+            return params
+        joint = self._joint(params)
+        resp = jax.lax.stop_gradient(joint.assign(joint.scores(sample))[0])
+        return params._replace(components=self.family.calibrated(params.components, sample, resp))
+
+    def _moved(
+        self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
+    ) -> MixtureParams:
+        weights = params.weights
+        steps = Steps(cursor, total_weight * weights, total_weight / self.k)
+        if "weights" not in fixed:
+            least = spread_like(0 if self.min_weight is None else self.min_weight, weights)
+            weights = on_simplex(weights, least, weights > 0, steps.pooled(self.k)[0])
+        return MixtureParams(weights, self.family.moved(params.components, steps, fixed.under("components")))
+
     def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
         active, empty = self._active(params.weights), counts < _EMPTY_ROWS * row_weight
         rows = jnp.where(empty, 0, counts / row_weight)
@@ -293,15 +280,6 @@ class Mixture(Model):
         return Diagnostics(
             effective_counts=counts, inactive=~active, empty=empty & active, **degeneracy._asdict()
         )
-
-    def _scorer(self, params: MixtureParams) -> Scorer:
-        of_components, floats_per_row = log_densities(self.family, params.components)
-
-        def scores(block: Rows) -> Array:
-            outside = broken_rows(self._violations(block.x), block.x)
-            return jnp.where(outside[None], jnp.nan, of_components(block) + log(params.weights)[:, None])
-
-        return Scorer(scores, normalise, partial(self.family.fill, params.components), floats_per_row)
 
     def _sample(
         self, key: Array, params: MixtureParams, n: int, covariates: Array | None

@@ -57,7 +57,9 @@ def impute(scorer: Scorer, block: Rows) -> Array:
 def score_blocks(
     function: Callable[[Scorer, Rows], Array], gaps: int, model: Any, params: Any, x: Array, covariates: Any
 ) -> Array:
-    scorer = model._scorer(model._to_working(params))
+    scorer = (model._predictive if function in (log_prob, impute) else model._scorer)(
+        model._to_working(params)
+    )
 
     def on_block(arrays: Any) -> Array:
         x, covariates = jax.tree.map(jnp.transpose, arrays)

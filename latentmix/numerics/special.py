@@ -39,11 +39,15 @@ def log_gamma_ratio(a: Array, h: Array) -> Array:
 
 def log_minus_digamma_gap(a: Array, h: Array) -> Array:
     """g(a) - g(a + h), where g is the logarithm minus the digamma function."""
+    return h / (2 * a * (a + h)) - _stirling_slope(a) + _stirling_slope(a + h)
 
-    def slope(x: Array) -> Array:
-        return jax.jvp(stirling_error, (x,), (jnp.ones_like(x),))[1]
 
-    return h / (2 * a * (a + h)) - slope(a) + slope(a + h)
+def digamma_minus_log(x: Array) -> Array:
+    return _stirling_slope(x) - 0.5 / x
+
+
+def _stirling_slope(x: Array) -> Array:
+    return jax.jvp(stirling_error, (x,), (jnp.ones_like(x),))[1]
 
 
 def deviance(x: Array, mean: Array, difference: Array | None = None) -> Array:

@@ -9,12 +9,14 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.expanded import quadratic_kernel, shared_quadratic_kernel
 from latentmix.families.gaussian.gaps import conditional_scatter, project
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import fit_factors
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
 from latentmix.numerics import linalg
+from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import diagonal_matrices, einsum
 from latentmix.numerics.probability import has_weight, safe_counts
 
@@ -108,6 +110,9 @@ class Dense(Rooted):
         spread = limits.columns.spread
         units = (spread if self.code.is_scale_free else common_spread(limits.columns)[None])[None, :, None]
         return units * fit_factors(self.code, free / units, params.factors / units, counts)
+
+    def moved_factors(self, params: Factored, floors: Array, steps: Steps) -> Array:
+        return moved_factors(self.code, params.factors, _whitened(params, floors), steps)
 
     def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         shares = shares.sum(keepdims=True) if self.shared else shares

@@ -9,10 +9,12 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.gaussian.charts import moved_deviations
 from latentmix.families.gaussian.expanded import diagonal_kernel
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import fit_spectra
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
+from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
 
@@ -82,6 +84,9 @@ class Diagonal(Rooted):
         if (least := limits.min_variance) is not None:
             variances = jnp.maximum(variances, least.max() if self.spherical else least[None])
         return jnp.sqrt(variances)
+
+    def moved_factors(self, params: Factored, floors: Array, steps: Steps) -> Array:
+        return moved_deviations(self.code, params.factors, floors, steps)
 
     def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         return [Change(old.whiteners * (new.factors - old.factors), 2 * shares[:, None])]

@@ -17,7 +17,7 @@ from latentmix.data.parameters import (
 )
 from latentmix.data.rows import Rows
 from latentmix.data.table import Inspection
-from latentmix.families.base import Active, Change, Cost, Evaluation, Family, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, Relation, is_coarse
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
@@ -28,6 +28,7 @@ from latentmix.families.gaussian.spectra import CODES, Code
 from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure
 from latentmix.families.priors import check_prior, spread_like
 from latentmix.numerics.batching import take
+from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.pytree import resolved, static
 
@@ -36,6 +37,8 @@ _ROOTED: dict[str, Rooted] = {
     name: (Diagonal if code.endswith("I") else Dense)(Code(*code))
     for name, code in (_ALIASES | {code: code for code in CODES}).items()
 }
+# An optimizer starts this factor above `min_variance`.
+_CLEARANCE = 1.1
 
 
 class GaussianParams(NamedTuple):
@@ -52,7 +55,7 @@ class GaussianParams(NamedTuple):
 
 
 @final
-class Gaussian(Family):
+class Gaussian(Emission):
     """Multivariate normal components.
 
     Args:
@@ -85,7 +88,7 @@ class Gaussian(Family):
             raise ValueError("LowRank has no conjugate prior; use min_variance to keep its noise off zero.")
         if self.min_variance is not None:
             vars(self)["min_variance"] = checked_setting(self.min_variance, "min_variance", most_dimensions=1)
-            if not is_low_rank and {"E", "V"} <= set(self._rooted.code):
+            if not is_low_rank and self._rooted.code.is_mixed:
                 raise ValueError(
                     f"min_variance would break the constraint {self.covariance!r}; "
                     "use prior=lm.NormalInverseWishart() instead."
@@ -160,8 +163,7 @@ class Gaussian(Family):
     def update(self, params: Factored, statistics: Any, fixed: Fixed, active: Active) -> Factored:
         if self.prior is not None:
             statistics = self.prior._add_to(statistics, self._rooted, params, active)
-        least = None if self.min_variance is None else spread_like(self.min_variance, params.means[0])
-        return self._structure.improve(params, statistics, Limits(fixed, self._columns, least))
+        return self._structure.improve(params, statistics, self._limits(params, fixed))
 
     def log_prior(self, params: Factored, active: Active) -> Array | float:
         return 0.0 if self.prior is None else self.prior._log_density(self._rooted, params, active)
@@ -174,6 +176,14 @@ class Gaussian(Family):
         moves = (new.means - old.means) + (new.remainders - old.remainders)
         steps = self._structure.whiten(old.whiteners, moves[:, :, None])[:, :, 0]
         return [Change(steps, shares[:, None]), *self._structure.changes(old, new, shares)]
+
+    def moved(self, params: Factored, steps: Steps, fixed: Fixed) -> Factored:
+        return self._structure.moved(params, steps, self._limits(params, fixed))
+
+    def entered(self, params: Factored, fixed: Fixed) -> Factored:
+        if "covariances" in fixed:
+            return params
+        return self._structure.entered(params, self._limits(params, fixed, margin=_CLEARANCE))
 
     def ridge_shares(self, params: Factored, counts: Array) -> Float[Array, "k d"]:
         """Summed over columns, this counts the directions that only a floor holds open."""
@@ -227,6 +237,12 @@ class Gaussian(Family):
     def moments(self, params: Factored) -> tuple[Array, Array]:
         k, d = params.means.shape
         return params.means, jnp.broadcast_to(self._structure.matrices(params.factors), (k, d, d))
+
+    def _limits(self, params: Factored, fixed: Fixed, margin: float = 1.0) -> Limits:
+        least = (
+            None if self.min_variance is None else margin * spread_like(self.min_variance, params.means[0])
+        )
+        return Limits(fixed, self._columns, least)
 
     def _factored(self, means: Array, factors: Any) -> Factored:
         return Factored(means, jnp.zeros_like(means), factors, self._structure.invert(factors))

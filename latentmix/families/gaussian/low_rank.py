@@ -17,6 +17,7 @@ from latentmix.families.gaussian.factors import Sums, Whiteners, gap_kernel, inf
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits, Structure
 from latentmix.numerics import linalg
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.coordinates import Steps, above
 from latentmix.numerics.least_squares import correct
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -180,6 +181,36 @@ class LowRank(Structure):
             Change(self.whiten(old.whiteners, loadings), shares[:, None, None]),
             Change(old.whiteners.scales * deviations, 2 * shares[:, None]),
         ]
+
+    def moved(self, params: Factored, steps: Steps, limits: Limits) -> Factored:
+        (loadings, deviations), d = params.factors, params.means.shape[1]
+        floors = self.least_variances(params, steps.counts, limits)
+
+        def coloured(width: int) -> Float[Array, "k d width"]:
+            """Steps with the components' own covariances."""
+            of_factors = einsum("kdr,krw->kdw", loadings, steps.each(self.rank, width))
+            return of_factors + deviations[:, :, None] * steps.each(d, width)
+
+        if "means" not in limits.fixed:
+            params = params.moved(coloured(1)[:, :, 0])
+        factors = params.factors
+        if "covariances.loadings" not in limits.fixed:
+            factors = factors._replace(loadings=loadings + coloured(self.rank) * 2**-0.5)
+        if "covariances.noise" not in limits.fixed:
+            # Noise that vanishes beside the factors has an effect that does not.
+            units = jax.lax.rsqrt(
+                jnp.maximum(self.precisions(params.whiteners), 1 / self.variances(params.factors))
+            )
+            noise = above(deviations**2, floors, jax.lax.stop_gradient(units) * steps.each(d) * 2**-0.5)
+            factors = factors._replace(deviations=jnp.sqrt(noise))
+        return params._replace(factors=factors, whiteners=self.invert(factors))
+
+    def entered(self, params: Factored, limits: Limits) -> Factored:
+        if limits.min_variance is None or "covariances.noise" in limits.fixed:
+            return params
+        deviations = jnp.maximum(params.factors.deviations, jnp.sqrt(limits.min_variance)[None])
+        factors = params.factors._replace(deviations=deviations)
+        return params._replace(factors=factors, whiteners=self.invert(factors))
 
     def draw(self, key: Array, params: Factored, labels: Array) -> Array:
         (loadings, deviations), d = params.factors, params.means.shape[1]

@@ -58,16 +58,18 @@ class NormalInverseWishart(Record):
 
     def __post_init__(self) -> None:
         is_matrix = self.scale is not None and numeric_array(self.scale, "scale").ndim >= 2
+        # A posterior has an axis for the components. Its model checks the scale.
+        extra = int(self.mean is not None and numeric_array(self.mean, "mean").ndim == 2)
         rules = {
-            "mean": (None, 1),
-            "shrinkage": (0, 0),
-            "dof": (0, 0),
-            "scale": (None if is_matrix else 0, 2),
+            "mean": (None, 1 + extra),
+            "shrinkage": (0, extra),
+            "dof": (0, extra),
+            "scale": (None if is_matrix else 0, 2 + extra),
         }
         for name, rule in rules.items():
             if getattr(self, name) is not None:
                 vars(self)[name] = checked_setting(getattr(self, name), name, *rule)
-        if is_matrix and not is_traced(self.scale):
+        if is_matrix and not extra and not is_traced(self.scale):
             is_square = len(set(self.scale.shape)) == 1
             if not (is_square and is_positive_definite(self.scale[None])[0]):
                 raise ValueError("scale is not symmetric and positive definite; add to its diagonal.")

@@ -16,6 +16,7 @@ from latentmix.families.base import Kernel
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
 
@@ -67,6 +68,9 @@ class Rooted(Structure):
         self, params: Factored, moments: Moments, shifts: Float[Array, "k d"], limits: Limits
     ) -> Array:
         """The best factors, now that the means have moved by `shifts` in whitened units."""
+
+    @abstractmethod
+    def moved_factors(self, params: Factored, floors: Float[Array, "#k d"], steps: Steps) -> Array: ...
 
     def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
         return {path: self.code.n_parameters(k, d)}
@@ -122,6 +126,25 @@ class Rooted(Structure):
             return params
         factors = self.refactor(params, statistics, shifts, limits)
         return params._replace(factors=factors, whiteners=self.invert(factors))
+
+    def moved(self, params: Factored, steps: Steps, limits: Limits) -> Factored:
+        moved = params
+        if "means" not in limits.fixed:
+            moved = params.moved(self.apply(params.factors, steps.each(params.means.shape[1], 1))[:, :, 0])
+        if "covariances" in limits.fixed:
+            return moved
+        factors = self.moved_factors(params, self.least_variances(params, steps.counts, limits), steps)
+        return moved._replace(factors=factors, whiteners=self.invert(factors))
+
+    def entered(self, params: Factored, limits: Limits) -> Factored:
+        """By an M-step on rows that have exactly these means and covariances."""
+        (k, d), ones = params.means.shape, jnp.ones_like(params.means[:, 0])
+        shape_is_constraint = self.shared or "E" not in self.code
+        if shape_is_constraint and limits.min_variance is None:
+            return params
+        white = jnp.broadcast_to(jnp.eye(d, dtype=ones.dtype), (k, d, d))
+        moments = Moments(ones, ones, jnp.zeros_like(params.means), self.second_moments(white, white))
+        return self.improve(params, moments, limits)
 
     def draw(self, key: Array, params: Factored, labels: Array) -> Array:
         def colour(block: tuple[Array, Array]) -> Array:

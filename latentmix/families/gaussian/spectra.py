@@ -40,6 +40,11 @@ class Code(NamedTuple):
         return "V" not in self
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether a covariance is partly common and partly a component's own."""
+        return {"E", "V"} <= set(self)
+
+    @property
     def is_scale_free(self) -> bool:
         """Whether rescaling one column keeps covariances within the constraint."""
         return self.shape != "I" and self.orientation in ("I", self.shape)
@@ -78,7 +83,7 @@ def fit_factors(
     if code.orientation == "V":
         axes = jnp.linalg.svd(free)[0].mT
         # Only their volumes matter, and a triangle's diagonal has that.
-        spectra = fit_spectra(code, _along(axes, free), linalg.diagonal(current) ** 2, counts)
+        spectra = fit_spectra(code, along(axes, free), linalg.diagonal(current) ** 2, counts)
     else:
         axes, spectra = _fit_common_axes(code, free, current, counts)
     return linalg.triangularise(axes.mT * jnp.sqrt(spectra)[:, None])
@@ -86,7 +91,7 @@ def fit_factors(
 
 def _fit_common_axes(code: Code, free: Array, current: Array, counts: Array) -> tuple[Array, Array]:
     """Jacobi's method: turn pairs of axes by the best angle, all disjoint pairs at once."""
-    k, d, _ = free.shape
+    d = free.shape[1]
     shares, own = (counts / counts.sum())[:, None], jnp.arange(d)
 
     def turn(state: tuple[Array, Array, Array], total: Array) -> tuple[tuple[Array, Array, Array], None]:
@@ -105,16 +110,21 @@ def _fit_common_axes(code: Code, free: Array, current: Array, counts: Array) -> 
         spectra = fit_spectra(code, (turned**2).sum(2), spectra, counts)
         return jax.lax.scan(turn, (axes, turned, spectra), own)[0]
 
-    # The current axes are those of any sum of the covariances. Uneven weights keep it free of ties.
-    unit = current / jnp.sqrt(_geometric_means(linalg.diagonal(current) ** 2))[:, :, None]
-    uneven = np.sqrt(1 + np.arange(k) * 0.618034 % 1).astype(free.dtype)[:, None, None]
-    axes = jnp.linalg.svd((uneven * unit).mT.reshape(1, -1, d), full_matrices=False)[2]
-    start = axes, einsum("ked,kdf->kef", axes, free), _along(axes, current)
+    axes = common_axes(current)
+    start = axes, einsum("ked,kdf->kef", axes, free), along(axes, current)
     axes, turned, spectra = jax.lax.fori_loop(0, _SWEEPS, sweep, start)
     return axes, fit_spectra(code, (turned**2).sum(2), spectra, counts)
 
 
-def _along(axes: Float[Array, "#k d d"], factors: Float[Array, "k d d"]) -> Spectra:
+def common_axes(factors: Float[Array, "k d d"]) -> Float[Array, "1 d d"]:
+    """Axes that all covariances share are those of any sum of them. Uneven weights keep it free of ties."""
+    k, d, _ = factors.shape
+    unit = factors / jnp.sqrt(_geometric_means(linalg.diagonal(factors) ** 2))[:, :, None]
+    uneven = np.sqrt(1 + np.arange(k) * 0.618034 % 1).astype(factors.dtype)[:, None, None]
+    return jnp.linalg.svd((uneven * unit).mT.reshape(1, -1, d), full_matrices=False)[2]
+
+
+def along(axes: Float[Array, "#k d d"], factors: Float[Array, "k d d"]) -> Spectra:
     """Each row of `axes` is a direction."""
     return (einsum("ked,kdf->kef", axes, factors) ** 2).sum(2)
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -12,6 +13,7 @@ from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
+from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import epsilon
 
 LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
@@ -151,6 +153,14 @@ class Structure(ABC):
     @abstractmethod
     def changes(self, old: Factored, new: Factored, shares: Float[Array, "k"]) -> list[Change]: ...
 
+    @abstractmethod
+    def moved(self, params: Factored, steps: Steps, limits: Limits) -> Factored:
+        """The parameters after a step in unconstrained coordinates."""
+
+    @abstractmethod
+    def entered(self, params: Factored, limits: Limits) -> Factored:
+        """The nearest covariances that keep to the structure and to `min_variance`."""
+
     # Inference
 
     @abstractmethod
@@ -193,6 +203,11 @@ class Structure(ABC):
         """The most that regularisation adds to each variance."""
         rounding = self.rounding_ridge(params.remainders, self.variances(params.factors), counts)
         return self.floors(columns)[None] + rounding
+
+    def least_variances(self, params: Factored, counts: Array, limits: Limits) -> Float[Array, "#k d"]:
+        """The floor for an optimizer, which has no M-step to add a ridge."""
+        floors = jax.lax.stop_gradient(self.held_up(params, counts, limits.columns))
+        return floors if limits.min_variance is None else jnp.maximum(floors, limits.min_variance[None])
 
     def start_scales(self, columns: Columns) -> Float[Array, "d"]:
         """Units for the distances from which starts are drawn."""

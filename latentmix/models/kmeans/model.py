@@ -18,8 +18,10 @@ from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
+from latentmix.models.objective import Joint
 from latentmix.models.scoring import Scorer
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import epsilon, inner, tiny
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.pytree import resolved, static
@@ -148,16 +150,40 @@ class KMeans(Model):
         centers = params.centers if "centers" in fixed else lloyd.recentre(params.centers, statistics)
         return _Clusters(centers, mean_squares, squares.sum() / counts.sum())
 
-    def _revive(self, params: _Clusters, statistics: Residuals, sample: Rows, fixed: Fixed) -> _Clusters:
+    def _rearrange(self, params: _Clusters, counts: Array, sample: Rows, fixed: Fixed) -> _Clusters:
         if "centers" in fixed:
             return params
-        return params._replace(centers=lloyd.relocate(params.centers, statistics.counts, sample))
+        return params._replace(centers=lloyd.relocate(params.centers, counts, sample))
 
     def _changes(self, old: _Clusters, new: _Clusters) -> list[Change]:
         # In units of the radius, so that the gain is relative to the inertia. Clusters count
         # equally, or the move of an empty one would count for nothing.
         steps = (new.centers - old.centers) / jnp.sqrt(jnp.maximum(new.pooled, tiny(new.pooled)))
         return [Change(steps, jnp.full((1, 1), 2 / self.k, steps.dtype))]
+
+    def _joint(self, params: _Clusters) -> Joint:
+        return Joint(
+            lambda block: -lloyd.squared_distances(params.centers, block.x), _assign, params.centers.size
+        )
+
+    def _moved(self, params: _Clusters, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Clusters:
+        if "centers" in fixed:
+            return params
+        steps = cursor.take(*params.centers.shape) * jnp.sqrt(self._unit(params) / 2)
+        return params._replace(centers=params.centers + steps)
+
+    def _unit(self, params: _Clusters) -> Array:
+        # Where every row lies on a centre, any scale will do.
+        fallback = common_spread(self._columns) ** 2
+        return (
+            2
+            / params.centers.shape[1]
+            * jnp.where(params.pooled > epsilon(fallback) ** 2 * fallback, params.pooled, fallback)
+        )
+
+    def _calibrated(self, params: _Clusters, sample: Rows) -> _Clusters:
+        residuals = lloyd.exact_pass(jax.lax.stop_gradient(params.centers), sample)
+        return self._maximize(params, residuals, Fixed({"centers"}))
 
     def _diagnose(self, params: _Clusters, counts: Array, row_weight: Array) -> Diagnostics:
         radii = jnp.sqrt(jnp.maximum(params.mean_squares, 0))[:, None]
@@ -178,15 +204,16 @@ class KMeans(Model):
         )
 
     def _scorer(self, params: _Clusters) -> Scorer:
-        def assign(scores: Array) -> tuple[Array, Array]:
-            labels, lowest = first_minimum(-scores)
-            members = one_hot(labels, self.k, scores.dtype)
-            return jnp.where(jnp.isfinite(lowest)[None], members, jnp.nan), -lowest
-
         def scores(block: Rows) -> Array:
             """Against the centre that seems nearest: from far away, the distances themselves would tie."""
             labels, _ = first_minimum(lloyd.squared_distances(params.centers, block.x))
             nearest, centers = params.centers[labels].T[None], params.centers[:, :, None]
             return inner(centers - nearest, (block.x[None] - centers) + (block.x[None] - nearest), 1)
 
-        return Scorer(scores, assign, lambda block, _: block.x, params.centers.size)
+        return Scorer(scores, _assign, lambda block, _: block.x, params.centers.size)
+
+
+def _assign(scores: Float[Array, "k rows"]) -> tuple[Array, Array]:
+    labels, lowest = first_minimum(-scores)
+    members = one_hot(labels, len(scores), scores.dtype)
+    return jnp.where(jnp.isfinite(lowest)[None], members, jnp.nan), -lowest

@@ -1,0 +1,1 @@
+"""Families whose parameters are a conjugate posterior, for variational Bayes."""

@@ -1,0 +1,96 @@
+"""A family seen through q(theta).
+
+Its parameters are the posterior's, its kernel gives expected log-densities, its M-step is the
+conjugate update, and its `log_prior` is minus the divergence of the posterior from the prior. So
+whatever climbs a MAP objective climbs the ELBO.
+"""
+
+from abc import abstractmethod
+from typing import Any, NoReturn, Self
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.degeneracy import Portrait
+
+
+class Posterior(Emission):
+    """What a variational model asks of a family, beyond what any model does."""
+
+    @abstractmethod
+    def predictive(self, params: Any, gaps: int) -> Kernel[Evaluation]:
+        """The posterior predictive density. Its `sums` are not used."""
+
+    @abstractmethod
+    def mean(self, params: Any) -> Any:
+        """The posterior mean, as the plain family publishes its parameters."""
+
+    @abstractmethod
+    def draw(self, key: Array, params: Any) -> Any:
+        """One draw, in the same form."""
+
+    @abstractmethod
+    def kept(self, published: Any, index: Int[Array, "m"]) -> Any:
+        """The published posterior of some of the components."""
+
+    def parameter_counts(self, k: Any, n_columns: int) -> NoReturn:
+        raise TypeError("a posterior has no count of parameters.")
+
+
+class Conjugate(Posterior):
+    """A view of one plain family that has a prior."""
+
+    family: Any
+
+    @abstractmethod
+    def typical(self, params: Any) -> Any:
+        """Working parameters of the plain family, at the centre of the posterior."""
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        return self.family.cost(k, n_columns)
+
+    def violations(self, x: Any) -> list[Violation]:
+        return self.family.violations(x)
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        return self._replace(family=self.family.resolve(columns, rows, k))
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        return self.family.start_coordinates(rows)
+
+    def fast_error(self, params: Any) -> Array:
+        return self.family.fast_error(self.typical(params))
+
+    def fast_constant(self, rows: Rows) -> Array:
+        return self.family.fast_constant(rows)
+
+    def changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
+        # How narrow the posterior is follows from the counts, whose change the weights show.
+        return self.family.changes(self.typical(old), self.typical(new), shares)
+
+    def portrait(self, params: Any, rows: Array) -> Portrait:
+        return self.family.portrait(self.typical(params), rows)
+
+    def fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Array:
+        return self.family.fill(self.typical(params), block, resp)
+
+    def mean(self, params: Any) -> Any:
+        return self.family.publish(self.typical(params))
+
+    def kept(self, published: Any, index: Int[Array, "m"]) -> Any:
+        return jax.tree.map(lambda leaf: leaf[index], published)
+
+
+def is_held(fixed: Fixed, path: str) -> bool:
+    """Whether a whole posterior is fixed. Its parts have no conjugate update of their own."""
+    if fixed and "" not in fixed:
+        raise ValueError(
+            f"a posterior can only be fixed as a whole, not its {sorted(fixed)} alone; fix {path}, "
+            "or fit the model without lm.Variational."
+        )
+    return bool(fixed)

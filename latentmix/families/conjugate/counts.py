@@ -1,0 +1,111 @@
+"""The gamma posterior of Poisson components, and what it shares with the multinomial's."""
+
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.fixed import NOTHING, Fixed
+from latentmix.data.parameters import check_range, check_type, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.families.base import Active, Evaluation, Kernel
+from latentmix.families.conjugate.base import Conjugate, is_held
+from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
+from latentmix.families.discrete import draw_counts
+from latentmix.families.poisson import PoissonParams
+from latentmix.families.priors import Gamma, spread_like
+from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.special import deviance, log_poisson_peak
+
+
+class _Working(NamedTuple):
+    means: Float[Array, "k d"]
+    shapes: Float[Array, "k d"]
+
+
+@final
+class PoissonPosterior(Conjugate):
+    def as_params(self, params: Any, k: int, path: str) -> tuple[Gamma, int]:
+        check_type(params, Gamma, path)
+        shape = parameter_array(params.shape, (k, None), f"{path}.shape")
+        rate = parameter_array(params.rate, shape.shape, f"{path}.rate")
+        return params._replace(shape=shape, rate=rate), shape.shape[1]
+
+    def check_values(self, params: Gamma, path: str) -> None:
+        check_range(params.shape, f"{path}.shape", 0, strict=True)
+        check_range(params.rate, f"{path}.rate", 0, strict=True)
+
+    def to_working(self, params: Gamma) -> _Working:
+        return _Working(params.shape / params.rate, params.shape)
+
+    def publish(self, params: _Working) -> Gamma:
+        return Gamma()._replace(shape=params.shapes, rate=params.shapes / params.means)
+
+    def typical(self, params: _Working) -> PoissonParams:
+        return PoissonParams(params.means)
+
+    def neutral(self, k: int) -> _Working:
+        means = self.family.neutral(k).rates
+        return _Working(means, spread_like(self.family.prior.shape, means))
+
+    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        return with_shortfalls(
+            self.family.kernel(self.typical(params), fast, gaps), log_shortfall(params.shapes)
+        )
+
+    def update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
+        if is_held(fixed, "its components"):
+            return params
+        shapes = spread_like(self.family.prior.shape, params.means)
+        # The posterior's mean is the mode of one with a shape higher by one.
+        raised = self.family._replace(prior=self.family.prior._replace(shape=shapes + 1))
+        means = raised.update(self.typical(params), statistics, NOTHING, active).rates
+        return _Working(means, shapes + statistics.events)
+
+    def log_prior(self, params: _Working, active: Active) -> Array:
+        shapes, rates = (spread_like(value, params.means) for value in jax.tree.leaves(self.family.prior))
+        return -(shape_divergence(params.shapes, shapes) + deviance(shapes, rates * params.means)).sum()
+
+    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+        if is_held(fixed, "its components"):
+            return params
+        of_means, of_shapes = steps.given(params.shapes), steps.given(jnp.full_like(params.shapes, 0.5))
+        return _Working(params.means * jnp.exp(of_means), params.shapes * jnp.exp(of_shapes))
+
+    def predictive(self, params: _Working, gaps: int) -> Kernel[Evaluation]:
+        def evaluate(block: Rows) -> Evaluation:
+            cells = log_negative_binomial(
+                block.filled()[None], params.shapes[:, :, None], params.means[:, :, None]
+            )
+            return Evaluation(inner(cells, block.observed[None], 1), jnp.sum)
+
+        return Kernel(evaluate, 4 * params.means.size, params.means.shape[1])
+
+    def draw(self, key: Array, params: _Working) -> PoissonParams:
+        gammas = jax.random.gamma(key, params.shapes, dtype=params.shapes.dtype)
+        return PoissonParams(params.means * (gammas / params.shapes))
+
+    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+        own_key, row_key = jax.random.split(key)
+        return draw_counts(row_key, self.draw(own_key, _Working(*(leaf[labels] for leaf in params))).rates)
+
+
+def with_shortfalls(kernel: Kernel[Evaluation], shortfalls: Float[Array, "k d"]) -> Kernel[Evaluation]:
+    """From the log-density at the mean to its expectation: each count multiplies E log - log E."""
+
+    def evaluate(block: Rows) -> Evaluation:
+        log_prob, sums = kernel.evaluate(block)
+        return Evaluation(log_prob + einsum("kd,dn->kn", shortfalls, block.filled()), sums)
+
+    return kernel._replace(evaluate=evaluate)
+
+
+def log_negative_binomial(x: Array, shape: Array, mean: Array) -> Array:
+    """In deviances (Loader, 2000), which do not cancel at large counts."""
+    total, share = shape + x, shape / (shape + mean)
+    excess = share * (x - mean)
+    peaks = log_poisson_peak(shape) + log_poisson_peak(x) - log_poisson_peak(total)
+    of_shape = deviance(shape, total * share, -excess)
+    return peaks - jnp.log1p(x / shape) - of_shape - deviance(x, total * (mean / (shape + mean)), excess)

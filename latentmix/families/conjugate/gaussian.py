@@ -1,0 +1,242 @@
+"""The normal-inverse-Wishart posterior of Gaussian components.
+
+The expected log-density is that of the Gaussian with the expected precision, plus a constant for each
+component. So a step costs what a step of EM does, and has the same kernels, for missing cells too.
+"""
+
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.fixed import NOTHING, Fixed
+from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rows import Rows
+from latentmix.families.base import Active, Evaluation, Kernel
+from latentmix.families.conjugate.base import Conjugate, is_held
+from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
+from latentmix.families.gaussian.family import GaussianParams
+from latentmix.families.gaussian.prior import NormalInverseWishart
+from latentmix.families.gaussian.rooted import Moments, Rooted
+from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
+from latentmix.numerics import linalg
+from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.special import log_gamma_ratio
+
+
+class _Working(NamedTuple):
+    core: Factored
+    """The mean, and the covariance scale / dof, whose inverse is the expected precision."""
+    shrinkage: Float[Array, "k"]
+    dof: Float[Array, "k"]
+
+
+class _Blocks(NamedTuple):
+    """A covariance is `count` independent Wishart blocks of this `size`, each for `columns` columns."""
+
+    count: int
+    size: int
+    columns: int
+
+    @property
+    def dof_per_row(self) -> int:
+        return self.columns // self.size
+
+
+@final
+class GaussianPosterior(Conjugate):
+    @property
+    def _structure(self) -> Rooted:
+        return self.family._rooted
+
+    def _blocks(self, d: int) -> _Blocks:
+        code = self._structure.code
+        return (
+            _Blocks(1, d, d)
+            if code.orientation != "I"
+            else _Blocks(1, 1, d)
+            if code.shape == "I"
+            else _Blocks(d, 1, 1)
+        )
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[NormalInverseWishart, int]:
+        check_type(params, NormalInverseWishart, path)
+        mean = parameter_array(params.mean, (k, None), f"{path}.mean")
+        d = mean.shape[1]
+        return params._replace(
+            mean=mean,
+            shrinkage=parameter_array(params.shrinkage, (k,), f"{path}.shrinkage"),
+            dof=parameter_array(params.dof, () if self._structure.shared else (k,), f"{path}.dof"),
+            scale=self._structure.as_covariances(params.scale, k, d, f"{path}.scale"),
+        ), d
+
+    def check_values(self, params: NormalInverseWishart, path: str) -> None:
+        finite_values(params.mean, f"{path}.mean")
+        check_range(params.shrinkage, f"{path}.shrinkage", 0, strict=True)
+        check_range(params.dof, f"{path}.dof", self._blocks(params.mean.shape[1]).size - 1, strict=True)
+        self._structure.check_values(params.scale, f"{path}.scale")
+
+    def to_working(self, params: NormalInverseWishart) -> _Working:
+        dof = jnp.broadcast_to(params.dof, params.shrinkage.shape)
+        core = self.family.to_working(GaussianParams(params.mean, self._times(params.scale, 1 / dof)))
+        return _Working(core, params.shrinkage, dof)
+
+    def publish(self, params: _Working) -> NormalInverseWishart:
+        means, covariances = self.family.publish(params.core)
+        return NormalInverseWishart()._replace(
+            mean=means,
+            shrinkage=params.shrinkage,
+            dof=params.dof[0] if self._structure.shared else params.dof,
+            scale=self._times(covariances, params.dof),
+        )
+
+    def kept(self, published: NormalInverseWishart, index: Any) -> NormalInverseWishart:
+        if self._structure.shared:
+            return published._replace(mean=published.mean[index], shrinkage=published.shrinkage[index])
+        return super().kept(published, index)
+
+    def typical(self, params: _Working) -> Factored:
+        return params.core
+
+    def neutral(self, k: int) -> _Working:
+        prior = self.family.prior
+        return _Working(self.family.neutral(k), jnp.full(k, prior.shrinkage), jnp.full(k, prior.dof))
+
+    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        kernel, d = self.family.kernel(params.core, fast, gaps), params.core.means.shape[1]
+        size = self._blocks(d).size
+        constants = (d / size * log_shortfall(params.dof / 2, size) - d / params.shrinkage)[:, None] / 2
+
+        def evaluate(block: Rows) -> Evaluation:
+            log_prob, sums = kernel.evaluate(block)
+            return Evaluation(log_prob + constants, sums)
+
+        return kernel._replace(evaluate=evaluate)
+
+    def update(self, params: _Working, statistics: Moments, fixed: Fixed, active: Active) -> _Working:
+        if is_held(fixed, "its components"):
+            return params
+        prior, counts, core = self.family.prior, statistics.counts, params.core
+        rate, sharers = self._blocks(core.means.shape[1]).dof_per_row, self._sharers(len(counts))
+        moments = prior._add_to(statistics, self._structure, core, active)
+        moments = moments._replace(counts=counts + prior.dof / (rate * sharers))
+        core = self._structure.improve(core, moments, self.family._limits(core, NOTHING))
+        rows = counts if sharers == 1 else jnp.full_like(counts, counts.sum())
+        return _Working(core, prior.shrinkage + counts, prior.dof + rate * rows)
+
+    def log_prior(self, params: _Working, active: Active) -> Array:
+        prior, structure, core = self.family.prior, self._structure, params.core
+        k, d = core.means.shape
+        blocks, ratios = self._blocks(d), prior.shrinkage / params.shrinkage
+        squares = (prior._white(structure, core) ** 2).sum((1, 2))
+        of_means = (d * (ratios - 1 - jnp.log(ratios)) + prior.shrinkage * squares) / 2
+
+        # The prior's own scale / dof, whitened.
+        root = structure.compose(core.whiteners, prior._form().root) * jnp.sqrt(
+            blocks.dof_per_row / prior.dof
+        )
+        stretch = (root**2).reshape(len(root), -1).sum(1) - d - 2 * jnp.log(structure.diagonal(root)).sum(1)
+        of_covariances = prior.dof / (2 * blocks.dof_per_row) * stretch + blocks.count * shape_divergence(
+            params.dof / 2, jnp.full(k, prior.dof / 2), blocks.size
+        )
+        return -(of_means + of_covariances / self._sharers(k)).sum()
+
+    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+        if is_held(fixed, "its components"):
+            return params
+        (k, d), (core, shrinkage, dof) = params.core.means.shape, params
+        blocks, sharers = self._blocks(d), self._sharers(k)
+        rows = shrinkage + self.family.prior.dof / (blocks.dof_per_row * sharers)
+        core = self.family.moved(core, steps._replace(counts=jax.lax.stop_gradient(rows)), NOTHING)
+        of_dof = jnp.full(k // sharers, blocks.count * blocks.size * (blocks.size + 1) / 4, dof.dtype)
+        least = blocks.size - 1
+        return _Working(
+            core,
+            shrinkage * jnp.exp(steps.given(jnp.full_like(shrinkage, d / 2))),
+            least + (dof - least) * jnp.exp(steps.given(of_dof)),
+        )
+
+    def entered(self, params: _Working, fixed: Fixed) -> _Working:
+        if is_held(fixed, "its components") or self._sharers(len(params.dof)) == 1:
+            return params
+        core = self.family.entered(params.core, NOTHING)
+        return params._replace(core=core, dof=jnp.full_like(params.dof, params.dof.mean()))
+
+    def predictive(self, params: _Working, gaps: int) -> Kernel[Evaluation]:
+        """A Student-t for each block."""
+        core, (k, d) = params.core, params.core.means.shape
+        df, widening = self._tails(params)
+        distances = self.family.distances(core, False, gaps)
+
+        def log_density(log_normalisers: Array, squares: Array, observed: Array) -> Array:
+            """Against the Gaussian's; the first axis is the components'."""
+            nu, scale = (values.reshape(k, *[1] * (squares.ndim - 1)) for values in (df, widening))
+            constant = log_gamma_ratio(nu / 2, observed / 2) - observed / 2 * jnp.log(scale)
+            return log_normalisers + constant - (nu + observed) / 2 * jnp.log1p(squares / (scale * nu))
+
+        def jointly(block: Rows) -> Evaluation:
+            log_normalisers, squares, _ = distances.evaluate(block)
+            observed = block.observed.sum(0, keepdims=True) if gaps else jnp.full((1, 1), d, df.dtype)
+            return Evaluation(log_density(log_normalisers, squares, observed), jnp.sum)
+
+        def by_cell(block: Rows) -> Evaluation:
+            white = core.whiteners[:, :, None] * core.offsets(block)
+            log_normalisers = jnp.log(core.whiteners)[:, :, None] - LOG_ROOT_2PI
+            densities = log_density(log_normalisers, white**2, jnp.ones((1, 1, 1), df.dtype))
+            return Evaluation(linalg.inner(densities, block.observed[None], 1), jnp.sum)
+
+        return Kernel(
+            jointly if self._blocks(d).count == 1 else by_cell, distances.per_lane, distances.shared
+        )
+
+    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+        (df, widening), d = self._tails(params), params.core.means.shape[1]
+        gaussian_key, precision_key = jax.random.split(key)
+        precisions = _mean_one_gamma(precision_key, df[labels][:, None] / 2, self._blocks(d).count)
+        offsets = self._structure.draw(gaussian_key, params.core, labels)
+        return params.core.means[labels] + offsets * jnp.sqrt(widening[labels][:, None] / precisions)
+
+    def mean(self, params: _Working) -> GaussianParams:
+        means, covariances = self.family.publish(params.core)
+        spare = params.dof - (self._blocks(means.shape[1]).size + 1)
+        return GaussianParams(
+            means, self._times(covariances, jnp.where(spare > 0, params.dof / spare, jnp.inf))
+        )
+
+    def draw(self, key: Array, params: _Working) -> GaussianParams:
+        (k, d), structure, core = params.core.means.shape, self._structure, params.core
+        blocks, dof = self._blocks(d), params.dof[: k // self._sharers(k), None]
+        mean_key, gamma_key, normal_key = jax.random.split(key, 3)
+        if structure.code.orientation == "I":
+            roots = core.factors * jax.lax.rsqrt(_mean_one_gamma(gamma_key, dof / 2, blocks.count))
+        else:
+            # Bartlett's decomposition of the whitened precision.
+            lowered = dof - jnp.arange(d, dtype=dof.dtype)[None]
+            diagonals = jnp.sqrt(lowered * _mean_one_gamma(gamma_key, lowered / 2, d))
+            below = jnp.tril(jax.random.normal(normal_key, (len(dof), d, d), dof.dtype), -1)
+            bartlett = (below + linalg.diagonal_matrices(diagonals)) / jnp.sqrt(dof)[:, :, None]
+            roots = structure.compose(core.factors, linalg.invert_lower(bartlett).mT)
+        noise = jax.random.normal(mean_key, (k, d, 1), dof.dtype) / jnp.sqrt(params.shrinkage)[:, None, None]
+        return GaussianParams(
+            core.means + structure.apply(roots, noise)[:, :, 0], structure.covariances(roots)
+        )
+
+    def _sharers(self, k: int) -> int:
+        """How many components have the same covariance."""
+        return k if self._structure.code.is_common else 1
+
+    def _tails(self, params: _Working) -> tuple[Float[Array, "k"], Float[Array, "k"]]:
+        """The predictive's degrees of freedom, and its scale over that of `params.core`."""
+        df = params.dof - (self._blocks(params.core.means.shape[1]).size - 1)
+        return df, (1 + 1 / params.shrinkage) * params.dof / df
+
+    def _times(self, covariances: Array, factors: Float[Array, "k"]) -> Array:
+        if self._structure.shared:
+            return covariances * factors[0]
+        return covariances * factors.reshape(-1, *[1] * (covariances.ndim - 1))
+
+
+def _mean_one_gamma(key: Array, shape: Float[Array, "n #width"], width: int) -> Float[Array, "n width"]:
+    shape = jnp.broadcast_to(shape, (len(shape), width))
+    return jnp.maximum(jax.random.gamma(key, shape, dtype=shape.dtype) / shape, linalg.tiny(shape) ** 0.5)

@@ -1,0 +1,93 @@
+"""The domains that a user's family can name for its parameters."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from latentmix.data.parameters import check_probabilities, check_range, finite_values
+from latentmix.families.gaussian.dense import is_positive_definite
+from latentmix.numerics import linalg
+from latentmix.numerics.coordinates import between, on_simplex
+from latentmix.numerics.linalg import epsilon
+
+# An optimizer cannot leave a bound, so a start keeps this far from it.
+_CLEARANCE = 1e-3
+
+
+class Domain(NamedTuple):
+    moved: Callable[[Array, Array], Array]
+    """From a value and a step of its shape to a new value."""
+    check: Callable[[Any, str], Any]
+    inside: Callable[[Array], Array] = lambda value: value
+    n_free: Callable[[tuple[int, ...]], int] = math.prod
+    axes: int = 0
+    """How many of the last axes it ties together."""
+    longest_unit: float = 2.0
+    """The most that a step is scaled up where the data says little."""
+
+
+def _unit(vectors: Array) -> Array:
+    return vectors / jnp.sqrt((vectors**2).sum(-1, keepdims=True))
+
+
+def _inside_simplex(probs: Array) -> Array:
+    lifted = jnp.maximum(probs, _CLEARANCE / probs.shape[-1])
+    return lifted / lifted.sum(-1, keepdims=True)
+
+
+def _moved_covariances(matrices: Array, steps: Array) -> Array:
+    d = matrices.shape[-1]
+    roots, strain = jnp.linalg.cholesky(matrices.reshape(-1, d, d)), steps.reshape(-1, d, d)
+    stretched = roots + linalg.einsum("kde,kef->kdf", roots, (strain + strain.mT) / 4)
+    return linalg.gram(stretched).reshape(matrices.shape)
+
+
+def _check_unit(array: Any, path: str) -> None:
+    values = finite_values(array, path)
+    if values is not None and (np.abs(np.linalg.norm(values, axis=-1) - 1) > 1e-3).any():
+        raise ValueError(f"{path} is not of unit length along its last axis; scale it.")
+
+
+def _check_covariances(array: Any, path: str) -> None:
+    values = finite_values(array, path)
+    if values is not None and not is_positive_definite(values.reshape(-1, *values.shape[-2:])).all():
+        raise ValueError(f"{path} is not symmetric and positive definite; add to its diagonal.")
+
+
+def _all_but_one(shape: tuple[int, ...]) -> int:
+    return math.prod(shape[:-1]) * (shape[-1] - 1)
+
+
+DOMAINS = {
+    "real": Domain(jnp.add, finite_values, longest_unit=math.inf),
+    "positive": Domain(
+        lambda value, steps: jnp.maximum(value * jnp.exp(steps), linalg.tiny(value) ** 0.75),
+        lambda array, path: check_range(array, path, 0, strict=True),
+        lambda value: jnp.where(value <= 0, _CLEARANCE, value),
+    ),
+    "probability": Domain(
+        lambda value, steps: between(value, epsilon(value), 1 - epsilon(value), steps),
+        lambda array, path: check_range(array, path, 0, 1),
+        lambda value: jnp.clip(value, _CLEARANCE, 1 - _CLEARANCE),
+    ),
+    "simplex": Domain(
+        lambda value, steps: on_simplex(value, epsilon(value) ** 2, jnp.ones(value.shape, bool), steps),
+        check_probabilities,
+        _inside_simplex,
+        _all_but_one,
+        axes=1,
+    ),
+    "unit_vector": Domain(
+        lambda value, steps: _unit(value + steps), _check_unit, _unit, _all_but_one, axes=1
+    ),
+    "covariance": Domain(
+        _moved_covariances,
+        _check_covariances,
+        n_free=lambda shape: math.prod(shape[:-1]) * (shape[-1] + 1) // 2,
+        axes=2,
+    ),
+}

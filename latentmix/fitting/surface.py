@@ -1,0 +1,62 @@
+"""The objective about given parameters, as a function of a flat vector of unconstrained coordinates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows
+from latentmix.models.base import Model
+from latentmix.models.objective import Totals
+from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.linalg import epsilon
+from latentmix.numerics.pytree import Record, static
+
+_ROUNDING_EPSILONS = 8
+
+
+class Surface(Record):
+    """See the protocol of this name in `methods/base.py`."""
+
+    model: Model
+    rows: Rows
+    params: Any
+    total_weight: Float[Array, ""]
+    fixed: Fixed = static()
+    running: Bool[Array, ""] | bool = True
+    """A restart that has finished sees a level surface, or its line search would hold up the others."""
+
+    @property
+    def origin(self) -> Float[Array, "size"]:
+        cursor = Cursor(None, self.total_weight.dtype)
+        jax.eval_shape(lambda: self.model._moved(self.params, cursor, self.total_weight, self.fixed))
+        # Optimizers need something to hold, even if every parameter is fixed.
+        return jnp.zeros(max(cursor.size, 1), self.total_weight.dtype)
+
+    def at(self, step: Float[Array, "size"]) -> Any:
+        return self.model._moved(self.params, Cursor(step, step.dtype), self.total_weight, self.fixed)
+
+    def loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
+        params = self.at(step)
+        of_data, counts = self.model._objective(params, self.rows)
+        objective = of_data + self.model._penalty(params)
+        return jnp.where(self.running, self.scaled(objective), 0), Totals(objective, counts)
+
+    def expected_loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
+        params, penalty = self.at(step), self.model._penalty(self.params)
+        gain, (of_data, counts) = self.model._expected_gain(params, self.params, self.rows)
+        loss = self.scaled(gain + (self.model._penalty(params) - penalty))
+        return jnp.where(self.running, loss, 0), Totals(of_data + penalty, counts)
+
+    def scaled(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        weight = jax.lax.stop_gradient(self.total_weight * self.model._unit(self.params))
+        return objective * (-self.model._n_components / weight)
+
+    def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        size = jnp.abs(self.scaled(objective)) + self.model._n_components
+        return _ROUNDING_EPSILONS * epsilon(size) * size
+
+    def newton_gain(self, gradient: Float[Array, "size"]) -> Float[Array, ""]:
+        return (gradient**2).sum() / (2 * self.model._n_components)

@@ -1,0 +1,105 @@
+"""An optax optimizer, directly on the objective."""
+
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.arrays import checked_count
+from latentmix.methods.base import Problem, Report, Surface
+from latentmix.methods.optimizing import Optimizing, Vector, check_optimizer, first_state, propose, report
+from latentmix.numerics.batching import select
+from latentmix.numerics.pytree import static
+
+
+class _Iterate(NamedTuple):
+    params: Any
+    position: Vector
+    optimizer: Any
+    n_updates: Int[Array, ""]
+
+
+class _State(NamedTuple):
+    iterate: _Iterate
+    best: Report
+    highest: Float[Array, ""]
+
+
+@final
+class Gradient(Optimizing):
+    """Any optax optimizer on the objective itself, with the latent variables summed out.
+
+    The coordinates are unconstrained and free of the data's units: a learning rate of 0.02 under Adam
+    moves a mean by about 0.02 standard deviations, and `optax.sgd(1.0)` steps about as far as EM.
+    The fit keeps the best parameters so far, so its trace does not fall.
+
+    Args:
+        optimizer: an `optax.GradientTransformation`. Reuse one object: each new one compiles again.
+        batch_size: the rows in a random minibatch. A step of the fit is then one epoch of updates,
+            after which the objective is computed on all rows.
+
+    Example:
+        >>> import jax, optax, latentmix as lm
+        >>> model, method = lm.Mixture(lm.Poisson(), k=1), lm.Gradient(optax.lbfgs())
+        >>> fit = lm.fit(jax.random.key(0), model, [1, 2, 3, 4, 10], method=method)
+        >>> round(float(fit.params.components.rates[0, 0]), 3)
+        4.0
+    """
+
+    optimizer: Any = static()
+    batch_size: int | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        check_optimizer(self.optimizer)
+        if self.batch_size is not None:
+            vars(self)["batch_size"] = checked_count(self.batch_size, "batch_size", 1, 2**31 - 1)
+
+    @property
+    def _is_stochastic(self) -> bool:
+        return self.batch_size is not None
+
+    @property
+    def _passes(self) -> int:
+        return 16 if self._is_stochastic else 4
+
+    @property
+    def _exploring_steps(self) -> int:
+        return 50 if self._is_stochastic else 250
+
+    def _init(self, problem: Problem, params: Any) -> _State:
+        surface = problem.surface(problem.entered(params))
+        origin = surface.origin
+        iterate = _Iterate(surface.params, origin, first_state(self.optimizer, origin), jnp.int32(0))
+        unknown = problem.unknown(surface.params)
+        return _State(iterate, unknown, unknown.objective)
+
+    def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
+        surface, origin = problem.surface(state.iterate.params), jnp.zeros_like(state.iterate.position)
+        (value, totals), gradient = jax.value_and_grad(surface.loss, has_aux=True)(origin)
+        current = report(surface, totals, gradient)
+        # Among iterates that tie up to rounding, the later is nearer the optimum.
+        is_best = value <= surface.scaled(state.highest) + surface.rounding(current.objective)
+        best = select(is_best | ~jnp.isfinite(current.objective), current, state.best)
+
+        if self.batch_size is None:
+            iterate = self._update(surface, state.iterate, value, gradient)
+        else:
+            iterate = self._epoch(problem, state.iterate._replace(params=surface.params), self.batch_size)
+        iterate = iterate._replace(params=problem.rearranged(iterate.params, totals.counts))
+        return _State(iterate, best, jnp.maximum(state.highest, current.objective)), best
+
+    def _update(self, surface: Surface, iterate: _Iterate, value: Array, gradient: Vector) -> _Iterate:
+        step, optimizer = propose(
+            self.optimizer, iterate.optimizer, iterate.position, lambda v: surface.loss(v)[0], value, gradient
+        )
+        return _Iterate(surface.at(step), iterate.position + step, optimizer, iterate.n_updates + 1)
+
+    def _epoch(self, problem: Problem, iterate: _Iterate, batch_size: int) -> _Iterate:
+        def update(_: Array, iterate: _Iterate) -> _Iterate:
+            surface = problem.batch(batch_size, iterate.n_updates).surface(iterate.params, calibrate=False)
+            loss = jax.value_and_grad(surface.loss, has_aux=True)
+            (value, _), gradient = loss(jnp.zeros_like(iterate.position))
+            return self._update(surface, iterate, value, gradient)
+
+        return jax.lax.fori_loop(0, problem.n_batches(batch_size), update, iterate)

@@ -1,0 +1,75 @@
+"""What the methods that call an optax optimizer share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from latentmix.methods.base import Method, Report, Surface
+from latentmix.models.base import Model
+from latentmix.models.objective import Totals
+
+# The objective can be this much flatter than Q, along the directions in which EM is slow.
+_FLATNESS = 100
+
+Vector = Float[Array, "size"]
+
+
+class Optimizing(Method):
+    _uses_gradients: ClassVar[bool] = True
+
+    def _for(self, model: Model) -> Method:
+        model._check_smooth(type(self).__name__)
+        return self
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not all(callable(getattr(optimizer, member, None)) for member in ("init", "update")):
+        raise TypeError(
+            f"optimizer must be an optax optimizer such as optax.adam(0.02), not {optimizer!r:.60}."
+        )
+
+
+def propose(
+    optimizer: Any,
+    state: Any,
+    position: Vector,
+    loss: Callable[[Vector], Array],
+    value: Array,
+    gradient: Vector,
+) -> tuple[Vector, Any]:
+    """The optimizer's next step, and its new state.
+
+    The coordinates move with the parameters, so the optimizer is told the sum of its steps as their
+    `position`. `loss` takes a step from there, for a line search.
+    """
+    step, new_state = optax.with_extra_args_support(optimizer).update(
+        gradient, state, position, value=value, grad=gradient, value_fn=lambda point: loss(point - position)
+    )
+    # With x64 on, some optimizers widen what they are given.
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), (step, new_state), (position, state))
+
+
+def first_state(optimizer: Any, origin: Vector) -> Any:
+    def narrowed(leaf: Any) -> Array:
+        leaf = jnp.asarray(leaf)
+        is_wider = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize > origin.dtype.itemsize
+        return leaf.astype(origin.dtype if is_wider else leaf.dtype)
+
+    return jax.tree.map(narrowed, optimizer.init(origin))
+
+
+def report(surface: Surface, totals: Totals, gradient: Vector) -> Report:
+    """Convergence is read from the gradient alone, so a short or rejected step cannot pass for it."""
+    # XLA's CPU code can lose a NaN on its way to the objective.
+    is_finite = jnp.stack([~jnp.isnan(leaf).any() for leaf in jax.tree.leaves(surface.params)]).all()
+    return Report(
+        surface.params,
+        jnp.where(is_finite, totals.objective, jnp.nan),
+        totals.counts,
+        _FLATNESS * surface.newton_gain(gradient),
+        jnp.where(jnp.isfinite(gradient), jnp.abs(gradient), jnp.inf).max(),
+    )

@@ -1,0 +1,1 @@
+"""Mean-field variational Bayes, as a model."""

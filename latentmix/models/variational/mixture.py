@@ -1,0 +1,198 @@
+"""The variational mixture (Attias, 2000; with sticks, Blei and Jordan, 2006)."""
+
+from functools import partial
+from typing import Any, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_range, check_type
+from latentmix.data.rows import Rows
+from latentmix.data.table import Inspection
+from latentmix.families.base import Change
+from latentmix.families.conjugate import divergences
+from latentmix.families.conjugate.base import Posterior, is_held
+from latentmix.families.conjugate.views import posterior_of, with_conjugate_prior
+from latentmix.families.degeneracy import judge
+from latentmix.families.priors import Dirichlet, StickBreaking
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.mixing import Mixing, MixtureParams
+from latentmix.models.mixture import Mixture
+from latentmix.models.scoring import Scorer
+from latentmix.models.variational.base import Variational
+from latentmix.models.variational.weights import Weights, weights_of
+from latentmix.numerics.batching import select
+from latentmix.numerics.coordinates import Cursor, Steps
+from latentmix.numerics.linalg import tiny
+from latentmix.numerics.probability import inverse_cdf
+
+# An unused component still gets a little of every row, and one that holds an outlier gets a whole one.
+_UNUSED_ROWS = 0.5
+# Components whose counts nearly tie would otherwise change places at every step.
+_LEAST_SORTING_GAIN = 1e-3
+
+
+@final
+class VariationalMixture(Variational, Mixing, repr=False):
+    def __post_init__(self) -> None:
+        model = self.model
+        if model.min_weight is not None or model.drop_below is not None:
+            raise ValueError(
+                "a posterior has no min_weight or drop_below; set weights_prior, and call prune on the fit."
+            )
+        vars(self)["model"] = model._replace(
+            family=with_conjugate_prior(model.family), weights_prior=model.weights_prior or Dirichlet(1.0)
+        )
+
+    @property
+    def _n_components(self) -> int:
+        return self.model.k
+
+    @property
+    def _emission(self) -> Posterior:
+        return posterior_of(self.model.family)
+
+    @property
+    def _weights(self) -> Weights:
+        return weights_of(self.model.weights_prior)
+
+    @property
+    def _all(self) -> Array:
+        return jnp.ones(self.model.k, bool)
+
+    def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
+        check_type(params, MixtureParams, path)
+        weights = self._weights.as_params(params.weights, self.model.k, f"{path}.weights")
+        components, n_columns = self._emission.as_params(
+            params.components, self.model.k, f"{path}.components"
+        )
+        return MixtureParams(weights, components), n_columns
+
+    def _check_values(self, params: MixtureParams, path: str) -> None:
+        for leaf in jax.tree.leaves(params.weights):
+            check_range(leaf, f"{path}.weights", 0, strict=True)
+        self._emission.check_values(params.components, f"{path}.components")
+
+    def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
+        with jax.ensure_compile_time_eval():
+            plain = None if params is None else self.mean_params(params).components
+        return self._replace(model=self.model._replace(family=self.model.family.inspect(data, plain)))
+
+    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+        return self._replace(model=self.model._resolve(columns, rows))
+
+    def _to_working(self, params: MixtureParams) -> MixtureParams:
+        return MixtureParams(
+            self._weights.to_working(params.weights), self._emission.to_working(params.components)
+        )
+
+    def _publish(self, params: MixtureParams) -> MixtureParams:
+        return MixtureParams(self._weights.publish(params.weights), self._emission.publish(params.components))
+
+    def _neutral(self, dtype: Any) -> MixtureParams:
+        return MixtureParams(
+            self._weights.given(jnp.zeros(self.model.k, dtype)), self._emission.neutral(self.model.k)
+        )
+
+    def _log_weights(self, params: MixtureParams) -> Array:
+        return self._weights.compose(divergences.expected_logs(params.weights))
+
+    def _log_mean_weights(self, params: MixtureParams) -> Float[Array, "k"]:
+        return self._weights.compose(divergences.log_means(params.weights))
+
+    def _penalty(self, params: MixtureParams) -> Array:
+        return self._emission.log_prior(params.components, self._all) - self._divergence(params.weights)
+
+    def _divergence(self, table: Array) -> Array:
+        prior = self._weights.given(jnp.zeros(self.model.k, table.dtype))
+        return divergences.dirichlet_divergence(table, prior).sum()
+
+    def _maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
+        held = is_held(fixed.under("weights"), '"weights"')
+        return MixtureParams(
+            params.weights if held else self._weights.given(statistics.counts),
+            self._emission.update(params.components, statistics, fixed.under("components"), self._all),
+        )
+
+    def _rearrange(self, params: MixtureParams, counts: Array, sample: Rows, fixed: Fixed) -> MixtureParams:
+        """Sticks favour large components first, and no step can make two change places (Kurihara and others, 2007)."""
+        if not isinstance(self.model.weights_prior, StickBreaking) or fixed or sample.labels is not None:
+            return params
+
+        def bound(counts: Array) -> Array:
+            table = self._weights.given(counts)
+            return (
+                counts * self._weights.compose(divergences.expected_logs(table))
+            ).sum() - self._divergence(table)
+
+        order = jnp.argsort(-counts)
+        before, after = jax.vmap(bound)(jnp.stack([counts, counts[order]]))
+        components = jax.tree.map(lambda leaf: leaf[order] if len(leaf) > 1 else leaf, params.components)
+        sorted_params = MixtureParams(self._weights.given(counts[order]), components)
+        return select(after > before + _LEAST_SORTING_GAIN, sorted_params, params)
+
+    def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
+        before, after = (jnp.exp(self._log_mean_weights(params)) for params in (old, new))
+        larger = jnp.maximum(jnp.maximum(before, after), tiny(after))
+        return [
+            Change((after - before) / larger, larger),
+            *self._emission.changes(old.components, new.components, after),
+        ]
+
+    def _entered(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
+        return params._replace(
+            components=self._emission.entered(params.components, fixed.under("components"))
+        )
+
+    def _moved(
+        self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
+    ) -> MixtureParams:
+        steps = Steps(
+            cursor, total_weight * jnp.exp(self._log_mean_weights(params)), total_weight / self.model.k
+        )
+        held = is_held(fixed.under("weights"), '"weights"')
+        return MixtureParams(
+            params.weights if held else divergences.moved_concentrations(params.weights, steps),
+            self._emission.moved(params.components, steps, fixed.under("components")),
+        )
+
+    def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
+        unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
+        rows = jnp.where(unused, 0, counts / row_weight)
+        found = judge(self._emission.portrait(params.components, rows), rows)
+        # The bound is finite and charges for each component, so a small one has earned its place.
+        never = jnp.zeros_like(unused)
+        found = found._replace(small=never, spurious=never)
+        return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())
+
+    def _predictive(self, params: MixtureParams) -> Scorer:
+        kernel = partial(self._emission.predictive, params.components)
+        return self._scorer_of(params, kernel, self._log_mean_weights(params))
+
+    def _sample(
+        self, key: Array, params: MixtureParams, n: int, covariates: Array | None
+    ) -> tuple[Array, Array]:
+        (label_key, row_key), weights = jax.random.split(key), jnp.exp(self._log_mean_weights(params))
+        labels = inverse_cdf(weights, jax.random.uniform(label_key, (n,), weights.dtype))
+        return self._emission.sample(row_key, params.components, labels, covariates), labels
+
+    def _mean(self, params: MixtureParams) -> MixtureParams:
+        return MixtureParams(jnp.exp(self._log_mean_weights(params)), self._emission.mean(params.components))
+
+    def _draw(self, key: Array, params: MixtureParams) -> MixtureParams:
+        weights_key, components_key = jax.random.split(key)
+        weights = jnp.exp(self._weights.compose(divergences.draw_logs(weights_key, params.weights)))
+        return MixtureParams(weights, self._emission.draw(components_key, params.components))
+
+    def _kept(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
+        prior = jax.tree.map(lambda leaf: leaf[index] if np.ndim(leaf) else leaf, self.model.weights_prior)
+        pruned = self._replace(model=self.model._replace(k=len(index), weights_prior=prior))
+        weights = pruned._weights.publish(pruned._weights.given(counts))
+        return pruned, MixtureParams(weights, self._emission.kept(published.components, index))
+
+
+Variational._for_model[Mixture] = VariationalMixture

@@ -1,0 +1,83 @@
+"""Posteriors of mixing weights. Each is a table of Dirichlet concentrations, from which the weights are built."""
+
+from abc import ABC, abstractmethod
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.parameters import check_type, parameter_array
+from latentmix.families.conjugate.divergences import Concentrations
+from latentmix.families.priors import Beta, Dirichlet, StickBreaking, spread_like
+
+Counts = Float[Array, "k"]
+
+
+class Weights(ABC):
+    def __init__(self, prior: Any) -> None:
+        self.concentration = prior.concentration
+
+    @abstractmethod
+    def given(self, counts: Counts) -> Concentrations:
+        """The posterior after these counts. For zeros, the prior."""
+
+    @abstractmethod
+    def compose(self, logs: Concentrations) -> Float[Array, "k"]:
+        """The log weights, from log proportions. The map is linear, so it serves their expectations too."""
+
+    @abstractmethod
+    def as_params(self, params: Any, k: int, path: str) -> Any: ...
+
+    @abstractmethod
+    def to_working(self, params: Any) -> Concentrations: ...
+
+    @abstractmethod
+    def publish(self, table: Concentrations) -> Any: ...
+
+
+@final
+class _Exchangeable(Weights):
+    def given(self, counts: Counts) -> Concentrations:
+        return spread_like(self.concentration, counts) + counts
+
+    def compose(self, logs: Concentrations) -> Array:
+        return logs
+
+    def as_params(self, params: Any, k: int, path: str) -> Dirichlet:
+        check_type(params, Dirichlet, path)
+        return self.publish(parameter_array(params.concentration, (k,), f"{path}.concentration"))
+
+    def to_working(self, params: Dirichlet) -> Concentrations:
+        return params.concentration
+
+    def publish(self, table: Concentrations) -> Dirichlet:
+        return Dirichlet()._replace(concentration=table)
+
+
+@final
+class _Sticks(Weights):
+    """A row for each component but the last: its share, and what it leaves to those after it."""
+
+    def given(self, counts: Counts) -> Concentrations:
+        later = jax.lax.cumsum(counts, reverse=True)[1:]
+        return jnp.stack([1 + counts[:-1], spread_like(self.concentration, later) + later], axis=1)
+
+    def compose(self, logs: Concentrations) -> Array:
+        return jnp.pad(logs[:, 0], (0, 1)) + jnp.pad(jnp.cumsum(logs[:, 1]), (1, 0))
+
+    def as_params(self, params: Any, k: int, path: str) -> Beta:
+        check_type(params, Beta, path)
+        return params._replace(
+            **{n: parameter_array(getattr(params, n), (k - 1,), f"{path}.{n}") for n in "ab"}
+        )
+
+    def to_working(self, params: Beta) -> Concentrations:
+        return jnp.stack([params.a, params.b], axis=1)
+
+    def publish(self, table: Concentrations) -> Beta:
+        return Beta()._replace(a=table[:, 0], b=table[:, 1])
+
+
+def weights_of(prior: Dirichlet | StickBreaking) -> Weights:
+    return _Sticks(prior) if isinstance(prior, StickBreaking) else _Exchangeable(prior)
