@@ -26,7 +26,9 @@ def with_derivatives(
     constants = [None if index in traced else leaf for index, leaf in enumerate(leaves)]
 
     def filled(values: dict[int, Any]) -> Any:
-        return structure.unflatten([values.get(index, leaf) for index, leaf in enumerate(constants)])
+        return jax.tree.unflatten(
+            structure, [values.get(index, leaf) for index, leaf in enumerate(constants)]
+        )
 
     @jax.custom_jvp
     def fit(values: dict[int, Any]) -> Fit:

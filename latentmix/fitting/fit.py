@@ -131,7 +131,11 @@ def _fit(options: _Options, passed: _Arguments) -> Fit:
     held = checked_fixed(fixed, init)
     stopping = arguments.checked_stopping(passed.tol, max_iter, stop_on, method, given.weights.dtype)
     plan = make_plan(
-        model, *given.x.shape, arguments.checked_restarts(restarts, init, init_labels, held), method
+        model,
+        len(given.x),
+        given.x.shape[1],
+        arguments.checked_restarts(restarts, init, init_labels, held),
+        method,
     )
     arguments.check_enough_rows(given.weights, model._n_components)
     table = training_table(given, gaps)
@@ -185,7 +189,10 @@ def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_
         )
     # Values that are known here are not in the function, where they are traced.
     model, given, gaps, init = passed.checked()
-    plan, held = make_plan(model, *given.x.shape, 1, options.method)._replace(try_fast=False), result._fixed
+    plan, held = (
+        make_plan(model, len(given.x), given.x.shape[1], 1, options.method)._replace(try_fast=False),
+        result._fixed,
+    )
     inputs = implicit.Inputs(model, training_table(given, gaps), init)
     optimum = implicit.polish(inputs, result.params, plan, held)
 

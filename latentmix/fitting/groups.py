@@ -15,6 +15,7 @@ from latentmix.numerics.batching import is_traced, take
 from latentmix.numerics.blocks import on_cpu
 
 _LONGEST_STRETCH = 256
+_PATIENT_STRETCHES, _MANY_PASSES = 2, 1024
 
 
 def map_groups(function: Callable[[Any], Any], batch: Any, lanes: int) -> Any:
@@ -44,10 +45,11 @@ def _climb_in_stretches(
     second = 2**36 if on_cpu() else 2**43
     runs = jax.tree.map(np.array, runs)
     records = [np.zeros((len(runs.running), 0), runs.report.objective.dtype)]
+    lanes = plan.lanes
     while passes > 0 and (live := np.flatnonzero(runs.running)).size:
-        lanes = plan.lanes
-        # A narrower batch is a new program, which only slow passes repay.
-        while len(live) <= -(-lanes // 4) < lanes and plan.operations * lanes > second / 256:
+        # A narrower batch is a new program, which only slow passes or a great many repay.
+        is_long = len(records) > _PATIENT_STRETCHES and passes > _MANY_PASSES
+        while len(live) <= -(-lanes // 4) < lanes and (is_long or plan.operations * lanes > second / 256):
             lanes = -(-lanes // 4)
         stretch = min(max(second // (plan.operations * lanes), 4), _LONGEST_STRETCH, passes)
         record = np.zeros((len(runs.running), stretch), records[0].dtype)

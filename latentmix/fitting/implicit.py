@@ -63,7 +63,7 @@ class _Newton(NamedTuple):
 
 @partial(jax.jit, static_argnames=("plan", "fixed"))
 def polish(inputs: Inputs, published: Any, plan: Plan, fixed: Fixed) -> Optimum:
-    """Take a fit the rest of the way, by Newton's method: an error in the optimum is one in its derivative."""
+    """Finish a fit by Newton's method: an error in the optimum is one in its derivative."""
     problem, published = jax.lax.stop_gradient((pose(inputs.model, inputs.table, plan, fixed), published))
     first = problem.surface(problem.model._to_working(published))
     origin = first.origin
@@ -144,12 +144,14 @@ def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> 
     leaves, structure = jax.tree.flatten(primals)
     moving = {
         index: tangent
-        for index, tangent in enumerate(structure.flatten_up_to(tangents))
+        for index, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
     }
 
     def of_moving(values: dict[int, Array]) -> Any:
-        return function(structure.unflatten([values.get(index, leaf) for index, leaf in enumerate(leaves)]))
+        return function(
+            jax.tree.unflatten(structure, [values.get(index, leaf) for index, leaf in enumerate(leaves)])
+        )
 
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 

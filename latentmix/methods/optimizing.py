@@ -46,9 +46,16 @@ def propose(
     The coordinates move with the parameters, so the optimizer is told the sum of its steps as their
     `position`. `loss` takes a step from there, for a line search.
     """
-    step, new_state = optax.with_extra_args_support(optimizer).update(
-        gradient, state, position, value=value, grad=gradient, value_fn=lambda point: loss(point - position)
-    )
+    # optax mixes its integer counts with floats.
+    with jax.numpy_dtype_promotion("standard"):
+        step, new_state = optax.with_extra_args_support(optimizer).update(
+            gradient,
+            state,
+            position,
+            value=value,
+            grad=gradient,
+            value_fn=lambda point: loss(point - position),
+        )
     # With x64 on, some optimizers widen what they are given.
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), (step, new_state), (position, state))
 

@@ -6,9 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.numerics.pytree import Record, resolved
 
-_PER_COMPONENT = (
-    "effective_counts inactive empty small collapsed spurious duplicate collapsed_columns".split()
-)  # noqa: SIM905
+_FLAGS = "inactive", "empty", "small", "collapsed", "spurious", "duplicate"
 
 
 class Diagnostics(Record, repr=True):
@@ -51,4 +49,9 @@ class Diagnostics(Record, repr=True):
     restart_spurious: Bool[Array, "restarts"] = resolved(shown=True)
 
     def _of_components(self, index: Any) -> "Diagnostics":
-        return self._replace(**{name: getattr(self, name)[index] for name in _PER_COMPONENT})
+        return self._replace(
+            **{
+                name: getattr(self, name)[index]
+                for name in ("effective_counts", *_FLAGS, "collapsed_columns")
+            }
+        )

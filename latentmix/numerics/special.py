@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,11 +26,34 @@ def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
 
 def stirling_error(x: Array) -> Array:
     """lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2), which is about 1 / (12 x), for x > 0."""
-    least = 2 if epsilon(x) > 1e-10 else 10
+    return _stirling_derivative(0, x)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(jax.jit, static_argnums=0)
+def _stirling_derivative(order: int, x: Array) -> Array:
+    """In closed form: XLA takes many seconds to compile the derivatives of its own lgamma."""
+    least = (4 if order else 2) if epsilon(x) > 1e-10 else (16 if order else 10)
     large = x >= least
-    inverse, small = 1 / jnp.where(large, x, least), jnp.where(large, 1, x)
-    direct = gammaln(small) - ((small - 0.5) * jnp.log(small) - small + 0.5 * math.log(2 * math.pi))
-    return jnp.where(large, inverse * polynomial(_STIRLING, inverse**2), direct)
+    small = jnp.where(large, 1, x)
+    inverse = 1 / jnp.where(large, x, small + least)
+    terms = [c * math.perm(2 * j + order, order) * (-1) ** order for j, c in enumerate(_STIRLING)]
+    series = inverse ** (order + 1) * polynomial(terms, inverse**2)
+    if not order:
+        direct = gammaln(small) - ((small - 0.5) * jnp.log(small) - small + 0.5 * math.log(2 * math.pi))
+        return jnp.where(large, series, direct)
+
+    def of_log(n: int, z: Array) -> Array:
+        return (-1) ** (n - 1) * math.factorial(n - 1) * (1 / z) ** n if n else jnp.log(z)
+
+    # From Gamma(x + 1) = x Gamma(x), taken `least` times.
+    above, below = (of_log(order - 1, z) - of_log(order, z) / 2 for z in (small + least, small))
+    return series + jnp.where(large, 0, above - below - sum(of_log(order, small + j) for j in range(least)))
+
+
+@_stirling_derivative.defjvp
+def _stirling_tangent(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _stirling_derivative(order, *primals), tangents[0] * _stirling_derivative(order + 1, *primals)
 
 
 def log_gamma_ratio(a: Array, h: Array) -> Array:
@@ -39,15 +63,11 @@ def log_gamma_ratio(a: Array, h: Array) -> Array:
 
 def log_minus_digamma_gap(a: Array, h: Array) -> Array:
     """g(a) - g(a + h), where g is the logarithm minus the digamma function."""
-    return h / (2 * a * (a + h)) - _stirling_slope(a) + _stirling_slope(a + h)
+    return h / (2 * a * (a + h)) - _stirling_derivative(1, a) + _stirling_derivative(1, a + h)
 
 
 def digamma_minus_log(x: Array) -> Array:
-    return _stirling_slope(x) - 0.5 / x
-
-
-def _stirling_slope(x: Array) -> Array:
-    return jax.jvp(stirling_error, (x,), (jnp.ones_like(x),))[1]
+    return _stirling_derivative(1, x) - 0.5 / x
 
 
 def deviance(x: Array, mean: Array, difference: Array | None = None) -> Array:

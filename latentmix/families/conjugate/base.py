@@ -6,7 +6,7 @@ whatever climbs a MAP objective climbs the ELBO.
 """
 
 from abc import abstractmethod
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jax
 from jaxtyping import Array, Float, Int
@@ -38,7 +38,7 @@ class Posterior(Emission):
     def kept(self, published: Any, index: Int[Array, "m"]) -> Any:
         """The published posterior of some of the components."""
 
-    def parameter_counts(self, k: Any, n_columns: int) -> NoReturn:
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         raise TypeError("a posterior has no count of parameters.")
 
 

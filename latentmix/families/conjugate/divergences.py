@@ -56,7 +56,7 @@ def expected_logs(alpha: Concentrations) -> Concentrations:
 
 def dirichlet_divergence(alpha: Concentrations, prior: Concentrations) -> Float[Array, "*batch"]:
     prior = jnp.where(alpha > 0, prior, 0)
-    of_shapes = shape_divergence(*(jnp.where(alpha > 0, shapes, 1) for shapes in (alpha, prior)))
+    of_shapes = shape_divergence(jnp.where(alpha > 0, alpha, 1), jnp.where(alpha > 0, prior, 1))
     of_means = prior * (log_means(prior) - log_means(alpha))
     return (of_shapes + of_means).sum(-1) - shape_divergence(alpha.sum(-1), prior.sum(-1))
 

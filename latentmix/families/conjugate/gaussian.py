@@ -33,9 +33,9 @@ class _Working(NamedTuple):
 
 
 class _Blocks(NamedTuple):
-    """A covariance is `count` independent Wishart blocks of this `size`, each for `columns` columns."""
+    """A covariance is `number` independent Wishart blocks of this `size`, each for `columns` columns."""
 
-    count: int
+    number: int
     size: int
     columns: int
 
@@ -137,7 +137,7 @@ class GaussianPosterior(Conjugate):
             blocks.dof_per_row / prior.dof
         )
         stretch = (root**2).reshape(len(root), -1).sum(1) - d - 2 * jnp.log(structure.diagonal(root)).sum(1)
-        of_covariances = prior.dof / (2 * blocks.dof_per_row) * stretch + blocks.count * shape_divergence(
+        of_covariances = prior.dof / (2 * blocks.dof_per_row) * stretch + blocks.number * shape_divergence(
             params.dof / 2, jnp.full(k, prior.dof / 2), blocks.size
         )
         return -(of_means + of_covariances / self._sharers(k)).sum()
@@ -149,7 +149,7 @@ class GaussianPosterior(Conjugate):
         blocks, sharers = self._blocks(d), self._sharers(k)
         rows = shrinkage + self.family.prior.dof / (blocks.dof_per_row * sharers)
         core = self.family.moved(core, steps._replace(counts=jax.lax.stop_gradient(rows)), NOTHING)
-        of_dof = jnp.full(k // sharers, blocks.count * blocks.size * (blocks.size + 1) / 4, dof.dtype)
+        of_dof = jnp.full(k // sharers, blocks.number * blocks.size * (blocks.size + 1) / 4, dof.dtype)
         least = blocks.size - 1
         return _Working(
             core,
@@ -187,13 +187,13 @@ class GaussianPosterior(Conjugate):
             return Evaluation(linalg.inner(densities, block.observed[None], 1), jnp.sum)
 
         return Kernel(
-            jointly if self._blocks(d).count == 1 else by_cell, distances.per_lane, distances.shared
+            jointly if self._blocks(d).number == 1 else by_cell, distances.per_lane, distances.shared
         )
 
     def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         (df, widening), d = self._tails(params), params.core.means.shape[1]
         gaussian_key, precision_key = jax.random.split(key)
-        precisions = _mean_one_gamma(precision_key, df[labels][:, None] / 2, self._blocks(d).count)
+        precisions = _mean_one_gamma(precision_key, df[labels][:, None] / 2, self._blocks(d).number)
         offsets = self._structure.draw(gaussian_key, params.core, labels)
         return params.core.means[labels] + offsets * jnp.sqrt(widening[labels][:, None] / precisions)
 
@@ -209,7 +209,7 @@ class GaussianPosterior(Conjugate):
         blocks, dof = self._blocks(d), params.dof[: k // self._sharers(k), None]
         mean_key, gamma_key, normal_key = jax.random.split(key, 3)
         if structure.code.orientation == "I":
-            roots = core.factors * jax.lax.rsqrt(_mean_one_gamma(gamma_key, dof / 2, blocks.count))
+            roots = core.factors * jax.lax.rsqrt(_mean_one_gamma(gamma_key, dof / 2, blocks.number))
         else:
             # Bartlett's decomposition of the whitened precision.
             lowered = dof - jnp.arange(d, dtype=dof.dtype)[None]

@@ -112,7 +112,7 @@ class Custom(Emission):
                 raise ValueError(
                     f"the parameters of {self._name} must have the shapes {expected}, not {given}."
                 )
-        return _Working(params, jax.tree.map(jnp.zeros_like, params), signatures)  # type: ignore[arg-type]
+        return _Working(params, jax.tree.map(jnp.zeros_like, params), signatures)
 
     def publish(self, params: _Working) -> Any:
         return params.values
@@ -237,7 +237,7 @@ class Custom(Emission):
                     f"{self._name}.constraints gives {name!r:.60} for {path_text(at)!r}; "
                     f"choose from {list(DOMAINS)}."
                 )
-        given = jax.tree.structure(params, is_leaf=_is_numbers)
+        given: Any = jax.tree.structure(params, is_leaf=_is_numbers)
         if given != structure or not names:
             raise ValueError(
                 f"{self._name}.constraints must be a tree like the parameters, {given}, not {structure}."

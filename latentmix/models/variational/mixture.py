@@ -119,7 +119,7 @@ class VariationalMixture(Variational, Mixing, repr=False):
         )
 
     def _rearrange(self, params: MixtureParams, counts: Array, sample: Rows, fixed: Fixed) -> MixtureParams:
-        """Sticks favour large components first, and no step can make two change places (Kurihara and others, 2007)."""
+        """Sticks favour large components first, and no step can make two change places."""
         if not isinstance(self.model.weights_prior, StickBreaking) or fixed or sample.labels is not None:
             return params
 

@@ -1,4 +1,4 @@
-"""Posteriors of mixing weights. Each is a table of Dirichlet concentrations, from which the weights are built."""
+"""Posteriors of mixing weights. Each is a table of Dirichlet concentrations."""
 
 from abc import ABC, abstractmethod
 from typing import Any, final
