@@ -32,6 +32,7 @@ lint:
 bench:
 	$(BIN)/python -m benchmarks.iteration
 	$(BIN)/python -m benchmarks.families
+	$(BIN)/python -m benchmarks.variational
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.scaling
 
