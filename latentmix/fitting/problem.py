@@ -72,7 +72,8 @@ class Problem(Record):
         return Surface(self.model, self.rows, params, self.total_weight, self.fixed, self.running)
 
     def n_batches(self, batch_size: int) -> Int[Array, ""]:
-        return -(-(self.rows.weights > 0).sum(dtype=jnp.int32) // batch_size)
+        assert self.batches is not None
+        return self.batches.per_epoch(batch_size)
 
     def batch(self, batch_size: int, number: Int[Array, ""]) -> "Problem":
         """A random stand-in for the rows. All restarts get the same ones."""

@@ -64,9 +64,8 @@ class Correlated(lm.Family):
         return {"means": means, "matrices": jnp.tile(jnp.eye(data.shape[1]), (len(means), 1, 1))}
 
     def log_prob(self, params, data):
-        return jax.vmap(densities.multivariate_normal.logpdf, (None, 0, 0), 1)(
-            data, params["means"], params["matrices"]
-        )
+        with jax.numpy_rank_promotion("allow"):
+            return densities.multivariate_normal.logpdf(data[:, None], params["means"], params["matrices"])
 
     def constraints(self, params):
         return {"means": "real", "matrices": "covariance"}

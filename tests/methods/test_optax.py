@@ -56,7 +56,9 @@ def test_the_learning_rate_is_free_of_units(log_scale, shift):
         quiet_fit(mixture("diag"), x, method=GRADIENT, init_labels=LABELS, max_iter=10, tol=0)
         for x in (X, (X + shift) * scales)
     )
-    assert_close(scaled.params.components.means / scales - shift, plain.params.components.means, atol=0.05)
+    assert_close(
+        np.asarray(scaled.params.components.means) / scales - shift, plain.params.components.means, atol=0.05
+    )
     assert abs(scaled.objective - plain.objective) < 0.5
 
 
@@ -125,7 +127,7 @@ def test_fixed_parameters_and_known_labels(method, path):
         lm.Gradient(
             optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(optax.cosine_decay_schedule(1, 500)))
         ),
-        lm.Gradient(optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(0.5))),
+        lm.Gradient(optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(0.5, min_scale=0.1))),
         lm.Gradient(optax.inject_hyperparams(optax.adamw)(0.02)),
     ],
     ids=["line search", "schedule", "plateau", "injected"],

@@ -141,7 +141,9 @@ def test_the_predictive_integrates_to_one_and_is_what_is_sampled(covariance):
     assert_close(marginal * widths, masses.sum(0), atol=1e-5)
     drawn = np.asarray(fit.sample(KEY, 20_000)[0])
     assert (
-        stats.kstest(drawn[:, 0], lambda v: np.interp(v, points + widths / 2, masses.sum(0).cumsum())).pvalue
+        stats.kstest(
+            drawn[:, 0], lambda v: np.interp(v, 5 * np.tan(angles + np.pi / 1001), masses.sum(0).cumsum())
+        ).pvalue
         > 1e-3
     )
 

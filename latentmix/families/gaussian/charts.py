@@ -84,7 +84,8 @@ def _turned(code: Code, factors: Matrices, steps: Steps) -> Matrices:
     # Cayley's transform is a rotation for any angles.
     skew, identity = angles - angles.mT, jnp.eye(d, dtype=angles.dtype)[None]
     rotation = jnp.linalg.solve(identity - skew, identity + skew)
-    frame = einsum("kdf,ked->kfe", factors, axes) / deviations[:, None]
+    # Through the inverse, so that covariances which rounding has turned apart return to common axes.
+    frame = einsum("kfd,ked->kfe", linalg.invert_lower(factors), axes) * deviations[:, None]
     return (
         einsum("kfe,keg->kfg", frame, rotation * ratios) * jnp.exp(_log_deviations(code, steps, d))[:, None]
     )
