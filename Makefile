@@ -19,10 +19,11 @@ demo:
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 
 test:
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not calculus"
 
 test-slow:
 	$(PYTEST) -m slow
+	$(PYTEST) -m calculus
 
 lint:
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -12,6 +13,13 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Derivatives of whole fits compile five times sooner without optimisation. XLA reads this only once."""
+    if config.option.markexpr == "calculus":
+        older_generator = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0{older_generator}"
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from latentmix.fitting.problem import Problem, pose
 from latentmix.fitting.surface import Surface
 from latentmix.models.base import Model
 from latentmix.numerics.batching import select
+from latentmix.numerics.compiling import program
 from latentmix.numerics.conjugate_gradients import Vector, solve
 from latentmix.numerics.linalg import epsilon
 
@@ -61,7 +62,7 @@ class _Newton(NamedTuple):
     finished: Bool[Array, ""]
 
 
-@partial(jax.jit, static_argnames=("plan", "fixed"))
+@program("plan", "fixed")
 def polish(inputs: Inputs, published: Any, plan: Plan, fixed: Fixed) -> Optimum:
     """Finish a fit by Newton's method: an error in the optimum is one in its derivative."""
     problem, published = jax.lax.stop_gradient((pose(inputs.model, inputs.table, plan, fixed), published))

@@ -49,6 +49,21 @@ def cholesky(matrices: Float[Array, "k d d"], magnitudes: Float[Array, "k d"]) -
     return jnp.where((plain[:, -1:, -1:] > 0), plain, mended)
 
 
+@jax.custom_jvp
+def qr(matrices: Float[Array, "k m d"]) -> tuple[Float[Array, "k m d"], Float[Array, "k d d"]]:
+    q, r = jnp.linalg.qr(matrices)
+    return q, r
+
+
+@qr.defjvp
+def _qr_tangents(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    # JAX's own rule leaves the precision of its products to the device.
+    with jax.default_matmul_precision("highest"):
+        return jax.jvp(lambda matrices: tuple(jnp.linalg.qr(matrices)), primals, tangents)
+
+
 def triangularise(roots: Float[Array, "k d m"]) -> Float[Array, "k d d"]:
     """The lower factors of roots @ roots', without forming that product."""
     lower = jnp.linalg.qr(roots.mT, mode="r").mT

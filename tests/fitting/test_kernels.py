@@ -7,6 +7,7 @@ import pytest
 import latentmix as lm
 from latentmix.fitting.plan import make_plan
 from tests import helpers
+from tests.families.test_custom import Correlated
 from tests.helpers import COVARIANCES, KEY, assert_close, clusters, exact32, mixture, random_params
 
 ROWS = 250_003
@@ -56,17 +57,35 @@ def test_a_lloyd_step_is_accurate_near_and_far(gap):
 
 @pytest.mark.parametrize("model", [*map(mixture, COVARIANCES), lm.KMeans(8)], ids=str)
 def test_the_program_for_cuda_has_exact_products_and_no_whole_posterior(model):
+    check_program_for_cuda(lambda x: jax.tree.leaves(lm.fit(KEY, model, x)), model.k)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [mixture("VVE", 5), mixture(lm.LowRank(1), 5), lm.Variational(mixture(k=5)), lm.Mixture(Correlated(), 5)],
+    ids=["axes", "low rank", "variational", "own"],
+)
+def test_so_have_optimizers_and_gradients(model):
+    def objective(x):
+        return lm.fit(KEY, model, x, method=lm.GeneralizedEM()).log_prob(x[:2]).sum()
+
+    check_program_for_cuda(jax.grad(objective), 5)
+
+
+def check_program_for_cuda(function, k):
     rows = 1_000_003
-    fit = jax.jit(lambda x: jax.tree.leaves(lm.fit(KEY, model, x)))
-    exported = jax.export.export(fit, platforms=["cuda"])(jax.ShapeDtypeStruct((rows, 2), "float32"))
+    exported = jax.export.export(jax.jit(function), platforms=["cuda"])(
+        jax.ShapeDtypeStruct((rows, 2), "float32")
+    )
     lines = exported.mlir_module().splitlines()
     products = [line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     text = "\n".join(lines)
     assert f"{rows}x2x" in text
-    assert f"{model.k}x{rows}x" not in text
-    assert f"{rows}x{model.k}x" not in text
+    assert f"{k}x{rows}x" not in text
+    assert f"{rows}x{k}x" not in text
     assert "callback" not in text
 
 

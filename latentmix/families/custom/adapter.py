@@ -212,11 +212,13 @@ class Custom(Emission):
             {"covariates": rows.covariates.T} if self.uses_covariates and rows.covariates is not None else {}
         )
 
+    @jax.default_matmul_precision("highest")
     def _init(self, key: Array, rows: Rows, resp: Array) -> Any:
         values = self.definition.init(key, rows.x.T, resp.T, **self._extra(rows))
         values = self.as_params(values, len(resp), f"{self._name}.init(...)")[0]
         return jax.tree.map(lambda value: jnp.asarray(value, rows.x.dtype), values)
 
+    @jax.default_matmul_precision("highest")
     def _log_prob(self, values: Any, block: Rows) -> Float[Array, "k rows"]:
         log_prob = jnp.asarray(
             self.definition.log_prob(values, block.x.T, **self._extra(block)), block.x.dtype

@@ -110,7 +110,7 @@ class LowRank(Structure):
         scales = 1 / factors.deviations
         slopes = factors.loadings * scales[:, :, None]
         identities = linalg.diagonal_matrices(jnp.ones_like(slopes[:, 0]))
-        q, r = jnp.linalg.qr(jnp.concatenate([slopes, identities], axis=1))
+        q, r = linalg.qr(jnp.concatenate([slopes, identities], axis=1))
         # The lower part of q is this inverse too, but only to an absolute precision.
         return Whiteners(scales, slopes, q[:, : -self.rank], linalg.invert_lower(r.mT).mT)
 
