@@ -14,7 +14,7 @@ from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import inverse_cdf, safe_counts
 from latentmix.numerics.pytree import Record, static
 
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 _FEW_ROWS = 1024
 
 
@@ -98,7 +98,7 @@ def representatives(weights: Float[Array, "rows"], count: int) -> Int[Array, "co
     Strata cover a table that is sorted by cluster, and uneven offsets one that is periodic.
     """
     strata = np.arange(count)
-    quantiles = (strata + (0.5 + strata * _GOLDEN_RATIO) % 1) / count
+    quantiles = (strata + (0.5 + strata * GOLDEN_RATIO) % 1) / count
     return inverse_cdf(weights, jnp.asarray(quantiles, weights.dtype))
 
 

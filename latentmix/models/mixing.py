@@ -72,8 +72,13 @@ class Mixing(Model):
     def _start(self, key: Array, index: Array, sample: Rows, base: MixtureParams, fixed: Fixed) -> Any:
         coordinates = sample._replace(x=self._emission.start_coordinates(sample), covariates=None, gaps=1)
         coordinates = coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
-        labels = draw_partition(key, index, coordinates, self._n_components)
+        size = self._start_size(index) if sample.labels is None and not fixed else None
+        labels = draw_partition(key, index, coordinates, self._n_components, size)
         return self._from_partition(key, base, sample, labels, fixed)
+
+    def _start_size(self, index: Array) -> Array | None:
+        """How many components get rows in start number `index`, if not all."""
+        return None
 
     def _seed(
         self, key: Array, base: MixtureParams, rows: Rows, labels: Array, fixed: Fixed

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from latentmix.data.rows import Rows
+from latentmix.data.rows import GOLDEN_RATIO, Rows
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans.seeding import Anchors, draw_seeds, n_candidates
 from latentmix.numerics.linalg import einsum
@@ -16,8 +16,20 @@ _CYCLE = (_KMEANS, _SPREAD_SEEDS, _RANDOM_SEEDS, _RANDOM_PARTITION)
 _LLOYD_STEPS = 10
 
 
-def draw_partition(key: Array, index: Int[Array, ""], rows: Rows, k: int) -> Int[Array, "rows"]:
-    """The labels of start number `index`. Rows of zero weight do not change those of the others."""
+def varied_size(index: Int[Array, ""], k: int) -> Int[Array, ""]:
+    """How many parts start number `index` gets: k in every other cycle, else from 2 to k on a log scale."""
+    place = index.astype(jnp.float32) * GOLDEN_RATIO % 1
+    fewer = jnp.minimum(jnp.round(2 * (k / 2) ** place).astype(jnp.int32), k)
+    return jnp.where(index // len(_CYCLE) % 2 == 0, k, fewer)
+
+
+def draw_partition(
+    key: Array, index: Int[Array, ""], rows: Rows, k: int, size: Int[Array, ""] | None = None
+) -> Int[Array, "rows"]:
+    """The labels of start number `index`, all under `size` if that is given.
+
+    Rows of zero weight do not change the labels of the others.
+    """
     kind = jnp.array(_CYCLE)[index % len(_CYCLE)]
     n_seed_draws = k * n_candidates(k)
     draws = jax.random.uniform(key, (n_seed_draws + len(rows.weights),), rows.x.dtype)
@@ -25,15 +37,23 @@ def draw_partition(key: Array, index: Int[Array, ""], rows: Rows, k: int) -> Int
     anchors = None if rows.labels is None else _class_means(rows, rows.labels, k)
     seeds = draw_seeds(draws[:n_seed_draws].reshape(k, -1), rows, greedy, anchors)
 
-    def lloyd_step(_: Array, centers: Array) -> Array:
-        return jnp.where(kind == _KMEANS, lloyd.recentre(centers, lloyd.exact_pass(centers, rows)), centers)
+    def in_use(centers: Array) -> Array:
+        """Ties go to the first centre, so a copy of it gets no rows."""
+        return (
+            centers
+            if size is None
+            else jnp.where(jnp.arange(k, dtype=jnp.int32)[:, None] < size, centers, centers[:1])
+        )
 
-    centers = jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd_step, seeds)
+    def lloyd_step(_: Array, centers: Array) -> Array:
+        moved = lloyd.recentre(centers, lloyd.exact_pass(centers, rows))
+        return in_use(jnp.where(kind == _KMEANS, moved, centers))
+
+    centers = jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd_step, in_use(seeds))
     rank_among_present = jnp.cumsum(rows.weights > 0) - 1
     random_labels = (k * draws[n_seed_draws:][rank_among_present]).astype(jnp.int32)
-    return jnp.where(
-        kind == _RANDOM_PARTITION, jnp.minimum(random_labels, k - 1), lloyd.nearest(centers, rows)
-    )
+    random_labels = jnp.minimum(random_labels, k - 1) if size is None else random_labels % size
+    return jnp.where(kind == _RANDOM_PARTITION, random_labels, lloyd.nearest(centers, rows))
 
 
 def _class_means(rows: Rows, labels: Int[Array, "rows"], k: int) -> Anchors:

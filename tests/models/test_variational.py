@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import betaln, logsumexp, xlogy
+from sklearn.datasets import make_blobs
 
 import latentmix as lm
 from tests import evidence
@@ -174,6 +175,15 @@ def test_sticks_keep_three_components_of_twelve():
     assert_close(fit.posterior(X).sum(0), fit.diagnostics.effective_counts, atol=0.01)
     assert fit.prune(0.9).model.model.k == 1
     assert pickle.loads(pickle.dumps(fit)).model.model.k == 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_no_spare_stick_stays_where_the_bound_is_higher_without_it(seed):
+    x, labels = make_blobs(600, centers=[[0, 0], [7, 0], [0, 7]], random_state=seed)
+    fit = lm.fit(KEY, lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), x)
+    params = lm.m_step(fit.model, lm.e_step(fit.model, fit.params, x, responsibilities=np.eye(12)[labels])[1])
+    assert fit.objective > lm.fit(KEY, fit.model, x, init=params).objective - 0.05
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class NormalInverseWishart(Record):
         shrinkage: how many rows the prior mean is worth. By default, 0.01.
         dof: by default, d + 2.
         scale: a number, (d,) variances or a (d, d) matrix. By default, the data's covariance over
-            k ** (2 / d), or its diagonal if the columns are collinear.
+            k ** (2 / d), or its diagonal if the columns are collinear. `Variational` takes k as 4.
     """
 
     mean: Any = None

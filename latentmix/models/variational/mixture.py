@@ -22,6 +22,7 @@ from latentmix.families.priors import Dirichlet, StickBreaking
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.mixing import Mixing, MixtureParams
 from latentmix.models.mixture import Mixture
+from latentmix.models.partitions import varied_size
 from latentmix.models.scoring import Scorer
 from latentmix.models.variational.base import Variational
 from latentmix.models.variational.weights import Weights, weights_of
@@ -34,6 +35,8 @@ from latentmix.numerics.probability import inverse_cdf
 _UNUSED_ROWS = 0.5
 # Components whose counts nearly tie would otherwise change places at every step.
 _LEAST_SORTING_GAIN = 1e-3
+# Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
+_NOMINAL_K = 4
 
 
 @final
@@ -83,7 +86,9 @@ class VariationalMixture(Variational, Mixing, repr=False):
         return self._replace(model=self.model._replace(family=self.model.family.inspect(data, plain)))
 
     def _resolve(self, columns: Columns, rows: Rows) -> Self:
-        return self._replace(model=self.model._resolve(columns, rows))
+        return self._replace(
+            model=self.model._replace(family=self.model.family.resolve(columns, rows, _NOMINAL_K))
+        )
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(
@@ -97,6 +102,10 @@ class VariationalMixture(Variational, Mixing, repr=False):
         return MixtureParams(
             self._weights.given(jnp.zeros(self.model.k, dtype)), self._emission.neutral(self.model.k)
         )
+
+    def _start_size(self, index: Array) -> Array:
+        """A spare component can settle on a few rows, where the bound would be higher without it."""
+        return varied_size(index, self.model.k)
 
     def _log_weights(self, params: MixtureParams) -> Array:
         return self._weights.compose(divergences.expected_logs(params.weights))
