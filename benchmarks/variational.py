@@ -46,7 +46,7 @@ def measure(covariance: str, rows: int, columns: int, k: int, seconds: float, ro
 
 def main() -> None:
     arguments = parser(__doc__, "variational")
-    arguments.add_argument("--covariance", nargs="+", default=["full", "diag"])
+    arguments.add_argument("--covariance", nargs="+", default=["full"])
     arguments.add_argument(
         "--shape", nargs=3, type=int, default=[250_000, 16, 16], metavar=("ROWS", "COLUMNS", "K")
     )

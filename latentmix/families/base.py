@@ -212,12 +212,8 @@ class Emission(Record, ABC):
 
     def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
         """The family and published parameters of the `kept` columns, which are missing in `row`."""
-        raise ValueError(
-            f"{type(self).__name__} cannot be conditioned on some of its columns; give all or none."
-        )
+        raise ValueError(f"{self} cannot be conditioned on some of its columns; give all or none.")
 
     def moments(self, params: Any) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
         """Each component's mean and covariance."""
-        raise ValueError(
-            f"moments are undefined for {type(self).__name__}; take them from a sample, or of other columns."
-        )
+        raise ValueError(f"moments are undefined for {self}; take them from a sample, or of other columns.")

@@ -17,7 +17,7 @@ from latentmix.data.rows import Rows, take_columns
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
-from latentmix.families.custom.adapter import Custom
+from latentmix.families.custom.adapter import Custom, adapted
 from latentmix.families.custom.family import Family
 from latentmix.families.degeneracy import Portrait
 from latentmix.numerics.coordinates import Steps
@@ -319,11 +319,11 @@ class Product(Emission):
 
 def _is_pair(part: Any) -> bool:
     return isinstance(part, _Part) or (
-        isinstance(part, list | tuple) and len(part) == 2 and isinstance(part[1], Emission | Family)
+        isinstance(part, list | tuple) and len(part) == 2 and isinstance(part[1], Family)
     )
 
 
-def _part(columns: Any, family: Emission | Family) -> _Part:
+def _part(columns: Any, family: Any) -> _Part:
     if isinstance(columns, slice):
         selection = columns.start, columns.stop, columns.step
         is_valid = all(bound is None or _is_position(bound) for bound in selection) and columns.step != 0
@@ -334,11 +334,12 @@ def _part(columns: Any, family: Emission | Family) -> _Part:
         raise TypeError(
             f"a part's columns must be positions, such as [0, 1] or slice(2, 5), not {columns!r:.60}."
         )
-    if isinstance(family, Family):
+    family = adapted(family)
+    if isinstance(family, Custom):
         # Its parameters need not show how many columns they are for.
         if isinstance(columns, slice):
-            raise TypeError(f"the columns of {type(family).__name__} must be a list or a range, not a slice.")
-        family = Custom(family)._replace(_n_columns=len(selection))
+            raise TypeError(f"the columns of {family} must be a list or a range, not a slice.")
+        family = family._replace(_n_columns=len(selection))
     return _Part(selection, isinstance(columns, slice), family)
 
 

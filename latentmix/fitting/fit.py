@@ -19,7 +19,7 @@ from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
 from latentmix.fitting.search import publish, search
 from latentmix.fitting.starts import Setting, set_up
-from latentmix.fitting.trouble import FitWarning, degeneracies, not_converged, with_optimizer_advice
+from latentmix.fitting.trouble import FitWarning, degeneracies, unfinished
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, namespace, to_host
@@ -208,12 +208,10 @@ def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_
 
 def _warn(result: Fit, method: Method, tol: Array) -> None:
     diagnostics = result.diagnostics
-    troubles = list(degeneracies(diagnostics, result._column_names))
+    troubles = [] if diagnostics.non_finite else list(degeneracies(result, result._column_names))
     # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
     settled = tol == 0 and diagnostics.remaining_gain < arguments.default_tol("objective", method)
-    if not (result.converged or settled or diagnostics.non_finite):
-        troubles.append(not_converged(diagnostics, int(result.n_iter)))
-    if method._uses_gradients and not (result.converged or settled):
-        troubles = [*troubles[:-1], with_optimizer_advice(troubles[-1], diagnostics)]
+    if diagnostics.non_finite or not (result.converged or settled):
+        troubles.append(unfinished(result, method))
     for trouble in troubles:
         warnings.warn(str(trouble), FitWarning, stacklevel=5)

@@ -103,10 +103,9 @@ def follow(inputs: Inputs, optimum: Optimum, plan: Plan, fixed: Fixed) -> Output
     params = surface.at(_stationary_point(surface, optimum.is_stationary))
     model, rows = surface.model, surface.rows
     log_likelihood, counts = model._objective(params, rows)
-    # The objective is level in the parameters, so its derivative needs no system solved.
-    at_rest = surface.loss(surface.origin)[1].objective
+    objective = _optimal_objective(surface, optimum.is_stationary)
     published = fixed.restore(inputs.init, model._publish(params))
-    return Outputs(model, published, at_rest, log_likelihood, counts, surface.total_weight)
+    return Outputs(model, published, objective, log_likelihood, counts, surface.total_weight)
 
 
 def _anchored(problem: Problem, params: Any, init: Any) -> Surface:
@@ -138,6 +137,20 @@ def _stationary_point_tangent(primals: Any, tangents: Any) -> tuple[Vector, Vect
     _, drift = partial_jvp(lambda surface: gradient(surface, point), surface, tangents[0])
     _, product = jax.linearize(partial(gradient, surface), point)
     return point, jax.lax.custom_linear_solve(_damped(product), -drift, solver, symmetric=True)
+
+
+@jax.custom_jvp
+def _optimal_objective(surface: Surface, is_stationary: Array) -> Array:
+    return surface.loss(surface.origin)[1].objective
+
+
+@partial(_optimal_objective.defjvp, symbolic_zeros=True)
+def _optimal_objective_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The objective is level in the parameters, so only its higher derivatives need a system solved."""
+    surface, is_stationary = primals
+    point = _stationary_point(surface, is_stationary)
+    _, tangent = partial_jvp(lambda surface: surface.loss(point)[1].objective, surface, tangents[0])
+    return _optimal_objective(*primals), tangent * jnp.where(is_stationary, 1, jnp.nan).astype(tangent.dtype)
 
 
 def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:

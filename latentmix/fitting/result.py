@@ -154,13 +154,14 @@ class Fit(Record, repr=False, eq=False):
         """For a variational fit: the lower and upper ends of each parameter's central interval."""
         return self._variational("credible_intervals").credible_intervals(self.params, level, draws=draws)
 
-    def prune(self, min_weight: float | None = None) -> "Fit":
+    def prune(self, drop_below: float | None = None) -> "Fit":
         """For a variational fit: the same fit without its unused components, and so with a smaller k.
 
-        `objective` and the record of the run are still those of the whole fit.
+        The others are numbered afresh, in their order. `objective` and the record of the run are still
+        those of the whole fit.
 
         Args:
-            min_weight: also drop the components that hold under this share of the rows. The largest stays.
+            drop_below: also drop the components that hold under this share of the rows. The largest stays.
         """
         model = self._variational("prune")
         if is_traced(self):
@@ -170,11 +171,11 @@ class Fit(Record, repr=False, eq=False):
         diagnostics = to_host(self.diagnostics)
         counts, share = (
             diagnostics.effective_counts,
-            checked_setting(min_weight or 0, "min_weight", above=None),
+            checked_setting(drop_below or 0, "drop_below", above=None),
         )
         if not 0 <= share < 1:
             raise ValueError(
-                f"min_weight is a share of the rows, and must be from 0 to under 1, not {share:g}."
+                f"drop_below is a share of the rows, and must be from 0 to under 1, not {share:g}."
             )
         index = np.flatnonzero(~diagnostics.inactive & (counts >= min(share * counts.sum(), counts.max())))
         model, params = model._kept(self.params, index, self.diagnostics.effective_counts[index])

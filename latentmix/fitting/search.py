@@ -16,6 +16,8 @@ from latentmix.models.diagnostics import Diagnostics
 from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.compiling import program
 
+_STEEP_GAIN = 1.0
+
 
 class Outcome(NamedTuple):
     winner: Run
@@ -33,7 +35,9 @@ def search(
     runs, records = climb(problem, method, stopping, plan, to_host(runs), first_steps + 1)
     xp = namespace(runs)
     if staged:
-        order = _ranking(runs, *_diagnose(problem, runs, plan), abandoned=xp.zeros_like(runs.running))
+        order = _ranking(
+            problem, runs, *_diagnose(problem, runs, plan), abandoned=xp.zeros_like(runs.running)
+        )
         chosen, others = order[: plan.finalists], order[plan.finalists :]
         finalists, later = climb(problem, method, stopping, plan, take(runs, chosen), max_iter - first_steps)
         later = xp.pad(later, [(0, len(others)), (0, 0)])
@@ -41,7 +45,7 @@ def search(
         records = xp.concatenate([records, later], axis=1)
 
     diagnostics, merits = _diagnose(problem, runs, plan)
-    best = _ranking(runs, diagnostics, merits, abandoned=runs.running)[0]
+    best = _ranking(problem, runs, diagnostics, merits, abandoned=runs.running)[0]
     winner = take(runs, best)
     # The first record is the start itself. Past its last step, a trace stays level.
     records = xp.concatenate([records[best], winner.report.objective[None]])
@@ -67,10 +71,18 @@ def publish(problem: Problem, working: Any, init: Any) -> tuple[Any, Array, Arra
 
 
 def _ranking(
-    runs: Run, diagnostics: Diagnostics, merits: Float[Array, "runs"], abandoned: Bool[Array, "runs"]
+    problem: Problem,
+    runs: Run,
+    diagnostics: Diagnostics,
+    merits: Float[Array, "runs"],
+    abandoned: Bool[Array, "runs"],
 ) -> Any:
     """Best first. The likelihood is unbounded, so soundness comes before the objective."""
-    keys = -merits, diagnostics.spurious.any(1), runs.failed, abandoned
+    unsound = diagnostics.spurious.any(1)
+    if not problem.model._has_update:
+        # A user's family cannot say that it has collapsed, but such a start never levels off.
+        unsound = unsound | ~(runs.report.remaining_gain < _STEEP_GAIN) & runs.converged.any()
+    keys = -merits, unsound, runs.failed, abandoned
     return namespace(keys).lexsort(keys)
 
 

@@ -39,7 +39,7 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
         )
 
     lines = [f"  {name:<18}{value}" for name, value in rows.items()]
-    lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit.diagnostics, names)]
+    lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit, names)]
     return "\n".join([f"Fit of {fit.model}", *lines])
 
 

@@ -15,6 +15,8 @@ from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import Record, static
 
 _ROUNDING_EPSILONS = 8
+# A user's density may cancel most of its digits, as a Poisson's does at large counts.
+_FOREIGN_DOUBT = 100
 
 
 class Surface(Record):
@@ -57,6 +59,10 @@ class Surface(Record):
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
         size = jnp.abs(self.scaled(objective)) + self.model._n_components
         return _ROUNDING_EPSILONS * epsilon(size) * size
+
+    def doubt(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        unknown = _FOREIGN_DOUBT * epsilon(objective) ** 0.5 * self.model._n_components
+        return self.rounding(objective) + (0 if self.model._has_update else unknown)
 
     def newton_gain(self, gradient: Float[Array, "size"]) -> Float[Array, ""]:
         return (gradient**2).sum() / (2 * self.model._n_components)

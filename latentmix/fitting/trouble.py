@@ -1,14 +1,15 @@
 """Put diagnostics into words: what happened, where, and what to do."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from latentmix.data.arrays import Names, column_label
 from latentmix.data.table import X64_REMEDY
-from latentmix.models.diagnostics import Diagnostics
+from latentmix.methods.base import Method
+from latentmix.models.variational.base import Variational
 
 _MOST_LISTED = 8
 
@@ -25,30 +26,45 @@ class Trouble(NamedTuple):
         return f"{self.finding}. {self.advice}."
 
 
-def not_converged(diagnostics: Diagnostics, n_iter: int) -> Trouble:
-    return Trouble(
-        f"the fit did not converge in {n_iter} steps, with an estimated gain of "
-        f"{float(diagnostics.remaining_gain):.2g} per unit weight still to come",
-        "Raise max_iter or tol, or continue with init=fit.params. "
-        "Slow convergence often means that k is too large",
-    )
+_NON_FINITE = Trouble(
+    "a step gave a non-finite objective, so the fit stopped at the parameters before it",
+    "Rescale the data or the weights, remove extreme rows, or start closer to the data: "
+    "a probability or weight of zero in init can make a row impossible",
+)
 
 
-def with_optimizer_advice(trouble: Trouble, diagnostics: Diagnostics) -> Trouble:
-    """For a fit by optax that diverged or did not converge."""
-    if diagnostics.non_finite:
-        return Trouble(
-            "the optimizer diverged to non-finite values, so the fit stopped at the last sound parameters",
-            "Lower its learning rate. For your own family, check that log_prob and its gradient are finite",
+def unfinished(fit: Any, method: Method) -> Trouble:
+    """For a fit that stopped without converging."""
+    diagnostics, is_foreign = fit.diagnostics, not fit.model._has_update
+    advice = "Lower the optimizer's learning rate, or let it decay. " if method._has_learning_rate else ""
+    if is_foreign:
+        advice += (
+            "Check that the family's log_prob and its gradient are finite for every row, and guard any scale "
+            "that can collapse with log_prior. If values are large beside their spread, use float64. "
         )
-    return trouble._replace(
-        advice="Raise max_iter or tol. If the trace has stalled, the optimizer's steps are too long: "
-        "lower its learning rate, or let that decay"
-    )
+    if not diagnostics.non_finite:
+        finding = (
+            f"the fit did not converge in {int(fit.n_iter)} steps, with an estimated gain of "
+            f"{float(diagnostics.remaining_gain):.2g} per unit weight still to come"
+        )
+        stalled = f"If the trace has stalled: {advice[0].lower()}{advice[1:-2]}" if advice else ""
+        slow = "Slow convergence often means that k is too large"
+        return Trouble(finding, f"Raise max_iter or tol, or continue with init=fit.params. {stalled or slow}")
+    if is_foreign and not np.isfinite(fit.objective):
+        return Trouble(
+            "the objective is not finite at the start, so no step was taken",
+            "Look for values outside the family's support, and check what its init and log_prob give",
+        )
+    if advice and np.isfinite(fit.objective):
+        finding = (
+            "the optimizer diverged to non-finite values, so the fit stopped at the last sound parameters"
+        )
+        return Trouble(finding, advice[:-2])
+    return _NON_FINITE
 
 
-def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
-    found = jax.device_get(diagnostics)
+def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
+    found, is_variational = jax.device_get(fit.diagnostics), isinstance(fit.model, Variational)
 
     def columns(flags: np.ndarray) -> str:
         return _listed(flags, lambda column: column_label(column, names))
@@ -57,11 +73,7 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
         return _listed(flags, lambda j: f"component {j} (effective count {found.effective_counts[j]:.3g})")
 
     if found.non_finite:
-        yield Trouble(
-            "a step gave a non-finite objective, so the fit stopped at the parameters before it",
-            "Rescale the data or the weights, remove extreme rows, or start closer to the data: "
-            "a probability or weight of zero in init can make a row impossible",
-        )
+        yield _NON_FINITE
         return
     if found.imprecise_columns.any():
         dtype = found.effective_counts.dtype
@@ -73,7 +85,9 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
     if found.constant_columns.any():
         yield Trouble(
             f"constant in every row: {columns(found.constant_columns)}",
-            "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
+            "The variance there is the prior's alone, which can merge components. Drop such columns"
+            if is_variational
+            else "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
         )
     if found.overparameterised:
         yield Trouble(
@@ -97,7 +111,14 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
             "No start that ran to the end avoided this. "
             "Lower k, constrain the covariance, add a prior, or use more restarts",
         )
-    if (collapsed := found.collapsed & ~found.spurious).any():
+    if is_variational and found.collapsed.any():
+        yield Trouble(
+            f"far narrower than the prior: {components(found.collapsed)}; "
+            f"along {columns(found.collapsed_columns[found.collapsed].any(0))}",
+            "The prior then sets the variance, and can merge components. Drop collinear columns, "
+            "or give lm.NormalInverseWishart a scale near that of one component",
+        )
+    elif (collapsed := found.collapsed & ~found.spurious).any():
         yield Trouble(
             f"collapsed, with a rank-deficient covariance: {components(collapsed)}; "
             f"along {columns(found.collapsed_columns[collapsed].any(0))}",
@@ -108,7 +129,8 @@ def degeneracies(diagnostics: Diagnostics, names: Names) -> Iterator[Trouble]:
     if (small := found.small & ~found.spurious & ~found.collapsed).any():
         yield Trouble(
             f"too few rows to be reliable: {components(small)}",
-            "Check whether these rows are outliers, lower k, or set drop_below",
+            "Check whether these rows are outliers, or lower k"
+            + (", or set drop_below" if fit.model._has_update else ""),
         )
 
 

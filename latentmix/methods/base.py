@@ -45,6 +45,9 @@ class Surface(Protocol):
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
         """About how far rounding moves a loss near this objective."""
 
+    def doubt(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """How far it might, for a density not known to be accurate. Gradients are then the better guide."""
+
     def newton_gain(self, gradient: Float[Array, "size"]) -> Float[Array, ""]:
         """What a step down this gradient gains per unit weight, at a curvature of one."""
 
@@ -93,6 +96,10 @@ class Method(Record, ABC):
     @property
     def _is_stochastic(self) -> bool:
         return False
+
+    @property
+    def _has_learning_rate(self) -> bool:
+        return self._uses_gradients
 
     @property
     def _passes(self) -> int:

@@ -15,6 +15,8 @@ from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import static
 
 _SHORTENING, _LENGTHENING = 0.25, 2.0
+# Over this many standard deviations, Q is as good as quadratic.
+_SHORT_STEP = 0.1
 _DEFAULT_OPTIMIZER = optax.lbfgs(memory_size=5, linesearch=None)
 
 
@@ -63,6 +65,10 @@ class GeneralizedEM(Optimizing):
         vars(self)["steps"] = checked_count(self.steps, "steps", 1, 10_000)
 
     @property
+    def _has_learning_rate(self) -> bool:
+        return self.optimizer is not None
+
+    @property
     def _passes(self) -> int:
         return 4 * (self.steps + 1)
 
@@ -84,7 +90,9 @@ class GeneralizedEM(Optimizing):
             offset = search.accepted.offset + search.trial
             (value, totals), gradient = jax.value_and_grad(surface.expected_loss, has_aux=True)(offset)
             tried = _Point(offset, value, gradient)
-            judged = _judged(search, tried, surface.rounding(totals.objective))
+            judged = _judged(
+                search, tried, surface.rounding(totals.objective), surface.doubt(totals.objective)
+            )
             search = select(index == 0, search._replace(accepted=tried), judged)
 
             def next_trial(search: _Search) -> _Search:
@@ -114,13 +122,15 @@ class GeneralizedEM(Optimizing):
         return _State(params, state.position + offset, search.optimizer, search.reach), first
 
 
-def _judged(search: _Search, tried: _Point, rounding: Array) -> _Search:
+def _judged(search: _Search, tried: _Point, rounding: Array, doubt: Array) -> _Search:
     (_, value, gradient), trial = search.accepted, search.trial
     # Where values tie up to rounding, the slopes at both ends still tell a gain from a loss.
-    by_slopes = (tried.value <= value + rounding) & (((gradient + tried.gradient) * trial).sum() <= 0)
+    before, after = (gradient * trial).sum(), (tried.gradient * trial).sum()
+    is_clear = (after <= -before / 2) & (before < 0) & (jnp.abs(trial).max() < _SHORT_STEP)
+    by_slopes = (tried.value <= value + jnp.where(is_clear, doubt, rounding)) & (before + after <= 0)
     improves = ((tried.value < value - rounding) | by_slopes) & jnp.isfinite(tried.gradient).all()
     # Momentum can point the wrong way, which no shortening mends.
-    factor = jnp.where(improves, _LENGTHENING, jnp.where((gradient * trial).sum() < 0, _SHORTENING, 1))
+    factor = jnp.where(improves, _LENGTHENING, jnp.where(before < 0, _SHORTENING, 1))
     reach = jnp.clip(search.reach * factor, epsilon(trial) ** 4, 1)
     return search._replace(accepted=select(improves, tried, search.accepted), reach=reach)
 

@@ -12,6 +12,9 @@ from latentmix.methods.optimizing import Optimizing, Vector, check_optimizer, fi
 from latentmix.numerics.batching import select
 from latentmix.numerics.pytree import static
 
+# A gradient this small is near an optimum, in standard deviations.
+_SHORT_STEP = 0.01
+
 
 class _Iterate(NamedTuple):
     params: Any
@@ -79,7 +82,9 @@ class Gradient(Optimizing):
         (value, totals), gradient = jax.value_and_grad(surface.loss, has_aux=True)(origin)
         current = report(surface, totals, gradient)
         # Among iterates that tie up to rounding, the later is nearer the optimum.
-        is_best = value <= surface.scaled(state.highest) + surface.rounding(current.objective)
+        is_level = (current.remaining_gain < state.best.remaining_gain) & (current.movement < _SHORT_STEP)
+        slack = jnp.where(is_level, surface.doubt(current.objective), surface.rounding(current.objective))
+        is_best = value <= surface.scaled(state.highest) + slack
         best = select(is_best | ~jnp.isfinite(current.objective), current, state.best)
 
         if self.batch_size is None:

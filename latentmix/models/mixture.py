@@ -21,8 +21,7 @@ from latentmix.data.parameters import (
 from latentmix.data.rows import Rows
 from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Emission
-from latentmix.families.custom.adapter import Custom
-from latentmix.families.custom.family import Family
+from latentmix.families.custom.adapter import adapted
 from latentmix.families.degeneracy import judge
 from latentmix.families.priors import Beta, Dirichlet, Gamma, StickBreaking, check_prior, spread_like
 from latentmix.models.base import MOST_COMPONENTS
@@ -77,8 +76,7 @@ class Mixture(Mixing):
     """Which components have rows of known class, and so cannot be dropped."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.family, Family):
-            vars(self)["family"] = Custom(self.family)
+        vars(self)["family"] = adapted(self.family)
         if not isinstance(self.family, Emission):
             raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {self.family!r:.60}.')
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)

@@ -1,5 +1,7 @@
 """Products at full precision, and factorisations that do not fail."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -56,9 +58,7 @@ def qr(matrices: Float[Array, "k m d"]) -> tuple[Float[Array, "k m d"], Float[Ar
 
 
 @qr.defjvp
-def _qr_tangents(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+def _qr_tangents(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     # JAX's own rule leaves the precision of its products to the device.
     with jax.default_matmul_precision("highest"):
         return jax.jvp(lambda matrices: tuple(jnp.linalg.qr(matrices)), primals, tangents)

@@ -1,5 +1,6 @@
 """Families that users write, against SciPy's optimizer and the library's own families."""
 
+import dataclasses
 import pickle
 import re
 from functools import cache
@@ -15,7 +16,7 @@ from scipy import optimize, special, stats
 
 import latentmix as lm
 from tests.cases import CASES
-from tests.helpers import KEY, assert_close, clusters, mixture, warned_fit
+from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, warned_fit
 
 X, LABELS = clusters(gap=3.0)
 
@@ -186,6 +187,17 @@ def test_a_setting_is_a_leaf_that_can_be_batched_and_differentiated():
     assert_close(slopes, -x.sum() / (600 + np.float64(pulls)) ** 2, rtol=1e-3, atol=0)
 
 
+def test_settings_in_slots_survive_and_show_through_the_model():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Slotted(Codes):
+        pull: float
+        size: int
+
+    family = jax.tree.map(lambda leaf: 2 * leaf, lm.Mixture(Slotted(1.5, 4), 2)).family
+    assert (family.pull, family.size) == (3.0, 4)
+    assert isinstance(lm.Gaussian(), lm.Family)
+
+
 def test_a_family_is_a_pytree_and_pickles():
     model = pickle.loads(pickle.dumps(lm.Mixture(Normal(2.0, "kept"), 2)))
     assert jax.tree.leaves(model) == [2.0]
@@ -201,8 +213,31 @@ def test_a_family_is_a_pytree_and_pickles():
 def test_a_value_outside_the_support_is_not_a_success():
     x = np.where(np.arange(1000)[:, None] == 7, -1, manual()["x"])
     fit, text = warned_fit(manual()["fit"].model, x)
-    assert "log_prob" in text
+    assert "outside the family's support" in text
     assert not fit.converged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [None, lm.Gradient(optax.adam(0.02))], ids=["default", "adam"])
+def test_a_density_that_loses_digits_still_converges(method):
+    rng = np.random.default_rng(1)
+    labels = rng.integers(0, 2, 1000)
+    x = rng.poisson(np.array([[300], [2000]])[labels], (1000, 2)) * (rng.random((1000, 2)) > 0.3)
+    fit = lm.fit(KEY, manual()["fit"].model, x, method=method, init_labels=labels)
+    known = [
+        [x[labels == j, column].sum() / np.count_nonzero(x[labels == j, column]) for column in (0, 1)]
+        for j in (0, 1)
+    ]
+    assert_close(fit.params.components["rates"], np.array(known), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_collapsing_start_does_not_win():
+    x = np.round(np.random.default_rng(0).normal(size=200) * 0.8 + 6 * (np.arange(200) % 2))
+    fit = quiet_fit(lm.Mixture(Normal(), 3), x, restarts=8, max_iter=300)
+    assert fit.restart_objectives.max() > fit.objective + 10
+    assert fit.converged
+    assert fit.params.components[1].min() > 0.1
 
 
 def broken(**methods):

@@ -142,6 +142,17 @@ def test_a_loose_fit_forward_mode_and_second_order(x64):
     )
 
 
+@pytest.mark.calculus
+def test_the_second_derivative_of_the_objective(x64):
+    x = jnp.array([1.0, 2, 3, 4, 10])
+
+    def objective(shift):
+        return lm.fit(KEY, mixture("diag", 1), x.at[0].add(shift), restarts=1).objective
+
+    known = jax.hessian(lambda shift: -2.5 * jnp.log(x.at[0].add(shift).var()))(0.0)
+    np.testing.assert_allclose(jax.hessian(objective)(0.0), known, rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_float32_under_jit_and_vmap_with_restarts():
     def spread(x):

@@ -169,12 +169,12 @@ def test_sticks_keep_three_components_of_twelve():
     assert fit.converged
     assert np.flatnonzero(~fit.diagnostics.inactive).tolist() == [0, 1, 2]
     assert "9 of 12" in str(fit)
-    assert pruned.model.model.k == len(pruned.diagnostics.effective_counts) == 3
+    assert pruned.model.k == len(pruned.diagnostics.effective_counts) == 3
     assert same_partition(pruned.predict(X), LABELS)
     assert_close(pruned.log_prob(X), fit.log_prob(X), atol=0.05)
     assert_close(fit.posterior(X).sum(0), fit.diagnostics.effective_counts, atol=0.01)
-    assert fit.prune(0.9).model.model.k == 1
-    assert pickle.loads(pickle.dumps(fit)).model.model.k == 12
+    assert fit.prune(0.9).model.k == 1
+    assert pickle.loads(pickle.dumps(fit)).model.k == 12
 
 
 @pytest.mark.slow
@@ -184,6 +184,24 @@ def test_no_spare_stick_stays_where_the_bound_is_higher_without_it(seed):
     fit = lm.fit(KEY, lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), x)
     params = lm.m_step(fit.model, lm.e_step(fit.model, fit.params, x, responsibilities=np.eye(12)[labels])[1])
     assert fit.objective > lm.fit(KEY, fit.model, x, init=params).objective - 0.05
+
+
+@pytest.mark.slow
+def test_an_outlier_does_not_merge_the_clusters():
+    x = np.vstack([X[:-1], [1e4, 1e4]])
+    fit = lm.fit(KEY, lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), x)
+    assert same_partition(fit.predict(x), [*LABELS[:-1], 3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [(2 * X[:, 0], "narrower than the prior.*column 0, column 1"), (np.ones(600), "constant.*merge")],
+    ids=["collinear", "constant"],
+)
+def test_a_prior_that_sets_a_variance_warns(second, message):
+    with pytest.warns(lm.FitWarning, match=message):
+        lm.fit(KEY, lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), np.c_[X[:, 0], second])
 
 
 @pytest.mark.slow

@@ -4,18 +4,20 @@ The expected log-density is that of the Gaussian with the expected precision, pl
 component. So a step costs what a step of EM does, and has the same kernels, for missing cells too.
 """
 
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from latentmix.data.columns import Columns
 from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.families.base import Active, Evaluation, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
+from latentmix.families.degeneracy import Portrait
 from latentmix.families.gaussian.family import GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Moments, Rooted
@@ -23,6 +25,12 @@ from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.special import log_gamma_ratio
+
+# Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
+_NOMINAL_K = 4
+# In robust standard deviations.
+_FARTHEST = 20
+_RULING_SHARE, _MANY_ROWS = 0.9, 20
 
 
 class _Working(NamedTuple):
@@ -76,6 +84,13 @@ class GaussianPosterior(Conjugate):
         check_range(params.shrinkage, f"{path}.shrinkage", 0, strict=True)
         check_range(params.dof, f"{path}.dof", self._blocks(params.mean.shape[1]).size - 1, strict=True)
         self._structure.check_values(params.scale, f"{path}.scale")
+
+    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+        """Defaults leave out far outliers, one of which would widen every component until all merged."""
+        is_near = ~(jnp.abs(rows.x - columns.centre[:, None]) > _FARTHEST * columns.spread[:, None]).any(0)
+        near = jnp.where(is_near, rows.weights, 0)
+        rows = rows._replace(weights=jnp.where(near.sum() > rows.weights.sum() / 2, near, rows.weights))
+        return super().resolve(columns, rows, _NOMINAL_K)
 
     def to_working(self, params: NormalInverseWishart) -> _Working:
         dof = jnp.broadcast_to(params.dof, params.shrinkage.shape)
@@ -155,6 +170,31 @@ class GaussianPosterior(Conjugate):
             core,
             shrinkage * jnp.exp(steps.given(jnp.full_like(shrinkage, d / 2))),
             least + (dof - least) * jnp.exp(steps.given(of_dof)),
+        )
+
+    def portrait(self, params: _Working, rows: Array) -> Portrait:
+        """What holds a direction open is the prior, where even many rows add next to nothing to its scale."""
+        prior, structure, (k, d) = self.family.prior, self._structure, params.core.means.shape
+        whiteners = params.core.whiteners
+        root = structure.compose(whiteners, prior._form().root)
+        if structure.code.orientation == "I":
+            shares = root**2 * (self._blocks(d).dof_per_row / params.dof[:, None])
+            shares = jnp.where(shares > _RULING_SHARE, 1, 0 * shares)
+        else:
+            # Constant columns are reported as such.
+            varying = ~self.family._columns.constant[None, None]
+            spectra, axes = jnp.linalg.eigh(linalg.gram(jnp.where(varying, root, 0)))
+            is_ruled = spectra / params.dof[: len(root), None] > _RULING_SHARE
+            normals = (
+                linalg.einsum("kea,ked->kad", axes, whiteners) ** 2
+                * structure.variances(params.core.factors)[:, None]
+            )
+            shares = jnp.where(is_ruled[:, :, None], normals / normals.sum(2, keepdims=True), 0).sum(1)
+        has_many = rows > jnp.maximum(prior.dof, _MANY_ROWS + 2 * d)
+        return (
+            super()
+            .portrait(params, rows)
+            ._replace(ridge_shares=jnp.where(has_many[:, None], shares, jnp.zeros((k, d), shares.dtype)))
         )
 
     def entered(self, params: _Working, fixed: Fixed) -> _Working:

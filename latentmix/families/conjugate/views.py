@@ -74,3 +74,9 @@ def posterior_of(family: Any) -> Posterior:
     if isinstance(family, Product):
         return _ProductPosterior(family._of([posterior_of(part.family) for part in family.parts]).parts)
     return _POSTERIOR_AND_DEFAULT[type(family)][0](family)
+
+
+def plain_of(posterior: Any) -> Emission:
+    if isinstance(posterior, Product):
+        return Product(posterior._of([plain_of(part.family) for part in posterior.parts]).parts)
+    return posterior.family

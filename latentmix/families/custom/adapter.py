@@ -49,6 +49,12 @@ class Custom(Emission):
     def __repr__(self) -> str:
         return repr(self.definition)
 
+    def __getattr__(self, name: str) -> Any:
+        """In a model, this stands where the user put their family."""
+        if name.startswith("_") or name == "definition":
+            raise AttributeError(name)
+        return getattr(self.definition, name)
+
     @property
     def has_update(self) -> bool:
         return False
@@ -249,6 +255,15 @@ class Custom(Emission):
     def _described(self, values: Any) -> list[tuple[str, Domain, Array]]:
         pairs = zip(self._names(values)[0], jax.tree.leaves(values), strict=True)
         return [(path_text(at), DOMAINS[name], value) for (at, name), value in pairs]
+
+
+def adapted(family: Any) -> Any:
+    """A user's family in its adapter, and anything else as it is."""
+    return Custom(family) if isinstance(family, Family) and not isinstance(family, Emission) else family
+
+
+# The library's families count as instances of the public base.
+Family.register(Emission)  # type: ignore[type-abstract]
 
 
 def _is_numbers(node: Any) -> bool:

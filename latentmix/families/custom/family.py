@@ -45,7 +45,7 @@ class Family(ABC):
         super().__init_subclass__(**options)
 
         def flatten(family: Family) -> tuple[list[Any], tuple[Any, ...]]:
-            values, structure = jax.tree.flatten(vars(family))
+            values, structure = jax.tree.flatten(_attributes(family))
             # JAX rebuilds pytrees around placeholders, which must count as leaves again.
             statics = tuple(None if _is_leaf(value) else (type(value), value) for value in values)
             return [value for value in values if _is_leaf(value)], (structure, statics)
@@ -53,7 +53,8 @@ class Family(ABC):
         def unflatten(layout: tuple[Any, ...], leaves: Any) -> Family:
             (structure, statics), leaves, family = layout, iter(leaves), object.__new__(cls)
             values = [next(leaves) if static is None else static[1] for static in statics]
-            vars(family).update(jax.tree.unflatten(structure, values))
+            for name, value in jax.tree.unflatten(structure, values).items():
+                object.__setattr__(family, name, value)
             return family
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
@@ -90,6 +91,11 @@ class Family(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def _attributes(family: Family) -> dict[str, Any]:
+    slots = [name for kind in type(family).__mro__ for name in getattr(kind, "__slots__", ())]
+    return vars(family) | {name: getattr(family, name) for name in slots if not name.startswith("__")}
 
 
 def _is_leaf(value: Any) -> bool:

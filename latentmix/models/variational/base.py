@@ -79,7 +79,7 @@ class Variational(Model):
     def _require_point_estimate(self, member: str) -> None:
         raise ValueError(
             f"{member} is undefined for a variational fit, whose parameters are a distribution. Compare such "
-            "fits by their objective, the ELBO; or use fit.model.model with fit.mean_params(), or fit that."
+            "fits by their objective, the ELBO. Or pass fit.mean_params() to the methods of fit.model.model."
         )
 
     def _parameter_counts(self, params: Any, n_columns: int) -> dict[str, Any]:

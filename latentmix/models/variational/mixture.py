@@ -16,7 +16,7 @@ from latentmix.data.table import Inspection
 from latentmix.families.base import Change
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import Posterior, is_held
-from latentmix.families.conjugate.views import posterior_of, with_conjugate_prior
+from latentmix.families.conjugate.views import plain_of, posterior_of, with_conjugate_prior
 from latentmix.families.degeneracy import judge
 from latentmix.families.priors import Dirichlet, StickBreaking
 from latentmix.models.diagnostics import Diagnostics
@@ -35,8 +35,6 @@ from latentmix.numerics.probability import inverse_cdf
 _UNUSED_ROWS = 0.5
 # Components whose counts nearly tie would otherwise change places at every step.
 _LEAST_SORTING_GAIN = 1e-3
-# Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
-_NOMINAL_K = 4
 
 
 @final
@@ -52,8 +50,12 @@ class VariationalMixture(Variational, Mixing, repr=False):
         )
 
     @property
-    def _n_components(self) -> int:
+    def k(self) -> int:
         return self.model.k
+
+    @property
+    def _n_components(self) -> int:
+        return self.k
 
     @property
     def _emission(self) -> Posterior:
@@ -65,14 +67,12 @@ class VariationalMixture(Variational, Mixing, repr=False):
 
     @property
     def _all(self) -> Array:
-        return jnp.ones(self.model.k, bool)
+        return jnp.ones(self.k, bool)
 
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
         check_type(params, MixtureParams, path)
-        weights = self._weights.as_params(params.weights, self.model.k, f"{path}.weights")
-        components, n_columns = self._emission.as_params(
-            params.components, self.model.k, f"{path}.components"
-        )
+        weights = self._weights.as_params(params.weights, self.k, f"{path}.weights")
+        components, n_columns = self._emission.as_params(params.components, self.k, f"{path}.components")
         return MixtureParams(weights, components), n_columns
 
     def _check_values(self, params: MixtureParams, path: str) -> None:
@@ -86,9 +86,8 @@ class VariationalMixture(Variational, Mixing, repr=False):
         return self._replace(model=self.model._replace(family=self.model.family.inspect(data, plain)))
 
     def _resolve(self, columns: Columns, rows: Rows) -> Self:
-        return self._replace(
-            model=self.model._replace(family=self.model.family.resolve(columns, rows, _NOMINAL_K))
-        )
+        family = plain_of(self._emission.resolve(columns, rows, self.k))
+        return self._replace(model=self.model._replace(family=family))
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(
@@ -99,13 +98,11 @@ class VariationalMixture(Variational, Mixing, repr=False):
         return MixtureParams(self._weights.publish(params.weights), self._emission.publish(params.components))
 
     def _neutral(self, dtype: Any) -> MixtureParams:
-        return MixtureParams(
-            self._weights.given(jnp.zeros(self.model.k, dtype)), self._emission.neutral(self.model.k)
-        )
+        return MixtureParams(self._weights.given(jnp.zeros(self.k, dtype)), self._emission.neutral(self.k))
 
     def _start_size(self, index: Array) -> Array:
         """A spare component can settle on a few rows, where the bound would be higher without it."""
-        return varied_size(index, self.model.k)
+        return varied_size(index, self.k)
 
     def _log_weights(self, params: MixtureParams) -> Array:
         return self._weights.compose(divergences.expected_logs(params.weights))
@@ -117,7 +114,7 @@ class VariationalMixture(Variational, Mixing, repr=False):
         return self._emission.log_prior(params.components, self._all) - self._divergence(params.weights)
 
     def _divergence(self, table: Array) -> Array:
-        prior = self._weights.given(jnp.zeros(self.model.k, table.dtype))
+        prior = self._weights.given(jnp.zeros(self.k, table.dtype))
         return divergences.dirichlet_divergence(table, prior).sum()
 
     def _maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
@@ -160,9 +157,7 @@ class VariationalMixture(Variational, Mixing, repr=False):
     def _moved(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
     ) -> MixtureParams:
-        steps = Steps(
-            cursor, total_weight * jnp.exp(self._log_mean_weights(params)), total_weight / self.model.k
-        )
+        steps = Steps(cursor, total_weight * jnp.exp(self._log_mean_weights(params)), total_weight / self.k)
         held = is_held(fixed.under("weights"), '"weights"')
         return MixtureParams(
             params.weights if held else divergences.moved_concentrations(params.weights, steps),
