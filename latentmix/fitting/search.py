@@ -16,7 +16,8 @@ from latentmix.models.diagnostics import Diagnostics
 from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.compiling import program
 
-_STEEP_GAIN = 1.0
+# About what a collapsing component with a thousandth of the rows still promises, however far it has gone.
+_STEEP_GAIN = 0.05
 
 
 class Outcome(NamedTuple):
@@ -81,7 +82,9 @@ def _ranking(
     unsound = diagnostics.spurious.any(1)
     if not problem.model._has_update:
         # A user's family cannot say that it has collapsed, but such a start never levels off.
-        unsound = unsound | ~(runs.report.remaining_gain < _STEEP_GAIN) & runs.converged.any()
+        unsound = unsound | (
+            runs.converged.any() & ~runs.converged & (runs.report.remaining_gain > _STEEP_GAIN)
+        )
     keys = -merits, unsound, runs.failed, abandoned
     return namespace(keys).lexsort(keys)
 
