@@ -1,7 +1,7 @@
 """The entry point."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -87,6 +87,8 @@ def fit(
     """
     max_iter = checked_count(max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
     check_model(model)
+    # A derivative reads the options again, which would find an iterator empty.
+    fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
     options = _Options(arguments.checked_method(method)._for(model), restarts, fixed, max_iter, stop_on)
     given = _Arguments(checked_key(key), model, x, weights, labels, covariates, init, init_labels, tol)
     return with_derivatives(partial(_fit, options), partial(_follower, options), given)

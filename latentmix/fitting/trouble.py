@@ -12,6 +12,12 @@ from latentmix.methods.base import Method
 from latentmix.models.variational.base import Variational
 
 _MOST_LISTED = 8
+_LEARNING_RATE_REMEDY = "lower the optimizer's learning rate, or let it decay"
+_FOREIGN_REMEDIES = [
+    "check that the family's log_prob and its gradient are finite for every row",
+    "guard any scale that can collapse with log_prior",
+    "use float64 if values are large beside their spread",
+]
 
 
 class FitWarning(UserWarning):
@@ -36,18 +42,14 @@ _NON_FINITE = Trouble(
 def unfinished(fit: Any, method: Method) -> Trouble:
     """For a fit that stopped without converging."""
     diagnostics, is_foreign = fit.diagnostics, not fit.model._has_update
-    advice = "Lower the optimizer's learning rate, or let it decay. " if method._has_learning_rate else ""
-    if is_foreign:
-        advice += (
-            "Check that the family's log_prob and its gradient are finite for every row, and guard any scale "
-            "that can collapse with log_prior. If values are large beside their spread, use float64. "
-        )
+    remedies = [_LEARNING_RATE_REMEDY] * method._has_learning_rate + _FOREIGN_REMEDIES * is_foreign
+    advice = "; ".join(remedies)
     if not diagnostics.non_finite:
         finding = (
             f"the fit did not converge in {int(fit.n_iter)} steps, with an estimated gain of "
             f"{float(diagnostics.remaining_gain):.2g} per unit weight still to come"
         )
-        stalled = f"If the trace has stalled: {advice[0].lower()}{advice[1:-2]}" if advice else ""
+        stalled = advice and f"If the trace has stalled, {advice}"
         slow = "Slow convergence often means that k is too large"
         return Trouble(finding, f"Raise max_iter or tol, or continue with init=fit.params. {stalled or slow}")
     if is_foreign and not np.isfinite(fit.objective):
@@ -59,7 +61,7 @@ def unfinished(fit: Any, method: Method) -> Trouble:
         finding = (
             "the optimizer diverged to non-finite values, so the fit stopped at the last sound parameters"
         )
-        return Trouble(finding, advice[:-2])
+        return Trouble(finding, advice.capitalize())
     return _NON_FINITE
 
 

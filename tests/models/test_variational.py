@@ -194,6 +194,14 @@ def test_an_outlier_does_not_merge_the_clusters():
 
 
 @pytest.mark.slow
+def test_a_column_that_varies_in_one_row_has_a_proper_prior():
+    x = np.c_[X[:, 0], np.arange(600) == 0]
+    fit = quiet_fit(lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), x)
+    assert_close(fit.model.model.family.prior.scale, np.cov(x.T) / 4, rtol=1e-4)
+    assert np.isfinite(fit.objective)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("second", "message"),
     [(2 * X[:, 0], "narrower than the prior.*column 0, column 1"), (np.ones(600), "constant.*merge")],

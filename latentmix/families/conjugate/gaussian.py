@@ -89,7 +89,10 @@ class GaussianPosterior(Conjugate):
         """Defaults leave out far outliers, one of which would widen every component until all merged."""
         is_near = ~(jnp.abs(rows.x - columns.centre[:, None]) > _FARTHEST * columns.spread[:, None]).any(0)
         near = jnp.where(is_near, rows.weights, 0)
-        rows = rows._replace(weights=jnp.where(near.sum() > rows.weights.sum() / 2, near, rows.weights))
+        # In a column that is nearly constant, the far rows are all the spread there is.
+        varies = ((near > 0)[None] & (jnp.abs(rows.x - columns.centre[:, None]) > 0)).any(1)
+        suffice = (near.sum() > rows.weights.sum() / 2) & (varies | columns.constant).all()
+        rows = rows._replace(weights=jnp.where(suffice, near, rows.weights))
         return super().resolve(columns, rows, _NOMINAL_K)
 
     def to_working(self, params: NormalInverseWishart) -> _Working:
@@ -191,11 +194,8 @@ class GaussianPosterior(Conjugate):
             )
             shares = jnp.where(is_ruled[:, :, None], normals / normals.sum(2, keepdims=True), 0).sum(1)
         has_many = rows > jnp.maximum(prior.dof, _MANY_ROWS + 2 * d)
-        return (
-            super()
-            .portrait(params, rows)
-            ._replace(ridge_shares=jnp.where(has_many[:, None], shares, jnp.zeros((k, d), shares.dtype)))
-        )
+        ridge_shares = jnp.broadcast_to(jnp.where(has_many[:, None], shares, 0), (k, d))
+        return super().portrait(params, rows)._replace(ridge_shares=ridge_shares)
 
     def entered(self, params: _Working, fixed: Fixed) -> _Working:
         if is_held(fixed, "its components") or self._sharers(len(params.dof)) == 1:
