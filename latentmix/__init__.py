@@ -21,13 +21,19 @@ from latentmix.fitting.trouble import FitWarning
 from latentmix.methods.em import EM
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.gradient import Gradient
+from latentmix.models.hmm.base import HMMParams
+from latentmix.models.hmm.chain import MarkovChain
+from latentmix.models.hmm.model import HMM
 from latentmix.models.kmeans.model import KMeans, KMeansParams
 from latentmix.models.mixing import MixtureParams
 from latentmix.models.mixture import Mixture
-from latentmix.models.variational.mixture import Variational
+from latentmix.models.state_space.model import LinearGaussianSSM
+from latentmix.models.state_space.parameters import LinearGaussianSSMParams
+from latentmix.models.variational import Variational
 
 __all__ = [
     "EM",
+    "HMM",
     "Bernoulli",
     "BernoulliParams",
     "Beta",
@@ -42,12 +48,16 @@ __all__ = [
     "GaussianParams",
     "GeneralizedEM",
     "Gradient",
+    "HMMParams",
     "KMeans",
     "KMeansParams",
+    "LinearGaussianSSM",
+    "LinearGaussianSSMParams",
     "LinearRegression",
     "LinearRegressionParams",
     "LowRank",
     "LowRankCovariances",
+    "MarkovChain",
     "Mixture",
     "MixtureParams",
     "Multinomial",

@@ -106,11 +106,11 @@ def as_matrix(x: Any, names: Names = None, argument: str = "x") -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def per_row_array(value: Any, argument: str, rows: int) -> Any:
+def per_row_array(value: Any, argument: str, rows: int, unit: str = "row") -> Any:
     """One number per row of `x`, in NumPy unless it is traced."""
     array = numeric_array(value, argument)
     if array.shape != (rows,):
-        raise ValueError(f"{argument} must have shape ({rows},), one per row of x, not {array.shape}.")
+        raise ValueError(f"{argument} must have shape ({rows},), one per {unit} of x, not {array.shape}.")
     return array if is_traced(array) else np.asarray(array)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.data.tracks import Tracks
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks, sum_blocks
 from latentmix.numerics.linalg import inner
@@ -30,6 +31,8 @@ class Rows(Record):
     """A bound on the missing cells of a row. For traced data, it is the number of columns."""
     lanes: int = static(default=1)
     """How many restarts read these rows at once. More of them get shorter blocks."""
+    tracks: Tracks | None = None
+    """For sequences. A missing step has no weight as a row, so families never see one."""
 
     @classmethod
     def unweighted(cls, x: Float[Array, "columns rows"], **others: Any) -> "Rows":
@@ -56,7 +59,8 @@ class Rows(Record):
 
     def sorted_by_gaps(self) -> "Rows":
         """Complete rows first, so that most blocks hold none but those, or rows with equally many gaps."""
-        return _sorted_by_gaps(self) if self.gaps and len(self.weights) > _FEW_ROWS else self
+        is_worthwhile = self.gaps and self.tracks is None and len(self.weights) > _FEW_ROWS
+        return _sorted_by_gaps(self) if is_worthwhile else self
 
     def sum(self, function: Callable[..., Any], *per_row: Array, per_lane: int, shared: int = 0) -> Any:
         """Sum `function(block, *blocks_of_per_row)` over blocks.

@@ -79,12 +79,13 @@ def _pieces(x: np.ndarray, present: np.ndarray) -> Iterator[tuple[np.ndarray, np
         yield np.ascontiguousarray(x[first : first + step].T, dtype), present[first : first + step]
 
 
-def gaps_of(x: Any) -> int:
+def gaps_of(x: Any, but_empty_rows: bool = False) -> int:
     """A bound on the missing cells in a row of a (rows, columns) matrix that may be traced."""
     if is_traced(x):
         return x.shape[1]
     with jax.ensure_compile_time_eval():
-        return gap_bound(int((x != x).sum(1).max(initial=0)), x.shape[1])
+        gaps = np.asarray((x != x).sum(1))
+    return gap_bound(int((gaps % x.shape[1] if but_empty_rows else gaps).max(initial=0)), x.shape[1])
 
 
 def gap_bound(most: int, n_columns: int) -> int:

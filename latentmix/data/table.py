@@ -4,7 +4,8 @@ Values can be checked only where they are known. Traced input is checked for sha
 compiled code reports the rest in the diagnostics.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,14 +22,16 @@ from latentmix.data.arrays import (
 )
 from latentmix.data.layout import lay_out
 from latentmix.data.rows import Rows
+from latentmix.data.sequences import Sequences
 from latentmix.data.survey import Rules, Violation, gap_bound, gaps_of, survey
+from latentmix.data.tracks import Pace, fold
 from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.blocks import bucket
 from latentmix.numerics.pytree import Record, static
 
 X64_REMEDY = 'turn on float64 with jax.config.update("jax_enable_x64", True) and pass float64 data'
 
 _WEIGHT_RANGE = 1e-15, 1e15
-_LARGEST_BUCKET = 2**16
 _PROBE_ROWS = 2048
 
 
@@ -51,6 +54,7 @@ class Observations(NamedTuple):
     covariates: Any
     covariate_names: Names
     labels: Any
+    sequences: Sequences | None
 
 
 class Inspection(NamedTuple):
@@ -81,19 +85,21 @@ _COVARIATE_RULES = jax.tree_util.Partial(complete_covariates)
 def surveyed(given: Observations, rules: Rules) -> tuple[Observations, int]:
     """Refuse bad cells, and give rows with nothing observed no weight. Also bound a row's missing cells."""
     x, weights, n_columns = given.x, given.weights, given.x.shape[1]
+    # A step's label belongs to the chain, which keeps its own weights.
+    labels = given.labels if given.sequences is None else None
     if is_traced((x, weights)):
-        weights = without_empty_rows(weights, (x != x).all(1), given.labels)
+        weights = without_empty_rows(weights, (x != x).all(1), labels)
         return given._replace(weights=weights), gaps_of(x)
     low, high, gaps, _ = survey(x, weights > 0, rules, "x", given.names)
     if (low > high).any():
         column = column_label(int((low > high).argmax()), given.names)
         raise ValueError(f"x has no observed value in {column}; drop the column.")
     _check_extents(low, high, weights.dtype, "x", given.names)
+    weights = without_empty_rows(weights, gaps == n_columns, labels)
     if given.covariates is not None and not is_traced(given.covariates):
         found = survey(given.covariates, weights > 0, _COVARIATE_RULES, "covariates", given.covariate_names)
         _check_extents(found.low, found.high, weights.dtype, "covariates", given.covariate_names)
-    weights = without_empty_rows(weights, gaps == n_columns, given.labels)
-    counted = gaps if given.labels is not None else gaps[weights > 0]
+    counted = gaps if labels is not None else gaps[weights > 0]
     return given._replace(weights=weights), gap_bound(int(counted.max()), n_columns)
 
 
@@ -103,25 +109,38 @@ def without_empty_rows(weights: Any, empty: Any, labels: Any) -> Any:
     return namespace((weights, empty)).where(empty, 0, weights)
 
 
-def training_table(given: Observations, gaps: int) -> Table:
-    """Lay surveyed input out for a fit."""
-    x, weights, _, covariates, _, labels = given
+def training_table(given: Observations, gaps: int, pace: Pace | None) -> tuple[Table, Callable[[Any], Any]]:
+    """Lay surveyed input out for a fit. The function arranges any other array of rows alike."""
+    x, weights, _, covariates, _, labels, sequences = given
     merged = np.zeros(x.shape[1], bool)
     if not is_traced((x, weights)) and x.dtype != weights.dtype:
         present = np.flatnonzero(weights)
         with jax.ensure_compile_time_eval():
             probe = np.asarray(x[present[np.arange(_PROBE_ROWS) * len(present) // _PROBE_ROWS]])
         merged = _merged_by_cast(probe, weights.dtype)
-    weights = pad_rows(weights, len(x) if is_traced(x) else bucket(len(x)))
+    arranged: Callable[[Any], Any] = partial(pad_rows, rows=len(x) if is_traced(x) else bucket(len(x)))
+    if sequences is None or pace is None:
+        tracks, weights = None, arranged(weights)
+    else:
+        folding = fold(sequences.lengths, len(x), pace)
+        tracks = folding.tracks._replace(weights=folding.arranged(sequences.weights, 0))
+        arranged, weights = folding.arranged, folding.arranged(weights, 0)
+        x, covariates = jax.tree.map(arranged, (x, covariates))
     if labels is not None:
-        labels = pad_rows(labels, len(weights))
-        labels = namespace((labels, weights)).where(weights > 0, labels, -1)
+        counted = weights if tracks is None else tracks.weights
+        labels = namespace((labels, counted)).where(counted > 0, arranged(labels), -1)
     covariates = None if covariates is None else lay_out(covariates, weights)
-    return Table(Rows(lay_out(x, weights), weights, covariates, labels, gaps), merged, not is_traced(given))
+    rows = Rows(lay_out(x, weights), weights, covariates, labels, gaps, tracks=tracks)
+    return Table(rows, merged, not is_traced(given)), arranged
 
 
 def scoring_matrix(
-    x: Any, dtype: np.dtype, n_columns: int | None, fitted_names: Names, rules: Rules | None = None
+    x: Any,
+    dtype: np.dtype,
+    n_columns: int | None,
+    fitted_names: Names,
+    rules: Rules | None = None,
+    present: np.ndarray | None = None,
 ) -> Any:
     """New rows for a fitted model, checked and in the order of its columns. Without `rules`, covariates."""
     argument, names = "covariates" if rules is None else "x", column_names(x)
@@ -130,7 +149,8 @@ def scoring_matrix(
     matrix = as_matrix(x, names, argument)
     check_width(matrix, n_columns, argument)
     if len(matrix) and not is_traced(matrix):
-        found = survey(matrix, np.ones(len(matrix), bool), rules or _COVARIATE_RULES, argument, names)
+        present = np.ones(len(matrix), bool) if present is None or len(present) != len(matrix) else present
+        found = survey(matrix, present, rules or _COVARIATE_RULES, argument, names)
         too_large = np.maximum(-found.low, found.high) > np.finfo(dtype).max
         if too_large.any():
             column = column_label(int(too_large.argmax()), names)
@@ -151,38 +171,30 @@ def check_width(matrix: Any, n_columns: int | None, argument: str = "x") -> None
         )
 
 
-def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> Any:
-    """Row weights in the working type; ones if there are none."""
+def checked_weights(weights: Any, rows: int, dtype: np.dtype, unit: str = "row") -> Any:
+    """The weights of rows or of sequences in the working type; ones if there are none."""
     if rows == 0:
         raise ValueError("x has no rows; pass at least one.")
     if weights is None:
         return np.ones(rows, dtype)
-    weights = per_row_array(weights, "weights", rows)
+    weights = per_row_array(weights, "weights", rows, unit)
     if not is_traced(weights):
         bad = ~(np.isfinite(weights) & (weights >= 0))
         if bad.any():
             row = int(bad.argmax())
             raise ValueError(
-                f"weights has {weights[row]} at row {row}; weights must be finite and not negative. "
-                "Use zero to leave a row out."
+                f"weights has {weights[row]} at {unit} {row}; weights must be finite and not negative. "
+                f"Use zero to leave a {unit} out."
             )
         largest = float(weights.max())
         if largest == 0:
-            raise ValueError("weights are all zero; give at least one row a positive weight.")
+            raise ValueError(f"weights are all zero; give at least one {unit} a positive weight.")
         if not _WEIGHT_RANGE[0] <= largest <= _WEIGHT_RANGE[1]:
             raise ValueError(
                 f"the largest of weights is {largest:.3g}, outside {_WEIGHT_RANGE[0]:g} to "
                 f"{_WEIGHT_RANGE[1]:g}; divide them by their mean."
             )
     return cast(weights, dtype)
-
-
-def bucket(rows: int) -> int:
-    """Round a small row count up, by a quarter at most, so that similar sizes share a program."""
-    if rows > _LARGEST_BUCKET:
-        return rows
-    step = max(32, 2 ** (rows.bit_length() - 3))
-    return step * -(-rows // step)
 
 
 def pad_rows(array: Any, rows: int, mode: str = "constant") -> Any:

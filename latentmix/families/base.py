@@ -28,6 +28,10 @@ Active = Bool[Array, "k"]
 _Result = TypeVar("_Result")
 
 
+class UndefinedMoments(ValueError):
+    pass
+
+
 class Evaluation(NamedTuple):
     """A block under every component. Its two parts share their intermediate arrays."""
 
@@ -69,6 +73,8 @@ class Cost(NamedTuple):
     """The time of an M-step, in the same units, where it can rival a pass."""
     start_passes: int = 2
     """Passes that turn a partition into a start: one finds the components, the next is exact."""
+    held: int = 0
+    """Numbers for each row that a pass holds all at once, as a model of sequences must."""
 
 
 class Emission(Record, ABC):
@@ -216,4 +222,6 @@ class Emission(Record, ABC):
 
     def moments(self, params: Any) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
         """Each component's mean and covariance."""
-        raise ValueError(f"moments are undefined for {self}; take them from a sample, or of other columns.")
+        raise UndefinedMoments(
+            f"moments are undefined for {self}; take them from a sample, or of other columns."
+        )

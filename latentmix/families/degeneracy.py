@@ -13,7 +13,7 @@ from latentmix.numerics.linalg import epsilon
 
 _FEWEST_ROWS = 5
 # A ridge that is this share of a direction's variance costs 0.003 in log-likelihood per row.
-_COLLAPSED_SHARE = 0.1
+COLLAPSED_SHARE = 0.1
 # Rows that line up by chance are this much thinner than their surroundings, and are never many.
 _THIN_VARIANCE_RATIO = 1e-3
 _CHANCE_ROWS_FACTOR = 3
@@ -95,7 +95,7 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
         present[:, None] & ~portrait.constant[None], jnp.minimum(portrait.ridge_shares, 1), 0
     )
     flat_directions = ridge_shares.sum(1)
-    collapsed = flat_directions > _COLLAPSED_SHARE
+    collapsed = flat_directions > COLLAPSED_SHARE
     collapsed_columns = collapsed[:, None] & (ridge_shares > 0.05 * ridge_shares.max(1, keepdims=True))
 
     affinity = jax.vmap(lambda host: portrait.relate(host[None]).affinity)

@@ -14,7 +14,6 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import pose
 from latentmix.fitting.steps import checked_step
 from latentmix.models.base import Model
-from latentmix.models.objective import terms
 from latentmix.models.variational.base import Variational
 
 
@@ -44,14 +43,16 @@ def elbo(
     responsibilities: ArrayLike | None = None,
     *,
     weights: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
 ) -> Bound:
     """The bound that every method climbs. It is pure, and works under `jit`, `vmap` and `grad`.
 
     Args:
-        model, params, x, weights, labels, covariates: as for `e_step`.
-        responsibilities: (rows, k) q(z). By default, the best for these parameters.
+        model, params, x, weights, lengths, labels, covariates: as for `e_step`.
+        responsibilities: (rows, k) q(z). By default, the best for these parameters. For a chain,
+            given ones make its steps independent under q.
 
     Example:
         >>> import latentmix as lm
@@ -63,14 +64,14 @@ def elbo(
     """
     check_model(model)
     model._require_likelihood("elbo")
-    return _evaluate(*checked_step(model, params, x, weights, labels, covariates, responsibilities))
+    return _evaluate(*checked_step(model, params, x, weights, lengths, labels, covariates, responsibilities))
 
 
 @partial(jax.jit, static_argnames="plan")
 def _evaluate(model: Model, params: Any, table: Table, responsibilities: Array | None, plan: Plan) -> Bound:
     problem = pose(model, table, plan._replace(try_fast=False), NOTHING)
     model, working = problem.model, problem.model._to_working(params)
-    expected, entropy, latent_kl = terms(model._joint(working), problem.rows, responsibilities)
+    expected, entropy, latent_kl = model._terms(working, problem.rows, responsibilities)
     penalty, zero = model._penalty(working) + jnp.zeros_like(entropy), jnp.zeros_like(entropy)
     of_parameters = (-penalty, zero) if isinstance(model, Variational) else (zero, penalty)
     bound = Bound(expected + entropy + penalty, expected, entropy, *of_parameters, latent_kl)

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.data.fixed import checked_fixed
 from latentmix.data.labels import checked_partition
-from latentmix.data.table import pad_rows, training_table
+from latentmix.data.table import training_table
 from latentmix.fitting import arguments, implicit
 from latentmix.fitting.differentiation import with_derivatives
 from latentmix.fitting.inputs import Inputs, check_model, checked_inputs
@@ -35,6 +35,7 @@ def fit(
     init: Any = None,
     init_labels: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
     fixed: Iterable[str] = (),
@@ -53,14 +54,15 @@ def fit(
         key: a JAX PRNG key. The same key gives the same fit.
         model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
         x: (rows, columns), or 1-D for one column, with NaN in missing cells. The fit is in float32,
-            unless x64 is on and `x` is not float32.
+            unless x64 is on and `x` is not float32. A model of sequences also takes a list of those.
         method: `EM()`, `GeneralizedEM(optimizer)` or `Gradient(optimizer)`. None chooses for the model.
         restarts: "auto" explores from a number of starts sized to the problem and finishes the
             best few. An integer runs that many starts to the end.
         init: parameters to start one run from. With `fixed`, further restarts redraw the free ones.
         init_labels: (rows,) or a partition into 0, ..., k - 1 to start one run from.
         weights: (rows,) a weight of 2 counts a row twice, and a row of weight zero is absent,
-            whatever it holds.
+            whatever it holds. A model of sequences takes one for each sequence.
+        lengths: (sequences,) for a model of sequences, when `x` holds several end to end.
         labels: (rows,) each row's known component, or -1. The likelihood is then that of the rows
             and their known labels together.
         covariates: (rows, p) or (rows,), the inputs of a `LinearRegression`.
@@ -90,7 +92,9 @@ def fit(
     # A derivative reads the options again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
     options = _Options(arguments.checked_method(method)._for(model), restarts, fixed, max_iter, stop_on)
-    given = _Arguments(checked_key(key), model, x, weights, labels, covariates, init, init_labels, tol)
+    given = _Arguments(
+        checked_key(key), model, x, weights, lengths, labels, covariates, init, init_labels, tol
+    )
     return with_derivatives(partial(_fit, options), partial(_follower, options), given)
 
 
@@ -101,6 +105,7 @@ class _Arguments(NamedTuple):
     model: Model
     x: Any
     weights: Any
+    lengths: Any
     labels: Any
     covariates: Any
     init: Any
@@ -112,6 +117,7 @@ class _Arguments(NamedTuple):
             self.model,
             self.x,
             weights=self.weights,
+            lengths=self.lengths,
             labels=self.labels,
             covariates=self.covariates,
             params=self.init,
@@ -129,7 +135,8 @@ class _Options(NamedTuple):
 
 def _fit(options: _Options, passed: _Arguments) -> Fit:
     method, restarts, fixed, max_iter, stop_on = options
-    (model, given, gaps, init), init_labels = passed.checked(), passed.init_labels
+    inputs, init_labels = passed.checked(), passed.init_labels
+    model, given, gaps, init = inputs
     held = checked_fixed(fixed, init)
     stopping = arguments.checked_stopping(passed.tol, max_iter, stop_on, method, given.weights.dtype)
     plan = make_plan(
@@ -140,10 +147,10 @@ def _fit(options: _Options, passed: _Arguments) -> Fit:
         method,
     )
     arguments.check_enough_rows(given.weights, model._n_components)
-    table = training_table(given, gaps)
+    table, arranged = training_table(given, gaps, plan.pace)
     if init_labels is not None:
-        init_labels = checked_partition(init_labels, given.weights, model._n_components)
-        init_labels = pad_rows(init_labels, len(table.rows.weights))
+        init_labels = inputs.per_step(init_labels, "init_labels")
+        init_labels = arranged(checked_partition(init_labels, given.weights, model._n_components))
 
     problem, runs = set_up(Setting(passed.key, model, method, table, init, init_labels), plan, held)
     # Once the rows are sorted, the first copy can go.
@@ -195,17 +202,22 @@ def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_
         make_plan(model, len(given.x), given.x.shape[1], 1, options.method)._replace(try_fast=False),
         result._fixed,
     )
-    inputs = implicit.Inputs(model, training_table(given, gaps), init)
+    inputs = implicit.Inputs(model, training_table(given, gaps, plan.pace)[0], init)
     optimum = implicit.polish(inputs, result.params, plan, held)
 
     def follow(passed: _Arguments) -> implicit.Outputs:
         model, given, _, init = passed.checked()
         # A row of weight zero is absent, so its weight has no effect either.
-        weights = namespace(given.weights).where(given.weights > 0, given.weights, 0)
-        table = training_table(given._replace(weights=weights), gaps)
+        sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
+        given = given._replace(weights=_present(given.weights), sequences=sequences)
+        table, _ = training_table(given, gaps, plan.pace)
         return implicit.follow(implicit.Inputs(model, table, init), optimum, plan, held)
 
     return follow
+
+
+def _present(weights: Any) -> Any:
+    return namespace(weights).where(weights > 0, weights, 0)
 
 
 def _warn(result: Fit, method: Method, tol: Array) -> None:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from latentmix.data.arrays import as_matrix, column_names, working_dtype
 from latentmix.data.labels import checked_labels
+from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
 from latentmix.data.table import Inspection, Observations, checked_weights, surveyed
 from latentmix.models.base import Model
 from latentmix.numerics.pytree import blueprint
@@ -16,15 +17,37 @@ class Inputs(NamedTuple):
     gaps: int
     params: Any
 
+    def per_step(self, value: Any, argument: str) -> Any:
+        """An argument that assigns rows to components, end to end."""
+        self.model._require_components(argument)
+        return alongside(value, self.given.sequences and self.given.sequences.lengths, argument)
+
 
 def checked_inputs(
-    model: Any, x: Any, *, weights: Any, labels: Any, covariates: Any, params: Any, params_argument: str
+    model: Any,
+    x: Any,
+    *,
+    weights: Any,
+    lengths: Any,
+    labels: Any,
+    covariates: Any,
+    params: Any,
+    params_argument: str,
 ) -> Inputs:
     check_model(model)
+    x, lengths = model._end_to_end(x, lengths)
     names = column_names(x)
     matrix = as_matrix(x, names)
     (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
-    weights = checked_weights(weights, rows, dtype)
+    if model._is_sequential:
+        lengths = checked_lengths(lengths, rows)
+        weights = per_step(checked_weights(weights, len(lengths), dtype, "sequence"), lengths, rows)
+        labels, covariates = (
+            alongside(labels, lengths, "labels"),
+            alongside(covariates, lengths, "covariates"),
+        )
+    else:
+        weights = checked_weights(weights, rows, dtype)
     if params is not None:
         params, width = model._checked_params(params, params_argument, dtype)
         if width not in (None, n_columns):
@@ -34,11 +57,13 @@ def checked_inputs(
         model._check_values(params, params_argument)
     if labels is not None:
         model._require_likelihood("labels")
+        model._require_components("labels")
         labels = checked_labels(labels, weights, model._n_components)
     covariate_names = column_names(covariates)
     covariates = model._checked_covariates(covariates, rows, params)
+    sequences = None if lengths is None else Sequences(lengths, weights)
     given, gaps = surveyed(
-        Observations(matrix, weights, names, covariates, covariate_names, labels), model._rules
+        Observations(matrix, weights, names, covariates, covariate_names, labels, sequences), model._rules
     )
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and blueprint(settled) != blueprint(model):

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from latentmix.data.table import bucket
+from latentmix.data.tracks import Pace
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
 from latentmix.models.base import Model
-from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.blocks import bucket, on_cpu, power_of_two_below
 
 MOST_PARAMETERS = 2**28
 """A fit holds about a dozen copies of the parameters, so this is 12 GiB in float32."""
@@ -28,6 +28,8 @@ class Plan(NamedTuple):
     try_fast: bool
     operations: int
     """Arithmetic in one step of one restart."""
+    pace: Pace | None
+    """For a model of sequences."""
 
 
 def make_plan(
@@ -50,7 +52,7 @@ def make_plan(
     method = method or EM()
     operations = (bucket(rows) * cost.operations + cost.update) * method._passes
     if restarts is None:
-        affordable = _power_of_two_below(_SEARCH_OPERATIONS // operations)
+        affordable = power_of_two_below(_SEARCH_OPERATIONS // operations)
         starts = min(max(affordable, _FEWEST_STARTS), _MOST_STARTS, most_held)
         finalists = max(1, starts // _STARTS_PER_FINALIST)
     else:
@@ -58,19 +60,20 @@ def make_plan(
 
     # A sample should determine every parameter, and seeding wants many rows for each component.
     k = model._n_components
-    sample_rows = max(min(_power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
-    lanes = _lanes(starts, k, cost.parameters, min(rows, sample_rows))
-    try_fast = not method._uses_gradients and (operations - cost.update) * starts > _FAST_KERNEL_OPERATIONS
-    return Plan(starts, finalists, lanes, sample_rows, try_fast, operations)
+    sample_rows = max(min(power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
+    lanes = _lanes(starts, k, cost.parameters, min(rows, sample_rows), rows * cost.held)
+    is_large = (operations - cost.update) * starts > _FAST_KERNEL_OPERATIONS
+    try_fast = is_large and model._has_fast_kernel and not method._uses_gradients
+    pace = model._pace(lanes)
+    if pace is not None and method._is_stochastic:
+        # A minibatch is some of the tracks, so they are many and hold whole sequences.
+        pace = Pace(rows)
+    return Plan(starts, finalists, lanes, sample_rows, try_fast, operations, pace)
 
 
-def _lanes(starts: int, k: int, parameters: int, sample_rows: int) -> int:
+def _lanes(starts: int, k: int, parameters: int, sample_rows: int, held: int) -> int:
     """Equal groups, wide enough to fill a matrix product and narrow enough for memory."""
-    components, floats = (256, 2**22) if on_cpu() else (2**14, 2**27)
-    widest = max(1, min(components // k, floats // max(parameters, sample_rows)))
+    components, floats, most_held = (256, 2**22, 2**23) if on_cpu() else (2**14, 2**27, 2**31)
+    widest = max(1, min(components // k, floats // max(parameters, sample_rows), most_held // max(held, 1)))
     groups = -(-starts // widest)
     return -(-starts // groups)
-
-
-def _power_of_two_below(n: int) -> int:
-    return 1 << max(n.bit_length() - 1, 0)

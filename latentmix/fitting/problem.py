@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.batches import Batches
 from latentmix.data.columns import summarise
-from latentmix.data.coreset import coreset
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
 from latentmix.data.survey import broken_rows
@@ -73,7 +72,7 @@ class Problem(Record):
 
     def n_batches(self, batch_size: int) -> Int[Array, ""]:
         assert self.batches is not None
-        return self.batches.per_epoch(batch_size)
+        return self.batches.per_epoch(self.rows, batch_size)
 
     def batch(self, batch_size: int, number: Int[Array, ""]) -> "Problem":
         """A random stand-in for the rows. All restarts get the same ones."""
@@ -110,13 +109,10 @@ def pose(model: Model, table: Table, plan: Plan, fixed: Fixed) -> Problem:
     model = model._resolve(columns, rows)
     total_weight = rows.weights.sum()
     mean_weight = total_weight / (rows.weights > 0).sum().astype(total_weight.dtype)
-    sample = coreset(
-        rows, columns.centre, model._start_scales(columns), plan.sample_rows, model._n_components
-    )
     return Problem(
         model=model,
         rows=rows,
-        sample=jax.lax.stop_gradient(sample),
+        sample=jax.lax.stop_gradient(model._stand_in(rows, columns, plan.sample_rows)),
         total_weight=total_weight,
         row_weight=jnp.where((rows.weights == jnp.round(rows.weights)).all(), 1, mean_weight),
         fast_constant=model._fast_constant(rows) if plan.try_fast else 0.0,

@@ -1,6 +1,6 @@
 """The result of a fit."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, cast, final
 
 import jax
@@ -11,13 +11,16 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.arrays import Names, column_names, is_matched_by_name, numeric_array
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import checked_setting
-from latentmix.data.table import bucket, pad_rows, scoring_matrix
+from latentmix.data.sequences import alongside
+from latentmix.data.table import pad_rows, scoring_matrix
 from latentmix.fitting.summary import summarise_fit
 from latentmix.models.base import Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.mixture import Mixture, MixtureMoments, MixtureParams, given_row
+from latentmix.models.sequential import Forecast, Sequential, as_step
 from latentmix.models.variational.base import Variational
 from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.blocks import bucket
 from latentmix.numerics.pytree import Record, static
 
 
@@ -65,7 +68,7 @@ class Fit(Record, repr=False, eq=False):
 
     @property
     def n_parameters(self) -> Any:
-        """The number of free parameters: an int, or an array if a batch or traced fit can drop components."""
+        """The number of free parameters: an int, or an array if it depends on a batched or traced fit."""
         self.model._require_point_estimate("n_parameters")
         return self._count()
 
@@ -78,31 +81,32 @@ class Fit(Record, repr=False, eq=False):
 
     @property
     def bic(self) -> Float[Array, ""]:
-        """-2 log_likelihood + n_parameters log(total weight). Lower is better."""
+        """-2 log_likelihood + n_parameters log(total weight, or observed steps). Lower is better."""
         self.model._require_likelihood("bic")
         self.model._require_point_estimate("bic")
         return -2 * self.log_likelihood + self._n_free * jnp.log(self._total_weight)
 
-    def log_prob(self, x: Any, *, covariates: Any = None) -> Float[Array, "rows"]:
-        """The log-density of each row's observed cells."""
-        return self._score(self.model.log_prob, x, covariates)
+    def log_prob(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
+        """The log-density of the observed cells of each row, or of each sequence."""
+        return self._score("log_prob", x, lengths, covariates)
 
-    def posterior(self, x: Any, *, covariates: Any = None) -> Float[Array, "rows k"]:
-        """The probability of each component, for each row."""
-        return self._score(self.model.posterior, x, covariates)
+    def posterior(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+        """(rows, k) the probability of each component or state, or a continuous `(mean, covariance)`."""
+        return self._score("posterior", x, lengths, covariates)
 
-    def predict(self, x: Any, *, covariates: Any = None) -> Int[Array, "rows"]:
-        """The most probable component of each row."""
-        return self._score(self.model.predict, x, covariates)
+    def predict(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
+        """The most probable component of each row, or the most probable path of each sequence."""
+        return self._score("predict", x, lengths, covariates)
 
-    def impute(self, x: Any, *, covariates: Any = None) -> Any:
+    def impute(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode.
 
         Observed cells keep every digit, so the result is a NumPy array unless `x` is JAX's or the
-        call is traced. It has the shape and the column order of `x`.
+        call is traced. It has the shape and the column order of `x`, with sequences end to end.
         """
         self.model._require_likelihood("impute")
-        filled, names = self._score(self.model.impute, x, covariates), column_names(x)
+        x, lengths = self.model._end_to_end(x, lengths)
+        filled, names = self._score("impute", x, lengths, covariates), column_names(x)
         given = numeric_array(x, "x", names)
         filled = filled if isinstance(given, jax.Array) else to_host(filled)
         if names and self._column_names and is_matched_by_name(names, self._column_names):
@@ -116,10 +120,38 @@ class Fit(Record, repr=False, eq=False):
 
     def sample(
         self, key: Array, n: int, *, covariates: Any = None
-    ) -> tuple[Float[Array, "n columns"], Int[Array, "n"]]:
-        """Draw `n` independent rows, and the component of each. A regression needs n rows of covariates."""
+    ) -> tuple[Float[Array, "n columns"], Array]:
+        """Draw `n` rows, or a sequence of `n` steps, with their latent variables.
+
+        A regression needs n rows of covariates.
+        """
         self._require_single()
         return self.model.sample(key, self.params, n, covariates=self._checked_covariates(covariates))
+
+    def filter(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+        """For sequences: the state at each step given that step and those before it."""
+        self._sequential("filter")
+        return self._score("filter", x, lengths, covariates)
+
+    def filter_step(self, belief: Any, x: Any, *, covariates: Any = None) -> tuple[Any, Float[Array, ""]]:
+        """For sequences: the belief after one more step, from None at first, and that step's log-density."""
+        model, row = self._sequential("filter_step"), self._checked_rows(as_step(x, "x"))
+        covariates = self._checked_covariates(as_step(covariates, "covariates"), row)
+        return model.filter_step(self.params, belief, row, covariates=covariates)
+
+    def sample_posterior(
+        self, key: Array, x: Any, n: int, *, lengths: Any = None, covariates: Any = None
+    ) -> Array:
+        """For sequences: `n` paths of the state, drawn given the observations."""
+        model = self._sequential("sample_posterior")
+        matrix, options = self._checked_steps(x, lengths, covariates)
+        return model.sample_posterior(key, self.params, matrix, n, **options)
+
+    def forecast(self, x: Any, steps: int, *, lengths: Any = None, covariates: Any = None) -> Forecast:
+        """For sequences: the `latent` states, and the `mean` and `covariance`, of the steps after `x`."""
+        model = self._sequential("forecast")
+        matrix, options = self._checked_steps(x, lengths, covariates)
+        return model.forecast(self.params, matrix, steps, **options)
 
     def conditional(
         self, given: Mapping[Hashable, Any], *, covariates: Any = None
@@ -194,12 +226,15 @@ class Fit(Record, repr=False, eq=False):
     def _count(self) -> Any:
         counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
         total = sum(count for path, count in counts.items() if path.rstrip(".") not in self._fixed)
+        total = total - self.model._n_redundant(self._fixed)
         return total if is_traced(total) or np.ndim(total) else int(total)
 
-    def _score(self, method: Callable[..., Array], x: Any, covariates: Any) -> Array:
+    def _score(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         self._require_single()
-        matrix, covariates = self._checked_rows(x), self._checked_covariates(covariates)
-        rows = len(matrix)
+        method, (matrix, options) = getattr(self.model, member), self._checked_steps(x, lengths, covariates)
+        if self.model._is_sequential:
+            return method(self.params, matrix, **options)
+        rows, covariates = len(matrix), options["covariates"]
         if is_traced((matrix, covariates)) or bucket(rows) == rows:
             return method(self.params, matrix, covariates=covariates)
         if covariates is not None:
@@ -208,21 +243,37 @@ class Fit(Record, repr=False, eq=False):
             )
         return method(self.params, pad_rows(matrix, bucket(rows), "edge"), covariates=covariates)[:rows]
 
+    def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
+        x, lengths = self.model._end_to_end(x, lengths)
+        matrix, covariates = self._checked_rows(x), alongside(covariates, lengths, "covariates")
+        return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}
+
     def _checked_rows(self, x: Any) -> Any:
         return scoring_matrix(x, self.objective.dtype, self._n_columns, self._column_names, self.model._rules)
 
-    def _checked_covariates(self, covariates: Any) -> Any:
+    def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:
+        """Those of a missing step of `x` may be missing too."""
         self.model._check_covariates_given(covariates)
         if covariates is None:
             return None
         width = self.model._n_covariates(self.params)
-        return scoring_matrix(covariates, self.objective.dtype, width, self._covariate_names)
+        is_known = self.model._is_sequential and x is not None and not is_traced(x)
+        present = (np.asarray(x) == np.asarray(x)).any(1) if is_known else None
+        return scoring_matrix(covariates, self.objective.dtype, width, self._covariate_names, present=present)
 
     def _mixture(self, member: str) -> Mixture:
         self._require_single()
         self.model._require_likelihood(member)
         self.model._require_point_estimate(member)
-        return cast(Mixture, self.model)
+        if not isinstance(self.model, Mixture):
+            raise ValueError(f"{member} is for a mixture; for sequences, use forecast or impute.")
+        return self.model
+
+    def _sequential(self, member: str) -> Sequential:
+        self._require_single()
+        if not isinstance(self.model, Sequential):
+            raise ValueError(f"{member} is for a model of sequences, such as lm.HMM.")
+        return self.model
 
     def _variational(self, member: str) -> Variational:
         self._require_single()

@@ -60,7 +60,7 @@ def _set_up(setting: Setting, plan: Plan, fixed: Fixed) -> tuple[Problem, Run]:
             params = model._to_working(init)
         else:
             # A start depends on its own number alone, so more restarts only add to the same ones.
-            params = model._start(jax.random.fold_in(key, index), index, sample, base, fixed)
+            params = model._start(jax.random.fold_in(key, index), index, sample, rows, base, fixed)
             if init is not None:
                 params = select(index == 0, model._to_working(init), params)
         return begin(problem, method, params)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from latentmix.data.fixed import NOTHING, Fixed, checked_fixed
 from latentmix.data.parameters import parameter_array
 from latentmix.data.rows import Rows
-from latentmix.data.table import Table, cast, pad_rows, training_table
+from latentmix.data.table import Table, cast, training_table
 from latentmix.fitting.inputs import check_model, checked_inputs
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.problem import pose
@@ -47,6 +47,7 @@ def e_step(
     x: Any,
     *,
     weights: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
     responsibilities: ArrayLike | None = None,
@@ -57,8 +58,9 @@ def e_step(
         model: the model.
         params: its current parameters.
         x: (rows, columns), or 1-D for one column.
-        weights, labels, covariates: as for `fit`.
+        weights, lengths, labels, covariates: as for `fit`.
         responsibilities: (rows, k) to use in place of the posterior, as in hard or annealed EM.
+            The steps of a chain are then taken as independent.
 
     Returns:
         The objective at `params`, with any log prior, and the expected statistics for `m_step`.
@@ -74,7 +76,7 @@ def e_step(
     if not model._has_update:
         raise ValueError(f"{model} has no statistics for an M-step; use lm.fit, or lm.elbo for the bound.")
     objective, statistics = _expect(
-        *checked_step(model, params, x, weights, labels, covariates, responsibilities)
+        *checked_step(model, params, x, weights, lengths, labels, covariates, responsibilities)
     )
     return objective, statistics._replace(_blueprint=blueprint(model))
 
@@ -100,25 +102,38 @@ def m_step(model: Model, statistics: Statistics, *, fixed: Iterable[str] = ()) -
 
 
 def checked_step(
-    model: Model, params: Any, x: Any, weights: Any, labels: Any, covariates: Any, responsibilities: Any
+    model: Model,
+    params: Any,
+    x: Any,
+    weights: Any,
+    lengths: Any,
+    labels: Any,
+    covariates: Any,
+    responsibilities: Any,
 ) -> tuple[Model, Any, Table, Float[Array, "k rows"] | None, Plan]:
     """The arguments of one pass at given parameters."""
     if params is None:
         raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
-    settled, given, gaps, params = checked_inputs(
+    inputs = checked_inputs(
         model,
         x,
         weights=weights,
+        lengths=lengths,
         labels=labels,
         covariates=covariates,
         params=params,
         params_argument="params",
     )
+    settled, given, gaps, params = inputs
     plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
-    table = training_table(given, gaps)
+    table, arranged = training_table(given, gaps, plan.pace)
     if responsibilities is not None:
-        responsibilities = _checked_responsibilities(responsibilities, given.weights, model._n_components)
-        responsibilities = pad_rows(responsibilities, len(table.rows.weights)).T
+        responsibilities, counted = (
+            inputs.per_step(responsibilities, "responsibilities"),
+            given.sequences or given,
+        )
+        responsibilities = _checked_responsibilities(responsibilities, counted.weights, model._n_components)
+        responsibilities = arranged(responsibilities).T
     return settled, params, table, responsibilities, plan
 
 
@@ -144,7 +159,7 @@ def _expect(
     working = model._to_working(params)
     objective, sums, _ = problem.update(working)
     if responsibilities is not None:
-        given = jnp.where(rows.weights[None] > 0, responsibilities, 0)
+        given = jnp.where((rows.tracks or rows).weights[None] > 0, responsibilities, 0)
         sums = model._collect(working, rows, lambda block: block, given)
     objective, sums = jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), (objective, sums))
     return objective, Statistics(

@@ -35,7 +35,7 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
     rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
     if dropped := int(np.sum(fit.diagnostics.inactive)):
         rows["unused" if isinstance(fit.model, Variational) else "dropped"] = (
-            f"{dropped:,} of {_count(len(counts), 'component')}"
+            f"{dropped:,} of {_count(len(counts), fit.model._noun)}"
         )
 
     lines = [f"  {name:<18}{value}" for name, value in rows.items()]

@@ -72,7 +72,9 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
         return _listed(flags, lambda column: column_label(column, names))
 
     def components(flags: np.ndarray) -> str:
-        return _listed(flags, lambda j: f"component {j} (effective count {found.effective_counts[j]:.3g})")
+        return _listed(
+            flags, lambda j: f"{fit.model._noun} {j} (effective count {found.effective_counts[j]:.3g})"
+        )
 
     if found.non_finite:
         yield _NON_FINITE
@@ -99,7 +101,7 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
     if found.empty.any():
         yield Trouble(
             f"empty, with no rows: {components(found.empty)}",
-            "The data may have fewer distinct rows than k, or the start was far from it. "
+            "It stays unused. The data may have fewer distinct rows than k, or the start was far from it. "
             "Lower k, or start elsewhere",
         )
     if found.duplicate.any():

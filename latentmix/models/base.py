@@ -11,24 +11,25 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from latentmix.data.arrays import (
     as_matrix,
     checked_count,
     checked_key,
     column_names,
-    numeric_array,
     working_dtype,
 )
 from latentmix.data.columns import Columns
+from latentmix.data.coreset import coreset
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
-from latentmix.data.survey import Rules, Violation, gaps_of
+from latentmix.data.survey import Rules, Violation
 from latentmix.data.table import Inspection, cast, check_width
+from latentmix.data.tracks import Pace
 from latentmix.families.base import Change, Cost
-from latentmix.models import objective, scoring
 from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.objective import Terms, Totals
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.probability import one_hot
 from latentmix.numerics.pytree import Record
@@ -47,45 +48,35 @@ class Model(Record, ABC):
     """
 
     _has_likelihood: ClassVar[bool] = True
+    _has_fast_kernel: ClassVar[bool] = True
+    _is_sequential: ClassVar[bool] = False
+    _noun: ClassVar[str] = "component"
+    """What messages call one of the k."""
     _revives: ClassVar[bool] = False
     """Whether `_rearrange` is part of the M-step that users call."""
 
-    def log_prob(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
-        """The log-density of each row's observed cells."""
-        self._require_likelihood("log_prob")
-        return self._score(scoring.log_prob, params, x, covariates)
-
-    def posterior(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows k"]:
-        """The probability of each component, for each row."""
-        return self._score(scoring.posterior, params, x, covariates)
-
-    def predict(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Int[Array, "rows"]:
-        """The most probable component of each row, or -1 where that cannot be computed."""
-        return self._score(scoring.predict, params, x, covariates)
-
-    def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
-        """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
-        self._require_likelihood("impute")
-        return self._score(scoring.impute, params, x, covariates).reshape(numeric_array(x, "x").shape)
-
     def sample(
         self, key: Array, params: Any, n: int, *, covariates: Any = None
-    ) -> tuple[Float[Array, "n columns"], Int[Array, "n"]]:
-        """Draw `n` independent rows, and the component of each."""
+    ) -> tuple[Float[Array, "n columns"], Array]:
+        """Draw `n` rows and the latent variable of each. For a model of sequences, they are one sequence."""
         self._require_likelihood("sample")
         params, _ = self._checked_params(params, "params")
         n = checked_count(n, "n", 0, 2**31 - 1)
         return _sample(checked_key(key), self, params, n, self._checked_covariates(covariates, n, params))
 
-    def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
+    def _checked_rows(self, params: Any, x: Any, covariates: Any) -> tuple[Any, Any, Any]:
+        """The arguments of a pure method, in one type and with shapes that agree."""
         params, n_columns = self._checked_params(params, "params")
         matrix = as_matrix(x)
         check_width(matrix, n_columns)
         covariates = self._checked_covariates(covariates, len(matrix), params)
-        gaps = gaps_of(matrix)
-        return scoring.score_blocks(
-            function, gaps, self, params, cast(matrix, jax.tree.leaves(params)[0].dtype), covariates
-        )
+        with jax.ensure_compile_time_eval():
+            return params, cast(matrix, jax.tree.leaves(params)[0].dtype), covariates
+
+    def _end_to_end(self, x: Any, lengths: Any) -> tuple[Any, Any]:
+        if lengths is not None:
+            raise ValueError(f"lengths are not used by {self}; leave them out, or use lm.HMM.")
+        return x, None
 
     def _checked_params(self, params: Any, path: str, dtype: Any = None) -> tuple[Any, int | None]:
         """Published parameters in one floating-point type, and their number of columns."""
@@ -127,6 +118,9 @@ class Model(Record, ABC):
     def _require_point_estimate(self, member: str) -> None:
         """Refuse what is undefined where the parameters are a distribution."""
 
+    def _require_components(self, argument: str) -> None:
+        """Refuse what is undefined where the latent variable is continuous."""
+
     # Description
 
     @property
@@ -137,8 +131,16 @@ class Model(Record, ABC):
     def _parameter_counts(self, params: Any, n_columns: int) -> dict[str, Any]:
         """The free parameters of each leaf of published parameters, by its path."""
 
+    def _n_redundant(self, fixed: Fixed) -> int:
+        """In how many directions the free parameters can move without changing the distribution."""
+        return 0
+
     @abstractmethod
     def _cost(self, n_columns: int) -> Cost: ...
+
+    def _pace(self, lanes: int) -> Pace | None:
+        """For a model of sequences, with this many restarts at once."""
+        return None
 
     @property
     def _has_update(self) -> bool:
@@ -193,12 +195,18 @@ class Model(Record, ABC):
         """The units in which a row counts as far from the rest."""
         return columns.spread
 
+    def _stand_in(self, rows: Rows, columns: Columns, size: int) -> Rows:
+        """The sample from which starts are drawn and coordinates scaled."""
+        return coreset(rows, columns.centre, self._start_scales(columns), size, self._n_components)
+
     @abstractmethod
     def _neutral(self, dtype: Any) -> Any:
         """Parameters that know nothing of the components."""
 
     @abstractmethod
-    def _start(self, key: Array, index: Int[Array, ""], sample: Rows, base: Any, fixed: Fixed) -> Any:
+    def _start(
+        self, key: Array, index: Int[Array, ""], sample: Rows, rows: Rows, base: Any, fixed: Fixed
+    ) -> Any:
         """Start number `index`, from neutral parameters that hold the fixed values.
 
         A model may vary its kind of start with the number, the most reliable first.
@@ -230,9 +238,9 @@ class Model(Record, ABC):
     def _expect(self, params: Any, rows: Rows, fast: bool) -> tuple[Float[Array, ""], Any]:
         """The E-step: the data's part of the objective, and additive statistics with a field `counts`."""
 
-    @abstractmethod
     def _fast_error(self, params: Any) -> Float[Array, ""]:
         """An estimate of the error of `_expect(..., fast=True)` in the objective per unit weight."""
+        raise TypeError(f"{type(self).__name__} has no fast kernel.")
 
     def _fast_constant(self, rows: Rows) -> Float[Array, ""] | float:
         """What `_expect(..., fast=True)` leaves out."""
@@ -246,9 +254,9 @@ class Model(Record, ABC):
         """The part of `_penalty` that is left out when starts are compared."""
         return 0.0
 
-    @abstractmethod
     def _collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any:
         """Statistics under responsibilities that come from outside."""
+        raise TypeError(f"{type(self).__name__} has no components.")
 
     @abstractmethod
     def _maximize(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
@@ -268,15 +276,16 @@ class Model(Record, ABC):
     # Unconstrained coordinates
 
     @abstractmethod
-    def _joint(self, params: Any) -> objective.Joint: ...
-
-    def _objective(self, params: Any, rows: Rows) -> objective.Totals:
+    def _objective(self, params: Any, rows: Rows) -> Totals:
         """What `_expect` computes, without statistics and in a form that can be differentiated."""
-        return objective.totals(self._joint(params), rows)
 
-    def _expected_gain(self, params: Any, reference: Any, rows: Rows) -> tuple[Array, objective.Totals]:
+    def _expected_gain(self, params: Any, reference: Any, rows: Rows) -> tuple[Array, Totals]:
         """Q(params) - Q(reference), with the E-step at the reference; and `_objective` there."""
-        return objective.expected_gain(self._joint(params), self._joint(reference), rows)
+        raise TypeError(f"{type(self).__name__} has no M-step by gradients.")
+
+    def _terms(self, params: Any, rows: Rows, given: Float[Array, "k rows"] | None) -> Terms:
+        """The parts of the bound at given responsibilities, or else at the posterior."""
+        raise ValueError(f"elbo is not offered for {self}; its E-step is exact, so use log_prob.")
 
     @abstractmethod
     def _moved(self, params: Any, cursor: Cursor, total_weight: Float[Array, ""], fixed: Fixed) -> Any:
@@ -298,13 +307,6 @@ class Model(Record, ABC):
         return params
 
     # Inference
-
-    @abstractmethod
-    def _scorer(self, params: Any) -> scoring.Scorer: ...
-
-    def _predictive(self, params: Any) -> scoring.Scorer:
-        """The density of a new row, where that differs from what the E-step uses."""
-        return self._scorer(params)
 
     def _sample(self, key: Array, params: Any, n: int, covariates: Array | None) -> tuple[Array, Array]:
         raise TypeError(f"{type(self).__name__} cannot draw samples.")

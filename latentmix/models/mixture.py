@@ -21,19 +21,17 @@ from latentmix.data.parameters import (
 from latentmix.data.rows import Rows
 from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Emission
-from latentmix.families.custom.adapter import adapted
-from latentmix.families.degeneracy import judge
-from latentmix.families.priors import Beta, Dirichlet, Gamma, StickBreaking, check_prior, spread_like
+from latentmix.families.priors import Dirichlet, StickBreaking, check_prior, spread_like
 from latentmix.models.base import MOST_COMPONENTS
 from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.emitting import check_bounded_priors, checked_family, mixed_moments
 from latentmix.models.mixing import Mixing, MixtureParams
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
-from latentmix.numerics.linalg import einsum, tiny
-from latentmix.numerics.probability import inverse_cdf, log, proportions
+from latentmix.numerics.linalg import tiny
+from latentmix.numerics.probability import log, proportions
 from latentmix.numerics.pytree import resolved, static
 
-_EMPTY_ROWS = 1e-3
 # An optimizer starts this far from `min_weight`, toward equal weights.
 _CLEARANCE = 0.01
 
@@ -76,9 +74,7 @@ class Mixture(Mixing):
     """Which components have rows of known class, and so cannot be dropped."""
 
     def __post_init__(self) -> None:
-        vars(self)["family"] = adapted(self.family)
-        if not isinstance(self.family, Emission):
-            raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {self.family!r:.60}.')
+        vars(self)["family"] = checked_family(self.family)
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
         check_prior(self.weights_prior, Dirichlet, StickBreaking, argument="weights_prior")
         if self.weights_prior is not None:
@@ -119,11 +115,9 @@ class Mixture(Mixing):
     def moments(self, params: MixtureParams) -> MixtureMoments:
         """The mean and covariance of a row, with the covariance split within and between components."""
         weights, components = jax.tree.map(jnp.asarray, self._checked_params(params, "params")[0])
-        means, covariances = self.family.moments(self.family.to_working(components))
-        means = jnp.where(weights[:, None] > 0, means, 0)
-        mean = means[weights.argmax()] + einsum("k,kd->d", weights, means - means[weights.argmax()][None])
-        within = jnp.where(weights[:, None, None] > 0, weights[:, None, None] * covariances, 0).sum(0)
-        between = einsum("kd,ke->de", weights[:, None] * (means - mean[None]), means - mean[None])
+        mean, within, between = mixed_moments(
+            *self.family.moments(self.family.to_working(components)), weights
+        )
         return MixtureMoments(mean, within + between, within, between)
 
     @property
@@ -180,9 +174,8 @@ class Mixture(Mixing):
     def _start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         # Every component gets its chance: dropping begins with the climb.
         weights = params.weights if "weights" in fixed else self._best_weights(statistics.counts)
-        active = jnp.ones(self.k, bool)
         return MixtureParams(
-            weights, self.family.start(params.components, statistics, fixed.under("components"), active)
+            weights, self.family.start(params.components, statistics, fixed.under("components"), self._all)
         )
 
     def _penalty(self, params: MixtureParams) -> Array | float:
@@ -209,7 +202,7 @@ class Mixture(Mixing):
         return self.drop_below is not None or (self.weights_prior is not None and self.min_weight is None)
 
     def _active(self, weights: Array) -> Active:
-        return weights > 0 if self._can_drop else jnp.ones(self.k, bool)
+        return weights > 0 if self._can_drop else self._all
 
     def _support(self, counts: Array, active: Active) -> Array:
         """The counts with the prior's, and zero for a component that is dropped. The largest never is."""
@@ -242,17 +235,13 @@ class Mixture(Mixing):
         remedy = "use lm.EM()" if self._has_update else "leave it out"
         if self.drop_below is not None:
             raise ValueError(f"{method} cannot drop components, so drop_below cannot act; {remedy}.")
-        for node in jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Dirichlet | Beta | Gamma)):
-            if isinstance(node, Dirichlet | Beta | Gamma) and node._is_unbounded:
-                raise ValueError(
-                    f"{node} is infinite at zero, where {method} would climb without end; {remedy}."
-                )
+        check_bounded_priors(self, method)
 
     def _entered(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
         weights = params.weights
         if self.min_weight is not None and "weights" not in fixed:
             weights = (1 - _CLEARANCE) * self._best_weights(weights) + _CLEARANCE / self.k
-        return MixtureParams(weights, self.family.entered(params.components, fixed.under("components")))
+        return super()._entered(params._replace(weights=weights), fixed)
 
     def _calibrated(self, params: MixtureParams, sample: Rows) -> MixtureParams:
         if self._has_update:
@@ -272,19 +261,13 @@ class Mixture(Mixing):
         return MixtureParams(weights, self.family.moved(params.components, steps, fixed.under("components")))
 
     def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
-        active, empty = self._active(params.weights), counts < _EMPTY_ROWS * row_weight
-        rows = jnp.where(empty, 0, counts / row_weight)
-        degeneracy = judge(self.family.portrait(params.components, rows), rows)
-        return Diagnostics(
-            effective_counts=counts, inactive=~active, empty=empty & active, **degeneracy._asdict()
-        )
+        found, active = super()._diagnose(params, counts, row_weight), self._active(params.weights)
+        return found._replace(inactive=~active, empty=found.empty & active)
 
     def _sample(
         self, key: Array, params: MixtureParams, n: int, covariates: Array | None
     ) -> tuple[Array, Array]:
-        label_key, row_key = jax.random.split(key)
-        labels = inverse_cdf(params.weights, jax.random.uniform(label_key, (n,), params.weights.dtype))
-        return self.family.sample(row_key, params.components, labels, covariates), labels
+        return self._draw_rows(key, params.weights, params.components, n, covariates)
 
 
 def given_row(given: Any, n_columns: int) -> Any:

@@ -13,6 +13,7 @@ from latentmix.numerics.probability import one_hot, safe_counts
 _KMEANS, _SPREAD_SEEDS, _RANDOM_SEEDS, _RANDOM_PARTITION = range(4)
 # No kind is best on all data, so starts cycle through them.
 _CYCLE = (_KMEANS, _SPREAD_SEEDS, _RANDOM_SEEDS, _RANDOM_PARTITION)
+N_KINDS = len(_CYCLE)
 _LLOYD_STEPS = 10
 
 
@@ -20,7 +21,7 @@ def varied_size(index: Int[Array, ""], k: int) -> Int[Array, ""]:
     """How many parts start number `index` gets: k in every other cycle, else from 2 to k on a log scale."""
     place = index.astype(jnp.float32) * GOLDEN_RATIO % 1
     fewer = jnp.minimum(jnp.round(2 * (k / 2) ** place).astype(jnp.int32), k)
-    return jnp.where(index // len(_CYCLE) % 2 == 0, k, fewer)
+    return jnp.where(index // N_KINDS % 2 == 0, k, fewer)
 
 
 def draw_partition(
@@ -30,11 +31,11 @@ def draw_partition(
 
     Rows of zero weight do not change the labels of the others.
     """
-    kind = jnp.array(_CYCLE)[index % len(_CYCLE)]
+    kind = jnp.array(_CYCLE)[index % N_KINDS]
     n_seed_draws = k * n_candidates(k)
     draws = jax.random.uniform(key, (n_seed_draws + len(rows.weights),), rows.x.dtype)
     greedy = (kind == _KMEANS) | (kind == _SPREAD_SEEDS)
-    anchors = None if rows.labels is None else _class_means(rows, rows.labels, k)
+    anchors = None if rows.labels is None else class_means(rows, rows.labels, k)
     seeds = draw_seeds(draws[:n_seed_draws].reshape(k, -1), rows, greedy, anchors)
 
     def in_use(centers: Array) -> Array:
@@ -56,7 +57,7 @@ def draw_partition(
     return jnp.where(kind == _RANDOM_PARTITION, random_labels, lloyd.nearest(centers, rows))
 
 
-def _class_means(rows: Rows, labels: Int[Array, "rows"], k: int) -> Anchors:
+def class_means(rows: Rows, labels: Int[Array, "rows"], k: int) -> Anchors:
     members = one_hot(labels, k, rows.x.dtype) * rows.weights[None]
     counts = members.sum(1)
     return Anchors(einsum("kn,dn->kd", members, rows.x) / safe_counts(counts)[:, None], counts > 0)

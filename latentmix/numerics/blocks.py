@@ -1,6 +1,7 @@
 """Sums and maps over blocks of rows, so that no array of rows by components is ever whole."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,9 +10,23 @@ from jaxtyping import Array, Bool
 
 from latentmix.numerics.batching import zeros_like_result
 
+_LARGEST_BUCKET = 2**16
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def bucket(rows: int) -> int:
+    """Round a small row count up, by a quarter at most, so that similar sizes share a program."""
+    if rows > _LARGEST_BUCKET:
+        return rows
+    step = max(32, 2 ** (rows.bit_length() - 3))
+    return step * -(-rows // step)
+
+
+def power_of_two_below(n: int) -> int:
+    return 1 << max(n.bit_length() - 1, 0)
 
 
 def block_rows(rows: int, floats_per_row: int) -> int:
@@ -25,6 +40,14 @@ def block_rows(rows: int, floats_per_row: int) -> int:
         return rows
     n_blocks = -(-rows // target)
     return 16 * -(-rows // (16 * n_blocks))
+
+
+def compensated_add(running: tuple[Any, Any], term: Any) -> tuple[Any, Any]:
+    """Add to a total, which is kept with the excess that rounding has put in it (Kahan, 1965)."""
+    total, excess = running
+    value = jax.tree.map(jnp.subtract, term, excess)
+    new_total = jax.tree.map(jnp.add, total, value)
+    return new_total, jax.tree.map(lambda new, old, v: (new - old) - v, new_total, total, value)
 
 
 def sum_blocks(function: Callable[[Any, Bool[Array, "rows"]], Any], arrays: Any, floats_per_row: int) -> Any:
@@ -44,17 +67,14 @@ def sum_blocks(function: Callable[[Any, Bool[Array, "rows"]], Any], arrays: Any,
         return function(_block(arrays, start, size, -1), start + jnp.arange(size) >= first_fresh)
 
     def add(carry: tuple[Any, Any], first_fresh: Array) -> tuple[tuple[Any, Any], None]:
-        total, excess = carry
-        value = jax.tree.map(jnp.subtract, term(arrays, first_fresh), excess)
-        new_total = jax.tree.map(jnp.add, total, value)
-        return (new_total, jax.tree.map(lambda new, old, v: (new - old) - v, new_total, total, value)), None
+        return compensated_add(carry, term(arrays, first_fresh)), None
 
     starts = jnp.arange(0, rows, size)
     zeros = zeros_like_result(term, arrays, starts[0])
     return jax.lax.scan(add, (zeros, zeros), starts)[0][0]
 
 
-def map_blocks(function: Callable[[Any], Array], arrays: Any, floats_per_row: int, axis: int = 0) -> Array:
+def map_blocks(function: Callable[[Any], Any], arrays: Any, floats_per_row: int, axis: int = 0) -> Any:
     """`function` over blocks of one axis of `arrays`, with its results joined along the same axis."""
     rows = jax.tree.leaves(arrays)[0].shape[axis]
     size = block_rows(rows, floats_per_row)
@@ -62,17 +82,20 @@ def map_blocks(function: Callable[[Any], Array], arrays: Any, floats_per_row: in
         return function(arrays)
 
     @jax.jit
-    def piece(arrays: Any, start: Array) -> Array:
+    def piece(arrays: Any, start: Array) -> Any:
         return function(_block(arrays, start, size, axis))
 
-    def write(result: Array, start: Array) -> tuple[Array, None]:
-        return jax.lax.dynamic_update_slice_in_dim(result, piece(arrays, start), start, axis), None
+    def write(result: Any, start: Array) -> tuple[Any, None]:
+        place = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
+        return jax.tree.map(place, result, piece(arrays, start)), None
+
+    def whole(like: Any) -> Array:
+        shape = list(like.shape)
+        shape[axis] = rows
+        return jnp.zeros(shape, like.dtype)
 
     starts = jnp.minimum(jnp.arange(0, rows, size), rows - size)
-    like = jax.eval_shape(piece, arrays, starts[0])
-    shape = list(like.shape)
-    shape[axis] = rows
-    return jax.lax.scan(write, jnp.zeros(shape, like.dtype), starts)[0]
+    return jax.lax.scan(write, jax.tree.map(whole, jax.eval_shape(piece, arrays, starts[0])), starts)[0]
 
 
 def _block(arrays: Any, start: Array, size: int, axis: int) -> Any:

@@ -51,6 +51,19 @@ def cholesky(matrices: Float[Array, "k d d"], magnitudes: Float[Array, "k d"]) -
     return jnp.where((plain[:, -1:, -1:] > 0), plain, mended)
 
 
+def semidefinite_roots(matrices: Float[Array, "k d d"]) -> Float[Array, "k d d"]:
+    """Lower factors of matrices that may be singular. A pivot lost in rounding gives a column of zeros."""
+    index, least = jnp.arange(matrices.shape[1]), 4 * epsilon(matrices) * diagonal(matrices)
+
+    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+        is_flat = rest[:, j, j] <= jnp.maximum(least[:, j], tiny(rest))
+        scales = jnp.where(is_flat, 0, jax.lax.rsqrt(jnp.where(is_flat, 1, rest[:, j, j])))
+        column = jnp.where(index[None] >= j, rest[:, j], 0) * scales[:, None]
+        return rest - column[:, :, None] * column[:, None], column
+
+    return jnp.moveaxis(jax.lax.scan(eliminate, (matrices + matrices.mT) / 2, index)[1], 0, 2)
+
+
 @jax.custom_jvp
 def qr(matrices: Float[Array, "k m d"]) -> tuple[Float[Array, "k m d"], Float[Array, "k d d"]]:
     q, r = jnp.linalg.qr(matrices)

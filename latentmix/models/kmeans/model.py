@@ -13,8 +13,9 @@ from latentmix.data.parameters import check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost
-from latentmix.models.base import MOST_COMPONENTS, Assignment, Model
+from latentmix.models.base import MOST_COMPONENTS, Assignment
 from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.independent import Independent
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
@@ -51,7 +52,7 @@ class _Clusters(NamedTuple):
 
 
 @final
-class KMeans(Model):
+class KMeans(Independent):
     """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
 
     The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
@@ -113,7 +114,9 @@ class KMeans(Model):
     def _neutral(self, dtype: Any) -> _Clusters:
         return self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
 
-    def _start(self, key: Array, index: Array, sample: Rows, base: _Clusters, fixed: Fixed) -> _Clusters:
+    def _start(
+        self, key: Array, index: Array, sample: Rows, rows: Rows, base: _Clusters, fixed: Fixed
+    ) -> _Clusters:
         if "centers" in fixed:
             return base
         quantiles = jax.random.uniform(key, (self.k, n_candidates(self.k)), sample.x.dtype)

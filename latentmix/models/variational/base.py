@@ -26,10 +26,14 @@ class Variational(Model):
     A posterior has the class of its prior, with a leading axis for the components. So the parameters of
     a mixture are `MixtureParams(weights, components)`, with a `Dirichlet` for the weights (a `Beta` of
     k - 1 sticks under `StickBreaking`) and, say, a `NormalInverseWishart` for the components.
+    Those of an HMM have a `Dirichlet` for the first state and one for each row of the transitions.
+
+    An HMM's predictive is intractable, so it takes the posterior mean for its parameters. Only `posterior`,
+    `predict` and `sample_posterior` use q(z).
 
     Args:
-        model: a `Mixture` of Gaussian, Bernoulli, categorical, multinomial or Poisson components, or of
-            a `Product` of them. A prior that it leaves out is a weak one, scaled to the data.
+        model: a `Mixture` or an `HMM` of Gaussian, Bernoulli, categorical, multinomial or Poisson
+            components, or of a `Product` of them. A prior left out is weak, and scaled to the data.
 
     Example:
         >>> import jax, latentmix as lm

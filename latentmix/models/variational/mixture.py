@@ -8,37 +8,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.columns import Columns
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type
 from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
 from latentmix.families.base import Change
 from latentmix.families.conjugate import divergences
-from latentmix.families.conjugate.base import Posterior, is_held
-from latentmix.families.conjugate.views import plain_of, posterior_of, with_conjugate_prior
-from latentmix.families.degeneracy import judge
+from latentmix.families.conjugate.base import is_held
+from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.priors import Dirichlet, StickBreaking
-from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.mixing import Mixing, MixtureParams
 from latentmix.models.mixture import Mixture
-from latentmix.models.partitions import varied_size
 from latentmix.models.scoring import Scorer
 from latentmix.models.variational.base import Variational
+from latentmix.models.variational.emitting import VariationalEmitting
 from latentmix.models.variational.weights import Weights, weights_of
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Cursor, Steps
 from latentmix.numerics.linalg import tiny
-from latentmix.numerics.probability import inverse_cdf
 
-# An unused component still gets a little of every row, and one that holds an outlier gets a whole one.
-_UNUSED_ROWS = 0.5
 # Components whose counts nearly tie would otherwise change places at every step.
 _LEAST_SORTING_GAIN = 1e-3
 
 
 @final
-class VariationalMixture(Variational, Mixing, repr=False):
+class VariationalMixture(VariationalEmitting, Mixing, repr=False):
     def __post_init__(self) -> None:
         model = self.model
         if model.min_weight is not None or model.drop_below is not None:
@@ -50,24 +43,8 @@ class VariationalMixture(Variational, Mixing, repr=False):
         )
 
     @property
-    def k(self) -> int:
-        return self.model.k
-
-    @property
-    def _n_components(self) -> int:
-        return self.k
-
-    @property
-    def _emission(self) -> Posterior:
-        return posterior_of(self.model.family)
-
-    @property
     def _weights(self) -> Weights:
         return weights_of(self.model.weights_prior)
-
-    @property
-    def _all(self) -> Array:
-        return jnp.ones(self.k, bool)
 
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
         check_type(params, MixtureParams, path)
@@ -80,15 +57,6 @@ class VariationalMixture(Variational, Mixing, repr=False):
             check_range(leaf, f"{path}.weights", 0, strict=True)
         self._emission.check_values(params.components, f"{path}.components")
 
-    def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
-        with jax.ensure_compile_time_eval():
-            plain = None if params is None else self.mean_params(params).components
-        return self._replace(model=self.model._replace(family=self.model.family.inspect(data, plain)))
-
-    def _resolve(self, columns: Columns, rows: Rows) -> Self:
-        family = plain_of(self._emission.resolve(columns, rows, self.k))
-        return self._replace(model=self.model._replace(family=family))
-
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(
             self._weights.to_working(params.weights), self._emission.to_working(params.components)
@@ -99,10 +67,6 @@ class VariationalMixture(Variational, Mixing, repr=False):
 
     def _neutral(self, dtype: Any) -> MixtureParams:
         return MixtureParams(self._weights.given(jnp.zeros(self.k, dtype)), self._emission.neutral(self.k))
-
-    def _start_size(self, index: Array) -> Array:
-        """A spare component can settle on a few rows, where the bound would be higher without it."""
-        return varied_size(index, self.k)
 
     def _log_weights(self, params: MixtureParams) -> Array:
         return self._weights.compose(divergences.expected_logs(params.weights))
@@ -149,11 +113,6 @@ class VariationalMixture(Variational, Mixing, repr=False):
             *self._emission.changes(old.components, new.components, after),
         ]
 
-    def _entered(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
-        return params._replace(
-            components=self._emission.entered(params.components, fixed.under("components"))
-        )
-
     def _moved(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
     ) -> MixtureParams:
@@ -164,15 +123,6 @@ class VariationalMixture(Variational, Mixing, repr=False):
             self._emission.moved(params.components, steps, fixed.under("components")),
         )
 
-    def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
-        unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
-        rows = jnp.where(unused, 0, counts / row_weight)
-        found = judge(self._emission.portrait(params.components, rows), rows)
-        # The bound is finite and charges for each component, so a small one has earned its place.
-        never = jnp.zeros_like(unused)
-        found = found._replace(small=never, spurious=never)
-        return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())
-
     def _predictive(self, params: MixtureParams) -> Scorer:
         kernel = partial(self._emission.predictive, params.components)
         return self._scorer_of(params, kernel, self._log_mean_weights(params))
@@ -180,9 +130,7 @@ class VariationalMixture(Variational, Mixing, repr=False):
     def _sample(
         self, key: Array, params: MixtureParams, n: int, covariates: Array | None
     ) -> tuple[Array, Array]:
-        (label_key, row_key), weights = jax.random.split(key), jnp.exp(self._log_mean_weights(params))
-        labels = inverse_cdf(weights, jax.random.uniform(label_key, (n,), weights.dtype))
-        return self._emission.sample(row_key, params.components, labels, covariates), labels
+        return self._draw_rows(key, jnp.exp(self._log_mean_weights(params)), params.components, n, covariates)
 
     def _mean(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(jnp.exp(self._log_mean_weights(params)), self._emission.mean(params.components))

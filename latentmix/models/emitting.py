@@ -1,0 +1,146 @@
+"""What every model does with a family of k components, whatever ties its rows together."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.families.base import Cost, Emission
+from latentmix.families.custom.adapter import adapted
+from latentmix.families.degeneracy import judge
+from latentmix.families.passes import sum_statistics
+from latentmix.families.priors import Beta, Dirichlet, Gamma
+from latentmix.models.base import Assignment, Model
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.partitions import draw_partition
+from latentmix.numerics.linalg import einsum
+from latentmix.numerics.probability import one_hot
+
+_SOFTMAX_OPERATIONS = 40
+# A user's `init` divides by each component's weight, so none gets exactly zero.
+_STRAY_SHARE = 1e-6
+_EMPTY_ROWS = 1e-3
+
+
+class Emitting(Model):
+    _branch: ClassVar[str]
+    """The field of the parameters that holds the family's."""
+
+    @property
+    @abstractmethod
+    def _emission(self) -> Emission: ...
+
+    def _of_family(self, params: Any) -> Any:
+        return getattr(params, self._branch)
+
+    def _with_family(self, params: Any, of_family: Any) -> Any:
+        return params._replace(**{self._branch: of_family})
+
+    @property
+    def _all(self) -> Array:
+        return jnp.ones(self._n_components, bool)
+
+    @property
+    def _has_update(self) -> bool:
+        return self._emission.has_update
+
+    def _cost(self, n_columns: int) -> Cost:
+        k = self._n_components
+        cost = self._emission.cost(k, n_columns)
+        return cost._replace(
+            parameters=cost.parameters + k, operations=cost.operations + _SOFTMAX_OPERATIONS * k
+        )
+
+    @property
+    def _uses_covariates(self) -> bool:
+        return self._emission.uses_covariates
+
+    def _n_covariates(self, params: Any) -> int | None:
+        return self._emission.n_covariates(self._of_family(params))
+
+    def _violations(self, x: Any) -> list[Violation]:
+        return self._emission.violations(x)
+
+    def _start_coordinates(self, rows: Rows) -> Rows:
+        coordinates = rows._replace(x=self._emission.start_coordinates(rows), covariates=None, gaps=1)
+        return coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
+
+    def _partition(self, key: Array, index: Array, sample: Rows, fixed: Fixed) -> Int[Array, "rows"]:
+        size = self._start_size(index) if sample.labels is None and not fixed else None
+        return draw_partition(key, index, self._start_coordinates(sample), self._n_components, size)
+
+    def _start_size(self, index: Array) -> Array | None:
+        """How many components get rows in start number `index`, if not all."""
+        return None
+
+    def _seed(self, key: Array, base: Any, rows: Rows, labels: Array, fixed: Fixed) -> Any:
+        if self._has_update:
+            return base
+        resp = (
+            jnp.maximum(one_hot(labels, self._n_components, rows.x.dtype), _STRAY_SHARE) * rows.weights[None]
+        )
+        seeded = self._emission.seed(key, self._of_family(base), rows, resp, fixed.under(self._branch))
+        return self._with_family(base, seeded)
+
+    def _fast_error(self, params: Any) -> Array:
+        return self._emission.fast_error(self._of_family(params))
+
+    def _fast_constant(self, rows: Rows) -> Array:
+        return self._emission.fast_constant(rows)
+
+    def _collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any:
+        return self._family_statistics(params, rows, False, assign, per_row)
+
+    def _family_statistics(
+        self, params: Any, rows: Rows, fast: bool, assign: Assignment, per_row: Array
+    ) -> Any:
+        def respond(_: Array, block: Rows, given: Array) -> tuple[None, Array]:
+            return None, assign(given) * block.weights[None]
+
+        return sum_statistics(self._emission, self._of_family(params), rows, fast, respond, per_row)[1]
+
+    def _entered(self, params: Any, fixed: Fixed) -> Any:
+        entered = self._emission.entered(self._of_family(params), fixed.under(self._branch))
+        return self._with_family(params, entered)
+
+    def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
+        empty = counts < _EMPTY_ROWS * row_weight
+        rows = jnp.where(empty, 0, counts / row_weight)
+        degeneracy = judge(self._emission.portrait(self._of_family(params), rows), rows)
+        return Diagnostics(effective_counts=counts, inactive=~self._all, empty=empty, **degeneracy._asdict())
+
+
+def checked_family(family: Any) -> Emission:
+    family = adapted(family)
+    if not isinstance(family, Emission):
+        raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {family!r:.60}.')
+    return family
+
+
+def check_bounded_priors(model: Model, method: str) -> None:
+    """A mode at zero is out of an optimizer's reach."""
+    remedy = "use lm.EM()" if model._has_update else "leave it out"
+    for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Dirichlet | Beta | Gamma)):
+        if isinstance(node, Dirichlet | Beta | Gamma) and node._is_unbounded:
+            raise ValueError(f"{node} is infinite at zero, where {method} would climb without end; {remedy}.")
+
+
+def mixed_moments(
+    means: Float[Array, "k d"], covariances: Float[Array, "k d d"], weights: Float[Array, "k"]
+) -> tuple[Array, Array, Array]:
+    """A mixture's mean, and the parts of its covariance within and between the components."""
+    means = jnp.where(weights[:, None] > 0, means, 0)
+    mean = means[weights.argmax()] + einsum("k,kd->d", weights, means - means[weights.argmax()][None])
+    within = jnp.where(weights[:, None, None] > 0, weights[:, None, None] * covariances, 0).sum(0)
+    return mean, within, einsum("kd,ke->de", weights[:, None] * (means - mean[None]), means - mean[None])
+
+
+def within_labels(logits: Float[Array, "k rows"], block: Rows) -> Float[Array, "k rows"]:
+    if block.labels is None:
+        return logits
+    return jnp.where((block.labels < 0)[None] | one_hot(block.labels, len(logits), bool), logits, -jnp.inf)

@@ -1,0 +1,227 @@
+"""What an HMM does with its steps, whether its parameters are points or distributions."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.families.base import Change, Cost
+from latentmix.families.discrete import relative_change, ruled_out
+from latentmix.families.passes import log_densities
+from latentmix.models.base import Assignment
+from latentmix.models.emitting import Emitting, within_labels
+from latentmix.models.hmm import starts
+from latentmix.models.hmm.smoothing import first_counts, log_likelihood, smooth
+from latentmix.models.hmm.trellis import Smoothed, Trellis
+from latentmix.models.kmeans import lloyd
+from latentmix.models.objective import Terms, Totals
+from latentmix.models.partitions import N_KINDS, class_means
+from latentmix.models.sequential import tracks_of
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.probability import log, one_hot
+
+_STEP_OPERATIONS = 100
+_GRIDS = 4
+_MOST_DOUBLINGS = 20
+# The share of a start's transitions that ignores the partition, as EM is slow to leave a zero.
+_BLUR = 0.01
+
+
+class HMMParams(NamedTuple):
+    """Parameters of a hidden Markov model.
+
+    Attributes:
+        initial: (k,) the probabilities of a sequence's first state.
+        transitions: (k, k) those of the next state, with a row for each current one.
+        emissions: the family's parameters, such as `GaussianParams`, for all k states.
+
+    Under `Variational` all three are distributions: see there.
+    """
+
+    initial: Any
+    transitions: Any
+    emissions: Any
+
+
+class Counts(NamedTuple):
+    counts: Float[Array, "k"]
+    """Of the observed steps in each state."""
+    initial: Float[Array, "k"] | None
+    transitions: Float[Array, "k k"] | None
+    emissions: Any
+
+
+class Chained(Emitting):
+    _branch: ClassVar[str] = "emissions"
+
+    @property
+    @abstractmethod
+    def _plain(self) -> Any:
+        """The `HMM` that holds the settings."""
+
+    @abstractmethod
+    def _log_chain(self, params: HMMParams) -> tuple[Array, Array]:
+        """What the E-step takes for the logarithms of the initial and the transition probabilities."""
+
+    @abstractmethod
+    def _mean_chain(self, params: HMMParams) -> tuple[Array, Array]: ...
+
+    @abstractmethod
+    def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
+        """The M-step of the chain, from its counts."""
+
+    def _cost(self, n_columns: int) -> Cost:
+        cost, k = super()._cost(n_columns), self._n_components
+        operations = cost.operations + 6 * k * k + _STEP_OPERATIONS * k
+        return cost._replace(parameters=cost.parameters + k * k, operations=operations, held=_GRIDS * k)
+
+    def _violations(self, x: Any) -> list[Violation]:
+        """No family sees a missing step."""
+        is_observed = (x == x).any(0, keepdims=True)
+        return [found._replace(cells=found.cells & is_observed) for found in super()._violations(x)]
+
+    def _start(
+        self, key: Array, index: Array, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed
+    ) -> HMMParams:
+        k, dtype = self._n_components, sample.x.dtype
+        may_start, allowed = (probs > 0 for probs in self._mean_chain(base))
+        labels = self._partition(key, index, sample, fixed)
+        if rows.labels is None and (self._plain.allowed is not None or {"initial", "transitions"} & fixed):
+            centres = class_means(self._start_coordinates(sample), labels, k).centers
+            members = one_hot(lloyd.nearest(centres, self._start_coordinates(rows)), k, dtype)
+            members = jnp.where(rows.weights[None] > 0, members, 0)
+            labels = starts.states_of_parts(tracks_of(rows), members, may_start, allowed, index % 2 == 1)[
+                labels
+            ]
+        if rows.labels is None:
+            is_by_time = index % N_KINDS == N_KINDS - 1
+            labels = jnp.where(is_by_time, starts.stretches(key, index // N_KINDS, sample, k), labels)
+        params = super()._from_partition(key, base, sample._replace(tracks=None), labels, fixed)
+        each = sample.weights.sum() / k
+        initial = jnp.full(k, each / self._plain._mean_length)
+        return self._with_chain(params, initial, each * starts.sticky(index, allowed, dtype), fixed)
+
+    def _from_partition(
+        self, key: Array, base: HMMParams, rows: Rows, labels: Array, fixed: Fixed
+    ) -> HMMParams:
+        params = super()._from_partition(key, base, rows._replace(tracks=None), labels, fixed)
+        members = jnp.where(rows.weights[None] > 0, one_hot(labels, self._n_components, rows.x.dtype), 0)
+        blurred = (
+            counts + _BLUR * counts.mean(-1, keepdims=True)
+            for counts in starts.chain_counts(tracks_of(rows), members)
+        )
+        return self._with_chain(params, *blurred, fixed)  # type: ignore[call-arg, arg-type]
+
+    def _start_step(self, params: HMMParams, statistics: Counts, fixed: Fixed) -> HMMParams:
+        branch = fixed.under("emissions")
+        return params._replace(
+            emissions=self._emission.start(params.emissions, statistics.emissions, branch, self._all)
+        )
+
+    def _log_likelihoods(self, params: HMMParams, rows: Rows, fast: bool) -> Float[Array, "k slots"]:
+        of_states, floats_per_row = log_densities(partial(self._emission.kernel, params.emissions, fast))
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def on_block(block: Rows) -> Array:
+            return within_labels(jnp.where(block.weights[None] > 0, of_states(block), 0), block)
+
+        return map_blocks(on_block, rows._replace(tracks=None), floats_per_row * rows.lanes, axis=-1)
+
+    def _trellis(self, params: HMMParams, rows: Rows, fast: bool = False) -> Trellis:
+        return Trellis.of(
+            *self._log_chain(params), self._log_likelihoods(params, rows, fast), tracks_of(rows)
+        )
+
+    def _expect(self, params: HMMParams, rows: Rows, fast: bool) -> tuple[Array, Counts]:
+        trellis = self._trellis(params, rows, fast)
+        smoothed = smooth(trellis)
+        resp = tracks_of(rows).flat(smoothed.marginals)
+        emissions = self._family_statistics(params, rows, fast, lambda resp: resp, resp)
+        counts = Counts(
+            emissions.counts, first_counts(trellis, smoothed.marginals), smoothed.transitions, emissions
+        )
+        return log_likelihood(trellis, smoothed), counts
+
+    def _collect(self, params: HMMParams, rows: Rows, assign: Assignment, per_row: Array) -> Counts:
+        emissions = super()._collect(params, rows, assign, per_row)
+        chain = (None, None) if rows.tracks is None else starts.chain_counts(rows.tracks, assign(per_row))
+        return Counts(emissions.counts, *chain, emissions)
+
+    def _maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
+        branch = fixed.under("emissions")
+        emissions = self._emission.update(params.emissions, statistics.emissions, branch, self._all)
+        return self._with_chain(
+            params._replace(emissions=emissions), statistics.initial, statistics.transitions, fixed
+        )
+
+    def _shares(self, params: HMMParams) -> Float[Array, "k"]:
+        """About the share of the steps in each state: its probability, averaged over a sequence."""
+        initial, transitions = jax.lax.stop_gradient(self._mean_chain(params))
+
+        def double(turn: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+            shares, power = carried
+            later = jnp.where(
+                2**turn < self._plain._mean_length.astype(jnp.int32), einsum("i,ij->j", shares, power), 0
+            )
+            return shares + later, einsum("ij,jm->im", power, power)
+
+        shares, _ = jax.lax.fori_loop(
+            jnp.int32(0), jnp.int32(_MOST_DOUBLINGS), double, (initial, transitions)
+        )
+        return shares / shares.sum()
+
+    def _changes(self, old: HMMParams, new: HMMParams) -> list[Change]:
+        before, after, shares = self._mean_chain(old), self._mean_chain(new), self._shares(new)
+        return [
+            relative_change(before[0], after[0], 1 / self._plain._mean_length),
+            relative_change(before[1], after[1], shares[:, None]),
+            *self._emission.changes(old.emissions, new.emissions, shares),
+        ]
+
+    def _objective(self, params: HMMParams, rows: Rows) -> Totals:
+        trellis = self._trellis(params, rows)
+        return _totals(trellis, smooth(trellis), rows)
+
+    def _expected_gain(self, params: HMMParams, reference: HMMParams, rows: Rows) -> tuple[Array, Totals]:
+        trellis, before = self._trellis(params, rows), self._trellis(reference, rows)
+        smoothed, logs = smooth(before), ("initial", "transitions", "evidence", "offsets")
+        gains = before._replace(**{name: getattr(trellis, name) - getattr(before, name) for name in logs})
+        return _expectation(gains, smoothed.marginals, smoothed.transitions), _totals(before, smoothed, rows)
+
+    def _terms(self, params: HMMParams, rows: Rows, given: Array | None) -> Terms:
+        trellis, tracks = self._trellis(params, rows), tracks_of(rows)
+        smoothed = smooth(trellis)
+        best = log_likelihood(trellis, smoothed)
+        if given is None:
+            expected = _expectation(trellis, smoothed.marginals, smoothed.transitions)
+            return Terms(expected, best - expected, jnp.zeros_like(best))
+        given = jnp.where(tracks.weights[None] > 0, given, 0)
+        expected = _expectation(trellis, tracks.grid(given), starts.chain_counts(tracks, given)[1])
+        entropy = -inner(given * log(given, at_zero=0), tracks.weights[None], (0, 1))
+        return Terms(expected, entropy, best - expected - entropy)
+
+
+def _totals(trellis: Trellis, smoothed: Smoothed, rows: Rows) -> Totals:
+    observed = tracks_of(rows).grid(rows.weights)
+    return Totals(log_likelihood(trellis, smoothed), inner(smoothed.marginals, observed[:, None], (0, 2)))
+
+
+def _expectation(trellis: Trellis, marginals: Array, transitions: Array) -> Array:
+    """Of the log joint density, given the marginals and the counts of transitions."""
+
+    def weighed(counts: Array, logs: Array) -> Array:
+        return jnp.where(counts > 0, counts, 0) * ruled_out(jnp.where(counts > 0, logs, 0))
+
+    of_steps = weighed(marginals, trellis.evidence).sum(1) + trellis.offsets
+    return (
+        weighed(first_counts(trellis, marginals), trellis.initial).sum()
+        + weighed(transitions, trellis.transitions).sum()
+        + inner(trellis.weights, of_steps, (0, 1))
+    )

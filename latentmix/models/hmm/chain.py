@@ -1,0 +1,121 @@
+"""Inference on bare arrays of log-likelihoods."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.arrays import checked_count, checked_key, working_dtype
+from latentmix.data.parameters import check_probabilities, finite_values, parameter_array
+from latentmix.data.sequences import checked_lengths, end_to_end
+from latentmix.data.table import cast
+from latentmix.data.timeline import Timeline
+from latentmix.models.hmm import inference
+from latentmix.models.hmm.smoothing import checked_parallel, pace
+from latentmix.models.hmm.trellis import Trellis
+from latentmix.models.sequential import MOST_RESULTS, trimmed
+from latentmix.numerics.batching import is_traced
+from latentmix.numerics.probability import log
+from latentmix.numerics.pytree import Record, static
+
+
+@final
+class MarkovChain(Record):
+    """The chain of an HMM alone, for evidence from anywhere, such as a neural network.
+
+    Each method takes `log_likelihoods`, (rows, k): the log-density of each step under each state, with
+    -inf where a state is ruled out and zeros at a missing step. They are one sequence, a list of them,
+    or several end to end with `lengths`. All work under `jit` and `vmap`, and `log_prob`, `filter` and
+    `posterior` can be differentiated in the log-likelihoods and in the chain.
+
+    Args:
+        initial: (k,) the probabilities of the first state.
+        transitions: (k, k) those of the next state, with a row for each current one.
+        parallel: as for `HMM`.
+
+    Example:
+        >>> import latentmix as lm
+        >>> chain = lm.MarkovChain([1.0, 0.0], [[0.5, 0.5], [0.0, 1.0]])
+        >>> chain.predict([[-9.0, 0.0], [0.0, -1.0], [-5.0, 0.0]]).tolist()
+        [0, 0, 1]
+    """
+
+    initial: Any
+    transitions: Any
+    parallel: bool | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        vars(self)["initial"] = parameter_array(self.initial, ("k",), "initial")
+        vars(self)["transitions"] = parameter_array(self.transitions, 2 * self.initial.shape, "transitions")
+        vars(self)["parallel"] = checked_parallel(self.parallel)
+        check_probabilities(self.initial, "initial")
+        check_transitions(self.transitions, "transitions")
+
+    def log_prob(self, log_likelihoods: Any, *, lengths: Any = None) -> Float[Array, "sequences"]:
+        """The log-density of each sequence. Its gradient in the log-likelihoods is the posterior."""
+        timeline, _, n = self._timeline(log_likelihoods, lengths)
+        return trimmed(_infer(inference.log_prob, (), self, timeline), n)
+
+    def filter(self, log_likelihoods: Any, *, lengths: Any = None) -> Float[Array, "rows k"]:
+        """The state's probabilities at each step, given that step and those before it."""
+        return self._per_step(inference.filtered, log_likelihoods, lengths)
+
+    def posterior(self, log_likelihoods: Any, *, lengths: Any = None) -> Float[Array, "rows k"]:
+        """The state's probabilities at each step, given its whole sequence."""
+        return self._per_step(inference.posterior, log_likelihoods, lengths)
+
+    def predict(self, log_likelihoods: Any, *, lengths: Any = None) -> Int[Array, "rows"]:
+        """The most probable path (Viterbi, 1967), or -1 throughout an impossible sequence."""
+        return self._per_step(inference.predict, log_likelihoods, lengths)
+
+    def sample_posterior(
+        self, key: Array, log_likelihoods: Any, n: int, *, lengths: Any = None
+    ) -> Int[Array, "n rows"]:
+        """`n` paths, drawn given the evidence."""
+        timeline, rows, _ = self._timeline(log_likelihoods, lengths)
+        n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // rows, 1))
+        return _infer(inference.sample_posterior, (n,), self, timeline, checked_key(key))[:, :rows]
+
+    def _per_step(self, function: Callable[..., Array], log_likelihoods: Any, lengths: Any) -> Array:
+        timeline, rows, _ = self._timeline(log_likelihoods, lengths)
+        return trimmed(_infer(function, (), self, timeline), rows)
+
+    def _timeline(self, log_likelihoods: Any, lengths: Any) -> tuple[Timeline, int, int]:
+        k, (joined, lengths) = len(self.initial), end_to_end(log_likelihoods, lengths, "log_likelihoods")
+        matrix = parameter_array(joined, ("rows", k), "log_likelihoods")
+        lengths = checked_lengths(lengths, len(matrix), "log_likelihoods")
+        timeline = Timeline.of(cast(matrix, working_dtype(matrix)), None, lengths, pace(k, 1, self.parallel))
+        return timeline._replace(gaps=0), len(matrix), len(lengths)
+
+
+def check_successors(table: Any, path: str) -> None:
+    if not is_traced(table) and not (has_successor := np.asarray(table).any(1)).all():
+        raise ValueError(
+            f"{path} gives state {has_successor.argmin()} no successor; let a final state follow itself."
+        )
+
+
+def check_transitions(transitions: Any, path: str) -> None:
+    check_successors(transitions, path)
+    if (values := finite_values(transitions, path)) is not None:
+        worst = int(abs(values.sum(1) - 1).argmax() if values.min() >= 0 else values.min(1).argmin())
+        check_probabilities(values[worst], f"row {worst} of {path}")
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _infer(
+    function: Callable[..., Array],
+    sizes: tuple[int, ...],
+    chain: MarkovChain,
+    timeline: Timeline,
+    *keys: Array,
+) -> Array:
+    initial, transitions = (
+        log(probs.astype(timeline.x.dtype)) for probs in (chain.initial, chain.transitions)
+    )
+    evidence = jnp.where(timeline.tracks.weights[None] > 0, timeline.x.T, 0)
+    return function(Trellis.of(initial, transitions, evidence, timeline.tracks), timeline, *keys, *sizes)

@@ -1,0 +1,48 @@
+"""What can be asked of a chain and its evidence, in the order of the user's rows."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.timeline import Timeline
+from latentmix.models.hmm import logs
+from latentmix.models.hmm.paths import trace_back
+from latentmix.models.hmm.smoothing import smooth
+from latentmix.models.hmm.trellis import Trellis, highest
+from latentmix.models.sequential import or_undefined
+from latentmix.numerics.blocks import map_blocks
+
+
+def log_prob(trellis: Trellis, timeline: Timeline) -> Float[Array, "sequences"]:
+    return timeline.totals(trellis.log_probs(smooth(trellis).normalisers))
+
+
+def posterior(trellis: Trellis, timeline: Timeline) -> Float[Array, "rows k"]:
+    normalisers, marginals, _ = smooth(trellis)
+    return per_row(trellis, timeline, normalisers, marginals)
+
+
+def filtered(trellis: Trellis, timeline: Timeline) -> Float[Array, "rows k"]:
+    """In logarithms, as the bound on the scaled recursion's error holds for whole sequences only."""
+    forward = logs.forward(trellis)
+    return per_row(trellis, timeline, forward.normalisers, jnp.exp(forward.after))
+
+
+def predict(trellis: Trellis, timeline: Timeline) -> Int[Array, "rows"]:
+    best = logs.forward(trellis, highest)
+    return per_row(trellis, timeline, best.normalisers, trace_back(trellis, best))
+
+
+def sample_posterior(trellis: Trellis, timeline: Timeline, key: Array, n: int) -> Int[Array, "n rows"]:
+    forward = logs.forward(trellis)
+    draw = jax.vmap(partial(trace_back, trellis, forward))
+    paths = map_blocks(draw, jax.random.split(key, n), 4 * trellis.evidence.size)
+    return per_row(trellis, timeline, forward.normalisers, paths.swapaxes(0, 1)).T
+
+
+def per_row(trellis: Trellis, timeline: Timeline, normalisers: Array, grid: Array) -> Any:
+    is_defined = timeline.is_defined(trellis.log_probs(normalisers))
+    return or_undefined(is_defined[timeline.sequences], timeline.per_row(grid))

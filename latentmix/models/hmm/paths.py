@@ -1,0 +1,46 @@
+"""Whole paths: the most probable one, and draws from the posterior.
+
+Both walk back through the filter, and take at each step the state of highest score. With Gumbel noise
+on the scores, that is a draw.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from latentmix.models.hmm.cuts import running
+from latentmix.models.hmm.logs import Filtered
+from latentmix.models.hmm.trellis import Message, Trellis
+from latentmix.numerics.probability import first_minimum
+
+States = Int[Array, "tracks"]
+
+
+def trace_back(trellis: Trellis, filtered: Filtered, key: Array | None = None) -> Int[Array, "steps tracks"]:
+    """With a key, a draw. Without, Viterbi's path, for which the filter must have kept the `highest`."""
+    before, last, noise = filtered.before, filtered.last, None
+    if key is not None:
+        noise = jax.random.gumbel(key, (len(before) + 1, *last.shape), last.dtype, mode="high")
+        noise, last = noise[:-1], last + noise[-1]
+
+    def retreat(states: States, given: Any) -> tuple[States, States]:
+        before, starts, noise = given
+        scores = before + jnp.where(starts[None], 0, trellis.transitions[:, states])
+        # After the highest is taken off, as large scores would round the noise away.
+        return _best(scores if noise is None else scores - scores.max(0, keepdims=True) + noise), states
+
+    walk = partial(jax.lax.scan, retreat, xs=(before, trellis.starts, noise), reverse=True)
+    ends = _best(last)
+    if trellis.is_cut:
+        # Where each track's end leads, for every end, is a map. Composing those settles all the ends.
+        every = jnp.broadcast_to(jnp.arange(len(last), dtype=jnp.int32)[:, None], last.shape)
+        maps = jnp.roll(jax.vmap(walk)(every)[0], -1, axis=1).at[:, -1].set(ends[-1])
+        ends = running(partial(jnp.take_along_axis, axis=0), maps, reverse=True)[0]
+    return walk(ends)[1]
+
+
+def _best(scores: Message) -> States:
+    return jnp.minimum(first_minimum(-scores)[0], len(scores) - 1)

@@ -1,0 +1,129 @@
+"""An HMM's answers about given sequences, and its draws."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.parameters import parameter_array
+from latentmix.data.survey import broken_rows
+from latentmix.data.table import cast
+from latentmix.data.timeline import Timeline
+from latentmix.data.tracks import Pace
+from latentmix.families.base import UndefinedMoments
+from latentmix.models.emitting import mixed_moments
+from latentmix.models.hmm import inference, logs
+from latentmix.models.hmm.base import Chained, HMMParams
+from latentmix.models.hmm.smoothing import pace, smooth
+from latentmix.models.hmm.trellis import Trellis, log_total
+from latentmix.models.sequential import Forecast, Sequential, or_undefined
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.linalg import einsum
+from latentmix.numerics.probability import inverse_cdf
+
+
+class StateBelief(NamedTuple):
+    """The filtered state. Logarithms keep one that is very unlikely now, and may be needed later."""
+
+    log_probs: Float[Array, "k"]
+
+    @property
+    def probs(self) -> Float[Array, "k"]:
+        return jnp.exp(self.log_probs)
+
+
+class Scoring(Chained, Sequential):
+    @abstractmethod
+    def _point(self, params: HMMParams) -> HMMParams:
+        """Working parameters of the plain model."""
+
+    @property
+    def _state_size(self) -> int:
+        return self._n_components
+
+    def _pace(self, lanes: int) -> Pace:
+        return pace(self._n_components, lanes, self._plain.parallel)
+
+    def _checked_belief(self, belief: Any, dtype: Any) -> Any:
+        if belief is None:
+            return None
+        if not isinstance(belief, StateBelief):
+            raise TypeError(f"belief must be None or the first result of filter_step, not {belief!r:.60}.")
+        return cast(parameter_array(belief.log_probs, (self._n_components,), "belief"), dtype)
+
+    def _scored(self, params: HMMParams, timeline: Timeline) -> Trellis:
+        """A step outside the family's support makes its sequence undefined."""
+        rows = timeline.rows
+        outside = broken_rows(self._violations(rows.x), rows.x) & (rows.weights > 0)
+        log_likelihoods = jnp.where(outside[None], jnp.nan, self._log_likelihoods(params, rows, False))
+        return Trellis.of(*self._log_chain(params), log_likelihoods, timeline.tracks)
+
+    def _at_point(self, params: HMMParams, timeline: Timeline) -> Trellis:
+        return self._plain._scored(self._point(params), timeline)
+
+    def _log_prob(self, params: HMMParams, timeline: Timeline) -> Array:
+        return inference.log_prob(self._at_point(params, timeline), timeline)
+
+    def _filter(self, params: HMMParams, timeline: Timeline) -> Array:
+        return inference.filtered(self._at_point(params, timeline), timeline)
+
+    def _posterior(self, params: HMMParams, timeline: Timeline) -> Array:
+        return inference.posterior(self._scored(params, timeline), timeline)
+
+    def _predict(self, params: HMMParams, timeline: Timeline) -> Array:
+        return inference.predict(self._scored(params, timeline), timeline)
+
+    def _sample_posterior(self, params: HMMParams, timeline: Timeline, key: Array, n: int) -> Array:
+        return inference.sample_posterior(self._scored(params, timeline), timeline, key, n)
+
+    def _impute(self, params: HMMParams, timeline: Timeline) -> Array:
+        trellis, rows, tracks = self._at_point(params, timeline), timeline.raw_rows, timeline.tracks
+        family, emissions, smoothed = self._plain.family, self._point(params).emissions, smooth(trellis)
+        floats_per_row = family.kernel(emissions, False, rows.gaps).per_lane
+        arrays = rows, tracks.flat(smoothed.marginals)
+        guesses = map_blocks(lambda block: family.fill(emissions, *block), arrays, floats_per_row, axis=-1)
+        x = timeline.x[timeline.slots]
+        guesses = inference.per_row(trellis, timeline, smoothed.normalisers, tracks.grid(guesses))
+        return jnp.where(jnp.isnan(x), guesses, x)
+
+    def _forecast(self, params: HMMParams, timeline: Timeline, steps: int) -> Forecast:
+        trellis, (_, transitions, emissions) = self._at_point(params, timeline), self._point(params)
+        forward = logs.forward(trellis)
+
+        def advance(probs: Array, _: None) -> tuple[Array, Array]:
+            probs = einsum("si,ij->sj", probs, transitions)
+            probs = probs / probs.sum(1, keepdims=True)
+            return probs, probs
+
+        probs = jax.lax.scan(advance, jnp.exp(timeline.at_ends(forward.after)), length=steps)[1].swapaxes(
+            0, 1
+        )
+        try:
+            of_mixture = partial(mixed_moments, *self._plain.family.moments(emissions))
+        except UndefinedMoments:
+            forecast = Forecast(probs, None, None)
+        else:
+            mean, within, between = jax.vmap(jax.vmap(of_mixture))(probs)
+            forecast = Forecast(probs, mean, within + between)
+        return or_undefined(timeline.is_defined(trellis.log_probs(forward.normalisers)), forecast)
+
+    def _filter_step(self, params: HMMParams, timeline: Timeline, belief: Any) -> tuple[StateBelief, Array]:
+        trellis = self._at_point(params, timeline)
+        before = trellis.initial if belief is None else belief
+        given = trellis.evidence[0], jnp.array([belief is None])
+        after, normaliser = logs.advance(trellis, log_total, logs.Split.of(before[:, None]), given)
+        log_prob = jnp.where(jnp.isnan(before).any(), jnp.nan, trellis.log_probs(normaliser[None])[0, 0])
+        return StateBelief(jnp.where(jnp.isfinite(log_prob), after.value[:, 0], jnp.nan)), log_prob
+
+    def _sample(self, key: Array, params: HMMParams, n: int, covariates: Array | None) -> tuple[Array, Array]:
+        (initial, transitions, emissions), (state_key, row_key) = self._point(params), jax.random.split(key)
+
+        def advance(probs: Array, quantile: Array) -> tuple[Array, Array]:
+            (state,) = inverse_cdf(probs, quantile[None])
+            return transitions[state], state
+
+        _, states = jax.lax.scan(advance, initial, jax.random.uniform(state_key, (n,), initial.dtype))
+        return self._plain.family.sample(row_key, emissions, states, covariates), states

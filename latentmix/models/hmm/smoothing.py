@@ -1,0 +1,68 @@
+"""Smoothing by the faster recursion that is right, and the log-likelihood with its gradient."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.tracks import Pace
+from latentmix.models.hmm import logs, scaled
+from latentmix.models.hmm.trellis import Smoothed, Trellis
+from latentmix.numerics.batching import any_lane
+from latentmix.numerics.blocks import on_cpu, power_of_two_below
+from latentmix.numerics.linalg import inner
+
+# With fewer pairs of states over all steps, a second recursion cannot repay compiling it.
+_FEW_PAIRS = 2**13
+
+
+def checked_parallel(parallel: Any) -> bool | None:
+    if parallel is not None and not isinstance(parallel, bool | np.bool_):
+        raise TypeError(f"parallel must be None, True or False, not {parallel!r:.60}.")
+    return parallel if parallel is None else bool(parallel)
+
+
+def pace(k: int, lanes: int, parallel: bool | None) -> Pace:
+    # The floats that a turn of the loop should hold, and the products that take as long as a turn.
+    floats, products = (2**12, 2**13) if on_cpu() else (2**20, 2**24)
+    cutting = lanes * k**3 / products if parallel is None else 0 if parallel else math.inf
+    return Pace(max(power_of_two_below(floats // (k * lanes)), 64), cutting)
+
+
+@jax.custom_jvp
+def smooth(trellis: Trellis) -> Smoothed:
+    if trellis.evidence.size * len(trellis.initial) <= _FEW_PAIRS:
+        return logs.smooth(trellis)
+    smoothed, is_doubtful = scaled.smooth(trellis)
+    return jax.lax.cond(any_lane(is_doubtful), lambda: logs.smooth(trellis), lambda: smoothed)
+
+
+@smooth.defjvp
+def _smooth_tangents(primals: tuple[Trellis], tangents: tuple[Trellis]) -> tuple[Smoothed, Smoothed]:
+    return smooth(*primals), jax.jvp(logs.smooth, primals, tangents)[1]
+
+
+def first_counts(trellis: Trellis, marginals: Array) -> Float[Array, "k"]:
+    """The weight of the sequences that start in each state."""
+    return inner(marginals, jnp.where(trellis.starts, trellis.weights, 0)[:, None], (0, 2))
+
+
+@jax.custom_jvp
+def log_likelihood(trellis: Trellis, smoothed: Smoothed) -> Float[Array, ""]:
+    """The weighted total. Its gradient is the posterior, so no recursion is differentiated for it."""
+    return inner(trellis.weights, trellis.log_probs(smoothed.normalisers), (0, 1))
+
+
+@log_likelihood.defjvp
+def _log_likelihood_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (trellis, smoothed), (moved, _) = primals, tangents
+    tangent = (
+        (first_counts(trellis, smoothed.marginals) * moved.initial).sum()
+        + (smoothed.transitions * moved.transitions).sum()
+        + (smoothed.marginals * trellis.weights[:, None] * moved.evidence).sum()
+        + (trellis.log_probs(smoothed.normalisers) * moved.weights).sum()
+    )
+    return log_likelihood(trellis, smoothed), tangent

@@ -1,0 +1,245 @@
+"""The linear-Gaussian state-space model, as the driver fits it."""
+
+from typing import Any, ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.columns import Columns, variance_floors
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows
+from latentmix.data.survey import Violation
+from latentmix.data.table import Inspection
+from latentmix.families.base import Change, Cost
+from latentmix.families.degeneracy import COLLAPSED_SHARE, is_coarse
+from latentmix.families.gaussian.charts import moved_factors
+from latentmix.families.gaussian.spectra import Code
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.objective import Totals
+from latentmix.models.sequential import first_step_unit, mean_length, tracks_of
+from latentmix.models.state_space import kalman, learning, parameters, starts
+from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
+from latentmix.models.state_space.scoring import Scoring
+from latentmix.numerics import linalg
+from latentmix.numerics.coordinates import Cursor, Steps
+from latentmix.numerics.linalg import einsum, epsilon, inner
+from latentmix.numerics.pytree import resolved
+
+_MOST_STATE_DIM = 2**10
+_STEP_OPERATIONS = 4000
+_FREE = Code("V", "V", "V")
+
+
+@final
+class LinearGaussianSSM(Scoring):
+    """A state that moves and is observed linearly, with Gaussian noise. See `LinearGaussianSSMParams`.
+
+    With nothing `fixed`, any change of the state's basis fits equally well. To give the state a meaning,
+    pass `init`, and fix the matrices that you know.
+
+    Args:
+        state_dim: the number of entries in the state.
+
+    Example:
+        A local level, whose two variances are free.
+
+        >>> import jax, latentmix as lm
+        >>> level = lm.LinearGaussianSSMParams([0], [[1e4]], [[1]], [[1]], [[1]], [[1]])
+        >>> model = lm.LinearGaussianSSM(1)
+        >>> x, _ = model.sample(jax.random.key(1), level, 2000)
+        >>> known = ["initial_mean", "initial_covariance", "transition_matrix", "emission_matrix"]
+        >>> fit = lm.fit(jax.random.key(0), model, x, init=level, fixed=known)
+        >>> round(float(fit.params.emission_covariance[0, 0]))
+        1
+    """
+
+    _has_fast_kernel: ClassVar[bool] = False
+    _has_offset: bool | None = resolved(is_static=True)
+    _columns: Columns = resolved()
+    _means: Float[Array, "d"] = resolved()
+    _mean_length: Float[Array, ""] = resolved()
+
+    def __post_init__(self) -> None:
+        vars(self)["state_dim"] = checked_count(self.state_dim, "state_dim", 1, _MOST_STATE_DIM)
+
+    def _require_components(self, argument: str) -> None:
+        raise ValueError(f"{argument} cannot be used with {self}, whose state is continuous; use lm.HMM.")
+
+    def _check_smooth(self, method: str) -> None:
+        if method == "GeneralizedEM":
+            raise ValueError(
+                f"{self} has an exact M-step and no other; use lm.EM() or lm.Gradient(optimizer)."
+            )
+
+    @property
+    def _n_components(self) -> int:
+        return 1
+
+    def _cost(self, n_columns: int) -> Cost:
+        n, d = self.state_dim, n_columns
+        operations = _STEP_OPERATIONS + 200 * n**3 + 20 * d * n * n + 2 * d * d * n
+        return Cost(4 * n * n + d * (n + d), operations, update=8 * d**3, held=20 * n * n + d)
+
+    def _parameter_counts(self, params: LinearGaussianSSMParams, n_columns: int) -> dict[str, Any]:
+        n, d = self.state_dim, n_columns
+        sizes = (
+            n,
+            n * (n + 1) // 2,
+            n * n,
+            n * (n + 1) // 2,
+            d * n,
+            d * (d + 1) // 2,
+            d * bool(self._has_offset),
+        )
+        return dict(zip(params._fields, sizes, strict=True))
+
+    def _n_redundant(self, fixed: Fixed) -> int:
+        """A change of basis; or only a rotation, if the noise is fixed. Any other matrix may settle it."""
+        n, of_state = self.state_dim, fixed - {"emission_covariance", "emission_offset"}
+        return n * n if not of_state else n * (n - 1) // 2 if of_state == {"transition_covariance"} else 0
+
+    def _as_params(self, params: Any, path: str) -> tuple[LinearGaussianSSMParams, int]:
+        return parameters.as_params(params, self.state_dim, path)
+
+    def _check_values(self, params: LinearGaussianSSMParams, path: str) -> None:
+        parameters.check_values(params, path)
+
+    def _violations(self, x: Any) -> list[Violation]:
+        return []
+
+    def _inspect(self, data: Inspection, params: LinearGaussianSSMParams | None) -> Self:
+        return self._replace(_has_offset=params is None or params.emission_offset is not None)
+
+    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+        means = jax.lax.stop_gradient(rows).means()
+        return self._replace(_columns=columns, _means=means, _mean_length=mean_length(rows))
+
+    def _to_working(self, params: LinearGaussianSSMParams) -> System:
+        return System.of(params)
+
+    def _publish(self, params: System) -> LinearGaussianSSMParams:
+        return params.published(bool(self._has_offset))
+
+    def _held(self, fixed: Fixed) -> Fixed:
+        return fixed if self._has_offset else Fixed({*fixed, "emission_offset"})
+
+    def _stand_in(self, rows: Rows, columns: Columns, size: int) -> Rows:
+        """Rows out of order say nothing of the state."""
+        return rows
+
+    def _neutral(self, dtype: Any) -> System:
+        identity, zeros = jnp.eye(self.state_dim, dtype=dtype), jnp.zeros(self.state_dim, dtype)
+        emission, root = jnp.outer(self._means, zeros), jnp.diag(self._columns.spread)
+        offset = self._means if self._has_offset else jnp.zeros_like(self._means)
+        return System(zeros, identity, identity, identity, emission, root, offset, zeros, identity)
+
+    def _start(
+        self, key: Array, index: Array, sample: Rows, rows: Rows, base: System, fixed: Fixed
+    ) -> System:
+        return starts.draw(key, index, rows, base, fixed, variance_floors(self._columns))
+
+    def _expect(self, params: System, rows: Rows, fast: bool) -> tuple[Array, learning.Statistics]:
+        links = kalman.forward(params, rows)
+        return _total(links, rows), learning.statistics(params, rows, links)
+
+    def _maximize(self, params: System, statistics: Any, fixed: Fixed) -> System:
+        return learning.maximize(params, statistics, self._held(fixed), variance_floors(self._columns))
+
+    def _changes(self, old: System, new: System) -> list[Change]:
+        moves = jax.tree.map(jnp.subtract, new, old)
+        states = jnp.concatenate([new.centre[:, None], new.spread], axis=1)
+        emitted = einsum("dn,nm->dm", moves.emission_matrix, states).at[:, 0].add(moves.emission_offset)
+        pushed, one = einsum("an,nm->am", moves.transition_matrix, states), jnp.ones_like(self._mean_length)
+        return [
+            *_changes(old.initial_root, new.initial_root, moves.initial_mean[:, None], 1 / self._mean_length),
+            *_changes(old.transition_root, new.transition_root, pushed, one),
+            *_changes(old.emission_root, new.emission_root, emitted, one),
+        ]
+
+    def _diagnose(self, params: System, counts: Array, row_weight: Array) -> Diagnostics:
+        columns, precisions = self._columns, (params.whitener**2).sum(0)
+        shares = jnp.where(columns.constant, 0, learning.ridge(params, variance_floors(columns)) * precisions)
+        collapsed, no = (shares > COLLAPSED_SHARE)[None], jnp.zeros(1, bool)
+        reach = jnp.abs(columns.centre) + 2 * columns.spread
+        return Diagnostics(
+            effective_counts=counts,
+            inactive=no,
+            empty=no,
+            small=no,
+            collapsed=collapsed.any(1),
+            spurious=no,
+            duplicate=no,
+            collapsed_columns=collapsed,
+            constant_columns=columns.constant,
+            imprecise_columns=is_coarse(reach, 1 / precisions)
+            & ~columns.constant
+            & (~collapsed[0] | columns.merged),
+        )
+
+    def _objective(self, params: System, rows: Rows) -> Totals:
+        return Totals(_total(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
+
+    def _calibrated(self, params: System, sample: Rows) -> System:
+        frozen = jax.lax.stop_gradient(params)
+        found = learning.calibrated(frozen, self._expect(frozen, sample, False)[1])
+        return params._replace(centre=found.centre, spread=found.spread)
+
+    def _moved(self, params: System, cursor: Cursor, total_weight: Array, fixed: Fixed) -> System:
+        (d, n), fixed, frozen = params.emission_matrix.shape, self._held(fixed), jax.lax.stop_gradient(params)
+        steps, first_unit = (
+            Steps(cursor, total_weight[None], total_weight),
+            first_step_unit(self._mean_length),
+        )
+        states = jnp.concatenate([frozen.centre[:, None], frozen.spread], axis=1)
+        changes: dict[str, Array] = {}
+
+        def slopes(root: Array, states: Array) -> Array:
+            return einsum("ab,bm,mn->an", root, cursor.take(len(root), n), _whitener(states))
+
+        if "initial_mean" not in fixed:
+            changes["initial_mean"] = first_unit * einsum("ab,b->a", frozen.initial_root, cursor.take(n))
+        if "transition_matrix" not in fixed:
+            changes["transition_matrix"] = slopes(frozen.transition_root, states)
+        if "emission_matrix" not in fixed:
+            about = states if "emission_offset" in fixed else frozen.spread
+            changes["emission_matrix"] = slopes(frozen.emission_root, about)
+        if "emission_offset" not in fixed:
+            turned = einsum(
+                "dn,n->d", changes.get("emission_matrix", 0 * frozen.emission_matrix), frozen.centre
+            )
+            changes["emission_offset"] = einsum("de,e->d", frozen.emission_root, cursor.take(d)) - turned
+        params = params._replace(**{name: getattr(params, name) + change for name, change in changes.items()})
+
+        floor = covariance_of(frozen.whitener * jnp.sqrt(variance_floors(self._columns))[None])
+        for part in "initial", "transition", "emission":
+            if f"{part}_covariance" not in fixed:
+                root = getattr(params, f"{part}_root")
+                least = floor if part == "emission" else jnp.zeros_like(root)
+                params = params._replace(
+                    **{f"{part}_root": moved_factors(_FREE, root[None], least[None], steps)[0]}
+                )
+        return params
+
+
+def _total(links: kalman.Link, rows: Rows) -> Array:
+    return inner(tracks_of(rows).grid(rows.weights), links.log_prob, (0, 1))
+
+
+def _whitener(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
+    """Of a covariance that may be singular. It ignores directions in which only rounding varies."""
+    covariance = covariance_of(root)
+    sizes = jnp.diagonal(covariance)
+    widened = covariance + jnp.diag(jnp.where(sizes > 0, epsilon(root) ** 0.5 * sizes, 1))
+    return linalg.invert_lower(linalg.cholesky(widened[None], sizes[None]))[0]
+
+
+def _changes(old: Array, new: Array, mean_moves: Array, share: Array) -> list[Change]:
+    """Of a Gaussian, from its two roots and the moves of its mean."""
+    whitener = _whitener(old)
+    strain = einsum("ab,bm,cm->ac", whitener, new - old, einsum("cb,bm->cm", whitener, new + old))
+    return [
+        Change(einsum("ab,bm->am", whitener, mean_moves), share),
+        Change((strain + strain.T) / 2, share / 2),
+    ]

@@ -1,0 +1,154 @@
+"""A state-space model's answers about given sequences, and its draws."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.parameters import parameter_array
+from latentmix.data.table import cast
+from latentmix.data.timeline import Timeline
+from latentmix.data.tracks import Pace
+from latentmix.models.sequential import Forecast, Sequential, or_undefined
+from latentmix.models.state_space import kalman
+from latentmix.models.state_space.kalman import Link, Rooted, apply
+from latentmix.models.state_space.observations import whiten
+from latentmix.models.state_space.parameters import System, covariance_of
+from latentmix.numerics.blocks import map_blocks, on_cpu
+from latentmix.numerics.linalg import einsum, gram
+from latentmix.numerics.pytree import static
+
+
+class Normal(NamedTuple):
+    mean: Float[Array, "rows n"]
+    covariance: Float[Array, "rows n n"]
+
+
+class NormalBelief(NamedTuple):
+    """The filtered state. A root keeps what a covariance would round away."""
+
+    mean: Float[Array, "n"]
+    root: Float[Array, "n n"]
+
+    @property
+    def covariance(self) -> Float[Array, "n n"]:
+        products = einsum("...ij,...mj->...im", self.root, self.root)
+        return (products + products.mT) / 2
+
+
+class Scoring(Sequential):
+    state_dim: int = static()
+
+    @property
+    def _state_size(self) -> int:
+        return self.state_dim**2
+
+    def _pace(self, lanes: int) -> Pace:
+        return Pace(max((2**12 if on_cpu() else 2**20) // (lanes * self._state_size), 32))
+
+    def _checked_belief(self, belief: Any, dtype: Any) -> Any:
+        if belief is None:
+            return None
+        if not isinstance(belief, NormalBelief):
+            raise TypeError(f"belief must be None or the first result of filter_step, not {belief!r:.60}.")
+        shapes = (self.state_dim,), (self.state_dim,) * 2
+        return Rooted(
+            *(
+                cast(parameter_array(a, shape, "belief"), dtype)
+                for a, shape in zip(belief, shapes, strict=True)
+            )
+        )
+
+    def _log_prob(self, system: System, timeline: Timeline) -> Array:
+        return timeline.totals(kalman.forward(system, timeline.rows).log_prob)
+
+    def _filter(self, system: System, timeline: Timeline) -> Normal:
+        links = kalman.forward(system, timeline.rows)
+        return _normal(_per_row(timeline, links, links.filtered))
+
+    def _posterior(self, system: System, timeline: Timeline) -> Normal:
+        links = kalman.forward(system, timeline.rows)
+        return _normal(_per_row(timeline, links, kalman.smooth(links)))
+
+    def _predict(self, system: System, timeline: Timeline) -> Array:
+        return self._posterior(system, timeline).mean
+
+    def _sample_posterior(self, system: System, timeline: Timeline, key: Array, n: int) -> Array:
+        links = kalman.forward(system, timeline.rows)
+        paths = map_blocks(
+            jax.vmap(partial(kalman.draw, links)), jax.random.split(key, n), 4 * links.filtered.mean.size
+        )
+        return _per_row(timeline, links, paths.swapaxes(0, 1)).swapaxes(0, 1)
+
+    def _impute(self, system: System, timeline: Timeline) -> Array:
+        rows, tracks = timeline.rows, timeline.tracks
+        links, white = kalman.forward(system, rows), whiten(system, rows)
+        states = tracks.flat(kalman.smooth(links).mean)
+        # The noise of a missing cell is correlated with that of the observed ones.
+        noise = jnp.where(rows.weights[None] > 0, white.values - apply(white.matrix, states), 0)
+        guesses = einsum("dn,nr->dr", system.emission_matrix, states) + einsum(
+            "de,er->dr", system.emission_root, noise
+        )
+        guesses = _per_row(timeline, links, tracks.grid(guesses + system.emission_offset[:, None]))
+        x = timeline.x[timeline.slots]
+        return jnp.where(jnp.isnan(x), guesses, x)
+
+    def _forecast(self, system: System, timeline: Timeline, steps: int) -> Forecast:
+        links = kalman.forward(system, timeline.rows)
+
+        def through(matrix: Array, state: Normal, root: Array) -> Normal:
+            covariance = (
+                einsum("ai,sij,bj->sab", matrix, state.covariance, matrix) + covariance_of(root)[None]
+            )
+            return Normal(einsum("ai,si->sa", matrix, state.mean), (covariance + covariance.mT) / 2)
+
+        def advance(state: Normal, _: None) -> tuple[Normal, Forecast]:
+            state = through(system.transition_matrix, state, system.transition_root)
+            mean, covariance = through(system.emission_matrix, state, system.emission_root)
+            return state, Forecast(state, mean + system.emission_offset[None], covariance)
+
+        _, forecast = jax.lax.scan(
+            advance, _normal(jax.tree.map(timeline.at_ends, links.filtered)), length=steps
+        )
+        return or_undefined(
+            timeline.is_defined(links.log_prob), jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), forecast)
+        )
+
+    def _filter_step(self, system: System, timeline: Timeline, belief: Any) -> tuple[NormalBelief, Array]:
+        row = timeline.rows.take(timeline.slots[:1])
+        before = jax.tree.map(
+            lambda leaf: leaf[..., None], belief or Rooted(system.initial_mean, system.initial_root)
+        )
+        link = kalman.advance(
+            system, before, jnp.array([belief is None]), row.weights > 0, whiten(system, row)
+        )
+        return NormalBelief(*(leaf[..., 0] for leaf in link.filtered)), link.log_prob[0]
+
+    def _sample(self, key: Array, system: System, n: int, covariates: Array | None) -> tuple[Array, Array]:
+        size, d = self.state_dim, len(system.emission_root)
+        noise = jax.random.normal(key, (n + 1, size + d), system.centre.dtype)
+
+        def advance(state: Array, push: Array) -> tuple[Array, Array]:
+            return (system.transition_matrix * state[None]).sum(1) + push, state
+
+        first = system.initial_mean + einsum("ij,j->i", system.initial_root, noise[0, :size])
+        _, states = jax.lax.scan(
+            advance, first, einsum("ij,tj->ti", system.transition_root, noise[1:, :size])
+        )
+        x = einsum("dn,tn->td", system.emission_matrix, states) + einsum(
+            "de,te->td", system.emission_root, noise[1:, size:]
+        )
+        return x + system.emission_offset[None], states
+
+
+def _normal(states: Rooted) -> Normal:
+    """From states with a leading axis, in place of their tracks."""
+    return Normal(states.mean, gram(states.root))
+
+
+def _per_row(timeline: Timeline, links: Link, grids: Any) -> Any:
+    return or_undefined(
+        timeline.is_defined(links.log_prob)[timeline.sequences], jax.tree.map(timeline.per_row, grids)
+    )
