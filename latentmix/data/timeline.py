@@ -64,17 +64,17 @@ class Timeline(Record):
         covariates = None if self.covariates is None else self.covariates.T
         return Rows.unweighted(self.x.T, covariates=covariates, gaps=self.x.shape[1])
 
-    def per_row(self, grid: Array) -> Array:
-        """From (steps, ..., tracks) to (rows, ...)."""
-        return _in_slots(grid)[self.slots]
+    def per_row(self, per_slot: Array) -> Array:
+        """From (..., slots) to (rows, ...)."""
+        return jnp.moveaxis(per_slot, -1, 0)[self.slots]
 
-    def at_ends(self, grid: Array) -> Array:
-        """From (steps, ..., tracks) to (sequences, ...)."""
-        return _in_slots(grid)[self.last_slots]
+    def at_ends(self, per_slot: Array) -> Array:
+        """From (..., slots) to (sequences, ...)."""
+        return jnp.moveaxis(per_slot, -1, 0)[self.last_slots]
 
-    def totals(self, grid: Float[Array, "steps tracks"]) -> Float[Array, "sequences"]:
+    def totals(self, per_slot: Float[Array, "slots"]) -> Float[Array, "sequences"]:
         """Sums in runs of runs, as one running total would lose a long sequence's digits."""
-        values, n = self.per_row(grid), len(self.last_slots)
+        values, n = self.per_row(per_slot), len(self.last_slots)
         owners, runs = self.sequences, jnp.arange(len(values), dtype=jnp.int32)
         for _ in range(2):
             runs = runs // _RUN
@@ -83,10 +83,6 @@ class Timeline(Record):
             owners, runs = (jnp.zeros(size, jnp.int32).at[pieces].max(ids) for ids in (owners, runs))
         return jnp.where(self.is_valid, jax.ops.segment_sum(values, owners, n), jnp.nan)
 
-    def is_defined(self, log_probs: Float[Array, "steps tracks"]) -> Bool[Array, "sequences"]:
+    def is_defined(self, log_probs: Float[Array, "slots"]) -> Bool[Array, "sequences"]:
         """Whether a sequence has a posterior: it has none if it is impossible."""
         return jnp.isfinite(self.totals(jax.lax.stop_gradient(log_probs)))
-
-
-def _in_slots(grid: Array) -> Array:
-    return jnp.moveaxis(grid, -1, 1).reshape(-1, *grid.shape[1:-1])

@@ -43,6 +43,15 @@ class Tracks(Record):
     """About how many sequences a track holds."""
     is_cut: bool = static()
 
+    @property
+    def first_weights(self) -> Float[Array, "slots"]:
+        return jnp.where(self.starts, self.weights, 0)
+
+    @property
+    def pair_weights(self) -> Float[Array, "slots"]:
+        """The weight of the transition into each step."""
+        return jnp.where(self.starts, 0, self.weights)
+
     def grid(self, array: Array) -> Array:
         """From (..., slots) to (steps, ..., tracks)."""
         return jnp.moveaxis(array.reshape(*array.shape[:-1], -1, self.count), -2, 0)

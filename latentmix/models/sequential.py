@@ -203,4 +203,4 @@ def first_step_unit(length: Array) -> Array:
 def mean_length(rows: Rows) -> Float[Array, ""]:
     """Of the sequences, by weight."""
     tracks = jax.lax.stop_gradient(tracks_of(rows))
-    return tracks.weights.sum() / jnp.where(tracks.starts, tracks.weights, 0).sum()
+    return tracks.weights.sum() / tracks.first_weights.sum()

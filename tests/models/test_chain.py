@@ -110,7 +110,7 @@ def test_an_undefined_sequence_leaves_the_others_alone(parallel, bad):
     assert ((np.asarray(model.predict(evidence, lengths=LONG)) == -1) == (np.arange(1024) < 700)).all()
 
 
-@pytest.mark.parametrize(("k", "cutting"), [(3, 0), (20, np.inf)])
+@pytest.mark.parametrize(("k", "cutting"), [(3, 0), (20, 0), (20, np.inf)])
 def test_the_scaled_recursion_is_trusted_and_right_on_ordinary_chains(k, cutting):
     *chain, evidence = random_chain(4, 1024, k, spread=5.0)
     folding, weights = fold(np.int32(LONG), 1024, Pace(8, cutting)), np.float32([1, 2, 0.5, 0])
@@ -128,7 +128,7 @@ def test_the_scaled_recursion_is_trusted_and_right_on_ordinary_chains(k, cutting
     assert not is_doubtful
     for found in fast, exact:
         assert_close(found.transitions, expected.pairs, atol=1e-4)
-        assert_close(tracks.flat(found.marginals).T[folding.slots], expected.marginals)
+        assert_close(found.marginals.T[folding.slots], expected.marginals)
 
 
 def test_long_paths_are_the_same_in_both_foldings():

@@ -142,8 +142,7 @@ class Chained(Emitting):
     def _expect(self, params: HMMParams, rows: Rows, fast: bool) -> tuple[Array, Counts]:
         trellis = self._trellis(params, rows, fast)
         smoothed = smooth(trellis)
-        resp = tracks_of(rows).flat(smoothed.marginals)
-        emissions = self._family_statistics(params, rows, fast, lambda resp: resp, resp)
+        emissions = self._family_statistics(params, rows, fast, lambda resp: resp, smoothed.marginals)
         counts = Counts(
             emissions.counts, first_counts(trellis, smoothed.marginals), smoothed.transitions, emissions
         )
@@ -203,14 +202,13 @@ class Chained(Emitting):
             expected = _expectation(trellis, smoothed.marginals, smoothed.transitions)
             return Terms(expected, best - expected, jnp.zeros_like(best))
         given = jnp.where(tracks.weights[None] > 0, given, 0)
-        expected = _expectation(trellis, tracks.grid(given), starts.chain_counts(tracks, given)[1])
+        expected = _expectation(trellis, given, starts.chain_counts(tracks, given)[1])
         entropy = -inner(given * log(given, at_zero=0), tracks.weights[None], (0, 1))
         return Terms(expected, entropy, best - expected - entropy)
 
 
 def _totals(trellis: Trellis, smoothed: Smoothed, rows: Rows) -> Totals:
-    observed = tracks_of(rows).grid(rows.weights)
-    return Totals(log_likelihood(trellis, smoothed), inner(smoothed.marginals, observed[:, None], (0, 2)))
+    return Totals(log_likelihood(trellis, smoothed), inner(smoothed.marginals, rows.weights[None], 1))
 
 
 def _expectation(trellis: Trellis, marginals: Array, transitions: Array) -> Array:
@@ -219,9 +217,9 @@ def _expectation(trellis: Trellis, marginals: Array, transitions: Array) -> Arra
     def weighed(counts: Array, logs: Array) -> Array:
         return jnp.where(counts > 0, counts, 0) * ruled_out(jnp.where(counts > 0, logs, 0))
 
-    of_steps = weighed(marginals, trellis.evidence).sum(1) + trellis.offsets
+    of_steps = weighed(marginals, trellis.evidence).sum(0) + trellis.offsets
     return (
         weighed(first_counts(trellis, marginals), trellis.initial).sum()
         + weighed(transitions, trellis.transitions).sum()
-        + inner(trellis.weights, of_steps, (0, 1))
+        + inner(trellis.tracks.weights, of_steps, 0)
     )

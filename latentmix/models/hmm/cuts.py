@@ -2,6 +2,7 @@
 
 Each track is walked from every state at once. That gives its transfer matrix, and products of those
 give the messages at its ends. It costs k times the arithmetic, for a loop as short as one track.
+Once the walks from all states agree, the rest of the track changes neither message, and need not be walked.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.models.hmm.trellis import Message, Reduction, bounded, highest, normalised
+from latentmix.models.hmm.trellis import Message, Reduction, bounded, normalised
 from latentmix.numerics.blocks import compensated_add
+from latentmix.numerics.reducing import highest
 
 
 class Transfer(NamedTuple):
@@ -24,27 +26,40 @@ class Transfer(NamedTuple):
     scales: Float[Array, "k_before tracks"]
     """The track's likelihood given that state, up to a factor."""
 
-    def arriving(self, reduction: Reduction) -> Message:
-        """The filtered state before each track. The first has none, and forgets what it is given."""
-        return jnp.roll(running(partial(_then, reduction), self).ends[:, 0], 1, axis=-1)
+    def reached(self, reduction: Reduction) -> Message:
+        """The filtered state where each track's walk ended. The first track starts afresh, from any state."""
+        return running(partial(_then, reduction), self).ends[:, 0]
 
     def ahead(self, reduction: Reduction) -> Message:
         """The likelihood of all that follows each track, given its last state, up to a factor."""
         return jnp.pad(running(partial(_then, reduction), self, reverse=True).scales[:, 1:], [(0, 0), (0, 1)])
 
 
-def transfer(step: Callable[..., Any], certain: Any, steps: Any) -> tuple[Any, Message]:
-    """The two parts of a `Transfer`, from a forward step and (k, k) messages that are sure of each state."""
+class Walk(NamedTuple):
+    """Along every track from every state at once, by the forward step of either recursion."""
 
-    @partial(jax.checkpoint, prevent_cse=False)
-    def advance(carried: Any, given: Any) -> tuple[Any, None]:
-        ends, normalisers = jax.vmap(step, (1, None), (1, 0))(carried[0], given)
-        return (ends, compensated_add(carried[1], _levelled(normalisers))), None
+    ends: Any
+    """Messages in that recursion's form, with the state before the track as a second axis."""
+    scales: tuple[Message, Message]
 
-    zeros = jnp.zeros_like(steps[0][0])
-    ends = jax.tree.map(lambda leaf: leaf[:, :, None] + zeros[None], certain)
-    (ends, (scales, excess)), _ = jax.lax.scan(advance, (ends, (zeros, zeros)), steps)
-    return ends, _levelled(_levelled(scales) - excess)
+    @classmethod
+    def of(cls, certain: Any, like: Message) -> "Walk":
+        """From (k, k) messages that are sure of each state."""
+        zeros = jnp.zeros_like(like)
+        return cls(jax.tree.map(lambda leaf: leaf[:, :, None] + zeros[None], certain), (zeros, zeros))
+
+    def further(self, step: Callable[..., Any], given: Any) -> "Walk":
+        ends, normalisers = jax.vmap(step, (1, None), (1, 0))(self.ends, given)
+        return Walk(ends, compensated_add(self.scales, _levelled(normalisers)))
+
+    def transfer(self, log_ends: Array) -> Transfer:
+        scales, excess = self.scales
+        return Transfer(log_ends, _levelled(_levelled(scales) - excess))
+
+
+def passed_on(messages: Message) -> Message:
+    """From the end of each track to the start of the next. The first track has no use for what it gets."""
+    return jnp.roll(messages, 1, axis=-1)
 
 
 def running(combine: Callable[[Any, Any], Any], items: Any, reverse: bool = False) -> Any:
@@ -71,4 +86,4 @@ def _then(reduction: Reduction, first: Transfer, second: Transfer) -> Transfer:
 
 
 def _levelled(logs: Message) -> Message:
-    return bounded(logs - jax.lax.stop_gradient(highest(logs))[None])
+    return bounded(logs - highest(logs)[None])

@@ -11,9 +11,10 @@ from latentmix.data.timeline import Timeline
 from latentmix.models.hmm import logs
 from latentmix.models.hmm.paths import trace_back
 from latentmix.models.hmm.smoothing import smooth
-from latentmix.models.hmm.trellis import Trellis, highest
+from latentmix.models.hmm.trellis import Trellis
 from latentmix.models.sequential import or_undefined
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.reducing import highest
 
 
 def log_prob(trellis: Trellis, timeline: Timeline) -> Float[Array, "sequences"]:
@@ -40,9 +41,9 @@ def sample_posterior(trellis: Trellis, timeline: Timeline, key: Array, n: int) -
     forward = logs.forward(trellis)
     draw = jax.vmap(partial(trace_back, trellis, forward))
     paths = map_blocks(draw, jax.random.split(key, n), 4 * trellis.evidence.size)
-    return per_row(trellis, timeline, forward.normalisers, paths.swapaxes(0, 1)).T
+    return per_row(trellis, timeline, forward.normalisers, paths).T
 
 
-def per_row(trellis: Trellis, timeline: Timeline, normalisers: Array, grid: Array) -> Any:
+def per_row(trellis: Trellis, timeline: Timeline, normalisers: Array, per_slot: Array) -> Any:
     is_defined = timeline.is_defined(trellis.log_probs(normalisers))
-    return or_undefined(is_defined[timeline.sequences], timeline.per_row(grid))
+    return or_undefined(is_defined[timeline.sequences], timeline.per_row(per_slot))

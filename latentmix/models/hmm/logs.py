@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from latentmix.data.tracks import Tracks
 from latentmix.families.discrete import IMPOSSIBLE
-from latentmix.models.hmm.cuts import Transfer, transfer
+from latentmix.models.hmm.cuts import Transfer, Walk, passed_on
 from latentmix.models.hmm.trellis import (
     Grid,
     Message,
@@ -16,25 +17,54 @@ from latentmix.models.hmm.trellis import (
     Smoothed,
     Trellis,
     bounded,
-    highest,
     log_total,
     normalised,
-    total,
 )
-from latentmix.numerics.blocks import compensated_add
-from latentmix.numerics.linalg import inner
+from latentmix.numerics.blocks import compensated_add, on_cpu
+from latentmix.numerics.linalg import einsum
+from latentmix.numerics.reducing import highest, total
+
+# With more states, cuts cost a CPU more in exponentials than they save in turns of the loop.
+_MOST_STATES_CUT = 10
+
+
+class Course(NamedTuple):
+    """The order in which the slots are walked: in their tracks, or with cut tracks joined into one again."""
+
+    tracks: Tracks
+    is_joined: bool
+
+    @classmethod
+    def of(cls, trellis: Trellis) -> "Course":
+        return cls(
+            trellis.tracks, trellis.tracks.is_cut and on_cpu() and len(trellis.initial) > _MOST_STATES_CUT
+        )
+
+    @property
+    def is_cut(self) -> bool:
+        return self.tracks.is_cut and not self.is_joined
+
+    def grid(self, array: Array) -> Array:
+        grid = self.tracks.grid(array)
+        return jnp.moveaxis(grid, -1, 0).reshape(-1, *grid.shape[1:-1], 1) if self.is_joined else grid
+
+    def flat(self, grid: Array) -> Array:
+        if self.is_joined:
+            grid = jnp.moveaxis(grid.reshape(self.tracks.count, -1, *grid.shape[1:-1]), 0, -1)
+        return self.tracks.flat(grid)
 
 
 class Filtered(NamedTuple):
+    course: Course
     before: Grid
     """The filtered state before each step."""
     last: Message
-    normalisers: Float[Array, "steps tracks"]
+    normalisers: Float[Array, "slots"]
     transfer: Transfer | None
 
     @property
-    def after(self) -> Grid:
-        return jnp.concatenate([self.before[1:], self.last[None]])
+    def after(self) -> Float[Array, "k slots"]:
+        return self.course.flat(jnp.concatenate([self.before[1:], self.last[None]]))
 
 
 class Split(NamedTuple):
@@ -68,13 +98,18 @@ def advance(
 
 
 def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
-    step, steps = partial(advance, trellis, reduction), (trellis.evidence, trellis.starts)
-    first, across = jnp.zeros_like(trellis.evidence[0]), None
-    if trellis.is_cut:
+    course = Course.of(trellis)
+    step, steps = (
+        partial(advance, trellis, reduction),
+        (course.grid(trellis.evidence), course.grid(trellis.tracks.starts)),
+    )
+    first, across = jnp.zeros_like(steps[0][0]), None
+    if course.is_cut:
         certain = jnp.where(jnp.eye(len(first), dtype=bool), 0, IMPOSSIBLE).astype(first.dtype)
-        ends, scales = transfer(step, Split.of(certain), steps)
-        across = Transfer(ends.value, scales)
-        first = across.arriving(reduction)
+        walk = jax.checkpoint(lambda walk, given: (walk.further(step, given), None), prevent_cse=False)
+        walked, _ = jax.lax.scan(walk, Walk.of(Split.of(certain), first), steps)
+        across = walked.transfer(walked.ends.value)
+        first = passed_on(across.reached(reduction))
 
     # Taken again on the way back, so that a gradient holds no k x k array for each step.
     @partial(jax.checkpoint, prevent_cse=False)
@@ -83,24 +118,24 @@ def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
         return after, (before.value, normalisers)
 
     last, (before, normalisers) = jax.lax.scan(record, Split.of(first), steps)
-    return Filtered(before, last.value, normalisers, across)
+    return Filtered(course, before, last.value, course.flat(normalisers), across)
 
 
 def smooth(trellis: Trellis) -> Smoothed:
     """Given the filter, the states are a Markov chain backward in time, whose marginals cannot overflow."""
-    before, last, normalisers, across = forward(trellis)
+    course, before, last, normalisers, across = forward(trellis)
 
     @partial(jax.checkpoint, prevent_cse=False)
     def retreat(carried: Any, given: Any) -> tuple[Any, Message]:
         (marginals, counts), (before, starts, weights) = carried, given
         logits = before[:, None] + jnp.where(starts[None, None], 0, trellis.transitions[:, :, None])
-        kernel = jnp.exp(logits - jax.lax.stop_gradient(highest(logits))[None])
+        kernel = jnp.exp(logits - highest(logits)[None])
         pairs = kernel * (marginals / (total(kernel) * total(marginals)[None]))[None]
-        counts = compensated_add(counts, inner(pairs, weights[None, None], 2))
-        return (total(pairs.swapaxes(0, 1)), counts), marginals
+        counts = compensated_add(counts, einsum("ijl,l->ij", pairs, weights))
+        return (total(pairs, 1), counts), marginals
 
     last = last if across is None else normalised(last + across.ahead(log_total))[0]
     zeros = jnp.zeros_like(trellis.transitions)
-    steps = before, trellis.starts, trellis.pair_weights
+    steps = before, course.grid(course.tracks.starts), course.grid(course.tracks.pair_weights)
     (_, (counts, _)), marginals = jax.lax.scan(retreat, (jnp.exp(last), (zeros, zeros)), steps, reverse=True)
-    return Smoothed(normalisers, marginals, counts)
+    return Smoothed(normalisers, course.flat(marginals), counts)

@@ -80,13 +80,13 @@ class Scoring(Chained, Sequential):
         return inference.sample_posterior(self._scored(params, timeline), timeline, key, n)
 
     def _impute(self, params: HMMParams, timeline: Timeline) -> Array:
-        trellis, rows, tracks = self._at_point(params, timeline), timeline.raw_rows, timeline.tracks
+        trellis, rows = self._at_point(params, timeline), timeline.raw_rows
         family, emissions, smoothed = self._plain.family, self._point(params).emissions, smooth(trellis)
         floats_per_row = family.kernel(emissions, False, rows.gaps).per_lane
-        arrays = rows, tracks.flat(smoothed.marginals)
+        arrays = rows, smoothed.marginals
         guesses = map_blocks(lambda block: family.fill(emissions, *block), arrays, floats_per_row, axis=-1)
         x = timeline.x[timeline.slots]
-        guesses = inference.per_row(trellis, timeline, smoothed.normalisers, tracks.grid(guesses))
+        guesses = inference.per_row(trellis, timeline, smoothed.normalisers, guesses)
         return jnp.where(jnp.isnan(x), guesses, x)
 
     def _forecast(self, params: HMMParams, timeline: Timeline, steps: int) -> Forecast:
@@ -113,9 +113,9 @@ class Scoring(Chained, Sequential):
     def _filter_step(self, params: HMMParams, timeline: Timeline, belief: Any) -> tuple[StateBelief, Array]:
         trellis = self._at_point(params, timeline)
         before = trellis.initial if belief is None else belief
-        given = trellis.evidence[0], jnp.array([belief is None])
+        given = trellis.evidence[:, :1], jnp.array([belief is None])
         after, normaliser = logs.advance(trellis, log_total, logs.Split.of(before[:, None]), given)
-        log_prob = jnp.where(jnp.isnan(before).any(), jnp.nan, trellis.log_probs(normaliser[None])[0, 0])
+        log_prob = jnp.where(jnp.isnan(before).any(), jnp.nan, trellis.log_probs(normaliser)[0])
         return StateBelief(jnp.where(jnp.isfinite(log_prob), after.value[:, 0], jnp.nan)), log_prob
 
     def _sample(self, key: Array, params: HMMParams, n: int, covariates: Array | None) -> tuple[Array, Array]:

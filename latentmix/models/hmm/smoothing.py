@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -13,7 +12,7 @@ from latentmix.models.hmm import logs, scaled
 from latentmix.models.hmm.trellis import Smoothed, Trellis
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import on_cpu, power_of_two_below
-from latentmix.numerics.linalg import inner
+from latentmix.numerics.linalg import einsum, inner
 
 # With fewer pairs of states over all steps, a second recursion cannot repay compiling it.
 _FEW_PAIRS = 2**13
@@ -26,9 +25,9 @@ def checked_parallel(parallel: Any) -> bool | None:
 
 
 def pace(k: int, lanes: int, parallel: bool | None) -> Pace:
-    # The floats that a turn of the loop should hold, and the products that take as long as a turn.
-    floats, products = (2**12, 2**13) if on_cpu() else (2**20, 2**24)
-    cutting = lanes * k**3 / products if parallel is None else 0 if parallel else math.inf
+    # The floats that a turn of the loop should hold, and what cuts may add before they cost a whole turn.
+    floats, added = (2**10, k * k / 2**12) if on_cpu() else (2**20, k**3 / 2**24)
+    cutting = lanes * added if parallel is None else 0 if parallel else math.inf
     return Pace(max(power_of_two_below(floats // (k * lanes)), 64), cutting)
 
 
@@ -47,13 +46,13 @@ def _smooth_tangents(primals: tuple[Trellis], tangents: tuple[Trellis]) -> tuple
 
 def first_counts(trellis: Trellis, marginals: Array) -> Float[Array, "k"]:
     """The weight of the sequences that start in each state."""
-    return inner(marginals, jnp.where(trellis.starts, trellis.weights, 0)[:, None], (0, 2))
+    return einsum("kn,n->k", marginals, trellis.tracks.first_weights)
 
 
 @jax.custom_jvp
 def log_likelihood(trellis: Trellis, smoothed: Smoothed) -> Float[Array, ""]:
     """The weighted total. Its gradient is the posterior, so no recursion is differentiated for it."""
-    return inner(trellis.weights, trellis.log_probs(smoothed.normalisers), (0, 1))
+    return inner(trellis.tracks.weights, trellis.log_probs(smoothed.normalisers), 0)
 
 
 @log_likelihood.defjvp
@@ -62,7 +61,7 @@ def _log_likelihood_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
     tangent = (
         (first_counts(trellis, smoothed.marginals) * moved.initial).sum()
         + (smoothed.transitions * moved.transitions).sum()
-        + (smoothed.marginals * trellis.weights[:, None] * moved.evidence).sum()
-        + (trellis.log_probs(smoothed.normalisers) * moved.weights).sum()
+        + (smoothed.marginals * trellis.tracks.weights[None] * moved.evidence).sum()
+        + (trellis.log_probs(smoothed.normalisers) * moved.tracks.weights).sum()
     )
     return log_likelihood(trellis, smoothed), tangent

@@ -18,8 +18,9 @@ def chain_counts(tracks: Tracks, resp: Float[Array, "k slots"]) -> tuple[Array, 
     """The counts of first states and of transitions, if the steps have these independent distributions."""
     last = jnp.roll(resp[:, -tracks.count :], 1, axis=1)
     before = jnp.concatenate([last, resp[:, : -tracks.count]], axis=1)
-    firsts, others = (jnp.where(flags, tracks.weights, 0)[None] for flags in (tracks.starts, ~tracks.starts))
-    return inner(resp, firsts, 1), einsum("in,jn->ij", before, resp * others)
+    return inner(resp, tracks.first_weights[None], 1), einsum(
+        "in,jn->ij", before, resp * tracks.pair_weights[None]
+    )
 
 
 def stretches(key: Array, turn: Int[Array, ""], sample: Rows, k: int) -> Int[Array, "rows"]:

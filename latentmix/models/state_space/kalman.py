@@ -17,6 +17,7 @@ from latentmix.models.sequential import tracks_of
 from latentmix.models.state_space.observations import White, whiten
 from latentmix.models.state_space.parameters import System
 from latentmix.numerics.linalg import tiny
+from latentmix.numerics.reducing import total
 
 Matrices = Float[Array, "n m tracks"]
 Vectors = Float[Array, "n tracks"]
@@ -54,11 +55,11 @@ class Link(NamedTuple):
 
 
 def apply(matrices: Matrices, vectors: Vectors) -> Vectors:
-    return (matrices * vectors[None]).sum(1)
+    return total(matrices * vectors[None], 1)
 
 
 def compose(left: Matrices, right: Matrices) -> Matrices:
-    return (left[:, :, None] * right[None]).sum(1)
+    return total(left[:, :, None] * right[None], 1)
 
 
 def advance(
@@ -81,8 +82,8 @@ def advance(
     )
     factors, left = _orthogonalised(stacked, n)
     update = Rooted(-left[n, -n:], factors[n + 1 :])
-    log_scales = jnp.log(jnp.where(identity > 0, factors[:n], 0).sum(1)).sum(0)
-    log_prob = jnp.where(is_seen, seen.log_normalisers - log_scales - (left[n] ** 2).sum(0) / 2, 0)
+    log_scales = total(jnp.log(total(identity * factors[:n])))
+    log_prob = jnp.where(is_seen, seen.log_normalisers - log_scales - total(left[n] ** 2) / 2, 0)
     return Link(Rooted(mean, root).of(update), root, update, roots[n:], rest[n:], log_prob)
 
 
@@ -150,7 +151,7 @@ def _orthogonalised(rows: Matrices, n: int) -> tuple[Matrices, Matrices]:
 
     def sweep(rows: Matrices, j: Array) -> tuple[Matrices, Vectors]:
         pivot = rows[j]
-        squares = (pivot**2).sum(0)
+        squares = total(pivot**2)
         is_flat = squares < tiny(rows)
         unit = pivot * jnp.where(is_flat, 0, jax.lax.rsqrt(jnp.where(is_flat, 1, squares)))[None]
         along = apply(rows, unit)

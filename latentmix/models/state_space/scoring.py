@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from latentmix.data.parameters import parameter_array
 from latentmix.data.table import cast
 from latentmix.data.timeline import Timeline
-from latentmix.data.tracks import Pace
+from latentmix.data.tracks import Pace, Tracks
 from latentmix.models.sequential import Forecast, Sequential, or_undefined
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply
@@ -62,7 +62,7 @@ class Scoring(Sequential):
         )
 
     def _log_prob(self, system: System, timeline: Timeline) -> Array:
-        return timeline.totals(kalman.forward(system, timeline.rows).log_prob)
+        return timeline.totals(kalman.forward(system, timeline.rows).log_prob.ravel())
 
     def _filter(self, system: System, timeline: Timeline) -> Normal:
         links = kalman.forward(system, timeline.rows)
@@ -110,10 +110,13 @@ class Scoring(Sequential):
             return state, Forecast(state, mean + system.emission_offset[None], covariance)
 
         _, forecast = jax.lax.scan(
-            advance, _normal(jax.tree.map(timeline.at_ends, links.filtered)), length=steps
+            advance,
+            _normal(jax.tree.map(timeline.at_ends, jax.tree.map(Tracks.flat, links.filtered))),
+            length=steps,
         )
         return or_undefined(
-            timeline.is_defined(links.log_prob), jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), forecast)
+            timeline.is_defined(links.log_prob.ravel()),
+            jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), forecast),
         )
 
     def _filter_step(self, system: System, timeline: Timeline, belief: Any) -> tuple[NormalBelief, Array]:
@@ -150,5 +153,6 @@ def _normal(states: Rooted) -> Normal:
 
 def _per_row(timeline: Timeline, links: Link, grids: Any) -> Any:
     return or_undefined(
-        timeline.is_defined(links.log_prob)[timeline.sequences], jax.tree.map(timeline.per_row, grids)
+        timeline.is_defined(links.log_prob.ravel())[timeline.sequences],
+        jax.tree.map(timeline.per_row, jax.tree.map(Tracks.flat, grids)),
     )
