@@ -34,6 +34,7 @@ bench:
 	$(BIN)/python -m benchmarks.iteration
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.variational
+	$(BIN)/python -m benchmarks.sequences
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.scaling
 

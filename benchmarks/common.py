@@ -78,7 +78,16 @@ def report(rows: list[dict[str, Any]], path: Path) -> None:
         "python": platform.python_version(),
         **{
             name: metadata.version(name)
-            for name in ("latentmix", "jax", "jaxlib", "numpy", "scikit-learn", "stepmix")
+            for name in (
+                "latentmix",
+                "jax",
+                "jaxlib",
+                "numpy",
+                "scikit-learn",
+                "stepmix",
+                "hmmlearn",
+                "statsmodels",
+            )
         },
     }
     cells = [list(rows[0])] + [

@@ -32,7 +32,7 @@ def measure(rows: int, columns: int, k: int, restarts: int, steps: int, missing:
         piece[rng.random(piece.shape) < missing] = np.nan
 
     def run() -> lm.Fit:
-        return lm.fit(key, model, x, restarts=restarts, max_iter=steps, tol=0)
+        return lm.fit(key, model, x, method=lm.EM(), restarts=restarts, max_iter=steps, tol=0)
 
     before, clock = peak_megabytes(), CompileClock()
     run()

@@ -18,6 +18,7 @@ from latentmix.fitting.fit import fit
 from latentmix.fitting.result import Fit
 from latentmix.fitting.steps import e_step, m_step
 from latentmix.fitting.trouble import FitWarning
+from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.em import EM
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.gradient import Gradient
@@ -34,6 +35,7 @@ from latentmix.models.variational import Variational
 __all__ = [
     "EM",
     "HMM",
+    "AcceleratedEM",
     "Bernoulli",
     "BernoulliParams",
     "Beta",

@@ -78,6 +78,34 @@ def test_other_families(name, family, k, log_likelihood, n_parameters):
         assert fit.n_parameters == n_parameters
 
 
+@pytest.mark.parametrize(
+    ("name", "family", "k", "log_likelihood", "n_parameters"),
+    [
+        ("earthquakes", lm.Poisson(), 2, -341.878701, 5),
+        ("earthquakes", lm.Poisson(), 3, -328.527483, 11),
+        ("sp500", lm.Gaussian(), 2, -3492.987502, 7),
+        ("sp500", lm.Gaussian(), 3, -3444.974664, 14),
+    ],
+    ids=str,
+)
+def test_hidden_markov_models(name, family, k, log_likelihood, n_parameters):
+    for seed in range(3):
+        fit = lm.fit(jax.random.key(seed), lm.HMM(family, k), getattr(datasets, name)())
+        assert float(fit.log_likelihood) == pytest.approx(log_likelihood, abs=0.02)
+        assert fit.n_parameters == n_parameters
+
+
+@pytest.mark.parametrize("variance", [1, 1e4, 1e7])
+def test_the_local_level_of_the_nile(variance):
+    start = lm.LinearGaussianSSMParams([0], [[1e7]], [[1]], [[variance]], [[1]], [[variance]])
+    known = "initial_mean", "initial_covariance", "transition_matrix", "emission_matrix"
+    fit = lm.fit(KEY, lm.LinearGaussianSSM(1), datasets.nile(), init=start, fixed=known)
+    assert float(fit.log_likelihood) == pytest.approx(-641.585578, abs=0.002)
+    variances = fit.params.emission_covariance.item(), fit.params.transition_covariance.item()
+    assert variances == pytest.approx((15099.69, 1468.5), rel=0.02)
+    assert fit.n_parameters == 2
+
+
 def test_a_rare_optimum_of_a_structure_is_reached_by_more_restarts():
     fit = lm.fit(KEY, mixture("EEV"), datasets.iris(), restarts=2000)
     assert float(fit.log_likelihood) == pytest.approx(-214.485012, abs=0.02)

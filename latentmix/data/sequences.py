@@ -114,7 +114,8 @@ def per_step(weights: Any, lengths: Any, rows: int) -> Any:
 
 def _size(piece: Any) -> int | None:
     """The length of anything that has one."""
-    return len(piece) if isinstance(piece, list | tuple) or getattr(piece, "shape", ()) else None
+    shape = getattr(piece, "shape", ())
+    return len(piece) if isinstance(piece, list | tuple) or shape else None
 
 
 def _is_list(value: Any) -> bool:

@@ -19,7 +19,7 @@ from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.data.table import Inspection
 from latentmix.families.degeneracy import Portrait
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.pytree import Record
 
 Active = Bool[Array, "k"]
@@ -196,6 +196,13 @@ class Emission(Record, ABC):
     @abstractmethod
     def moved(self, params: Any, steps: Steps, fixed: Fixed) -> Any:
         """The parameters after a step from `params`. Only the free ones have coordinates."""
+
+    def extrapolated(self, params: Any, by: Any) -> Any:
+        """About `params + by`, as far as an E-step can be taken there. By default all leaves are positive.
+
+        An M-step always follows, so the result need not keep to constraints, nor sum to one.
+        """
+        return jax.tree.map(grown, params, by)
 
     def entered(self, params: Any, fixed: Fixed) -> Any:
         """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""

@@ -141,6 +141,9 @@ class Bernoulli(Emission):
         probs = params.probs
         return BernoulliParams(between(probs, epsilon(probs), 1 - epsilon(probs), steps.each(probs.shape[1])))
 
+    def extrapolated(self, params: BernoulliParams, by: BernoulliParams) -> BernoulliParams:
+        return BernoulliParams(jnp.clip(params.probs + by.probs, params.probs / 2, (1 + params.probs) / 2))
+
     def portrait(self, params: BernoulliParams, rows: Array) -> Portrait:
         return Portrait.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)
 

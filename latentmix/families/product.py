@@ -108,7 +108,7 @@ class Product(Emission):
 
     def cost(self, k: int, n_columns: int) -> Cost:
         costs = [family.cost(k, len(at)) for family, at in self._placed(n_columns)]
-        parameters, operations, update, passes = zip(*costs, strict=True)
+        parameters, operations, update, passes, _ = zip(*costs, strict=True)
         return Cost(sum(parameters), sum(operations), sum(update), max(passes))
 
     def n_outcomes(self, n_columns: int) -> float:
@@ -234,6 +234,9 @@ class Product(Emission):
     def moved(self, params: Any, steps: Steps, fixed: Fixed) -> tuple[Any, ...]:
         parts = enumerate(self._with(params))
         return tuple(family.moved(own, steps, fixed.under(str(i))) for i, (family, own) in parts)
+
+    def extrapolated(self, params: Any, by: Any) -> tuple[Any, ...]:
+        return tuple(family.extrapolated(own, change) for family, own, change in self._with(params, by))
 
     def entered(self, params: Any, fixed: Fixed) -> tuple[Any, ...]:
         return tuple(

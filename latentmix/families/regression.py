@@ -17,7 +17,7 @@ from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, 
 from latentmix.families.degeneracy import Portrait, Relation, is_coarse
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.numerics.batching import is_traced, select
-from latentmix.numerics.coordinates import Steps, above
+from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import Regression, correct
 from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -181,6 +181,12 @@ class LinearRegression(Emission):
             Change(turns, shares[:, None, None]),
             Change(new.deviations / old.deviations - 1, 2 * shares[:, None]),
         ]
+
+    def extrapolated(self, params: _Lines, by: _Lines) -> _Lines:
+        # Each line is shifted at its own origin, where it then stays.
+        levels = params.levels + by.levels - (params.slopes * by.origins[:, None]).sum(2)
+        deviations = grown(params.deviations, by.deviations)
+        return params._replace(levels=levels, slopes=params.slopes + by.slopes, deviations=deviations)
 
     def moved(self, params: _Lines, steps: Steps, fixed: Fixed) -> _Lines:
         levels, origins, slopes, deviations, _ = params

@@ -24,7 +24,7 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.priors import spread_like
-from latentmix.numerics.coordinates import Steps, between
+from latentmix.numerics.coordinates import Steps, between, grown
 from latentmix.numerics.linalg import inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, static
@@ -209,6 +209,9 @@ class StudentT(Emission):
             turns = steps.each() * jax.lax.rsqrt(2 + 2 * jnp.minimum(df, d))
             df = 1 / between(1 / df, 1 / _DF_RANGE[1], 1 / _DF_RANGE[0], turns)
         return _Working(self._core.moved(params.core, steps, _of_core(fixed)), df)
+
+    def extrapolated(self, params: _Working, by: _Working) -> _Working:
+        return _Working(self._core.extrapolated(params.core, by.core), grown(params.df, by.df))
 
     def entered(self, params: _Working, fixed: Fixed) -> _Working:
         return params._replace(core=self._core.entered(params.core, _of_core(fixed)))

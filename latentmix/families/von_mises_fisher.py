@@ -19,7 +19,7 @@ from latentmix.families.discrete import partly_missing
 from latentmix.numerics.anchoring import Anchored, pairwise
 from latentmix.numerics.batching import any_lane, namespace
 from latentmix.numerics.bessel import Bessel, bessel
-from latentmix.numerics.coordinates import Steps, above
+from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
@@ -176,6 +176,10 @@ class VonMisesFisher(Emission):
             growth = steps.each() / jnp.maximum(of_concentration * kappa, 1)
             kappa = 1 / above(spread, least, jnp.sqrt(spread) * growth / 2)
         return VonMisesFisherParams(directions, kappa)
+
+    def extrapolated(self, params: VonMisesFisherParams, by: VonMisesFisherParams) -> VonMisesFisherParams:
+        directions = _unit(params.directions + by.directions, axis=1)
+        return VonMisesFisherParams(directions, grown(params.concentrations, by.concentrations))
 
     def portrait(self, params: VonMisesFisherParams, rows: Array) -> Portrait:
         """A component is much like a spherical Gaussian in the plane that touches the sphere."""

@@ -7,20 +7,27 @@ import numpy as np
 from latentmix.data.arrays import checked_count, numeric_array
 from latentmix.data.fixed import Fixed
 from latentmix.fitting.loop import Stopping
+from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
+from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced
 
 _STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
 _DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
 MOST_ITERATIONS = 10_000_000
 _MOST_RESTARTS = 100_000
+# Past this, the memory of recent steps would take a gigabyte for each start.
+_MOST_ACCELERATED_PARAMETERS = 2**23
 
 
-def checked_method(method: Any) -> Method:
+def checked_method(method: Any, model: Model, n_columns: int) -> Method:
     if method is not None and not isinstance(method, Method):
         raise TypeError(f"method must be None or a method such as lm.EM(), not {method!r:.60}.")
-    return EM() if method is None else method
+    if method is None:
+        can_leap = model._is_smooth and model._cost(n_columns).parameters <= _MOST_ACCELERATED_PARAMETERS
+        method = AcceleratedEM() if can_leap else EM()
+    return method._for(model)
 
 
 def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -> int | None:

@@ -55,7 +55,8 @@ def fit(
         model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
         x: (rows, columns), or 1-D for one column, with NaN in missing cells. The fit is in float32,
             unless x64 is on and `x` is not float32. A model of sequences also takes a list of those.
-        method: `EM()`, `GeneralizedEM(optimizer)` or `Gradient(optimizer)`. None chooses for the model.
+        method: `AcceleratedEM()`, `EM()`, `GeneralizedEM(optimizer)` or `Gradient(optimizer)`.
+            None chooses the first of these that the model can take.
         restarts: "auto" explores from a number of starts sized to the problem and finishes the
             best few. An integer runs that many starts to the end.
         init: parameters to start one run from. With `fixed`, further restarts redraw the free ones.
@@ -91,7 +92,7 @@ def fit(
     check_model(model)
     # A derivative reads the options again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
-    options = _Options(arguments.checked_method(method)._for(model), restarts, fixed, max_iter, stop_on)
+    options = _Options(method, restarts, fixed, max_iter, stop_on)
     given = _Arguments(
         checked_key(key), model, x, weights, lengths, labels, covariates, init, init_labels, tol
     )
@@ -126,7 +127,7 @@ class _Arguments(NamedTuple):
 
 
 class _Options(NamedTuple):
-    method: Method
+    method: Any
     restarts: Any
     fixed: Any
     max_iter: int
@@ -137,6 +138,7 @@ def _fit(options: _Options, passed: _Arguments) -> Fit:
     method, restarts, fixed, max_iter, stop_on = options
     inputs, init_labels = passed.checked(), passed.init_labels
     model, given, gaps, init = inputs
+    method = arguments.checked_method(method, model, given.x.shape[1])
     held = checked_fixed(fixed, init)
     stopping = arguments.checked_stopping(passed.tol, max_iter, stop_on, method, given.weights.dtype)
     plan = make_plan(
@@ -191,15 +193,16 @@ def _fit(options: _Options, passed: _Arguments) -> Fit:
 
 def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_Arguments], implicit.Outputs]:
     """The function of the arguments whose derivatives are those of `result`."""
-    if options.method._is_stochastic:
+    # Values that are known here are not in the function, where they are traced.
+    model, given, gaps, init = passed.checked()
+    method = arguments.checked_method(options.method, model, given.x.shape[1])
+    if method._is_stochastic:
         raise ValueError(
             "a fit in minibatches does not reach an optimum, so it has no gradient; "
             "leave batch_size out, or use method=lm.EM()."
         )
-    # Values that are known here are not in the function, where they are traced.
-    model, given, gaps, init = passed.checked()
     plan, held = (
-        make_plan(model, len(given.x), given.x.shape[1], 1, options.method)._replace(try_fast=False),
+        make_plan(model, len(given.x), given.x.shape[1], 1, method)._replace(try_fast=False),
         result._fixed,
     )
     inputs = implicit.Inputs(model, training_table(given, gaps, plan.pace)[0], init)

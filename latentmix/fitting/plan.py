@@ -42,14 +42,14 @@ def make_plan(
             f"{model} on {n_columns:,} columns has {cost.parameters:,} numbers in its parameters, and the "
             f'limit for memory is {MOST_PARAMETERS:,}; use lm.Gaussian("diag"), fewer columns or a smaller k.'
         )
-    most_held = MOST_PARAMETERS // cost.parameters
+    method = method or EM()
+    most_held = max(MOST_PARAMETERS // (cost.parameters * method._copies), 1)
     if restarts is not None and restarts > most_held:
         raise ValueError(
-            f"restarts={restarts} would hold {restarts * cost.parameters:,} parameters at once, and the "
-            f"limit for memory is {MOST_PARAMETERS:,}; use restarts={most_held} or fewer."
+            f"restarts={restarts} would hold {restarts * cost.parameters * method._copies:,} parameters at "
+            f"once, and the limit for memory is {MOST_PARAMETERS:,}; use restarts={most_held} or fewer."
         )
 
-    method = method or EM()
     operations = (bucket(rows) * cost.operations + cost.update) * method._passes
     if restarts is None:
         affordable = power_of_two_below(_SEARCH_OPERATIONS // operations)

@@ -19,6 +19,7 @@ from latentmix.fitting.surface import Surface
 from latentmix.methods.base import Report, Update
 from latentmix.models.base import Model
 from latentmix.numerics.batching import any_lane, zeros_like_result
+from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import Record, static
 
 # The fast kernel's largest estimated error in a log-density.
@@ -52,6 +53,12 @@ class Problem(Record):
 
     def changes(self, old: Any, new: Any) -> list[Change]:
         return self.model._changes(old, new)
+
+    def extrapolated(self, params: Any, by: Any) -> Any:
+        return self.model._extrapolated(params, by)
+
+    def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        return epsilon(objective) * (jnp.abs(objective) + self.total_weight)
 
     def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any:
         return self.model._rearrange(params, counts, self.sample, self.fixed)

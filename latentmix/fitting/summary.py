@@ -32,7 +32,8 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
     rows["status"] = f"{status} after {steps}, best of {starts}"
     counts = np.asarray(fit.diagnostics.effective_counts)
     listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
-    rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
+    if fit.model._has_components:
+        rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
     if dropped := int(np.sum(fit.diagnostics.inactive)):
         rows["unused" if isinstance(fit.model, Variational) else "dropped"] = (
             f"{dropped:,} of {_count(len(counts), fit.model._noun)}"

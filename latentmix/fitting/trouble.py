@@ -50,7 +50,7 @@ def unfinished(fit: Any, method: Method) -> Trouble:
             f"{float(diagnostics.remaining_gain):.2g} per unit weight still to come"
         )
         stalled = advice and f"If the trace has stalled, {advice}"
-        slow = "Slow convergence often means that k is too large"
+        slow = "Slow convergence often means that the model is too large for the data"
         return Trouble(finding, f"Raise max_iter or tol, or continue with init=fit.params. {stalled or slow}")
     if is_foreign and not np.isfinite(fit.objective):
         return Trouble(
@@ -121,6 +121,12 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
             f"along {columns(found.collapsed_columns[found.collapsed].any(0))}",
             "The prior then sets the variance, and can merge components. Drop collinear columns, "
             "or give lm.NormalInverseWishart a scale near that of one component",
+        )
+    elif found.collapsed.any() and not fit.model._has_components:
+        yield Trouble(
+            f"the noise of the observations has collapsed along {columns(found.collapsed_columns.any(0))}",
+            "A floor holds up the variance and inflates the log-likelihood. "
+            "Drop collinear columns, use a smaller state, or fix the noise",
         )
     elif (collapsed := found.collapsed & ~found.spurious).any():
         yield Trouble(

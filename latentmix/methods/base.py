@@ -59,6 +59,11 @@ class Problem(Protocol):
 
     def changes(self, old: Any, new: Any) -> list[Change]: ...
 
+    def extrapolated(self, params: Any, by: Any) -> Any: ...
+
+    def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """About how far rounding moves an objective of this size."""
+
     def unknown(self, params: Any) -> "Report": ...
 
     def surface(self, params: Any, calibrate: bool = True) -> Surface: ...
@@ -88,6 +93,8 @@ class Method(Record, ABC):
     """A way to climb the objective. The first step after `_init` evaluates the start itself."""
 
     _uses_gradients: ClassVar[bool] = False
+    _copies: ClassVar[int] = 1
+    """The memory of a run, beside that of one under `EM`."""
 
     def _for(self, model: Model) -> "Method":
         """The method as it runs on this model, or an error that names one that can."""

@@ -2,18 +2,13 @@
 
 from typing import Any, NamedTuple, final
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.generalized_em import GeneralizedEM
+from latentmix.methods.strides import measure, scaled_step
 from latentmix.models.base import Model
 from latentmix.numerics.batching import zeros_like_result
-from latentmix.numerics.linalg import epsilon, tiny
-
-_SLOWEST_RATE = 1 - 1e-4
-# What one rate does not explain of a step may be a slower mode, which would go on for about this many steps.
-_HIDDEN_STEPS = 100
 
 
 class _State(NamedTuple):
@@ -37,26 +32,10 @@ class EM(Method):
         return self if model._has_update else GeneralizedEM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
-        return _State(params, zeros_like_result(lambda p: _scaled_step(problem.changes(p, p)), params))
+        return _State(params, zeros_like_result(lambda p: scaled_step(problem.changes(p, p)), params))
 
     def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
         objective, statistics, params = problem.update(state.params)
-        changes = problem.changes(state.params, params)
-        step = _scaled_step(changes)
-        # A projection, not a ratio of lengths: rounding noise has no direction, so its rate is zero.
-        rate = (step * state.last_step).sum() / jnp.maximum((state.last_step**2).sum(), tiny(step))
-        gain = 0.5 * (step**2).sum()
-        # EM never turns back near an optimum, so a small step that does is rounding alone.
-        noise = epsilon(step) * sum((change.shares * jnp.ones_like(change.steps)).sum() for change in changes)
-        is_noise = (rate < 0) & (gain < noise)
-        rate = jnp.clip(rate, 0, _SLOWEST_RATE)
-        hidden = 0.5 * ((step - rate * state.last_step) ** 2).sum() * rate * _HIDDEN_STEPS
-        remaining_gain = jnp.where(is_noise, 0, gain / (1 - rate) + hidden)
-        movement = jnp.stack([jnp.abs(change.steps).max() for change in changes]).max()
-        return _State(params, step), Report(
-            state.params, objective, statistics.counts, remaining_gain, movement
-        )
-
-
-def _scaled_step(changes: list[Any]) -> Array:
-    return jnp.concatenate([(change.steps * jnp.sqrt(change.shares)).ravel() for change in changes])
+        stride = measure(problem.changes(state.params, params), state.last_step)
+        report = Report(state.params, objective, statistics.counts, stride.remaining_gain, stride.movement)
+        return _State(params, stride.step), report

@@ -49,6 +49,10 @@ class Model(Record, ABC):
 
     _has_likelihood: ClassVar[bool] = True
     _has_fast_kernel: ClassVar[bool] = True
+    _is_smooth: ClassVar[bool] = True
+    """Whether an EM step is a smooth function of the parameters, so that it can be extrapolated."""
+    _has_components: ClassVar[bool] = True
+    """If not, the latent variable is continuous, and the driver counts it as one component."""
     _is_sequential: ClassVar[bool] = False
     _noun: ClassVar[str] = "component"
     """What messages call one of the k."""
@@ -119,7 +123,8 @@ class Model(Record, ABC):
         """Refuse what is undefined where the parameters are a distribution."""
 
     def _require_components(self, argument: str) -> None:
-        """Refuse what is undefined where the latent variable is continuous."""
+        if not self._has_components:
+            raise ValueError(f"{argument} cannot be used with {self}, whose state is continuous; use lm.HMM.")
 
     # Description
 
@@ -290,6 +295,10 @@ class Model(Record, ABC):
     @abstractmethod
     def _moved(self, params: Any, cursor: Cursor, total_weight: Float[Array, ""], fixed: Fixed) -> Any:
         """The parameters after a step from `params`. A unit step costs about `_unit` / 2k per unit weight."""
+
+    def _extrapolated(self, params: Any, by: Any) -> Any:
+        """About `params + by`, as far as an E-step can be taken there. An M-step always follows."""
+        raise TypeError(f"{type(self).__name__} cannot be extrapolated.")
 
     def _unit(self, params: Any) -> Float[Array, ""] | float:
         """What counts as one nat of the objective."""

@@ -18,6 +18,7 @@ from latentmix.families.priors import Beta, Dirichlet, Gamma
 from latentmix.models.base import Assignment, Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.partitions import draw_partition
+from latentmix.numerics.coordinates import grown
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot
 
@@ -103,6 +104,12 @@ class Emitting(Model):
             return None, assign(given) * block.weights[None]
 
         return sum_statistics(self._emission, self._of_family(params), rows, fast, respond, per_row)[1]
+
+    def _extrapolated(self, params: Any, by: Any) -> Any:
+        of_latents = jax.tree.map(grown, self._with_family(params, None), self._with_family(by, None))
+        return self._with_family(
+            of_latents, self._emission.extrapolated(self._of_family(params), self._of_family(by))
+        )
 
     def _entered(self, params: Any, fixed: Fixed) -> Any:
         entered = self._emission.entered(self._of_family(params), fixed.under(self._branch))

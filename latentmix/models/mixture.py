@@ -115,9 +115,8 @@ class Mixture(Mixing):
     def moments(self, params: MixtureParams) -> MixtureMoments:
         """The mean and covariance of a row, with the covariance split within and between components."""
         weights, components = jax.tree.map(jnp.asarray, self._checked_params(params, "params")[0])
-        mean, within, between = mixed_moments(
-            *self.family.moments(self.family.to_working(components)), weights
-        )
+        means, covariances = self.family.moments(self.family.to_working(components))
+        mean, within, between = mixed_moments(means, covariances, weights)
         return MixtureMoments(mean, within + between, within, between)
 
     @property

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 # What is barely determined must not be thrown far by one step.
 _LONGEST_UNIT = 4.0
+_LEAST_KEPT = 0.25
 
 
 class Cursor:
@@ -75,6 +76,17 @@ def on_simplex(probs: Array, least: Any, possible: Bool[Array, "..."], steps: Ar
     floors = jnp.where(possible, least, 0).astype(probs.dtype)
     squares = jnp.where(possible, _slack(probs - floors) + steps / 2, 0) ** 2
     return floors + (1 - floors.sum(-1, keepdims=True)) * (squares / squares.sum(-1, keepdims=True))
+
+
+def grown(values: Array, by: Array) -> Array:
+    """Values plus an extrapolated change, but well above zero, which EM is slow to leave. A zero stays."""
+    return jnp.where(values > 0, jnp.maximum(values + by, _LEAST_KEPT * values), values)
+
+
+def grown_triangles(factors: Float[Array, "*batch d d"], by: Array) -> Array:
+    """The same for triangular factors, of which only the diagonal is bounded."""
+    on_diagonal = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=bool), factors.shape)
+    return jnp.where(on_diagonal, grown(factors, by), factors + by)
 
 
 def _slack(excess: Array) -> Array:

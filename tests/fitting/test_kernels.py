@@ -1,5 +1,8 @@
 """The fast kernels, and the guard that decides when they may be used."""
 
+import math
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -73,8 +76,23 @@ def test_so_have_optimizers_and_gradients(model):
     check_program_for_cuda(jax.grad(objective), 5)
 
 
-def check_program_for_cuda(function, k):
-    rows = 1_000_003
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [lm.HMM(lm.Gaussian(), 7, parallel=p) for p in (False, True)] + [lm.LinearGaussianSSM(3)],
+    ids=str,
+)
+def test_so_have_models_of_sequences_and_no_table_of_transitions_for_each_step(model):
+    def use(x):
+        fit = lm.fit(KEY, model, x, restarts=1)
+        return fit.filter(x), fit.predict(x), fit.sample_posterior(KEY, x, 1), fit.forecast(x, 2)
+
+    shapes = re.findall(r"tensor<((?:\d+x)+)", program_for_cuda(use, 100_003))
+    if isinstance(model, lm.HMM) and not model.parallel:
+        assert max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes) < 100_003 * 7 * 7 / 2
+
+
+def program_for_cuda(function, rows):
     exported = jax.export.export(jax.jit(function), platforms=["cuda"])(
         jax.ShapeDtypeStruct((rows, 2), "float32")
     )
@@ -82,7 +100,12 @@ def check_program_for_cuda(function, k):
     products = [line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
-    text = "\n".join(lines)
+    return "\n".join(lines)
+
+
+def check_program_for_cuda(function, k):
+    rows = 1_000_003
+    text = program_for_cuda(function, rows)
     assert f"{rows}x2x" in text
     assert f"{k}x{rows}x" not in text
     assert f"{rows}x{k}x" not in text

@@ -23,7 +23,7 @@ from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
 from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.special import log_gamma_ratio
 
 # Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
@@ -159,6 +159,14 @@ class GaussianPosterior(Conjugate):
             params.dof / 2, jnp.full(k, prior.dof / 2), blocks.size
         )
         return -(of_means + of_covariances / self._sharers(k)).sum()
+
+    def extrapolated(self, params: _Working, by: _Working) -> _Working:
+        least = self._blocks(params.core.means.shape[1]).size - 1
+        return _Working(
+            self.family.extrapolated(params.core, by.core),
+            grown(params.shrinkage, by.shrinkage),
+            least + grown(params.dof - least, by.dof),
+        )
 
     def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         if is_held(fixed, "its components"):

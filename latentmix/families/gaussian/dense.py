@@ -16,7 +16,7 @@ from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import fit_factors
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
 from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, grown_triangles
 from latentmix.numerics.linalg import diagonal_matrices, einsum
 from latentmix.numerics.probability import has_weight, safe_counts
 
@@ -113,6 +113,9 @@ class Dense(Rooted):
 
     def moved_factors(self, params: Factored, floors: Array, steps: Steps) -> Array:
         return moved_factors(self.code, params.factors, _whitened(params, floors), steps)
+
+    def extrapolated(self, factors: Array, by: Array) -> Array:
+        return grown_triangles(factors, by)
 
     def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         shares = shares.sum(keepdims=True) if self.shared else shares

@@ -14,7 +14,7 @@ from latentmix.families.gaussian.expanded import diagonal_kernel
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import fit_spectra
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
 
@@ -87,6 +87,9 @@ class Diagonal(Rooted):
 
     def moved_factors(self, params: Factored, floors: Array, steps: Steps) -> Array:
         return moved_deviations(self.code, params.factors, floors, steps)
+
+    def extrapolated(self, factors: Array, by: Array) -> Array:
+        return grown(factors, by)
 
     def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         return [Change(old.whiteners * (new.factors - old.factors), 2 * shares[:, None])]

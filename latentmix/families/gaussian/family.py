@@ -180,6 +180,11 @@ class Gaussian(Emission):
     def moved(self, params: Factored, steps: Steps, fixed: Fixed) -> Factored:
         return self._structure.moved(params, steps, self._limits(params, fixed))
 
+    def extrapolated(self, params: Factored, by: Factored) -> Factored:
+        factors = self._structure.extrapolated(params.factors, by.factors)
+        moved = params.moved(by.means + by.remainders)
+        return moved._replace(factors=factors, whiteners=self._structure.invert(factors))
+
     def entered(self, params: Factored, fixed: Fixed) -> Factored:
         if "covariances" in fixed:
             return params

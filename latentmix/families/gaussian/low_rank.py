@@ -17,7 +17,7 @@ from latentmix.families.gaussian.factors import Sums, Whiteners, gap_kernel, inf
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits, Structure
 from latentmix.numerics import linalg
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.coordinates import Steps, above
+from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import correct
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -174,6 +174,9 @@ class LowRank(Structure):
     def held_up(self, params: Factored, counts: Array, columns: Columns) -> Array:
         rounding = 16 * linalg.epsilon(counts) * (params.factors.loadings**2).sum(2)
         return super().held_up(params, counts, columns) + rounding
+
+    def extrapolated(self, factors: _Factors, by: _Factors) -> _Factors:
+        return _Factors(factors.loadings + by.loadings, grown(factors.deviations, by.deviations))
 
     def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         loadings, deviations = jax.tree.map(jnp.subtract, new.factors, old.factors)

@@ -158,6 +158,10 @@ class Structure(ABC):
         """The parameters after a step in unconstrained coordinates."""
 
     @abstractmethod
+    def extrapolated(self, factors: Any, by: Any) -> Any:
+        """About `factors + by`, and invertible."""
+
+    @abstractmethod
     def entered(self, params: Factored, limits: Limits) -> Factored:
         """The nearest covariances that keep to the structure and to `min_variance`."""
 

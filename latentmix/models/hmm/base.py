@@ -113,11 +113,11 @@ class Chained(Emitting):
     ) -> HMMParams:
         params = super()._from_partition(key, base, rows._replace(tracks=None), labels, fixed)
         members = jnp.where(rows.weights[None] > 0, one_hot(labels, self._n_components, rows.x.dtype), 0)
-        blurred = (
+        initial, transitions = (
             counts + _BLUR * counts.mean(-1, keepdims=True)
             for counts in starts.chain_counts(tracks_of(rows), members)
         )
-        return self._with_chain(params, *blurred, fixed)  # type: ignore[call-arg, arg-type]
+        return self._with_chain(params, initial, transitions, fixed)
 
     def _start_step(self, params: HMMParams, statistics: Counts, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
@@ -150,8 +150,9 @@ class Chained(Emitting):
 
     def _collect(self, params: HMMParams, rows: Rows, assign: Assignment, per_row: Array) -> Counts:
         emissions = super()._collect(params, rows, assign, per_row)
-        chain = (None, None) if rows.tracks is None else starts.chain_counts(rows.tracks, assign(per_row))
-        return Counts(emissions.counts, *chain, emissions)
+        if rows.tracks is None:
+            return Counts(emissions.counts, None, None, emissions)
+        return Counts(emissions.counts, *starts.chain_counts(rows.tracks, assign(per_row)), emissions)
 
     def _maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")

@@ -102,11 +102,11 @@ class Scoring(Chained, Sequential):
             0, 1
         )
         try:
-            of_mixture = partial(mixed_moments, *self._plain.family.moments(emissions))
+            means, covariances = self._plain.family.moments(emissions)
         except UndefinedMoments:
             forecast = Forecast(probs, None, None)
         else:
-            mean, within, between = jax.vmap(jax.vmap(of_mixture))(probs)
+            mean, within, between = jax.vmap(jax.vmap(partial(mixed_moments, means, covariances)))(probs)
             forecast = Forecast(probs, mean, within + between)
         return or_undefined(timeline.is_defined(trellis.log_probs(forward.normalisers)), forecast)
 

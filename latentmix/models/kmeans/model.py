@@ -71,6 +71,7 @@ class KMeans(Independent):
     k: int = static()
     _columns: Columns = resolved()
     _has_likelihood: ClassVar[bool] = False
+    _is_smooth: ClassVar[bool] = False
     _revives: ClassVar[bool] = True
 
     def __post_init__(self) -> None:

@@ -92,8 +92,8 @@ def statistics(system: System, rows: Rows, links: Link) -> Statistics:
         )
 
     floats_per_row = rows.lanes * (24 * n * n + 4 * d * (n + 1) + d * rows.gaps)
-    sums = sum_blocks(on_block, (rows, links, noise, before), floats_per_row)
-    return Statistics(sums[2].weight[None], *sums, centre)
+    initial, transitions, emissions = sum_blocks(on_block, (rows, links, noise, before), floats_per_row)
+    return Statistics(emissions.weight[None], initial, transitions, emissions, centre)
 
 
 def calibrated(system: System, found: Statistics) -> System:

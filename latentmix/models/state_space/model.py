@@ -23,7 +23,7 @@ from latentmix.models.state_space import kalman, learning, parameters, starts
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
 from latentmix.models.state_space.scoring import Scoring
 from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import Cursor, Steps
+from latentmix.numerics.coordinates import Cursor, Steps, grown_triangles
 from latentmix.numerics.linalg import einsum, epsilon, inner
 from latentmix.numerics.pytree import resolved
 
@@ -56,6 +56,7 @@ class LinearGaussianSSM(Scoring):
     """
 
     _has_fast_kernel: ClassVar[bool] = False
+    _has_components: ClassVar[bool] = False
     _has_offset: bool | None = resolved(is_static=True)
     _columns: Columns = resolved()
     _means: Float[Array, "d"] = resolved()
@@ -63,9 +64,6 @@ class LinearGaussianSSM(Scoring):
 
     def __post_init__(self) -> None:
         vars(self)["state_dim"] = checked_count(self.state_dim, "state_dim", 1, _MOST_STATE_DIM)
-
-    def _require_components(self, argument: str) -> None:
-        raise ValueError(f"{argument} cannot be used with {self}, whose state is continuous; use lm.HMM.")
 
     def _check_smooth(self, method: str) -> None:
         if method == "GeneralizedEM":
@@ -180,6 +178,12 @@ class LinearGaussianSSM(Scoring):
 
     def _objective(self, params: System, rows: Rows) -> Totals:
         return Totals(_total(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
+
+    def _extrapolated(self, params: System, by: System) -> System:
+        roots = "initial_root", "transition_root", "emission_root"
+        return jax.tree.map(jnp.add, params, by)._replace(
+            **{name: grown_triangles(getattr(params, name), getattr(by, name)) for name in roots}
+        )
 
     def _calibrated(self, params: System, sample: Rows) -> System:
         frozen = jax.lax.stop_gradient(params)

@@ -103,7 +103,7 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
                 params = params._replace(**{name: jnp.where(getattr(params, name) > 0, prior + counts, 0)})
         return params
 
-    def _penalty(self, params: HMMParams) -> Array:
+    def _penalty(self, params: HMMParams) -> Array | float:
         of_chain = map(divergences.dirichlet_divergence, params[:2], self._priors(params.initial.dtype))
         return self._emission.log_prior(params.emissions, self._all) - sum(part.sum() for part in of_chain)
 

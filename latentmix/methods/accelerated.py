@@ -1,0 +1,129 @@
+"""Expectation-maximization with safeguarded leaps."""
+
+from typing import Any, ClassVar, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int
+
+from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.em import EM
+from latentmix.methods.secants import Secants, Vector
+from latentmix.methods.strides import measure, scaled_step
+from latentmix.models.base import Model
+from latentmix.numerics.batching import select
+from latentmix.numerics.linalg import tiny
+
+_PLAIN, _LEAP, _LANDING = range(3)
+# In standard deviations. Early steps choose the basin, which a long leap might leave.
+_FIRST_REACH, _LONGEST_REACH = 0.1, 1.0
+_SHORTENING, _LENGTHENING = 0.25, 2.0
+# A leap costs a pass, so it must add this share of a step.
+_WORTHWHILE = 0.5
+# The secants may have met only part of a slow mode.
+_CAUTION = 4
+
+
+class _Trial(NamedTuple):
+    params: Any
+    kind: Int[Array, ""]
+    """Reached by a plain step, by a leap, or by the step after a leap."""
+    move: Vector
+    last_step: Vector
+    """The EM step from where `move` began."""
+
+
+class _State(NamedTuple):
+    trial: _Trial
+    fallback: _Trial
+    """The plain step from the accepted parameters."""
+    accepted: Report
+    highest: Float[Array, ""]
+    secants: Secants
+    reach: Float[Array, ""]
+
+
+@final
+class AcceleratedEM(Method):
+    """EM with quasi-Newton leaps, after Jamshidian and Jennrich (1997). It is the default where it applies.
+
+    The last few steps predict where EM is heading. As in SQUAREM (Varadhan and Roland, 2008), a leap
+    toward there is followed by a plain step, which restores every constraint. The result is kept only if
+    the objective has not fallen. Each step of the fit is one pass, so the trace is level during a leap.
+
+    For a family with no M-step of its own, this is `GeneralizedEM()`.
+
+    Example:
+        >>> import jax, numpy as np, latentmix as lm
+        >>> x = np.repeat(np.arange(8), [160, 270, 270, 185, 110, 60, 30, 10])
+        >>> key, model = jax.random.key(0), lm.Mixture(lm.Poisson(), k=2)
+        >>> fast, plain = (lm.fit(key, model, x, method=m, restarts=1) for m in (lm.AcceleratedEM(), lm.EM()))
+        >>> bool(5 * fast.n_iter < plain.n_iter)
+        True
+    """
+
+    _copies: ClassVar[int] = 3
+
+    def _for(self, model: Model) -> Method:
+        if not model._is_smooth:
+            raise ValueError(f"{model} moves in jumps, which AcceleratedEM cannot extrapolate; use lm.EM().")
+        return self if model._has_update else EM()._for(model)
+
+    def _init(self, problem: Problem, params: Any) -> _State:
+        unknown, step = (
+            problem.unknown(params),
+            jax.eval_shape(lambda p: scaled_step(problem.changes(p, p)), params),
+        )
+        zeros = jnp.zeros(step.size + sum(leaf.size for leaf in jax.tree.leaves(params)), step.dtype)
+        trial, reach = _Trial(params, jnp.int32(_PLAIN), zeros, zeros), jnp.array(_FIRST_REACH, step.dtype)
+        return _State(trial, trial, unknown, unknown.objective, Secants.none(zeros), reach)
+
+    def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
+        params, kind, move, last_step = state.trial
+        objective, statistics, stepped = problem.update(params)
+        difference, unravel = ravel_pytree(jax.tree.map(jnp.subtract, stepped, params))
+        size = len(move) - len(difference)
+        stride = measure(problem.changes(params, stepped), last_step[:size])
+        step = jnp.concatenate([stride.step, difference])
+        secants = state.secants.including(move, last_step - step, size)
+        way = secants.leap(step, size)
+
+        is_sound = jnp.isfinite(objective) & jnp.isfinite(step).all()
+        has_risen = objective >= state.highest - problem.rounding(objective)
+        accepts = (kind == _PLAIN) | ((kind == _LANDING) & is_sound & has_risen)
+        goes_on = accepts | ((kind == _LEAP) & is_sound)
+        gain = _CAUTION * 0.5 * (way[:size] * stride.step).sum()
+        remaining_gain = jnp.where(
+            stride.is_noise & (kind == _PLAIN), 0, jnp.maximum(stride.remaining_gain, gain)
+        )
+        current = Report(params, objective, statistics.counts, remaining_gain, stride.movement)
+        # A pass that accepts nothing must be quiet in its own right to count toward convergence.
+        waiting = state.accepted._replace(
+            remaining_gain=jnp.maximum(state.accepted.remaining_gain, jnp.where(is_sound, gain, jnp.inf)),
+            movement=jnp.maximum(state.accepted.movement, jnp.where(is_sound, stride.movement, jnp.inf)),
+        )
+        report = select(accepts, current, waiting)
+
+        reach = state.reach * jnp.where(kind == _LANDING, _LENGTHENING, 1)
+        step_length, full_length = _length(stride.step), _length((way - step)[:size])
+        length = jnp.minimum(full_length, jnp.maximum(jnp.minimum(reach, _LONGEST_REACH), step_length))
+        beyond = (way - step) * (length / jnp.maximum(full_length, tiny(length)))
+        leaps = accepts & (length > _WORTHWHILE * step_length) & ~stride.is_noise
+        plain = _Trial(stepped, jnp.where(kind == _LEAP, _LANDING, jnp.int32(_PLAIN)), step, step)
+        leap = _Trial(
+            problem.extrapolated(stepped, unravel(beyond[size:])), jnp.int32(_LEAP), step + beyond, step
+        )
+        return _State(
+            trial=select(goes_on, select(leaps, leap, plain), state.fallback),
+            fallback=select(accepts, plain, state.fallback),
+            accepted=report,
+            highest=jnp.where(kind == _PLAIN, objective, jnp.maximum(state.highest, report.objective)),
+            # What misled one leap would mislead the next.
+            secants=select(goes_on, secants, Secants.none(step)),
+            reach=jnp.where(goes_on, jnp.where(leaps, length, reach), _SHORTENING * state.reach),
+        ), report
+
+
+def _length(vector: Array) -> Array:
+    return jnp.sqrt((vector**2).sum())
