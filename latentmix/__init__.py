@@ -1,5 +1,11 @@
 """Latent-variable models on JAX."""
 
+from latentmix.analysis.alignment import align
+from latentmix.analysis.bootstrap import bootstrap
+from latentmix.analysis.likelihood_ratio import likelihood_ratio_test
+from latentmix.analysis.selection import select
+from latentmix.analysis.silhouette import silhouette
+from latentmix.analysis.stability import stability
 from latentmix.families.bernoulli import Bernoulli, BernoulliParams
 from latentmix.families.categorical import Categorical, CategoricalParams
 from latentmix.families.custom.family import Family
@@ -74,8 +80,14 @@ __all__ = [
     "Variational",
     "VonMisesFisher",
     "VonMisesFisherParams",
+    "align",
+    "bootstrap",
     "e_step",
     "elbo",
     "fit",
+    "likelihood_ratio_test",
     "m_step",
+    "select",
+    "silhouette",
+    "stability",
 ]

@@ -18,7 +18,7 @@ import latentmix as lm
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "latentmix").glob("*/**/*.py"))
-LAYERS = ["numerics", "data", "families", "models", "methods", "fitting"]
+LAYERS = ["numerics", "data", "families", "models", "methods", "fitting", "analysis"]
 
 
 def module_name(path):

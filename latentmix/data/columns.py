@@ -29,6 +29,7 @@ class Columns(NamedTuple):
     """Whether the cast to the working type made distinct values equal."""
 
 
+@jax.jit
 def summarise(rows: Rows, merged: Bool[Array, "columns"]) -> Columns:
     """Summarise the columns from a bounded sample. The result carries no gradient."""
     rows = jax.lax.stop_gradient(rows)

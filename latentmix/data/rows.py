@@ -17,6 +17,7 @@ from latentmix.numerics.pytree import Record, static
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 _FEW_ROWS = 1024
+_WINDOW_STEPS = 256
 
 
 class Rows(Record):
@@ -61,6 +62,24 @@ class Rows(Record):
         """Complete rows first, so that most blocks hold none but those, or rows with equally many gaps."""
         is_worthwhile = self.gaps and self.tracks is None and len(self.weights) > _FEW_ROWS
         return _sorted_by_gaps(self) if is_worthwhile else self
+
+    def in_windows(self, size: int) -> "Rows":
+        """About `size` steps of sequences, in evenly spread stretches that each start afresh."""
+        assert self.tracks is not None
+        count, slots = self.tracks.count, len(self.weights)
+        length = min(_WINDOW_STEPS, slots // count)
+        per_track, n_windows = slots // count // length, size // length
+        firsts = (np.arange(per_track)[None] * length * count + np.arange(count)[:, None]).ravel()
+        totals = self.weights[: per_track * length * count].reshape(per_track, length, count).sum(1).T.ravel()
+        drawn = representatives(totals, n_windows)
+        windows = self.take((jnp.asarray(firsts)[drawn][None] + count * np.arange(length)[:, None]).ravel())
+        assert windows.tracks is not None
+        factors = jnp.tile(self.weights.sum() / (n_windows * totals[drawn]), length)
+        starts = windows.tracks.starts.at[:n_windows].set(True)
+        tracks = Tracks(
+            windows.tracks.weights * factors, starts, windows.tracks.progress, n_windows, 1, False
+        )
+        return windows._replace(weights=windows.weights * factors, tracks=tracks)
 
     def sum(self, function: Callable[..., Any], *per_row: Array, per_lane: int, shared: int = 0) -> Any:
         """Sum `function(block, *blocks_of_per_row)` over blocks.

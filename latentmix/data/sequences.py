@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.arrays import (
+    Names,
     as_matrix,
     column_names,
     is_matched_by_name,
@@ -23,8 +24,8 @@ class Sequences(NamedTuple):
     """For each row, its sequence's weight. Unlike the row's own, it stays positive at a missing step."""
 
 
-class _Frame:
-    """Data frames end to end: their numbers and their names."""
+class NamedMatrix:
+    """The numbers and the names of a data frame, or of several end to end."""
 
     def __init__(self, matrix: np.ndarray, columns: tuple[Hashable, ...]) -> None:
         self.matrix, self.columns = matrix, columns
@@ -32,12 +33,13 @@ class _Frame:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.matrix, dtype, copy=copy)
 
-    def select(self, names: list[Hashable]) -> "_Frame":
-        return _Frame(self.matrix[:, [self.columns.index(name) for name in names]], tuple(names))
+    def select(self, names: list[Hashable]) -> "NamedMatrix":
+        return NamedMatrix(self.matrix[:, [self.columns.index(name) for name in names]], tuple(names))
 
 
 def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
     """All the steps as one table, and the lengths if `x` or the caller gave them."""
+    x = _listed(x, argument)
     if getattr(x, "ndim", None) == 3:
         stack = numeric_array(x, argument)
         x, found = stack.reshape(len(stack) * stack.shape[1], stack.shape[2]), [stack.shape[1]] * len(stack)
@@ -52,12 +54,25 @@ def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
     return x, np.array(found, int)
 
 
+def with_columns(x: Any, names: Names, argument: str) -> Any:
+    """Each frame in a list of sequences cut down to these columns, so that its others do not matter."""
+    x = _listed(x, argument)
+    if names is None or not _is_list(x):
+        return x
+    return [
+        named_columns(piece, names, argument) if is_matched_by_name(column_names(piece), names) else piece
+        for piece in x
+    ]
+
+
 def alongside(value: Any, lengths: Any, argument: str) -> Any:
     """An argument with an entry for each step, end to end if it came as one piece for each sequence."""
     if lengths is None or is_traced(lengths):
         return value
-    if getattr(value, "ndim", None) == 3 and len(value) == len(lengths):
-        return value.reshape(-1, value.shape[2])
+    shape = getattr(value, "shape", ())
+    is_stack = len(shape) > 1 and shape[0] == len(lengths) and (np.asarray(lengths) == shape[1]).all()
+    if is_stack and (len(shape) == 3 or shape[1] > 1):
+        return np.reshape(value, (-1, *shape[2:]))
     if not _is_list(value) or len(value) != len(lengths) or len(value) == np.sum(lengths) != _size(value[0]):
         return value
     for index, (piece, length) in enumerate(zip(value, lengths, strict=True)):
@@ -118,6 +133,14 @@ def _size(piece: Any) -> int | None:
     return len(piece) if isinstance(piece, list | tuple) or shape else None
 
 
+def _listed(x: Any, argument: str) -> Any:
+    """Sequences in an array or a column of objects, as a list."""
+    if hasattr(type(x), "get_group"):
+        raise TypeError(f"{argument} is a grouping; pass a list, as in [frame for _, frame in grouping].")
+    holds_objects = getattr(x, "ndim", None) == 1 and x.dtype == object
+    return list(x) if holds_objects and _is_list(list(x)) else x
+
+
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and _size(value[0]) is not None
 
@@ -139,7 +162,7 @@ def _is_list_of_sequences(x: Any, lengths: Any, argument: str) -> bool:
 
 
 def _concatenated(pieces: Any, argument: str) -> Any:
-    names, matrices = column_names(pieces[0]), []
+    names, matrices = next(filter(None, map(column_names, pieces)), None), []
     for index, piece in enumerate(pieces):
         label = f"sequence {index} of {argument}"
         if len(piece) == 0:
@@ -156,4 +179,4 @@ def _concatenated(pieces: Any, argument: str) -> Any:
         with jax.numpy_dtype_promotion("standard"):
             return jnp.concatenate(matrices)
     matrix = np.concatenate([np.asarray(matrix) for matrix in matrices])
-    return matrix if names is None else _Frame(matrix, names)
+    return matrix if names is None else NamedMatrix(matrix, names)

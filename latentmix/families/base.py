@@ -126,7 +126,10 @@ class Emission(Record, ABC):
 
     @abstractmethod
     def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
-        """The family with the scales of the data and default priors. Scoring works without."""
+        """The family with the scales of the data and default priors. Scoring works without.
+
+        For an exchangeable family with an `update`, `k` may be traced.
+        """
 
     def to_working(self, params: Any) -> Any:
         return params
@@ -136,6 +139,19 @@ class Emission(Record, ABC):
 
     def n_columns(self, params: Any) -> int:
         return jax.tree.leaves(params)[0].shape[1]
+
+    @property
+    def is_exchangeable(self) -> bool:
+        """Whether no setting tells one component from another."""
+        return True
+
+    def of_components(self, index: Int[Array, "m"]) -> Self:
+        """The family with the settings of some of its components."""
+        return self
+
+    def kept(self, published: Any, index: Int[Array, "m"], k: int) -> Any:
+        """The published parameters of some of the k components, in this order."""
+        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == (k,) else leaf, published)
 
     # Starts
 

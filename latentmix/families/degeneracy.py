@@ -34,13 +34,15 @@ class Relation(NamedTuple):
     """In the host's metric, the squared distance and the total variance of the continuous columns."""
     thinness: Float[Array, "k"] | float = 0.0
     """The host's total variance in the component's metric."""
+    peak: Float[Array, "#k"] | float = 0.0
+    """The host's highest log-density in the continuous columns."""
 
     @classmethod
     def between_gaussians(
         cls, log_normalisers: Array, distance: Array, width: Array, thinness: Array, dimensions: int
     ) -> "Relation":
         divergence = distance + (width + thinness - 2 * dimensions) / 2
-        return cls(log_normalisers - distance / 2, divergence, distance, width, thinness)
+        return cls(log_normalisers - distance / 2, divergence, distance, width, thinness, log_normalisers)
 
 
 class Portrait(NamedTuple):
@@ -78,6 +80,11 @@ class Degeneracy(NamedTuple):
     collapsed_columns: Bool[Array, "k columns"]
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
+    windfall: Float[Array, "k"]
+    """What each row of a tiny component gains by its being narrower than its host, which few rows cannot earn."""
+
+    def flags(self) -> dict[str, Array]:
+        return {name: value for name, value in self._asdict().items() if name != "windfall"}
 
 
 def is_coarse(values: Array, variances: Array) -> Array:
@@ -103,12 +110,14 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
     scores = jnp.where(jnp.eye(k, dtype=bool), -jnp.inf, affinities + jnp.log(rows)[:, None])
     host = scores.argmax(0)
     has_host = present & jnp.isfinite(scores.max(0))
-    _, divergence, distance, width, thinness = portrait.relate(host)
+    _, divergence, distance, width, thinness, peak = portrait.relate(host)
     # Outliers on opposite sides of a host have their mean inside it, but not their spread.
     inside = has_host & (distance < _chi_square_bound(d)) & (width < 10 * _chi_square_bound(d))
-    by_chance = (thinness > d / _THIN_VARIANCE_RATIO) & (rows < _CHANCE_ROWS_FACTOR * needed)
+    are_few = rows < _CHANCE_ROWS_FACTOR * needed
+    by_chance = (thinness > d / _THIN_VARIANCE_RATIO) & are_few
     # A collapse that the host shares, as with collinear columns, belongs to the data.
     flatter = flat_directions > flat_directions[host] + 0.5
+    excess = jnp.maximum(portrait.relate(jnp.arange(k)).peak - peak, 0)
     return Degeneracy(
         small=small,
         collapsed=collapsed,
@@ -117,6 +126,7 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
         collapsed_columns=collapsed_columns,
         constant_columns=portrait.constant,
         imprecise_columns=(present[:, None] & portrait.imprecise).any(0),
+        windfall=jnp.where(has_host & (small | are_few & flatter), excess, 0).astype(rows.dtype),
     )
 
 

@@ -161,6 +161,16 @@ class Product(Emission):
     def n_columns(self, params: Any) -> int:
         return sum(family.n_columns(own) for family, own in self._with(params))
 
+    @property
+    def is_exchangeable(self) -> bool:
+        return all(part.family.is_exchangeable for part in self.parts)
+
+    def of_components(self, index: Any) -> Self:
+        return self._of([part.family.of_components(index) for part in self.parts])
+
+    def kept(self, published: Any, index: Any, k: int) -> tuple[Any, ...]:
+        return tuple(family.kept(own, index, k) for family, own in self._with(published))
+
     def neutral(self, k: int) -> tuple[Any, ...]:
         return tuple(part.family.neutral(k) for part in self.parts)
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
@@ -131,6 +132,17 @@ class StudentT(Emission):
 
     def publish(self, params: _Working) -> StudentTParams:
         return StudentTParams(*self._core.publish(params.core), params.df)
+
+    @property
+    def is_exchangeable(self) -> bool:
+        return np.ndim(self.df) == 0
+
+    def of_components(self, index: Any) -> Self:
+        return self if self.is_exchangeable else self._replace(df=self.df[index])
+
+    def kept(self, published: StudentTParams, index: Any, k: int) -> StudentTParams:
+        locations, scales = self._core.kept(GaussianParams(*published[:2]), index, k)
+        return StudentTParams(locations, scales, published.df[index])
 
     def neutral(self, k: int) -> _Working:
         core = self._core.neutral(k)

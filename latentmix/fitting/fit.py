@@ -1,6 +1,5 @@
 """The entry point."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -19,7 +18,7 @@ from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
 from latentmix.fitting.search import publish, search
 from latentmix.fitting.starts import Setting, set_up
-from latentmix.fitting.trouble import FitWarning, degeneracies, unfinished
+from latentmix.fitting.trouble import Trouble, degeneracies, uncertainty, unfinished, warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, namespace, to_host
@@ -88,30 +87,29 @@ def fit(
         >>> sorted(round(weight, 2) for weight in fit.params.weights.tolist())
         [0.25, 0.75]
     """
-    max_iter = checked_count(max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
     check_model(model)
     # A derivative reads the options again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
-    options = _Options(method, restarts, fixed, max_iter, stop_on)
-    given = _Arguments(
+    options = Options(method, restarts, fixed, max_iter, stop_on)
+    given = Arguments(
         checked_key(key), model, x, weights, lengths, labels, covariates, init, init_labels, tol
     )
     return with_derivatives(partial(_fit, options), partial(_follower, options), given)
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     """Those of `fit` that may be traced."""
 
     key: Array
     model: Model
     x: Any
-    weights: Any
-    lengths: Any
-    labels: Any
-    covariates: Any
-    init: Any
-    init_labels: Any
-    tol: Any
+    weights: Any = None
+    lengths: Any = None
+    labels: Any = None
+    covariates: Any = None
+    init: Any = None
+    init_labels: Any = None
+    tol: Any = None
 
     def checked(self) -> Inputs:
         return checked_inputs(
@@ -126,38 +124,47 @@ class _Arguments(NamedTuple):
         )
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     method: Any
     restarts: Any
     fixed: Any
     max_iter: int
     stop_on: Any
+    narrow_rounds: int | None = None
+    """For a search among many: a narrower one than usual, of at most this many rounds."""
 
 
-def _fit(options: _Options, passed: _Arguments) -> Fit:
-    method, restarts, fixed, max_iter, stop_on = options
+def _fit(options: Options, passed: Arguments) -> Fit:
+    result, troubles = quiet_fit(options, passed)
+    warn(troubles, stacklevel=4)
+    return result if is_traced(result) else jax.device_put(result)
+
+
+def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
+    """A fit in NumPy arrays and what `fit` would warn of, unless it is traced."""
+    method, restarts, fixed, max_iter, stop_on, narrow_rounds = options
+    max_iter = checked_count(max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
     inputs, init_labels = passed.checked(), passed.init_labels
     model, given, gaps, init = inputs
-    method = arguments.checked_method(method, model, given.x.shape[1])
-    held = checked_fixed(fixed, init)
+    (rows, n_columns), held = given.x.shape, checked_fixed(fixed, init)
+    method = arguments.checked_method(method, model, n_columns)
     stopping = arguments.checked_stopping(passed.tol, max_iter, stop_on, method, given.weights.dtype)
-    plan = make_plan(
-        model,
-        len(given.x),
-        given.x.shape[1],
-        arguments.checked_restarts(restarts, init, init_labels, held),
-        method,
-    )
-    arguments.check_enough_rows(given.weights, model._n_components)
+    restarts = arguments.checked_restarts(restarts, init, init_labels, held)
+    plan = make_plan(model, rows, n_columns, restarts, method, narrow_rounds)
+    arguments.check_enough_rows(given.weights, model._n_used)
     table, arranged = training_table(given, gaps, plan.pace)
     if init_labels is not None:
         init_labels = inputs.per_step(init_labels, "init_labels")
         init_labels = arranged(checked_partition(init_labels, given.weights, model._n_components))
 
-    problem, runs = set_up(Setting(passed.key, model, method, table, init, init_labels), plan, held)
-    # Once the rows are sorted, the first copy can go.
-    del table
-    winner, diagnostics, trace, restart_objectives = search(problem, method, stopping, plan, runs, max_iter)
+    setting = Setting(passed.key, model, method, table, init, init_labels)
+    posed = set_up(setting, plan, held)
+    if init_labels is None:
+        # Once the rows are sorted, the first copy can go.
+        setting = setting._replace(table=None)
+        del table
+    problem = posed.whole
+    winner, diagnostics, trace, restart_objectives = search(setting, posed, stopping, plan, max_iter)
     params, log_likelihood, objective = to_host(
         publish(problem, winner.report.params, init if held else None)
     )
@@ -186,12 +193,16 @@ def _fit(options: _Options, passed: _Arguments) -> Fit:
     )
     result = result._replace(diagnostics=diagnostics)
     if is_traced(result):
-        return result
-    _warn(result, method, stopping.tol)
-    return jax.device_put(result)
+        return result, []
+    # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
+    settled = stopping.tol == 0 and diagnostics.remaining_gain < arguments.default_tol("objective", method)
+    troubles = [] if diagnostics.non_finite else [*degeneracies(result, given.names), *uncertainty(result)]
+    if diagnostics.non_finite or not (result.converged or settled):
+        troubles.append(unfinished(result, method))
+    return result, troubles
 
 
-def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_Arguments], implicit.Outputs]:
+def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arguments], implicit.Outputs]:
     """The function of the arguments whose derivatives are those of `result`."""
     # Values that are known here are not in the function, where they are traced.
     model, given, gaps, init = passed.checked()
@@ -208,7 +219,7 @@ def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_
     inputs = implicit.Inputs(model, training_table(given, gaps, plan.pace)[0], init)
     optimum = implicit.polish(inputs, result.params, plan, held)
 
-    def follow(passed: _Arguments) -> implicit.Outputs:
+    def follow(passed: Arguments) -> implicit.Outputs:
         model, given, _, init = passed.checked()
         # A row of weight zero is absent, so its weight has no effect either.
         sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
@@ -221,14 +232,3 @@ def _follower(options: _Options, passed: _Arguments, result: Fit) -> Callable[[_
 
 def _present(weights: Any) -> Any:
     return namespace(weights).where(weights > 0, weights, 0)
-
-
-def _warn(result: Fit, method: Method, tol: Array) -> None:
-    diagnostics = result.diagnostics
-    troubles = [] if diagnostics.non_finite else list(degeneracies(result, result._column_names))
-    # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
-    settled = tol == 0 and diagnostics.remaining_gain < arguments.default_tol("objective", method)
-    if diagnostics.non_finite or not (result.converged or settled):
-        troubles.append(unfinished(result, method))
-    for trouble in troubles:
-        warnings.warn(str(trouble), FitWarning, stacklevel=5)

@@ -11,31 +11,38 @@ from latentmix.fitting.loop import Run, Stopping, advance
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method
-from latentmix.numerics.batching import is_traced, take
+from latentmix.numerics.batching import concatenate, is_tracing, take, to_host
 from latentmix.numerics.blocks import on_cpu
 
 _LONGEST_STRETCH = 256
 _PATIENT_STRETCHES, _MANY_PASSES = 2, 1024
 
 
-def map_groups(function: Callable[[Any], Any], batch: Any, lanes: int) -> Any:
-    """Apply a batched function to groups of `lanes` in turn. It is compiled once: the last is padded."""
+def in_groups(function: Callable[[Any], Any], batch: Any, lanes: int) -> Any:
+    """Apply a batched program to groups of `lanes` in turn. It is compiled once: the last is padded."""
     size = len(jax.tree.leaves(batch)[0])
-    if size <= lanes:
-        return function(batch)
-    results = jax.lax.map(function, take(batch, _padded_groups(np.arange(size), lanes)))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], results)
+    groups = _padded_groups(np.arange(size), lanes)
+    if is_tracing(batch) and len(groups) > 1:
+        results = jax.lax.map(function, take(batch, groups))
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], results)
+    return take(concatenate(to_host([function(take(batch, group)) for group in groups])), slice(size))
 
 
 def climb(
-    problem: Problem, method: Method, stopping: Stopping, plan: Plan, runs: Run, passes: int
+    problem: Problem,
+    method: Method,
+    stopping: Stopping,
+    plan: Plan,
+    runs: Run,
+    passes: int,
+    least_recorded: int = 0,
 ) -> tuple[Run, Float[Array, "runs steps"]]:
     """Give every run up to `passes` steps, and record the objective after each while it was running."""
-    if is_traced((problem, stopping, runs)):
-        return map_groups(
-            lambda group: advance(problem, method, stopping, group, passes, passes), runs, plan.lanes
-        )
-    return _climb_in_stretches(problem, method, stopping, plan, runs, passes)
+    if is_tracing((problem, stopping, runs)):
+        lanes = min(plan.lanes, len(runs.running))
+        return in_groups(lambda group: advance(problem, method, stopping, group, passes, passes), runs, lanes)
+    runs, records = _climb_in_stretches(problem, method, stopping, plan, runs, passes)
+    return runs, np.pad(records, [(0, 0), (0, max(least_recorded - records.shape[1], 0))])
 
 
 def _climb_in_stretches(
@@ -53,10 +60,11 @@ def _climb_in_stretches(
             lanes = -(-lanes // 4)
         stretch = min(max(second // (plan.operations * lanes), 4), _LONGEST_STRETCH, passes)
         record = np.zeros((len(runs.running), stretch), records[0].dtype)
-        for group in _padded_groups(live, lanes):
-            advanced, objectives = jax.device_get(
-                advance(problem, method, stopping, take(runs, group), stretch, _LONGEST_STRETCH)
-            )
+        groups = _padded_groups(live, lanes)
+        results = [
+            advance(problem, method, stopping, take(runs, g), stretch, _LONGEST_STRETCH) for g in groups
+        ]
+        for group, (advanced, objectives) in zip(groups, to_host(results), strict=True):
             for leaf, values in zip(jax.tree.leaves(runs), jax.tree.leaves(advanced), strict=True):
                 leaf[group] = values
             record[group] = objectives[:, :stretch]

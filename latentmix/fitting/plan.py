@@ -11,64 +11,108 @@ from latentmix.numerics.blocks import bucket, on_cpu, power_of_two_below
 MOST_PARAMETERS = 2**28
 """A fit holds about a dozen copies of the parameters, so this is 12 GiB in float32."""
 
-_FEWEST_STARTS, _MOST_STARTS = 4, 64
-_SEARCH_OPERATIONS = 2**32
+_FEWEST_STARTS, _NARROW_STARTS, _MOST_STARTS = 8, 16, 64
 _STARTS_PER_FINALIST = 8
+# The first round is of fresh starts. Past the usual number, rounds end once the finalists agree.
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 2, 4, 12
+# A search may take a few seconds on a CPU, or the arithmetic of a long climb on all rows.
+_SEARCH_OPERATIONS, _SEARCH_PASSES = 2**37, 100
 # Below this much arithmetic in a pass over all restarts, the fast kernel cannot repay compiling it.
 _FAST_KERNEL_OPERATIONS = 2**25
 
 
 class Plan(NamedTuple):
     starts: int
-    finalists: int
-    """How many of the starts continue after the first stage."""
     lanes: int
     """How many restarts run as one batch."""
     sample_rows: int
     try_fast: bool
     operations: int
-    """Arithmetic in one step of one restart."""
+    """Arithmetic in one step of one restart, on all rows."""
     pace: Pace | None
     """For a model of sequences."""
+    most_rounds: int = 0
+    """Of a search. At zero there is none, and every start runs to its end."""
+    sample_operations: int | None = None
+    """For a search that explores a sample."""
+
+    @property
+    def finalists(self) -> int:
+        return min(max(self.starts // _STARTS_PER_FINALIST, 2), self.starts)
+
+    @property
+    def fewest_rounds(self) -> int:
+        return min(self.most_rounds, _USUAL_ROUNDS)
+
+    @property
+    def exploring(self) -> "Plan":
+        return self._replace(operations=self.sample_operations or self.operations)
+
+    @property
+    def for_posing(self) -> "Plan":
+        """Without what only the runs need, so that more fits share a program."""
+        return Plan(0, 0, self.sample_rows, self.try_fast, 0, None, 0, self.sample_operations)
 
 
 def make_plan(
-    model: Model, rows: int, n_columns: int, restarts: int | None, method: Method | None = None
+    model: Model,
+    rows: int,
+    n_columns: int,
+    restarts: int | None,
+    method: Method | None = None,
+    narrow_rounds: int | None = None,
 ) -> Plan:
-    """Plan `restarts` starts, or a search if that is None."""
-    cost = model._cost(n_columns)
-    if cost.parameters > MOST_PARAMETERS:
-        raise ValueError(
-            f"{model} on {n_columns:,} columns has {cost.parameters:,} numbers in its parameters, and the "
-            f'limit for memory is {MOST_PARAMETERS:,}; use lm.Gaussian("diag"), fewer columns or a smaller k.'
-        )
-    method = method or EM()
-    most_held = max(MOST_PARAMETERS // (cost.parameters * method._copies), 1)
-    if restarts is not None and restarts > most_held:
-        raise ValueError(
-            f"restarts={restarts} would hold {restarts * cost.parameters * method._copies:,} parameters at "
-            f"once, and the limit for memory is {MOST_PARAMETERS:,}; use restarts={most_held} or fewer."
-        )
+    """Plan `restarts` starts, or a search if that is None. With `narrow_rounds`, the search is a short one."""
+    cost, method, k = model._cost(n_columns), method or EM(), model._n_components
+    most_held = _most_runs(model, n_columns, restarts, method)
 
-    operations = (bucket(rows) * cost.operations + cost.update) * method._passes
-    if restarts is None:
-        affordable = power_of_two_below(_SEARCH_OPERATIONS // operations)
-        starts = min(max(affordable, _FEWEST_STARTS), _MOST_STARTS, most_held)
-        finalists = max(1, starts // _STARTS_PER_FINALIST)
-    else:
-        starts = finalists = restarts
+    def operations_on(rows: int) -> int:
+        return (bucket(rows) * cost.operations + cost.update) * method._passes
 
     # A sample should determine every parameter, and seeding wants many rows for each component.
-    k = model._n_components
     sample_rows = max(min(power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
-    lanes = _lanes(starts, k, cost.parameters, min(rows, sample_rows), rows * cost.held)
-    is_large = (operations - cost.update) * starts > _FAST_KERNEL_OPERATIONS
+    explored_rows, operations, rounds = rows, operations_on(rows), 0
+    if restarts is None:
+        sample_rows = max(sample_rows, min(power_of_two_below(8 * cost.parameters), 2**17))
+        explored_rows = sample_rows if rows > 2 * sample_rows else rows
+        sample_rows = max(sample_rows, bucket(explored_rows))
+        # Settling a round's finalists adds about a half to its short climbs.
+        one_climb = operations_on(explored_rows) * method._exploring_steps * 3 // 2
+        climbs = max(_SEARCH_OPERATIONS, _SEARCH_PASSES * operations) // one_climb
+        restarts = min(max(power_of_two_below(climbs // _USUAL_ROUNDS), _FEWEST_STARTS), _MOST_STARTS)
+        restarts = min(restarts, power_of_two_below(most_held))
+        rounds = min(max(climbs // restarts, _FEWEST_ROUNDS), _MOST_ROUNDS) if model._n_used > 1 else 1
+
+    lanes = _lanes(restarts, k, cost.parameters, min(rows, sample_rows), explored_rows * cost.held)
+    if rounds and on_cpu():
+        # The finalists take a whole batch, and a CPU pays for every lane.
+        lanes = min(lanes, _MOST_STARTS // _STARTS_PER_FINALIST)
+    is_large = (operations - cost.update) * restarts > _FAST_KERNEL_OPERATIONS
     try_fast = is_large and model._has_fast_kernel and not method._uses_gradients
-    pace = model._pace(lanes)
+    pace = model._pace(lanes if explored_rows == rows else 1)
     if pace is not None and method._is_stochastic:
         # A minibatch is some of the tracks, so they are many and hold whole sequences.
         pace = Pace(rows)
-    return Plan(starts, finalists, lanes, sample_rows, try_fast, operations, pace)
+    if rounds and narrow_rounds:
+        restarts, rounds = min(restarts, _NARROW_STARTS), min(rounds, narrow_rounds)
+    sample_operations = None if explored_rows == rows else operations_on(explored_rows)
+    return Plan(restarts, lanes, sample_rows, try_fast, operations, pace, rounds, sample_operations)
+
+
+def _most_runs(model: Model, n_columns: int, restarts: int | None, method: Method) -> int:
+    size = model._cost(n_columns).parameters
+    if size > MOST_PARAMETERS:
+        raise ValueError(
+            f"{model} on {n_columns:,} columns has {size:,} numbers in its parameters, and the "
+            f'limit for memory is {MOST_PARAMETERS:,}; use lm.Gaussian("diag"), fewer columns or a smaller k.'
+        )
+    most = max(MOST_PARAMETERS // (size * method._copies), 1)
+    if restarts is not None and restarts > most:
+        raise ValueError(
+            f"restarts={restarts} would hold {restarts * size * method._copies:,} parameters at once, and the "
+            f"limit for memory is {MOST_PARAMETERS:,}; use restarts={most} or fewer."
+        )
+    return most
 
 
 def _lanes(starts: int, k: int, parameters: int, sample_rows: int, held: int) -> int:

@@ -46,6 +46,16 @@ class Problem(Record):
         """The same problem, with blocks sized for this many restarts at once."""
         return self._replace(rows=self.rows._replace(lanes=lanes), sample=self.sample._replace(lanes=lanes))
 
+    def on_sample(self, size: int) -> "Problem":
+        """The same problem on a stand-in of about this many rows."""
+        rows = self.sample if self.rows.tracks is None else self.rows.in_windows(size)
+        return self._replace(
+            rows=rows,
+            sample=rows,
+            row_weight=self.total_weight / (rows.weights > 0).sum().astype(rows.weights.dtype),
+            fast_constant=self.model._fast_constant(rows) if self.try_fast else 0.0,
+        )
+
     def update(self, params: Any) -> Update:
         """One EM step, by the fast kernel where that is accurate for both its input and its output."""
         update = self._guarded(params) if self.try_fast else self._pass(params, fast=False)
@@ -56,6 +66,9 @@ class Problem(Record):
 
     def extrapolated(self, params: Any, by: Any) -> Any:
         return self.model._extrapolated(params, by)
+
+    def probes(self, params: Any) -> list[Any]:
+        return self.model._probes(params, self.fixed)
 
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
         return epsilon(objective) * (jnp.abs(objective) + self.total_weight)

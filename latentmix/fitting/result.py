@@ -4,14 +4,13 @@ from collections.abc import Hashable, Mapping
 from typing import Any, cast, final
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.arrays import Names, column_names, is_matched_by_name, numeric_array
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import checked_setting
-from latentmix.data.sequences import alongside
+from latentmix.data.sequences import alongside, with_columns
 from latentmix.data.table import pad_rows, scoring_matrix
 from latentmix.fitting.summary import summarise_fit
 from latentmix.models.base import Model
@@ -84,7 +83,12 @@ class Fit(Record, repr=False, eq=False):
         """-2 log_likelihood + n_parameters log(total weight, or observed steps). Lower is better."""
         self.model._require_likelihood("bic")
         self.model._require_point_estimate("bic")
-        return -2 * self.log_likelihood + self._n_free * jnp.log(self._total_weight)
+        return -2 * self.log_likelihood + self._n_free * namespace(self._total_weight).log(self._total_weight)
+
+    @property
+    def n_best_starts(self) -> Int[Array, ""]:
+        """How many starts ended as high as the winner, which is one of them."""
+        return self.diagnostics.restart_reached.sum(-1)
 
     def log_prob(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of the observed cells of each row, or of each sequence."""
@@ -97,6 +101,11 @@ class Fit(Record, repr=False, eq=False):
     def predict(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
         """The most probable component of each row, or the most probable path of each sequence."""
         return self._score("predict", x, lengths, covariates)
+
+    def entropy(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
+        """The classification entropy of each row, in nats: zero if its component is certain."""
+        self.model._require_components("entropy")
+        return jax.scipy.special.entr(self.posterior(x, lengths=lengths, covariates=covariates)).sum(1)
 
     def impute(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode.
@@ -195,7 +204,7 @@ class Fit(Record, repr=False, eq=False):
         Args:
             drop_below: also drop the components that hold under this share of the rows. The largest stays.
         """
-        model = self._variational("prune")
+        self._variational("prune")
         if is_traced(self):
             raise TypeError(
                 "prune changes shapes, so it cannot be traced; mask by diagnostics.inactive instead."
@@ -210,8 +219,7 @@ class Fit(Record, repr=False, eq=False):
                 f"drop_below is a share of the rows, and must be from 0 to under 1, not {share:g}."
             )
         index = np.flatnonzero(~diagnostics.inactive & (counts >= min(share * counts.sum(), counts.max())))
-        model, params = model._kept(self.params, index, self.diagnostics.effective_counts[index])
-        return self._replace(model=model, params=params, diagnostics=self.diagnostics._of_components(index))
+        return jax.device_put(self._of_components(index))
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
@@ -221,7 +229,14 @@ class Fit(Record, repr=False, eq=False):
 
     @property
     def _n_free(self) -> Float[Array, ""]:
-        return jnp.asarray(self.n_parameters, self.objective.dtype)
+        return namespace(self.objective).asarray(self.n_parameters, self.objective.dtype)
+
+    def _of_components(self, index: Any) -> "Fit":
+        """Some of the components, in this order and in NumPy arrays."""
+        fit = to_host(self)
+        model, params = fit.model._kept(fit.params, index, fit.diagnostics.effective_counts[index])
+        diagnostics = fit.diagnostics._of_components(index)
+        return fit._replace(model=model, params=params, diagnostics=diagnostics)
 
     def _count(self) -> Any:
         counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
@@ -244,6 +259,9 @@ class Fit(Record, repr=False, eq=False):
         return method(self.params, pad_rows(matrix, bucket(rows), "edge"), covariates=covariates)[:rows]
 
     def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
+        if self.model._is_sequential:
+            x = with_columns(x, self._column_names, "x")
+            covariates = with_columns(covariates, self._covariate_names, "covariates")
         x, lengths = self.model._end_to_end(x, lengths)
         matrix, covariates = self._checked_rows(x), alongside(covariates, lengths, "covariates")
         return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}

@@ -30,6 +30,8 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
     status = "converged" if fit.converged else "not converged"
     steps, starts = _count(int(fit.n_iter), "step"), _count(len(fit.restart_objectives), "start")
     rows["status"] = f"{status} after {steps}, best of {starts}"
+    if len(fit.restart_objectives) > 1:
+        rows["status"] += f", reached by {int(fit.n_best_starts):,}"
     counts = np.asarray(fit.diagnostics.effective_counts)
     listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
     if fit.model._has_components:

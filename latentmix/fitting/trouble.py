@@ -1,6 +1,7 @@
 """Put diagnostics into words: what happened, where, and what to do."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -32,10 +33,15 @@ class Trouble(NamedTuple):
         return f"{self.finding}. {self.advice}."
 
 
+def warn(troubles: Iterable[Trouble], stacklevel: int) -> None:
+    for trouble in troubles:
+        warnings.warn(str(trouble), FitWarning, stacklevel=stacklevel + 1)
+
+
 _NON_FINITE = Trouble(
     "a step gave a non-finite objective, so the fit stopped at the parameters before it",
     "Rescale the data or the weights, remove extreme rows, or start closer to the data: "
-    "a probability or weight of zero in init can make a row impossible",
+    "a probability of zero in init, or labels that a chain forbids, can make the data impossible",
 )
 
 
@@ -63,6 +69,18 @@ def unfinished(fit: Any, method: Method) -> Trouble:
         )
         return Trouble(finding, advice.capitalize())
     return _NON_FINITE
+
+
+def uncertainty(fit: Any) -> Iterator[Trouble]:
+    """An optimum that one start alone has found may not be the last that is rare."""
+    found = jax.device_get(fit.diagnostics)
+    n_lower = (found.restart_converged & ~found.restart_spurious & ~found.restart_reached).sum()
+    if fit.converged and found.restart_reached.sum() == 1 and n_lower:
+        starts = len(found.restart_reached)
+        yield Trouble(
+            f"only one of {starts:,} starts reached the best optimum found, so a better one may exist",
+            'Compare fits from other keys under restarts="auto", use many more restarts, or lower k',
+        )
 
 
 def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:

@@ -5,14 +5,14 @@ from typing import Any, ClassVar, NamedTuple, final
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.em import EM
 from latentmix.methods.secants import Secants, Vector
 from latentmix.methods.strides import measure, scaled_step
 from latentmix.models.base import Model
-from latentmix.numerics.batching import select
+from latentmix.numerics.batching import select, take
 from latentmix.numerics.linalg import tiny
 
 _PLAIN, _LEAP, _LANDING = range(3)
@@ -23,6 +23,7 @@ _SHORTENING, _LENGTHENING = 0.25, 2.0
 _WORTHWHILE = 0.5
 # The secants may have met only part of a slow mode.
 _CAUTION = 4
+_PROBING_GAIN, _MOST_REPEATS = 1e-4, 10
 
 
 class _Trial(NamedTuple):
@@ -42,6 +43,9 @@ class _State(NamedTuple):
     highest: Float[Array, ""]
     secants: Secants
     reach: Float[Array, ""]
+    probed: Int[Array, ""]
+    """Each of the model's probes has `_MOST_REPEATS` of these counts."""
+    is_probing: Bool[Array, ""]
 
 
 @final
@@ -77,7 +81,16 @@ class AcceleratedEM(Method):
         )
         zeros = jnp.zeros(step.size + sum(leaf.size for leaf in jax.tree.leaves(params)), step.dtype)
         trial, reach = _Trial(params, jnp.int32(_PLAIN), zeros, zeros), jnp.array(_FIRST_REACH, step.dtype)
-        return _State(trial, trial, unknown, unknown.objective, Secants.none(zeros), reach)
+        return _State(
+            trial,
+            trial,
+            unknown,
+            unknown.objective,
+            Secants.none(zeros),
+            reach,
+            jnp.int32(0),
+            jnp.array(False),
+        )
 
     def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
         params, kind, move, last_step = state.trial
@@ -114,7 +127,7 @@ class AcceleratedEM(Method):
         leap = _Trial(
             problem.extrapolated(stepped, unravel(beyond[size:])), jnp.int32(_LEAP), step + beyond, step
         )
-        return _State(
+        onward = _State(
             trial=select(goes_on, select(leaps, leap, plain), state.fallback),
             fallback=select(accepts, plain, state.fallback),
             accepted=report,
@@ -122,7 +135,29 @@ class AcceleratedEM(Method):
             # What misled one leap would mislead the next.
             secants=select(goes_on, secants, Secants.none(step)),
             reach=jnp.where(goes_on, jnp.where(leaps, length, reach), _SHORTENING * state.reach),
-        ), report
+            probed=state.probed,
+            is_probing=state.is_probing,
+        )
+        if probes := problem.probes(stepped):
+            return _probing(onward, probes, accepts, goes_on)
+        return onward, report
+
+
+def _probing(state: _State, probes: list[Any], accepts: Array, goes_on: Array) -> tuple[_State, Report]:
+    """Near the end, leap by each probe until that loses. Until then, nothing is known of the gain."""
+    next_probe = (state.probed + _MOST_REPEATS - 1) // _MOST_REPEATS * _MOST_REPEATS
+    probed = jnp.where(state.is_probing & ~goes_on, next_probe, state.probed)
+    is_left = probed < _MOST_REPEATS * len(probes)
+    is_near = is_left & (state.accepted.remaining_gain < _PROBING_GAIN)
+    leaps, zeros = accepts & is_near, jnp.zeros_like(state.trial.move)
+    params = take(jax.tree.map(lambda *leaves: jnp.stack(leaves), *probes), probed // _MOST_REPEATS)
+    is_probing = leaps | (state.is_probing & goes_on & ~accepts)
+    unknown = state.accepted._replace(remaining_gain=jnp.inf, movement=jnp.inf)
+    return state._replace(
+        trial=select(leaps, _Trial(params, jnp.int32(_LEAP), zeros, zeros), state.trial),
+        probed=jnp.where(leaps, probed + 1, probed),
+        is_probing=is_probing,
+    ), select(is_near | is_probing, unknown, state.accepted)
 
 
 def _length(vector: Array) -> Array:

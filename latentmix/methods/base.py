@@ -61,6 +61,8 @@ class Problem(Protocol):
 
     def extrapolated(self, params: Any, by: Any) -> Any: ...
 
+    def probes(self, params: Any) -> list[Any]: ...
+
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
         """About how far rounding moves an objective of this size."""
 
@@ -116,7 +118,7 @@ class Method(Record, ABC):
     @property
     def _exploring_steps(self) -> int:
         """How many steps tell a promising start from a poor one."""
-        return 50
+        return 20
 
     @abstractmethod
     def _init(self, problem: Problem, params: Any) -> Any: ...

@@ -1,10 +1,10 @@
 """Expectation-maximization with an optax optimizer for its M-step."""
 
+from functools import cache
 from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float
 
 from latentmix.data.arrays import checked_count
@@ -17,7 +17,6 @@ from latentmix.numerics.pytree import static
 _SHORTENING, _LENGTHENING = 0.25, 2.0
 # Over this many standard deviations, Q is as good as quadratic.
 _SHORT_STEP = 0.1
-_DEFAULT_OPTIMIZER = optax.lbfgs(memory_size=5, linesearch=None)
 
 
 class _State(NamedTuple):
@@ -74,7 +73,7 @@ class GeneralizedEM(Optimizing):
 
     @property
     def _optimizer(self) -> Any:
-        return _DEFAULT_OPTIMIZER if self.optimizer is None else self.optimizer
+        return _default_optimizer() if self.optimizer is None else self.optimizer
 
     def _init(self, problem: Problem, params: Any) -> _State:
         surface = problem.surface(problem.entered(params))
@@ -122,6 +121,13 @@ class GeneralizedEM(Optimizing):
         return _State(params, state.position + offset, search.optimizer, search.reach), first
 
 
+@cache
+def _default_optimizer() -> Any:
+    import optax
+
+    return optax.lbfgs(memory_size=5, linesearch=None)
+
+
 def _judged(search: _Search, tried: _Point, rounding: Array, doubt: Array) -> _Search:
     (_, value, gradient), trial = search.accepted, search.trial
     # Where values tie up to rounding, the slopes at both ends still tell a gain from a loss.
@@ -137,6 +143,7 @@ def _judged(search: _Search, tried: _Point, rounding: Array, doubt: Array) -> _S
 
 def _without_curvature(state: Any) -> Any:
     """What L-BFGS remembers is of the last E-step's Q. All else, such as a schedule's count, goes on."""
+    import optax
 
     def is_memory(node: Any) -> bool:
         return isinstance(node, optax.ScaleByLBFGSState)

@@ -1,11 +1,10 @@
-"""What the methods that call an optax optimizer share."""
+"""What the methods that call an optax optimizer share. optax is slow to import, so that waits for its use."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float
 
 from latentmix.methods.base import Method, Report, Surface
@@ -46,6 +45,8 @@ def propose(
     The coordinates move with the parameters, so the optimizer is told the sum of its steps as their
     `position`. `loss` takes a step from there, for a line search.
     """
+    import optax
+
     # optax mixes its integer counts with floats.
     with jax.numpy_dtype_promotion("standard"):
         step, new_state = optax.with_extra_args_support(optimizer).update(

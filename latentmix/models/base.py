@@ -7,11 +7,11 @@ whose names start with an underscore, takes the working form. It is internal and
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.arrays import (
     as_matrix,
@@ -29,15 +29,25 @@ from latentmix.data.table import Inspection, cast, check_width
 from latentmix.data.tracks import Pace
 from latentmix.families.base import Change, Cost
 from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.moves import Parent
 from latentmix.models.objective import Terms, Totals
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.probability import one_hot
 from latentmix.numerics.pytree import Record
 
 MOST_COMPONENTS = 2**20
+_MARGIN, _MARGIN_PER_WEIGHT = 0.5, 1e-4
 
 Assignment = Callable[[Array], Float[Array, "k rows"]]
 """From a block of some per-row array to responsibilities."""
+
+
+class Draw(NamedTuple):
+    """What one start is made from. A model may vary its kind with the number, the most reliable first."""
+
+    key: Array
+    number: Int[Array, ""]
+    parent: Parent | None
 
 
 class Model(Record, ABC):
@@ -132,6 +142,28 @@ class Model(Record, ABC):
     @abstractmethod
     def _n_components(self) -> int: ...
 
+    @property
+    def _n_used(self) -> Any:
+        """Fewer than `_n_components` if the model is padded."""
+        return self._n_components
+
+    @property
+    def _used(self) -> Bool[Array, "k"]:
+        return jnp.arange(self._n_components, dtype=jnp.int32) < self._n_used
+
+    @property
+    def _is_exchangeable(self) -> bool:
+        """Whether no setting tells one component from another."""
+        return False
+
+    def _padded(self, k: int) -> Self:
+        """An exchangeable model in the shapes of one with k components, so that both share their programs."""
+        raise TypeError(f"{type(self).__name__} has no components.")
+
+    def _kept(self, published: Any, index: Any, counts: Float[Array, "m"]) -> tuple[Self, Any]:
+        """The model and published parameters of some components, in this order, which hold these counts."""
+        raise TypeError(f"{type(self).__name__} has no components.")
+
     @abstractmethod
     def _parameter_counts(self, params: Any, n_columns: int) -> dict[str, Any]:
         """The free parameters of each leaf of published parameters, by its path."""
@@ -209,13 +241,8 @@ class Model(Record, ABC):
         """Parameters that know nothing of the components."""
 
     @abstractmethod
-    def _start(
-        self, key: Array, index: Int[Array, ""], sample: Rows, rows: Rows, base: Any, fixed: Fixed
-    ) -> Any:
-        """Start number `index`, from neutral parameters that hold the fixed values.
-
-        A model may vary its kind of start with the number, the most reliable first.
-        """
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: Any, fixed: Fixed) -> Any:
+        """A start, from neutral parameters that hold the fixed values."""
 
     def _start_step(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
         return self._maximize(params, statistics, fixed)
@@ -278,6 +305,10 @@ class Model(Record, ABC):
     def _diagnose(self, params: Any, counts: Float[Array, "k"], row_weight: Float[Array, ""]) -> Diagnostics:
         """Judge the components, when a weight of `row_weight` counts as one row."""
 
+    def _margin(self, objective: Array, row_weight: Array, total_weight: Array) -> Float[Array, ""]:
+        """Optima whose objectives differ by less are equally good."""
+        return jnp.maximum(_MARGIN * row_weight, _MARGIN_PER_WEIGHT * total_weight)
+
     # Unconstrained coordinates
 
     @abstractmethod
@@ -300,6 +331,10 @@ class Model(Record, ABC):
         """About `params + by`, as far as an E-step can be taken there. An M-step always follows."""
         raise TypeError(f"{type(self).__name__} cannot be extrapolated.")
 
+    def _probes(self, params: Any, fixed: Fixed) -> list[Any]:
+        """Leaps that are worth trying, each again and again, before a climb is taken for finished."""
+        return []
+
     def _unit(self, params: Any) -> Float[Array, ""] | float:
         """What counts as one nat of the objective."""
         return 1.0
@@ -317,10 +352,13 @@ class Model(Record, ABC):
 
     # Inference
 
-    def _sample(self, key: Array, params: Any, n: int, covariates: Array | None) -> tuple[Array, Array]:
+    def _sample(
+        self, key: Array, params: Any, firsts: Bool[Array, "n"], covariates: Array | None
+    ) -> tuple[Array, Array]:
+        """`firsts` marks the rows at which a sequence starts."""
         raise TypeError(f"{type(self).__name__} cannot draw samples.")
 
 
 @partial(jax.jit, static_argnums=3)
 def _sample(key: Array, model: Model, params: Any, n: int, covariates: Any) -> tuple[Array, Array]:
-    return model._sample(key, model._to_working(params), n, covariates)
+    return model._sample(key, model._to_working(params), jnp.arange(n) == 0, covariates)

@@ -29,6 +29,7 @@ class Diagnostics(Record, repr=True):
         remaining_gain: the estimated gain per unit weight that further steps would bring.
         restart_converged: (restarts,) whether each start converged.
         restart_spurious: (restarts,) whether each start ended with a spurious component.
+        restart_reached: (restarts,) whether each start ended as high as the winner, and as sound.
     """
 
     effective_counts: Float[Array, "k"]
@@ -47,6 +48,9 @@ class Diagnostics(Record, repr=True):
     remaining_gain: Float[Array, ""] = resolved(shown=True)
     restart_converged: Bool[Array, "restarts"] = resolved(shown=True)
     restart_spurious: Bool[Array, "restarts"] = resolved(shown=True)
+    restart_reached: Bool[Array, "restarts"] = resolved(shown=True)
+    _windfall: Float[Array, ""] | None = resolved()
+    """The part of the objective that is left out when starts are compared."""
 
     def _of_components(self, index: Any) -> "Diagnostics":
         return self._replace(

@@ -1,10 +1,12 @@
 """What every model does with a family of k components, whatever ties its rows together."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.fixed import Fixed
@@ -13,14 +15,17 @@ from latentmix.data.survey import Violation
 from latentmix.families.base import Cost, Emission
 from latentmix.families.custom.adapter import adapted
 from latentmix.families.degeneracy import judge
-from latentmix.families.passes import sum_statistics
+from latentmix.families.passes import log_densities, sum_statistics
 from latentmix.families.priors import Beta, Dirichlet, Gamma
-from latentmix.models.base import Assignment, Model
+from latentmix.models.base import Assignment, Draw, Model
 from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.moves import split_and_merge
+from latentmix.models.objective import Joint
 from latentmix.models.partitions import draw_partition
+from latentmix.numerics.batching import any_lane
 from latentmix.numerics.coordinates import grown
 from latentmix.numerics.linalg import einsum
-from latentmix.numerics.probability import one_hot
+from latentmix.numerics.probability import normalise, one_hot
 
 _SOFTMAX_OPERATIONS = 40
 # A user's `init` divides by each component's weight, so none gets exactly zero.
@@ -71,13 +76,36 @@ class Emitting(Model):
         coordinates = rows._replace(x=self._emission.start_coordinates(rows), covariates=None, gaps=1)
         return coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
 
-    def _partition(self, key: Array, index: Array, sample: Rows, fixed: Fixed) -> Int[Array, "rows"]:
-        size = self._start_size(index) if sample.labels is None and not fixed else None
-        return draw_partition(key, index, self._start_coordinates(sample), self._n_components, size)
+    def _partition(self, draw: Draw, sample: Rows, fixed: Fixed) -> Int[Array, "rows"]:
+        key, number, parent = draw
+        size = self._start_size(number) if sample.labels is None and not fixed else self._n_used
+        coordinates = self._start_coordinates(sample)
+        fresh = partial(draw_partition, key, number, coordinates, self._n_components, size)
+        if parent is None or self._n_components == 1:
+            return fresh()
 
-    def _start_size(self, index: Array) -> Array | None:
-        """How many components get rows in start number `index`, if not all."""
-        return None
+        def moved() -> Array:
+            joint = self._as_mixture(parent.params)
+            return split_and_merge(
+                key, number, joint, sample._replace(tracks=None), coordinates.x, self._used
+            )
+
+        return jax.lax.cond(any_lane(parent.is_known), moved, fresh)
+
+    @abstractmethod
+    def _log_weights(self, params: Any) -> Float[Array, "k"]:
+        """The log of each component's share, for a row of which nothing else is known."""
+
+    def _as_mixture(self, params: Any) -> Joint:
+        kernel = partial(self._emission.kernel, self._of_family(params), False)
+        (of_components, floats_per_row), logs = log_densities(kernel), self._log_weights(params)[:, None]
+        return Joint(
+            lambda block: within_labels(of_components(block) + logs, block), normalise, floats_per_row
+        )
+
+    def _start_size(self, index: Array) -> Any:
+        """How many components get rows in start number `index`."""
+        return self._n_used
 
     def _seed(self, key: Array, base: Any, rows: Rows, labels: Array, fixed: Fixed) -> Any:
         if self._has_update:
@@ -119,7 +147,9 @@ class Emitting(Model):
         empty = counts < _EMPTY_ROWS * row_weight
         rows = jnp.where(empty, 0, counts / row_weight)
         degeneracy = judge(self._emission.portrait(self._of_family(params), rows), rows)
-        return Diagnostics(effective_counts=counts, inactive=~self._all, empty=empty, **degeneracy._asdict())
+        return Diagnostics(
+            effective_counts=counts, inactive=~self._used, empty=empty & self._used, **degeneracy.flags()
+        )._replace(_windfall=(counts * degeneracy.windfall).sum())
 
 
 def checked_family(family: Any) -> Emission:
@@ -135,6 +165,11 @@ def check_bounded_priors(model: Model, method: str) -> None:
     for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Dirichlet | Beta | Gamma)):
         if isinstance(node, Dirichlet | Beta | Gamma) and node._is_unbounded:
             raise ValueError(f"{node} is infinite at zero, where {method} would climb without end; {remedy}.")
+
+
+def among(tree: Any, index: Any) -> Any:
+    """Arrays whose every axis runs over the components, for some of those."""
+    return jax.tree.map(lambda leaf: leaf[np.ix_(*[index] * np.ndim(leaf))] if np.ndim(leaf) else leaf, tree)
 
 
 def mixed_moments(

@@ -1,19 +1,19 @@
 """What a mixture does with its rows, whether its parameters are points or distributions."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
 from latentmix.data.survey import broken_rows
 from latentmix.families.base import Evaluation, Kernel
 from latentmix.families.passes import log_densities, sum_statistics
+from latentmix.models.base import Draw
 from latentmix.models.emitting import Emitting, within_labels
 from latentmix.models.independent import Independent
 from latentmix.models.objective import Joint
@@ -39,14 +39,8 @@ class MixtureParams(NamedTuple):
 class Mixing(Emitting, Independent):
     _branch: ClassVar[str] = "components"
 
-    @abstractmethod
-    def _log_weights(self, params: MixtureParams) -> Float[Array, "k"]:
-        """What the E-step adds to each component's log-density."""
-
-    def _start(
-        self, key: Array, index: Array, sample: Rows, rows: Rows, base: MixtureParams, fixed: Fixed
-    ) -> Any:
-        return self._from_partition(key, base, sample, self._partition(key, index, sample, fixed), fixed)
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: MixtureParams, fixed: Fixed) -> Any:
+        return self._from_partition(draw.key, base, sample, self._partition(draw, sample, fixed), fixed)
 
     def _expect(self, params: MixtureParams, rows: Rows, fast: bool) -> tuple[Array, Any]:
         log_weights = self._log_weights(params)[:, None]
@@ -58,13 +52,7 @@ class Mixing(Emitting, Independent):
         return sum_statistics(self._emission, params.components, rows, fast, respond)
 
     def _joint(self, params: MixtureParams) -> Joint:
-        of_components, floats_per_row = log_densities(
-            partial(self._emission.kernel, params.components, False)
-        )
-        log_weights = self._log_weights(params)[:, None]
-        return Joint(
-            lambda block: within_labels(of_components(block) + log_weights, block), normalise, floats_per_row
-        )
+        return self._as_mixture(params)
 
     def _scorer(self, params: MixtureParams) -> Scorer:
         kernel = partial(self._emission.kernel, params.components, False)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.arrays import checked_count, numeric_array
@@ -24,8 +25,9 @@ from latentmix.families.base import Active, Change, Emission
 from latentmix.families.priors import Dirichlet, StickBreaking, check_prior, spread_like
 from latentmix.models.base import MOST_COMPONENTS
 from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.emitting import check_bounded_priors, checked_family, mixed_moments
+from latentmix.models.emitting import among, check_bounded_priors, checked_family, mixed_moments
 from latentmix.models.mixing import Mixing, MixtureParams
+from latentmix.models.sized import Sized
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
 from latentmix.numerics.linalg import tiny
@@ -51,7 +53,7 @@ class MixtureMoments(NamedTuple):
 
 
 @final
-class Mixture(Mixing):
+class Mixture(Sized, Mixing):
     """A finite mixture: p(x) = sum over j of weights[j] * p(x | components[j]).
 
     A component that `weights_prior` or `drop_below` takes to weight zero is inactive from then on.
@@ -70,6 +72,7 @@ class Mixture(Mixing):
     weights_prior: Any = None
     min_weight: Any = None
     drop_below: Any = None
+    _size: Any = resolved()
     _labelled: Bool[Array, "k"] | None = resolved()
     """Which components have rows of known class, and so cannot be dropped."""
 
@@ -120,8 +123,16 @@ class Mixture(Mixing):
         return MixtureMoments(mean, within + between, within, between)
 
     @property
-    def _n_components(self) -> int:
-        return self.k
+    def _is_exchangeable(self) -> bool:
+        return self.family.is_exchangeable and not any(map(np.ndim, jax.tree.leaves(self.weights_prior)))
+
+    def _of_components(self, index: Any) -> Self:
+        settings = {name: among(getattr(self, name), index) for name in ("weights_prior", "_labelled")}
+        return self._replace(family=self.family.of_components(index), k=len(index), _size=None, **settings)
+
+    def _kept(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
+        components = self.family.kept(published.components, index, self.k)
+        return self._of_components(index), MixtureParams(published.weights[index], components)
 
     @property
     def _emission(self) -> Emission:
@@ -131,7 +142,7 @@ class Mixture(Mixing):
         return log(params.weights)
 
     def _parameter_counts(self, params: MixtureParams, n_columns: int) -> dict[str, Any]:
-        k = (params.weights > 0).sum(-1) if self._can_drop else self.k
+        k = (params.weights > 0).sum(-1) if self._can_drop else self._n_used
         counts = self.family.parameter_counts(k, n_columns)
         return {"weights": k - 1} | {f"components.{path}": count for path, count in counts.items()}
 
@@ -159,7 +170,7 @@ class Mixture(Mixing):
         labelled = None
         if rows.labels is not None and self._can_drop:
             labelled = jnp.zeros(self.k, bool).at[rows.labels].max(rows.labels >= 0)
-        return self._replace(family=self.family.resolve(columns, rows, self.k), _labelled=labelled)
+        return self._replace(family=self.family.resolve(columns, rows, self._n_used), _labelled=labelled)
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(params.weights, self.family.to_working(params.components))
@@ -201,7 +212,7 @@ class Mixture(Mixing):
         return self.drop_below is not None or (self.weights_prior is not None and self.min_weight is None)
 
     def _active(self, weights: Array) -> Active:
-        return weights > 0 if self._can_drop else self._all
+        return weights > 0 if self._can_drop else self._used
 
     def _support(self, counts: Array, active: Active) -> Array:
         """The counts with the prior's, and zero for a component that is dropped. The largest never is."""
@@ -221,7 +232,7 @@ class Mixture(Mixing):
     def _best_weights(self, counts: Array) -> Array:
         if self.min_weight is None:
             return counts / counts.sum()
-        return proportions(counts, spread_like(self.min_weight, counts))
+        return proportions(counts, jnp.where(self._used, spread_like(self.min_weight, counts), 0))
 
     def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
         larger = jnp.maximum(jnp.maximum(old.weights, new.weights), tiny(new.weights))
@@ -264,9 +275,9 @@ class Mixture(Mixing):
         return found._replace(inactive=~active, empty=found.empty & active)
 
     def _sample(
-        self, key: Array, params: MixtureParams, n: int, covariates: Array | None
+        self, key: Array, params: MixtureParams, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
-        return self._draw_rows(key, params.weights, params.components, n, covariates)
+        return self._draw_rows(key, params.weights, params.components, len(firsts), covariates)
 
 
 def given_row(given: Any, n_columns: int) -> Any:

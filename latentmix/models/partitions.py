@@ -1,5 +1,8 @@
 """Varied partitions of a sample, from which any model with components can start."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -17,17 +20,16 @@ N_KINDS = len(_CYCLE)
 _LLOYD_STEPS = 10
 
 
-def varied_size(index: Int[Array, ""], k: int) -> Int[Array, ""]:
+def varied_size(index: Int[Array, ""], k: Any) -> Int[Array, ""]:
     """How many parts start number `index` gets: k in every other cycle, else from 2 to k on a log scale."""
     place = index.astype(jnp.float32) * GOLDEN_RATIO % 1
-    fewer = jnp.minimum(jnp.round(2 * (k / 2) ** place).astype(jnp.int32), k)
+    fewer = jnp.minimum(jnp.round(2 * (jnp.float32(k) / 2) ** place).astype(jnp.int32), k)
     return jnp.where(index // N_KINDS % 2 == 0, k, fewer)
 
 
-def draw_partition(
-    key: Array, index: Int[Array, ""], rows: Rows, k: int, size: Int[Array, ""] | None = None
-) -> Int[Array, "rows"]:
-    """The labels of start number `index`, all under `size` if that is given.
+@partial(jax.jit, static_argnames="k")
+def draw_partition(key: Array, index: Int[Array, ""], rows: Rows, k: int, size: Any) -> Int[Array, "rows"]:
+    """The labels of start number `index`, all under `size`, which may be traced.
 
     Rows of zero weight do not change the labels of the others.
     """
@@ -40,11 +42,7 @@ def draw_partition(
 
     def in_use(centers: Array) -> Array:
         """Ties go to the first centre, so a copy of it gets no rows."""
-        return (
-            centers
-            if size is None
-            else jnp.where(jnp.arange(k, dtype=jnp.int32)[:, None] < size, centers, centers[:1])
-        )
+        return jnp.where(jnp.arange(k, dtype=jnp.int32)[:, None] < size, centers, centers[:1])
 
     def lloyd_step(_: Array, centers: Array) -> Array:
         moved = lloyd.recentre(centers, lloyd.exact_pass(centers, rows))
@@ -52,8 +50,8 @@ def draw_partition(
 
     centers = jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd_step, in_use(seeds))
     rank_among_present = jnp.cumsum(rows.weights > 0) - 1
-    random_labels = (k * draws[n_seed_draws:][rank_among_present]).astype(jnp.int32)
-    random_labels = jnp.minimum(random_labels, k - 1) if size is None else random_labels % size
+    places = jnp.asarray(size, draws.dtype) * draws[n_seed_draws:][rank_among_present]
+    random_labels = jnp.minimum(places.astype(jnp.int32), size - 1)
     return jnp.where(kind == _RANDOM_PARTITION, random_labels, lloyd.nearest(centers, rows))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import checked_count, checked_key, numeric_array
+from latentmix.data.arrays import checked_count, checked_key, column_names, numeric_array
 from latentmix.data.rows import Rows
 from latentmix.data.sequences import alongside, checked_lengths, end_to_end
 from latentmix.data.timeline import Timeline
@@ -184,6 +184,11 @@ def as_step(value: Any, argument: str) -> Any:
     """One step as a matrix of one row. A data frame keeps its names."""
     if value is None:
         return None
+    if hasattr(value, "to_frame") and hasattr(value, "index"):
+        # A pandas row has its names in its index.
+        value = value.to_frame().T
+    if column_names(value) and len(value) == 1:
+        return value
     array = numeric_array(value, argument)
     if array.ndim > 2 or (array.ndim == 2 and len(array) != 1):
         raise ValueError(f"{argument} must be one step, not have shape {array.shape}; use filter for more.")

@@ -30,6 +30,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_tracing(tree: Any) -> bool:
+    """Whether a program on this tree would be traced. Inside `jit`, even one on constants is."""
+    return is_traced(tree) or is_traced(jax.device_put(0))
+
+
 def to_host(tree: Any) -> Any:
     """NumPy arrays where values are known. Bookkeeping on those compiles nothing."""
     return tree if is_traced(tree) else jax.device_get(tree)
@@ -51,10 +56,11 @@ def concatenate(trees: list[Any]) -> Any:
 
 
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """`jnp.where` over trees, with `condition` lined up with the leading axes of every leaf."""
+    """`where` over trees, with `condition` lined up with the leading axes of every leaf."""
 
     def choose(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.expand_dims(condition, range(jnp.ndim(condition), jnp.ndim(a))), a, b)
+        xp = namespace((condition, a, b))
+        return xp.where(xp.expand_dims(condition, tuple(range(xp.ndim(condition), xp.ndim(a)))), a, b)
 
     return jax.tree.map(choose, if_true, if_false)
 

@@ -1,15 +1,43 @@
 """Products at full precision, and factorisations that do not fail."""
 
+import re
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.reducing import total
+
+_TINY_SIDE = 6
+
 
 def einsum(subscripts: str, *operands: Array) -> Array:
     """Every product goes through here: the default on recent GPUs is TF32, with three digits."""
+    if _are_tiny_matrices(subscripts, operands) and on_cpu():
+        return _as_sums(subscripts, *operands)
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+def _are_tiny_matrices(subscripts: str, operands: tuple[Array, ...]) -> bool:
+    """Whether this is one product of two for each component. XLA's CPU code makes a slow call for each."""
+    is_stacked = re.fullmatch(r"k\w\w,k\w\w->k\w\w", subscripts) and len(set(subscripts) - set("k,->")) == 3
+    return bool(is_stacked) and max(max(operand.shape[1:]) for operand in operands) <= _TINY_SIDE
+
+
+@partial(jax.jit, static_argnums=0)
+def _as_sums(subscripts: str, *operands: Array) -> Array:
+    *inputs, output = re.split(",|->", subscripts)
+    order = output + "".join(set(inputs[0]) - set(output))
+
+    def spread(letters: str, operand: Array) -> Array:
+        absent = [place for place, letter in enumerate(order) if letter not in letters]
+        return jnp.expand_dims(operand.transpose([letters.index(c) for c in order if c in letters]), absent)
+
+    left, right = map(spread, inputs, operands)
+    return total(left * right, 3)
 
 
 def inner(a: Array, b: Array, axis: int | tuple[int, ...], keepdims: bool = False) -> Array:

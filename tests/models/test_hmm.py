@@ -241,6 +241,25 @@ def test_bad_input_is_named(options, message):
         fitted(**options)
 
 
+def test_frames_and_their_rows_are_matched_by_name():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal([0, 9], size=(64, 2)), columns=["a", "b"])
+    fit = quiet_fit(lm.HMM(lm.Gaussian("diag"), 2), frame, restarts=1, max_iter=2)
+    other = frame.assign(id="s")[["b", "id", "a"]]
+    assert fit.filter_step(None, other.iloc[0])[1] == fit.filter_step(None, frame.to_numpy()[0])[1]
+    expected = fit.log_prob([frame] * 3)
+    assert_close(fit.log_prob([frame.to_numpy(), frame, other]), expected)
+    assert_close(fit.log_prob(pd.Series([frame.to_numpy()] * 3)), expected)
+    with pytest.raises(TypeError, match="pass a list"):
+        fit.log_prob(other.groupby("id"))
+
+
+def test_labels_that_the_chain_forbids_are_named():
+    model, x = lm.HMM(lm.Poisson(), 2, allowed=[[1, 1], [0, 1]]), np.ones((2, 3, 1))
+    with pytest.raises(ValueError, match="from state 1 to 0 at row 4, in sequence 1"):
+        lm.fit(KEY, model, x, labels=np.array([[0, 1, 1], [0, 1, 0]]))
+
+
 def test_bad_models_are_named():
     with pytest.raises(ValueError, match="allowed gives state 1 no successor"):
         lm.HMM(lm.Poisson(), 2, allowed=[[1, 1], [0, 0]])

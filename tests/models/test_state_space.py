@@ -167,6 +167,26 @@ def test_a_tracking_model_learns_its_noise_and_keeps_the_rest():
     assert fit.n_parameters == 1
 
 
+@pytest.mark.parametrize("speed", [100, 1000])
+@pytest.mark.slow
+def test_a_steep_trend_does_not_inflate_the_noise(speed, x64):
+    rng, start = np.random.default_rng(0), TRACKING._replace(transition_covariance=np.diag([0, 0.01]))
+    x = np.cumsum(speed + np.cumsum(0.1 * rng.normal(size=10_000))) + 2 * rng.normal(size=10_000)
+    fit = lm.fit(KEY, MODEL, x, init=start, fixed=[*KNOWN, "transition_covariance"])
+    assert fit.params.emission_covariance.item() == pytest.approx(3.97, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_variance_that_starts_far_too_small_is_raised():
+    rng, model = np.random.default_rng(0), lm.LinearGaussianSSM(1)
+    x = 1000 * (np.cumsum(rng.normal(size=300)) + 2 * rng.normal(size=300))
+    for pushes, noise in (1, x.var()), (1e-6, x.var()), (1e6, 1e-2), (1, 1), (1e9, 1e9):
+        start = lm.LinearGaussianSSMParams([0], [[1e10]], [[1]], [[pushes]], [[1]], [[noise]])
+        fit = lm.fit(KEY, model, x, init=start, fixed=KNOWN)
+        assert float(fit.log_likelihood) == pytest.approx(-2796.6, abs=0.1)
+        assert np.diff(fit.trace).min() > -2e-3
+
+
 def simulated(params, lengths):
     rng, rows = np.random.default_rng(0), []
     for length in lengths:

@@ -8,8 +8,7 @@ whatever climbs a MAP objective climbs the ELBO.
 from abc import abstractmethod
 from typing import Any, Self
 
-import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.fixed import Fixed
@@ -33,10 +32,6 @@ class Posterior(Emission):
     @abstractmethod
     def draw(self, key: Array, params: Any) -> Any:
         """One draw, in the same form."""
-
-    @abstractmethod
-    def kept(self, published: Any, index: Int[Array, "m"]) -> Any:
-        """The published posterior of some of the components."""
 
     def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         raise TypeError("a posterior has no count of parameters.")
@@ -81,9 +76,6 @@ class Conjugate(Posterior):
 
     def mean(self, params: Any) -> Any:
         return self.family.publish(self.typical(params))
-
-    def kept(self, published: Any, index: Int[Array, "m"]) -> Any:
-        return jax.tree.map(lambda leaf: leaf[index], published)
 
 
 def is_held(fixed: Fixed, path: str) -> bool:

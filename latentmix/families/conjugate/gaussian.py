@@ -109,10 +109,10 @@ class GaussianPosterior(Conjugate):
             scale=self._times(covariances, params.dof),
         )
 
-    def kept(self, published: NormalInverseWishart, index: Any) -> NormalInverseWishart:
+    def kept(self, published: NormalInverseWishart, index: Any, k: int) -> NormalInverseWishart:
         if self._structure.shared:
             return published._replace(mean=published.mean[index], shrinkage=published.shrinkage[index])
-        return super().kept(published, index)
+        return super().kept(published, index, k)
 
     def typical(self, params: _Working) -> Factored:
         return params.core

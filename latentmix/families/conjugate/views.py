@@ -41,9 +41,6 @@ class _ProductPosterior(Product, Posterior):
         parts = self._with(params, jax.random.split(key, len(self.parts)))
         return tuple(family.draw(own_key, own) for family, own, own_key in parts)
 
-    def kept(self, published: Any, index: Any) -> tuple[Any, ...]:
-        return tuple(family.kept(own, index) for family, own in self._with(published))
-
 
 def with_conjugate_prior(family: Any) -> Emission:
     """The family with a default prior if it has none, or an error if no prior is conjugate."""

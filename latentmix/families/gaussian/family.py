@@ -138,6 +138,12 @@ class Gaussian(Emission):
     def publish(self, params: Factored) -> GaussianParams:
         return GaussianParams(params.means, self._structure.covariances(params.factors))
 
+    def kept(self, published: GaussianParams, index: Any, k: int) -> GaussianParams:
+        means, covariances = published
+        return GaussianParams(
+            means[index], covariances if self._structure.shared else take(covariances, index)
+        )
+
     def neutral(self, k: int) -> Factored:
         means = jnp.tile(self._columns.centre[None], (k, 1))
         return self._factored(means, self._structure.neutral(self._columns, k))

@@ -88,7 +88,7 @@ class NormalInverseWishart(Record):
         (d, _), dtype, is_dense = rows.x.shape, rows.x.dtype, code.orientation != "I"
         means = rows.means()
         if self.scale is None:
-            scale = _covariance(rows, means, columns, is_dense) / k ** (2 / d)
+            scale = _covariance(rows, means, columns, is_dense) / jnp.asarray(k, dtype) ** (2 / d)
         else:
             scale = jnp.asarray(self.scale, dtype)
         variances = jnp.diagonal(scale) if scale.ndim == 2 else jnp.broadcast_to(scale, (d,))

@@ -14,7 +14,7 @@ from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost
 from latentmix.families.discrete import relative_change, ruled_out
 from latentmix.families.passes import log_densities
-from latentmix.models.base import Assignment
+from latentmix.models.base import Assignment, Draw
 from latentmix.models.emitting import Emitting, within_labels
 from latentmix.models.hmm import starts
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, smooth
@@ -66,6 +66,11 @@ class Chained(Emitting):
     def _plain(self) -> Any:
         """The `HMM` that holds the settings."""
 
+    @property
+    def _with_prior(self) -> Array:
+        """The states whose M-step takes the family's prior."""
+        return self._all
+
     @abstractmethod
     def _log_chain(self, params: HMMParams) -> tuple[Array, Array]:
         """What the E-step takes for the logarithms of the initial and the transition probabilities."""
@@ -87,12 +92,13 @@ class Chained(Emitting):
         is_observed = (x == x).any(0, keepdims=True)
         return [found._replace(cells=found.cells & is_observed) for found in super()._violations(x)]
 
-    def _start(
-        self, key: Array, index: Array, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed
-    ) -> HMMParams:
-        k, dtype = self._n_components, sample.x.dtype
+    def _log_weights(self, params: HMMParams) -> Array:
+        return log(self._shares(params))
+
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
+        (key, index, parent), k, dtype = draw, self._n_components, sample.x.dtype
         may_start, allowed = (probs > 0 for probs in self._mean_chain(base))
-        labels = self._partition(key, index, sample, fixed)
+        labels = self._partition(draw, sample, fixed)
         if rows.labels is None and (self._plain.allowed is not None or {"initial", "transitions"} & fixed):
             centres = class_means(self._start_coordinates(sample), labels, k).centers
             members = one_hot(lloyd.nearest(centres, self._start_coordinates(rows)), k, dtype)
@@ -101,8 +107,10 @@ class Chained(Emitting):
                 labels
             ]
         if rows.labels is None:
-            is_by_time = index % N_KINDS == N_KINDS - 1
-            labels = jnp.where(is_by_time, starts.stretches(key, index // N_KINDS, sample, k), labels)
+            is_by_time = (index % N_KINDS == N_KINDS - 1) & (parent is None or ~parent.is_known)
+            labels = jnp.where(
+                is_by_time, starts.stretches(key, index // N_KINDS, sample, self._n_used), labels
+            )
         params = super()._from_partition(key, base, sample._replace(tracks=None), labels, fixed)
         each = sample.weights.sum() / k
         initial = jnp.full(k, each / self._plain._mean_length)
@@ -156,7 +164,7 @@ class Chained(Emitting):
 
     def _maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
-        emissions = self._emission.update(params.emissions, statistics.emissions, branch, self._all)
+        emissions = self._emission.update(params.emissions, statistics.emissions, branch, self._with_prior)
         return self._with_chain(
             params._replace(emissions=emissions), statistics.initial, statistics.transitions, fixed
         )

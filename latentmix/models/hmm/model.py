@@ -12,16 +12,18 @@ from latentmix.data.columns import Columns
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
+from latentmix.data.sequences import sequence_of_rows
+from latentmix.data.table import Inspection, Observations
 from latentmix.families.base import Emission
 from latentmix.families.discrete import rate_floor
 from latentmix.families.priors import Dirichlet, check_prior
-from latentmix.models.emitting import check_bounded_priors, checked_family
+from latentmix.models.emitting import among, check_bounded_priors, checked_family
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import check_successors, check_transitions
 from latentmix.models.hmm.scoring import Scoring
 from latentmix.models.hmm.smoothing import checked_parallel
 from latentmix.models.sequential import first_step_unit, mean_length
+from latentmix.models.sized import Sized
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
 from latentmix.numerics.probability import has_weight, log, normalise, safe_counts
@@ -31,7 +33,7 @@ _MOST_STATES = 2**12
 
 
 @final
-class HMM(Scoring):
+class HMM(Sized, Scoring):
     """A hidden Markov model: a chain of k states, each of which emits steps from a family.
 
     Under `EM()` the fit is Baum-Welch. A transition that `allowed` forbids, or that is zero in `init`,
@@ -60,6 +62,7 @@ class HMM(Scoring):
     initial_prior: Any = None
     transitions_prior: Any = None
     parallel: bool | None = static(default=None)
+    _size: Any = resolved()
     _mean_length: Float[Array, ""] = resolved()
 
     def __post_init__(self) -> None:
@@ -75,8 +78,19 @@ class HMM(Scoring):
                 check_setting_shape(prior.concentration, shape, f"{name}'s concentration")
 
     @property
-    def _n_components(self) -> int:
-        return self.k
+    def _is_exchangeable(self) -> bool:
+        settings = jax.tree.leaves((self.allowed, self.initial_prior, self.transitions_prior))
+        return self.family.is_exchangeable and not any(map(np.ndim, settings))
+
+    def _of_components(self, index: Any) -> Self:
+        names = "allowed", "initial_prior", "transitions_prior"
+        settings = {name: among(getattr(self, name), index) for name in names}
+        return self._replace(family=self.family.of_components(index), k=len(index), _size=None, **settings)
+
+    def _kept(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
+        initial, transitions = among(published[:2], index)
+        emissions = self.family.kept(published.emissions, index, self.k)
+        return self._of_components(index), HMMParams(initial, transitions, emissions)
 
     @property
     def _emission(self) -> Emission:
@@ -88,7 +102,11 @@ class HMM(Scoring):
 
     @property
     def _allowed(self) -> Bool[Array, "k k"]:
-        return jnp.ones((self.k, self.k), bool) if self.allowed is None else jnp.asarray(self.allowed)
+        return jnp.tile(self._used[None], (self.k, 1)) if self.allowed is None else jnp.asarray(self.allowed)
+
+    @property
+    def _with_prior(self) -> Bool[Array, "k"]:
+        return self._used
 
     def _point(self, params: HMMParams) -> HMMParams:
         return params
@@ -100,10 +118,11 @@ class HMM(Scoring):
         return log(params.initial), log(params.transitions)
 
     def _parameter_counts(self, params: HMMParams, n_columns: int) -> dict[str, Any]:
-        counts = self.family.parameter_counts(self.k, n_columns)
+        k = self._n_used
+        counts = self.family.parameter_counts(k, n_columns)
         return {
             "initial": (params.initial != 0).sum(-1) - 1,
-            "transitions": (params.transitions != 0).sum((-2, -1)) - self.k,
+            "transitions": (params.transitions[..., :k, :] != 0).sum((-2, -1)) - k,
         } | {f"emissions.{path}": count for path, count in counts.items()}
 
     def _as_params(self, params: Any, path: str) -> tuple[HMMParams, int | None]:
@@ -126,12 +145,26 @@ class HMM(Scoring):
                     f"{path} leads from state {source} to {target}, which allowed forbids; set it to zero."
                 )
 
+    def _check_labels(self, given: Observations) -> None:
+        if self.allowed is None or given.labels is None or is_traced((given.labels, given.sequences, self)):
+            return
+        assert given.sequences is not None
+        labels, (lengths, weights) = np.asarray(given.labels), given.sequences
+        sequences = sequence_of_rows(lengths, len(labels))
+        known = (labels[:-1] >= 0) & (labels[1:] >= 0) & (sequences[:-1] == sequences[1:]) & (weights[1:] > 0)
+        for row in np.flatnonzero(known & ~np.asarray(self.allowed)[labels[:-1], labels[1:]])[:1]:
+            raise ValueError(
+                f"labels go from state {labels[row]} to {labels[row + 1]} at row {row}, in sequence "
+                f"{sequences[row]}, which allowed forbids; allow it, or set one of them to -1."
+            )
+
     def _inspect(self, data: Inspection, params: HMMParams | None) -> Self:
+        self._check_labels(data.given)
         return self._replace(family=self.family.inspect(data, None if params is None else params.emissions))
 
     def _resolve(self, columns: Columns, rows: Rows) -> Self:
         return self._replace(
-            family=self.family.resolve(columns, rows, self.k), _mean_length=mean_length(rows)
+            family=self.family.resolve(columns, rows, self._n_used), _mean_length=mean_length(rows)
         )
 
     def _to_working(self, params: HMMParams) -> HMMParams:
@@ -142,9 +175,10 @@ class HMM(Scoring):
         return params._replace(emissions=self.family.publish(params.emissions))
 
     def _neutral(self, dtype: Any) -> HMMParams:
-        moves = self._allowed.astype(dtype)
-        initial = jnp.full(self.k, 1 / self.k, dtype)
-        return HMMParams(initial, moves / moves.sum(1, keepdims=True), self.family.neutral(self.k))
+        firsts, moves = self._used.astype(dtype), self._allowed.astype(dtype)
+        return HMMParams(
+            firsts / firsts.sum(), moves / moves.sum(1, keepdims=True), self.family.neutral(self.k)
+        )
 
     def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
         if "initial" not in fixed:
@@ -156,17 +190,18 @@ class HMM(Scoring):
         return params
 
     def _penalty(self, params: HMMParams) -> Array | float:
-        penalty = self.family.log_prior(params.emissions, self._all)
-        for prior, probs in (
-            (self.initial_prior, params.initial),
-            (self.transitions_prior, params.transitions),
+        penalty = self.family.log_prior(params.emissions, self._used)
+        for prior, probs, counted in (
+            (self.initial_prior, params.initial, True),
+            (self.transitions_prior, params.transitions, self._used),
         ):
             if prior is not None:
-                penalty = penalty + prior._log_density(probs, probs > 0, floor=rate_floor(probs)).sum()
+                densities = prior._log_density(probs, probs > 0, floor=rate_floor(probs))
+                penalty = penalty + jnp.where(counted, densities, 0).sum()
         return penalty
 
     def _unranked(self, params: HMMParams) -> Array | float:
-        return self.family.unranked(params.emissions, self._all)
+        return self.family.unranked(params.emissions, self._used)
 
     def _check_smooth(self, method: str) -> None:
         check_bounded_priors(self, method)
@@ -175,7 +210,7 @@ class HMM(Scoring):
         if self._has_update:
             return params
         # The sample has no order, so its rows are weighed as a mixture's would be.
-        scores = self._log_likelihoods(params, sample, False) + log(self._shares(params))[:, None]
+        scores = self._log_likelihoods(params, sample, False) + self._log_weights(params)[:, None]
         resp = jax.lax.stop_gradient(normalise(scores)[0])
         return params._replace(emissions=self.family.calibrated(params.emissions, sample, resp))
 

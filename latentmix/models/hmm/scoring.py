@@ -118,12 +118,16 @@ class Scoring(Chained, Sequential):
         log_prob = jnp.where(jnp.isnan(before).any(), jnp.nan, trellis.log_probs(normaliser)[0])
         return StateBelief(jnp.where(jnp.isfinite(log_prob), after.value[:, 0], jnp.nan)), log_prob
 
-    def _sample(self, key: Array, params: HMMParams, n: int, covariates: Array | None) -> tuple[Array, Array]:
+    def _sample(
+        self, key: Array, params: HMMParams, firsts: Array, covariates: Array | None
+    ) -> tuple[Array, Array]:
         (initial, transitions, emissions), (state_key, row_key) = self._point(params), jax.random.split(key)
 
-        def advance(probs: Array, quantile: Array) -> tuple[Array, Array]:
-            (state,) = inverse_cdf(probs, quantile[None])
+        def advance(probs: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            is_first, quantile = step
+            (state,) = inverse_cdf(jnp.where(is_first, initial, probs), quantile[None])
             return transitions[state], state
 
-        _, states = jax.lax.scan(advance, initial, jax.random.uniform(state_key, (n,), initial.dtype))
+        quantiles = jax.random.uniform(state_key, firsts.shape, initial.dtype)
+        _, states = jax.lax.scan(advance, initial, (firsts, quantiles))
         return self._plain.family.sample(row_key, emissions, states, covariates), states

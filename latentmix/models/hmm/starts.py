@@ -1,5 +1,7 @@
 """What the order of the steps adds to a start."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -23,14 +25,15 @@ def chain_counts(tracks: Tracks, resp: Float[Array, "k slots"]) -> tuple[Array, 
     )
 
 
-def stretches(key: Array, turn: Int[Array, ""], sample: Rows, k: int) -> Int[Array, "rows"]:
+def stretches(key: Array, turn: Int[Array, ""], sample: Rows, k: Any) -> Int[Array, "rows"]:
     """Labels by time alone: at the first turn k equal stretches in order, and later ever more of them.
 
     States that differ only in spread, or in a sequence's phases, lie apart in time but not in value.
     """
     progress = tracks_of(sample).progress
     shift = jnp.where(turn == 0, 0, jax.random.uniform(key, (), progress.dtype))
-    return (k * (progress * (1 + turn.astype(progress.dtype) ** 2 / 4) + shift)).astype(jnp.int32) % k
+    laps = progress * (1 + turn.astype(progress.dtype) ** 2 / 4) + shift
+    return (jnp.asarray(k, laps.dtype) * laps).astype(jnp.int32) % k
 
 
 def sticky(index: Int[Array, ""], allowed: Bool[Array, "k k"], dtype: jnp.dtype) -> Float[Array, "k k"]:

@@ -13,14 +13,17 @@ from latentmix.data.parameters import check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost
-from latentmix.models.base import MOST_COMPONENTS, Assignment
+from latentmix.models.base import MOST_COMPONENTS, Assignment, Draw
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.independent import Independent
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
+from latentmix.models.moves import split_and_merge
 from latentmix.models.objective import Joint
 from latentmix.models.scoring import Scorer
+from latentmix.models.sized import Sized
+from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import epsilon, inner, tiny
@@ -29,6 +32,8 @@ from latentmix.numerics.pytree import resolved, static
 
 # Rounding a centre by this share of its cluster's radius raises the inertia by about 0.1%.
 _COARSE_SPACING = 0.1
+# Lloyd's algorithm has many optima that differ by a few rows, and by less than this share.
+_SAME_INERTIA = 1e-3
 
 
 class KMeansParams(NamedTuple):
@@ -52,7 +57,7 @@ class _Clusters(NamedTuple):
 
 
 @final
-class KMeans(Independent):
+class KMeans(Sized, Independent):
     """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
 
     The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
@@ -69,6 +74,7 @@ class KMeans(Independent):
     """
 
     k: int = static()
+    _size: Any = resolved()
     _columns: Columns = resolved()
     _has_likelihood: ClassVar[bool] = False
     _is_smooth: ClassVar[bool] = False
@@ -78,14 +84,21 @@ class KMeans(Independent):
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
 
     @property
-    def _n_components(self) -> int:
-        return self.k
+    def _is_exchangeable(self) -> bool:
+        return True
+
+    def _kept(self, published: KMeansParams, index: Any, counts: Array) -> tuple[Self, KMeansParams]:
+        return self._replace(k=len(index), _size=None), KMeansParams(published.centers[index])
+
+    def _in_use(self, centers: Array) -> Array:
+        """Ties go to the first centre, so a copy of it gets no rows."""
+        return jnp.where(self._used[:, None], centers, centers[:1])
 
     def _parameter_counts(self, params: KMeansParams, n_columns: int) -> dict[str, Any]:
-        return {"centers": self.k * n_columns}
+        return {"centers": self._n_used * n_columns}
 
     def _cost(self, n_columns: int) -> Cost:
-        return Cost(self.k * n_columns, self.k * (4 * n_columns + 16))
+        return Cost(self.k * n_columns, self.k * (4 * n_columns + 16), start_passes=1)
 
     def _as_params(self, params: Any, path: str) -> tuple[KMeansParams, int]:
         check_type(params, KMeansParams, path)
@@ -115,13 +128,24 @@ class KMeans(Independent):
     def _neutral(self, dtype: Any) -> _Clusters:
         return self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
 
-    def _start(
-        self, key: Array, index: Array, sample: Rows, rows: Rows, base: _Clusters, fixed: Fixed
-    ) -> _Clusters:
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: _Clusters, fixed: Fixed) -> _Clusters:
+        key, number, parent = draw
+
+        def seeded() -> Array:
+            quantiles = jax.random.uniform(key, (self.k, n_candidates(self.k)), sample.x.dtype)
+            return self._in_use(draw_seeds(quantiles, sample))
+
+        def swapped(params: _Clusters) -> Array:
+            coordinates = (sample.x - self._columns.centre[:, None]) / common_spread(self._columns)
+            labels = split_and_merge(key, number, self._joint(params), sample, coordinates, self._used)
+            return self._from_partition(key, params, sample, labels, fixed).centers
+
         if "centers" in fixed:
             return base
-        quantiles = jax.random.uniform(key, (self.k, n_candidates(self.k)), sample.x.dtype)
-        return self._to_working(KMeansParams(draw_seeds(quantiles, sample)))
+        if parent is None or self.k == 1:
+            return self._to_working(KMeansParams(seeded()))
+        centers = jax.lax.cond(any_lane(parent.is_known), lambda: swapped(parent.params), seeded)
+        return self._to_working(KMeansParams(centers))
 
     def _expect(self, params: _Clusters, rows: Rows, fast: bool) -> tuple[Array, Residuals]:
         if fast:
@@ -152,12 +176,13 @@ class KMeans(Independent):
         counts, _, squares = statistics
         mean_squares = squares / jnp.where(counts > 0, counts, 1)
         centers = params.centers if "centers" in fixed else lloyd.recentre(params.centers, statistics)
-        return _Clusters(centers, mean_squares, squares.sum() / counts.sum())
+        return _Clusters(self._in_use(centers), mean_squares, squares.sum() / counts.sum())
 
     def _rearrange(self, params: _Clusters, counts: Array, sample: Rows, fixed: Fixed) -> _Clusters:
         if "centers" in fixed:
             return params
-        return params._replace(centers=lloyd.relocate(params.centers, counts, sample))
+        counts = jnp.where(self._used, counts, 1)
+        return params._replace(centers=self._in_use(lloyd.relocate(params.centers, counts, sample)))
 
     def _changes(self, old: _Clusters, new: _Clusters) -> list[Change]:
         # In units of the radius, so that the gain is relative to the inertia. Clusters count
@@ -197,7 +222,7 @@ class KMeans(Independent):
         return Diagnostics(
             effective_counts=counts,
             inactive=never[:, 0],
-            empty=counts == 0,
+            empty=(counts == 0) & self._used,
             small=never[:, 0],
             collapsed=never[:, 0],
             spurious=never[:, 0],
@@ -206,6 +231,9 @@ class KMeans(Independent):
             constant_columns=never[0],
             imprecise_columns=((counts > 0)[:, None] & coarse & has_detail).any(0),
         )
+
+    def _margin(self, objective: Array, row_weight: Array, total_weight: Array) -> Array:
+        return _SAME_INERTIA * jnp.abs(objective)
 
     def _scorer(self, params: _Clusters) -> Scorer:
         def scores(block: Rows) -> Array:

@@ -16,6 +16,7 @@ from latentmix.families.base import Change, Cost
 from latentmix.families.degeneracy import COLLAPSED_SHARE, is_coarse
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
+from latentmix.models.base import Draw
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.objective import Totals
 from latentmix.models.sequential import first_step_unit, mean_length, tracks_of
@@ -24,11 +25,13 @@ from latentmix.models.state_space.parameters import LinearGaussianSSMParams, Sys
 from latentmix.models.state_space.scoring import Scoring
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Cursor, Steps, grown_triangles
-from latentmix.numerics.linalg import einsum, epsilon, inner
+from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
 from latentmix.numerics.pytree import resolved
 
 _MOST_STATE_DIM = 2**10
 _STEP_OPERATIONS = 4000
+_ROOTS = "emission_root", "transition_root", "initial_root"
+_WIDENING = 10
 _FREE = Code("V", "V", "V")
 
 
@@ -120,6 +123,13 @@ class LinearGaussianSSM(Scoring):
     def _publish(self, params: System) -> LinearGaussianSSMParams:
         return params.published(bool(self._has_offset))
 
+    @property
+    def _floors(self) -> Float[Array, "d"]:
+        """Those of the noise. On a trend, the gaps between values can be far wider than it is."""
+        columns, floors = self._columns, variance_floors(self._columns)
+        rounding = epsilon(floors) / 4 * (jnp.abs(columns.centre) + 2 * columns.spread)
+        return jnp.where(columns.constant, floors, jnp.clip(rounding**2, 16 * tiny(floors), floors))
+
     def _held(self, fixed: Fixed) -> Fixed:
         return fixed if self._has_offset else Fixed({*fixed, "emission_offset"})
 
@@ -133,17 +143,15 @@ class LinearGaussianSSM(Scoring):
         offset = self._means if self._has_offset else jnp.zeros_like(self._means)
         return System(zeros, identity, identity, identity, emission, root, offset, zeros, identity)
 
-    def _start(
-        self, key: Array, index: Array, sample: Rows, rows: Rows, base: System, fixed: Fixed
-    ) -> System:
-        return starts.draw(key, index, rows, base, fixed, variance_floors(self._columns))
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: System, fixed: Fixed) -> System:
+        return starts.draw(draw.key, draw.number, rows, base, fixed, self._floors)
 
     def _expect(self, params: System, rows: Rows, fast: bool) -> tuple[Array, learning.Statistics]:
         links = kalman.forward(params, rows)
         return _total(links, rows), learning.statistics(params, rows, links)
 
     def _maximize(self, params: System, statistics: Any, fixed: Fixed) -> System:
-        return learning.maximize(params, statistics, self._held(fixed), variance_floors(self._columns))
+        return learning.maximize(params, statistics, self._held(fixed), self._floors)
 
     def _changes(self, old: System, new: System) -> list[Change]:
         moves = jax.tree.map(jnp.subtract, new, old)
@@ -158,7 +166,7 @@ class LinearGaussianSSM(Scoring):
 
     def _diagnose(self, params: System, counts: Array, row_weight: Array) -> Diagnostics:
         columns, precisions = self._columns, (params.whitener**2).sum(0)
-        shares = jnp.where(columns.constant, 0, learning.ridge(params, variance_floors(columns)) * precisions)
+        shares = jnp.where(columns.constant, 0, learning.ridge(params, self._floors) * precisions)
         collapsed, no = (shares > COLLAPSED_SHARE)[None], jnp.zeros(1, bool)
         reach = jnp.abs(columns.centre) + 2 * columns.spread
         return Diagnostics(
@@ -179,10 +187,14 @@ class LinearGaussianSSM(Scoring):
     def _objective(self, params: System, rows: Rows) -> Totals:
         return Totals(_total(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
 
+    def _probes(self, params: System, fixed: Fixed) -> list[System]:
+        """EM raises a small variance by a share that shrinks with it, and soon looks like convergence."""
+        free = [name for name in _ROOTS if name.replace("root", "covariance") not in fixed]
+        return [params._replace(**{name: _WIDENING * getattr(params, name)}) for name in free]
+
     def _extrapolated(self, params: System, by: System) -> System:
-        roots = "initial_root", "transition_root", "emission_root"
         return jax.tree.map(jnp.add, params, by)._replace(
-            **{name: grown_triangles(getattr(params, name), getattr(by, name)) for name in roots}
+            **{name: grown_triangles(getattr(params, name), getattr(by, name)) for name in _ROOTS}
         )
 
     def _calibrated(self, params: System, sample: Rows) -> System:
@@ -216,7 +228,7 @@ class LinearGaussianSSM(Scoring):
             changes["emission_offset"] = einsum("de,e->d", frozen.emission_root, cursor.take(d)) - turned
         params = params._replace(**{name: getattr(params, name) + change for name, change in changes.items()})
 
-        floor = covariance_of(frozen.whitener * jnp.sqrt(variance_floors(self._columns))[None])
+        floor = covariance_of(frozen.whitener * jnp.sqrt(self._floors)[None])
         for part in "initial", "transition", "emission":
             if f"{part}_covariance" not in fixed:
                 root = getattr(params, f"{part}_root")

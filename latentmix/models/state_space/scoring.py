@@ -129,19 +129,25 @@ class Scoring(Sequential):
         )
         return NormalBelief(*(leaf[..., 0] for leaf in link.filtered)), link.log_prob[0]
 
-    def _sample(self, key: Array, system: System, n: int, covariates: Array | None) -> tuple[Array, Array]:
+    def _sample(
+        self, key: Array, system: System, firsts: Array, covariates: Array | None
+    ) -> tuple[Array, Array]:
         size, d = self.state_dim, len(system.emission_root)
-        noise = jax.random.normal(key, (n + 1, size + d), system.centre.dtype)
-
-        def advance(state: Array, push: Array) -> tuple[Array, Array]:
-            return (system.transition_matrix * state[None]).sum(1) + push, state
-
-        first = system.initial_mean + einsum("ij,j->i", system.initial_root, noise[0, :size])
-        _, states = jax.lax.scan(
-            advance, first, einsum("ij,tj->ti", system.transition_root, noise[1:, :size])
+        pushes, noise = jnp.split(
+            jax.random.normal(key, (len(firsts), size + d), system.centre.dtype), [size], 1
         )
+
+        def advance(state: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            is_first, push = step
+            moved = (system.transition_matrix * state[None] + system.transition_root * push[None]).sum(1)
+            state = jnp.where(
+                is_first, system.initial_mean + (system.initial_root * push[None]).sum(1), moved
+            )
+            return state, state
+
+        _, states = jax.lax.scan(advance, system.initial_mean, (firsts, pushes))
         x = einsum("dn,tn->td", system.emission_matrix, states) + einsum(
-            "de,te->td", system.emission_root, noise[1:, size:]
+            "de,te->td", system.emission_root, noise
         )
         return x + system.emission_offset[None], states
 

@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.data.parameters import checked_setting
@@ -94,10 +94,6 @@ class Variational(Model):
 
     @abstractmethod
     def _draw(self, key: Array, params: Any) -> Any: ...
-
-    @abstractmethod
-    def _kept(self, published: Any, index: Any, counts: Float[Array, "m"]) -> tuple[Self, Any]:
-        """The model and published parameters of some components, which hold these counts."""
 
 
 @jax.jit

@@ -31,6 +31,17 @@ class VariationalEmitting(Variational, Emitting, repr=False):
         return self.k
 
     @property
+    def _n_used(self) -> Any:
+        return self.model._n_used
+
+    @property
+    def _is_exchangeable(self) -> bool:
+        return self.model._is_exchangeable
+
+    def _padded(self, k: int) -> Self:
+        return self._replace(model=self.model._padded(k))
+
+    @property
     def _emission(self) -> Posterior:
         return posterior_of(self.model.family)
 
@@ -45,7 +56,7 @@ class VariationalEmitting(Variational, Emitting, repr=False):
 
     def _start_size(self, index: Array) -> Array:
         """A spare component can settle on a few rows, where the bound would be higher without it."""
-        return varied_size(index, self.k)
+        return varied_size(index, self._n_used)
 
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
@@ -54,4 +65,4 @@ class VariationalEmitting(Variational, Emitting, repr=False):
         # The bound is finite and charges for each component, so a small one has earned its place.
         never = jnp.zeros_like(unused)
         found = found._replace(small=never, spurious=never)
-        return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())
+        return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found.flags())

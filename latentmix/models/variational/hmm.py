@@ -4,17 +4,18 @@ from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type, parameter_array
 from latentmix.data.rows import Rows
+from latentmix.data.table import Inspection
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import is_held
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.priors import Dirichlet, spread_like
+from latentmix.models.emitting import among
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import check_successors
 from latentmix.models.hmm.model import HMM
@@ -47,7 +48,7 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         zeros = jnp.zeros((self.k, self.k), dtype)
         transitions = spread_like(self.model.transitions_prior.concentration, zeros)
         initial = spread_like(self.model.initial_prior.concentration, zeros[0])
-        return initial, jnp.where(self.model._allowed, transitions, 0)
+        return jnp.where(self._used, initial, 0), jnp.where(self.model._allowed, transitions, 0)
 
     def _point(self, params: HMMParams) -> HMMParams:
         return self.model._to_working(self._mean(params))
@@ -77,6 +78,10 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
             check_range(getattr(params, name).concentration, f"{path}.{name}", 0)
         check_successors(params.transitions.concentration, f"{path}.transitions")
         self._emission.check_values(params.emissions, f"{path}.emissions")
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        self.model._check_labels(data.given)
+        return super()._inspect(data, params)
 
     def _resolve(self, columns: Columns, rows: Rows) -> Self:
         resolved = super()._resolve(columns, rows)
@@ -127,19 +132,12 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         return HMMParams(initial, transitions, self._emission.draw(keys[2], params.emissions))
 
     def _kept(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
-        def among_kept(tree: Any) -> Any:
-            return jax.tree.map(
-                lambda leaf: leaf[np.ix_(*[index] * np.ndim(leaf))] if np.ndim(leaf) else leaf, tree
-            )
-
-        settings = {
-            name: among_kept(getattr(self.model, name))
-            for name in ("allowed", "initial_prior", "transitions_prior")
-        }
-        initial, transitions = among_kept(published[:2])
+        initial, transitions = among(published[:2], index)
         check_successors(transitions.concentration, "pruning")
-        pruned = self._replace(model=self.model._replace(k=len(index), **settings))
-        return pruned, HMMParams(initial, transitions, self._emission.kept(published.emissions, index))
+        pruned = self._replace(model=self.model._of_components(index))
+        return pruned, HMMParams(
+            initial, transitions, self._emission.kept(published.emissions, index, self.k)
+        )
 
 
 def _published(table: Array) -> Dirichlet:

@@ -5,7 +5,6 @@ from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.fixed import Fixed
@@ -44,7 +43,7 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
 
     @property
     def _weights(self) -> Weights:
-        return weights_of(self.model.weights_prior)
+        return weights_of(self.model.weights_prior, self._n_used)
 
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
         check_type(params, MixtureParams, path)
@@ -69,10 +68,12 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         return MixtureParams(self._weights.given(jnp.zeros(self.k, dtype)), self._emission.neutral(self.k))
 
     def _log_weights(self, params: MixtureParams) -> Array:
-        return self._weights.compose(divergences.expected_logs(params.weights))
+        return jnp.where(
+            self._used, self._weights.compose(divergences.expected_logs(params.weights)), -jnp.inf
+        )
 
     def _log_mean_weights(self, params: MixtureParams) -> Float[Array, "k"]:
-        return self._weights.compose(divergences.log_means(params.weights))
+        return jnp.where(self._used, self._weights.compose(divergences.log_means(params.weights)), -jnp.inf)
 
     def _penalty(self, params: MixtureParams) -> Array:
         return self._emission.log_prior(params.components, self._all) - self._divergence(params.weights)
@@ -128,9 +129,11 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         return self._scorer_of(params, kernel, self._log_mean_weights(params))
 
     def _sample(
-        self, key: Array, params: MixtureParams, n: int, covariates: Array | None
+        self, key: Array, params: MixtureParams, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
-        return self._draw_rows(key, jnp.exp(self._log_mean_weights(params)), params.components, n, covariates)
+        return self._draw_rows(
+            key, jnp.exp(self._log_mean_weights(params)), params.components, len(firsts), covariates
+        )
 
     def _mean(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(jnp.exp(self._log_mean_weights(params)), self._emission.mean(params.components))
@@ -141,10 +144,9 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         return MixtureParams(weights, self._emission.draw(components_key, params.components))
 
     def _kept(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
-        prior = jax.tree.map(lambda leaf: leaf[index] if np.ndim(leaf) else leaf, self.model.weights_prior)
-        pruned = self._replace(model=self.model._replace(k=len(index), weights_prior=prior))
+        pruned = self._replace(model=self.model._of_components(index))
         weights = pruned._weights.publish(pruned._weights.given(counts))
-        return pruned, MixtureParams(weights, self._emission.kept(published.components, index))
+        return pruned, MixtureParams(weights, self._emission.kept(published.components, index, self.k))
 
 
 Variational._for_model[Mixture] = VariationalMixture

@@ -15,8 +15,12 @@ Counts = Float[Array, "k"]
 
 
 class Weights(ABC):
-    def __init__(self, prior: Any) -> None:
-        self.concentration = prior.concentration
+    def __init__(self, prior: Any, n_used: Any) -> None:
+        self.concentration, self.n_used = prior.concentration, n_used
+
+    def _below(self, bound: Any, values: Array) -> Array:
+        """Padding has no concentration, which marks an outcome that does not exist."""
+        return jnp.where(jnp.arange(len(values), dtype=jnp.int32) < bound, values, 0)
 
     @abstractmethod
     def given(self, counts: Counts) -> Concentrations:
@@ -39,7 +43,7 @@ class Weights(ABC):
 @final
 class _Exchangeable(Weights):
     def given(self, counts: Counts) -> Concentrations:
-        return spread_like(self.concentration, counts) + counts
+        return self._below(self.n_used, spread_like(self.concentration, counts) + counts)
 
     def compose(self, logs: Concentrations) -> Array:
         return logs
@@ -61,7 +65,8 @@ class _Sticks(Weights):
 
     def given(self, counts: Counts) -> Concentrations:
         later = jax.lax.cumsum(counts, reverse=True)[1:]
-        return jnp.stack([1 + counts[:-1], spread_like(self.concentration, later) + later], axis=1)
+        left = self._below(self.n_used - 1, spread_like(self.concentration, later) + later)
+        return jnp.stack([1 + counts[:-1], left], axis=1)
 
     def compose(self, logs: Concentrations) -> Array:
         return jnp.pad(logs[:, 0], (0, 1)) + jnp.pad(jnp.cumsum(logs[:, 1]), (1, 0))
@@ -79,5 +84,5 @@ class _Sticks(Weights):
         return Beta()._replace(a=table[:, 0], b=table[:, 1])
 
 
-def weights_of(prior: Dirichlet | StickBreaking) -> Weights:
-    return _Sticks(prior) if isinstance(prior, StickBreaking) else _Exchangeable(prior)
+def weights_of(prior: Dirichlet | StickBreaking, n_used: Any) -> Weights:
+    return (_Sticks if isinstance(prior, StickBreaking) else _Exchangeable)(prior, n_used)

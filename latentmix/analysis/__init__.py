@@ -1,0 +1,1 @@
+"""Choosing among fits, and knowing how far to trust one."""

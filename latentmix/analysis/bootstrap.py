@@ -1,0 +1,151 @@
+"""Standard errors and intervals, by the bootstrap."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from latentmix.analysis import refitting
+from latentmix.analysis.alignment import best_order
+from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset, host_generator
+from latentmix.data.arrays import checked_count, checked_key
+from latentmix.data.parameters import checked_setting
+from latentmix.fitting.result import Fit
+from latentmix.fitting.trouble import Trouble, warn
+from latentmix.methods.base import Method
+from latentmix.numerics.batching import take
+
+# Up to this share of unsound refits leaves a 95% interval as it is.
+_TOLERATED_SHARE = 0.025
+
+
+@dataclass(frozen=True, repr=False)
+class Bootstrap:
+    """The result of `bootstrap`, in NumPy arrays.
+
+    Attributes:
+        params: the parameters of every refit, with a leading axis, in the order of the fit's components.
+        sound: (n,) whether each converged with no spurious, collapsed or empty component. The others count too,
+            unless they are NaN: leaving them out would hide what they say of the uncertainty.
+        parametric: whether the data was simulated from the fit, or else resampled.
+    """
+
+    params: Any
+    sound: np.ndarray
+    parametric: bool
+
+    @property
+    def standard_errors(self) -> Any:
+        """In the form of the fit's parameters."""
+        return jax.tree.map(lambda leaf: np.nanstd(leaf, 0, float, ddof=1), self.params)
+
+    def intervals(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper ends of each parameter's percentile interval."""
+        if (level := float(checked_setting(level, "level"))) >= 1:
+            raise ValueError(f"level must be a probability such as 0.95, not {level:g}.")
+        # These positions keep the coverage right with few refits.
+        lower, upper = (
+            jax.tree.map(partial(np.nanquantile, q=share, axis=0, method="weibull"), self.params)
+            for share in ((1 - level) / 2, (1 + level) / 2)
+        )
+        return lower, upper
+
+    def __repr__(self) -> str:
+        kind = "simulated" if self.parametric else "resampled"
+        return f"Bootstrap of {len(self.sound):,} refits to {kind} data, {self.sound.sum():,} of them sound"
+
+
+def bootstrap(
+    key: Array,
+    fit: Fit,
+    x: Any,
+    *,
+    n: int = 200,
+    parametric: bool | None = None,
+    weights: Any = None,
+    lengths: Any = None,
+    labels: Any = None,
+    covariates: Any = None,
+    method: Method | None = None,
+) -> Bootstrap:
+    """Refit to variants of the data, in batches, for `standard_errors` and `intervals(level)`.
+
+    Each refit starts from `fit`, keeps its priors and fixed values, and is aligned with it. So the spread
+    is that of this optimum, and leaves out the chance that another is better.
+
+    Args:
+        key: a JAX PRNG key.
+        fit: a fit of `x`.
+        x, weights, lengths, labels, covariates: as they were passed to `fit`.
+        n: the number of refits.
+        parametric: whether to simulate from the fit. Otherwise rows, or whole sequences, are resampled.
+            None simulates only where there are under 20 sequences.
+        method: as for `fit`.
+
+    Warns:
+        FitWarning: if many refits are unsound, or too few sequences are resampled.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> key, x = jax.random.key(0), [3, 4, 5, 4] * 25
+        >>> errors = lm.bootstrap(key, lm.fit(key, lm.Mixture(lm.Poisson(), 1), x), x, parametric=True)
+        >>> round(errors.standard_errors.components.rates.item(), 1)
+        0.2
+    """
+    data, key = Dataset.for_fit(fit, x, weights, lengths, covariates, labels), checked_key(key)
+    fit.model._require_point_estimate("bootstrap")
+    n, model = checked_count(n, "n", 2, refitting.MOST_REPLICATES), fit.model
+    if parametric not in (None, True, False):
+        raise TypeError(f"parametric must be True, False or None, not {parametric!r:.60}.")
+    parametric = data.has_few_sequences if parametric is None else bool(parametric)
+    troubles = list(_doubts(fit, data, parametric))
+
+    if parametric:
+        model._require_likelihood("a parametric bootstrap")
+        data = data.unweighted("a parametric bootstrap")
+    size = min(refitting.batch_size(model, data, 1), n)
+    if parametric:
+        variants = refitting.simulated(key, fit, data, n, size)
+    else:
+        variants = refitting.resampled(data, host_generator(key), n, size)
+    can_switch = model._is_exchangeable and model._n_components > 1 and not fit._fixed and labels is None
+    probe = refitting.Probe.of(fit, data, hard=False) if can_switch else None
+    refits = refitting.Job.of(model, data, method, 1, fit, probe).run(key, variants, n)
+
+    params = _aligned(fit, refits) if can_switch else refits.params
+    if (unsound := int((~refits.is_sound).sum())) > _TOLERATED_SHARE * n:
+        troubles.append(
+            Trouble(
+                f"{unsound:,} of {n:,} refits degenerated or did not converge, so the intervals are doubtful",
+                "Some component has too few rows. Lower k, or add a prior",
+            )
+        )
+    warn(troubles, stacklevel=2)
+    return Bootstrap(params, refits.is_sound, parametric)
+
+
+def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Trouble]:
+    if data.has_few_sequences and not parametric:
+        yield Trouble(
+            f"resampling under {FEWEST_SEQUENCES} sequences makes intervals too narrow", "Use parametric=True"
+        )
+    if data.labels is None and not np.isclose(data.total_weight, fit._total_weight, rtol=1e-4):
+        yield Trouble(
+            f"the data has total weight {data.total_weight:,.7g}, but that of the fit had {fit._total_weight:,.7g}",
+            "Pass the x and the weights that were fitted",
+        )
+
+
+def _aligned(fit: Fit, refits: refitting.Refit) -> Any:
+    params = jax.tree.map(np.array, refits.params)
+    for index, overlaps in enumerate(refits.overlaps):
+        order = best_order(overlaps)
+        if (order != np.arange(len(order))).any():
+            _, moved = fit.model._kept(take(params, index), order, refits.counts[index, order])
+            for leaf, values in zip(jax.tree.leaves(params), jax.tree.leaves(moved), strict=True):
+                leaf[index] = values
+    return params

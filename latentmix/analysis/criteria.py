@@ -1,0 +1,96 @@
+"""What `select` can choose by."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from latentmix.analysis.dataset import Dataset
+from latentmix.analysis.silhouette import silhouette
+from latentmix.fitting.result import Fit
+from latentmix.models.base import Model
+from latentmix.models.variational.base import Variational
+
+# More rows would move a mean silhouette by under 0.005, at a cost that grows with their square.
+_SILHOUETTE_ROWS = 2**14
+_SEQUENCES_PER_FOLD = 2
+
+
+class Trial(NamedTuple):
+    """A candidate, with what it takes to score it."""
+
+    fit: Fit
+    data: Dataset
+    refit: Callable[[Dataset], Fit]
+    folds: np.ndarray
+    """(folds, units) the weights held out; or (folds, rows) booleans for the steps held out."""
+
+
+class Criterion(NamedTuple):
+    score: Callable[[Trial], float]
+    lower_is_better: bool
+    takes: Callable[[Model], bool]
+
+
+def draw_folds(rng: np.random.Generator, data: Dataset, n_folds: int) -> np.ndarray:
+    """Units at random; or where sequences are few, each cut into contiguous stretches."""
+    if data.lengths is None or len(data.lengths) >= _SEQUENCES_PER_FOLD * n_folds:
+        if len(data.weights) < n_folds:
+            raise ValueError(f"x has {len(data.weights)} row(s), fewer than folds={n_folds}; lower folds.")
+        if not data.are_frequencies:
+            return np.eye(n_folds)[:, rng.permutation(len(data.weights)) % n_folds] * data.weights
+        # Units of weight are dealt out, so that the copies of a row can fall in several folds.
+        whole, left = np.divmod(data.weights.astype(np.int64), n_folds)
+        order, firsts = rng.permutation(len(left)), np.empty_like(left)
+        firsts[order] = np.cumsum(left[order]) - left[order]
+        return whole + ((np.arange(n_folds)[:, None] - firsts) % n_folds < left)
+    places = np.concatenate(
+        [(np.arange(length) * n_folds // length + i) for i, length in enumerate(data.lengths)]
+    )
+    return places % n_folds == np.arange(n_folds)[:, None]
+
+
+def _held_out(trial: Trial) -> Iterator[float]:
+    data = trial.data
+    for fold in trial.folds:
+        if fold.dtype == bool:
+            # A stretch is scored given the steps around it, which were fitted.
+            rest = data._replace(x=np.where(fold[:, None], np.float32("nan"), data.x))
+            fit = trial.refit(rest)
+            yield _total(fit, data, data.weights) - _total(fit, rest, data.weights)
+        else:
+            yield _total(
+                trial.refit(data._replace(weights=data.weights - fold.astype(data.weights.dtype))), data, fold
+            )
+
+
+def _total(fit: Fit, data: Dataset, weights: np.ndarray) -> float:
+    return weights[weights > 0] @ np.asarray(fit.log_prob(data.x, **data.options), float)[weights > 0]
+
+
+def _icl(trial: Trial) -> float:
+    entropies = np.asarray(trial.fit.entropy(trial.data.x, **trial.data.options), float)
+    is_observed = ~np.isnan(trial.data.x).all(1)
+    return float(trial.fit.bic) + 2 * float(entropies @ (trial.data.row_weights * is_observed))
+
+
+def _silhouette(trial: Trial) -> float:
+    data = trial.data.thinned(_SILHOUETTE_ROWS)
+    values = silhouette(data.x, trial.fit.predict(data.x, **data.options), weights=data.row_weights)
+    return float(np.average(values, weights=data.row_weights))
+
+
+def _is_point_estimate(model: Model) -> bool:
+    return model._has_likelihood and not isinstance(model, Variational)
+
+
+CRITERIA = {
+    "bic": Criterion(lambda trial: float(trial.fit.bic), True, _is_point_estimate),
+    "aic": Criterion(lambda trial: float(trial.fit.aic), True, _is_point_estimate),
+    "icl": Criterion(_icl, True, lambda model: _is_point_estimate(model) and model._has_components),
+    "elbo": Criterion(
+        lambda trial: float(trial.fit.objective), False, lambda model: isinstance(model, Variational)
+    ),
+    "cv": Criterion(lambda trial: float(sum(_held_out(trial))), False, lambda model: model._has_likelihood),
+    "silhouette": Criterion(_silhouette, False, lambda model: model._has_components),
+}

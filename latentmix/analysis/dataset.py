@@ -1,0 +1,158 @@
+"""Data that is checked once, then refitted in parts or simulated again."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from latentmix.data.arrays import Names, as_matrix, checked_key, column_names, working_dtype
+from latentmix.data.labels import checked_labels
+from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths
+from latentmix.data.table import cast, checked_weights
+from latentmix.fitting.result import Fit
+from latentmix.models.base import Model
+from latentmix.numerics.batching import is_traced, take
+
+FEWEST_SEQUENCES = 20
+"""Resampling fewer says too little of how sequences vary."""
+_MOST_CELLS = 2**28
+
+
+class Dataset(NamedTuple):
+    """NumPy arrays. A *unit* is what is independent: a row, or a sequence."""
+
+    x: np.ndarray
+    weights: np.ndarray
+    """Of the units."""
+    lengths: np.ndarray | None
+    covariates: np.ndarray | None
+    labels: np.ndarray | None = None
+    names: Names = None
+    covariate_names: Names = None
+
+    @classmethod
+    def of(cls, model: Model, x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
+        _require_concrete((model, x, weights, lengths, covariates))
+        x, lengths = model._end_to_end(x, lengths)
+        matrix = as_matrix(x, names := column_names(x))
+        if model._is_sequential:
+            lengths = checked_lengths(lengths, len(matrix))
+            covariates = alongside(covariates, lengths, "covariates")
+        covariate_names = column_names(covariates)
+        covariates = model._checked_covariates(covariates, len(matrix), None)
+        return cls._of_arrays(matrix, weights, lengths, covariates)._replace(
+            names=names, covariate_names=covariate_names
+        )
+
+    @classmethod
+    def for_fit(
+        cls, fit: Fit, x: Any, weights: Any, lengths: Any, covariates: Any, labels: Any = None
+    ) -> "Dataset":
+        """With its columns in the order of the fit's."""
+        _require_concrete((checked_fit(fit, "fit"), x, weights, lengths, covariates))
+        matrix, options = fit._checked_steps(x, lengths, covariates)
+        lengths = checked_lengths(options["lengths"], len(matrix)) if fit.model._is_sequential else None
+        data = cls._of_arrays(cast(matrix, fit.objective.dtype), weights, lengths, options["covariates"])
+        if labels is None:
+            return data
+        fit.model._require_components("labels")
+        labels = checked_labels(
+            alongside(labels, lengths, "labels"), data.row_weights, fit.model._n_components
+        )
+        return data._replace(labels=np.asarray(labels))
+
+    @classmethod
+    def _of_arrays(cls, x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
+        n_units, unit = (len(x), "row") if lengths is None else (len(lengths), "sequence")
+        weights = checked_weights(weights, n_units, working_dtype(x), unit)
+        return cls(*jax.tree.map(np.asarray, (x, weights, lengths, covariates)))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of a fit's methods."""
+        return {"lengths": self.lengths, "covariates": self.covariates}
+
+    @property
+    def named(self) -> tuple[Any, Any]:
+        """`x` and the covariates, with any names that they came with."""
+        pairs = (self.x, self.names), (self.covariates, self.covariate_names)
+        x, covariates = (
+            matrix if names is None or matrix is None else NamedMatrix(matrix, names)
+            for matrix, names in pairs
+        )
+        return x, covariates
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.row_weights[~np.isnan(self.x).all(1)].sum(dtype=float))
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        return self.weights if self.lengths is None else np.repeat(self.weights, self.lengths)
+
+    @property
+    def has_few_sequences(self) -> bool:
+        return self.lengths is not None and np.count_nonzero(self.weights) < FEWEST_SEQUENCES
+
+    @property
+    def are_frequencies(self) -> bool:
+        return bool((self.weights == np.round(self.weights)).all())
+
+    def present(self) -> "Dataset":
+        """Without the units of weight zero, which may hold anything."""
+        return self if self.weights.all() else self._taken(np.flatnonzero(self.weights))
+
+    def thinned(self, rows: int) -> "Dataset":
+        """About this many rows at most, in whole units drawn by weight. Every call draws the same."""
+        data = self.present()
+        if len(data.x) <= rows:
+            return data
+        shares, n = data.weights.astype(float), max(len(data.weights) * rows // len(data.x), 1)
+        drawn = np.random.default_rng(0).choice(
+            len(shares), n, replace=bool(np.ptp(shares)), p=shares / shares.sum()
+        )
+        return data._taken(drawn)._replace(weights=np.ones(n, data.weights.dtype))
+
+    def unweighted(self, purpose: str) -> "Dataset":
+        """With each unit as often as its weight says."""
+        if not self.are_frequencies or self.row_weights.sum(dtype=float) * self.x.shape[1] > _MOST_CELLS:
+            raise ValueError(
+                f"{purpose} simulates a row for each unit of weight, so weights must be whole numbers, "
+                f"for at most {_MOST_CELLS:,} cells in all; leave them out."
+            )
+        repeated = self._taken(np.repeat(np.arange(len(self.weights)), self.weights.astype(int)))
+        return repeated._replace(weights=np.ones_like(repeated.weights))
+
+    def resampled_weights(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        """(n, units). Frequencies are resampled as the units that they stand for."""
+        draws = self.weights.astype(float) if self.are_frequencies else (self.weights > 0).astype(float)
+        counts = rng.multinomial(int(draws.sum()), draws / draws.sum(), n)
+        return (counts if self.are_frequencies else counts * self.weights).astype(self.weights.dtype)
+
+    def _taken(self, units: np.ndarray) -> "Dataset":
+        rows, lengths = units, None
+        if self.lengths is not None:
+            lengths = self.lengths[units]
+            shifts = np.cumsum(self.lengths)[units] - np.cumsum(lengths)
+            rows = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+        x, covariates, labels = take((self.x, self.covariates, self.labels), rows)
+        return Dataset(x, self.weights[units], lengths, covariates, labels, self.names, self.covariate_names)
+
+
+def checked_fit(fit: Any, argument: str) -> Fit:
+    if not isinstance(fit, Fit):
+        raise TypeError(f"{argument} must be the result of lm.fit, not {fit!r:.60}.")
+    fit._require_single()
+    return fit
+
+
+def host_generator(key: Array) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.bits(checked_key(key), (4,), "uint32")))
+
+
+def _require_concrete(arguments: Any) -> None:
+    if is_traced(arguments):
+        raise TypeError(
+            "this function reads its results as it goes, so it cannot be traced; call it outside jit."
+        )

@@ -1,0 +1,100 @@
+"""The parametric bootstrap test of a model against a larger one (McLachlan, 1987)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from latentmix.analysis import refitting
+from latentmix.analysis.dataset import Dataset
+from latentmix.data.arrays import checked_count, checked_key
+from latentmix.fitting.fit import fit
+from latentmix.fitting.inputs import check_model
+from latentmix.fitting.trouble import Trouble, warn
+from latentmix.methods.base import Method
+from latentmix.models.base import Model
+
+
+@dataclass(frozen=True, repr=False)
+class LikelihoodRatio:
+    """The result of `likelihood_ratio_test`.
+
+    Attributes:
+        statistic: twice the gain in log-likelihood from the smaller model to the larger.
+        simulated: (n,) the same on data drawn from the smaller model's fit.
+    """
+
+    statistic: float
+    simulated: np.ndarray
+
+    @property
+    def p_value(self) -> float:
+        """It is never under 1 / (n + 1). A simulation that failed counts against the larger model."""
+        return float(1 + (~(self.simulated < self.statistic)).sum()) / (1 + len(self.simulated))
+
+    def __repr__(self) -> str:
+        return f"Likelihood ratio {self.statistic:.4g}, p = {self.p_value:.3g} from {len(self.simulated):,} simulations"
+
+
+def likelihood_ratio_test(
+    key: Array,
+    smaller: Model,
+    larger: Model,
+    x: Any,
+    *,
+    n: int = 199,
+    restarts: int = 8,
+    weights: Any = None,
+    lengths: Any = None,
+    covariates: Any = None,
+    method: Method | None = None,
+) -> LikelihoodRatio:
+    """Test k components against k + 1, or any model against a larger one. It gives `statistic` and `p_value`.
+
+    For mixtures the statistic is not chi-square, so its distribution is simulated from the smaller fit.
+    The data and each simulation get the same number of restarts, which keeps the test's level.
+
+    Args:
+        key: a JAX PRNG key.
+        smaller, larger: the models of the null hypothesis and of the alternative.
+        x, weights, lengths, covariates: as for `fit`. Weights must be whole numbers.
+        n: the number of simulations.
+        restarts, method: those of each fit.
+
+    Warns:
+        FitWarning: of what is doubtful in the two fits of `x`.
+    """
+    for model in smaller, larger:
+        check_model(model)
+        model._require_likelihood("a likelihood ratio")
+        model._require_point_estimate("a likelihood ratio")
+    n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
+    fit_key, draw_key = jax.random.split(checked_key(key))
+    data = Dataset.of(larger, x, weights, lengths, covariates).unweighted("the test")
+    null, alternative = fits = [
+        fit(fit_key, model, data.x, method=method, restarts=restarts, **data.options)
+        for model in (smaller, larger)
+    ]
+    statistic = 2 * (float(alternative.log_likelihood) - float(null.log_likelihood))
+    if null.n_parameters >= alternative.n_parameters:
+        raise ValueError(
+            f"smaller has {null.n_parameters} parameters, and larger {alternative.n_parameters}; "
+            "pass the model with fewer first."
+        )
+    data, size = (
+        data._replace(x=data.x.astype(null.objective.dtype)),
+        min(refitting.batch_size(larger, data, restarts), n),
+    )
+    low, high = (
+        refitting.Job.of(each.model, data, method, restarts).run(
+            fit_key, refitting.simulated(draw_key, null, data, n, size), n
+        )
+        for each in fits
+    )
+    simulated = 2 * (high.log_likelihood.astype(float) - low.log_likelihood)
+    if (unbounded := int((high.is_unbounded | low.is_unbounded).sum())) > n / 20:
+        finding = f"{unbounded:,} of {n:,} simulations had no sound fit, which makes the p-value too large"
+        warn([Trouble(finding, "Use more restarts, constrain the covariance, or add a prior")], stacklevel=2)
+    return LikelihoodRatio(statistic, simulated)

@@ -1,0 +1,171 @@
+"""Fit many variants of one data set, in batches."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from latentmix.analysis.dataset import Dataset
+from latentmix.data.arrays import checked_count
+from latentmix.data.fixed import NOTHING, Fixed
+from latentmix.fitting.fit import fit as fit_model
+from latentmix.fitting.result import Fit
+from latentmix.methods.base import Method
+from latentmix.models.base import Model
+from latentmix.numerics.batching import concatenate, take, to_host
+from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.linalg import einsum
+from latentmix.numerics.pytree import Record, static
+
+MOST_REPLICATES = 100_000
+_MOST_RESTARTS = 1000
+_PROBE_ROWS = 2**14
+
+
+class Variant(NamedTuple):
+    """A batch of data sets. Either the weights have a leading axis, or the others do."""
+
+    x: Array
+    labels: Array | None
+    weights: Array
+
+
+class Refit(NamedTuple):
+    params: Any
+    log_likelihood: Float[Array, ""]
+    is_sound: Bool[Array, ""]
+    is_unbounded: Bool[Array, ""]
+    counts: Float[Array, "k"]
+    overlaps: Float[Array, "k k"] | None
+
+
+class Probe(Record):
+    """Some of the data, on which refits are compared with a fit."""
+
+    data: Dataset
+    members: Float[Array, "rows k"]
+    """Each row's weight in the fit's components."""
+    hard: bool = static()
+
+    @classmethod
+    def of(cls, fit: Fit, data: Dataset, hard: bool) -> "Probe":
+        probe = cls(data.thinned(_PROBE_ROWS), None, hard)  # type: ignore[arg-type]
+        return probe._replace(members=probe._members(fit) * probe.data.row_weights[:, None])
+
+    def overlaps(self, refit: Fit) -> Float[Array, "k k"]:
+        return einsum("ni,nj->ij", self.members, self._members(refit))
+
+    def _members(self, fit: Fit) -> Float[Array, "rows k"]:
+        if self.hard:
+            labels = fit.predict(self.data.x, **self.data.options)
+            return jax.nn.one_hot(labels, fit.model._n_components, dtype=fit.objective.dtype)
+        return jnp.nan_to_num(fit.posterior(self.data.x, **self.data.options))
+
+
+class Job(Record):
+    """What all refits share."""
+
+    model: Model
+    method: Method | None
+    init: Any
+    covariates: Array | None
+    probe: Probe | None
+    lengths: tuple[int, ...] | None = static()
+    restarts: int = static()
+    fixed: Fixed = static()
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        data: Dataset,
+        method: Any,
+        restarts: int,
+        start: Fit | None = None,
+        probe: Probe | None = None,
+    ) -> "Job":
+        lengths = None if data.lengths is None else tuple(data.lengths.tolist())
+        init, fixed = (None, NOTHING) if start is None else (start.params, start._fixed)
+        return cls(model, method, init, data.covariates, probe, lengths, restarts, fixed)
+
+    def run(self, key: Array, variants: Iterator[Variant], n: int) -> Refit:
+        """The first n refits, with a leading axis."""
+        batches = [
+            to_host(_refit(jax.random.fold_in(key, i), self, batch)) for i, batch in enumerate(variants)
+        ]
+        return take(concatenate(batches), slice(n))
+
+
+def checked_restarts(restarts: Any) -> int:
+    return checked_count(restarts, "restarts", 1, _MOST_RESTARTS)
+
+
+def batch_size(model: Model, data: Dataset, restarts: int) -> int:
+    """A batch runs until its slowest fit stops, which a CPU pays for in full."""
+    lanes, floats = (32, 2**24) if on_cpu() else (2**10, 2**30)
+    rows, n_columns = data.x.shape
+    cost = model._cost(n_columns)
+    held = rows * n_columns + restarts * (rows * (cost.held + model._n_components) + 32 * cost.parameters)
+    return max(min(lanes // restarts, floats // held), 1)
+
+
+def resampled(data: Dataset, rng: np.random.Generator, n: int, size: int) -> Iterator[Variant]:
+    x, labels = jax.device_put((data.x, data.labels))
+    for _ in range(0, n, size):
+        yield Variant(x, labels, jax.device_put(data.resampled_weights(rng, size)))
+
+
+def simulated(key: Array, fit: Fit, data: Dataset, n: int, size: int) -> Iterator[Variant]:
+    """From a fit, with the data's lengths and covariates, and with gaps and labels where it has them."""
+    firsts = np.zeros(len(data.x), bool)
+    firsts[0 if data.lengths is None else np.cumsum(data.lengths) - data.lengths] = True
+    data = jax.device_put(data._replace(names=None, covariate_names=None))
+    for first in range(0, n, size):
+        yield _simulate(
+            jax.random.split(jax.random.fold_in(key, first), size), fit.model, fit.params, data, firsts
+        )
+
+
+@jax.jit
+def _simulate(keys: Array, model: Model, params: Any, data: Any, firsts: Array) -> Variant:
+    covariates = None if data.covariates is None else jnp.nan_to_num(data.covariates.astype(data.x.dtype))
+
+    def draw(key: Array) -> tuple[Array, Array | None]:
+        x, latent = model._sample(key, model._to_working(params), firsts, covariates)
+        labels = None if data.labels is None else jnp.where(data.labels >= 0, latent, -1)
+        return jnp.where(jnp.isnan(data.x), jnp.nan, x), labels
+
+    x, labels = jax.vmap(draw)(keys)
+    return Variant(x, labels, data.weights)
+
+
+@jax.jit
+def _refit(key: Array, job: Job, batch: Variant) -> Refit:
+    def refit(key: Array, x: Array, labels: Array | None, weights: Array) -> Refit:
+        fit = fit_model(
+            key,
+            job.model,
+            x,
+            method=job.method,
+            restarts=job.restarts,
+            init=job.init,
+            weights=weights,
+            lengths=job.lengths,
+            labels=labels,
+            covariates=job.covariates,
+            fixed=[path.rstrip(".") for path in job.fixed],
+        )
+        found, overlaps = fit.diagnostics, job.probe.overlaps(fit) if job.probe else None
+        is_unbounded = (found.spurious | found.collapsed).any()
+        is_sound = fit.converged & ~is_unbounded & ~found.empty.any()
+        return Refit(
+            fit.params, fit._log_likelihood, is_sound, is_unbounded, found.effective_counts, overlaps
+        )
+
+    size, axes = (
+        (len(batch.x), (0, 0, 0, None)) if batch.x.ndim == 3 else (len(batch.weights), (0, None, None, 0))
+    )
+    return jax.vmap(refit, axes)(jax.random.split(key, size), *batch)

@@ -1,0 +1,238 @@
+"""Fit many models to the same data, and choose one."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
+from latentmix.analysis.dataset import Dataset, host_generator
+from latentmix.analysis.table import Table
+from latentmix.data.arrays import checked_count, checked_key
+from latentmix.fitting import arguments
+from latentmix.fitting.fit import Arguments, Options, quiet_fit
+from latentmix.fitting.inputs import check_model
+from latentmix.fitting.result import Fit
+from latentmix.fitting.trouble import Trouble, warn
+from latentmix.methods.base import Method
+from latentmix.models.base import Model
+from latentmix.models.variational.base import Variational
+from latentmix.numerics.pytree import blueprint
+
+_MOST_MODELS, _MOST_FOLDS, _MOST_THREADS = 10_000, 1000, 4
+# Past this much wasted arithmetic in a pass, padding costs more than compiling.
+_PADDING_OPERATIONS = 2**26
+# The rounds of short search that the models share, and how many then get the search of `fit`.
+_SHARED_ROUNDS, _LEADERS = 64, 3
+_SMALL_CELLS = 2**20
+_DEGENERATE = "spurious", "collapsed", "empty", "duplicate"
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """The result of `select`.
+
+    Attributes:
+        best: the chosen fit.
+        table: a row for each model, best first. It prints as a table, and has `to_frame()`.
+        fits: each model's fit, in the order given, or None where it failed.
+    """
+
+    best: Fit
+    table: Table
+    fits: list[Fit | None]
+
+    def __repr__(self) -> str:
+        return repr(self.table)
+
+
+class _Entry(NamedTuple):
+    fit: Fit | None
+    troubles: list[Trouble]
+    loss: float
+    """The score, with the sign that makes lower better."""
+    error: ValueError | None = None
+
+    @property
+    def flaws(self) -> list[str]:
+        """What makes its score meaningless."""
+        if self.fit is None:
+            return [f"failed: {self.error}"]
+        if self.fit.diagnostics.non_finite or not np.isfinite(self.loss):
+            return ["not finite"]
+        return [flag for flag in _DEGENERATE if np.any(getattr(self.fit.diagnostics, flag))]
+
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        return not np.isfinite(self.loss), bool(self.flaws), np.nan_to_num(self.loss)
+
+    @property
+    def status(self) -> str:
+        if self.flaws or self.fit is None:
+            return ", ".join(self.flaws)
+        notes = ["not converged"] * (not self.fit.converged) + ["small"] * bool(
+            np.any(self.fit.diagnostics.small)
+        )
+        return ", ".join(["ok", *notes])
+
+
+class _Contest(NamedTuple):
+    key: Array
+    data: Dataset
+    options: Options
+    tol: Any
+    criterion: Criterion
+    folds: np.ndarray
+
+    def enter(self, model: Model, rounds: int | None) -> _Entry:
+        def fitted(data: Dataset) -> tuple[Fit, list[Trouble]]:
+            x, covariates = data.named
+            passed = Arguments(self.key, model, x, data.weights, data.lengths, None, covariates, tol=self.tol)
+            return quiet_fit(self.options._replace(narrow_rounds=rounds), passed)
+
+        try:
+            fit, troubles = fitted(self.data)
+            # The padded fit is scored, so that scoring compiles once too.
+            score = self.criterion.score(Trial(fit, self.data, lambda part: fitted(part)[0], self.folds))
+        except ValueError as error:
+            return _Entry(None, [], np.nan, error)
+        fit = fit._of_components(np.arange(model._n_used)) if model._is_exchangeable else fit
+        return _Entry(fit, troubles, score if self.criterion.lower_is_better else -score)
+
+
+def select(
+    key: Array,
+    models: Iterable[Model],
+    x: Any,
+    criterion: Literal["bic", "aic", "icl", "cv", "elbo", "silhouette"] = "bic",
+    *,
+    folds: int = 5,
+    method: Method | None = None,
+    restarts: int | Literal["auto"] = "auto",
+    weights: Any = None,
+    lengths: Any = None,
+    covariates: Any = None,
+    max_iter: int = 1000,
+    tol: float | None = None,
+) -> Selection:
+    """Fit each model, and choose among those that are sound. The result has `best`, `table` and `fits`.
+
+    A model that fails or degenerates is marked in the table. Models that differ only in k share their
+    compiled programs. Under `restarts="auto"` each gets a short search, and the leading three a long one.
+
+    Args:
+        key: a JAX PRNG key.
+        models: the candidates.
+        x, method, restarts, weights, lengths, covariates, max_iter, tol: as for `fit`.
+        criterion: lower is better for "bic", "aic" and "icl", which is BIC plus twice the classification
+            entropy. Higher is better for "cv", the total held-out log-likelihood; "elbo", for variational
+            models; and "silhouette", which k-means needs.
+        folds: for "cv".
+
+    Warns:
+        FitWarning: of what is doubtful in the best fit alone.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> x = [0, 1, 1, 2, 0, 20, 22, 19, 25, 17] * 3
+        >>> lm.select(jax.random.key(0), [lm.Mixture(lm.Poisson(), k) for k in (1, 2, 3)], x).best.model.k
+        2
+    """
+    models, key = _checked_models(models, criterion), checked_key(key)
+    data = Dataset.of(models[0], x, weights, lengths, covariates).present()
+    n_folds = checked_count(folds, "folds", 2, _MOST_FOLDS)
+    drawn = draw_folds(host_generator(key), data, n_folds) if criterion == "cv" else np.empty(0)
+    options = Options(method, restarts, (), max_iter, "objective")
+    contest = _Contest(key, data, options, tol, CRITERIA[criterion], drawn)
+    groups = _groups(models, data, method)
+
+    padded = {index: model for group in groups for index, model in group.items()}
+    is_race = isinstance(restarts, str) and len(models) > _LEADERS
+    entries = _in_threads(contest, groups, min(max(_SHARED_ROUNDS // len(models), 1), 4) if is_race else None)
+    if is_race:
+        leaders = sorted(entries, key=lambda index: entries[index].rank)[:_LEADERS]
+        entries |= _in_threads(contest, [{index: padded[index]} for index in leaders], None)
+    order = sorted(entries, key=lambda index: (entries[index].rank, index))
+    best = entries[order[0]]
+    if best.fit is None:
+        raise ValueError(f"every model failed; the first because {best.error}") from best.error
+    unsound = Trouble("every model degenerated, so their scores do not compare", "See the table's status")
+    warn([unsound] * bool(best.flaws) + best.troubles, stacklevel=2)
+    table = _table(criterion, order, models, entries)
+    fits = jax.device_put([entries[index].fit for index in range(len(models))])
+    return Selection(fits[order[0]], table, fits)
+
+
+def _checked_models(models: Any, criterion: Any) -> list[Model]:
+    if not isinstance(criterion, str) or criterion not in CRITERIA:
+        raise ValueError(f"criterion must be one of {list(CRITERIA)}, not {criterion!r:.60}.")
+    if isinstance(models, str | dict) or not isinstance(models, Iterable):
+        raise TypeError(f"models must be a list of models, not {models!r:.60}.")
+    models = list(islice(models, _MOST_MODELS + 1))
+    if not 0 < len(models) <= _MOST_MODELS:
+        raise ValueError(f"models must hold from 1 to {_MOST_MODELS:,} models.")
+    for model in models:
+        check_model(model)
+        if not CRITERIA[criterion].takes(model):
+            usable = " or ".join(repr(name) for name, other in CRITERIA.items() if other.takes(model))
+            raise ValueError(f"{criterion!r} is undefined for {model}; use criterion={usable}.")
+        if model._is_sequential != models[0]._is_sequential:
+            raise ValueError(
+                "models of rows and of sequences read x differently; select among each kind, and compare the two."
+            )
+    return models
+
+
+def _groups(models: list[Model], data: Dataset, method: Any) -> list[dict[int, Model]]:
+    """Models by their positions. Those of a group are padded to one k, and share their programs."""
+    (rows, n_columns), groups = data.x.shape, []
+    widest: dict[Any, tuple[Model, dict[int, Model]]] = {}
+    for index in sorted(range(len(models)), key=lambda index: -models[index]._n_components):
+        model = models[index]
+        if not model._is_exchangeable or arguments.checked_method(method, model, n_columns)._uses_gradients:
+            groups.append({index: model})
+            continue
+        kind = blueprint(model._padded(0))
+        host, group = widest.get(kind, (model, {}))
+        waste = rows * (host._cost(n_columns).operations - model._cost(n_columns).operations)
+        if not group or waste > _PADDING_OPERATIONS:
+            host, group = widest[kind] = model, {}
+            groups.append(group)
+        group[index] = model._padded(host._n_components)
+    return groups
+
+
+def _in_threads(contest: _Contest, groups: list[dict[int, Model]], rounds: int | None) -> dict[int, _Entry]:
+    """Compiling, and running small programs, each keep only one core busy."""
+    x64, device = jax.config.values["jax_enable_x64"], jax.config.values["jax_default_device"]
+
+    def run(group: dict[int, Model]) -> dict[int, _Entry]:
+        # JAX's settings belong to a thread.
+        with jax.enable_x64(x64), jax.default_device(device):
+            return {index: contest.enter(model, rounds) for index, model in group.items()}
+
+    is_small = contest.data.x.size <= _SMALL_CELLS
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS) if is_small else 1) as pool:
+        return {index: entry for results in pool.map(run, groups) for index, entry in results.items()}
+
+
+def _table(criterion: str, order: list[int], models: list[Model], entries: dict[int, _Entry]) -> Table:
+    sign, fits = 1 if CRITERIA[criterion].lower_is_better else -1, [entries[index].fit for index in order]
+    columns: dict[str, list[Any]] = {
+        "index": order,
+        "model": [str(models[index]) for index in order],
+        "k": [models[index]._n_components if models[index]._has_components else None for index in order],
+        criterion: [sign * entries[index].loss for index in order],
+        "objective": [np.nan if fit is None else float(fit.objective) for fit in fits],
+        "n_parameters": [
+            None if fit is None or isinstance(fit.model, Variational) else fit.n_parameters for fit in fits
+        ],
+        "status": [entries[index].status for index in order],
+    }
+    return Table(columns)

@@ -1,0 +1,99 @@
+"""The silhouette (Rousseeuw, 1987), block by block."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.arrays import as_matrix, column_names, per_row_array, working_dtype
+from latentmix.data.survey import Violation, survey
+from latentmix.data.table import checked_weights, pad_rows
+from latentmix.numerics.batching import is_traced
+from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_below, sum_blocks
+from latentmix.numerics.linalg import einsum
+from latentmix.numerics.probability import one_hot, safe_counts
+
+MOST_ROWS = 2**18
+_FEWEST_SLOTS = 16
+_BLOCK = 256
+
+
+def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "rows"]:
+    """For each row, (b - a) / max(a, b), from -1 to 1. Its mean is the silhouette score.
+
+    a is the mean Euclidean distance to the other rows of its cluster, and b that to the rows of the nearest
+    other. A row alone in its cluster gets zero. The time grows with the square of the rows, and the memory
+    only with the rows.
+
+    Args:
+        x: (rows, columns), or 1-D for one column, with no missing cell.
+        labels: (rows,) numbers, of which at least two differ.
+        weights: (rows,) as for `fit`. A row of weight zero gets NaN.
+
+    Example:
+        >>> import latentmix as lm
+        >>> [round(value, 3) for value in lm.silhouette([0, 2, 9], [0, 0, 1]).tolist()]
+        [0.778, 0.714, 0.0]
+    """
+    if is_traced((x, labels, weights)):
+        raise TypeError("silhouette counts the clusters, so it cannot be traced; call it outside jit.")
+    matrix = np.asarray(as_matrix(x, names := column_names(x)))
+    dtype, rows = working_dtype(matrix), len(matrix)
+    weights = np.asarray(checked_weights(weights, rows, dtype))
+    labels, present = np.asarray(per_row_array(labels, "labels", rows)), weights > 0
+    if present.sum() > MOST_ROWS:
+        raise ValueError(
+            f"silhouette compares all pairs, and takes at most {MOST_ROWS:,} rows; pass a sample."
+        )
+    survey(matrix, present, jax.tree_util.Partial(_incomplete), "x", names)
+    if (unknown := present & (labels != labels)).any():
+        raise ValueError(f"labels is missing at row {unknown.argmax()}; drop such rows.")
+    clusters, labels = np.unique(labels[present], return_inverse=True)
+    if len(clusters) < 2:
+        raise ValueError("the silhouette needs at least two clusters, but labels has one.")
+
+    # The silhouette is free of the origin and of one scale, which are taken out before any digit is lost.
+    matrix, weights = matrix[present].astype(float), weights[present]
+    matrix = matrix - np.median(matrix, 0)
+    matrix = (matrix / (np.abs(matrix).max() or 1)).astype(dtype)
+    own = np.ones_like(weights) if (weights == np.round(weights)).all() else weights
+    padded = (
+        pad_rows(array, bucket(len(matrix))) for array in (matrix, labels.astype(np.int32), weights, own)
+    )
+    values = np.full(rows, np.nan, dtype)
+    slots = max(power_of_two_below(2 * len(clusters) - 1), _FEWEST_SLOTS)
+    values[present] = np.asarray(_silhouette(slots, *padded))[: len(matrix)]
+    return jax.device_put(values)
+
+
+def _incomplete(x: Any) -> list[Violation]:
+    return [Violation(x != x, "the silhouette cannot take missing cells, so drop such rows or impute them")]
+
+
+@partial(jax.jit, static_argnums=0)
+def _silhouette(k: int, x: Array, labels: Int[Array, "rows"], weights: Array, own: Array) -> Array:
+    """`own` is the weight of a row itself, which for a frequency leaves its copies."""
+    sizes, others = jnp.zeros(k, x.dtype).at[labels].add(weights), (x.T, labels, weights)
+
+    def of_block(block: tuple[Array, Array, Array]) -> Array:
+        points, clusters, own = block
+
+        def totals_to(part: tuple[Array, Array, Array], fresh: Array) -> Float[Array, "k points"]:
+            x, labels, weights = part
+            distances = jnp.sqrt(((points[:, :, None] - x[None]) ** 2).sum(1))
+            return einsum(
+                "kn,pn->kp", one_hot(labels, k, x.dtype) * jnp.where(fresh, weights, 0)[None], distances
+            )
+
+        totals, is_own = sum_blocks(totals_to, others, points.size + k), one_hot(clusters, k, bool)
+        company = sizes[clusters] - own
+        within = jnp.where(is_own, totals, 0).sum(0) / safe_counts(company)
+        nearest = jnp.where(
+            is_own | (sizes == 0)[:, None], jnp.inf, totals / safe_counts(sizes)[:, None]
+        ).min(0)
+        return jnp.where(company > 0, (nearest - within) / safe_counts(jnp.maximum(nearest, within)), 0)
+
+    return map_blocks(of_block, (x, labels, own), 2**27 // _BLOCK)

@@ -1,0 +1,58 @@
+"""How well each component survives resampling."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.analysis import refitting
+from latentmix.analysis.alignment import best_order
+from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset, host_generator
+from latentmix.data.arrays import checked_count, checked_key
+from latentmix.fitting.result import Fit
+from latentmix.methods.base import Method
+
+
+def stability(
+    key: Array,
+    fit: Fit,
+    x: Any,
+    *,
+    n: int = 50,
+    restarts: int = 8,
+    weights: Any = None,
+    lengths: Any = None,
+    covariates: Any = None,
+    method: Method | None = None,
+) -> Float[np.ndarray, "n k"]:
+    """The Jaccard index of each component with its match in each of `n` fits to resampled data (Hennig, 2007).
+
+    It is the rows that both hold, over those that either does. A mean above about 0.85 marks a stable
+    component, and one under 0.6 a doubtful one. A component with no rows gets NaN. Unlike those of
+    `bootstrap`, the refits start afresh.
+
+    Args:
+        key: a JAX PRNG key.
+        fit: a fit of `x`, with nothing fixed.
+        x, weights, lengths, covariates: as they were passed to `fit`. Sequences must be 20 or more.
+        n: the number of refits.
+        restarts, method: those of each refit.
+    """
+    data, key = Dataset.for_fit(fit, x, weights, lengths, covariates), checked_key(key)
+    fit.model._require_components("stability")
+    n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
+    if fit._fixed:
+        raise ValueError(
+            "stability starts every parameter afresh, but the fit has fixed ones; use bootstrap."
+        )
+    if data.has_few_sequences:
+        raise ValueError(
+            f"resampling under {FEWEST_SEQUENCES} sequences says little; cut them into pieces with lengths=."
+        )
+    size = min(refitting.batch_size(fit.model, data, restarts), n)
+    job = refitting.Job.of(fit.model, data, method, restarts, probe=refitting.Probe.of(fit, data, hard=True))
+    overlaps = job.run(key, refitting.resampled(data, host_generator(key), n, size), n).overlaps
+    unions = overlaps.sum(1, keepdims=True) + overlaps.sum(2, keepdims=True) - overlaps
+    indices = overlaps / np.where(unions > 0, unions, 1)
+    matched = np.stack([table[np.arange(len(table)), best_order(table)] for table in indices])
+    return np.where(overlaps.sum(2) > 0, matched, np.nan)

@@ -1,0 +1,123 @@
+"""The rounds of a search. The first tries many starts; each later one tries moves from the finalists.
+
+A finalist is replaced only by its own moves, so the finalists stay independent witnesses of the optimum.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.fitting.groups import climb, in_groups
+from latentmix.fitting.loop import Stopping
+from latentmix.fitting.plan import Plan
+from latentmix.fitting.problem import Problem
+from latentmix.fitting.ranking import Judged, judge
+from latentmix.fitting.starts import Origin, start
+from latentmix.methods.base import Method
+from latentmix.models.moves import Parent
+from latentmix.numerics.batching import (
+    any_lane,
+    is_tracing,
+    namespace,
+    select,
+    take,
+    to_host,
+    zeros_like_result,
+)
+
+_SETTLING_FACTOR = 8
+_PATIENCE = 2
+
+
+class Explored(NamedTuple):
+    starts: Judged
+    """Every start, where the first round's short climb left it."""
+    start_records: Float[Array, "starts steps"]
+    chosen: Int[Array, "finalists"]
+    finalists: Judged
+    records: Float[Array, "finalists steps"]
+    rounds: Int[Array, ""]
+    idle_rounds: Int[Array, ""]
+    """Since the best merit last rose."""
+
+    def within(self, margins: float) -> Bool[Array, "finalists"]:
+        """The finalists that are as sound as the best, and this near it."""
+        own = self.finalists._replace(runs=None, diagnostics=None)
+        best = take(own, self.finalists.order()[0])
+        return (own.merits >= best.merits - margins * best.margins) & (own.unsound == best.unsound)
+
+
+def explore(problem: Problem, method: Method, stopping: Stopping, plan: Plan, origin: Origin) -> Explored:
+    turn = partial(_round, problem, method, stopping, plan, origin)
+
+    def goes_on(state: Explored) -> Any:
+        is_settled = (state.idle_rounds >= _PATIENCE) & (state.within(1).sum() > 1)
+        return (state.rounds < plan.fewest_rounds) | (state.rounds < plan.most_rounds) & ~is_settled
+
+    if is_tracing((problem, stopping, origin)):
+        # One body for all rounds, or each would be compiled anew.
+        blank = zeros_like_result(
+            lambda problem: _round(problem, method, stopping, plan, origin, None), problem
+        )
+
+        def live_turn(state: Explored) -> Explored:
+            return jax.tree.map(partial(jax.numpy.where, goes_on(state)), turn(state), state)
+
+        return jax.lax.while_loop(lambda state: any_lane(goes_on(state)), live_turn, blank)
+    state = turn(None)
+    while goes_on(state):
+        state = turn(state)
+    return state
+
+
+def _round(
+    problem: Problem, method: Method, stopping: Stopping, plan: Plan, origin: Origin, state: Explored | None
+) -> Explored:
+    """A state with no rounds behind it is as good as None."""
+    owners, rounds = (
+        np.arange(plan.starts) * plan.finalists // plan.starts,
+        state.rounds if state else np.int32(0),
+    )
+    base = jax.tree.map(lambda leaf: leaf[None], to_host(origin.base))
+    parents = take(state.finalists.runs.report.params, owners) if state else take(base, 0 * owners)
+    runs = in_groups(
+        lambda group: start(problem, method, origin, group[0], Parent(group[1], rounds > 0), False),
+        (rounds * plan.starts + np.arange(plan.starts, dtype=np.int32), parents),
+        plan.lanes,
+    )
+    short, long = method._exploring_steps + 1, _SETTLING_FACTOR * method._exploring_steps
+    runs, early = climb(problem, method, stopping, plan, runs, short, short)
+    tried = judge(problem, runs, plan.lanes)
+    chosen, xp = tried.order()[: plan.finalists], namespace(tried)
+    if state:
+        # A move that has found its way back has nothing to offer.
+        holders = take(state.finalists._replace(runs=None, diagnostics=None), owners)
+        places = xp.argsort(tried.order(last=xp.abs(tried.merits - holders.merits) < holders.margins / 8))
+        own_best = places.reshape(plan.finalists, -1).argmin(1) + np.searchsorted(
+            owners, range(plan.finalists)
+        )
+        chosen = xp.where(rounds > 0, own_best.astype(chosen.dtype), chosen)
+    runs, late = climb(problem, method, stopping, plan, take(runs, chosen), long, long)
+    finalists, records = judge(problem, runs, plan.lanes), xp.concatenate([early[chosen], late], axis=1)
+    starts = tried._replace(runs=tried.runs._replace(state=None))
+    first = Explored(starts, early, chosen, finalists, records, rounds + 1, np.int32(0))
+    if not state:
+        return first
+
+    finalists, records = select(
+        finalists.beats(state.finalists), (finalists, records), (state.finalists, state.records)
+    )
+    new, old = (
+        take(judged._replace(runs=None), judged.order()[0]) for judged in (finalists, state.finalists)
+    )
+    is_idle = (new.merits < old.merits + old.margins) & (new.unsound == old.unsound)
+    later = state._replace(
+        finalists=finalists,
+        records=records,
+        rounds=rounds + 1,
+        idle_rounds=xp.where(is_idle, state.idle_rounds + 1, 0),
+    )
+    return select(rounds > 0, later, first)

@@ -1,0 +1,67 @@
+"""Compare runs. The likelihood is unbounded, so soundness comes before the objective."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Bool, Float
+
+from latentmix.fitting.groups import in_groups
+from latentmix.fitting.loop import Run
+from latentmix.fitting.problem import Problem
+from latentmix.methods.base import Report
+from latentmix.models.base import Model
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.numerics.batching import namespace
+from latentmix.numerics.compiling import program
+
+# About what a collapsing component with a thousandth of the rows still promises, however far it has gone.
+_STEEP_GAIN = 0.05
+
+
+class Judged(NamedTuple):
+    """A batch of runs, and what ranks them."""
+
+    runs: Run
+    diagnostics: Diagnostics
+    merits: Float[Array, "runs"]
+    margins: Float[Array, "runs"]
+    """A merit that differs by less is as good."""
+    unsound: Bool[Array, "runs"]
+
+    def order(self, last: Any = False) -> Any:
+        """Best first, and those marked `last` after all others."""
+        keys = -self.merits, self.unsound, self.runs.failed, self.unsound & False | last
+        return namespace(keys).lexsort(keys)
+
+    def beats(self, other: "Judged") -> Bool[Array, "runs"]:
+        """Run by run. One that has not settled may yet collapse, so it never displaces one that has."""
+        mine, theirs = (self.unsound | self.runs.failed), (other.unsound | other.runs.failed)
+        is_higher = (self.merits > other.merits) & (self.runs.converged | ~other.runs.converged)
+        return ~self.runs.failed & namespace(mine).where(mine == theirs, is_higher, theirs)
+
+
+def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
+    model, weights = problem.model, (problem.row_weight, problem.total_weight)
+    diagnostics, merits, margins = in_groups(lambda group: _judge(group, model, *weights), runs.report, lanes)
+    unsound = diagnostics.spurious.any(1)
+    if not model._has_update:
+        # A user's family cannot say that it has collapsed, but such a start never levels off.
+        unsound = unsound | runs.converged.any() & ~runs.converged & (
+            runs.report.remaining_gain > _STEEP_GAIN
+        )
+    return Judged(runs, diagnostics, merits, margins, unsound)
+
+
+@program(is_brief=True)
+def _judge(reports: Report, model: Model, row_weight: Array, total_weight: Array) -> Any:
+    def one(report: Report) -> tuple[Diagnostics, Array, Array]:
+        found = model._diagnose(report.params, report.counts, row_weight)
+        merit = report.objective - model._unranked(report.params)
+        merit = merit if found._windfall is None else merit - found._windfall
+        return (
+            found._replace(_windfall=None),
+            merit,
+            model._margin(report.objective, row_weight, total_weight),
+        )
+
+    return jax.vmap(one)(reports)
