@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
         ("iris", "VEE", 3, -237.560163, 26),
         ("iris", "EVE", 3, -233.332601, 30),
         ("iris", "VVE", 3, -214.053208, 32),
+        ("iris", "EEV", 3, -214.485012, 36),
         ("iris", "VEV", 3, -186.073283, 38),
         ("iris", "EVV", 3, -205.535881, 42),
         ("faithful", "full", 2, -1130.26396, 11),
@@ -106,20 +107,12 @@ def test_the_local_level_of_the_nile(variance):
     assert fit.n_parameters == 2
 
 
-def test_a_rare_optimum_of_a_structure_is_reached_by_more_restarts():
-    fit = lm.fit(KEY, mixture("EEV"), datasets.iris(), restarts=2000)
-    assert float(fit.log_likelihood) == pytest.approx(-214.485012, abs=0.02)
-    assert fit.n_parameters == 36
-
-
-def test_the_narrow_line_of_the_tone_data_is_a_fixed_point():
+def test_the_narrow_line_of_the_tone_data_is_found():
     tones, model = datasets.outside("tonedata.csv"), lm.Mixture(lm.LinearRegression(), 2)
-    lines = [[0.0032019], [1.5608247]], [[[0.998857]], [[0.2175564]]], [[0.00452452**2], [0.2170742**2]]
-    start = lm.MixtureParams([0.3718684, 0.6281316], lm.LinearRegressionParams(*lines))
-    fit = lm.fit(KEY, model, tones["tuned"], covariates=tones["stretchratio"], init=start)
-    at_start = model.log_prob(start, tones["tuned"], covariates=tones["stretchratio"]).sum()
-    assert [float(at_start), float(fit.log_likelihood)] == pytest.approx([145.416848] * 2, abs=0.002)
-    assert fit.n_parameters == 7
+    for seed in range(5):
+        fit = lm.fit(jax.random.key(seed), model, tones["tuned"], covariates=tones["stretchratio"])
+        assert float(fit.log_likelihood) == pytest.approx(145.416848, abs=0.002)
+        assert fit.n_parameters == 7
 
 
 def test_the_three_fastest_galaxies_are_kept_and_flagged():

@@ -29,8 +29,8 @@ class Bootstrap:
 
     Attributes:
         params: the parameters of every refit, with a leading axis, in the order of the fit's components.
-        sound: (n,) whether each converged with no spurious, collapsed or empty component. The others count too,
-            unless they are NaN: leaving them out would hide what they say of the uncertainty.
+        sound: (n,) whether each converged with no spurious, collapsed or empty component. The others
+            count too, unless they are NaN: leaving them out would hide what they say of the uncertainty.
         parametric: whether the data was simulated from the fit, or else resampled.
     """
 
@@ -135,7 +135,7 @@ def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Trouble]:
         )
     if data.labels is None and not np.isclose(data.total_weight, fit._total_weight, rtol=1e-4):
         yield Trouble(
-            f"the data has total weight {data.total_weight:,.7g}, but that of the fit had {fit._total_weight:,.7g}",
+            f"x has total weight {data.total_weight:,.7g}, but the fit's data had {fit._total_weight:,.7g}",
             "Pass the x and the weights that were fitted",
         )
 

@@ -93,7 +93,7 @@ class Dataset(NamedTuple):
 
     @property
     def has_few_sequences(self) -> bool:
-        return self.lengths is not None and np.count_nonzero(self.weights) < FEWEST_SEQUENCES
+        return self.lengths is not None and int(np.count_nonzero(self.weights)) < FEWEST_SEQUENCES
 
     @property
     def are_frequencies(self) -> bool:

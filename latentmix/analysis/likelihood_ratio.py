@@ -35,7 +35,8 @@ class LikelihoodRatio:
         return float(1 + (~(self.simulated < self.statistic)).sum()) / (1 + len(self.simulated))
 
     def __repr__(self) -> str:
-        return f"Likelihood ratio {self.statistic:.4g}, p = {self.p_value:.3g} from {len(self.simulated):,} simulations"
+        n = len(self.simulated)
+        return f"Likelihood ratio {self.statistic:.4g}, p = {self.p_value:.3g} from {n:,} simulations"
 
 
 def likelihood_ratio_test(

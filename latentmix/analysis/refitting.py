@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from latentmix.analysis.dataset import Dataset
 from latentmix.data.arrays import checked_count
@@ -34,25 +34,28 @@ class Variant(NamedTuple):
 
 
 class Refit(NamedTuple):
+    """What is kept of a fit. Once collected, each leaf is a NumPy array with an axis for the fits."""
+
     params: Any
-    log_likelihood: Float[Array, ""]
-    is_sound: Bool[Array, ""]
-    is_unbounded: Bool[Array, ""]
-    counts: Float[Array, "k"]
-    overlaps: Float[Array, "k k"] | None
+    log_likelihood: Any
+    is_sound: Any
+    is_unbounded: Any
+    counts: Any
+    overlaps: Any
+    """(k, k), or None without a probe."""
 
 
 class Probe(Record):
     """Some of the data, on which refits are compared with a fit."""
 
     data: Dataset
-    members: Float[Array, "rows k"]
-    """Each row's weight in the fit's components."""
+    members: Any
+    """(rows, k): each row's weight in the fit's components."""
     hard: bool = static()
 
     @classmethod
     def of(cls, fit: Fit, data: Dataset, hard: bool) -> "Probe":
-        probe = cls(data.thinned(_PROBE_ROWS), None, hard)  # type: ignore[arg-type]
+        probe = cls(data.thinned(_PROBE_ROWS), None, hard)
         return probe._replace(members=probe._members(fit) * probe.data.row_weights[:, None])
 
     def overlaps(self, refit: Fit) -> Float[Array, "k k"]:
@@ -71,7 +74,7 @@ class Job(Record):
     model: Model
     method: Method | None
     init: Any
-    covariates: Array | None
+    covariates: Any
     probe: Probe | None
     lengths: tuple[int, ...] | None = static()
     restarts: int = static()
@@ -153,7 +156,7 @@ def _refit(key: Array, job: Job, batch: Variant) -> Refit:
             restarts=job.restarts,
             init=job.init,
             weights=weights,
-            lengths=job.lengths,
+            lengths=None if job.lengths is None else np.array(job.lengths),
             labels=labels,
             covariates=job.covariates,
             fixed=[path.rstrip(".") for path in job.fixed],

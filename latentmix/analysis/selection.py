@@ -184,7 +184,7 @@ def _checked_models(models: Any, criterion: Any) -> list[Model]:
             raise ValueError(f"{criterion!r} is undefined for {model}; use criterion={usable}.")
         if model._is_sequential != models[0]._is_sequential:
             raise ValueError(
-                "models of rows and of sequences read x differently; select among each kind, and compare the two."
+                "models of rows and of sequences read x differently; select among each kind in turn."
             )
     return models
 

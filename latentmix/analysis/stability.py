@@ -25,7 +25,7 @@ def stability(
     covariates: Any = None,
     method: Method | None = None,
 ) -> Float[np.ndarray, "n k"]:
-    """The Jaccard index of each component with its match in each of `n` fits to resampled data (Hennig, 2007).
+    """The Jaccard index of each component with its match, in `n` fits to resampled data (Hennig, 2007).
 
     It is the rows that both hold, over those that either does. A mean above about 0.85 marks a stable
     component, and one under 0.6 a doubtful one. A component with no rows gets NaN. Unlike those of

@@ -69,7 +69,7 @@ def alongside(value: Any, lengths: Any, argument: str) -> Any:
     """An argument with an entry for each step, end to end if it came as one piece for each sequence."""
     if lengths is None or is_traced(lengths):
         return value
-    shape = getattr(value, "shape", ())
+    shape: tuple[int, ...] = getattr(value, "shape", ())
     is_stack = len(shape) > 1 and shape[0] == len(lengths) and (np.asarray(lengths) == shape[1]).all()
     if is_stack and (len(shape) == 3 or shape[1] > 1):
         return np.reshape(value, (-1, *shape[2:]))

@@ -81,7 +81,7 @@ class Degeneracy(NamedTuple):
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
     windfall: Float[Array, "k"]
-    """What each row of a tiny component gains by its being narrower than its host, which few rows cannot earn."""
+    """What each row of a tiny component gains by being narrower than its host: so few cannot earn it."""
 
     def flags(self) -> dict[str, Array]:
         return {name: value for name, value in self._asdict().items() if name != "windfall"}

@@ -28,7 +28,8 @@ from latentmix.numerics.batching import (
     zeros_like_result,
 )
 
-_SETTLING_FACTOR = 8
+# How much longer a finalist climbs. On a sample, more would only fit its noise.
+_SETTLING_FACTOR, _SAMPLE_SETTLING_FACTOR = 8, 2
 _PATIENCE = 2
 
 
@@ -39,13 +40,13 @@ class Explored(NamedTuple):
     chosen: Int[Array, "finalists"]
     finalists: Judged
     records: Float[Array, "finalists steps"]
-    rounds: Int[Array, ""]
-    idle_rounds: Int[Array, ""]
+    rounds: Any
+    idle_rounds: Any
     """Since the best merit last rose."""
 
     def within(self, margins: float) -> Bool[Array, "finalists"]:
         """The finalists that are as sound as the best, and this near it."""
-        own = self.finalists._replace(runs=None, diagnostics=None)
+        own = self.finalists.standing
         best = take(own, self.finalists.order()[0])
         return (own.merits >= best.merits - margins * best.margins) & (own.unsound == best.unsound)
 
@@ -88,13 +89,14 @@ def _round(
         (rounds * plan.starts + np.arange(plan.starts, dtype=np.int32), parents),
         plan.lanes,
     )
-    short, long = method._exploring_steps + 1, _SETTLING_FACTOR * method._exploring_steps
+    factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
+    short, long = method._exploring_steps + 1, factor * method._exploring_steps
     runs, early = climb(problem, method, stopping, plan, runs, short, short)
     tried = judge(problem, runs, plan.lanes)
     chosen, xp = tried.order()[: plan.finalists], namespace(tried)
     if state:
         # A move that has found its way back has nothing to offer.
-        holders = take(state.finalists._replace(runs=None, diagnostics=None), owners)
+        holders = take(state.finalists.standing, owners)
         places = xp.argsort(tried.order(last=xp.abs(tried.merits - holders.merits) < holders.margins / 8))
         own_best = places.reshape(plan.finalists, -1).argmin(1) + np.searchsorted(
             owners, range(plan.finalists)
@@ -108,11 +110,11 @@ def _round(
         return first
 
     finalists, records = select(
-        finalists.beats(state.finalists), (finalists, records), (state.finalists, state.records)
+        finalists.beats(state.finalists, must_settle=not plan.sample_operations),
+        (finalists, records),
+        (state.finalists, state.records),
     )
-    new, old = (
-        take(judged._replace(runs=None), judged.order()[0]) for judged in (finalists, state.finalists)
-    )
+    new, old = (take(judged.standing, judged.order()[0]) for judged in (finalists, state.finalists))
     is_idle = (new.merits < old.merits + old.margins) & (new.unsound == old.unsound)
     later = state._replace(
         finalists=finalists,

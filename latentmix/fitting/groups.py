@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
 
 from latentmix.fitting.loop import Run, Stopping, advance
 from latentmix.fitting.plan import Plan
@@ -36,8 +35,8 @@ def climb(
     runs: Run,
     passes: int,
     least_recorded: int = 0,
-) -> tuple[Run, Float[Array, "runs steps"]]:
-    """Give every run up to `passes` steps, and record the objective after each while it was running."""
+) -> tuple[Run, Any]:
+    """Give every run up to `passes` steps. Its record, (runs, steps), has the objective after each."""
     if is_tracing((problem, stopping, runs)):
         lanes = min(plan.lanes, len(runs.running))
         return in_groups(lambda group: advance(problem, method, stopping, group, passes, passes), runs, lanes)
@@ -56,7 +55,8 @@ def _climb_in_stretches(
     while passes > 0 and (live := np.flatnonzero(runs.running)).size:
         # A narrower batch is a new program, which only slow passes or a great many repay.
         is_long = len(records) > _PATIENT_STRETCHES and passes > _MANY_PASSES
-        while len(live) <= -(-lanes // 4) < lanes and (is_long or plan.operations * lanes > second / 256):
+        repays = is_long or (plan.operations * lanes > second / 256 and not plan.most_rounds)
+        while repays and len(live) <= -(-lanes // 4) < lanes:
             lanes = -(-lanes // 4)
         stretch = min(max(second // (plan.operations * lanes), 4), _LONGEST_STRETCH, passes)
         record = np.zeros((len(runs.running), stretch), records[0].dtype)

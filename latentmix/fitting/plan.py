@@ -62,7 +62,7 @@ def make_plan(
     method: Method | None = None,
     narrow_rounds: int | None = None,
 ) -> Plan:
-    """Plan `restarts` starts, or a search if that is None. With `narrow_rounds`, the search is a short one."""
+    """Plan `restarts` starts, or a search if that is None. `narrow_rounds` makes it a short one."""
     cost, method, k = model._cost(n_columns), method or EM(), model._n_components
     most_held = _most_runs(model, n_columns, restarts, method)
 
@@ -76,8 +76,8 @@ def make_plan(
         sample_rows = max(sample_rows, min(power_of_two_below(8 * cost.parameters), 2**17))
         explored_rows = sample_rows if rows > 2 * sample_rows else rows
         sample_rows = max(sample_rows, bucket(explored_rows))
-        # Settling a round's finalists adds about a half to its short climbs.
-        one_climb = operations_on(explored_rows) * method._exploring_steps * 3 // 2
+        # Settling a round's finalists about doubles its short climbs.
+        one_climb = operations_on(explored_rows) * method._exploring_steps * 2
         climbs = max(_SEARCH_OPERATIONS, _SEARCH_PASSES * operations) // one_climb
         restarts = min(max(power_of_two_below(climbs // _USUAL_ROUNDS), _FEWEST_STARTS), _MOST_STARTS)
         restarts = min(restarts, power_of_two_below(most_held))
@@ -86,7 +86,7 @@ def make_plan(
     lanes = _lanes(restarts, k, cost.parameters, min(rows, sample_rows), explored_rows * cost.held)
     if rounds and on_cpu():
         # The finalists take a whole batch, and a CPU pays for every lane.
-        lanes = min(lanes, _MOST_STARTS // _STARTS_PER_FINALIST)
+        lanes = min(lanes, max(restarts // _STARTS_PER_FINALIST, 2))
     is_large = (operations - cost.update) * restarts > _FAST_KERNEL_OPERATIONS
     try_fast = is_large and model._has_fast_kernel and not method._uses_gradients
     pace = model._pace(lanes if explored_rows == rows else 1)
@@ -109,8 +109,8 @@ def _most_runs(model: Model, n_columns: int, restarts: int | None, method: Metho
     most = max(MOST_PARAMETERS // (size * method._copies), 1)
     if restarts is not None and restarts > most:
         raise ValueError(
-            f"restarts={restarts} would hold {restarts * size * method._copies:,} parameters at once, and the "
-            f"limit for memory is {MOST_PARAMETERS:,}; use restarts={most} or fewer."
+            f"restarts={restarts} would hold {restarts * size * method._copies:,} parameters at once, "
+            f"and the limit for memory is {MOST_PARAMETERS:,}; use restarts={most} or fewer."
         )
     return most
 

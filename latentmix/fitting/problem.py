@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.batches import Batches
-from latentmix.data.columns import summarise
+from latentmix.data.columns import Columns, summarise
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
 from latentmix.data.survey import broken_rows
@@ -41,15 +41,21 @@ class Problem(Record):
     running: Bool[Array, ""] | bool = True
     """A restart that has finished has no say in the choice of kernel."""
     batches: Batches | None = None
+    check: Rows | None = None
+    """Where `rows` is a sample: another, on which runs are compared, as the best fit to one is an overfit."""
 
     def in_lanes(self, lanes: int) -> "Problem":
         """The same problem, with blocks sized for this many restarts at once."""
         return self._replace(rows=self.rows._replace(lanes=lanes), sample=self.sample._replace(lanes=lanes))
 
-    def on_sample(self, size: int) -> "Problem":
+    def on_sample(self, columns: Columns, size: int) -> "Problem":
         """The same problem on a stand-in of about this many rows."""
-        rows = self.sample if self.rows.tracks is None else self.rows.in_windows(size)
+        if self.rows.tracks is None:
+            rows, check = self.sample, self.model._stand_in(self.rows, columns, 2 * size)
+        else:
+            rows, check = self.rows.in_windows(size), self.rows.in_windows(2 * size)
         return self._replace(
+            check=check,
             rows=rows,
             sample=rows,
             row_weight=self.total_weight / (rows.weights > 0).sum().astype(rows.weights.dtype),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Bool, Float
 
+from latentmix.data.rows import Rows
 from latentmix.fitting.groups import in_groups
 from latentmix.fitting.loop import Run
 from latentmix.fitting.problem import Problem
@@ -18,6 +19,12 @@ from latentmix.numerics.compiling import program
 _STEEP_GAIN = 0.05
 
 
+class Standing(NamedTuple):
+    merits: Float[Array, "runs"]
+    margins: Float[Array, "runs"]
+    unsound: Bool[Array, "runs"]
+
+
 class Judged(NamedTuple):
     """A batch of runs, and what ranks them."""
 
@@ -28,21 +35,32 @@ class Judged(NamedTuple):
     """A merit that differs by less is as good."""
     unsound: Bool[Array, "runs"]
 
+    @property
+    def standing(self) -> "Standing":
+        return Standing(self.merits, self.margins, self.unsound)
+
     def order(self, last: Any = False) -> Any:
         """Best first, and those marked `last` after all others."""
         keys = -self.merits, self.unsound, self.runs.failed, self.unsound & False | last
         return namespace(keys).lexsort(keys)
 
-    def beats(self, other: "Judged") -> Bool[Array, "runs"]:
-        """Run by run. One that has not settled may yet collapse, so it never displaces one that has."""
+    def beats(self, other: "Judged", must_settle: bool) -> Bool[Array, "runs"]:
+        """Run by run. With `must_settle`, one that may yet collapse never displaces a converged one."""
         mine, theirs = (self.unsound | self.runs.failed), (other.unsound | other.runs.failed)
-        is_higher = (self.merits > other.merits) & (self.runs.converged | ~other.runs.converged)
+        is_higher = self.merits > other.merits
+        if must_settle:
+            is_higher = is_higher & (self.runs.converged | ~other.runs.converged)
         return ~self.runs.failed & namespace(mine).where(mine == theirs, is_higher, theirs)
 
 
 def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
     model, weights = problem.model, (problem.row_weight, problem.total_weight)
     diagnostics, merits, margins = in_groups(lambda group: _judge(group, model, *weights), runs.report, lanes)
+    if problem.check is not None:
+        estimates = in_groups(
+            lambda params: _objectives(problem.check, model, params), runs.report.params, lanes
+        )
+        merits = namespace(merits).where(runs.failed, merits, estimates - (runs.report.objective - merits))
     unsound = diagnostics.spurious.any(1)
     if not model._has_update:
         # A user's family cannot say that it has collapsed, but such a start never levels off.
@@ -50,6 +68,14 @@ def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
             runs.report.remaining_gain > _STEEP_GAIN
         )
     return Judged(runs, diagnostics, merits, margins, unsound)
+
+
+@program()
+def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
+    rows = rows._replace(lanes=len(jax.tree.leaves(params)[0]))
+    return jax.vmap(lambda params: model._expect(params, rows, fast=False)[0] + model._penalty(params))(
+        params
+    )
 
 
 @program(is_brief=True)

@@ -74,10 +74,10 @@ def _finish_on_all_rows(
     )
     winner, xp = take(judge(problem, run, plan.lanes), 0), namespace(run)
 
-    # The other starts are known by how far they fell short on the sample.
+    # The other starts are known by how far they fell short on a sample.
     judged, best = _with_finalists(explored, explored.finalists), explored.chosen[leader[0]]
     report = judged.runs.report
-    objectives = winner.runs.report.objective + xp.minimum(report.objective - report.objective[best], 0)
+    objectives = winner.runs.report.objective + xp.minimum(judged.merits - judged.merits[best], 0)
     judged = judged._replace(runs=judged.runs._replace(report=report._replace(objective=objectives)))
     return _outcome(winner, xp.concatenate([early[leader[0]], late[0]]), judged, best, max_iter)
 

@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from latentmix.data.batches import Batches
+from latentmix.data.columns import summarise
 from latentmix.data.fixed import Fixed
 from latentmix.data.table import Table
 from latentmix.fitting.groups import in_groups
@@ -26,7 +28,8 @@ class Setting(NamedTuple):
     key: Array
     model: Model
     method: Method
-    table: Table
+    table: Any
+    """A `Table`, until the fit no longer needs it."""
     init: Any
     init_labels: Int[Array, "rows"] | None
 
@@ -40,21 +43,24 @@ class Posed(NamedTuple):
 
 
 def set_up(setting: Setting, plan: Plan, fixed: Fixed) -> Posed:
-    whole, sampled, base = _set_up(setting._replace(key=None, method=None), plan.for_posing, fixed)
+    whole, sampled, base = _set_up(
+        setting.table, setting.model, setting.init, setting.init_labels, plan.for_posing, fixed
+    )
     # A compiled function would return a copy of the rows.
     whole = whole._replace(rows=jax.device_put(setting.table.rows))
 
     def ready(problem: Problem) -> Problem:
         rows = problem.rows.sorted_by_gaps()
         batches = Batches.of(rows, setting.key) if setting.method._is_stochastic else None
-        return problem._replace(rows=rows, batches=batches)
+        check = problem.check and problem.check.sorted_by_gaps()
+        return problem._replace(rows=rows, batches=batches, check=check)
 
     return Posed(ready(whole), sampled and ready(sampled), base)
 
 
 @program("plan", "fixed", is_brief=True)
-def _set_up(setting: Setting, plan: Plan, fixed: Fixed) -> Posed:
-    problem, init_labels = pose(setting.model, setting.table, plan, fixed), setting.init_labels
+def _set_up(table: Table, model: Model, init: Any, init_labels: Any, plan: Plan, fixed: Fixed) -> Posed:
+    problem = pose(model, table, plan, fixed)
     model, rows = problem.model, problem.rows
     valid = problem.valid & ((rows.weights > 0).sum() >= model._n_used)
     if init_labels is not None:
@@ -63,8 +69,10 @@ def _set_up(setting: Setting, plan: Plan, fixed: Fixed) -> Posed:
     problem = problem._replace(valid=valid)
     base = model._neutral(rows.x.dtype)
     if fixed:
-        base = model._to_working(fixed.restore(setting.init, model._publish(base)))
-    sampled = problem.on_sample(plan.sample_rows) if plan.sample_operations else None
+        base = model._to_working(fixed.restore(init, model._publish(base)))
+    sampled = None
+    if plan.sample_operations:
+        sampled = problem.on_sample(summarise(rows, jnp.asarray(table.merged)), plan.sample_rows)
     return Posed(problem._replace(rows=None), sampled, base)
 
 

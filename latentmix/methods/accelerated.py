@@ -152,7 +152,8 @@ def _probing(state: _State, probes: list[Any], accepts: Array, goes_on: Array) -
     leaps, zeros = accepts & is_near, jnp.zeros_like(state.trial.move)
     params = take(jax.tree.map(lambda *leaves: jnp.stack(leaves), *probes), probed // _MOST_REPEATS)
     is_probing = leaps | (state.is_probing & goes_on & ~accepts)
-    unknown = state.accepted._replace(remaining_gain=jnp.inf, movement=jnp.inf)
+    infinity = jnp.full_like(state.highest, jnp.inf)
+    unknown = state.accepted._replace(remaining_gain=infinity, movement=infinity)
     return state._replace(
         trial=select(leaps, _Trial(params, jnp.int32(_LEAP), zeros, zeros), state.trial),
         probed=jnp.where(leaps, probed + 1, probed),

@@ -27,7 +27,7 @@ class Parent(NamedTuple):
     """The parameters that a start varies."""
 
     params: Any
-    is_known: Bool[Array, ""]
+    is_known: Any
     """If not, the start is a fresh one. This is the same for a whole batch."""
 
 

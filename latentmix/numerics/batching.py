@@ -55,7 +55,7 @@ def concatenate(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *trees)
 
 
-def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """`where` over trees, with `condition` lined up with the leading axes of every leaf."""
 
     def choose(a: Array, b: Array) -> Array:

@@ -56,7 +56,7 @@ def test_running_out_of_steps_warns():
 
 
 def test_zero_tol_runs_every_step_and_warns_only_if_unsettled(optimum):
-    fit = lm.fit(KEY, MODEL, X, init=optimum, max_iter=300, tol=0)
+    fit = lm.fit(KEY, MODEL, X, init=optimum, max_iter=300, tol=0, method=lm.EM())
     assert fit.n_iter == 300
     assert not fit.converged
     assert "did not converge" in warned_fit(MODEL, X, init=START, max_iter=2, tol=0)[1]
