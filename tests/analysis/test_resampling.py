@@ -35,7 +35,7 @@ def test_every_family_is_aligned(name):
     x, _, extra = case.draw()
     fit = quiet_fit(case.model, x, init=case.params, max_iter=0, **extra)
     swapped = jax.tree.map(lambda leaf: np.asarray(leaf)[::-1], fit.params)
-    aligned = lm.align(fit, swapped, x, **extra)
+    aligned = lm.align(fit, fit._replace(params=swapped), x, **extra)
     assert_close(aligned.params, swapped, 0, 0)
     assert_close(aligned.log_prob(x, **extra), fit.log_prob(x, **extra))
 

@@ -21,7 +21,7 @@ def optimum():
 
 @pytest.mark.parametrize("tol", [1e-5, 1e-7, 1e-9])
 def test_tol_bounds_the_gain_that_is_left_even_below_float32_noise(optimum, tol):
-    fit = lm.fit(KEY, MODEL, X, init=START, tol=tol, max_iter=3000)
+    fit = lm.fit(KEY, MODEL, X, method=lm.EM(), init=START, tol=tol, max_iter=3000)
     reached = fit.params._replace(
         weights=np.float64(fit.params.weights) / np.float64(fit.params.weights).sum()
     )
@@ -31,10 +31,10 @@ def test_tol_bounds_the_gain_that_is_left_even_below_float32_noise(optimum, tol)
 
 
 def test_stopping_on_the_parameters():
-    fit = lm.fit(KEY, MODEL, X, init=START, stop_on="parameters", tol=1e-3)
+    fit = lm.fit(KEY, MODEL, X, method=lm.EM(), init=START, stop_on="parameters", tol=1e-3)
 
     def move(steps):
-        params = quiet_fit(MODEL, X, init=START, max_iter=steps, tol=0).params
+        params = quiet_fit(MODEL, X, method=lm.EM(), init=START, max_iter=steps, tol=0).params
         after = helpers.em_step("spherical", params, X)
         deviations = np.sqrt(np.asarray(params.components.covariances))
         return max(
@@ -56,14 +56,14 @@ def test_running_out_of_steps_warns():
 
 
 def test_zero_tol_runs_every_step_and_warns_only_if_unsettled(optimum):
-    fit = lm.fit(KEY, MODEL, X, init=optimum, max_iter=300, tol=0, method=lm.EM())
+    fit = lm.fit(KEY, MODEL, X, init=optimum, max_iter=300, tol=0)
     assert fit.n_iter == 300
     assert not fit.converged
     assert "did not converge" in warned_fit(MODEL, X, init=START, max_iter=2, tol=0)[1]
 
 
 def test_the_trace_is_the_objective_after_each_step():
-    fit, params = lm.fit(KEY, MODEL, X, init=START), START
+    fit, params = lm.fit(KEY, MODEL, X, method=lm.EM(), init=START), START
     for step in range(3):
         params = helpers.em_step("spherical", params, X)
         assert float(fit.trace[step]) == pytest.approx(
