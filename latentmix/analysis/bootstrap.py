@@ -21,6 +21,7 @@ from latentmix.numerics.batching import take
 
 # Up to this share of unsound refits leaves a 95% interval as it is.
 _TOLERATED_SHARE = 0.025
+_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,11 +134,13 @@ def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Trouble]:
         yield Trouble(
             f"resampling under {FEWEST_SEQUENCES} sequences makes intervals too narrow", "Use parametric=True"
         )
-    if data.labels is None and not np.isclose(data.total_weight, fit._total_weight, rtol=1e-4):
-        yield Trouble(
-            f"x has total weight {data.total_weight:,.7g}, but the fit's data had {fit._total_weight:,.7g}",
-            "Pass the x and the weights that were fitted",
-        )
+    if data.labels is None and fit.model._has_likelihood:
+        total = data.weights.astype(float) @ np.asarray(fit.log_prob(data.x, **data.options), float)
+        if not abs(total - float(fit.log_likelihood)) < _ROUNDING * (abs(total) + data.total_weight):
+            yield Trouble(
+                f"x has the log-likelihood {total:,.7g}, but the fit's data had {fit.log_likelihood:,.7g}",
+                "Pass the x, weights and labels that were fitted",
+            )
 
 
 def _aligned(fit: Fit, refits: refitting.Refit) -> Any:

@@ -6,9 +6,17 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.arrays import Names, as_matrix, checked_key, column_names, working_dtype
+from latentmix.data.arrays import (
+    Names,
+    as_matrix,
+    checked_key,
+    column_names,
+    is_matched_by_name,
+    named_columns,
+    working_dtype,
+)
 from latentmix.data.labels import checked_labels
-from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths
+from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths, with_columns
 from latentmix.data.table import cast, checked_weights
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
@@ -32,8 +40,12 @@ class Dataset(NamedTuple):
     covariate_names: Names = None
 
     @classmethod
-    def of(cls, model: Model, x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
-        _require_concrete((model, x, weights, lengths, covariates))
+    def of(cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
+        """For models that all take rows, or all sequences. Some may do without the covariates."""
+        _require_concrete((models, x, weights, lengths, covariates))
+        if len({model._is_sequential for model in models}) > 1:
+            raise ValueError("models of rows and of sequences read x differently; take each kind in turn.")
+        model = max(models, key=lambda model: model._uses_covariates)
         x, lengths = model._end_to_end(x, lengths)
         matrix = as_matrix(x, names := column_names(x))
         if model._is_sequential:
@@ -41,32 +53,33 @@ class Dataset(NamedTuple):
             covariates = alongside(covariates, lengths, "covariates")
         covariate_names = column_names(covariates)
         covariates = model._checked_covariates(covariates, len(matrix), None)
-        return cls._of_arrays(matrix, weights, lengths, covariates)._replace(
-            names=names, covariate_names=covariate_names
-        )
+        n_units, unit = (len(matrix), "row") if lengths is None else (len(lengths), "sequence")
+        weights = checked_weights(weights, n_units, working_dtype(matrix), unit)
+        arrays = jax.tree.map(np.asarray, (matrix, weights, lengths, covariates))
+        return cls(*arrays)._replace(names=names, covariate_names=covariate_names)
 
     @classmethod
     def for_fit(
         cls, fit: Fit, x: Any, weights: Any, lengths: Any, covariates: Any, labels: Any = None
     ) -> "Dataset":
-        """With its columns in the order of the fit's."""
-        _require_concrete((checked_fit(fit, "fit"), x, weights, lengths, covariates))
-        matrix, options = fit._checked_steps(x, lengths, covariates)
-        lengths = checked_lengths(options["lengths"], len(matrix)) if fit.model._is_sequential else None
-        data = cls._of_arrays(cast(matrix, fit.objective.dtype), weights, lengths, options["covariates"])
-        if labels is None:
-            return data
-        fit.model._require_components("labels")
-        labels = checked_labels(
-            alongside(labels, lengths, "labels"), data.row_weights, fit.model._n_components
+        """With the fit's columns, and with values that it can score even in rows of weight zero."""
+        model = checked_fit(fit, "fit").model
+        x = _in_order(x, fit._column_names, "x")
+        data = cls.of([model], x, weights, lengths, _in_order(covariates, fit._covariate_names, "covariates"))
+        present = data.row_weights > 0
+        x, covariates = take(
+            (data.x, data.covariates), np.where(present, np.arange(len(present)), present.argmax())
         )
-        return data._replace(labels=np.asarray(labels))
+        fit._checked_steps(x, data.lengths, covariates)
+        if labels is not None:
+            model._require_components("labels")
+            labels = alongside(labels, data.lengths, "labels")
+            labels = np.asarray(checked_labels(labels, data.row_weights, model._n_components))
+        dtype = fit.objective.dtype
+        return cls(cast(x, dtype), cast(data.weights, dtype), data.lengths, covariates, labels)
 
-    @classmethod
-    def _of_arrays(cls, x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
-        n_units, unit = (len(x), "row") if lengths is None else (len(lengths), "sequence")
-        weights = checked_weights(weights, n_units, working_dtype(x), unit)
-        return cls(*jax.tree.map(np.asarray, (x, weights, lengths, covariates)))
+    def for_model(self, model: Model) -> "Dataset":
+        return self if model._uses_covariates else self._replace(covariates=None)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -149,6 +162,12 @@ def checked_fit(fit: Any, argument: str) -> Fit:
 
 def host_generator(key: Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.bits(checked_key(key), (4,), "uint32")))
+
+
+def _in_order(x: Any, names: Names, argument: str) -> Any:
+    if names is not None and is_matched_by_name(column_names(x), names):
+        return named_columns(x, names, argument)
+    return with_columns(x, names, argument)
 
 
 def _require_concrete(arguments: Any) -> None:

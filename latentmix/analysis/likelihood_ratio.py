@@ -73,27 +73,25 @@ def likelihood_ratio_test(
         model._require_point_estimate("a likelihood ratio")
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
     fit_key, draw_key = jax.random.split(checked_key(key))
-    data = Dataset.of(larger, x, weights, lengths, covariates).unweighted("the test")
-    null, alternative = fits = [
-        fit(fit_key, model, data.x, method=method, restarts=restarts, **data.options)
+    data = Dataset.of([smaller, larger], x, weights, lengths, covariates).unweighted("the test")
+    null, alternative = (
+        fit(fit_key, model, data.x, method=method, restarts=restarts, **data.for_model(model).options)
         for model in (smaller, larger)
-    ]
+    )
     statistic = 2 * (float(alternative.log_likelihood) - float(null.log_likelihood))
     if null.n_parameters >= alternative.n_parameters:
         raise ValueError(
             f"smaller has {null.n_parameters} parameters, and larger {alternative.n_parameters}; "
             "pass the model with fewer first."
         )
-    data, size = (
-        data._replace(x=data.x.astype(null.objective.dtype)),
-        min(refitting.batch_size(larger, data, restarts), n),
-    )
-    low, high = (
-        refitting.Job.of(each.model, data, method, restarts).run(
-            fit_key, refitting.simulated(draw_key, null, data, n, size), n
-        )
-        for each in fits
-    )
+    data = data._replace(x=data.x.astype(null.objective.dtype))
+    size = min(refitting.batch_size(alternative.model, data, restarts), n)
+
+    def refits(model: Model) -> refitting.Refit:
+        variants = refitting.simulated(draw_key, null, data.for_model(smaller), n, size)
+        return refitting.Job.of(model, data.for_model(model), method, restarts).run(fit_key, variants, n)
+
+    low, high = refits(null.model), refits(alternative.model)
     simulated = 2 * (high.log_likelihood.astype(float) - low.log_likelihood)
     if (unbounded := int((high.is_unbounded | low.is_unbounded).sum())) > n / 20:
         finding = f"{unbounded:,} of {n:,} simulations had no sound fit, which makes the p-value too large"

@@ -1,6 +1,7 @@
 """Fit many models to the same data, and choose one."""
 
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -91,15 +92,16 @@ class _Contest(NamedTuple):
     folds: np.ndarray
 
     def enter(self, model: Model, rounds: int | None) -> _Entry:
+        data = self.data.for_model(model)
+
         def fitted(data: Dataset) -> tuple[Fit, list[Trouble]]:
-            x, covariates = data.named
-            passed = Arguments(self.key, model, x, data.weights, data.lengths, None, covariates, tol=self.tol)
+            passed = _arguments(self.key, model, data)._replace(tol=self.tol)
             return quiet_fit(self.options._replace(narrow_rounds=rounds), passed)
 
         try:
-            fit, troubles = fitted(self.data)
+            fit, troubles = fitted(data)
             # The padded fit is scored, so that scoring compiles once too.
-            score = self.criterion.score(Trial(fit, self.data, lambda part: fitted(part)[0], self.folds))
+            score = self.criterion.score(Trial(fit, data, lambda part: fitted(part)[0], self.folds))
         except ValueError as error:
             return _Entry(None, [], np.nan, error)
         fit = fit._of_components(np.arange(model._n_used)) if model._is_exchangeable else fit
@@ -145,12 +147,12 @@ def select(
         2
     """
     models, key = _checked_models(models, criterion), checked_key(key)
-    data = Dataset.of(models[0], x, weights, lengths, covariates).present()
+    data = Dataset.of(models, x, weights, lengths, covariates).present()
     n_folds = checked_count(folds, "folds", 2, _MOST_FOLDS)
     drawn = draw_folds(host_generator(key), data, n_folds) if criterion == "cv" else np.empty(0)
     options = Options(method, restarts, (), max_iter, "objective")
     contest = _Contest(key, data, options, tol, CRITERIA[criterion], drawn)
-    groups = _groups(models, data, method)
+    groups = _groups(key, models, data, method)
 
     padded = {index: model for group in groups for index, model in group.items()}
     is_race = isinstance(restarts, str) and len(models) > _LEADERS
@@ -182,20 +184,26 @@ def _checked_models(models: Any, criterion: Any) -> list[Model]:
         if not CRITERIA[criterion].takes(model):
             usable = " or ".join(repr(name) for name, other in CRITERIA.items() if other.takes(model))
             raise ValueError(f"{criterion!r} is undefined for {model}; use criterion={usable}.")
-        if model._is_sequential != models[0]._is_sequential:
-            raise ValueError(
-                "models of rows and of sequences read x differently; select among each kind in turn."
-            )
     return models
 
 
-def _groups(models: list[Model], data: Dataset, method: Any) -> list[dict[int, Model]]:
+def _arguments(key: Array, model: Model, data: Dataset) -> Arguments:
+    x, covariates = data.for_model(model).named
+    return Arguments(key, model, x, data.weights, data.lengths, covariates=covariates)
+
+
+def _groups(key: Array, models: list[Model], data: Dataset, method: Any) -> list[dict[int, Model]]:
     """Models by their positions. Those of a group are padded to one k, and share their programs."""
     (rows, n_columns), groups = data.x.shape, []
     widest: dict[Any, tuple[Model, dict[int, Model]]] = {}
     for index in sorted(range(len(models)), key=lambda index: -models[index]._n_components):
-        model = models[index]
-        if not model._is_exchangeable or arguments.checked_method(method, model, n_columns)._uses_gradients:
+        try:
+            model = _arguments(key, models[index], data).checked().model
+            is_plain = not arguments.checked_method(method, model, n_columns)._uses_gradients
+        except ValueError:
+            # Its fit will fail likewise, and be marked.
+            model, is_plain = models[index], False
+        if not (is_plain and model._is_exchangeable):
             groups.append({index: model})
             continue
         kind = blueprint(model._padded(0))
@@ -222,11 +230,15 @@ def _in_threads(contest: _Contest, groups: list[dict[int, Model]], rounds: int |
         return {index: entry for results in pool.map(run, groups) for index, entry in results.items()}
 
 
+def _label(model: Model) -> str:
+    return re.sub(r"\b(family|covariance)=", "", str(model))
+
+
 def _table(criterion: str, order: list[int], models: list[Model], entries: dict[int, _Entry]) -> Table:
     sign, fits = 1 if CRITERIA[criterion].lower_is_better else -1, [entries[index].fit for index in order]
     columns: dict[str, list[Any]] = {
         "index": order,
-        "model": [str(models[index]) for index in order],
+        "model": [_label(models[index]) for index in order],
         "k": [models[index]._n_components if models[index]._has_components else None for index in order],
         criterion: [sign * entries[index].loss for index in order],
         "objective": [np.nan if fit is None else float(fit.objective) for fit in fits],

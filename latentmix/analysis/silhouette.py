@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.arrays import as_matrix, column_names, per_row_array, working_dtype
+from latentmix.data.arrays import as_matrix, column_names, working_dtype
 from latentmix.data.survey import Violation, survey
 from latentmix.data.table import checked_weights, pad_rows
 from latentmix.numerics.batching import is_traced
@@ -19,6 +19,7 @@ from latentmix.numerics.probability import one_hot, safe_counts
 MOST_ROWS = 2**18
 _FEWEST_SLOTS = 16
 _BLOCK = 256
+_MISSING = "nan", "<NA>"
 
 
 def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "rows"]:
@@ -30,7 +31,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
 
     Args:
         x: (rows, columns), or 1-D for one column, with no missing cell.
-        labels: (rows,) numbers, of which at least two differ.
+        labels: (rows,) numbers or names, of which at least two differ.
         weights: (rows,) as for `fit`. A row of weight zero gets NaN.
 
     Example:
@@ -43,13 +44,17 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
     matrix = np.asarray(as_matrix(x, names := column_names(x)))
     dtype, rows = working_dtype(matrix), len(matrix)
     weights = np.asarray(checked_weights(weights, rows, dtype))
-    labels, present = np.asarray(per_row_array(labels, "labels", rows)), weights > 0
+    labels, present = np.asarray(labels), weights > 0
+    if labels.shape != (rows,):
+        raise ValueError(f"labels must have shape ({rows},), one for each row, not {labels.shape}.")
     if present.sum() > MOST_ROWS:
         raise ValueError(
             f"silhouette compares all pairs, and takes at most {MOST_ROWS:,} rows; pass a sample."
         )
     survey(matrix, present, jax.tree_util.Partial(_incomplete), "x", names)
-    if (unknown := present & (labels != labels)).any():
+    if (
+        unknown := present & np.array([label is None or str(label) in _MISSING for label in labels.tolist()])
+    ).any():
         raise ValueError(f"labels is missing at row {unknown.argmax()}; drop such rows.")
     clusters, labels = np.unique(labels[present], return_inverse=True)
     if len(clusters) < 2:

@@ -74,8 +74,10 @@ def make_plan(
     explored_rows, operations, rounds = rows, operations_on(rows), 0
     if restarts is None:
         sample_rows = max(sample_rows, min(power_of_two_below(8 * cost.parameters), 2**17))
-        explored_rows = sample_rows if rows > 2 * sample_rows else rows
-        sample_rows = max(sample_rows, bucket(explored_rows))
+        if rows <= 2 * sample_rows:
+            sample_rows = max(sample_rows, bucket(rows))
+        elif model._is_told_by_a_sample:
+            explored_rows = sample_rows
         # Settling a round's finalists about doubles its short climbs.
         one_climb = operations_on(explored_rows) * method._exploring_steps * 2
         climbs = max(_SEARCH_OPERATIONS, _SEARCH_PASSES * operations) // one_climb

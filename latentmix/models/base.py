@@ -152,6 +152,11 @@ class Model(Record, ABC):
         return jnp.arange(self._n_components, dtype=jnp.int32) < self._n_used
 
     @property
+    def _is_told_by_a_sample(self) -> bool:
+        """Whether a search may explore a sample of the rows, or stretches of the sequences."""
+        return True
+
+    @property
     def _is_exchangeable(self) -> bool:
         """Whether no setting tells one component from another."""
         return False

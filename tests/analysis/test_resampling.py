@@ -118,6 +118,21 @@ def test_the_likelihood_ratio_is_chi_square_where_theory_says_so_and_finds_a_com
     assert lm.likelihood_ratio_test(KEY, one, two, counts, n=39).p_value == 1 / 40
 
 
+@pytest.mark.slow
+def test_a_regression_is_tested_and_resampled_with_junk_in_absent_rows():
+    rng, weights = np.random.default_rng(0), np.arange(128) >= 8
+    inputs = np.where(weights, rng.normal(size=128), np.nan)
+    y = np.where(weights, 2 * inputs + rng.normal(size=128), np.inf)
+    line, options = lm.Mixture(lm.LinearRegression(), 1), {"covariates": inputs, "weights": weights}
+    assert lm.likelihood_ratio_test(KEY, mixture(k=1), line, y, n=19, restarts=1, **options).p_value == 0.05
+
+    fit = lm.fit(KEY, line, y, restarts=1, **options)
+    error = lm.bootstrap(KEY, fit, y, **options).standard_errors.components.coefficients.item()
+    assert error == pytest.approx(stats.linregress(inputs[weights], y[weights]).stderr, rel=0.25)
+    with pytest.warns(lm.FitWarning, match="that were fitted"):
+        lm.bootstrap(KEY, fit, y + 1, **options)
+
+
 def test_bad_input_is_named():
     fit = quiet_fit(mixture(), X, init=random_params("full"), max_iter=0)
     with pytest.raises(ValueError, match="whole numbers"):

@@ -77,6 +77,14 @@ def test_a_padded_model_gives_the_fit_of_the_model_itself(name):
 
 
 @pytest.mark.slow
+def test_families_that_read_their_sizes_from_the_data_compete_with_others():
+    inputs = np.random.default_rng(0).normal(size=(600, 1))
+    models = [lm.Mixture(family, k) for family in (lm.Categorical(), lm.LinearRegression()) for k in (1, 2)]
+    selection = lm.select(KEY, models, (X > 0) * 1, covariates=inputs, restarts=4)
+    assert list(by_index(selection, "n_parameters")) == [3, 7, 9, 19]
+
+
+@pytest.mark.slow
 def test_cross_validation_scores_what_was_held_out():
     x = np.random.default_rng(0).poisson(4, 32)
     selection = lm.select(KEY, [lm.Mixture(lm.Poisson(), 1)], x, "cv", folds=32)
@@ -132,6 +140,8 @@ def test_the_silhouette_matches_scikit_learn_anywhere_and_with_weights():
     expected = silhouette_samples(X, labels)
     assert_close(lm.silhouette(X, labels), expected)
     assert_close(lm.silhouette((X + 1e8) * 1e30, labels), expected)
+
+    assert_close(lm.silhouette(X, pd.Series(labels).astype(str)), expected)
 
     weights = np.arange(600) % 3
     rows = np.repeat(np.arange(600), weights)

@@ -72,3 +72,13 @@ def test_a_long_sequence_is_explored_in_stretches():
     x[rng.random(ROWS) < 0.05] = np.nan
     fit = lm.fit(KEY, model, x)
     assert fit.objective > quiet_fit(model, x, init_labels=states).objective - 0.1
+
+
+@pytest.mark.slow
+def test_a_long_one_way_chain_gets_its_states_in_order():
+    model, states = (
+        lm.HMM(lm.Gaussian("diag"), 3, np.triu(np.ones((3, 3)))),
+        np.repeat([0, 1, 2], [1000, 50_000, 9000]),
+    )
+    x = states + np.random.default_rng(0).normal(size=len(states))
+    assert_close(quiet_fit(model, x).params.emissions.means[:, 0], np.arange(3), atol=0.1)

@@ -67,6 +67,11 @@ class Chained(Emitting):
         """The `HMM` that holds the settings."""
 
     @property
+    def _is_told_by_a_sample(self) -> bool:
+        """Short stretches may miss the few transitions that put constrained states in order."""
+        return self._plain.allowed is None
+
+    @property
     def _with_prior(self) -> Array:
         """The states whose M-step takes the family's prior."""
         return self._all
