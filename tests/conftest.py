@@ -16,10 +16,11 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
-    """Derivatives of whole fits compile five times sooner without optimisation. XLA reads this only once."""
-    if config.option.markexpr == "calculus":
+    """Less optimisation compiles sooner: five times, for the calculus. XLA reads this only once."""
+    level = {"calculus": 0, "slow": 1}.get(config.option.markexpr)
+    if level is not None:
         older_generator = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0{older_generator}"
+        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level={level}{older_generator}"
 
 
 @pytest.fixture

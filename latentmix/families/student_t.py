@@ -223,7 +223,8 @@ class StudentT(Emission):
         return _Working(self._core.moved(params.core, steps, _of_core(fixed)), df)
 
     def extrapolated(self, params: _Working, by: _Working) -> _Working:
-        return _Working(self._core.extrapolated(params.core, by.core), grown(params.df, by.df))
+        df = jnp.where(by.df == 0, params.df, jnp.clip(grown(params.df, by.df), *_DF_RANGE))
+        return _Working(self._core.extrapolated(params.core, by.core), df)
 
     def entered(self, params: _Working, fixed: Fixed) -> _Working:
         return params._replace(core=self._core.entered(params.core, _of_core(fixed)))

@@ -31,6 +31,8 @@ from latentmix.numerics.batching import (
 # How much longer a finalist climbs. On a sample, more would only fit its noise.
 _SETTLING_FACTOR, _SAMPLE_SETTLING_FACTOR = 8, 2
 _PATIENCE = 2
+# In margins.
+_SAME_OPTIMUM = 0.125
 
 
 class Explored(NamedTuple):
@@ -78,15 +80,13 @@ def _round(
     problem: Problem, method: Method, stopping: Stopping, plan: Plan, origin: Origin, state: Explored | None
 ) -> Explored:
     """A state with no rounds behind it is as good as None."""
-    owners, rounds = (
-        np.arange(plan.starts) * plan.finalists // plan.starts,
-        state.rounds if state else np.int32(0),
-    )
+    rounds, numbers = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
+    owners = numbers * plan.finalists // plan.starts
     base = jax.tree.map(lambda leaf: leaf[None], to_host(origin.base))
     parents = take(state.finalists.runs.report.params, owners) if state else take(base, 0 * owners)
     runs = in_groups(
         lambda group: start(problem, method, origin, group[0], Parent(group[1], rounds > 0), False),
-        (rounds * plan.starts + np.arange(plan.starts, dtype=np.int32), parents),
+        (rounds * plan.starts + numbers, parents),
         plan.lanes,
     )
     factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
@@ -95,31 +95,27 @@ def _round(
     tried = judge(problem, runs, plan.lanes)
     chosen, xp = tried.order()[: plan.finalists], namespace(tried)
     if state:
-        # A move that has found its way back has nothing to offer.
-        holders = take(state.finalists.standing, owners)
-        places = xp.argsort(tried.order(last=xp.abs(tried.merits - holders.merits) < holders.margins / 8))
-        own_best = places.reshape(plan.finalists, -1).argmin(1) + np.searchsorted(
-            owners, range(plan.finalists)
+        chosen = xp.where(
+            rounds > 0, _best_moves(tried, state.finalists, owners).astype(chosen.dtype), chosen
         )
-        chosen = xp.where(rounds > 0, own_best.astype(chosen.dtype), chosen)
     runs, late = climb(problem, method, stopping, plan, take(runs, chosen), long, long)
     finalists, records = judge(problem, runs, plan.lanes), xp.concatenate([early[chosen], late], axis=1)
     starts = tried._replace(runs=tried.runs._replace(state=None))
-    first = Explored(starts, early, chosen, finalists, records, rounds + 1, np.int32(0))
-    if not state:
-        return first
+    latest = Explored(starts, early, chosen, finalists, records, rounds + 1, np.int32(0))
+    return select(rounds > 0, _improved(state, latest, plan), latest) if state else latest
 
-    finalists, records = select(
-        finalists.beats(state.finalists, must_settle=not plan.sample_operations),
-        (finalists, records),
-        (state.finalists, state.records),
-    )
+
+def _best_moves(tried: Judged, holders: Judged, owners: np.ndarray) -> Int[Array, "finalists"]:
+    """One for each finalist. A move that has found its way back has nothing to offer."""
+    xp, held, n = namespace(tried), take(holders.standing, owners), len(holders.merits)
+    is_back = xp.abs(tried.merits - held.merits) < _SAME_OPTIMUM * held.margins
+    return xp.argsort(tried.order(last=is_back)).reshape(n, -1).argmin(1) + np.arange(n) * (len(owners) // n)
+
+
+def _improved(state: Explored, latest: Explored, plan: Plan) -> Explored:
+    wins = latest.finalists.beats(state.finalists, must_settle=not plan.sample_operations)
+    finalists, records = select(wins, (latest.finalists, latest.records), (state.finalists, state.records))
     new, old = (take(judged.standing, judged.order()[0]) for judged in (finalists, state.finalists))
     is_idle = (new.merits < old.merits + old.margins) & (new.unsound == old.unsound)
-    later = state._replace(
-        finalists=finalists,
-        records=records,
-        rounds=rounds + 1,
-        idle_rounds=xp.where(is_idle, state.idle_rounds + 1, 0),
-    )
-    return select(rounds > 0, later, first)
+    idle_rounds = namespace(is_idle).where(is_idle, state.idle_rounds + 1, 0)
+    return state._replace(finalists=finalists, records=records, rounds=latest.rounds, idle_rounds=idle_rounds)

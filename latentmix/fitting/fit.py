@@ -56,8 +56,8 @@ def fit(
             unless x64 is on and `x` is not float32. A model of sequences also takes a list of those.
         method: `AcceleratedEM()`, `EM()`, `GeneralizedEM(optimizer)` or `Gradient(optimizer)`.
             None chooses the first of these that the model can take.
-        restarts: "auto" explores from a number of starts sized to the problem and finishes the
-            best few. An integer runs that many starts to the end.
+        restarts: "auto" searches, by many short runs and then split-and-merge moves from the best, on a
+            sample if the data is large. An integer runs that many starts to the end.
         init: parameters to start one run from. With `fixed`, further restarts redraw the free ones.
         init_labels: (rows,) or a partition into 0, ..., k - 1 to start one run from.
         weights: (rows,) a weight of 2 counts a row twice, and a row of weight zero is absent,
@@ -78,7 +78,7 @@ def fit(
         ValueError, TypeError: on bad input, naming the argument and the remedy.
 
     Warns:
-        FitWarning: if the fit did not converge, or something in it degenerated.
+        FitWarning: if the fit did not converge, something in it degenerated, or one start alone found it.
 
     Example:
         >>> import jax, latentmix as lm

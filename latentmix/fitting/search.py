@@ -32,6 +32,8 @@ class Outcome(NamedTuple):
     restart_objectives: Float[Array, "restarts"]
 
 
+# Failed runs have infinite objectives, whose differences are never used.
+@np.errstate(invalid="ignore")
 def search(setting: Setting, posed: Posed, stopping: Stopping, plan: Plan, max_iter: int) -> Outcome:
     """Run a plan. Between compiled stages the runs are NumPy arrays, unless the fit is traced."""
     problem, method = posed.whole, setting.method

@@ -13,6 +13,8 @@ from latentmix.methods.base import Method
 from latentmix.models.variational.base import Variational
 
 _MOST_LISTED = 8
+# With fewer, even an optimum that half of all starts reach is often reached only once.
+_TELLING_STARTS = 5
 _LEARNING_RATE_REMEDY = "lower the optimizer's learning rate, or let it decay"
 _FOREIGN_REMEDIES = [
     "check that the family's log_prob and its gradient are finite for every row",
@@ -74,9 +76,9 @@ def unfinished(fit: Any, method: Method) -> Trouble:
 def uncertainty(fit: Any) -> Iterator[Trouble]:
     """An optimum that one start alone has found may not be the last that is rare."""
     found = jax.device_get(fit.diagnostics)
-    n_lower = (found.restart_converged & ~found.restart_spurious & ~found.restart_reached).sum()
-    if fit.converged and found.restart_reached.sum() == 1 and n_lower:
-        starts = len(found.restart_reached)
+    is_lower = found.restart_converged & ~found.restart_spurious & ~found.restart_reached
+    starts = len(is_lower)
+    if fit.converged and found.restart_reached.sum() == 1 and is_lower.any() and starts >= _TELLING_STARTS:
         yield Trouble(
             f"only one of {starts:,} starts reached the best optimum found, so a better one may exist",
             'Compare fits from other keys under restarts="auto", use many more restarts, or lower k',

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.em import EM
 from latentmix.methods.secants import Secants, Vector
-from latentmix.methods.strides import measure, scaled_step
+from latentmix.methods.strides import SLOWEST_RATE, measure, scaled_step
 from latentmix.models.base import Model
 from latentmix.numerics.batching import select, take
 from latentmix.numerics.linalg import tiny
@@ -60,7 +60,7 @@ class AcceleratedEM(Method):
 
     Example:
         >>> import jax, numpy as np, latentmix as lm
-        >>> x = np.repeat(np.arange(8), [160, 270, 270, 185, 110, 60, 30, 10])
+        >>> x = np.repeat(np.arange(10), [162, 267, 271, 185, 111, 61, 27, 8, 3, 1])
         >>> key, model = jax.random.key(0), lm.Mixture(lm.Poisson(), k=2)
         >>> fast, plain = (lm.fit(key, model, x, method=m, restarts=1) for m in (lm.AcceleratedEM(), lm.EM()))
         >>> bool(5 * fast.n_iter < plain.n_iter)
@@ -106,7 +106,8 @@ class AcceleratedEM(Method):
         has_risen = objective >= state.highest - problem.rounding(objective)
         accepts = (kind == _PLAIN) | ((kind == _LANDING) & is_sound & has_risen)
         goes_on = accepts | ((kind == _LEAP) & is_sound)
-        gain = _CAUTION * 0.5 * (way[:size] * stride.step).sum()
+        slowest = (stride.step**2).sum() / (1 - SLOWEST_RATE)
+        gain = 0.5 * jnp.minimum(_CAUTION * (way[:size] * stride.step).sum(), slowest)
         remaining_gain = jnp.where(
             stride.is_noise & (kind == _PLAIN), 0, jnp.maximum(stride.remaining_gain, gain)
         )

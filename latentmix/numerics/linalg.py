@@ -1,7 +1,7 @@
 """Products at full precision, and factorisations that do not fail."""
 
 import re
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.numerics.blocks import on_cpu
-from latentmix.numerics.reducing import total
 
 _TINY_SIDE = 6
 
@@ -30,14 +29,14 @@ def _are_tiny_matrices(subscripts: str, operands: tuple[Array, ...]) -> bool:
 @partial(jax.jit, static_argnums=0)
 def _as_sums(subscripts: str, *operands: Array) -> Array:
     *inputs, output = re.split(",|->", subscripts)
-    order = output + "".join(set(inputs[0]) - set(output))
+    order = "".join(set(inputs[0]) - set(output)) + output
 
     def spread(letters: str, operand: Array) -> Array:
         absent = [place for place, letter in enumerate(order) if letter not in letters]
         return jnp.expand_dims(operand.transpose([letters.index(c) for c in order if c in letters]), absent)
 
     left, right = map(spread, inputs, operands)
-    return total(left * right, 3)
+    return reduce(jnp.add, jnp.unstack(left * right))
 
 
 def inner(a: Array, b: Array, axis: int | tuple[int, ...], keepdims: bool = False) -> Array:

@@ -27,9 +27,9 @@ def test_agreeing_starts_are_counted_and_a_lone_best_is_doubted():
     assert fit.n_best_starts == np.sum(np.abs(fit.restart_objectives - fit.objective) < 0.5) > 8
     assert f"reached by {fit.n_best_starts}" in repr(fit)
 
-    fit, text = warned_fit(mixture("diag", 12), np.random.default_rng(0).random((600, 3)), restarts=4)
+    fit, text = warned_fit(mixture("diag", 12), np.random.default_rng(0).random((600, 3)), restarts=6)
     assert fit.n_best_starts == 1
-    assert "only one of 4 starts" in text
+    assert "only one of 6 starts" in text
 
 
 @pytest.mark.slow
