@@ -205,7 +205,8 @@ class StudentT(Emission):
         counts, mass = statistics.counts, statistics.mass
         floored = has_weight(counts) & (self._core.ridge_shares(params.core, counts).sum(1) > _FLOORED_SHARE)
         if self._core._structure.equal_volumes:
-            return counts * jnp.where(floored.any(), 1, mass.sum() / counts.sum())
+            # One factor serves all, and a component's precisions tell of it in proportion to its df.
+            return counts * jnp.where(floored.any(), 1, (params.df * mass).sum() / (params.df * counts).sum())
         return jnp.where(floored, counts, mass)
 
     def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
