@@ -420,4 +420,4 @@ def test_a_gradient_through_a_fit_matches_finite_differences(x64):
     point, direction = (X, np.ones(5)), (rng.normal(size=X.shape), rng.normal(size=5))
     ends = [outcome(*(a + h * b for a, b in zip(point, direction, strict=True))) for h in (1e-4, -1e-4)]
     slope = sum((a * b).sum() for a, b in zip(jax.grad(outcome, (0, 1))(*point), direction, strict=True))
-    assert slope == pytest.approx((ends[0] - ends[1]) / 2e-4, rel=1e-4)
+    assert float(slope) == pytest.approx(float(ends[0] - ends[1]) / 2e-4, rel=1e-4)
