@@ -21,13 +21,16 @@ from latentmix.families.student_t import StudentT, StudentTParams
 from latentmix.families.von_mises_fisher import VonMisesFisher, VonMisesFisherParams
 from latentmix.fitting.elbo import elbo
 from latentmix.fitting.fit import fit
+from latentmix.fitting.iterate import iterate
 from latentmix.fitting.result import Fit
+from latentmix.fitting.state import State
 from latentmix.fitting.steps import e_step, m_step
 from latentmix.fitting.trouble import FitWarning
 from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.em import EM
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.gradient import Gradient
+from latentmix.methods.minibatch import MinibatchEM
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import MarkovChain
 from latentmix.models.hmm.model import HMM
@@ -66,6 +69,7 @@ __all__ = [
     "LowRank",
     "LowRankCovariances",
     "MarkovChain",
+    "MinibatchEM",
     "Mixture",
     "MixtureParams",
     "Multinomial",
@@ -74,6 +78,7 @@ __all__ = [
     "Poisson",
     "PoissonParams",
     "Product",
+    "State",
     "StickBreaking",
     "StudentT",
     "StudentTParams",
@@ -85,6 +90,7 @@ __all__ = [
     "e_step",
     "elbo",
     "fit",
+    "iterate",
     "likelihood_ratio_test",
     "m_step",
     "select",

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from latentmix.data.arrays import (
     Names,
     as_matrix,
+    cast,
     checked_key,
     column_names,
     is_matched_by_name,
@@ -17,7 +18,7 @@ from latentmix.data.arrays import (
 )
 from latentmix.data.labels import checked_labels
 from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths, with_columns
-from latentmix.data.table import cast, checked_weights
+from latentmix.data.table import checked_weights
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, take

@@ -119,6 +119,12 @@ def working_dtype(array: Any) -> np.dtype:
     return np.dtype(np.float32 if array.dtype == np.float32 else jax.dtypes.canonicalize_dtype(np.float64))
 
 
+def cast(array: Any, dtype: np.dtype) -> Any:
+    # Only rows of zero weight can still hold values that do not fit.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(dtype, copy=False)
+
+
 def checked_count(value: Any, argument: str, least: int, most: int) -> int:
     """A Python integer that fixes a shape."""
     if is_traced(value):

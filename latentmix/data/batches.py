@@ -3,58 +3,56 @@
 For sequences, what is drawn is whole tracks.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float
 
-from latentmix.data.rows import Rows
+if TYPE_CHECKING:
+    from latentmix.data.rows import Rows
 
-# Starts fold their own numbers into the same key.
-_STREAM = 2**31 - 1
+OnBatch = Callable[[Any, Any, Float[Array, ""]], Any]
+"""From what is carried, a batch and the share of the data that it is, to what is carried on."""
 
 
-class Batches(NamedTuple):
-    key: Array
-    present: Int[Array, "rows"]
-    """The positions of the rows of positive weight, then padding."""
-    n_present: Int[Array, ""]
+def over_batches(
+    rows: "Rows",
+    function: OnBatch,
+    carry: Any,
+    size: int,
+    key: Array,
+    share: Any = 1.0,
+    agreed: Callable[[Array], Array] = jnp.asarray,
+) -> Any:
+    """One epoch over rows that are some `share` of the data. Devices take an `agreed` number of turns.
 
-    @staticmethod
-    @jax.jit
-    def of(rows: Rows, key: Array) -> "Batches":
-        is_present = (
-            rows.weights > 0 if rows.tracks is None else rows.tracks.grid(rows.tracks.weights > 0).any(0)
-        )
-        (present,) = jnp.nonzero(is_present, size=len(is_present))
-        return Batches(jax.random.fold_in(key, _STREAM), present, is_present.sum(dtype=jnp.int32))
+    A batch has one row from each of `size` runs of rows, so that a table sorted by cluster is covered evenly.
+    An epoch goes once round each run, from a random place in it. That takes no shuffle, and its errors
+    cancel over the epoch as those of independent draws would not.
+    """
+    tracks, dtype = rows.tracks, rows.x.dtype
+    is_present = rows.weights > 0 if tracks is None else tracks.grid(tracks.weights > 0).any(0)
+    (present,), n_present = jnp.nonzero(is_present, size=len(is_present)), is_present.sum(dtype=jnp.int32)
+    size = min(size if tracks is None else -(-size // tracks.depth), len(present))
+    turns, runs = agreed(-(-n_present // size)), jnp.arange(size, dtype=jnp.int32)
+    length, longer = jnp.divmod(n_present, size)
+    firsts = jax.random.randint(key, (size,), 0, turns, jnp.int32)
+    share = share / turns.astype(dtype)
 
-    def per_epoch(self, rows: Rows, size: int) -> Int[Array, ""]:
-        return -(-self.n_present // self._drawn(rows, size))
-
-    def draw(self, rows: Rows, size: int, number: Int[Array, ""]) -> Rows:
-        """One row from each of `size` runs of rows, so that a table sorted by cluster is covered evenly.
-
-        An epoch goes once round each run, from a random place in it. That takes no shuffle, and its
-        errors cancel over the epoch as those of independent draws would not.
-        """
-        turns, size = self.per_epoch(rows, size), self._drawn(rows, size)
-        length, longer = jnp.divmod(self.n_present, size)
-        runs = jnp.arange(size, dtype=jnp.int32)
-        firsts = jax.random.randint(
-            jax.random.fold_in(self.key, number // turns), (size,), 0, turns, jnp.int32
-        )
-        places = (firsts + number % turns) % turns
+    def turn(number: Array, carry: Any) -> Any:
+        places = (firsts + number) % turns
         is_inside = places < jnp.where(runs < longer, length + 1, length)
-        drawn = self.present[jnp.where(is_inside, runs * length + jnp.minimum(runs, longer) + places, 0)]
-        factors = jnp.where(is_inside, turns.astype(rows.x.dtype), 0)
-        if rows.tracks is not None:
-            drawn = rows.tracks.grid(jnp.arange(len(rows.weights)))[:, drawn].ravel()
+        drawn = present[jnp.where(is_inside, runs * length + jnp.minimum(runs, longer) + places, 0)]
+        factors = jnp.where(is_inside, 1 / share, 0)
+        if tracks is not None:
+            drawn = tracks.grid(jnp.arange(len(rows.weights)))[:, drawn].ravel()
             factors = jnp.tile(factors, len(drawn) // size)
         batch = rows.take(drawn)
-        tracks = batch.tracks and batch.tracks._replace(weights=batch.tracks.weights * factors, count=size)
-        return batch._replace(weights=batch.weights * factors, tracks=tracks)
+        own = batch.tracks and batch.tracks._replace(weights=batch.tracks.weights * factors, count=size)
+        return function(
+            carry, batch._replace(weights=batch.weights * factors, tracks=own, is_part=True), share
+        )
 
-    def _drawn(self, rows: Rows, size: int) -> int:
-        return min(size if rows.tracks is None else -(-size // rows.tracks.depth), len(self.present))
+    return jax.lax.fori_loop(jnp.int32(0), turns, turn, carry)

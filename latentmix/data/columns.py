@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.rows import Rows, representatives
+from latentmix.data.rows import Data, representatives
 from latentmix.numerics.linalg import tiny
 
 _SUMMARY_ROWS = 1024
@@ -30,10 +30,10 @@ class Columns(NamedTuple):
 
 
 @jax.jit
-def summarise(rows: Rows, merged: Bool[Array, "columns"]) -> Columns:
+def summarise(data: Data, merged: Bool[Array, "columns"]) -> Columns:
     """Summarise the columns from a bounded sample. The result carries no gradient."""
-    rows = jax.lax.stop_gradient(rows)
-    low, high = rows.limits()
+    data = jax.lax.stop_gradient(data)
+    (low, high), rows = data.limits(), data.outline
     drawn = rows.take(representatives(rows.weights, _SUMMARY_ROWS))
     # Missing cells sort last. They become the column's highest value, and the quartiles skip them.
     ordered = jax.lax.sort(drawn.filled(jnp.inf), is_stable=False)

@@ -18,11 +18,21 @@ def checked_labels(labels: Any, weights: Any, k: int) -> Any:
 
 def checked_partition(labels: Any, weights: Any, k: int) -> Any:
     """`init_labels` as integers. Rows of zero weight may hold anything."""
+    labels = partition_codes(labels, weights, k)
+    if not is_traced((labels, weights)):
+        check_every_part(labels[weights > 0], k)
+    return labels
+
+
+def partition_codes(labels: Any, weights: Any, k: int) -> Any:
     labels = per_row_array(labels, "init_labels", len(weights))
     _check_range(labels, weights, 0, k, "init_labels")
-    if not is_traced((labels, weights)) and len(unused := np.setdiff1d(np.arange(k), labels[weights > 0])):
-        raise ValueError(f"init_labels gives component {unused[0]} no rows; use every label, or lower k.")
     return _as_integers(labels.astype(np.float32), k)
+
+
+def check_every_part(used: Any, k: int) -> None:
+    if len(unused := np.setdiff1d(np.arange(k), used)):
+        raise ValueError(f"init_labels gives component {unused[0]} no rows; use every label, or lower k.")
 
 
 def _check_range(labels: Any, weights: Any, least: int, k: int, argument: str, more: str = "") -> None:

@@ -7,10 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from latentmix.data.rows import Rows
 from latentmix.numerics.batching import is_traced
 
 _ALIGNMENT = 64
 _CELLS_PER_PIECE = 2**16
+
+
+def laid_out(rows: Rows) -> Rows:
+    """From rows whose `x` and covariates are still as users hold them."""
+    x, covariates = jax.tree.map(lambda matrix: lay_out(matrix, rows.weights), (rows.x, rows.covariates))
+    return rows._replace(x=x, covariates=covariates)
 
 
 def lay_out(x: Any, weights: Any) -> Float[Array, "columns padded_rows"]:

@@ -1,13 +1,16 @@
 """Weighted rows in the layout that kernels read."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.data.batches import OnBatch, over_batches
 from latentmix.data.tracks import Tracks
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks, sum_blocks
@@ -20,8 +23,81 @@ _FEW_ROWS = 1024
 _WINDOW_STEPS = 256
 
 
-class Rows(Record):
-    """A data set, or one block of it. Rows lie on the last axis, along which kernels vectorise."""
+class Data(Record, ABC):
+    """All the rows of a fit, wherever they are. They are reached only by adding up what each part gives."""
+
+    @abstractmethod
+    def total(self, function: Callable[["Rows"], Any]) -> Any:
+        """The sum of `function` over the parts."""
+
+    @abstractmethod
+    def mapped(self, function: Callable[["Rows"], "Rows"]) -> Self:
+        """The same data with a function of single rows applied to it."""
+
+    @property
+    @abstractmethod
+    def outline(self) -> "Rows":
+        """Rows at hand with about the same weighted distribution."""
+
+    @abstractmethod
+    def limits(self) -> Float[Array, "2 columns"]:
+        """Each column's lowest and highest observed value, or NaN if it has none."""
+
+    @abstractmethod
+    def digest(
+        self, function: Callable[["Rows"], Any], stand_in: Callable[["Rows", int], "Rows"], size: int | None
+    ) -> tuple[Any, "Rows"]:
+        """In one pass, a total, and rows at hand: all of them, or about `size` in the parts' stand-ins."""
+
+    @abstractmethod
+    def over_batches(self, function: OnBatch, carry: Any, size: int, key: Array) -> Any:
+        """One epoch of random minibatches, each weighted to stand for all the data."""
+
+    @property
+    def is_streamed(self) -> bool:
+        return False
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Around a call that passes over the data, until its result is ready. It raises what went wrong."""
+        return nullcontext()
+
+    def agreed(self, tree: Any) -> Any:
+        """What the first process has, where several share the data."""
+        return tree
+
+    def is_mixed(self) -> bool:
+        """Whether each part is like the whole."""
+        return True
+
+    def sorted_by_gaps(self) -> Self:
+        return self
+
+    def without_partition(self) -> Self:
+        return self
+
+    def sum(self, function: Callable[..., Any], *, per_lane: int, shared: int = 0) -> Any:
+        return self.total(lambda part: part.sum(function, per_lane=per_lane, shared=shared))
+
+    def of_columns(self, columns: tuple[int, ...]) -> Self:
+        def narrowed(rows: Rows) -> Rows:
+            return rows._replace(x=take_columns(rows.x, columns), gaps=min(rows.gaps, len(columns)))
+
+        return self.mapped(narrowed)
+
+    def means(self) -> Float[Array, "columns"]:
+        """The weighted mean of each column's observed cells."""
+
+        def on_block(block: Rows) -> tuple[Array, Array]:
+            shares = (block.weights / total)[None]
+            return inner(block.filled(), shares, 1), inner(block.observed, shares, 1)
+
+        total = self.outline.weights.sum()
+        sums, counts = self.sum(on_block, per_lane=0, shared=2 * len(self.outline.x))
+        return sums / safe_counts(counts)
+
+
+class Rows(Data):
+    """A data set in one array, or some of one. Rows lie on the last axis, along which kernels vectorise."""
 
     x: Float[Array, "columns rows"]
     weights: Float[Array, "rows"]
@@ -34,6 +110,10 @@ class Rows(Record):
     """How many restarts read these rows at once. More of them get shorter blocks."""
     tracks: Tracks | None = None
     """For sequences. A missing step has no weight as a row, so families never see one."""
+    partition: Int[Array, "rows"] | None = None
+    """The components to start from."""
+    is_part: bool = static(default=False)
+    """Whether the statistics of these rows will be added to those of others."""
 
     @classmethod
     def unweighted(cls, x: Float[Array, "columns rows"], **others: Any) -> "Rows":
@@ -49,14 +129,55 @@ class Rows(Record):
         """One for an observed cell, and zero for a missing one."""
         return (~self.missing).astype(self.x.dtype)
 
+    @property
+    def starting_labels(self) -> Int[Array, "rows"]:
+        assert self.partition is not None
+        return (
+            self.partition
+            if self.labels is None
+            else jnp.where(self.labels >= 0, self.labels, self.partition)
+        )
+
     def filled(self, value: Any = 0) -> Float[Array, "columns rows"]:
         return jnp.where(self.missing, value, self.x) if self.gaps else self.x
 
     def take(self, index: Int[Array, "n"]) -> "Rows":
         return jax.tree.map(lambda leaf: leaf[..., index], self)
 
-    def of_columns(self, columns: tuple[int, ...]) -> "Rows":
-        return self._replace(x=take_columns(self.x, columns), gaps=min(self.gaps, len(columns)))
+    def total(self, function: Callable[["Rows"], Any]) -> Any:
+        return function(self)
+
+    def mapped(self, function: Callable[["Rows"], "Rows"]) -> "Rows":
+        return function(self)
+
+    @property
+    def outline(self) -> "Rows":
+        return self
+
+    def digest(
+        self, function: Callable[["Rows"], Any], stand_in: Callable[["Rows", int], "Rows"], size: int | None
+    ) -> tuple[Any, "Rows"]:
+        return function(self), self
+
+    def over_batches(self, function: OnBatch, carry: Any, size: int, key: Array) -> Any:
+        return over_batches(self, function, carry, size, key)
+
+    @property
+    def row_weight(self) -> Float[Array, ""]:
+        return row_weight(*self.weight_sums())
+
+    def weight_sums(self) -> tuple[Array, Array, Array]:
+        """The total, and how many are positive and how many fractional."""
+        flags = self.weights > 0, self.weights != jnp.round(self.weights)
+        n_present, n_fractional = (flag.sum().astype(self.weights.dtype) for flag in flags)
+        return self.weights.sum(), n_present, n_fractional
+
+    def without_partition(self) -> "Rows":
+        return self._replace(partition=None)
+
+    def of_covariates(self) -> "Rows":
+        assert self.covariates is not None
+        return Rows(self.covariates, self.weights)
 
     def sorted_by_gaps(self) -> "Rows":
         """Complete rows first, so that most blocks hold none but those, or rows with equally many gaps."""
@@ -68,7 +189,7 @@ class Rows(Record):
         assert self.tracks is not None
         count, slots = self.tracks.count, len(self.weights)
         length = min(_WINDOW_STEPS, slots // count)
-        per_track, n_windows = slots // count // length, size // length
+        per_track, n_windows = slots // count // length, max(size // length, 1)
         firsts = (np.arange(per_track)[None] * length * count + np.arange(count)[:, None]).ravel()
         totals = self.weights[: per_track * length * count].reshape(per_track, length, count).sum(1).T.ravel()
         drawn = representatives(totals, n_windows)
@@ -98,21 +219,14 @@ class Rows(Record):
         """`function(block.x)` over blocks, for results with rows on their last axis."""
         return map_blocks(function, self.x, per_lane * self.lanes, axis=-1)
 
-    def means(self) -> Float[Array, "columns"]:
-        """The weighted mean of each column's observed cells."""
-
-        def on_block(block: Rows) -> tuple[Array, Array]:
-            shares = (block.weights / total)[None]
-            return inner(block.filled(), shares, 1), inner(block.observed, shares, 1)
-
-        total = self.weights.sum()
-        sums, counts = self.sum(on_block, per_lane=0, shared=2 * len(self.x))
-        return sums / safe_counts(counts)
-
     def limits(self) -> Float[Array, "2 columns"]:
-        """Each column's lowest and highest observed value, or NaN if it has none."""
         extremes = jnp.stack([self.filled(jnp.inf).argmin(1), self.filled(-jnp.inf).argmax(1)])
         return self.x[jnp.arange(len(self.x))[None], extremes]
+
+
+def row_weight(total: Array, n_present: Array, n_fractional: Array) -> Float[Array, ""]:
+    """The weight that counts as one row: one if the weights are frequencies, else their mean."""
+    return jnp.where(n_fractional == 0, 1, total / n_present)
 
 
 def representatives(weights: Float[Array, "rows"], count: int) -> Int[Array, "count"]:

@@ -76,23 +76,47 @@ class Folding(NamedTuple):
         return gathered if padding is None else xp.where(self.tracks.weights, gathered, padding)
 
 
+class Grid(NamedTuple):
+    """The shape of a folding. See `Tracks`."""
+
+    tracks: int
+    steps: int
+    depth: int
+    is_cut: bool
+
+
 def fold(lengths: Any, rows: int, pace: Pace) -> Folding:
-    """Pack whole sequences, or cut them where that is faster."""
+    return fold_into(lengths, rows, common_grid([lengths], rows, pace))
+
+
+def common_grid(groups: list[Any], rows: int, pace: Pace) -> Grid:
+    """A shape for each of these groups of lengths, which have at most `rows` rows.
+
+    It packs whole sequences, or cuts them where that is faster.
+    """
     # Lengths that are traced can only stay in one track, or be cut.
-    count, steps, firsts = (1, rows, None) if is_traced(lengths) else _packed(lengths, pace.tracks)
+    count, steps, n = 1, rows, max(map(len, groups))
+    if not is_traced(groups):
+        depth = -(-n // min(pace.tracks, int(rows / max(map(np.max, groups)) + 0.5)))
+        count = -(-n // depth)
+        steps = max(_dealt(lengths, count)[0] for lengths in groups)
     cut_count = max(min(pace.tracks, power_of_two_below(rows // _SHORTEST_CUT_TRACK)), 2)
     cut_steps = -(-rows // cut_count)
     is_cut = pace.cutting <= 0 or pace.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
     if is_cut:
         count, steps = cut_count, cut_steps
-    steps = -(-bucket(count * steps) // count)
+    return Grid(count, -(-bucket(count * steps) // count), -(-n // count), bool(is_cut))
 
+
+def fold_into(lengths: Any, rows: int, grid: Grid) -> Folding:
+    count, steps, depth, is_cut = grid
     xp, sequence = namespace(lengths), sequence_of_rows(lengths, rows)
     row = xp.arange(rows, dtype=np.int32)
     place = row - (xp.cumsum(lengths, dtype=np.int32) - lengths)[sequence]
-    slots = (
-        row % steps * count + row // steps if is_cut or firsts is None else firsts[sequence] + place * count
-    )
+    if is_cut or is_traced(lengths):
+        slots = row % steps * count + row // steps
+    else:
+        slots = _dealt(lengths, count)[1][sequence] + place * count
 
     def scattered(values: Any, padding: Any) -> Any:
         filled = xp.full(steps * count, padding, values.dtype)
@@ -103,16 +127,13 @@ def fold(lengths: Any, rows: int, pace: Pace) -> Folding:
 
     progress = (place.astype(np.float32) + 0.5) / lengths.astype(np.float32)[sequence]
     per_slot = scattered(row >= 0, False), scattered(place == 0, True), scattered(progress, 0)
-    return Folding(
-        Tracks(*per_slot, count, -(-len(lengths) // count), bool(is_cut)), slots, scattered(row, 0)
-    )
+    return Folding(Tracks(*per_slot, count, depth, is_cut), slots, scattered(row, 0))
 
 
-def _packed(lengths: np.ndarray, most_tracks: int) -> tuple[int, int, np.ndarray]:
-    """Deal sequences out, longest first and back and forth. Give the tracks, their steps and first slots."""
+def _dealt(lengths: np.ndarray, count: int) -> tuple[int, np.ndarray]:
+    """Deal sequences out, longest first and back and forth. Give the steps needed, and their first slots."""
     n = len(lengths)
-    depth = -(-n // min(most_tracks, int(lengths.sum() / lengths.max() + 0.5)))
-    count = -(-n // depth)
+    depth = -(-n // count)
     dealt = np.full((depth, count), n)
     dealt.flat[:n] = np.argsort(-lengths, kind="stable")
     dealt[1::2] = dealt[1::2, ::-1]
@@ -120,4 +141,4 @@ def _packed(lengths: np.ndarray, most_tracks: int) -> tuple[int, int, np.ndarray
     ends = np.cumsum(sizes, axis=0)
     firsts = np.zeros(n + 1, np.int32)
     firsts[dealt] = (ends - sizes) * count + np.arange(count)
-    return count, int(ends.max()), firsts[:n]
+    return int(ends.max()), firsts[:n]

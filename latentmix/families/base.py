@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.degeneracy import Portrait
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.pytree import Record
@@ -125,7 +125,7 @@ class Emission(Record, ABC):
         return self
 
     @abstractmethod
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         """The family with the scales of the data and default priors. Scoring works without.
 
         For an exchangeable family with an `update`, `k` may be traced.
@@ -192,6 +192,10 @@ class Emission(Record, ABC):
     @abstractmethod
     def update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
         """The M-step. A component with no weight keeps its parameters."""
+
+    def recentred(self, statistics: Any, old: Any, new: Any) -> Any:
+        """Statistics that were taken about `old`, as `update` needs them at `new`. Tallies stay."""
+        return statistics
 
     def log_prior(self, params: Any, active: Active) -> Float[Array, ""] | float:
         return 0.0

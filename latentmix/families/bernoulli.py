@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import Tallies, hellinger, off_zero, relative_change, weigh_outcomes
@@ -76,7 +76,7 @@ class Bernoulli(Emission):
             check_setting_shape(self.prior.b, (len(data.columns),), "the prior's b")
         return self
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
     def neutral(self, k: int) -> BernoulliParams:

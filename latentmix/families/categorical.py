@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.arrays import checked_count
+from latentmix.data.arrays import checked_count, column_label
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import (
@@ -137,7 +137,7 @@ class Categorical(Emission):
             check_setting_shape(self.prior.concentration, (size,), "the prior's concentration")
         return family
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
     def neutral(self, k: int) -> CategoricalParams:
@@ -281,15 +281,25 @@ def _seen_codes(data: Inspection) -> np.ndarray:
         raise ValueError(
             "the categories cannot be read from traced data; pass lm.Categorical(n_categories=...)."
         )
-    tallies = []
-    for label, values in data.observed_values():
+
+    def tallies_of(given: Observations) -> np.ndarray:
+        x, present = np.asarray(given.x), slice(None) if is_traced(given.weights) else given.weights > 0
         # Under traced weights, rows that may be absent have not been checked.
-        values = values[(values >= 0) & (values < MOST_CATEGORIES)]
-        tallies.append(np.bincount(values.astype(np.intp), minlength=1))
-        if len(values) > _FEW_ROWS and tallies[-1].max() == 1:
+        columns = (x[:, column][present].astype(float) for column in data.columns)
+        codes = (values[(values >= 0) & (values < MOST_CATEGORIES)].astype(np.intp) for values in columns)
+        return _stacked([np.bincount(values, minlength=1) for values in codes])
+
+    tallies = data.combined(tallies_of, lambda *both: _stacked(both).sum(0))
+    for column, tally in zip(data.columns, tallies, strict=True):
+        if tally.sum() > _FEW_ROWS and tally.max() == 1:
             raise ValueError(
-                f"x has a different value in every row of {label}, up to {values.max():g}, so it is an "
-                "identifier and not a category; drop the column."
+                f"x has a different value in every row of {column_label(column, data.given.names)}, up to "
+                f"{np.flatnonzero(tally)[-1]:g}, so it is an identifier and not a category; drop the column."
             )
-    size = max(map(len, tallies))
-    return np.array([np.pad(tally, (0, size - len(tally))) for tally in tallies]) > 0
+    return tallies > 0
+
+
+def _stacked(tallies: Any) -> np.ndarray:
+    """With zeros to make the last axes equal."""
+    size = max(tally.shape[-1] for tally in tallies)
+    return np.stack([np.pad(one, [(0, 0)] * (one.ndim - 1) + [(0, size - one.shape[-1])]) for one in tallies])

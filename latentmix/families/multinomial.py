@@ -9,11 +9,11 @@ from jaxtyping import Array, Float
 
 from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import (
@@ -91,7 +91,7 @@ class Multinomial(Emission):
             check_setting_shape(self.prior.concentration, (len(data.columns),), "the prior's concentration")
         return self
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns, _means=rows.means())
 
     def neutral(self, k: int) -> MultinomialParams:

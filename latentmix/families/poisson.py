@@ -9,11 +9,11 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, is_coarse
 from latentmix.families.discrete import (
@@ -92,10 +92,10 @@ class Poisson(Emission):
             check_setting_shape(self.prior.rate, (len(data.columns),), "the prior's rate")
         return self
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         # A column of zeros counts as half an event.
         means, prior = rows.means(), self.prior
-        means = jnp.where(means > 0, means, 0.5 / jnp.maximum(rows.weights.sum(), 1))
+        means = jnp.where(means > 0, means, 0.5 / jnp.maximum(rows.outline.weights.sum(), 1))
         if prior is not None and prior.rate is None:
             shape = spread_like(prior.shape, means)
             prior = prior._replace(rate=jnp.where(shape > 1, shape - 1, shape) / means)
@@ -176,6 +176,9 @@ class Poisson(Emission):
         rates = jnp.where(jnp.abs(steps) < old / 2, old + steps, events / safe_counts(exposures))
         rates = jnp.where(has_weight(exposures) & active[:, None], rates, old)
         return PoissonParams(jnp.maximum(rates, rate_floor(rates)))
+
+    def recentred(self, statistics: _Sums, old: PoissonParams, new: PoissonParams) -> _Sums:
+        return statistics._replace(excess=statistics.excess + statistics.exposures * (old.rates - new.rates))
 
     def log_prior(self, params: PoissonParams, active: Active) -> Array | float:
         if self.prior is None:

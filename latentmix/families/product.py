@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows, take_columns
+from latentmix.data.rows import Data, Rows, take_columns
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.custom.adapter import Custom, adapted
 from latentmix.families.custom.family import Family
@@ -145,10 +145,10 @@ class Product(Emission):
         pairs = zip(self._placed(len(data.columns)), params or [None] * len(self.parts), strict=True)
         return self._of([family.inspect(data.of_columns(at), own) for (family, at), own in pairs])
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         families = [
             family.resolve(Columns(*(take_columns(field, at) for field in columns)), rows.of_columns(at), k)
-            for family, at in self._placed(len(rows.x))
+            for family, at in self._placed(len(columns.centre))
         ]
         return self._of(families)
 
@@ -231,6 +231,9 @@ class Product(Emission):
         return tuple(
             family.update(own, sums, fixed.under(str(i)), active) for i, (family, own, sums) in parts
         )
+
+    def recentred(self, statistics: Any, old: Any, new: Any) -> _Statistics:
+        return _Statistics(family.recentred(*own) for family, *own in self._with(statistics, old, new))
 
     def log_prior(self, params: Any, active: Active) -> Array | float:
         return sum(family.log_prior(own, active) for family, own in self._with(params))

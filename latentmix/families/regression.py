@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 
 from latentmix.data.arrays import column_label
 from latentmix.data.columns import Columns, summarise, variance_floors
+from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
+from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, Relation, is_coarse
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
@@ -96,14 +96,15 @@ class LinearRegression(Emission):
         check_range(params.variances, f"{path}.variances", 0, strict=True)
 
     def inspect(self, data: Inspection, params: Any) -> Self:
-        covariates, weights = data.given.covariates, data.given.weights
-        if not is_traced((covariates, weights)):
-            _check_independent(np.asarray(covariates), weights > 0, data)
-        return self._replace(_n_covariates=covariates.shape[1])
+        if not is_traced((data.given.covariates, data.given.weights)):
+            _check_independent(data)
+        return self._replace(_n_covariates=data.given.covariates.shape[1])
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
-        inputs = Rows(_covariates(rows), rows.weights)
-        return self._replace(_columns=columns, _inputs=summarise(inputs, jnp.zeros(len(inputs.x), bool)))
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+        inputs = rows.mapped(Rows.of_covariates)
+        return self._replace(
+            _columns=columns, _inputs=summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
+        )
 
     def to_working(self, params: LinearRegressionParams) -> _Lines:
         intercepts, slopes, variances = params
@@ -173,6 +174,14 @@ class LinearRegression(Emission):
             variances = jnp.maximum(params.deviations**2 * squares / counts, self._floors(new))
             new = new._replace(deviations=jnp.sqrt(variances))
         return select(has_weight(statistics.counts), new, params)
+
+    def recentred(self, statistics: Regression, old: _Lines, new: _Lines) -> Regression:
+        spread, scales = self._inputs.spread[None], 1 / new.deviations
+        return statistics.shifted((old.origins - new.origins) / spread).corrected(
+            scales * old.deviations,
+            scales * (old.at(new.origins) - new.levels),
+            scales[:, :, None] * (old.slopes - new.slopes) * spread[:, None],
+        )
 
     def changes(self, old: _Lines, new: _Lines, shares: Array) -> list[Change]:
         turns = (new.slopes - old.slopes) * new.reach[:, None] / old.deviations[:, :, None]
@@ -282,12 +291,21 @@ def _magnitudes(params: _Lines) -> Float[Array, "k d"]:
     ).sum(2)
 
 
-def _check_independent(covariates: np.ndarray, present: np.ndarray, data: Inspection) -> None:
+def _check_independent(data: Inspection) -> None:
     """Refuse the first covariate that the intercept and those before it determine."""
-    first, p = covariates[present.argmax()].astype(float), covariates.shape[1]
-    root: Any = np.zeros((p + 1, p + 1))
-    for rows in np.array_split(np.flatnonzero(present), 1 + len(present) * p // 2**20):
-        root = np.linalg.qr(np.vstack([root, np.c_[np.ones(len(rows)), covariates[rows] - first]]), mode="r")
+    first = np.asarray(data.given.covariates)[(data.given.weights > 0).argmax()].astype(float)
+
+    def joined(root: Any, more: Any) -> Any:
+        return np.linalg.qr(np.vstack([root, more]), mode="r")
+
+    def root_of(given: Observations) -> Any:
+        covariates, present = np.asarray(given.covariates), np.flatnonzero(given.weights > 0)
+        root = np.zeros((len(first) + 1,) * 2)
+        for rows in np.array_split(present, 1 + len(present) * len(first) // 2**20):
+            root = joined(root, np.c_[np.ones(len(rows)), covariates[rows] - first])
+        return root
+
+    root = data.combined(root_of, joined)
     redundant = np.abs(np.diagonal(root)[1:]) <= _COLLINEAR_SHARE * np.linalg.norm(root[1:, 1:], axis=0)
     constant = np.linalg.norm(root[:, 1:], axis=0) == 0
     if (redundant | constant).any():

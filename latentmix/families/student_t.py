@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import (
     check_range,
@@ -17,8 +18,7 @@ from latentmix.data.parameters import (
     finite_values,
     parameter_array,
 )
-from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
+from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
@@ -123,7 +123,7 @@ class StudentT(Emission):
         self._core.inspect(data, None)
         return self
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         check_setting_shape(self.df, (k,), "df")
         return self._replace(_columns=columns)
 
@@ -208,6 +208,12 @@ class StudentT(Emission):
             # One factor serves all, and a component's precisions tell of it in proportion to its df.
             return counts * jnp.where(floored.any(), 1, (params.df * mass).sum() / (params.df * counts).sum())
         return jnp.where(floored, counts, mass)
+
+    def recentred(self, statistics: _Statistics, old: _Working, new: _Working) -> _Statistics:
+        return statistics._replace(
+            core=self._core.recentred(statistics.core, old.core, new.core),
+            slope=statistics.slope + statistics.curvature * jnp.log(new.df / old.df),
+        )
 
     def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
         of_df = Change(jnp.log(new.df / old.df), shares * jnp.minimum(1 / new.df, 1))

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.discrete import partly_missing
@@ -97,7 +97,7 @@ class VonMisesFisher(Emission):
             )
         return self
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
     def to_working(self, params: VonMisesFisherParams) -> VonMisesFisherParams:
@@ -157,6 +157,13 @@ class VonMisesFisher(Emission):
         if "concentrations" not in fixed:
             kappa = jnp.where(present, _concentrations(length, shortfall, directions.shape[1]), kappa)
         return VonMisesFisherParams(directions, kappa)
+
+    def recentred(self, statistics: _Sums, old: VonMisesFisherParams, new: VonMisesFisherParams) -> _Sums:
+        by = old.directions - new.directions
+        first = statistics.first + statistics.mass[:, None] * by
+        return statistics._replace(
+            first=first, squares=statistics.squares + (by * (statistics.first + first)).sum(1)
+        )
 
     def changes(self, old: VonMisesFisherParams, new: VonMisesFisherParams, shares: Array) -> list[Change]:
         kappa = jnp.maximum(old.concentrations, new.concentrations)

@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 
 from latentmix.data.arrays import checked_count, numeric_array
+from latentmix.data.findings import Findings
 from latentmix.data.fixed import Fixed
 from latentmix.fitting.loop import Stopping
+from latentmix.fitting.state import State
 from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
+from latentmix.methods.minibatch import MinibatchEM
 from latentmix.models.base import Model
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, is_tracing
 
 _STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
 _DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
@@ -28,6 +31,11 @@ def checked_method(method: Any, model: Model, n_columns: int) -> Method:
         can_leap = model._is_smooth and model._cost(n_columns).parameters <= _MOST_ACCELERATED_PARAMETERS
         method = AcceleratedEM() if can_leap else EM()
     return method._for(model)
+
+
+def explorer(method: Method, model: Model, n_columns: int) -> Method:
+    """The method for a sample, which is too small for minibatches of statistics to repay their noise."""
+    return checked_method(None, model, n_columns) if isinstance(method, MinibatchEM) else method
 
 
 def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -> int | None:
@@ -48,7 +56,7 @@ def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -
 
 
 def default_tol(stop_on: str, method: Method) -> float:
-    return (_STOCHASTIC_TOL if method._is_stochastic else _DEFAULT_TOL)[stop_on]
+    return (_STOCHASTIC_TOL if method._batch_size else _DEFAULT_TOL)[stop_on]
 
 
 def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtype: np.dtype) -> Stopping:
@@ -60,8 +68,15 @@ def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtyp
     return Stopping(tol.astype(dtype), np.asarray(max_iter, np.int32), stop_on == "parameters")
 
 
-def check_enough_rows(weights: Any, k: int) -> None:
-    rows = len(weights) if is_traced(weights) else np.count_nonzero(weights)
-    if rows < k:
-        qualifier = " with an observed cell and positive weight" if rows < len(weights) else ""
+def checked_resume(resume: Any, passed: Any) -> State | None:
+    if resume is not None and not isinstance(resume, State):
+        raise TypeError(f"resume must be a state from lm.iterate, not {resume!r:.60}; for a fit, use init.")
+    if resume is not None and is_tracing((resume, passed)):
+        raise TypeError("resume cannot be traced; resume outside jit, or pass init=state.params.")
+    return resume
+
+
+def check_enough_rows(findings: Findings, k: int) -> None:
+    if (rows := findings.n_present) < k:
+        qualifier = " with an observed cell and positive weight" if rows < findings.n_rows else ""
         raise ValueError(f"x has {rows} row(s){qualifier}, fewer than k={k}; lower k or add rows.")

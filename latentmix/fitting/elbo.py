@@ -71,7 +71,7 @@ def elbo(
 def _evaluate(model: Model, params: Any, table: Table, responsibilities: Array | None, plan: Plan) -> Bound:
     problem = pose(model, table, plan._replace(try_fast=False), NOTHING)
     model, working = problem.model, problem.model._to_working(params)
-    expected, entropy, latent_kl = model._terms(working, problem.rows, responsibilities)
+    expected, entropy, latent_kl = model._terms(working, problem.rows.outline, responsibilities)
     penalty, zero = model._penalty(working) + jnp.zeros_like(entropy), jnp.zeros_like(entropy)
     of_parameters = (-penalty, zero) if isinstance(model, Variational) else (zero, penalty)
     bound = Bound(expected + entropy + penalty, expected, entropy, *of_parameters, latent_kl)

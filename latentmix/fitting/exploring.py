@@ -3,6 +3,7 @@
 A finalist is replaced only by its own moves, so the finalists stay independent witnesses of the optimum.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,8 +54,17 @@ class Explored(NamedTuple):
         return (own.merits >= best.merits - margins * best.margins) & (own.unsound == best.unsound)
 
 
-def explore(problem: Problem, method: Method, stopping: Stopping, plan: Plan, origin: Origin) -> Explored:
-    turn = partial(_round, problem, method, stopping, plan, origin)
+def exploring(
+    problem: Problem,
+    at_hand: Problem,
+    method: Method,
+    stopping: Stopping,
+    plan: Plan,
+    origin: Origin,
+    state: Explored | None,
+) -> Iterator[Explored]:
+    """The state after each round that follows `state`. Traced, only the last. Starts are made `at_hand`."""
+    turn = partial(_round, problem, at_hand, method, stopping, plan, origin)
 
     def goes_on(state: Explored) -> Any:
         is_settled = (state.idle_rounds >= _PATIENCE) & (state.within(1).sum() > 1)
@@ -63,21 +73,28 @@ def explore(problem: Problem, method: Method, stopping: Stopping, plan: Plan, or
     if is_tracing((problem, stopping, origin)):
         # One body for all rounds, or each would be compiled anew.
         blank = zeros_like_result(
-            lambda problem: _round(problem, method, stopping, plan, origin, None), problem
+            lambda both: _round(both[0], both[1], method, stopping, plan, origin, None), (problem, at_hand)
         )
 
         def live_turn(state: Explored) -> Explored:
             return jax.tree.map(partial(jax.numpy.where, goes_on(state)), turn(state), state)
 
-        return jax.lax.while_loop(lambda state: any_lane(goes_on(state)), live_turn, blank)
-    state = turn(None)
-    while goes_on(state):
-        state = turn(state)
-    return state
+        yield jax.lax.while_loop(lambda state: any_lane(goes_on(state)), live_turn, blank)
+        return
+    # Failed runs have infinite objectives, whose differences are never used.
+    quietly = np.errstate(invalid="ignore")
+    while state is None or quietly(goes_on)(state):
+        yield (state := quietly(turn)(state))
 
 
 def _round(
-    problem: Problem, method: Method, stopping: Stopping, plan: Plan, origin: Origin, state: Explored | None
+    problem: Problem,
+    at_hand: Problem,
+    method: Method,
+    stopping: Stopping,
+    plan: Plan,
+    origin: Origin,
+    state: Explored | None,
 ) -> Explored:
     """A state with no rounds behind it is as good as None."""
     rounds, numbers = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
@@ -85,20 +102,20 @@ def _round(
     base = jax.tree.map(lambda leaf: leaf[None], to_host(origin.base))
     parents = take(state.finalists.runs.report.params, owners) if state else take(base, 0 * owners)
     runs = in_groups(
-        lambda group: start(problem, method, origin, group[0], Parent(group[1], rounds > 0), False),
+        lambda group: start(at_hand, method, origin, group[0], Parent(group[1], rounds > 0), False),
         (rounds * plan.starts + numbers, parents),
         plan.lanes,
     )
     factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
     short, long = method._exploring_steps + 1, factor * method._exploring_steps
-    runs, early = climb(problem, method, stopping, plan, runs, short, short)
+    runs, early = climb(problem, method, stopping, plan, runs, short)
     tried = judge(problem, runs, plan.lanes)
     chosen, xp = tried.order()[: plan.finalists], namespace(tried)
     if state:
         chosen = xp.where(
             rounds > 0, _best_moves(tried, state.finalists, owners).astype(chosen.dtype), chosen
         )
-    runs, late = climb(problem, method, stopping, plan, take(runs, chosen), long, long)
+    runs, late = climb(problem, method, stopping, plan, take(runs, chosen), long)
     finalists, records = judge(problem, runs, plan.lanes), xp.concatenate([early[chosen], late], axis=1)
     starts = tried._replace(runs=tried.runs._replace(state=None))
     latest = Explored(starts, early, chosen, finalists, records, rounds + 1, np.int32(0))

@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike
 
-from latentmix.data.arrays import checked_count, checked_key
-from latentmix.data.fixed import checked_fixed
-from latentmix.data.labels import checked_partition
+from latentmix.data.arrays import checked_key
+from latentmix.data.sources import replayable
 from latentmix.data.table import training_table
 from latentmix.fitting import arguments, implicit
+from latentmix.fitting.course import Arguments, Options, quiet_fit
 from latentmix.fitting.differentiation import with_derivatives
-from latentmix.fitting.inputs import Inputs, check_model, checked_inputs
+from latentmix.fitting.inputs import check_model
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
-from latentmix.fitting.search import publish, search
-from latentmix.fitting.starts import Setting, set_up
-from latentmix.fitting.trouble import Trouble, degeneracies, uncertainty, unfinished, warn
+from latentmix.fitting.state import State
+from latentmix.fitting.trouble import warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
-from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.batching import is_traced, namespace
 
 
 def fit(
@@ -41,6 +41,10 @@ def fit(
     max_iter: int = 1000,
     tol: float | None = None,
     stop_on: Literal["objective", "parameters"] = "objective",
+    mesh: Mesh | None = None,
+    shard: Literal["rows", "restarts"] = "rows",
+    resume: State | None = None,
+    progress: bool | None = None,
 ) -> Fit:
     """Fit a model from several starts, and return the best sound result.
 
@@ -54,8 +58,9 @@ def fit(
         model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
         x: (rows, columns), or 1-D for one column, with NaN in missing cells. The fit is in float32,
             unless x64 is on and `x` is not float32. A model of sequences also takes a list of those.
-        method: `AcceleratedEM()`, `EM()`, `GeneralizedEM(optimizer)` or `Gradient(optimizer)`.
-            None chooses the first of these that the model can take.
+            An array on disk, or chunks that can be replayed, are streamed. A sharded array stays so.
+        method: `AcceleratedEM()`, `EM()`, `GeneralizedEM(optimizer)`, `Gradient(optimizer)` or
+            `MinibatchEM(batch_size)`. None chooses the first of these that the model can take.
         restarts: "auto" searches, by many short runs and then split-and-merge moves from the best, on a
             sample if the data is large. An integer runs that many starts to the end.
         init: parameters to start one run from. With `fixed`, further restarts redraw the free ones.
@@ -73,6 +78,11 @@ def fit(
         stop_on: "objective" stops when the estimated gain still to come, per unit weight, is under
             `tol`; for k-means, relative to the inertia. "parameters" stops when no parameter moves
             by `tol` in a step: means in standard deviations, weights and scales relatively.
+        mesh: the devices to spread the fit over. If they belong to several processes, each calls `fit`.
+        shard: "rows" gives each device some rows, and each process passes its own. "restarts" gives each
+            device all the rows and some of the starts.
+        resume: a state of this same fit to go on from, out of `iterate` or an exception's `state`.
+        progress: whether to show a bar. None shows one for a long fit in a terminal or a notebook.
 
     Raises:
         ValueError, TypeError: on bad input, naming the argument and the remedy.
@@ -90,48 +100,11 @@ def fit(
     check_model(model)
     # A derivative reads the options again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
-    options = Options(method, restarts, fixed, max_iter, stop_on)
+    options = Options(method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress)
     given = Arguments(
-        checked_key(key), model, x, weights, lengths, labels, covariates, init, init_labels, tol
+        checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
     )
     return with_derivatives(partial(_fit, options), partial(_follower, options), given)
-
-
-class Arguments(NamedTuple):
-    """Those of `fit` that may be traced."""
-
-    key: Array
-    model: Model
-    x: Any
-    weights: Any = None
-    lengths: Any = None
-    labels: Any = None
-    covariates: Any = None
-    init: Any = None
-    init_labels: Any = None
-    tol: Any = None
-
-    def checked(self) -> Inputs:
-        return checked_inputs(
-            self.model,
-            self.x,
-            weights=self.weights,
-            lengths=self.lengths,
-            labels=self.labels,
-            covariates=self.covariates,
-            params=self.init,
-            params_argument="init",
-        )
-
-
-class Options(NamedTuple):
-    method: Any
-    restarts: Any
-    fixed: Any
-    max_iter: int
-    stop_on: Any
-    narrow_rounds: int | None = None
-    """For a search among many: a narrower one than usual, of at most this many rounds."""
 
 
 def _fit(options: Options, passed: Arguments) -> Fit:
@@ -140,74 +113,12 @@ def _fit(options: Options, passed: Arguments) -> Fit:
     return result if is_traced(result) else jax.device_put(result)
 
 
-def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
-    """A fit in NumPy arrays and what `fit` would warn of, unless it is traced."""
-    method, restarts, fixed, max_iter, stop_on, narrow_rounds = options
-    max_iter = checked_count(max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
-    inputs, init_labels = passed.checked(), passed.init_labels
-    model, given, gaps, init = inputs
-    (rows, n_columns), held = given.x.shape, checked_fixed(fixed, init)
-    method = arguments.checked_method(method, model, n_columns)
-    stopping = arguments.checked_stopping(passed.tol, max_iter, stop_on, method, given.weights.dtype)
-    restarts = arguments.checked_restarts(restarts, init, init_labels, held)
-    plan = make_plan(model, rows, n_columns, restarts, method, narrow_rounds)
-    arguments.check_enough_rows(given.weights, model._n_used)
-    table, arranged = training_table(given, gaps, plan.pace)
-    if init_labels is not None:
-        init_labels = inputs.per_step(init_labels, "init_labels")
-        init_labels = arranged(checked_partition(init_labels, given.weights, model._n_components))
-
-    setting = Setting(passed.key, model, method, table, init, init_labels)
-    posed = set_up(setting, plan, held)
-    if init_labels is None:
-        # Once the rows are sorted, the first copy can go.
-        setting = setting._replace(table=None)
-        del table
-    problem = posed.whole
-    winner, diagnostics, trace, restart_objectives = search(setting, posed, stopping, plan, max_iter)
-    params, log_likelihood, objective = to_host(
-        publish(problem, winner.report.params, init if held else None)
-    )
-    valid, xp = to_host(problem.valid), namespace(objective)
-    result = Fit(
-        model=problem.model,
-        params=params,
-        objective=objective,
-        trace=trace,
-        n_iter=xp.maximum(winner.n_iter, 0),
-        converged=winner.converged & xp.isfinite(objective),
-        restart_objectives=restart_objectives,
-        diagnostics=diagnostics,
-        _log_likelihood=log_likelihood,
-        _total_weight=problem.total_weight,
-        _n_columns=given.x.shape[1],
-        _column_names=given.names,
-        _covariate_names=given.covariate_names,
-        _fixed=held,
-    )
-    determined = min(model._n_outcomes(given.x.shape[1]) - 1, 2**31 - 1)
-    diagnostics = diagnostics._replace(
-        overparameterised=xp.asarray(given.labels is None and result._count() > int(determined)),
-        invalid_input=~valid,
-        non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
-    )
-    result = result._replace(diagnostics=diagnostics)
-    if is_traced(result):
-        return result, []
-    # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
-    settled = stopping.tol == 0 and diagnostics.remaining_gain < arguments.default_tol("objective", method)
-    troubles = [] if diagnostics.non_finite else [*degeneracies(result, given.names), *uncertainty(result)]
-    if diagnostics.non_finite or not (result.converged or settled):
-        troubles.append(unfinished(result, method))
-    return result, troubles
-
-
 def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arguments], implicit.Outputs]:
     """The function of the arguments whose derivatives are those of `result`."""
     # Values that are known here are not in the function, where they are traced.
-    model, given, gaps, init = passed.checked()
+    model, given, findings, init, *_ = passed.checked()
     method = arguments.checked_method(options.method, model, given.x.shape[1])
-    if method._is_stochastic:
+    if method._batch_size:
         raise ValueError(
             "a fit in minibatches does not reach an optimum, so it has no gradient; "
             "leave batch_size out, or use method=lm.EM()."
@@ -216,15 +127,15 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
         make_plan(model, len(given.x), given.x.shape[1], 1, method)._replace(try_fast=False),
         result._fixed,
     )
-    inputs = implicit.Inputs(model, training_table(given, gaps, plan.pace)[0], init)
+    inputs = implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
     optimum = implicit.polish(inputs, result.params, plan, held)
 
     def follow(passed: Arguments) -> implicit.Outputs:
-        model, given, _, init = passed.checked()
+        model, given, _, init, *_ = passed.checked()
         # A row of weight zero is absent, so its weight has no effect either.
         sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
         given = given._replace(weights=_present(given.weights), sequences=sequences)
-        table, _ = training_table(given, gaps, plan.pace)
+        table, _ = training_table(given, findings, plan.pace)
         return implicit.follow(implicit.Inputs(model, table, init), optimum, plan, held)
 
     return follow

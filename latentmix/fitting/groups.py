@@ -1,6 +1,7 @@
 """Run any number of restarts through the loop, in groups that fit the machine."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +16,9 @@ from latentmix.numerics.blocks import on_cpu
 
 _LONGEST_STRETCH = 256
 _PATIENT_STRETCHES, _MANY_PASSES = 2, 1024
+_SECONDS_IN_A_CALL = 0.5
+# Some models run this much slower than their arithmetic suggests.
+_SLOWNESS = 32
 
 
 def in_groups(function: Callable[[Any], Any], batch: Any, lanes: int) -> Any:
@@ -28,49 +32,74 @@ def in_groups(function: Callable[[Any], Any], batch: Any, lanes: int) -> Any:
 
 
 def climb(
+    problem: Problem, method: Method, stopping: Stopping, plan: Plan, runs: Run, passes: int
+) -> tuple[Run, Any]:
+    """Give every run up to `passes` steps. Its record, (runs, passes), has the objective after each."""
+    steps = list(climbing(problem, method, stopping, plan, runs, passes))
+    if is_tracing(steps):
+        return steps[0]
+    records = [np.zeros((len(runs.running), 0), stopping.tol.dtype), *(record for _, record in steps)]
+    rest = passes - sum(record.shape[1] for record in records)
+    return steps[-1][0] if steps else runs, np.pad(np.hstack(records), [(0, 0), (0, rest)])
+
+
+def climbing(
     problem: Problem,
     method: Method,
     stopping: Stopping,
     plan: Plan,
     runs: Run,
     passes: int,
-    least_recorded: int = 0,
-) -> tuple[Run, Any]:
-    """Give every run up to `passes` steps. Its record, (runs, steps), has the objective after each."""
+    most_at_once: int = _LONGEST_STRETCH,
+) -> Iterator[tuple[Run, Any]]:
+    """The runs and their latest record, about twice a second. Traced, they come once, at the end.
+
+    Stragglers are regrouped after stretches that follow from shapes alone, so the clock changes no result.
+    """
+    devices = problem.n_restart_devices
     if is_tracing((problem, stopping, runs)):
-        lanes = min(plan.lanes, len(runs.running))
-        return in_groups(lambda group: advance(problem, method, stopping, group, passes, passes), runs, lanes)
-    runs, records = _climb_in_stretches(problem, method, stopping, plan, runs, passes)
-    return runs, np.pad(records, [(0, 0), (0, max(least_recorded - records.shape[1], 0))])
-
-
-def _climb_in_stretches(
-    problem: Problem, method: Method, stopping: Stopping, plan: Plan, runs: Run, passes: int
-) -> tuple[Run, Any]:
-    """Return to Python every second or so, to regroup the stragglers and let Ctrl-C through."""
-    second = 2**36 if on_cpu() else 2**43
-    runs = jax.tree.map(np.array, runs)
-    records = [np.zeros((len(runs.running), 0), runs.report.objective.dtype)]
-    lanes = plan.lanes
+        lanes = min(plan.lanes, -(-len(runs.running) // devices)) * devices
+        yield in_groups(lambda group: advance(problem, method, stopping, group, passes, passes), runs, lanes)
+        return
+    second, lanes, stretches = 2**36 if on_cpu() else 2**43, plan.lanes, 0
+    if problem.rows.is_streamed:
+        # All share each pass, and one that fails costs no other.
+        lanes, most_at_once = max(int(runs.running.sum()), 1), 1
+    at_once = max(second // (plan.operations * lanes * _SLOWNESS), 1)
     while passes > 0 and (live := np.flatnonzero(runs.running)).size:
         # A narrower batch is a new program, which only slow passes or a great many repay.
-        is_long = len(records) > _PATIENT_STRETCHES and passes > _MANY_PASSES
+        is_long = stretches >= _PATIENT_STRETCHES and passes > _MANY_PASSES
         repays = is_long or (plan.operations * lanes > second / 256 and not plan.most_rounds)
-        while repays and len(live) <= -(-lanes // 4) < lanes:
+        while repays and len(live) <= -(-lanes // 4) * devices < lanes * devices:
             lanes = -(-lanes // 4)
         stretch = min(max(second // (plan.operations * lanes), 4), _LONGEST_STRETCH, passes)
-        record = np.zeros((len(runs.running), stretch), records[0].dtype)
-        groups = _padded_groups(live, lanes)
-        results = [
-            advance(problem, method, stopping, take(runs, g), stretch, _LONGEST_STRETCH) for g in groups
-        ]
-        for group, (advanced, objectives) in zip(groups, to_host(results), strict=True):
-            for leaf, values in zip(jax.tree.leaves(runs), jax.tree.leaves(advanced), strict=True):
-                leaf[group] = values
-            record[group] = objectives[:, :stretch]
-        records.append(record)
-        passes -= stretch
-    return runs, np.concatenate(records, axis=1)
+        groups, passes, stretches = _padded_groups(live, lanes * devices), passes - stretch, stretches + 1
+        while stretch and runs.running.any():
+            steps, began = min(at_once, most_at_once, stretch), time.monotonic()
+            runs, record = _advanced(problem, method, stopping, runs, groups, steps)
+            # The processes of a mesh must make the same calls, and their clocks differ.
+            if jax.process_count() == 1 and steps == at_once:
+                at_once = max(
+                    int(steps * len(groups) * _SECONDS_IN_A_CALL / (time.monotonic() - began + 1e-6)), 1
+                )
+            stretch -= steps
+            yield runs, record
+
+
+def _advanced(
+    problem: Problem, method: Method, stopping: Stopping, runs: Run, groups: np.ndarray, steps: int
+) -> tuple[Run, np.ndarray]:
+    runs = jax.tree.map(np.array, runs)
+    record = np.zeros((len(runs.running), steps), runs.report.objective.dtype)
+    for group in groups:
+        with problem.rows.reading():
+            advanced, objectives = to_host(
+                advance(problem, method, stopping, take(runs, group), steps, _LONGEST_STRETCH)
+            )
+        for leaf, values in zip(jax.tree.leaves(runs), jax.tree.leaves(advanced), strict=True):
+            leaf[group] = values
+        record[group] = objectives[:, :steps]
+    return runs, record
 
 
 def _padded_groups(indices: np.ndarray, lanes: int) -> np.ndarray:

@@ -101,7 +101,7 @@ def follow(inputs: Inputs, optimum: Optimum, plan: Plan, fixed: Fixed) -> Output
     problem = pose(inputs.model, inputs.table, plan, fixed)
     surface = _anchored(problem, optimum.params, inputs.init)
     params = surface.at(_stationary_point(surface, optimum.is_stationary))
-    model, rows = surface.model, surface.rows
+    model, rows = surface.model, surface.rows.outline
     log_likelihood, counts = model._objective(params, rows)
     objective = _optimal_objective(surface, optimum.is_stationary)
     published = fixed.restore(inputs.init, model._publish(params))

@@ -1,12 +1,21 @@
 """The one path from the arguments that `fit` and `e_step` share to checked input."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from jax.sharding import Mesh
+
+from latentmix.data import packing
 from latentmix.data.arrays import as_matrix, column_names, working_dtype
-from latentmix.data.labels import checked_labels
+from latentmix.data.findings import Findings, Inspection, Observations, surveyed
+from latentmix.data.labels import checked_labels, checked_partition
+from latentmix.data.reader import Beside, Reader
 from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
-from latentmix.data.table import Inspection, Observations, checked_weights, surveyed
+from latentmix.data.sources import Source, is_sharded, is_streamed, row_shards
+from latentmix.data.table import Table, checked_weights, training_table
 from latentmix.models.base import Model
+from latentmix.numerics.batching import is_tracing
 from latentmix.numerics.pytree import blueprint
 
 
@@ -14,64 +23,117 @@ class Inputs(NamedTuple):
     model: Model
     """With its shapes settled."""
     given: Observations
-    gaps: int
+    """With a `reader`, only one row."""
+    findings: Findings
     params: Any
+    reader: Reader | None = None
+    mesh: Mesh | None = None
+    """Over which the rows are sharded."""
 
     def per_step(self, value: Any, argument: str) -> Any:
         """An argument that assigns rows to components, end to end."""
         self.model._require_components(argument)
         return alongside(value, self.given.sequences and self.given.sequences.lengths, argument)
 
+    @contextmanager
+    def table(self, appetite: packing.Appetite) -> Iterator[list[Table]]:
+        """In a list, from which a caller can take it and let it go."""
+        if self.reader is not None:
+            with packing.packed(self.reader, self.given, self.findings, appetite) as parts:
+                yield [Table(parts, self.findings.merged, True)]
+        elif self.mesh is not None:
+            yield [Table(packing.traced(self.given, self.findings, self.mesh), self.findings.merged, False)]
+        else:
+            yield [training_table(self.given, self.findings, appetite.pace)[0]]
+
 
 def checked_inputs(
-    model: Any,
-    x: Any,
-    *,
-    weights: Any,
-    lengths: Any,
-    labels: Any,
-    covariates: Any,
-    params: Any,
-    params_argument: str,
+    model: Any, x: Any, lengths: Any, beside: Beside, params: Any, argument: str, mesh: Mesh | None = None
 ) -> Inputs:
-    check_model(model)
+    """For data in memory. `argument` is what the caller calls `params`."""
+    _check_arguments(model, beside)
+    if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
+        raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
     x, lengths = model._end_to_end(x, lengths)
     names = column_names(x)
     matrix = as_matrix(x, names)
     (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
+    weights, labels, covariates, partition = beside
     if model._is_sequential:
         lengths = checked_lengths(lengths, rows)
         weights = per_step(checked_weights(weights, len(lengths), dtype, "sequence"), lengths, rows)
-        labels, covariates = (
-            alongside(labels, lengths, "labels"),
-            alongside(covariates, lengths, "covariates"),
-        )
+        _, labels, covariates, partition = beside.end_to_end(lengths)
     else:
         weights = checked_weights(weights, rows, dtype)
-    if params is not None:
-        params, width = model._checked_params(params, params_argument, dtype)
-        if width not in (None, n_columns):
-            raise ValueError(
-                f"{params_argument} is for {width} column(s), but x has {n_columns}; make them agree."
-            )
-        model._check_values(params, params_argument)
+    params = _checked_params(model, params, argument, n_columns, dtype)
     if labels is not None:
-        model._require_likelihood("labels")
-        model._require_components("labels")
         labels = checked_labels(labels, weights, model._n_components)
     covariate_names = column_names(covariates)
     covariates = model._checked_covariates(covariates, rows, params)
     sequences = None if lengths is None else Sequences(lengths, weights)
-    given, gaps = surveyed(
+    given, findings = surveyed(
         Observations(matrix, weights, names, covariates, covariate_names, labels, sequences), model._rules
     )
+    findings.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and blueprint(settled) != blueprint(model):
         # Parameters can settle what the data may hold.
         surveyed(given, settled._rules)
-    return Inputs(settled, given, gaps, params)
+    if partition is not None:
+        given = given._replace(partition=checked_partition(partition, given.weights, model._n_components))
+    return Inputs(settled, given, findings, params, mesh=mesh)
+
+
+def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any, mesh: Mesh | None) -> Inputs:
+    """For data anywhere. With a mesh, `x` is this process's rows, or an array that is sharded."""
+    _check_arguments(model, beside)
+    streams = is_streamed(x, model._is_sequential)
+    if is_tracing((model, x, lengths, beside, init)):
+        if streams:
+            raise TypeError("x is streamed, which cannot be traced; fit outside jit, or load it by np.array.")
+        return checked_inputs(model, x, lengths, beside, init, "init", mesh)
+    if not streams and mesh is None:
+        return checked_inputs(model, x, lengths, beside, init, "init")
+
+    if streams or is_sharded(x):
+        model._end_to_end(None, lengths)
+        source = Source(x if streams else row_shards(x), model._is_sequential, is_streamed=streams)
+        # Shards are no sequences.
+        lengths = source.lengths_of_whole() if lengths is None and not streams else lengths
+    else:
+        x, lengths = model._end_to_end(x, lengths)
+        source = Source.of_whole(as_matrix(x, column_names(x)), model._is_sequential, column_names(x))
+    reader = Reader(source, beside, lengths, model._n_components, mesh)
+    row, findings = reader.survey(model._rules)
+    n_columns = row.x.shape[1]
+    init = _checked_params(model, init, "init", n_columns, row.weights.dtype)
+    model._checked_covariates(row.covariates, 1, init)
+    settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
+    if init is not None and blueprint(settled) != blueprint(model):
+        reader.survey(settled._rules)
+    return Inputs(settled, row, findings, init, reader, mesh)
 
 
 def check_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a model such as lm.Mixture(lm.Gaussian(), k=3), not {model!r:.60}.")
+
+
+def _check_arguments(model: Any, beside: Beside) -> None:
+    check_model(model)
+    model._check_covariates_given(beside.covariates)
+    if beside.labels is not None:
+        model._require_likelihood("labels")
+        model._require_components("labels")
+    if beside.init_labels is not None:
+        model._require_components("init_labels")
+
+
+def _checked_params(model: Model, params: Any, argument: str, n_columns: int, dtype: Any) -> Any:
+    if params is None:
+        return None
+    params, width = model._checked_params(params, argument, dtype)
+    if width not in (None, n_columns):
+        raise ValueError(f"{argument} is for {width} column(s), but x has {n_columns}; make them agree.")
+    model._check_values(params, argument)
+    return params

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from latentmix.data.processes import AXIS
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method, Report
 from latentmix.numerics.batching import any_lane, select
@@ -54,6 +56,23 @@ def advance(
 
     `capacity` is the static bound on `passes`. A run's record is valid only while it was running.
     """
+    mesh, batch = problem.restart_mesh, partial(_advance, problem, method, stopping, passes, capacity)
+    if mesh is None:
+        return batch(runs)
+    # Each device has a loop of its own, and tells the others nothing until it ends.
+    result = jax.shard_map(batch, mesh=mesh, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS), check_vma=False)(
+        runs
+    )
+    return (
+        jax.lax.with_sharding_constraint(result, NamedSharding(mesh, jax.P()))
+        if mesh.is_multi_process
+        else result
+    )
+
+
+def _advance(
+    problem: Problem, method: Method, stopping: Stopping, passes: int, capacity: int, runs: Run
+) -> tuple[Run, Array]:
     lanes = len(runs.running)
     step = jax.vmap(partial(_step, problem.in_lanes(lanes), method, stopping))
 

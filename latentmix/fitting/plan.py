@@ -35,6 +35,9 @@ class Plan(NamedTuple):
     """Of a search. At zero there is none, and every start runs to its end."""
     sample_operations: int | None = None
     """For a search that explores a sample."""
+    is_small: bool = False
+    """Whether a sample holds all the rows."""
+    is_stochastic: bool = False
 
     @property
     def finalists(self) -> int:
@@ -51,7 +54,7 @@ class Plan(NamedTuple):
     @property
     def for_posing(self) -> "Plan":
         """Without what only the runs need, so that more fits share a program."""
-        return Plan(0, 0, self.sample_rows, self.try_fast, 0, None, 0, self.sample_operations)
+        return self._replace(starts=0, lanes=0, operations=0, pace=None, most_rounds=0)
 
 
 def make_plan(
@@ -61,8 +64,12 @@ def make_plan(
     restarts: int | None,
     method: Method | None = None,
     narrow_rounds: int | None = None,
+    devices: int = 1,
 ) -> Plan:
-    """Plan `restarts` starts, or a search if that is None. `narrow_rounds` makes it a short one."""
+    """Plan `restarts` starts, or a search if that is None. `narrow_rounds` makes it a short one.
+
+    `devices` share the starts, and `lanes` is then for each.
+    """
     cost, method, k = model._cost(n_columns), method or EM(), model._n_components
     most_held = _most_runs(model, n_columns, restarts, method)
 
@@ -85,20 +92,32 @@ def make_plan(
         restarts = min(restarts, power_of_two_below(most_held))
         rounds = min(max(climbs // restarts, _FEWEST_ROUNDS), _MOST_ROUNDS) if model._n_used > 1 else 1
 
-    lanes = _lanes(restarts, k, cost.parameters, min(rows, sample_rows), explored_rows * cost.held)
+    each = -(-restarts // devices)
+    lanes = _lanes(each, k, cost.parameters, min(rows, sample_rows), explored_rows * cost.held)
     if rounds and on_cpu():
         # The finalists take a whole batch, and a CPU pays for every lane.
-        lanes = min(lanes, max(restarts // _STARTS_PER_FINALIST, 2))
+        lanes = min(lanes, -(-max(restarts // _STARTS_PER_FINALIST, 2) // devices))
     is_large = (operations - cost.update) * restarts > _FAST_KERNEL_OPERATIONS
     try_fast = is_large and model._has_fast_kernel and not method._uses_gradients
     pace = model._pace(lanes if explored_rows == rows else 1)
-    if pace is not None and method._is_stochastic:
+    if pace is not None and method._batch_size:
         # A minibatch is some of the tracks, so they are many and hold whole sequences.
         pace = Pace(rows)
     if rounds and narrow_rounds:
         restarts, rounds = min(restarts, _NARROW_STARTS), min(rounds, narrow_rounds)
     sample_operations = None if explored_rows == rows else operations_on(explored_rows)
-    return Plan(restarts, lanes, sample_rows, try_fast, operations, pace, rounds, sample_operations)
+    return Plan(
+        restarts,
+        lanes,
+        sample_rows,
+        try_fast,
+        operations,
+        pace,
+        rounds,
+        sample_operations,
+        rows <= sample_rows,
+        bool(method._batch_size),
+    )
 
 
 def _most_runs(model: Model, n_columns: int, restarts: int | None, method: Method) -> int:

@@ -1,16 +1,17 @@
 """A model bound to its data, and the guard that chooses between its two kernels."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.batches import Batches
 from latentmix.data.columns import Columns, summarise
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows, row_weight
 from latentmix.data.survey import broken_rows
 from latentmix.data.table import Table, is_in_range
 from latentmix.families.base import Change
@@ -18,29 +19,36 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.surface import Surface
 from latentmix.methods.base import Report, Update
 from latentmix.models.base import Model
-from latentmix.numerics.batching import any_lane, zeros_like_result
+from latentmix.numerics.batching import any_lane, highest_lane, zeros_like_result
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import Record, static
 
 # The fast kernel's largest estimated error in a log-density.
 _FAST_ERROR_LIMIT = {jnp.dtype("float32"): 1e-3, jnp.dtype("float64"): 1e-8}
+_ROWS_PER_PARAMETER, _ROWS_PER_COMPONENT = 4, 64
+# Samples are drawn from the stand-ins of the parts, which together hold this many times as much.
+_OVERSAMPLING = 4
 
 
 class Problem(Record):
     model: Model
-    rows: Rows
+    rows: Data
     sample: Rows
     """A bounded stand-in for `rows`."""
     total_weight: Float[Array, ""]
     row_weight: Float[Array, ""]
-    """The weight that counts as one row: one if the weights are frequencies, else their mean."""
+    """The weight that counts as one row."""
+    n_present: Float[Array, ""]
     fast_constant: Float[Array, ""] | float
     valid: Bool[Array, ""]
     try_fast: bool = static()
     fixed: Fixed = static()
     running: Bool[Array, ""] | bool = True
     """A restart that has finished has no say in the choice of kernel."""
-    batches: Batches | None = None
+    key: Array | None = None
+    preview: Rows | None = None
+    """For minibatches: what draws them, and a sample on which an E-step can be taken."""
+    restart_mesh: Mesh | None = static(default=None)
     check: Rows | None = None
     """Where `rows` is a sample: another, on which runs are compared, as the best fit to one is an overfit."""
 
@@ -48,24 +56,49 @@ class Problem(Record):
         """The same problem, with blocks sized for this many restarts at once."""
         return self._replace(rows=self.rows._replace(lanes=lanes), sample=self.sample._replace(lanes=lanes))
 
-    def on_sample(self, columns: Columns, size: int) -> "Problem":
+    @property
+    def n_restart_devices(self) -> int:
+        return 1 if self.restart_mesh is None else self.restart_mesh.size
+
+    @property
+    def telling_share(self) -> Float[Array, ""]:
+        rows = _ROWS_PER_PARAMETER * self.model._cost(len(self.sample.x)).parameters
+        return float(max(rows, _ROWS_PER_COMPONENT * self.model._n_components)) / self.n_present
+
+    def on_sample(self, at_hand: Rows, columns: Columns, size: int) -> "Problem":
         """The same problem on a stand-in of about this many rows."""
-        if self.rows.tracks is None:
-            rows, check = self.sample, self.model._stand_in(self.rows, columns, 2 * size)
-        else:
-            rows, check = self.rows.in_windows(size), self.rows.in_windows(2 * size)
+        rows = self.sample if at_hand.tracks is None else at_hand.in_windows(size)
+        n_present = rows.weight_sums()[1]
         return self._replace(
-            check=check,
+            check=_shrunk(self.model, columns, at_hand, 2 * size),
             rows=rows,
             sample=rows,
-            row_weight=self.total_weight / (rows.weights > 0).sum().astype(rows.weights.dtype),
+            row_weight=self.total_weight / n_present,
+            n_present=n_present,
             fast_constant=self.model._fast_constant(rows) if self.try_fast else 0.0,
         )
 
+    def expect(self, params: Any, fast: bool) -> tuple[Float[Array, ""], Any]:
+        return self.rows.total(lambda part: self.model._expect(params, part, fast))
+
     def update(self, params: Any) -> Update:
-        """One EM step, by the fast kernel where that is accurate for both its input and its output."""
-        update = self._guarded(params) if self.try_fast else self._pass(params, fast=False)
+        update = self.blended_update(params, lambda statistics: statistics)
         return update._replace(params=self.rearranged(update.params, update.statistics.counts))
+
+    def blended_update(self, params: Any, blend: Callable[[Any], Any]) -> Update:
+        """By the fast kernel where that is accurate for both the input and the output."""
+        return self._guarded(params, blend) if self.try_fast else self._pass(params, blend, fast=False)
+
+    def recentred(self, statistics: Any, old: Any, new: Any) -> Any:
+        return self.model._recentred(statistics, old, new)
+
+    def previewed(self, params: Any) -> tuple[Float[Array, ""], Any]:
+        assert self.preview is not None
+        objective, statistics = self.model._expect(params, self.preview._replace(is_part=True), False)
+        return objective + self.model._penalty(params), statistics
+
+    def per_unit_weight(self, gain: Float[Array, ""], params: Any) -> Float[Array, ""]:
+        return gain / (self.total_weight * self.model._unit(params))
 
     def changes(self, old: Any, new: Any) -> list[Change]:
         return self.model._changes(old, new)
@@ -96,29 +129,33 @@ class Problem(Record):
         params = self.model._calibrated(params, self.sample) if calibrate else params
         return Surface(self.model, self.rows, params, self.total_weight, self.fixed, self.running)
 
-    def n_batches(self, batch_size: int) -> Int[Array, ""]:
-        assert self.batches is not None
-        return self.batches.per_epoch(self.rows, batch_size)
+    def over_batches(
+        self, function: Callable[[Any, Any, Array], Any], carry: Any, size: int, epoch: Int[Array, ""]
+    ) -> Any:
+        """All restarts get the same batches."""
 
-    def batch(self, batch_size: int, number: Int[Array, ""]) -> "Problem":
-        """A random stand-in for the rows. All restarts get the same ones."""
-        assert self.batches is not None
-        return self._replace(rows=self.batches.draw(self.rows, batch_size, number))
+        def on_batch(carry: Any, batch: Data, share: Array) -> Any:
+            return function(carry, self._replace(rows=batch), share)
 
-    def _pass(self, params: Any, fast: bool) -> Update:
-        objective, statistics = self.model._expect(params, self.rows, fast)
+        assert self.key is not None
+        return self.rows.over_batches(
+            on_batch, carry, size, jax.random.fold_in(self.key, highest_lane(epoch))
+        )
+
+    def _pass(self, params: Any, blend: Callable[[Any], Any], fast: bool) -> Update:
+        objective, statistics = self.expect(params, fast)
         objective = objective + self.model._penalty(params) + (self.fast_constant if fast else 0)
-        return Update(objective, statistics, self.model._maximize(params, statistics, self.fixed))
+        return Update(objective, statistics, self.model._maximize(params, blend(statistics), self.fixed))
 
-    def _guarded(self, params: Any) -> Update:
-        exact = jax.jit(partial(self._pass, fast=False))
+    def _guarded(self, params: Any, blend: Callable[[Any], Any]) -> Update:
+        exact = jax.jit(partial(self._pass, blend=blend, fast=False))
 
         def unsafe(params: Any) -> Array:
             accurate = self.model._fast_error(params) < _FAST_ERROR_LIMIT[self.total_weight.dtype]
             return any_lane(self.running & self.valid & ~accurate)
 
         def attempt() -> tuple[Update, Array]:
-            update = self._pass(params, fast=True)
+            update = self._pass(params, blend, fast=True)
             return update, unsafe(update.params)
 
         def decline() -> tuple[Update, Array]:
@@ -128,31 +165,57 @@ class Problem(Record):
         return jax.lax.cond(redo, lambda: exact(params), lambda: update)
 
 
+def resolved(model: Model, table: Table) -> tuple[Model, Columns]:
+    columns = summarise(table.rows, jnp.asarray(table.merged))
+    return model._resolve(columns, table.rows), columns
+
+
 def pose(model: Model, table: Table, plan: Plan, fixed: Fixed) -> Problem:
     """Bind a model to a table."""
-    rows = table.rows
-    columns = summarise(rows, jnp.asarray(table.merged))
-    model = model._resolve(columns, rows)
-    total_weight = rows.weights.sum()
-    mean_weight = total_weight / (rows.weights > 0).sum().astype(total_weight.dtype)
-    return Problem(
+    return pose_resolved(*resolved(model, table), table, plan, fixed)[0]
+
+
+def pose_resolved(
+    model: Model, columns: Columns, table: Table, plan: Plan, fixed: Fixed
+) -> tuple[Problem, Rows]:
+    """With the rows at hand: all of them, unless they are in parts and more than a sample."""
+
+    def sums(part: Rows) -> Any:
+        constant = model._fast_constant(part) if plan.try_fast else None
+        return part.weight_sums(), constant, None if table.is_checked else _n_invalid(model, part)
+
+    size = None if plan.is_small else _OVERSAMPLING * plan.sample_rows
+    (weights, constant, n_invalid), at_hand = table.rows.digest(sums, partial(_shrunk, model, columns), size)
+    problem = Problem(
         model=model,
-        rows=rows,
-        sample=jax.lax.stop_gradient(model._stand_in(rows, columns, plan.sample_rows)),
-        total_weight=total_weight,
-        row_weight=jnp.where((rows.weights == jnp.round(rows.weights)).all(), 1, mean_weight),
-        fast_constant=model._fast_constant(rows) if plan.try_fast else 0.0,
-        valid=jnp.array(True) if table.is_checked else _is_valid(model, rows),
+        rows=table.rows,
+        sample=jax.lax.stop_gradient(model._stand_in(at_hand, columns, plan.sample_rows)),
+        total_weight=weights[0],
+        row_weight=row_weight(*weights),
+        n_present=weights[1],
+        fast_constant=0.0 if constant is None else constant,
+        valid=jnp.array(True) if table.is_checked else is_in_range(table.rows) & (n_invalid == 0),
         try_fast=plan.try_fast,
         fixed=fixed,
     )
+    return problem, at_hand
 
 
-def _is_valid(model: Model, rows: Rows) -> Bool[Array, ""]:
-    """Repeat, as data, the checks that traced input escapes."""
+def _shrunk(model: Model, columns: Columns, rows: Rows, size: int) -> Rows:
+    """A stand-in on which an E-step can be taken."""
+    return model._stand_in(rows, columns, size) if rows.tracks is None else rows.in_windows(size)
+
+
+def _n_invalid(model: Model, rows: Rows) -> Float[Array, ""]:
+    """Repeat, as data, the checks of single rows that traced input escapes."""
 
     def count_broken(block: Rows) -> Array:
         return broken_rows(model._violations(block.x), block.x).sum()
 
-    valid = is_in_range(rows) & (rows.sum(count_broken, per_lane=0, shared=2 * len(rows.x)) == 0)
-    return valid if rows.labels is None else valid & (rows.labels < model._n_components).all()
+    is_bad = ~(rows.weights >= 0)
+    if rows.labels is not None:
+        is_bad |= rows.labels >= model._n_components
+    if rows.partition is not None:
+        is_bad |= ((rows.partition < 0) | (rows.partition >= model._n_components)) & (rows.weights != 0)
+    is_broken = rows.sum(count_broken, per_lane=0, shared=2 * len(rows.x)) > 0
+    return (is_broken | is_bad.any()).astype(rows.x.dtype)

@@ -1,6 +1,7 @@
 """The result of a fit."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, cast, final
 
 import jax
@@ -11,14 +12,17 @@ from latentmix.data.arrays import Names, column_names, is_matched_by_name, numer
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import checked_setting
 from latentmix.data.sequences import alongside, with_columns
+from latentmix.data.sources import Source, is_sharded, is_streamed, row_shards
 from latentmix.data.table import pad_rows, scoring_matrix
+from latentmix.fitting.chunked import Score, score_sharded, score_streamed
+from latentmix.fitting.online import updated
 from latentmix.fitting.summary import summarise_fit
 from latentmix.models.base import Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.mixture import Mixture, MixtureMoments, MixtureParams, given_row
 from latentmix.models.sequential import Forecast, Sequential, as_step
 from latentmix.models.variational.base import Variational
-from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
 from latentmix.numerics.blocks import bucket
 from latentmix.numerics.pytree import Record, static
 
@@ -29,7 +33,7 @@ class Fit(Record, repr=False, eq=False):
 
     The methods check their input, then call the model's pure method of the same name. They take
     arrays, lists and data frames; if the fit and the new data both have column names, columns are
-    matched by name.
+    matched by name. Those that score rows also take data that is streamed or sharded, as `fit` does.
 
     Attributes:
         model: the model, with its shapes and default priors filled in.
@@ -53,6 +57,9 @@ class Fit(Record, repr=False, eq=False):
     diagnostics: Diagnostics
     _log_likelihood: Float[Array, ""]
     _total_weight: Float[Array, ""]
+    _statistics: Any
+    """Of all the rows so far, about `params`."""
+    _is_updated: Bool[Array, ""]
     _n_columns: int = static()
     _column_names: Names = static()
     _covariate_names: Names = static()
@@ -63,6 +70,8 @@ class Fit(Record, repr=False, eq=False):
         """The weighted total over the rows, with every constant included and no prior."""
         self.model._require_likelihood("log_likelihood")
         self.model._require_point_estimate("log_likelihood")
+        if not is_traced(self._is_updated) and np.any(self._is_updated):
+            raise ValueError("an updated fit has not seen all its rows at its last parameters; sum log_prob.")
         return self._log_likelihood
 
     @property
@@ -92,20 +101,25 @@ class Fit(Record, repr=False, eq=False):
 
     def log_prob(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of the observed cells of each row, or of each sequence."""
-        return self._score("log_prob", x, lengths, covariates)
+        return self._in_chunks(partial(self._score, "log_prob"), x, lengths, covariates)
 
     def posterior(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """(rows, k) the probability of each component or state, or a continuous `(mean, covariance)`."""
-        return self._score("posterior", x, lengths, covariates)
+        return self._in_chunks(partial(self._score, "posterior"), x, lengths, covariates)
 
     def predict(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
         """The most probable component of each row, or the most probable path of each sequence."""
-        return self._score("predict", x, lengths, covariates)
+        return self._in_chunks(partial(self._score, "predict"), x, lengths, covariates)
 
     def entropy(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The classification entropy of each row, in nats: zero if its component is certain."""
         self.model._require_components("entropy")
-        return jax.scipy.special.entr(self.posterior(x, lengths=lengths, covariates=covariates)).sum(1)
+        return self._in_chunks(
+            lambda *chunk: jax.scipy.special.entr(self._score("posterior", *chunk)).sum(1),
+            x,
+            lengths,
+            covariates,
+        )
 
     def impute(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode.
@@ -114,18 +128,7 @@ class Fit(Record, repr=False, eq=False):
         call is traced. It has the shape and the column order of `x`, with sequences end to end.
         """
         self.model._require_likelihood("impute")
-        x, lengths = self.model._end_to_end(x, lengths)
-        filled, names = self._score("impute", x, lengths, covariates), column_names(x)
-        given = numeric_array(x, "x", names)
-        filled = filled if isinstance(given, jax.Array) else to_host(filled)
-        if names and self._column_names and is_matched_by_name(names, self._column_names):
-            if extra := [name for name in names if name not in self._column_names]:
-                raise ValueError(
-                    f"x has the column {extra[0]!r}, which the model cannot impute; leave it out."
-                )
-            filled = filled[:, np.array([self._column_names.index(name) for name in names])]
-        dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
-        return namespace(filled).where(given != given, filled.reshape(given.shape), given.astype(dtype))
+        return self._in_chunks(self._imputed, x, lengths, covariates)
 
     def sample(
         self, key: Array, n: int, *, covariates: Any = None
@@ -137,10 +140,32 @@ class Fit(Record, repr=False, eq=False):
         self._require_single()
         return self.model.sample(key, self.params, n, covariates=self._checked_covariates(covariates))
 
+    def update(
+        self,
+        x: Any,
+        *,
+        weights: Any = None,
+        lengths: Any = None,
+        labels: Any = None,
+        covariates: Any = None,
+        forget: Any = 0.0,
+    ) -> "Fit":
+        """A new fit that also counts these rows or sequences, by one step of online EM.
+
+        The earlier rows are not needed. In the result, `objective` is that of the new rows before the step,
+        without any prior; `log_likelihood`, `aic` and `bic` raise; and `trace` is still the first fit's.
+
+        Args:
+            x, weights, lengths, labels, covariates: as for `fit`, in memory.
+            forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
+        """
+        self._require_single()
+        return updated(self, x, weights, lengths, labels, covariates, forget)
+
     def filter(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """For sequences: the state at each step given that step and those before it."""
         self._sequential("filter")
-        return self._score("filter", x, lengths, covariates)
+        return self._in_chunks(partial(self._score, "filter"), x, lengths, covariates)
 
     def filter_step(self, belief: Any, x: Any, *, covariates: Any = None) -> tuple[Any, Float[Array, ""]]:
         """For sequences: the belief after one more step, from None at first, and that step's log-density."""
@@ -236,13 +261,42 @@ class Fit(Record, repr=False, eq=False):
         fit = to_host(self)
         model, params = fit.model._kept(fit.params, index, fit.diagnostics.effective_counts[index])
         diagnostics = fit.diagnostics._of_components(index)
-        return fit._replace(model=model, params=params, diagnostics=diagnostics)
+        statistics = fit.model._statistics_of(fit._statistics, index)
+        return fit._replace(model=model, params=params, diagnostics=diagnostics, _statistics=statistics)
 
     def _count(self) -> Any:
         counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
         total = sum(count for path, count in counts.items() if path.rstrip(".") not in self._fixed)
         total = total - self.model._n_redundant(self._fixed)
         return total if is_traced(total) or np.ndim(total) else int(total)
+
+    def _in_chunks(self, score: Score, x: Any, lengths: Any, covariates: Any) -> Any:
+        is_sequential = self.model._is_sequential
+        if is_streamed(x, is_sequential) and not is_tracing(self):
+            self.model._end_to_end(None, lengths)
+            return score_streamed(score, Source(x, is_sequential, self._column_names), lengths, covariates)
+        if not is_sharded(x) or is_tracing(self):
+            return score(x, lengths, covariates)
+        if not is_sequential and lengths is None:
+            return score_sharded(score, x, covariates)
+        source = Source(row_shards(x), is_sequential, is_streamed=False)
+        return score_streamed(
+            score, source, source.lengths_of_whole() if lengths is None else lengths, covariates
+        )
+
+    def _imputed(self, x: Any, lengths: Any, covariates: Any) -> Any:
+        x, lengths = self.model._end_to_end(x, lengths)
+        filled, names = self._score("impute", x, lengths, covariates), column_names(x)
+        given = numeric_array(x, "x", names)
+        filled = filled if isinstance(given, jax.Array) else to_host(filled)
+        if names and self._column_names and is_matched_by_name(names, self._column_names):
+            if extra := [name for name in names if name not in self._column_names]:
+                raise ValueError(
+                    f"x has the column {extra[0]!r}, which the model cannot impute; leave it out."
+                )
+            filled = filled[:, np.array([self._column_names.index(name) for name in names])]
+        dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
+        return namespace(filled).where(given != given, filled.reshape(given.shape), given.astype(dtype))
 
     def _score(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         self._require_single()

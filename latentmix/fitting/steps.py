@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from latentmix.data.arrays import cast
 from latentmix.data.fixed import NOTHING, Fixed, checked_fixed
 from latentmix.data.parameters import parameter_array
+from latentmix.data.reader import Beside
 from latentmix.data.rows import Rows
-from latentmix.data.table import Table, cast, training_table
+from latentmix.data.table import Table, training_table
 from latentmix.fitting.inputs import check_model, checked_inputs
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.problem import pose
@@ -114,19 +116,10 @@ def checked_step(
     """The arguments of one pass at given parameters."""
     if params is None:
         raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
-    inputs = checked_inputs(
-        model,
-        x,
-        weights=weights,
-        lengths=lengths,
-        labels=labels,
-        covariates=covariates,
-        params=params,
-        params_argument="params",
-    )
-    settled, given, gaps, params = inputs
+    inputs = checked_inputs(model, x, lengths, Beside(weights, labels, covariates, None), params, "params")
+    settled, given, findings, params, *_ = inputs
     plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
-    table, arranged = training_table(given, gaps, plan.pace)
+    table, arranged = training_table(given, findings, plan.pace)
     if responsibilities is not None:
         responsibilities, counted = (
             inputs.per_step(responsibilities, "responsibilities"),
@@ -155,7 +148,7 @@ def _expect(
     model: Model, params: Any, table: Table, responsibilities: Array | None, plan: Plan
 ) -> tuple[Array, Statistics]:
     problem = pose(model, table, plan, NOTHING)
-    model, rows = problem.model, problem.rows
+    model, rows = problem.model, problem.rows.outline
     working = model._to_working(params)
     objective, sums, _ = problem.update(working)
     if responsibilities is not None:

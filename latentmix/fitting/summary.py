@@ -18,7 +18,9 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
         return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why"
 
     rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(n_columns, 'column')}"}
-    if isinstance(fit.model, Variational):
+    if fit._is_updated:
+        rows["latest rows"] = f"objective {_number(fit.objective)}, before they were taken in"
+    elif isinstance(fit.model, Variational):
         rows["ELBO"] = _number(fit.objective)
     elif fit.model._has_likelihood:
         rows["log-likelihood"] = _number(fit.log_likelihood)

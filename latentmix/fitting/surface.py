@@ -1,5 +1,6 @@
 """The objective about given parameters, as a function of a flat vector of unconstrained coordinates."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.models.base import Model
 from latentmix.models.objective import Totals
 from latentmix.numerics.coordinates import Cursor
@@ -23,7 +24,7 @@ class Surface(Record):
     """See the protocol of this name in `methods/base.py`."""
 
     model: Model
-    rows: Rows
+    rows: Data
     params: Any
     total_weight: Float[Array, ""]
     fixed: Fixed = static()
@@ -42,13 +43,15 @@ class Surface(Record):
 
     def loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
         params = self.at(step)
-        of_data, counts = self.model._objective(params, self.rows)
+        of_data, counts = self._total(self.model._objective, params, step)
         objective = of_data + self.model._penalty(params)
         return jnp.where(self.running, self.scaled(objective), 0), Totals(objective, counts)
 
     def expected_loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
         params, penalty = self.at(step), self.model._penalty(self.params)
-        gain, (of_data, counts) = self.model._expected_gain(params, self.params, self.rows)
+        gain, (of_data, counts) = self._total(
+            lambda params, part: self.model._expected_gain(params, self.params, part), params, step
+        )
         loss = self.scaled(gain + (self.model._penalty(params) - penalty))
         return jnp.where(self.running, loss, 0), Totals(of_data + penalty, counts)
 
@@ -66,3 +69,21 @@ class Surface(Record):
 
     def newton_gain(self, gradient: Float[Array, "size"]) -> Float[Array, ""]:
         return (gradient**2).sum() / (2 * self.model._n_components)
+
+    def _total(self, function: Callable[[Any, Rows], Any], params: Any, step: Array) -> tuple[Array, Any]:
+        """A value and its by-products. Parts are passed over only once, so the gradient is a statistic."""
+        if isinstance(self.rows, Rows):
+            return function(params, self.rows)
+        point = jax.lax.stop_gradient(step)
+        slope = jax.value_and_grad(lambda step, part: tuple(function(self.at(step), part)), has_aux=True)
+        (value, others), gradient = self.rows.total(lambda part: slope(point, part))
+        return value + _level(gradient * (step - point)).sum(), others
+
+
+@jax.custom_jvp
+def _level(values: Array) -> Array:
+    """Zeros with the slopes of `values`, so that a gradient that is not finite spoils no value."""
+    return jnp.zeros_like(values)
+
+
+_level.defjvps(lambda tangent, *_: tangent)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from latentmix.data.arrays import Names, column_label
-from latentmix.data.table import X64_REMEDY
+from latentmix.data.findings import X64_REMEDY
 from latentmix.methods.base import Method
 from latentmix.models.variational.base import Variational
 
@@ -71,6 +71,13 @@ def unfinished(fit: Any, method: Method) -> Trouble:
         )
         return Trouble(finding, advice.capitalize())
     return _NON_FINITE
+
+
+def unmixed() -> Trouble:
+    return Trouble(
+        "the chunks of x differ widely, as those of a sorted file do, so the fit leans toward the last ones",
+        "Shuffle the rows, pass an array that slices by rows, or leave method out for exact EM",
+    )
 
 
 def uncertainty(fit: Any) -> Iterator[Trouble]:

@@ -1,6 +1,7 @@
 """What the loop asks of a method, and what a method may ask of the problem."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Int
@@ -74,9 +75,24 @@ class Problem(Protocol):
 
     def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any: ...
 
-    def n_batches(self, batch_size: int) -> Int[Array, ""]: ...
+    def over_batches(
+        self, function: Callable[[Any, "Problem", Array], Any], carry: Any, size: int, epoch: Int[Array, ""]
+    ) -> Any:
+        """An epoch. Each batch is weighted to stand for all the data, and comes with its share of that."""
 
-    def batch(self, batch_size: int, number: Int[Array, ""]) -> "Problem": ...
+    def blended_update(self, params: Any, blend: Callable[[Any], Any]) -> Update:
+        """An M-step from what `blend` makes of the statistics, with no rearranging."""
+
+    def recentred(self, statistics: Any, old: Any, new: Any) -> Any: ...
+
+    def previewed(self, params: Any) -> tuple[Float[Array, ""], Any]:
+        """The objective and the statistics, as a sample gives them."""
+
+    def per_unit_weight(self, gain: Float[Array, ""], params: Any) -> Float[Array, ""]: ...
+
+    @property
+    def telling_share(self) -> Float[Array, ""]:
+        """How much of the data it takes to determine the parameters."""
 
 
 class Report(NamedTuple):
@@ -103,8 +119,9 @@ class Method(Record, ABC):
         return self
 
     @property
-    def _is_stochastic(self) -> bool:
-        return False
+    def _batch_size(self) -> int | None:
+        """For a method that takes random minibatches."""
+        return None
 
     @property
     def _has_learning_rate(self) -> bool:

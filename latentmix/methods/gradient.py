@@ -20,13 +20,13 @@ class _Iterate(NamedTuple):
     params: Any
     position: Vector
     optimizer: Any
-    n_updates: Int[Array, ""]
 
 
 class _State(NamedTuple):
     iterate: _Iterate
     best: Report
     highest: Float[Array, ""]
+    n_steps: Int[Array, ""]
 
 
 @final
@@ -59,23 +59,23 @@ class Gradient(Optimizing):
             vars(self)["batch_size"] = checked_count(self.batch_size, "batch_size", 1, 2**31 - 1)
 
     @property
-    def _is_stochastic(self) -> bool:
-        return self.batch_size is not None
+    def _batch_size(self) -> int | None:
+        return self.batch_size
 
     @property
     def _passes(self) -> int:
-        return 16 if self._is_stochastic else 4
+        return 16 if self.batch_size else 4
 
     @property
     def _exploring_steps(self) -> int:
-        return 50 if self._is_stochastic else 250
+        return 50 if self.batch_size else 250
 
     def _init(self, problem: Problem, params: Any) -> _State:
         surface = problem.surface(problem.entered(params))
         origin = surface.origin
-        iterate = _Iterate(surface.params, origin, first_state(self.optimizer, origin), jnp.int32(0))
+        iterate = _Iterate(surface.params, origin, first_state(self.optimizer, origin))
         unknown = problem.unknown(surface.params)
-        return _State(iterate, unknown, unknown.objective)
+        return _State(iterate, unknown, unknown.objective, jnp.int32(0))
 
     def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
         surface, origin = problem.surface(state.iterate.params), jnp.zeros_like(state.iterate.position)
@@ -90,21 +90,20 @@ class Gradient(Optimizing):
         if self.batch_size is None:
             iterate = self._update(surface, state.iterate, value, gradient)
         else:
-            iterate = self._epoch(problem, state.iterate._replace(params=surface.params), self.batch_size)
+            iterate = state.iterate._replace(params=surface.params)
+            iterate = problem.over_batches(self._batch_update, iterate, self.batch_size, state.n_steps)
         iterate = iterate._replace(params=problem.rearranged(iterate.params, totals.counts))
-        return _State(iterate, best, jnp.maximum(state.highest, current.objective)), best
+        return _State(iterate, best, jnp.maximum(state.highest, current.objective), state.n_steps + 1), best
 
     def _update(self, surface: Surface, iterate: _Iterate, value: Array, gradient: Vector) -> _Iterate:
         step, optimizer = propose(
             self.optimizer, iterate.optimizer, iterate.position, lambda v: surface.loss(v)[0], value, gradient
         )
-        return _Iterate(surface.at(step), iterate.position + step, optimizer, iterate.n_updates + 1)
+        return _Iterate(surface.at(step), iterate.position + step, optimizer)
 
-    def _epoch(self, problem: Problem, iterate: _Iterate, batch_size: int) -> _Iterate:
-        def update(_: Array, iterate: _Iterate) -> _Iterate:
-            surface = problem.batch(batch_size, iterate.n_updates).surface(iterate.params, calibrate=False)
-            loss = jax.value_and_grad(surface.loss, has_aux=True)
-            (value, _), gradient = loss(jnp.zeros_like(iterate.position))
-            return self._update(surface, iterate, value, gradient)
-
-        return jax.lax.fori_loop(0, problem.n_batches(batch_size), update, iterate)
+    def _batch_update(self, iterate: _Iterate, batch: Problem, share: Array) -> _Iterate:
+        surface = batch.surface(iterate.params, calibrate=False)
+        (value, _), gradient = jax.value_and_grad(surface.loss, has_aux=True)(
+            jnp.zeros_like(iterate.position)
+        )
+        return self._update(surface, iterate, value, gradient)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.arrays import (
     as_matrix,
+    cast,
     checked_count,
     checked_key,
     column_names,
@@ -22,10 +23,11 @@ from latentmix.data.arrays import (
 )
 from latentmix.data.columns import Columns
 from latentmix.data.coreset import coreset
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Rules, Violation
-from latentmix.data.table import Inspection, cast, check_width
+from latentmix.data.table import check_width
 from latentmix.data.tracks import Pace
 from latentmix.families.base import Change, Cost
 from latentmix.models.diagnostics import Diagnostics
@@ -223,7 +225,7 @@ class Model(Record, ABC):
         return self
 
     @abstractmethod
-    def _resolve(self, columns: Columns, rows: Rows) -> Self: ...
+    def _resolve(self, columns: Columns, rows: Data) -> Self: ...
 
     @abstractmethod
     def _to_working(self, params: Any) -> Any: ...
@@ -252,22 +254,19 @@ class Model(Record, ABC):
     def _start_step(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
         return self._maximize(params, statistics, fixed)
 
-    def _seed(self, key: Array, base: Any, rows: Rows, labels: Int[Array, "rows"], fixed: Fixed) -> Any:
-        """The part of a start that statistics cannot give."""
+    def _seed(self, key: Array, base: Any, rows: Rows, fixed: Fixed) -> Any:
+        """The part of a start from a partition that statistics cannot give."""
         return base
 
-    def _from_partition(
-        self, key: Array, base: Any, rows: Rows, labels: Int[Array, "rows"], fixed: Fixed
-    ) -> Any:
-        assign = partial(one_hot, k=self._n_components, dtype=rows.x.dtype)
-        if rows.labels is not None:
-            labels = jnp.where(rows.labels >= 0, rows.labels, labels)
-        return jax.lax.fori_loop(
-            0,
-            self._cost(len(rows.x)).start_passes,
-            lambda _, params: self._start_step(params, self._collect(params, rows, assign, labels), fixed),
-            self._seed(key, base, rows, labels, fixed),
-        )
+    def _from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed) -> Any:
+        assign = partial(one_hot, k=self._n_components, dtype=rows.outline.x.dtype)
+
+        def step(_: Array, params: Any) -> Any:
+            statistics = rows.total(lambda part: self._collect(params, part, assign, part.starting_labels))
+            return self._start_step(params, statistics, fixed)
+
+        passes = self._cost(len(rows.outline.x)).start_passes
+        return jax.lax.fori_loop(0, passes, step, self._seed(key, base, rows.outline, fixed))
 
     # Steps
 
@@ -294,6 +293,14 @@ class Model(Record, ABC):
     def _collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any:
         """Statistics under responsibilities that come from outside."""
         raise TypeError(f"{type(self).__name__} has no components.")
+
+    @abstractmethod
+    def _recentred(self, statistics: Any, old: Any, new: Any) -> Any:
+        """Statistics that were taken about `old`, as an M-step from `new` needs them."""
+
+    def _statistics_of(self, statistics: Any, index: Any) -> Any:
+        """Those of some components, in this order. A leading axis of one is shared."""
+        return jax.tree.map(lambda leaf: leaf[index] if len(leaf) > 1 else leaf, statistics)
 
     @abstractmethod
     def _maximize(self, params: Any, statistics: Any, fixed: Fixed) -> Any:

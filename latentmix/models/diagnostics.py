@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.numerics.pytree import Record, resolved
 
 _FLAGS = "inactive", "empty", "small", "collapsed", "spurious", "duplicate"
+_BY_COMPONENT = "effective_counts", *_FLAGS, "collapsed_columns"
 
 
 class Diagnostics(Record, repr=True):
@@ -52,10 +53,8 @@ class Diagnostics(Record, repr=True):
     _windfall: Float[Array, ""] | None = resolved()
     """The part of the objective that is left out when starts are compared."""
 
+    def _with_components(self, found: "Diagnostics") -> "Diagnostics":
+        return self._replace(**{name: getattr(found, name) for name in _BY_COMPONENT})
+
     def _of_components(self, index: Any) -> "Diagnostics":
-        return self._replace(
-            **{
-                name: getattr(self, name)[index]
-                for name in ("effective_counts", *_FLAGS, "collapsed_columns")
-            }
-        )
+        return self._replace(**{name: getattr(self, name)[index] for name in _BY_COMPONENT})

@@ -107,12 +107,11 @@ class Emitting(Model):
         """How many components get rows in start number `index`."""
         return self._n_used
 
-    def _seed(self, key: Array, base: Any, rows: Rows, labels: Array, fixed: Fixed) -> Any:
+    def _seed(self, key: Array, base: Any, rows: Rows, fixed: Fixed) -> Any:
         if self._has_update:
             return base
-        resp = (
-            jnp.maximum(one_hot(labels, self._n_components, rows.x.dtype), _STRAY_SHARE) * rows.weights[None]
-        )
+        members = one_hot(rows.starting_labels, self._n_components, rows.x.dtype)
+        resp = jnp.maximum(members, _STRAY_SHARE) * rows.weights[None]
         seeded = self._emission.seed(key, self._of_family(base), rows, resp, fixed.under(self._branch))
         return self._with_family(base, seeded)
 
@@ -132,6 +131,9 @@ class Emitting(Model):
             return None, assign(given) * block.weights[None]
 
         return sum_statistics(self._emission, self._of_family(params), rows, fast, respond, per_row)[1]
+
+    def _recentred(self, statistics: Any, old: Any, new: Any) -> Any:
+        return self._emission.recentred(statistics, self._of_family(old), self._of_family(new))
 
     def _extrapolated(self, params: Any, by: Any) -> Any:
         of_latents = jax.tree.map(grown, self._with_family(params, None), self._with_family(by, None))

@@ -40,7 +40,8 @@ class Mixing(Emitting, Independent):
     _branch: ClassVar[str] = "components"
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: MixtureParams, fixed: Fixed) -> Any:
-        return self._from_partition(draw.key, base, sample, self._partition(draw, sample, fixed), fixed)
+        parted = sample._replace(partition=self._partition(draw, sample, fixed))
+        return self._from_partition(draw.key, base, parted, fixed)
 
     def _expect(self, params: MixtureParams, rows: Rows, fast: bool) -> tuple[Array, Any]:
         log_weights = self._log_weights(params)[:, None]

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.data.arrays import checked_count, numeric_array
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import (
     check_probabilities,
@@ -19,8 +20,7 @@ from latentmix.data.parameters import (
     checked_setting,
     parameter_array,
 )
-from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
+from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Emission
 from latentmix.families.priors import Dirichlet, StickBreaking, check_prior, spread_like
 from latentmix.models.base import MOST_COMPONENTS
@@ -166,11 +166,15 @@ class Mixture(Sized, Mixing):
             )
         return self._replace(family=self.family.inspect(data, None if params is None else params.components))
 
-    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
         labelled = None
-        if rows.labels is not None and self._can_drop:
-            labelled = jnp.zeros(self.k, bool).at[rows.labels].max(rows.labels >= 0)
+        if rows.outline.labels is not None and self._can_drop:
+            labelled = rows.total(self._label_counts) > 0
         return self._replace(family=self.family.resolve(columns, rows, self._n_used), _labelled=labelled)
+
+    def _label_counts(self, rows: Rows) -> Float[Array, "k"]:
+        assert rows.labels is not None
+        return jnp.zeros(self.k, rows.x.dtype).at[rows.labels].add(jnp.where(rows.labels >= 0, 1, 0))
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(params.weights, self.family.to_working(params.components))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.arrays import checked_count, checked_key, column_names, numeric_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.sequences import alongside, checked_lengths, end_to_end
 from latentmix.data.timeline import Timeline
 from latentmix.data.tracks import Pace, Tracks
@@ -205,7 +205,9 @@ def first_step_unit(length: Array) -> Array:
     return jnp.minimum(jnp.sqrt(length), _LONGEST_FIRST_UNIT)
 
 
-def mean_length(rows: Rows) -> Float[Array, ""]:
+def mean_length(rows: Data) -> Float[Array, ""]:
     """Of the sequences, by weight."""
-    tracks = jax.lax.stop_gradient(tracks_of(rows))
-    return tracks.weights.sum() / tracks.first_weights.sum()
+    steps, sequences = rows.total(
+        lambda part: (tracks_of(part).weights.sum(), tracks_of(part).first_weights.sum())
+    )
+    return jax.lax.stop_gradient(steps / sequences)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 
 @custom_vmap
@@ -25,6 +25,17 @@ def _reduce_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, 
     return any_lane(flags.any()), False
 
 
+@custom_vmap
+def highest_lane(count: Int[Array, ""]) -> Int[Array, ""]:
+    """Likewise the highest count, so that all lanes can share what follows from it."""
+    return count
+
+
+@highest_lane.def_vmap
+def _highest_of_lanes(size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
+    return highest_lane(counts.max()), False
+
+
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is abstract, so that Python cannot read its value."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -38,6 +49,11 @@ def is_tracing(tree: Any) -> bool:
 def to_host(tree: Any) -> Any:
     """NumPy arrays where values are known. Bookkeeping on those compiles nothing."""
     return tree if is_traced(tree) else jax.device_get(tree)
+
+
+def on_default_device(tree: Any) -> Any:
+    """Results that every device of a mesh holds, as ordinary arrays of this process."""
+    return tree if is_traced(tree) else jax.device_put(jax.device_get(tree))
 
 
 def namespace(tree: Any) -> ModuleType:

@@ -42,6 +42,11 @@ def block_rows(rows: int, floats_per_row: int) -> int:
     return 16 * -(-rows // (16 * n_blocks))
 
 
+def streamed_rows(floats_per_row: int) -> int:
+    """How many rows are read at once: enough to repay a call, and on a CPU few enough for its cache."""
+    return max(power_of_two_below((2**21 if on_cpu() else 2**25) // max(floats_per_row, 8)), 1)
+
+
 def compensated_add(running: tuple[Any, Any], term: Any) -> tuple[Any, Any]:
     """Add to a total, which is kept with the excess that rounding has put in it (Kahan, 1965)."""
     total, excess = running

@@ -37,7 +37,8 @@ def program(
             # Only an outermost `jit` takes options.
             if not on_cpu() or is_tracing(arguments):
                 return plain(*arguments)
-            size = max(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(arguments[0]))
+            sized = jax.tree.leaves(arguments[0], is_leaf=lambda node: hasattr(node, "size"))
+            size = max(getattr(leaf, "size", 1) for leaf in sized)
             chosen = (
                 quickest if is_brief and size <= _TINY_ARRAY else quick if size <= _SMALL_ARRAY else plain
             )

@@ -39,6 +39,16 @@ class Regression(NamedTuple):
         vv = self.vv + self.v[:, :, None] * by[:, None] + by[:, :, None] * v[:, None]
         return self._replace(v=v, vv=vv, ev=self.ev + self.e[:, :, None] * by[:, None])
 
+    def corrected(
+        self, scales: Float[Array, "k d"], intercepts: Float[Array, "k d"], slopes: Float[Array, "k d p"]
+    ) -> "Regression":
+        """The sums for the residuals scales * e + intercepts + slopes @ v."""
+        old_e, old_ev = scales * self.e, scales[:, :, None] * self.ev
+        e = old_e + self.counts[:, None] * intercepts + (slopes * self.v[:, None]).sum(2)
+        ev = old_ev + intercepts[:, :, None] * self.v[:, None] + einsum("kdp,kpq->kdq", slopes, self.vv)
+        ee = scales**2 * self.ee + intercepts * (old_e + e) + (slopes * (old_ev + ev)).sum(2)
+        return self._replace(e=e, ev=ev, ee=ee)
+
 
 class Correction(NamedTuple):
     intercepts: Float[Array, "k d"]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
@@ -52,7 +52,7 @@ class Conjugate(Posterior):
     def violations(self, x: Any) -> list[Violation]:
         return self.family.violations(x)
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(family=self.family.resolve(columns, rows, k))
 
     def start_coordinates(self, rows: Rows) -> Array:
@@ -63,6 +63,9 @@ class Conjugate(Posterior):
 
     def fast_constant(self, rows: Rows) -> Array:
         return self.family.fast_constant(rows)
+
+    def recentred(self, statistics: Any, old: Any, new: Any) -> Any:
+        return self.family.recentred(statistics, self.typical(old), self.typical(new))
 
     def changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
         # How narrow the posterior is follows from the counts, whose change the weights show.

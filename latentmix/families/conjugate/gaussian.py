@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Evaluation, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
@@ -85,14 +85,24 @@ class GaussianPosterior(Conjugate):
         check_range(params.dof, f"{path}.dof", self._blocks(params.mean.shape[1]).size - 1, strict=True)
         self._structure.check_values(params.scale, f"{path}.scale")
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         """Defaults leave out far outliers, one of which would widen every component until all merged."""
-        is_near = ~(jnp.abs(rows.x - columns.centre[:, None]) > _FARTHEST * columns.spread[:, None]).any(0)
-        near = jnp.where(is_near, rows.weights, 0)
+
+        def near(part: Rows) -> Rows:
+            distances = jnp.abs(part.x - columns.centre[:, None])
+            is_near = ~(distances > _FARTHEST * columns.spread[:, None]).any(0)
+            return part._replace(weights=jnp.where(is_near, part.weights, 0))
+
+        def tally(part: Rows) -> tuple[Array, Array]:
+            weights, differs = near(part).weights, jnp.abs(part.x - columns.centre[:, None]) > 0
+            return weights.sum() - part.weights.sum() / 2, jnp.where(differs, weights[None], 0).sum(1)
+
         # In a column that is nearly constant, the far rows are all the spread there is.
-        varies = ((near > 0)[None] & (jnp.abs(rows.x - columns.centre[:, None]) > 0)).any(1)
-        suffice = (near.sum() > rows.weights.sum() / 2) & (varies | columns.constant).all()
-        rows = rows._replace(weights=jnp.where(suffice, near, rows.weights))
+        majority, varying = rows.total(tally)
+        suffice = (majority > 0) & ((varying > 0) | columns.constant).all()
+        rows = rows.mapped(
+            lambda part: part._replace(weights=jnp.where(suffice, near(part).weights, part.weights))
+        )
         return super().resolve(columns, rows, _NOMINAL_K)
 
     def to_working(self, params: NormalInverseWishart) -> _Working:

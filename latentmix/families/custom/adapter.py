@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 
 from latentmix.data.arrays import numeric_array
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed, path_text
-from latentmix.data.rows import Rows, representatives
+from latentmix.data.rows import Data, Rows, representatives
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.custom.domains import DOMAINS, Domain
 from latentmix.families.custom.family import Family
@@ -99,14 +99,14 @@ class Custom(Emission):
         n_covariates = data.given.covariates.shape[1] if self.uses_covariates else 0
         return self._replace(_n_columns=len(data.columns), _n_covariates=n_covariates)
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
-        few = jax.lax.stop_gradient(rows.take(representatives(rows.weights, _PROBE_ROWS)))
-        values = self._init(jax.random.key(0), few, jnp.ones((k, _PROBE_ROWS), rows.x.dtype))
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+        few = jax.lax.stop_gradient(rows.outline.take(representatives(rows.outline.weights, _PROBE_ROWS)))
+        values = self._init(jax.random.key(0), few, jnp.ones((k, _PROBE_ROWS), few.x.dtype))
         shape = jax.eval_shape(self._log_prob, values, few).shape
         if shape[0] != k:
             raise ValueError(f"{self._name}.log_prob must give shape (rows, {k}), not (rows, {shape[0]}).")
         n_free = tuple((at, domain.n_free(value.shape)) for at, domain, value in self._described(values))
-        neutral = self.to_working(values)._replace(signatures=jnp.zeros(shape, rows.x.dtype))
+        neutral = self.to_working(values)._replace(signatures=jnp.zeros(shape, few.x.dtype))
         return self._replace(_columns=columns, _neutral=neutral, _n_free=n_free)
 
     def to_working(self, params: Any) -> _Working:

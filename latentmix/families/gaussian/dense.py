@@ -87,6 +87,9 @@ class Dense(Rooted):
             return einsum("kdn,ken->de", weighted, white)[None]
         return einsum("kdn,ken->kde", weighted, white)
 
+    def turned(self, matrix: Array, second: Array) -> Array:
+        return self.compose(self.compose(matrix, second), matrix.mT)
+
     def refactor(self, params: Factored, moments: Moments, shifts: Array, limits: Limits) -> Array:
         counts = moments.counts.sum(keepdims=True) if self.shared else moments.counts
         divisors = safe_counts(counts)[:, None, None]

@@ -71,6 +71,9 @@ class Diagonal(Rooted):
     def second_moments(self, weighted: Array, white: Array) -> Array:
         return inner(weighted, white, 2)
 
+    def turned(self, matrix: Array, second: Array) -> Array:
+        return matrix**2 * second
+
     def refactor(self, params: Factored, moments: Moments, shifts: Array, limits: Limits) -> Array:
         counts, current = moments.counts, params.factors**2
         second, moved = (

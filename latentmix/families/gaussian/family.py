@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import (
     check_setting_shape,
@@ -15,8 +16,7 @@ from latentmix.data.parameters import (
     finite_values,
     parameter_array,
 )
-from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
+from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait, Relation, is_coarse
 from latentmix.families.gaussian.dense import Dense
@@ -128,7 +128,7 @@ class Gaussian(Emission):
             self.prior._check_fit(self._rooted.code, d)
         return self
 
-    def resolve(self, columns: Columns, rows: Rows, k: int) -> Self:
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         prior = None if self.prior is None else self.prior._resolve(self._rooted.code, columns, rows, k)
         return self._replace(_columns=columns, prior=prior)
 
@@ -171,6 +171,9 @@ class Gaussian(Emission):
             statistics = self.prior._add_to(statistics, self._rooted, params, active)
         return self._structure.improve(params, statistics, self._limits(params, fixed))
 
+    def recentred(self, statistics: Any, old: Factored, new: Factored) -> Any:
+        return self._structure.recentred(statistics, old, new)
+
     def log_prior(self, params: Factored, active: Active) -> Array | float:
         return 0.0 if self.prior is None else self.prior._log_density(self._rooted, params, active)
 
@@ -179,8 +182,7 @@ class Gaussian(Emission):
         return self.log_prior(params, active)
 
     def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
-        moves = (new.means - old.means) + (new.remainders - old.remainders)
-        steps = self._structure.whiten(old.whiteners, moves[:, :, None])[:, :, 0]
+        steps = self._structure.whiten(old.whiteners, new.less(old)[:, :, None])[:, :, 0]
         return [Change(steps, shares[:, None]), *self._structure.changes(old, new, shares)]
 
     def moved(self, params: Factored, steps: Steps, fixed: Fixed) -> Factored:

@@ -171,6 +171,14 @@ class LowRank(Structure):
         )
         return params._replace(factors=factors, whiteners=self.invert(factors))
 
+    def recentred(self, statistics: Sums, old: Factored, new: Factored) -> Sums:
+        scales, turns = new.whiteners.scales, old.factors.loadings - new.factors.loadings
+        return statistics._replace(
+            regression=statistics.regression.corrected(
+                scales * old.factors.deviations, scales * old.less(new), scales[:, :, None] * turns
+            )
+        )
+
     def held_up(self, params: Factored, counts: Array, columns: Columns) -> Array:
         rounding = 16 * linalg.epsilon(counts) * (params.factors.loadings**2).sum(2)
         return super().held_up(params, counts, columns) + rounding

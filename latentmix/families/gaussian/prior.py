@@ -11,7 +11,7 @@ from jaxtyping import Array
 from latentmix.data.arrays import numeric_array
 from latentmix.data.columns import Columns
 from latentmix.data.parameters import check_setting_shape, checked_setting
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active
 from latentmix.families.gaussian.dense import is_positive_definite
 from latentmix.families.gaussian.rooted import Moments, Rooted
@@ -83,9 +83,9 @@ class NormalInverseWishart(Record):
                 f"the prior's dof must be above {d - 1} for {d} columns, not {float(self.dof):g}."
             )
 
-    def _resolve(self, code: Code, columns: Columns, rows: Rows, k: int) -> Self:
+    def _resolve(self, code: Code, columns: Columns, rows: Data, k: int) -> Self:
         """With every default filled in, and `scale` in the form that the structure uses."""
-        (d, _), dtype, is_dense = rows.x.shape, rows.x.dtype, code.orientation != "I"
+        d, dtype, is_dense = len(columns.centre), columns.centre.dtype, code.orientation != "I"
         means = rows.means()
         if self.scale is None:
             scale = _covariance(rows, means, columns, is_dense) / jnp.asarray(k, dtype) ** (2 / d)
@@ -152,7 +152,7 @@ def _copies(structure: Rooted, present: Array) -> Array:
     return present / present.sum() if structure.code.is_common else present
 
 
-def _covariance(rows: Rows, means: Array, columns: Columns, is_dense: bool) -> Array:
+def _covariance(rows: Data, means: Array, columns: Columns, is_dense: bool) -> Array:
     """The unbiased covariance or variances. Missing cells shrink the correlations, and nothing else."""
 
     def on_block(block: Rows) -> tuple[Array, Array]:

@@ -64,6 +64,10 @@ class Rooted(Structure):
     ) -> Array: ...
 
     @abstractmethod
+    def turned(self, matrix: Array, second: Array) -> Array:
+        """The second moments of vectors after `matrix` is applied to them."""
+
+    @abstractmethod
     def refactor(
         self, params: Factored, moments: Moments, shifts: Float[Array, "k d"], limits: Limits
     ) -> Array:
@@ -126,6 +130,17 @@ class Rooted(Structure):
             return params
         factors = self.refactor(params, statistics, shifts, limits)
         return params._replace(factors=factors, whiteners=self.invert(factors))
+
+    def recentred(self, statistics: Moments, old: Factored, new: Factored) -> Moments:
+        """A whitened row w becomes turn @ w + offsets."""
+        turn = self.compose(new.whiteners, old.factors)
+        offsets = self.apply(new.whiteners, old.less(new)[:, :, None])
+        turned = self.apply(turn, statistics.first[:, :, None])
+        first = turned + statistics.mass[:, None, None] * offsets
+        crossed = self.second_moments(turned, offsets) + self.second_moments(offsets, first)
+        return statistics._replace(
+            first=first[:, :, 0], second=self.turned(turn, statistics.second) + crossed
+        )
 
     def moved(self, params: Factored, steps: Steps, limits: Limits) -> Factored:
         moved = params

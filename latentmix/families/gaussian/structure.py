@@ -39,6 +39,10 @@ class Factored(NamedTuple):
         means = self.means + steps
         return self._replace(means=means, remainders=steps - (means - self.means))
 
+    def less(self, other: "Factored") -> Float[Array, "k d"]:
+        """The difference of the means."""
+        return (self.means - other.means) + (self.remainders - other.remainders)
+
     def offsets(self, block: Rows) -> Float[Array, "k d rows"]:
         """Rows minus means, and zero in a missing cell."""
         offsets = (block.filled()[None] - self.means[:, :, None]) - self.remainders[:, :, None]
@@ -149,6 +153,9 @@ class Structure(ABC):
     @abstractmethod
     def improve(self, params: Factored, statistics: Any, limits: Limits) -> Factored:
         """The M-step."""
+
+    @abstractmethod
+    def recentred(self, statistics: Any, old: Factored, new: Factored) -> Any: ...
 
     @abstractmethod
     def changes(self, old: Factored, new: Factored, shares: Float[Array, "k"]) -> list[Change]: ...

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost
 from latentmix.families.discrete import relative_change, ruled_out
 from latentmix.families.passes import log_densities
 from latentmix.models.base import Assignment, Draw
-from latentmix.models.emitting import Emitting, within_labels
+from latentmix.models.emitting import Emitting, among, within_labels
 from latentmix.models.hmm import starts
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, smooth
 from latentmix.models.hmm.trellis import Smoothed, Trellis
@@ -116,19 +116,20 @@ class Chained(Emitting):
             labels = jnp.where(
                 is_by_time, starts.stretches(key, index // N_KINDS, sample, self._n_used), labels
             )
-        params = super()._from_partition(key, base, sample._replace(tracks=None), labels, fixed)
+        params = super()._from_partition(key, base, sample._replace(tracks=None, partition=labels), fixed)
         each = sample.weights.sum() / k
         initial = jnp.full(k, each / self._plain._mean_length)
         return self._with_chain(params, initial, each * starts.sticky(index, allowed, dtype), fixed)
 
-    def _from_partition(
-        self, key: Array, base: HMMParams, rows: Rows, labels: Array, fixed: Fixed
-    ) -> HMMParams:
-        params = super()._from_partition(key, base, rows._replace(tracks=None), labels, fixed)
-        members = jnp.where(rows.weights[None] > 0, one_hot(labels, self._n_components, rows.x.dtype), 0)
+    def _from_partition(self, key: Array, base: HMMParams, rows: Data, fixed: Fixed) -> HMMParams:
+        def chain_counts(part: Rows) -> tuple[Array, Array]:
+            members = one_hot(part.starting_labels, self._n_components, part.x.dtype)
+            return starts.chain_counts(tracks_of(part), jnp.where(part.weights[None] > 0, members, 0))
+
+        unordered = rows.mapped(lambda part: part._replace(tracks=None))
+        params = super()._from_partition(key, base, unordered, fixed)
         initial, transitions = (
-            counts + _BLUR * counts.mean(-1, keepdims=True)
-            for counts in starts.chain_counts(tracks_of(rows), members)
+            counts + _BLUR * counts.mean(-1, keepdims=True) for counts in rows.total(chain_counts)
         )
         return self._with_chain(params, initial, transitions, fixed)
 
@@ -166,6 +167,13 @@ class Chained(Emitting):
         if rows.tracks is None:
             return Counts(emissions.counts, None, None, emissions)
         return Counts(emissions.counts, *starts.chain_counts(rows.tracks, assign(per_row)), emissions)
+
+    def _recentred(self, statistics: Counts, old: HMMParams, new: HMMParams) -> Counts:
+        return statistics._replace(emissions=super()._recentred(statistics.emissions, old, new))
+
+    def _statistics_of(self, statistics: Counts, index: Any) -> Counts:
+        of_chain = among(statistics._replace(emissions=None), index)
+        return of_chain._replace(emissions=super()._statistics_of(statistics.emissions, index))
 
     def _maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")

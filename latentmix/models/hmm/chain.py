@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.arrays import checked_count, checked_key, working_dtype
+from latentmix.data.arrays import cast, checked_count, checked_key, working_dtype
 from latentmix.data.parameters import check_probabilities, finite_values, parameter_array
 from latentmix.data.sequences import checked_lengths, end_to_end
-from latentmix.data.table import cast
 from latentmix.data.timeline import Timeline
 from latentmix.models.hmm import inference
 from latentmix.models.hmm.smoothing import checked_parallel, pace

@@ -9,11 +9,11 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.sequences import sequence_of_rows
-from latentmix.data.table import Inspection, Observations
 from latentmix.families.base import Emission
 from latentmix.families.discrete import rate_floor
 from latentmix.families.priors import Dirichlet, check_prior
@@ -145,9 +145,12 @@ class HMM(Sized, Scoring):
                     f"{path} leads from state {source} to {target}, which allowed forbids; set it to zero."
                 )
 
-    def _check_labels(self, given: Observations) -> None:
-        if self.allowed is None or given.labels is None or is_traced((given.labels, given.sequences, self)):
-            return
+    def _check_labels(self, data: Inspection) -> None:
+        labels, sequences = data.given.labels, data.given.sequences
+        if self.allowed is not None and labels is not None and not is_traced((labels, sequences, self)):
+            data.combined(self._check_moves, lambda *_: None)
+
+    def _check_moves(self, given: Observations) -> None:
         assert given.sequences is not None
         labels, (lengths, weights) = np.asarray(given.labels), given.sequences
         sequences = sequence_of_rows(lengths, len(labels))
@@ -159,10 +162,10 @@ class HMM(Sized, Scoring):
             )
 
     def _inspect(self, data: Inspection, params: HMMParams | None) -> Self:
-        self._check_labels(data.given)
+        self._check_labels(data)
         return self._replace(family=self.family.inspect(data, None if params is None else params.emissions))
 
-    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
         return self._replace(
             family=self.family.resolve(columns, rows, self._n_used), _mean_length=mean_length(rows)
         )

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from latentmix.data.arrays import cast
 from latentmix.data.parameters import parameter_array
 from latentmix.data.survey import broken_rows
-from latentmix.data.table import cast
 from latentmix.data.timeline import Timeline
 from latentmix.data.tracks import Pace
 from latentmix.families.base import UndefinedMoments

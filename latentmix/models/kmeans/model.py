@@ -10,7 +10,7 @@ from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_type, finite_values, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost
 from latentmix.models.base import MOST_COMPONENTS, Assignment, Draw
@@ -112,7 +112,7 @@ class KMeans(Sized, Independent):
         rule = 'KMeans cannot take missing cells, so drop such rows or use lm.Mixture(lm.Gaussian("EII"), k)'
         return [Violation(x != x, rule)]
 
-    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
         return self._replace(_columns=columns)
 
     def _to_working(self, params: KMeansParams) -> _Clusters:
@@ -138,7 +138,7 @@ class KMeans(Sized, Independent):
         def swapped(params: _Clusters) -> Array:
             coordinates = (sample.x - self._columns.centre[:, None]) / common_spread(self._columns)
             labels = split_and_merge(key, number, self._joint(params), sample, coordinates, self._used)
-            return self._from_partition(key, params, sample, labels, fixed).centers
+            return self._from_partition(key, params, sample._replace(partition=labels), fixed).centers
 
         if "centers" in fixed:
             return base
@@ -171,6 +171,11 @@ class KMeans(Sized, Independent):
             return lloyd.soft_residuals(params.centers, block, assign(given))
 
         return rows.sum(on_block, per_row, per_lane=2 * params.centers.size)
+
+    def _recentred(self, statistics: Residuals, old: _Clusters, new: _Clusters) -> Residuals:
+        (counts, first, squares), by = statistics, old.centers - new.centers
+        moved = first + counts[:, None] * by
+        return Residuals(counts, moved, squares + (by * (first + moved)).sum(1))
 
     def _maximize(self, params: _Clusters, statistics: Residuals, fixed: Fixed) -> _Clusters:
         counts, _, squares = statistics

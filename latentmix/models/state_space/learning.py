@@ -40,6 +40,12 @@ class Sums(NamedTuple):
         second = einsum("amn,bmn->ab", columns * weights[None, None], columns)
         return cls(weights.sum(), inner(mean, weights[None], 1), second)
 
+    def mapped(self, matrix: Float[Array, "size size"], offset: Float[Array, "size"]) -> "Sums":
+        """The sums of matrix @ v + offset."""
+        turned = einsum("ab,b->a", matrix, self.first)
+        first, second = turned + self.weight * offset, einsum("ab,bc,dc->ad", matrix, self.second, matrix)
+        return Sums(self.weight, first, second + jnp.outer(turned, offset) + jnp.outer(offset, first))
+
     @property
     def mean(self) -> Float[Array, "size"]:
         return self.first / safe_counts(self.weight)
@@ -54,16 +60,19 @@ class Statistics(NamedTuple):
     initial: Sums
     transitions: Sums
     emissions: Sums
-    """With whitened residuals, and states less `centre`."""
-    centre: Float[Array, "n"]
+    """With whitened residuals, and states less the system's centre and `drift`."""
+    drift: Float[Array, "n"]
+    """Zero for a part of the data, whose sums must be about the same point as the others'."""
 
 
 def statistics(system: System, rows: Rows, links: Link) -> Statistics:
     tracks, n, d = tracks_of(rows), len(system.centre), len(rows.x)
     before = jax.tree.map(lambda leaf: jnp.roll(leaf, 1, axis=0), links.filtered)
     links, noise, before = jax.tree.map(tracks.flat, (links, kalman.backward(links), before))
-    centre = inner(links.filtered.mean, (rows.weights / rows.weights.sum())[None], 1)
-    transition = system.transition_matrix[:, :, None]
+    drift = jnp.zeros_like(system.centre)
+    if not rows.is_part:
+        drift = inner(links.filtered.mean, (rows.weights / rows.weights.sum())[None], 1) - system.centre
+    centre, transition = system.centre + drift, system.transition_matrix[:, :, None]
 
     def on_block(arrays: Any, fresh: Array) -> tuple[Sums, Sums, Sums]:
         block, link, noise, before = arrays
@@ -93,13 +102,30 @@ def statistics(system: System, rows: Rows, links: Link) -> Statistics:
 
     floats_per_row = rows.lanes * (24 * n * n + 4 * d * (n + 1) + d * rows.gaps)
     initial, transitions, emissions = sum_blocks(on_block, (rows, links, noise, before), floats_per_row)
-    return Statistics(emissions.weight[None], initial, transitions, emissions, centre)
+    return Statistics(emissions.weight[None], initial, transitions, emissions, drift)
+
+
+def recentred(found: Statistics, old: System, new: System) -> Statistics:
+    """The sums of the same states and observations, about another system."""
+    n, d = len(old.centre), len(old.emission_root)
+    moves, identity = jax.tree.map(jnp.subtract, old, new), jnp.eye(n, dtype=old.centre.dtype)
+    centre = old.centre + found.drift
+    initial = found.initial.mapped(identity, moves.initial_mean)
+    pushes = jnp.block([[identity, moves.transition_matrix], [0 * identity, identity]])
+    residuals = einsum("de,ef->df", new.whitener, jnp.hstack([old.emission_root, moves.emission_matrix]))
+    offsets = moves.emission_offset + einsum("dn,n->d", moves.emission_matrix, centre)
+    emissions = found.emissions.mapped(
+        jnp.vstack([residuals, jnp.pad(identity, [(0, 0), (d, 0)])]),
+        jnp.concatenate([einsum("de,e->d", new.whitener, offsets), centre - new.centre]),
+    )
+    transitions = found.transitions.mapped(pushes, jnp.zeros_like(pushes[0]))
+    return Statistics(found.counts, initial, transitions, emissions, 0 * found.drift)
 
 
 def calibrated(system: System, found: Statistics) -> System:
     d, sums = len(system.emission_root), found.emissions
     covariance = sums.square[d:, d:] - jnp.outer(sums.mean[d:], sums.mean[d:])
-    return system._replace(centre=found.centre + sums.mean[d:], spread=_root(covariance))
+    return system._replace(centre=(system.centre + found.drift) + sums.mean[d:], spread=_root(covariance))
 
 
 def maximize(system: System, found: Statistics, fixed: Fixed, floors: Float[Array, "d"]) -> System:

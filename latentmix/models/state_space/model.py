@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 
 from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns, variance_floors
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import Inspection
 from latentmix.families.base import Change, Cost
 from latentmix.families.degeneracy import COLLAPSED_SHARE, is_coarse
 from latentmix.families.gaussian.charts import moved_factors
@@ -113,8 +113,8 @@ class LinearGaussianSSM(Scoring):
     def _inspect(self, data: Inspection, params: LinearGaussianSSMParams | None) -> Self:
         return self._replace(_has_offset=params is None or params.emission_offset is not None)
 
-    def _resolve(self, columns: Columns, rows: Rows) -> Self:
-        means = jax.lax.stop_gradient(rows).means()
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
+        means = jax.lax.stop_gradient(rows.means())
         return self._replace(_columns=columns, _means=means, _mean_length=mean_length(rows))
 
     def _to_working(self, params: LinearGaussianSSMParams) -> System:
@@ -149,6 +149,9 @@ class LinearGaussianSSM(Scoring):
     def _expect(self, params: System, rows: Rows, fast: bool) -> tuple[Array, learning.Statistics]:
         links = kalman.forward(params, rows)
         return _total(links, rows), learning.statistics(params, rows, links)
+
+    def _recentred(self, statistics: Any, old: System, new: System) -> learning.Statistics:
+        return learning.recentred(statistics, old, new)
 
     def _maximize(self, params: System, statistics: Any, fixed: Fixed) -> System:
         return learning.maximize(params, statistics, self._held(fixed), self._floors)

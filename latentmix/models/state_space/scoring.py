@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from latentmix.data.arrays import cast
 from latentmix.data.parameters import parameter_array
-from latentmix.data.table import cast
 from latentmix.data.timeline import Timeline
 from latentmix.data.tracks import Pace, Tracks
 from latentmix.models.sequential import Forecast, Sequential, or_undefined

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
-from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
+from latentmix.data.findings import Inspection
+from latentmix.data.rows import Data
 from latentmix.families.conjugate.base import Posterior
 from latentmix.families.conjugate.views import plain_of, posterior_of
 from latentmix.families.degeneracy import judge
@@ -50,7 +50,7 @@ class VariationalEmitting(Variational, Emitting, repr=False):
             plain = None if params is None else self._of_family(self.mean_params(params))
         return self._replace(model=self.model._replace(family=self.model.family.inspect(data, plain)))
 
-    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
         family = plain_of(self._emission.resolve(columns, rows, self.k))
         return self._replace(model=self.model._replace(family=family))
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type, parameter_array
-from latentmix.data.rows import Rows
-from latentmix.data.table import Inspection
+from latentmix.data.rows import Data
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import is_held
 from latentmix.families.conjugate.views import with_conjugate_prior
@@ -80,10 +80,10 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         self._emission.check_values(params.emissions, f"{path}.emissions")
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
-        self.model._check_labels(data.given)
+        self.model._check_labels(data)
         return super()._inspect(data, params)
 
-    def _resolve(self, columns: Columns, rows: Rows) -> Self:
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
         resolved = super()._resolve(columns, rows)
         return resolved._replace(model=resolved.model._replace(_mean_length=mean_length(rows)))
 

@@ -1,0 +1,207 @@
+"""Read `x` in chunks: by slices of an array on disk, from a source that can be replayed, or by shards."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from contextlib import contextmanager
+from itertools import count, pairwise
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from latentmix.data.arrays import (
+    Names,
+    as_matrix,
+    column_names,
+    is_matched_by_name,
+    named_columns,
+    numeric_array,
+)
+from latentmix.data.sequences import end_to_end
+from latentmix.numerics.blocks import streamed_rows
+
+# Arrays that have any of these are in memory already.
+_RESIDENT = "__dlpack__", "to_numpy", "toarray", "columns"
+_SLABS = 64
+
+REPLAY_REMEDY = (
+    "pass a list of chunks, or a function that opens them afresh, as in lambda: file.iter_batches()"
+)
+
+
+def is_on_disk(x: Any) -> bool:
+    """Whether `x` is an array to be read by slices."""
+    if isinstance(x, np.ndarray | np.generic | jax.Array):
+        return getattr(x, "filename", None) is not None
+    is_array = hasattr(type(x), "__getitem__") and bool(getattr(x, "shape", ()))
+    return is_array and not any(hasattr(x, name) for name in _RESIDENT)
+
+
+def is_streamed(x: Any, is_sequential: bool) -> bool:
+    if isinstance(x, list | tuple):
+        is_chunks = len(x) > 0 and not is_sequential and len(getattr(x[0], "shape", ())) == 2
+        return is_chunks or (len(x) > 0 and is_on_disk(x[0]) and (is_sequential or len(x[0].shape) == 2))
+    is_whole = isinstance(x, Sequence | Mapping | Set) or any(
+        hasattr(x, name) for name in ("shape", "__array__", "get_group", *_RESIDENT)
+    )
+    return is_on_disk(x) or (not is_whole and (isinstance(x, Iterable) or callable(x)))
+
+
+def replayable(x: Any) -> Any:
+    if isinstance(x, Iterator):
+        raise ValueError(
+            f"x is an iterator, so chunk 0 cannot be replayed for a second pass; {REPLAY_REMEDY}."
+        )
+    return list(x) if isinstance(x, ValuesView) else x
+
+
+class Chunk(NamedTuple):
+    number: int
+    places: list[slice]
+    """Its rows among all."""
+    x: Any
+    names: Names
+    lengths: Any = None
+    """Of the sequences that the source starts here."""
+
+
+class Source:
+    """Chunks with the same columns as the first. Errors name the chunk, unless it is all there is.
+
+    With `names`, chunks that have names are cut down to those columns.
+    """
+
+    def __init__(self, x: Any, is_sequential: bool, names: Names = None, *, is_streamed: bool = True) -> None:
+        self._x, self.is_sequential, self.is_streamed = x, is_sequential, is_streamed
+        self._names, self._n_columns, self._is_whole = names, 0, False
+
+    @classmethod
+    def of_whole(cls, matrix: Any, is_sequential: bool, names: Names) -> "Source":
+        source = cls([matrix], is_sequential, names, is_streamed=False)
+        source._is_whole = True
+        return source
+
+    @property
+    def can_scatter(self) -> bool:
+        return is_on_disk(self._x) and not self.is_sequential
+
+    def lengths_of_whole(self) -> list[int] | None:
+        """For chunks in memory that are one sequence together, unless each is a stack of them."""
+        return [sum(map(len, self._x))] if self.is_sequential and self._x[0].ndim < 3 else None
+
+    def chunks(self, scattered: bool = False) -> Iterator[Chunk]:
+        """If `scattered`, each is of slabs from all over the file, so that a sorted one is mixed."""
+        pieces, first = self._slabs() if scattered else self._pieces(), 0
+        for number in count():
+            with self.naming(number, first):
+                with _read_errors():
+                    if (piece := next(pieces, None)) is None:
+                        return
+                value, lengths = end_to_end(piece.x, None) if self.is_sequential else (piece.x, None)
+                matrix = self._matrix(value)
+            if lengths is None and self.is_sequential:
+                lengths = [len(matrix)] if piece.lengths is None else piece.lengths
+            places = piece.places or [slice(first, first + len(matrix))]
+            yield Chunk(number, places, matrix, self._names, lengths)
+            first += len(matrix)
+
+    @contextmanager
+    def naming(self, number: int, first: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, OSError) as error:
+            if self._is_whole:
+                raise
+            kind = next(kind for kind in (TypeError, ValueError, OSError) if isinstance(error, kind))
+            raise kind(f"in chunk {number}, whose row 0 is row {first} of all: {error}") from error
+
+    def _pieces(self) -> Iterator["_Piece"]:
+        x = self._x
+        for item in [x] if is_on_disk(x) else x if isinstance(x, Iterable) else x():
+            if not is_on_disk(item):
+                yield _Piece(item)
+                continue
+            step = streamed_rows(math.prod(item.shape[1:]))
+            for first in range(0, max(item.shape[0], 1), step):
+                yield _Piece(np.asarray(item[first : first + step]), () if first else item.shape[:1])
+
+    def _slabs(self) -> Iterator["_Piece"]:
+        x, rows = self._x, self._x.shape[0]
+        n_chunks = -(-rows // streamed_rows(math.prod(x.shape[1:])))
+        edges = (np.arange(n_chunks * _SLABS + 1) * rows // (n_chunks * _SLABS)).tolist()
+        slabs = [slice(*ends) for ends in pairwise(edges)]
+        for number in range(n_chunks):
+            yield _Piece(taken(x, slabs[number::n_chunks]), places=slabs[number::n_chunks])
+
+    def _matrix(self, value: Any) -> Any:
+        if isinstance(value, tuple) and len(value) > 0 and np.ndim(value[0]) > 1:
+            raise TypeError("x is a tuple of arrays; give the rows alone, and pass the others as arguments.")
+        names = column_names(value)
+        if self._names is not None and is_matched_by_name(names, self._names):
+            value, names = named_columns(value, self._names, "x"), self._names
+        matrix = as_matrix(value, names)
+        if not self._n_columns and len(matrix):
+            self._n_columns = matrix.shape[1]
+            self._names = self._names if self._is_whole else names
+        if len(matrix) and matrix.shape[1] != self._n_columns:
+            raise ValueError(
+                f"x has {matrix.shape[1]} column(s), but had {self._n_columns}; make them agree."
+            )
+        return np.asarray(matrix) if self.is_streamed else matrix
+
+
+class _Piece(NamedTuple):
+    x: Any
+    lengths: Any = None
+    """Of the sequences that start here, if not one that also ends here."""
+    places: list[slice] | None = None
+
+
+def taken(array: Any, places: list[slice]) -> np.ndarray:
+    pieces = [np.asanyarray(array[place]) for place in places]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def row_shards(x: jax.Array) -> list[jax.Array]:
+    """This process's rows of an array on several devices, once each and in order."""
+    own: list[Any] = list(_with_whole_rows(x).addressable_shards)
+    ordered = sorted(own, key=lambda shard: shard.device.id, reverse=True)
+    shards = {shard.index[0].start or 0: shard.data for shard in ordered}
+    return [shards[first] for first in sorted(shards)]
+
+
+def row_devices(x: jax.Array) -> list[Any]:
+    """For each shard of rows, in order, the first device that holds it."""
+    places = x.sharding.devices_indices_map(x.shape)
+    ordered = sorted(places, key=lambda device: device.id, reverse=True)
+    devices = {places[device][0].start or 0: device for device in ordered}
+    return [devices[first] for first in sorted(devices)]
+
+
+def _with_whole_rows(x: jax.Array) -> jax.Array:
+    sharding: Any = x.sharding
+    if sharding.shard_shape(x.shape)[1:] == x.shape[1:]:
+        return x
+    return jax.device_put(x, sharding.update(spec=jax.P(sharding.spec[0])))
+
+
+def is_sharded(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and len(x.devices()) > 1
+
+
+def sliceable(value: Any, argument: str) -> Any:
+    """An argument with an entry for each of this process's rows, left on disk if it is there."""
+    if value is None or is_on_disk(value):
+        return value
+    if is_sharded(value):
+        return np.concatenate(jax.device_get(row_shards(value)))
+    return np.asarray(numeric_array(value, argument, column_names(value)))
+
+
+@contextmanager
+def _read_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"x could not be read: {error!r}") from error

@@ -1,0 +1,79 @@
+"""Score data that is streamed or sharded, a chunk or a shard at a time."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from latentmix.data.arrays import Names, column_names
+from latentmix.data.processes import AXIS, mesh_of
+from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths
+from latentmix.data.sources import Chunk, Source, row_devices, row_shards, sliceable, taken
+from latentmix.numerics.batching import concatenate
+
+Score = Callable[[Any, Any, Any], Any]
+"""From rows in memory, their lengths and their covariates, to a tree of arrays."""
+
+
+def score_streamed(score: Score, source: Source, lengths: Any, covariates: Any) -> Any:
+    """The results are joined on the host."""
+    if lengths is not None:
+        lengths = sliceable(lengths, "lengths")
+        lengths = checked_lengths(lengths, max(int(np.nansum(lengths)), 1))
+        covariates = alongside(covariates, lengths, "covariates")
+    names, covariates, results, rows = column_names(covariates), sliceable(covariates, "covariates"), [], 0
+    chunks = _ahead(source.chunks())
+    for chunk in _of_whole_sequences(chunks, lengths) if source.is_sequential else chunks:
+        own = None if covariates is None else _named(taken(covariates, chunk.places), names)
+        with source.naming(chunk.number, chunk.places[0].start):
+            if len(chunk.x):
+                results.append(jax.device_get(score(_named(chunk.x, chunk.names), chunk.lengths, own)))
+        rows += len(chunk.x)
+    if not results:
+        raise ValueError("x has no rows; pass at least one.")
+    if covariates is not None and len(covariates) != rows:
+        raise ValueError(f"covariates has {len(covariates)} row(s), but x has {rows}; make them agree.")
+    return concatenate(results)
+
+
+def score_sharded(score: Score, x: jax.Array, covariates: Any) -> jax.Array:
+    """For independent rows. The result is sharded as they are."""
+    shards, covariates = row_shards(x), sliceable(covariates, "covariates")
+    if covariates is not None and len(covariates) != sum(map(len, shards)):
+        raise ValueError(f"covariates has {len(covariates)} row(s), but x has {len(x)}; make them agree.")
+    own = [None] * len(shards) if covariates is None else np.split(covariates[:], len(shards))
+    results = [score(shard, None, part) for shard, part in zip(shards, own, strict=True)]
+    sharding = NamedSharding(mesh_of(row_devices(x)), jax.P(AXIS))
+    return jax.make_array_from_single_device_arrays((len(x), *results[0].shape[1:]), sharding, results)
+
+
+def _named(matrix: Any, names: Names) -> Any:
+    return matrix if names is None else NamedMatrix(matrix, names)
+
+
+def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Read each chunk while the one before is scored."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = pool.submit(next, chunks, None)
+            yield chunk
+
+
+def _of_whole_sequences(chunks: Iterator[Chunk], lengths: Any) -> Iterator[Chunk]:
+    """Cut anew, with the `lengths` that the source gives unless the caller does."""
+    waiting: list[Any] = []
+    left, first = np.zeros(0, int) if lengths is None else lengths, 0
+    for chunk in chunks:
+        waiting.append(np.asarray(chunk.x))
+        left = np.append(left, [n for n in chunk.lengths if n]).astype(int) if lengths is None else left
+        if whole := int(np.searchsorted(np.cumsum(left), sum(map(len, waiting)), "right")):
+            x, size = np.concatenate(waiting), int(left[:whole].sum())
+            yield Chunk(chunk.number, [slice(first, first + size)], x[:size], chunk.names, left[:whole])
+            waiting, left, first = [x[size:]], left[whole:], first + size
+    if len(left) or sum(map(len, waiting)):
+        rows = first + sum(map(len, waiting))
+        raise ValueError(f"lengths sum to {first + left.sum()}, but x has {rows} row(s); make them agree.")

@@ -1,0 +1,186 @@
+"""The course of a fit, from the arguments of `fit` or `iterate` to its states and its result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from jaxtyping import Array
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.fixed import checked_fixed
+from latentmix.data.packing import Appetite
+from latentmix.data.reader import Beside
+from latentmix.fitting import arguments
+from latentmix.fitting.inputs import Inputs, checked_inputs, training_inputs
+from latentmix.fitting.placement import checked_placement
+from latentmix.fitting.plan import make_plan
+from latentmix.fitting.progress import checked_progress, shown
+from latentmix.fitting.result import Fit
+from latentmix.fitting.search import Position, Search, publish
+from latentmix.fitting.starts import Setting, set_up
+from latentmix.fitting.state import State
+from latentmix.fitting.trouble import Trouble, degeneracies, uncertainty, unfinished, unmixed
+from latentmix.models.base import Model
+from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
+from latentmix.numerics.pytree import blueprint
+
+
+class Arguments(NamedTuple):
+    """Those of `fit` that may be traced."""
+
+    key: Array
+    model: Model
+    x: Any
+    weights: Any = None
+    lengths: Any = None
+    labels: Any = None
+    covariates: Any = None
+    init: Any = None
+    init_labels: Any = None
+    tol: Any = None
+
+    @property
+    def beside(self) -> Beside:
+        return Beside(self.weights, self.labels, self.covariates, self.init_labels)
+
+    def checked(self) -> Inputs:
+        """In memory, and without the partition."""
+        beside = self.beside._replace(init_labels=None)
+        return checked_inputs(self.model, self.x, self.lengths, beside, self.init, "init")
+
+
+class Options(NamedTuple):
+    method: Any
+    restarts: Any
+    fixed: Any
+    max_iter: int
+    stop_on: Any
+    mesh: Any = None
+    shard: Any = "rows"
+    resume: Any = None
+    progress: Any = False
+    narrow_rounds: int | None = None
+    """For a search among many: a narrower one than usual, of at most this many rounds."""
+
+
+class Course:
+    """A fit that is set up. `state` is where it stands."""
+
+    def __init__(self, inputs: Inputs, search: Search, state: State, progress: bool | None) -> None:
+        self._inputs, self._search, self.state, self._progress = inputs, search, state, progress
+
+    def states(self, most_at_once: int) -> Iterator[State]:
+        is_eager = not is_tracing(self._search)
+        return shown(self._states(most_at_once), is_eager and self._progress)
+
+    def result(self) -> tuple[Fit, list[Trouble]]:
+        """After the last state: the fit in NumPy arrays and what to warn of, unless it is traced."""
+        search, (model, given, _, init, *_) = self._search, self._inputs
+        problem, method, n_columns = search.posed.whole, search.setting.method, given.x.shape[1]
+        winner, diagnostics, trace, restart_objectives = search.outcome(self.state._position)
+        with problem.rows.reading():
+            published = to_host(publish(problem, winner.report.params, init if problem.fixed else None))
+        valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
+        result = Fit(
+            model=problem.model,
+            params=published.params,
+            objective=objective,
+            trace=trace,
+            n_iter=xp.maximum(winner.n_iter, 0),
+            converged=winner.converged & xp.isfinite(objective),
+            restart_objectives=restart_objectives,
+            diagnostics=diagnostics,
+            _log_likelihood=published.log_likelihood,
+            _total_weight=problem.total_weight,
+            _statistics=published.statistics,
+            _is_updated=xp.asarray(False),
+            _n_columns=n_columns,
+            _column_names=given.names,
+            _covariate_names=given.covariate_names,
+            _fixed=problem.fixed,
+        )
+        determined = min(model._n_outcomes(n_columns) - 1, 2**31 - 1)
+        diagnostics = diagnostics._replace(
+            overparameterised=xp.asarray(given.labels is None and result._count() > int(determined)),
+            invalid_input=~valid,
+            non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
+        )
+        result = result._replace(diagnostics=diagnostics)
+        if is_traced(result):
+            return result, []
+        if diagnostics.non_finite:
+            return result, [unfinished(result, method)]
+        troubles = [*degeneracies(result, given.names), *uncertainty(result)]
+        # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
+        usual_tol = arguments.default_tol("objective", method)
+        if not (result.converged or (search.stopping.tol == 0 and diagnostics.remaining_gain < usual_tol)):
+            troubles.append(unfinished(result, method))
+        if method._batch_size and problem.rows.is_streamed and not problem.rows.is_mixed():
+            troubles.append(unmixed())
+        return result, troubles
+
+    def _states(self, most_at_once: int) -> Iterator[State]:
+        for position in self._search.positions(self.state._position, most_at_once):
+            self.state = self.state._replace(_position=position)
+            yield self.state
+
+
+@contextmanager
+def opened(options: Options, passed: Arguments) -> Iterator[Course]:
+    """Whatever stops the course after it has begun carries the last state."""
+    max_iter = checked_count(options.max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
+    progress, resumed = checked_progress(options.progress), arguments.checked_resume(options.resume, passed)
+    x, row_mesh, restart_mesh = checked_placement(passed.model, passed.x, options.mesh, options.shard)
+    inputs = training_inputs(passed.model, x, passed.lengths, passed.beside, passed.init, row_mesh)
+    model, given, findings, init, *_ = inputs
+    n_columns, held = given.x.shape[1], checked_fixed(options.fixed, init)
+    method = arguments.checked_method(options.method, model, n_columns)
+    stopping = arguments.checked_stopping(passed.tol, max_iter, options.stop_on, method, given.weights.dtype)
+    restarts = arguments.checked_restarts(options.restarts, init, passed.init_labels, held)
+    restarts = restarts if resumed is None else resumed._restarts
+    devices = 1 if restart_mesh is None else restart_mesh.size
+    plan = make_plan(model, findings.n_rows, n_columns, restarts, method, options.narrow_rounds, devices)
+    arguments.check_enough_rows(findings, model._n_used)
+    explorer = arguments.explorer(method, model, n_columns) if plan.sample_operations else method
+    setting = Setting(passed.key, model, method, explorer, init)
+
+    at_once = plan.finalists if plan.sample_operations else plan.starts
+    appetite = Appetite(plan.pace, model._cost(n_columns).held * at_once, method._batch_size)
+    with inputs.table(appetite) as tables:
+        # Once the rows are sorted, the first copy can go.
+        posed = set_up(setting, tables.pop(), plan, held, restart_mesh)
+        origin = {
+            "model": blueprint(passed.model),
+            "method": type(method),
+            "set of fixed parameters": held,
+            "number of columns": n_columns,
+            "floating-point type": given.weights.dtype,
+            "search": (plan.starts, plan.sample_operations is None),
+        }
+        state = State(
+            posed.whole.model,
+            Position(),
+            init if held else None,
+            posed.whole.total_weight,
+            stopping.max_iter,  # type: ignore[arg-type]
+            restarts,
+            held,
+            tuple(origin.items()),
+        )
+        if resumed is not None:
+            state = state._replace(_position=resumed._continued(state))
+        course = Course(inputs, Search(setting, posed, stopping, plan, max_iter), state, progress)
+        try:
+            yield course
+        except (Exception, KeyboardInterrupt) as error:
+            if course.state._runs is not None and not is_traced(course.state):
+                error.state = course.state  # type: ignore[union-attr]
+                error.add_note("The last completed state is this exception's `state`; pass it as resume=.")
+            raise
+
+
+def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
+    with opened(options, passed) as course:
+        for _ in course.states(arguments.MOST_ITERATIONS):
+            pass
+        return course.result()

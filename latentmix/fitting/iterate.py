@@ -1,0 +1,72 @@
+"""The steps of a fit, for those who drive it themselves."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike
+
+from latentmix.data.arrays import checked_key
+from latentmix.data.sources import replayable
+from latentmix.fitting.course import Arguments, Options, opened
+from latentmix.fitting.inputs import check_model
+from latentmix.fitting.state import State
+from latentmix.methods.base import Method
+from latentmix.models.base import Model
+from latentmix.numerics.batching import is_tracing
+
+
+def iterate(
+    key: Array,
+    model: Model,
+    x: Any,
+    *,
+    method: Method | None = None,
+    restarts: int | Literal["auto"] = 1,
+    init: Any = None,
+    init_labels: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: Any = None,
+    fixed: Iterable[str] = (),
+    max_iter: int = 1000,
+    tol: float | None = None,
+    stop_on: Literal["objective", "parameters"] = "objective",
+    mesh: Mesh | None = None,
+    shard: Literal["rows", "restarts"] = "rows",
+    resume: State | None = None,
+    progress: bool | None = False,
+) -> Iterator[State]:
+    """The `State` of a fit at its start and after each step, until it stops.
+
+    The arguments are those of `fit`, but by default there is one start and no bar. Under `restarts="auto"`
+    the first states are one for each round of the search. To make a `Fit` of any state, or to finish it,
+    pass it to `fit` as `resume`, with the same other arguments.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> key, model, x = jax.random.key(0), lm.KMeans(2), [0.0, 1.0, 10.0, 11.0]
+        >>> for state in lm.iterate(key, model, x, init=lm.KMeansParams([[0.0], [1.0]])):
+        ...     if state.objective > -50:
+        ...         break
+        >>> int(state.n_iter), float(lm.fit(key, model, x, resume=state).objective)
+        (1, -1.0)
+    """
+    check_model(model)
+    options = Options(method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress)
+    passed = Arguments(
+        checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
+    )
+    if is_tracing(passed):
+        raise TypeError("iterate is a Python loop, so it cannot be traced; use fit, or e_step and m_step.")
+    states = _states(options, passed)
+    # Bad input is refused now, and not at the first step.
+    next(states)
+    return states
+
+
+def _states(options: Options, passed: Arguments) -> Iterator[State]:
+    with opened(options, passed) as course:
+        yield course.state
+        yield from course.states(1)

@@ -1,0 +1,70 @@
+"""Update a fit with rows that have just arrived, from the statistics that it keeps of the earlier ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from latentmix.data.findings import Observations, surveyed
+from latentmix.data.labels import checked_labels
+from latentmix.data.parameters import checked_setting
+from latentmix.data.rows import Rows
+from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
+from latentmix.data.table import checked_weights, training_table
+from latentmix.fitting.trouble import degeneracies, warn
+from latentmix.numerics.batching import is_traced, namespace, select
+
+
+def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariates: Any, forget: Any) -> Any:
+    model, dtype = fit.model, fit.objective.dtype
+    if not model._has_update:
+        raise ValueError(f"{model} keeps no statistics of its rows; refit with init=fit.params.")
+    forget = checked_setting(forget, "forget", above=None)
+    if not is_traced(forget) and not 0 <= forget < 1:
+        raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
+    matrix, options = fit._checked_steps(x, lengths, covariates)
+    rows, sequences = len(matrix), None
+    if rows == 0:
+        return fit
+    if model._is_sequential:
+        lengths = checked_lengths(options["lengths"], rows)
+        weights = per_step(checked_weights(weights, len(lengths), dtype, "sequence"), lengths, rows)
+        sequences, labels = Sequences(lengths, weights), alongside(labels, lengths, "labels")
+    else:
+        weights = checked_weights(weights, rows, dtype)
+    if labels is not None:
+        model._require_likelihood("labels")
+        model._require_components("labels")
+        labels = checked_labels(labels, weights, model._n_components)
+    covariates = model._checked_covariates(options["covariates"], rows, None)
+    given = Observations(matrix, weights, None, covariates, None, labels, sequences)
+    table, _ = training_table(*surveyed(given, model._rules), model._pace(1))
+    result = _stepped(fit, table.rows, namespace(forget).asarray(1 - forget, dtype))
+    if not is_traced(result):
+        warn(degeneracies(result, fit._column_names), stacklevel=3)
+    return result
+
+
+@jax.jit
+def _stepped(fit: Any, rows: Rows, kept: Array) -> Any:
+    model, old = fit.model, fit.model._to_working(fit.params)
+    of_rows, statistics = model._expect(old, rows._replace(is_part=True), False)
+    remembered = model._recentred(fit._statistics, old, old)
+    statistics = jax.tree.map(lambda earlier, new: kept * earlier + new, remembered, statistics)
+    params = fit._fixed.restore(fit.params, model._publish(model._maximize(old, statistics, fit._fixed)))
+    new = model._to_working(params)
+    found = model._diagnose(new, statistics.counts, rows.row_weight)
+    stepped = fit._replace(
+        params=params,
+        objective=of_rows,
+        diagnostics=fit.diagnostics._with_components(found),
+        _log_likelihood=jnp.full_like(of_rows, jnp.nan),
+        _total_weight=kept * fit._total_weight + rows.weights.sum(),
+        _statistics=model._recentred(statistics, old, new),
+        _is_updated=jnp.array(True),
+    )
+    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((params, of_rows))]).all()
+    has_rows = rows.weights.any()
+    refused = fit._replace(diagnostics=fit.diagnostics._replace(non_finite=has_rows))
+    return select(is_finite & has_rows, stepped, refused)

@@ -1,0 +1,33 @@
+"""Decide from `x`, `mesh` and `shard` what is spread over which devices."""
+
+from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
+
+from latentmix.data.processes import flat_mesh, mesh_of
+from latentmix.data.sources import is_sharded, is_streamed, row_devices, row_shards
+from latentmix.models.base import Model
+
+
+class Placement(NamedTuple):
+    x: Any
+    row_mesh: Mesh | None = None
+    restart_mesh: Mesh | None = None
+
+
+def checked_placement(model: Model, x: Any, mesh: Any, shard: Any) -> Placement:
+    if not isinstance(shard, str) or shard not in ("rows", "restarts"):
+        raise ValueError(f'shard must be "rows" or "restarts", not {shard!r:.60}.')
+    mesh = None if mesh is None else flat_mesh(mesh)
+    if is_sharded(x) and len(row_devices(x)) == 1:
+        # Every device has all the rows, so this process's copy is an ordinary array.
+        if shard == "rows" and mesh is not None and mesh.is_multi_process:
+            raise ValueError("x is replicated, so each process would count every row; pass its own rows.")
+        (x,) = row_shards(x)
+    if shard == "rows":
+        return Placement(x, mesh_of(row_devices(x)) if mesh is None and is_sharded(x) else mesh)
+    if mesh is None:
+        raise ValueError('shard="restarts" needs the devices; pass mesh=jax.make_mesh(...).')
+    if is_sharded(x) or is_streamed(x, model._is_sequential):
+        raise ValueError('shard="restarts" puts all rows on every device; load x whole, or use shard="rows".')
+    return Placement(x, None, mesh)

@@ -1,0 +1,94 @@
+"""A fit under way."""
+
+from typing import Any, final
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.data.fixed import Fixed
+from latentmix.fitting.loop import Run
+from latentmix.fitting.search import Position
+from latentmix.models.base import Model
+from latentmix.numerics.batching import namespace, take
+from latentmix.numerics.pytree import Record, static
+
+_SAME_WEIGHT = 1e-4
+
+
+@final
+class State(Record, repr=False, eq=False):
+    """A fit under way, as `iterate` gives it. It is a pytree, and holds none of the data.
+
+    Pass it as `resume=` to `fit` or `iterate`, with the other arguments as before. Its members describe the
+    start whose objective is highest so far.
+    """
+
+    _model: Model
+    _position: Position
+    _init: Any
+    _total_weight: Float[Array, ""]
+    _max_iter: Int[Array, ""]
+    _restarts: int | None = static()
+    _fixed: Fixed = static()
+    _origin: tuple[tuple[str, Any], ...] = static()
+    """What else a fit that resumes must agree on, by name."""
+
+    @property
+    def params(self) -> Any:
+        """The parameters, as in a `Fit`."""
+        return self._fixed.restore(self._init, _published(self._model, self._best.report.params))
+
+    @property
+    def objective(self) -> Float[Array, ""]:
+        """The objective at `params`. It is an estimate under `MinibatchEM`, or while a sample is searched."""
+        return self._best.report.objective
+
+    @property
+    def n_iter(self) -> Int[Array, ""]:
+        """The steps that led to `params`."""
+        return namespace(self._runs).maximum(self._best.n_iter, 0)
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether that start has met `tol` on all the rows."""
+        return self._best.converged & (self._position.runs is not None)
+
+    def __repr__(self) -> str:
+        if not all(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(self._runs)):
+            return f"State of {self._model}"
+        return f"State of {self._model} after {self.n_iter} step(s), with objective {self.objective:,.7g}"
+
+    @property
+    def _runs(self) -> Run:
+        explored, runs = self._position[:2]
+        return explored.finalists.runs if runs is None and explored is not None else runs
+
+    @property
+    def _best(self) -> Run:
+        runs = self._runs._replace(state=None)
+        return take(runs, runs.report.objective.argmax())
+
+    def _continued(self, now: "State") -> Position:
+        """The position from which a fit goes on, when `now` describes that fit."""
+        for (name, old), (_, new) in zip(self._origin, now._origin, strict=True):
+            if old != new:
+                raise ValueError(
+                    f"resume is from a fit with another {name}; pass the same arguments as then."
+                )
+        if not abs(self._total_weight / now._total_weight - 1) < _SAME_WEIGHT:
+            raise ValueError(
+                f"resume is from data of total weight {self._total_weight:.7g}, not {now._total_weight:.7g}; "
+                "pass the same data, or start on other data with init=state.params."
+            )
+        position = jax.tree.map(np.asarray, self._position)
+        if (runs := position.runs) is None:
+            return position
+        was_cut_short = (runs.n_iter >= self._max_iter) & ~runs.converged & ~runs.failed
+        running = (runs.running | was_cut_short) & (runs.n_iter < now._max_iter)
+        return position._replace(runs=runs._replace(running=np.asarray(running)))
+
+
+@jax.jit
+def _published(model: Model, working: Any) -> Any:
+    return model._publish(working)

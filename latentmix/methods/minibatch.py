@@ -1,0 +1,135 @@
+"""Stepwise expectation-maximization."""
+
+from typing import Any, ClassVar, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.parameters import checked_setting
+from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.strides import scaled_step
+from latentmix.models.base import Model
+from latentmix.numerics.batching import any_lane, is_traced, select
+from latentmix.numerics.pytree import static
+
+# About how many steps of EM are left when their size is known, but not their rate.
+_STEPS_TO_COME = 20
+
+
+class _Memory(NamedTuple):
+    params: Any
+    statistics: Any
+    """A running average of the batches', about `params`."""
+    n_batches: Float[Array, ""]
+
+
+class _State(NamedTuple):
+    memory: _Memory
+    report: Report
+    n_epochs: Int[Array, ""]
+    """-1 until the start has been reported."""
+
+
+class _Totals(NamedTuple):
+    objective: Float[Array, ""]
+    counts: Float[Array, "k"]
+    rates: Float[Array, ""]
+
+
+@final
+class MinibatchEM(Method):
+    """Stepwise EM (Cappé and Moulines, 2009): an M-step after every minibatch, from averaged statistics.
+
+    Batch t enters the average at the rate (t + 1) ** -decay. The rate is held low enough that the average
+    always stands on several rows for each parameter. A batch of all the rows gives plain EM.
+    For a variational model this is stochastic variational inference, and for k-means, minibatch k-means.
+
+    A step of the fit is one epoch, which is one pass. Its objective in `trace` is the sum over its batches,
+    each at the parameters of its turn.
+
+    Args:
+        batch_size: the rows in a minibatch, or for a model of sequences, the sequences.
+        decay: from 0.5 to 1. A higher one averages more and moves less.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> x = jax.random.normal(jax.random.key(1), (20_000, 2)).at[:5_000].add(8.0)
+        >>> fit = lm.fit(jax.random.key(0), lm.KMeans(2), x, method=lm.MinibatchEM(256), restarts=1)
+        >>> sorted(round(center) for center in fit.params.centers[:, 0].tolist())
+        [0, 8]
+    """
+
+    batch_size: int = static()
+    decay: Any = 0.6
+    _copies: ClassVar[int] = 2
+
+    def __post_init__(self) -> None:
+        vars(self)["batch_size"] = checked_count(self.batch_size, "batch_size", 1, 2**31 - 1)
+        vars(self)["decay"] = decay = checked_setting(self.decay, "decay")
+        if not is_traced(decay) and not 0.5 <= decay <= 1:
+            raise ValueError(f"decay must be from 0.5 to 1, not {decay:g}.")
+
+    def _for(self, model: Model) -> Method:
+        if not model._has_update:
+            raise ValueError(f"{model} has no statistics to average; use lm.Gradient(optimizer, batch_size).")
+        return self
+
+    @property
+    def _batch_size(self) -> int:
+        return self.batch_size
+
+    @property
+    def _passes(self) -> int:
+        return 2
+
+    def _init(self, problem: Problem, params: Any) -> _State:
+        objective, statistics = problem.previewed(params)
+        report = problem.unknown(params)._replace(objective=objective, counts=statistics.counts)
+        return _State(_Memory(params, statistics, jnp.zeros_like(objective)), report, jnp.int32(-1))
+
+    def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
+        has_begun, kept = state.n_epochs >= 0, (state.memory, state.report)
+        stepped = jax.lax.cond(any_lane(has_begun), lambda: self._epoch(problem, state), lambda: kept)
+        memory, report = select(has_begun, stepped, kept)
+        return _State(memory, report, state.n_epochs + 1), report
+
+    def _epoch(self, problem: Problem, state: _State) -> tuple[_Memory, Report]:
+        def take_in(carry: tuple[_Memory, _Totals], batch: Problem, share: Array) -> tuple[_Memory, _Totals]:
+            (params, remembered, n_batches), totals = carry
+            rate = (n_batches + 1) ** -jnp.asarray(self.decay, n_batches.dtype)
+            rate = jnp.maximum(jnp.minimum(rate, share / problem.telling_share), share**2)
+
+            def blend(statistics: Any) -> Any:
+                return jax.tree.map(lambda old, new: old + rate * (new - old), remembered, statistics)
+
+            objective, statistics, stepped = batch.blended_update(params, blend)
+            memory = _Memory(stepped, problem.recentred(blend(statistics), params, stepped), n_batches + 1)
+            return memory, jax.tree.map(
+                jnp.add, totals, _Totals(share * objective, share * statistics.counts, rate)
+            )
+
+        before, zero = state.report, jnp.zeros_like(state.report.objective)
+        first = state.memory, _Totals(zero, jnp.zeros_like(before.counts), zero)
+        memory, totals = problem.over_batches(take_in, first, self.batch_size, state.n_epochs)
+        memory = _rearranged(problem, memory, totals.counts)
+
+        # The mean step that the batches asked for, which a low rate does not shorten.
+        changes = problem.changes(before.params, memory.params)
+        gain = _STEPS_TO_COME * 0.5 * ((scaled_step(changes) / totals.rates) ** 2).sum()
+        movement = jnp.stack([jnp.abs(change.steps).max() for change in changes]).max()
+        risen = problem.per_unit_weight(jnp.abs(totals.objective - before.objective), memory.params)
+        is_finite = jnp.stack([~jnp.isnan(leaf).any() for leaf in jax.tree.leaves(memory.params)]).all()
+        objective = jnp.where(is_finite, totals.objective, jnp.nan)
+        return memory, Report(memory.params, objective, totals.counts, jnp.maximum(gain, risen), movement)
+
+
+def _rearranged(problem: Problem, memory: _Memory, counts: Array) -> _Memory:
+    """After a jump, what is remembered is of other components."""
+    params = problem.rearranged(memory.params, counts)
+    if params is memory.params:
+        return memory
+    differences = jax.tree.map(lambda new, old: (new != old).any(), params, memory.params)
+    afresh = _Memory(params, problem.previewed(params)[1], memory.n_batches)
+    return select(jnp.stack(jax.tree.leaves(differences)).any(), afresh, memory)
