@@ -39,6 +39,7 @@ bench:
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.large
 
 # Test workers share the card, so none may reserve it.
 gpu:

@@ -18,6 +18,7 @@ from latentmix.data.arrays import (
     numeric_array,
 )
 from latentmix.data.sequences import end_to_end
+from latentmix.data.shards import is_sharded, row_shards
 from latentmix.numerics.blocks import streamed_rows
 
 # Arrays that have any of these are in memory already.
@@ -160,33 +161,6 @@ class _Piece(NamedTuple):
 def taken(array: Any, places: list[slice]) -> np.ndarray:
     pieces = [np.asanyarray(array[place]) for place in places]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-
-def row_shards(x: jax.Array) -> list[jax.Array]:
-    """This process's rows of an array on several devices, once each and in order."""
-    own: list[Any] = list(_with_whole_rows(x).addressable_shards)
-    ordered = sorted(own, key=lambda shard: shard.device.id, reverse=True)
-    shards = {shard.index[0].start or 0: shard.data for shard in ordered}
-    return [shards[first] for first in sorted(shards)]
-
-
-def row_devices(x: jax.Array) -> list[Any]:
-    """For each shard of rows, in order, the first device that holds it."""
-    places = x.sharding.devices_indices_map(x.shape)
-    ordered = sorted(places, key=lambda device: device.id, reverse=True)
-    devices = {places[device][0].start or 0: device for device in ordered}
-    return [devices[first] for first in sorted(devices)]
-
-
-def _with_whole_rows(x: jax.Array) -> jax.Array:
-    sharding: Any = x.sharding
-    if sharding.shard_shape(x.shape)[1:] == x.shape[1:]:
-        return x
-    return jax.device_put(x, sharding.update(spec=jax.P(sharding.spec[0])))
-
-
-def is_sharded(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and len(x.devices()) > 1
 
 
 def sliceable(value: Any, argument: str) -> Any:

@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding
 from latentmix.data.arrays import Names, column_names
 from latentmix.data.processes import AXIS, mesh_of
 from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths
-from latentmix.data.sources import Chunk, Source, row_devices, row_shards, sliceable, taken
+from latentmix.data.shards import row_devices, row_shards
+from latentmix.data.sources import Chunk, Source, sliceable, taken
 from latentmix.numerics.batching import concatenate
 
 Score = Callable[[Any, Any, Any], Any]

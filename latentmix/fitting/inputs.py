@@ -12,7 +12,8 @@ from latentmix.data.findings import Findings, Inspection, Observations, surveyed
 from latentmix.data.labels import checked_labels, checked_partition
 from latentmix.data.reader import Beside, Reader
 from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
-from latentmix.data.sources import Source, is_sharded, is_streamed, row_shards
+from latentmix.data.shards import is_sharded, row_shards
+from latentmix.data.sources import Source, is_streamed
 from latentmix.data.table import Table, checked_weights, training_table
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_tracing

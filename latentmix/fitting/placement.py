@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 
 from latentmix.data.processes import flat_mesh, mesh_of
-from latentmix.data.sources import is_sharded, is_streamed, row_devices, row_shards
+from latentmix.data.shards import is_sharded, repeats_across_processes, row_devices, row_shards
+from latentmix.data.sources import is_streamed
 from latentmix.models.base import Model
 
 
@@ -19,10 +20,12 @@ def checked_placement(model: Model, x: Any, mesh: Any, shard: Any) -> Placement:
     if not isinstance(shard, str) or shard not in ("rows", "restarts"):
         raise ValueError(f'shard must be "rows" or "restarts", not {shard!r:.60}.')
     mesh = None if mesh is None else flat_mesh(mesh)
+    if is_sharded(x) and shard == "rows" and repeats_across_processes(x):
+        raise ValueError(
+            "x has the same rows in several processes; shard its rows over every axis of the mesh."
+        )
     if is_sharded(x) and len(row_devices(x)) == 1:
         # Every device has all the rows, so this process's copy is an ordinary array.
-        if shard == "rows" and mesh is not None and mesh.is_multi_process:
-            raise ValueError("x is replicated, so each process would count every row; pass its own rows.")
         (x,) = row_shards(x)
     if shard == "rows":
         return Placement(x, mesh_of(row_devices(x)) if mesh is None and is_sharded(x) else mesh)

@@ -12,7 +12,8 @@ from latentmix.data.arrays import Names, column_names, is_matched_by_name, numer
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import checked_setting
 from latentmix.data.sequences import alongside, with_columns
-from latentmix.data.sources import Source, is_sharded, is_streamed, row_shards
+from latentmix.data.shards import is_sharded, row_shards
+from latentmix.data.sources import Source, is_streamed
 from latentmix.data.table import pad_rows, scoring_matrix
 from latentmix.fitting.chunked import Score, score_sharded, score_streamed
 from latentmix.fitting.online import updated

@@ -13,7 +13,7 @@ import pytest
 
 import latentmix as lm
 from tests.cases import CASES
-from tests.helpers import KEY, assert_close, clusters, inertia, mixture, quiet_fit, same_partition
+from tests.helpers import KEY, assert_close, clusters, inertia, quiet_fit, same_partition
 from tests.spread import (
     LABELS,
     LENGTHS,
