@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from latentmix.data.arrays import cast
 from latentmix.data.feed import Feed
 from latentmix.data.findings import Findings, Observations
 from latentmix.data.layout import laid_out
-from latentmix.data.parts import Parts, row_specs
-from latentmix.data.processes import AXIS, in_unison
+from latentmix.data.parts import Parts
+from latentmix.data.processes import in_unison
 from latentmix.data.reader import Reader, over_arrays, rows_of
 from latentmix.data.rows import Rows
 from latentmix.data.table import arrange, pad_rows
 from latentmix.data.tracks import Grid, Pace, common_grid
 from latentmix.numerics.blocks import bucket, on_cpu, streamed_rows
+from latentmix.numerics.meshes import along_all
 
 
 class Appetite(NamedTuple):
@@ -54,15 +55,11 @@ def packed(reader: Reader, row: Observations, findings: Findings, appetite: Appe
         yield Parts(stream, reader.mesh).outlined()
 
 
-def traced(given: Observations, findings: Findings, mesh: Mesh) -> Parts:
-    """One part on each device, of rows that the host cannot see."""
+def evenly_divisible(given: Observations, findings: Findings, devices: int) -> Rows:
+    """Rows that the host cannot see, ready to be split along their first axis and then `laid_out`."""
     if given.sequences is not None:
         raise TypeError("sequences are sharded by the host, which cannot be traced; fit outside jit.")
-    size = -(-len(given.x) // mesh.size) * mesh.size
-    rows = _part(given, None, findings, _Cuts([], [], size, 1))
-    specs = row_specs(jax.eval_shape(laid_out, rows))
-    lay_out = jax.shard_map(laid_out, mesh=mesh, in_specs=jax.P(AXIS), out_specs=specs, check_vma=False)
-    return Parts(jax.jit(lay_out)(rows), mesh).outlined()
+    return _part(given, None, findings, _Cuts([], [], -(-len(given.x) // devices) * devices, 1))
 
 
 def _resident(reader: Reader, row: Observations, findings: Findings, appetite: Appetite) -> Parts:
@@ -75,7 +72,7 @@ def _resident(reader: Reader, row: Observations, findings: Findings, appetite: A
 
     def joined(*shards: jax.Array) -> jax.Array:
         *leading, size = shards[0].shape
-        sharding = NamedSharding(mesh, jax.P(*[None] * len(leading), AXIS))
+        sharding = NamedSharding(mesh, along_all(mesh, len(leading)))
         return jax.make_array_from_single_device_arrays((*leading, size * mesh.size), sharding, list(shards))
 
     return Parts(jax.tree.map(joined, *placed), mesh)

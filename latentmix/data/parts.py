@@ -13,11 +13,12 @@ from jaxtyping import Array
 
 from latentmix.data.batches import OnBatch, over_batches
 from latentmix.data.feed import Stream
-from latentmix.data.processes import AXIS, in_unison
+from latentmix.data.processes import in_unison
 from latentmix.data.rows import Data, Rows, representatives
 from latentmix.numerics.batching import is_traced, on_default_device, select, zeros_like_result
 from latentmix.numerics.blocks import compensated_add
 from latentmix.numerics.compiling import program
+from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import static
 
 _OUTLINE_ROWS, _FEWEST_FROM_A_PART = 2**13, 32
@@ -59,7 +60,7 @@ class Parts(Data):
         return self._replace(sampled=sampled, extremes=extremes)
 
     def agreed(self, tree: Any) -> Any:
-        if self.mesh is None or not self.mesh.is_multi_process or is_traced(tree):
+        if self.mesh is None or is_traced(tree) or not self.mesh.is_multi_process:
             return tree
         leaves, structure = jax.tree.flatten(tree)
         return jax.tree.unflatten(structure, in_unison(self.mesh, lambda: leaves)[0])
@@ -139,7 +140,7 @@ class Parts(Data):
             else:
                 total, stacked = _over_stream(inside.held, on_part, inside._device)
             if self.mesh is not None:
-                stacked = jax.lax.all_gather(stacked, AXIS, tiled=True)
+                stacked = jax.lax.all_gather(stacked, self.mesh.axis_names, tiled=True)
             return inside._summed(total), stacked
 
         return self._on_devices(on_device)
@@ -152,10 +153,13 @@ class Parts(Data):
         """The result must be the same on all."""
         if self.mesh is None or self.is_on_device:
             return function(self)
+        specs = jax.tree.map(
+            lambda leaf: along_all(self.mesh, leaf.ndim - 1) if leaf.ndim else jax.P(), self.held
+        )
         mapped = jax.shard_map(
             lambda held: function(self._replace(held=held, is_on_device=True)),
             mesh=self.mesh,
-            in_specs=(row_specs(self.held),),
+            in_specs=(specs,),
             out_specs=jax.P(),
             check_vma=False,
         )
@@ -163,21 +167,17 @@ class Parts(Data):
 
     @property
     def _device(self) -> Array:
-        return jnp.int32(0) if self.mesh is None else jax.lax.axis_index(AXIS)
+        return jnp.int32(0) if self.mesh is None else jax.lax.axis_index(self.mesh.axis_names)
 
     def _summed(self, tree: Any) -> Any:
         """Over the devices, as one message."""
         if self.mesh is None or not jax.tree.leaves(tree):
             return tree
         vector, unravel = ravel_pytree(tree)
-        return unravel(jax.lax.psum(vector, AXIS))
+        return unravel(jax.lax.psum(vector, self.mesh.axis_names))
 
     def _highest(self, value: Array) -> Array:
-        return value if self.mesh is None else jax.lax.pmax(value, AXIS)
-
-
-def row_specs(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.P(*[None] * (leaf.ndim - 1), AXIS) if leaf.ndim else jax.P(), tree)
+        return value if self.mesh is None else jax.lax.pmax(value, self.mesh.axis_names)
 
 
 def _over_stream(

@@ -8,21 +8,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-AXIS = "devices"
+from latentmix.numerics.meshes import automatic
 
 
-def flat_mesh(mesh: Any) -> Mesh:
-    """The same devices along one axis."""
+def checked_mesh(mesh: Any) -> Mesh:
     if not isinstance(mesh, Mesh):
         raise TypeError(f'mesh must be a mesh, such as jax.make_mesh((4,), ("rows",)), not {mesh!r:.60}.')
-    return mesh_of(list(mesh.devices.flat))
+    processes = {device.process_index for device in mesh.devices.flat}
+    if processes != {jax.process_index()} and len(processes) < jax.process_count():
+        raise ValueError("the mesh must have devices of every process, or of this one alone.")
+    return automatic(mesh)
 
 
 def mesh_of(devices: list[Any]) -> Mesh:
-    processes = {device.process_index for device in devices}
-    if processes != {jax.process_index()} and len(processes) < jax.process_count():
-        raise ValueError("the mesh must have devices of every process, or of this one alone.")
-    return Mesh(np.array(devices), (AXIS,), (jax.sharding.AxisType.Auto,))
+    return checked_mesh(Mesh(np.array(devices), ("devices",)))
 
 
 def in_unison(mesh: Mesh | None, function: Callable[[], Any]) -> list[Any]:

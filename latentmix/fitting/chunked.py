@@ -9,11 +9,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from latentmix.data.arrays import Names, column_names
-from latentmix.data.processes import AXIS, mesh_of
+from latentmix.data.processes import mesh_of
 from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths
 from latentmix.data.shards import row_devices, row_shards
 from latentmix.data.sources import Chunk, Source, sliceable, taken
 from latentmix.numerics.batching import concatenate
+from latentmix.numerics.meshes import along_all
 
 Score = Callable[[Any, Any, Any], Any]
 """From rows in memory, their lengths and their covariates, to a tree of arrays."""
@@ -47,7 +48,8 @@ def score_sharded(score: Score, x: jax.Array, covariates: Any) -> jax.Array:
         raise ValueError(f"covariates has {len(covariates)} row(s), but x has {len(x)}; make them agree.")
     own = [None] * len(shards) if covariates is None else np.split(covariates[:], len(shards))
     results = [score(shard, None, part) for shard, part in zip(shards, own, strict=True)]
-    sharding = NamedSharding(mesh_of(row_devices(x)), jax.P(AXIS))
+    mesh = mesh_of(row_devices(x))
+    sharding = NamedSharding(mesh, along_all(mesh))
     return jax.make_array_from_single_device_arrays((len(x), *results[0].shape[1:]), sharding, results)
 
 

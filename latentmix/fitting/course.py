@@ -8,8 +8,9 @@ from jaxtyping import Array
 
 from latentmix.data.arrays import checked_count
 from latentmix.data.fixed import checked_fixed
-from latentmix.data.packing import Appetite
+from latentmix.data.packing import Appetite, evenly_divisible
 from latentmix.data.reader import Beside
+from latentmix.data.rows import Rows
 from latentmix.fitting import arguments
 from latentmix.fitting.inputs import Inputs, checked_inputs, training_inputs
 from latentmix.fitting.placement import checked_placement
@@ -22,6 +23,7 @@ from latentmix.fitting.state import State
 from latentmix.fitting.trouble import Trouble, degeneracies, uncertainty, unfinished, unmixed
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
+from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.pytree import blueprint
 
 
@@ -125,13 +127,21 @@ class Course:
             yield self.state
 
 
-@contextmanager
-def opened(options: Options, passed: Arguments) -> Iterator[Course]:
-    """Whatever stops the course after it has begun carries the last state."""
-    max_iter = checked_count(options.max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
-    progress, resumed = checked_progress(options.progress), arguments.checked_resume(options.resume, passed)
+def placed(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
+    """The checked input, and the mesh of the restarts if there is one."""
+    checked_count(options.max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
+    checked_progress(options.progress)
+    arguments.checked_resume(options.resume, passed)
     x, row_mesh, restart_mesh = checked_placement(passed.model, passed.x, options.mesh, options.shard)
-    inputs = training_inputs(passed.model, x, passed.lengths, passed.beside, passed.init, row_mesh)
+    return training_inputs(
+        passed.model, x, passed.lengths, passed.beside, passed.init, row_mesh
+    ), restart_mesh
+
+
+@contextmanager
+def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any) -> Iterator[Course]:
+    """Whatever stops the course after it has begun carries the last state."""
+    max_iter, progress, resumed = int(options.max_iter), options.progress, options.resume
     model, given, findings, init, *_ = inputs
     n_columns, held = given.x.shape[1], checked_fixed(options.fixed, init)
     method = arguments.checked_method(options.method, model, n_columns)
@@ -180,7 +190,24 @@ def opened(options: Options, passed: Arguments) -> Iterator[Course]:
 
 
 def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
-    with opened(options, passed) as course:
+    inputs, restart_mesh = placed(options, passed)
+    if inputs.mesh is None:
+        return _finished(options, passed, inputs, restart_mesh)
+
+    def on_device(own: Rows, shared: Any) -> Fit:
+        options, key, tol, model, init = shared
+        at_hand = inputs._replace(model=model, params=init, own=own)
+        return _finished(options, passed._replace(key=key, tol=tol), at_hand, None)[0]
+
+    rows = evenly_divisible(inputs.given, inputs.findings, inputs.mesh.size)
+    shared = options, passed.key, passed.tol, inputs.model, inputs.params
+    return on_each_device(on_device, inputs.mesh, rows, shared), []
+
+
+def _finished(
+    options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any
+) -> tuple[Fit, list[Trouble]]:
+    with opened(options, passed, inputs, restart_mesh) as course:
         for _ in course.states(arguments.MOST_ITERATIONS):
             pass
         return course.result()

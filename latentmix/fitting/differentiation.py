@@ -10,6 +10,8 @@ import numpy as np
 
 from latentmix.fitting.implicit import Outputs, partial_jvp
 from latentmix.fitting.result import Fit
+from latentmix.numerics.batching import is_traced
+from latentmix.numerics.pytree import some_leaves
 
 
 def with_derivatives(
@@ -19,16 +21,9 @@ def with_derivatives(
 
     `arguments` may hold anything, such as a data frame. Only its tracers pass through JAX.
     """
-    leaves, structure = jax.tree.flatten(arguments)
-    traced = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    traced, filled = some_leaves(arguments, is_traced)
     if not traced:
         return run(arguments)
-    constants = [None if index in traced else leaf for index, leaf in enumerate(leaves)]
-
-    def filled(values: dict[int, Any]) -> Any:
-        return jax.tree.unflatten(
-            structure, [values.get(index, leaf) for index, leaf in enumerate(constants)]
-        )
 
     @jax.custom_jvp
     def fit(values: dict[int, Any]) -> Fit:

@@ -15,6 +15,7 @@ from latentmix.fitting import arguments, implicit
 from latentmix.fitting.course import Arguments, Options, quiet_fit
 from latentmix.fitting.differentiation import with_derivatives
 from latentmix.fitting.inputs import check_model
+from latentmix.fitting.placement import chosen_mesh
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
 from latentmix.fitting.state import State
@@ -22,6 +23,7 @@ from latentmix.fitting.trouble import warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.meshes import apart_from_context
 
 
 def fit(
@@ -100,16 +102,18 @@ def fit(
     check_model(model)
     # A derivative reads the options again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
+    mesh = chosen_mesh(model, x, mesh)
     options = Options(method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress)
     given = Arguments(
         checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
     )
-    return with_derivatives(partial(_fit, options), partial(_follower, options), given)
+    run = partial(with_derivatives, partial(_fit, options), partial(_follower, options))
+    return apart_from_context(run, given)
 
 
 def _fit(options: Options, passed: Arguments) -> Fit:
     result, troubles = quiet_fit(options, passed)
-    warn(troubles, stacklevel=4)
+    warn(troubles, stacklevel=5)
     return result if is_traced(result) else jax.device_put(result)
 
 

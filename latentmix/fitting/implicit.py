@@ -22,6 +22,7 @@ from latentmix.numerics.batching import select
 from latentmix.numerics.compiling import program
 from latentmix.numerics.conjugate_gradients import Vector, solve
 from latentmix.numerics.linalg import epsilon
+from latentmix.numerics.pytree import some_leaves
 
 _MOST_NEWTON_STEPS = 100
 _MOST_PRODUCTS = 1000
@@ -155,19 +156,10 @@ def _optimal_objective_tangent(primals: Any, tangents: Any) -> tuple[Array, Arra
 
 def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     """`jax.jvp` in those leaves alone whose tangents are not symbolic zeros."""
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {
-        index: tangent
-        for index, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
-    }
-
-    def of_moving(values: dict[int, Array]) -> Any:
-        return function(
-            jax.tree.unflatten(structure, [values.get(index, leaf) for index, leaf in enumerate(leaves)])
-        )
-
-    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+    leaves, rebuilt = some_leaves(primals, lambda _: True)
+    moving, _ = some_leaves(tangents, lambda leaf: not isinstance(leaf, jax.custom_derivatives.SymbolicZero))
+    at = {index: leaves[index] for index in moving}
+    return jax.jvp(lambda values: function(rebuilt(leaves | values)), (at,), (moving,))
 
 
 def _damped(product: Callable[[Vector], Vector]) -> Callable[[Vector], Vector]:

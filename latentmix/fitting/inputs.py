@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.sharding import Mesh
 
 from latentmix.data import packing
 from latentmix.data.arrays import as_matrix, column_names, working_dtype
 from latentmix.data.findings import Findings, Inspection, Observations, surveyed
 from latentmix.data.labels import checked_labels, checked_partition
+from latentmix.data.layout import laid_out
+from latentmix.data.parts import Parts
 from latentmix.data.reader import Beside, Reader
+from latentmix.data.rows import Rows
 from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.data.sources import Source, is_streamed
@@ -29,7 +33,9 @@ class Inputs(NamedTuple):
     params: Any
     reader: Reader | None = None
     mesh: Mesh | None = None
-    """Over which the rows are sharded."""
+    """Over which traced rows are to be sharded."""
+    own: Rows | None = None
+    """Those of one device, seen from inside it."""
 
     def per_step(self, value: Any, argument: str) -> Any:
         """An argument that assigns rows to components, end to end."""
@@ -42,8 +48,9 @@ class Inputs(NamedTuple):
         if self.reader is not None:
             with packing.packed(self.reader, self.given, self.findings, appetite) as parts:
                 yield [Table(parts, self.findings.merged, True)]
-        elif self.mesh is not None:
-            yield [Table(packing.traced(self.given, self.findings, self.mesh), self.findings.merged, False)]
+        elif self.own is not None:
+            parts = Parts(laid_out(self.own), self.mesh, is_on_device=True)
+            yield [Table(parts.outlined(), self.findings.merged, False)]
         else:
             yield [training_table(self.given, self.findings, appetite.pace)[0]]
 
@@ -55,7 +62,7 @@ def checked_inputs(
     _check_arguments(model, beside)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
-    x, lengths = model._end_to_end(x, lengths)
+    x, lengths = model._end_to_end(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     names = column_names(x)
     matrix = as_matrix(x, names)
     (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
@@ -112,7 +119,7 @@ def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any,
     settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
     if init is not None and blueprint(settled) != blueprint(model):
         reader.survey(settled._rules)
-    return Inputs(settled, row, findings, init, reader, mesh)
+    return Inputs(settled, row, findings, init, reader)
 
 
 def check_model(model: Any) -> None:

@@ -1,6 +1,7 @@
 """The steps of a fit, for those who drive it themselves."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 from jax.sharding import Mesh
@@ -8,12 +9,14 @@ from jaxtyping import Array, ArrayLike
 
 from latentmix.data.arrays import checked_key
 from latentmix.data.sources import replayable
-from latentmix.fitting.course import Arguments, Options, opened
+from latentmix.fitting.course import Arguments, Options, opened, placed
 from latentmix.fitting.inputs import check_model
+from latentmix.fitting.placement import chosen_mesh
 from latentmix.fitting.state import State
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_tracing
+from latentmix.numerics.meshes import apart_from_context
 
 
 def iterate(
@@ -54,19 +57,22 @@ def iterate(
         (1, -1.0)
     """
     check_model(model)
+    mesh = chosen_mesh(model, x, mesh)
     options = Options(method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress)
     passed = Arguments(
         checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
     )
     if is_tracing(passed):
         raise TypeError("iterate is a Python loop, so it cannot be traced; use fit, or e_step and m_step.")
-    states = _states(options, passed)
+    states = apart_from_context(partial(_states, options), passed)
+    # The caller's mesh may be set again between the steps.
+    step = partial(apart_from_context, lambda _: next(states, None), None)
     # Bad input is refused now, and not at the first step.
-    next(states)
-    return states
+    step()
+    return iter(step, None)
 
 
 def _states(options: Options, passed: Arguments) -> Iterator[State]:
-    with opened(options, passed) as course:
+    with opened(options, passed, *placed(options, passed)) as course:
         yield course.state
         yield from course.states(1)

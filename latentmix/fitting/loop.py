@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from latentmix.data.processes import AXIS
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method, Report
 from latentmix.numerics.batching import any_lane, select
 from latentmix.numerics.compiling import program
+from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import Record, static
 
 # One quiet step can be the end of a fast mode that hides a slow one.
@@ -56,13 +56,21 @@ def advance(
 
     `capacity` is the static bound on `passes`. A run's record is valid only while it was running.
     """
-    mesh, batch = problem.restart_mesh, partial(_advance, problem, method, stopping, passes, capacity)
+    mesh = problem.restart_mesh
     if mesh is None:
-        return batch(runs)
+        return _advance(problem, method, stopping, passes, capacity, runs)
+
+    def on_device(shared: tuple[Problem, Method, Stopping, int], own: Run) -> tuple[Run, Array]:
+        return _advance(*shared, capacity, own)
+
     # Each device has a loop of its own, and tells the others nothing until it ends.
-    result = jax.shard_map(batch, mesh=mesh, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS), check_vma=False)(
-        runs
-    )
+    result = jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=(jax.P(), along_all(mesh)),
+        out_specs=along_all(mesh),
+        check_vma=False,
+    )((problem, method, stopping, passes), runs)
     return (
         jax.lax.with_sharding_constraint(result, NamedSharding(mesh, jax.P()))
         if mesh.is_multi_process

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from jax.sharding import Mesh
+import jax
+from jax.sharding import AbstractMesh, Mesh
 
-from latentmix.data.processes import flat_mesh, mesh_of
+from latentmix.data.processes import checked_mesh, mesh_of
 from latentmix.data.shards import is_sharded, repeats_across_processes, row_devices, row_shards
 from latentmix.data.sources import is_streamed
 from latentmix.models.base import Model
+from latentmix.numerics.meshes import automatic
 
 
 class Placement(NamedTuple):
@@ -16,10 +18,21 @@ class Placement(NamedTuple):
     restart_mesh: Mesh | None = None
 
 
+def chosen_mesh(model: Model, x: Any, mesh: Any) -> Any:
+    """The one that is given, or the one that the type of a traced `x` shows its rows to be split over."""
+    if mesh is not None:
+        return checked_mesh(mesh)
+    if isinstance(x, jax.core.Tracer) and not model._is_sequential and any(jax.typeof(x).sharding.spec[:1]):
+        return automatic(jax.typeof(x).sharding.mesh)
+    return None
+
+
 def checked_placement(model: Model, x: Any, mesh: Any, shard: Any) -> Placement:
     if not isinstance(shard, str) or shard not in ("rows", "restarts"):
         raise ValueError(f'shard must be "rows" or "restarts", not {shard!r:.60}.')
-    mesh = None if mesh is None else flat_mesh(mesh)
+    if isinstance(mesh, AbstractMesh) and is_sharded(x):
+        # Under `grad` alone, the values of x are known after all.
+        mesh = automatic(x.sharding.mesh)
     if is_sharded(x) and shard == "rows" and repeats_across_processes(x):
         raise ValueError(
             "x has the same rows in several processes; shard its rows over every axis of the mesh."

@@ -25,6 +25,7 @@ from latentmix.models.sequential import Forecast, Sequential, as_step
 from latentmix.models.variational.base import Variational
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
 from latentmix.numerics.blocks import bucket
+from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.pytree import Record, static
 
 
@@ -102,25 +103,20 @@ class Fit(Record, repr=False, eq=False):
 
     def log_prob(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of the observed cells of each row, or of each sequence."""
-        return self._in_chunks(partial(self._score, "log_prob"), x, lengths, covariates)
+        return self._in_chunks("log_prob", x, lengths, covariates)
 
     def posterior(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """(rows, k) the probability of each component or state, or a continuous `(mean, covariance)`."""
-        return self._in_chunks(partial(self._score, "posterior"), x, lengths, covariates)
+        return self._in_chunks("posterior", x, lengths, covariates)
 
     def predict(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
         """The most probable component of each row, or the most probable path of each sequence."""
-        return self._in_chunks(partial(self._score, "predict"), x, lengths, covariates)
+        return self._in_chunks("predict", x, lengths, covariates)
 
     def entropy(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The classification entropy of each row, in nats: zero if its component is certain."""
         self.model._require_components("entropy")
-        return self._in_chunks(
-            lambda *chunk: jax.scipy.special.entr(self._score("posterior", *chunk)).sum(1),
-            x,
-            lengths,
-            covariates,
-        )
+        return self._in_chunks("entropy", x, lengths, covariates)
 
     def impute(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode.
@@ -129,7 +125,7 @@ class Fit(Record, repr=False, eq=False):
         call is traced. It has the shape and the column order of `x`, with sequences end to end.
         """
         self.model._require_likelihood("impute")
-        return self._in_chunks(self._imputed, x, lengths, covariates)
+        return self._in_chunks("impute", x, lengths, covariates)
 
     def sample(
         self, key: Array, n: int, *, covariates: Any = None
@@ -166,7 +162,7 @@ class Fit(Record, repr=False, eq=False):
     def filter(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """For sequences: the state at each step given that step and those before it."""
         self._sequential("filter")
-        return self._in_chunks(partial(self._score, "filter"), x, lengths, covariates)
+        return self._in_chunks("filter", x, lengths, covariates)
 
     def filter_step(self, belief: Any, x: Any, *, covariates: Any = None) -> tuple[Any, Float[Array, ""]]:
         """For sequences: the belief after one more step, from None at first, and that step's log-density."""
@@ -271,7 +267,13 @@ class Fit(Record, repr=False, eq=False):
         total = total - self.model._n_redundant(self._fixed)
         return total if is_traced(total) or np.ndim(total) else int(total)
 
-    def _in_chunks(self, score: Score, x: Any, lengths: Any, covariates: Any) -> Any:
+    def _in_chunks(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
+        given = self, member, x, lengths, covariates
+        return apart_from_context(lambda given: Fit._where_they_are(*given), given)
+
+    def _where_they_are(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
+        derived: dict[str, Score] = {"entropy": self._entropy, "impute": self._imputed}
+        score = derived.get(member) or partial(self._score, member)
         is_sequential = self.model._is_sequential
         if is_streamed(x, is_sequential) and not is_tracing(self):
             self.model._end_to_end(None, lengths)
@@ -284,6 +286,9 @@ class Fit(Record, repr=False, eq=False):
         return score_streamed(
             score, source, source.lengths_of_whole() if lengths is None else lengths, covariates
         )
+
+    def _entropy(self, x: Any, lengths: Any, covariates: Any) -> Array:
+        return jax.scipy.special.entr(self._score("posterior", x, lengths, covariates)).sum(1)
 
     def _imputed(self, x: Any, lengths: Any, covariates: Any) -> Any:
         x, lengths = self.model._end_to_end(x, lengths)

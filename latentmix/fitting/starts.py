@@ -133,7 +133,7 @@ def start(
 
     def one(number: Array, parent: Parent | None) -> Run:
         if rows.outline.partition is not None:
-            params = model._from_partition(key, base, rows, fixed)
+            params = model._from_partition(key, base, rows, fixed, settle=True)
         elif init is not None and is_alone:
             params = model._to_working(init)
         else:

@@ -33,12 +33,15 @@ from latentmix.families.base import Change, Cost
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.moves import Parent
 from latentmix.models.objective import Terms, Totals
+from latentmix.numerics.batching import any_lane, select
 from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.meshes import unrepeated
 from latentmix.numerics.probability import one_hot
 from latentmix.numerics.pytree import Record
 
 MOST_COMPONENTS = 2**20
 _MARGIN, _MARGIN_PER_WEIGHT = 0.5, 1e-4
+_SETTLED, _MOST_START_PASSES = 1e-8, 20
 
 Assignment = Callable[[Array], Float[Array, "k rows"]]
 """From a block of some per-row array to responsibilities."""
@@ -96,7 +99,7 @@ class Model(Record, ABC):
 
     def _checked_params(self, params: Any, path: str, dtype: Any = None) -> tuple[Any, int | None]:
         """Published parameters in one floating-point type, and their number of columns."""
-        params, n_columns = self._as_params(params, path)
+        params, n_columns = self._as_params(unrepeated(params), path)
         if dtype is None:
             dtype = jnp.result_type(*map(working_dtype, jax.tree.leaves(params)))
         return jax.tree.map(lambda leaf: cast(leaf, dtype), params), n_columns
@@ -258,15 +261,32 @@ class Model(Record, ABC):
         """The part of a start from a partition that statistics cannot give."""
         return base
 
-    def _from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed) -> Any:
+    def _from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed, settle: bool = False) -> Any:
+        """With `settle`, the passes go on until nothing is left of `base`, which depends on a sample."""
         assign = partial(one_hot, k=self._n_components, dtype=rows.outline.x.dtype)
 
-        def step(_: Array, params: Any) -> Any:
+        def step(params: Any) -> Any:
             statistics = rows.total(lambda part: self._collect(params, part, assign, part.starting_labels))
             return self._start_step(params, statistics, fixed)
 
-        passes = self._cost(len(rows.outline.x)).start_passes
-        return jax.lax.fori_loop(0, passes, step, self._seed(key, base, rows.outline, fixed))
+        passes, seeded = (
+            self._cost(len(rows.outline.x)).start_passes,
+            self._seed(key, base, rows.outline, fixed),
+        )
+        if not settle or passes == 1:
+            return jax.lax.fori_loop(0, passes, lambda _, params: step(params), seeded)
+
+        def measured_step(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+            taken, was_moving, old = carried
+            new = select(was_moving, step(old), old)
+            gain = sum((change.shares * change.steps**2).sum() for change in self._changes(old, new))
+            return taken + 1, (taken + 1 < passes) | (gain > _SETTLED), new
+
+        return jax.lax.while_loop(
+            lambda carried: any_lane(carried[1] & (carried[0] < _MOST_START_PASSES)),
+            measured_step,
+            (jnp.int32(0), jnp.array(True), seeded),
+        )[2]
 
     # Steps
 

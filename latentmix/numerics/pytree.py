@@ -2,6 +2,7 @@
 
 import dataclasses
 import reprlib
+from collections.abc import Callable
 from typing import Any, Literal, Self, dataclass_transform
 
 import jax
@@ -56,6 +57,23 @@ class Record:
         record = object.__new__(type(self))
         vars(record).update(vars(self), **changes)
         return record
+
+
+def some_leaves(
+    tree: Any, is_wanted: Callable[[Any], bool]
+) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
+    """The wanted leaves by position, and a function that rebuilds the tree around others in their place.
+
+    So a tree that holds anything, such as a data frame, can pass its arrays through a transformation.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    wanted = {index: leaf for index, leaf in enumerate(leaves) if is_wanted(leaf)}
+    others = [None if index in wanted else leaf for index, leaf in enumerate(leaves)]
+
+    def rebuilt(values: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(structure, [values.get(index, leaf) for index, leaf in enumerate(others)])
+
+    return wanted, rebuilt
 
 
 def _abridged(value: Any) -> str:

@@ -107,18 +107,29 @@ def test_sharded_restarts_tell_each_other_nothing(loops):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_under_jit_no_device_gathers_the_rows(kind):
+@pytest.mark.parametrize(
+    ("kind", "is_set"),
+    [(AxisType.Auto, False), (AxisType.Explicit, False), (AxisType.Explicit, True)],
+    ids=str,
+)
+def test_under_jit_no_device_gathers_the_rows(kind, is_set):
     mesh, (x, labels) = (
         jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu")),
         clusters(rows=2**19),
     )
     sharded = jax.device_put(x, NamedSharding(mesh, jax.P("rows")))
     options = {"mesh": mesh} if kind == AxisType.Auto else {}
-    compiled = jax.jit(lambda x: lm.fit(KEY, lm.KMeans(3), x, restarts=2, **options)).lower(sharded).compile()
+    with jax.set_mesh(mesh if is_set else None):
+        traced = jax.jit(lambda x: lm.fit(KEY, lm.KMeans(3), x, restarts=2, **options))
+        compiled = traced.lower(sharded).compile()
     # Only the bounded sample for the starts is gathered.
     assert 0 < max(size for _, size in collectives(compiled)) < x.size / 8
     assert same_partition(compiled(sharded).predict(x), labels)
+
+
+def test_a_fit_on_constants_works_inside_a_transformation():
+    value = jax.grad(lambda factor: factor * quiet_fit(MODEL, X, **OPTIONS).log_prob(X).sum())(1.0)
+    assert_close(value, in_memory("mixture").objective)
 
 
 @pytest.mark.slow

@@ -121,13 +121,15 @@ class Chained(Emitting):
         initial = jnp.full(k, each / self._plain._mean_length)
         return self._with_chain(params, initial, each * starts.sticky(index, allowed, dtype), fixed)
 
-    def _from_partition(self, key: Array, base: HMMParams, rows: Data, fixed: Fixed) -> HMMParams:
+    def _from_partition(
+        self, key: Array, base: HMMParams, rows: Data, fixed: Fixed, settle: bool = False
+    ) -> HMMParams:
         def chain_counts(part: Rows) -> tuple[Array, Array]:
             members = one_hot(part.starting_labels, self._n_components, part.x.dtype)
             return starts.chain_counts(tracks_of(part), jnp.where(part.weights[None] > 0, members, 0))
 
         unordered = rows.mapped(lambda part: part._replace(tracks=None))
-        params = super()._from_partition(key, base, unordered, fixed)
+        params = super()._from_partition(key, base, unordered, fixed, settle)
         initial, transitions = (
             counts + _BLUR * counts.mean(-1, keepdims=True) for counts in rows.total(chain_counts)
         )
