@@ -16,7 +16,7 @@ demo:
 	$(BIN)/python docs/demo.py
 
 # There is a worker on every core, so idle BLAS threads would spin in their way.
-PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal $(if $(CASES),--cases $(CASES))
 
 test:
 	$(PYTEST) -m "not slow and not calculus"

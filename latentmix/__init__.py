@@ -31,9 +31,11 @@ from latentmix.methods.em import EM
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.gradient import Gradient
 from latentmix.methods.minibatch import MinibatchEM
+from latentmix.models.factors.model import PPCA, FactorAnalysis, FactorParams
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import MarkovChain
 from latentmix.models.hmm.model import HMM
+from latentmix.models.items.model import ItemResponse, ItemResponseParams
 from latentmix.models.kmeans.model import KMeans, KMeansParams
 from latentmix.models.mixing import MixtureParams
 from latentmix.models.mixture import Mixture
@@ -44,6 +46,7 @@ from latentmix.models.variational import Variational
 __all__ = [
     "EM",
     "HMM",
+    "PPCA",
     "AcceleratedEM",
     "Bernoulli",
     "BernoulliParams",
@@ -51,6 +54,8 @@ __all__ = [
     "Categorical",
     "CategoricalParams",
     "Dirichlet",
+    "FactorAnalysis",
+    "FactorParams",
     "Family",
     "Fit",
     "FitWarning",
@@ -60,6 +65,8 @@ __all__ = [
     "GeneralizedEM",
     "Gradient",
     "HMMParams",
+    "ItemResponse",
+    "ItemResponseParams",
     "KMeans",
     "KMeansParams",
     "LinearGaussianSSM",

@@ -1,4 +1,5 @@
 import os
+from itertools import groupby
 from pathlib import Path
 
 import jax
@@ -14,6 +15,18 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="run only the last so many cases of each parametrised test")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Nearly every case compiles its own programs, so together they take longer than CI may."""
+    if most := config.getoption("cases"):
+        functions = groupby(items, lambda item: (item.path, item.originalname))
+        items[:] = [item for _, cases in functions for item in list(cases)[-most:]]
 
 
 def pytest_configure(config):

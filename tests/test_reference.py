@@ -96,6 +96,26 @@ def test_hidden_markov_models(name, family, k, log_likelihood, n_parameters):
         assert fit.n_parameters == n_parameters
 
 
+@pytest.mark.parametrize(
+    ("name", "model", "log_likelihood", "n_parameters"),
+    [
+        ("personality", lm.FactorAnalysis(5), -98506.951084, 165),
+        ("iris", lm.PPCA(2), -404.96278, 12),
+        ("digits", lm.PPCA(10), -287508.734969, 660),
+        ("lsat", lm.ItemResponse("rasch"), -2466.9376, 6),
+        ("lsat", lm.ItemResponse("2pl"), -2466.653377, 10),
+        ("science", lm.ItemResponse("graded"), -1608.869411, 16),
+    ],
+    ids=str,
+)
+def test_continuous_latents(name, model, log_likelihood, n_parameters):
+    for seed in range(3):
+        fit = lm.fit(jax.random.key(seed), model, getattr(datasets, name)())
+        # A float32 total of this size is held only to a few of its own spacings.
+        assert float(fit.log_likelihood) == pytest.approx(log_likelihood, abs=0.02, rel=3e-7)
+        assert fit.n_parameters == n_parameters
+
+
 @pytest.mark.parametrize("variance", [1, 1e4, 1e7])
 def test_the_local_level_of_the_nile(variance):
     start = lm.LinearGaussianSSMParams([0], [[1e7]], [[1]], [[variance]], [[1]], [[variance]])

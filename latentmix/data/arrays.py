@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Hashable
 from decimal import Decimal
+from os import PathLike
 from typing import Any
 
 import jax
@@ -23,10 +24,19 @@ def column_label(index: int, names: Names) -> str:
 
 def column_names(x: Any) -> Names:
     """A data frame's column names."""
+    x = _without_index(x)
     names = tuple(getattr(x, "column_names", None) or ()) if hasattr(type(x), "column_names") else None
     if names is None and hasattr(x, "columns"):
         names = tuple(x.columns)
     return names
+
+
+def _without_index(x: Any) -> Any:
+    """pandas stores a frame's index in Arrow and Parquet as one more column."""
+    if not hasattr(type(x), "drop_columns"):
+        return x
+    index = (x.schema.pandas_metadata or {}).get("index_columns", ())
+    return x.drop_columns([name for name in x.column_names if name in index])
 
 
 def is_matched_by_name(given: Names, fitted: Names) -> bool:
@@ -41,7 +51,7 @@ def named_columns(frame: Any, wanted: tuple[Hashable, ...], argument: str) -> An
     given = column_names(frame) or ()
     for name in wanted:
         if name not in given:
-            raise ValueError(f"{argument} has no column {name!r}; the model was fitted on {list(wanted)}.")
+            raise ValueError(f"{argument} has no column {name!r}; it must have {list(wanted)}.")
         if given.count(name) > 1 or wanted.count(name) > 1:
             raise ValueError(f"the column name {name!r} is not unique, so it cannot be matched; rename it.")
     return frame.select(list(wanted)) if hasattr(type(frame), "select") else frame[list(wanted)]
@@ -56,7 +66,7 @@ def numeric_array(value: Any, argument: str, names: Names = None) -> Any:
     elif isinstance(value, np.ma.MaskedArray):
         array = np.where(np.ma.getmaskarray(value), np.nan, numeric_array(value.data, argument))
     else:
-        array = _from_host(value, argument)
+        array = _from_host(_without_index(value), argument)
     if array.dtype == object:
         return _from_objects(array, argument, names)
     is_real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
@@ -95,6 +105,11 @@ def _from_objects(array: np.ndarray, argument: str, names: Names) -> np.ndarray:
 
 def as_matrix(x: Any, names: Names = None, argument: str = "x") -> Any:
     """`x` as (rows, columns), with its values not yet checked."""
+    if isinstance(x, str | PathLike) or hasattr(type(x), "iter_batches"):
+        raise TypeError(
+            f"{argument} is a file or its name, not its rows; pass np.load(path, mmap_mode='r'), "
+            "an HDF5 dataset, or lambda: file.iter_batches()."
+        )
     array = numeric_array(x, argument, names)
     if array.ndim not in (1, 2):
         remedy = "; to fit a stack of data sets, use jax.vmap" if array.ndim > 2 else ""

@@ -1,5 +1,6 @@
 """Checked chunks of `x` and of the arguments that run beside it, pass after pass."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from latentmix.data.sequences import Sequences, alongside, checked_lengths
 from latentmix.data.sources import REPLAY_REMEDY, Chunk, Source, sliceable, taken
 from latentmix.data.survey import Rules
 from latentmix.data.table import check_largest_weight, valid_weights
+
+_STRIDE = 64
 
 
 class Beside(NamedTuple):
@@ -47,7 +50,8 @@ class _Print(NamedTuple):
 
     rows: int
     checksum: int
-    first_row: bytes
+    """Which the order of the rows does not change."""
+    order: int
 
 
 class Reader:
@@ -161,15 +165,11 @@ class Reader:
 
     def _print(self, given: Observations) -> _Print:
         if not self.source.is_streamed:
-            return _Print(len(given.x), 0, b"")
-        bits = [
-            np.ascontiguousarray(cast(matrix, given.weights.dtype)).view(np.uint32)
-            for matrix in (given.x, given.covariates)
-            if matrix is not None
-        ]
-        return _Print(
-            len(given.x), sum(int(part.sum(dtype=np.uint32)) for part in bits), bits[0][0].tobytes()
-        )
+            return _Print(len(given.x), 0, 0)
+        matrices = (matrix for matrix in (given.x, given.covariates) if matrix is not None)
+        sums = np.hstack([_bit_sums(cast(matrix, given.weights.dtype)) for matrix in matrices])
+        by_column = sums.sum(0, dtype=np.uint32) * (2 * np.arange(sums.shape[1], dtype=np.uint32) + 1)
+        return _Print(len(given.x), int(by_column.sum(dtype=np.uint32)), zlib.crc32(sums.tobytes()))
 
     def _filled(self, scattered: bool) -> Iterator[Chunk]:
         return (chunk for chunk in self.source.chunks(scattered) if len(chunk.x))
@@ -187,7 +187,7 @@ class Reader:
         own = {name: taken(value, chunk.places) for name, value in self._per_row().items()}
         for name, value in own.items():
             if len(value) < rows:
-                raise ValueError(f"{name} has ended, but x goes on; give it an entry for each row.")
+                raise ValueError(f"{name} has ended, but x goes on; make it one array for all the rows.")
         sequences, weights = None, np.ones(rows, dtype)
         if self.lengths is not None:
             sequences = self._sequences(chunk.places[0], dtype)
@@ -236,6 +236,15 @@ def over_arrays(function: Callable[..., Any], *given: Observations) -> Observati
     }
     weights = [one.sequences.weights for one in given if one.sequences]
     return first._replace(**arrays, sequences=Sequences(None, function(*weights)) if weights else None)
+
+
+def _bit_sums(matrix: np.ndarray) -> np.ndarray:
+    """Of each column, in rows that are a fixed stride apart. This is several times faster than a hash."""
+    bits = np.ascontiguousarray(matrix).view(np.uint32)
+    whole = len(bits) // _STRIDE * _STRIDE
+    sums = bits[:whole].reshape(-1, _STRIDE, bits.shape[1]).sum(0, dtype=np.uint32)
+    sums[: len(bits) - whole] += bits[whole:]
+    return sums
 
 
 def _ended(number: int) -> str:

@@ -99,7 +99,7 @@ class Source:
                     if (piece := next(pieces, None)) is None:
                         return
                 value, lengths = end_to_end(piece.x, None) if self.is_sequential else (piece.x, None)
-                matrix = self._matrix(value)
+                matrix = self._matrix(value, piece.is_borrowed)
             if lengths is None and self.is_sequential:
                 lengths = [len(matrix)] if piece.lengths is None else piece.lengths
             places = piece.places or [slice(first, first + len(matrix))]
@@ -118,9 +118,10 @@ class Source:
 
     def _pieces(self) -> Iterator["_Piece"]:
         x = self._x
-        for item in [x] if is_on_disk(x) else x if isinstance(x, Iterable) else x():
+        x = x if is_on_disk(x) or isinstance(x, Iterable) else x()
+        for item in [x] if hasattr(x, "shape") else x:
             if not is_on_disk(item):
-                yield _Piece(item)
+                yield _Piece(item, is_borrowed=self.is_streamed and not isinstance(x, list | tuple))
                 continue
             step = streamed_rows(math.prod(item.shape[1:]))
             for first in range(0, max(item.shape[0], 1), step):
@@ -134,21 +135,24 @@ class Source:
         for number in range(n_chunks):
             yield _Piece(taken(x, slabs[number::n_chunks]), places=slabs[number::n_chunks])
 
-    def _matrix(self, value: Any) -> Any:
+    def _matrix(self, value: Any, is_borrowed: bool) -> Any:
         if isinstance(value, tuple) and len(value) > 0 and np.ndim(value[0]) > 1:
             raise TypeError("x is a tuple of arrays; give the rows alone, and pass the others as arguments.")
+        if is_borrowed and not self.is_sequential and np.ndim(value) == 1:
+            raise ValueError("x is 1-D, which may be a row or a column; yield chunks of (rows, columns).")
+        if getattr(value, "shape", None) == (0, 0):
+            return np.zeros((0, 1))
         names = column_names(value)
         if self._names is not None and is_matched_by_name(names, self._names):
             value, names = named_columns(value, self._names, "x"), self._names
         matrix = as_matrix(value, names)
-        if not self._n_columns and len(matrix):
-            self._n_columns = matrix.shape[1]
-            self._names = self._names if self._is_whole else names
+        if len(matrix):
+            self._n_columns, self._names = self._n_columns or matrix.shape[1], self._names or names
         if len(matrix) and matrix.shape[1] != self._n_columns:
             raise ValueError(
                 f"x has {matrix.shape[1]} column(s), but had {self._n_columns}; make them agree."
             )
-        return np.asarray(matrix) if self.is_streamed else matrix
+        return np.array(matrix, copy=is_borrowed or None) if self.is_streamed else matrix
 
 
 class _Piece(NamedTuple):
@@ -156,6 +160,8 @@ class _Piece(NamedTuple):
     lengths: Any = None
     """Of the sequences that start here, if not one that also ends here."""
     places: list[slice] | None = None
+    is_borrowed: bool = False
+    """From an iterator, which may write its next chunk into the same memory."""
 
 
 def taken(array: Any, places: list[slice]) -> np.ndarray:

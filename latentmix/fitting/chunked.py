@@ -41,16 +41,23 @@ def score_streamed(score: Score, source: Source, lengths: Any, covariates: Any) 
     return concatenate(results)
 
 
-def score_sharded(score: Score, x: jax.Array, covariates: Any) -> jax.Array:
+def score_sharded(score: Score, x: jax.Array, covariates: Any) -> Any:
     """For independent rows. The result is sharded as they are."""
     shards, covariates = row_shards(x), sliceable(covariates, "covariates")
     if covariates is not None and len(covariates) != sum(map(len, shards)):
         raise ValueError(f"covariates has {len(covariates)} row(s), but x has {len(x)}; make them agree.")
     own = [None] * len(shards) if covariates is None else np.split(covariates[:], len(shards))
-    results = [score(shard, None, part) for shard, part in zip(shards, own, strict=True)]
+    source, results = Source(shards, False, is_streamed=False), []
+    for number, (shard, part) in enumerate(zip(shards, own, strict=True)):
+        with source.naming(number, number * len(shard)):
+            results.append(score(shard, None, part))
     mesh = mesh_of(row_devices(x))
     sharding = NamedSharding(mesh, along_all(mesh))
-    return jax.make_array_from_single_device_arrays((len(x), *results[0].shape[1:]), sharding, results)
+
+    def joined(*parts: jax.Array) -> jax.Array:
+        return jax.make_array_from_single_device_arrays((len(x), *parts[0].shape[1:]), sharding, list(parts))
+
+    return jax.tree.map(joined, *results)
 
 
 def _named(matrix: Any, names: Names) -> Any:
@@ -59,11 +66,15 @@ def _named(matrix: Any, names: Names) -> Any:
 
 def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     """Read each chunk while the one before is scored."""
-    with ThreadPoolExecutor(1) as pool:
+    pool = ThreadPoolExecutor(1)
+    try:
         coming = pool.submit(next, chunks, None)
         while (chunk := coming.result()) is not None:
             coming = pool.submit(next, chunks, None)
             yield chunk
+    finally:
+        # Ctrl-C must not wait for a read that is stuck.
+        pool.shutdown(wait=False)
 
 
 def _of_whole_sequences(chunks: Iterator[Chunk], lengths: Any) -> Iterator[Chunk]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array
 
-from latentmix.data.arrays import checked_count
+from latentmix.data.arrays import cast, checked_count
 from latentmix.data.fixed import checked_fixed
 from latentmix.data.packing import Appetite, evenly_divisible
 from latentmix.data.reader import Beside
@@ -81,7 +81,8 @@ class Course:
         problem, method, n_columns = search.posed.whole, search.setting.method, given.x.shape[1]
         winner, diagnostics, trace, restart_objectives = search.outcome(self.state._position)
         with problem.rows.reading():
-            published = to_host(publish(problem, winner.report.params, init if problem.fixed else None))
+            held = init if problem.fixed else None
+            published = to_host(publish(problem, winner.report.params, held, init is None))
         valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
         result = Fit(
             model=problem.model,
@@ -172,6 +173,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
             Position(),
             init if held else None,
             posed.whole.total_weight,
+            None if findings.limits is None else cast(findings.limits, given.weights.dtype),
             stopping.max_iter,  # type: ignore[arg-type]
             restarts,
             held,

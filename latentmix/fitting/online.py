@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.findings import Observations, surveyed
@@ -11,6 +12,8 @@ from latentmix.data.labels import checked_labels
 from latentmix.data.parameters import checked_setting
 from latentmix.data.rows import Rows
 from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
+from latentmix.data.shards import is_sharded
+from latentmix.data.sources import is_streamed
 from latentmix.data.table import checked_weights, training_table
 from latentmix.fitting.trouble import degeneracies, warn
 from latentmix.numerics.batching import is_traced, namespace, select
@@ -23,7 +26,9 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     forget = checked_setting(forget, "forget", above=None)
     if not is_traced(forget) and not 0 <= forget < 1:
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
-    matrix, options = fit._checked_steps(x, lengths, covariates)
+    if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
+        raise TypeError("x comes in chunks; update with each of them in turn.")
+    matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
     rows, sequences = len(matrix), None
     if rows == 0:
         return fit

@@ -11,7 +11,7 @@ from latentmix.numerics.blocks import bucket, on_cpu, power_of_two_below
 MOST_PARAMETERS = 2**28
 """A fit holds about a dozen copies of the parameters, so this is 12 GiB in float32."""
 
-_FEWEST_STARTS, _NARROW_STARTS, _MOST_STARTS = 8, 16, 64
+_FEWEST_STARTS, _NARROW_STARTS = 8, 16
 _STARTS_PER_FINALIST = 8
 # The first round is of fresh starts. Past the usual number, rounds end once the finalists agree.
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 2, 4, 12
@@ -88,7 +88,7 @@ def make_plan(
         # Settling a round's finalists about doubles its short climbs.
         one_climb = operations_on(explored_rows) * method._exploring_steps * 2
         climbs = max(_SEARCH_OPERATIONS, _SEARCH_PASSES * operations) // one_climb
-        restarts = min(max(power_of_two_below(climbs // _USUAL_ROUNDS), _FEWEST_STARTS), _MOST_STARTS)
+        restarts = min(max(power_of_two_below(climbs // _USUAL_ROUNDS), _FEWEST_STARTS), model._most_starts)
         restarts = min(restarts, power_of_two_below(most_held))
         rounds = min(max(climbs // restarts, _FEWEST_ROUNDS), _MOST_ROUNDS) if model._n_used > 1 else 1
 

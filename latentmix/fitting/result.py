@@ -1,6 +1,6 @@
 """The result of a fit."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any, cast, final
 
@@ -20,10 +20,12 @@ from latentmix.fitting.online import updated
 from latentmix.fitting.summary import summarise_fit
 from latentmix.models.base import Model
 from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.factors.model import Factorial
+from latentmix.models.items.model import Abilities, ItemResponse, as_abilities
 from latentmix.models.mixture import Mixture, MixtureMoments, MixtureParams, given_row
 from latentmix.models.sequential import Forecast, Sequential, as_step
 from latentmix.models.variational.base import Variational
-from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
+from latentmix.numerics.batching import is_traced, is_tracing, namespace, take, to_host
 from latentmix.numerics.blocks import bucket
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.pytree import Record, static
@@ -205,6 +207,26 @@ class Fit(Record, repr=False, eq=False):
         """A row's `mean` and `covariance`, and the parts of that `within` and `between` the components."""
         return self._mixture("moments").moments(self.params)
 
+    def varimax(self, *, normalise: bool = True) -> "Fit":
+        """For a factor model: the same fit with its factors turned, so that each column loads on few.
+
+        Args:
+            normalise: give every column an equal say, as Kaiser did. The turn is then free of their units.
+        """
+        model = self._model_of(Factorial, "varimax is for lm.FactorAnalysis and lm.PPCA.")
+        params, statistics = model._turned(self.params, self._statistics, bool(normalise))
+        return self._replace(params=params, _statistics=statistics)
+
+    def abilities(self, x: Any) -> Abilities:
+        """For an item response model: each row's posterior `mean` ability, and its `standard_error`."""
+        self._model_of(ItemResponse, "abilities are for lm.ItemResponse; use posterior.")
+        return as_abilities(self.posterior(x))
+
+    def item_information(self, abilities: Any) -> Float[Array, "n d"]:
+        """For an item response model: each item's Fisher information at each of n abilities."""
+        model = self._model_of(ItemResponse, "item_information is for lm.ItemResponse.")
+        return model.item_information(self.params, abilities)
+
     def mean_params(self) -> Any:
         """For a variational fit: the posterior mean, as parameters of the plain model `fit.model.model`."""
         return self._variational("mean_params").mean_params(self.params)
@@ -268,7 +290,8 @@ class Fit(Record, repr=False, eq=False):
         return total if is_traced(total) or np.ndim(total) else int(total)
 
     def _in_chunks(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
-        given = self, member, x, lengths, covariates
+        # JAX takes a function for a leaf, but not an iterator.
+        given = self, member, (lambda: x) if isinstance(x, Iterator) else x, lengths, covariates
         return apart_from_context(lambda given: Fit._where_they_are(*given), given)
 
     def _where_they_are(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
@@ -316,7 +339,9 @@ class Fit(Record, repr=False, eq=False):
             covariates = pad_rows(
                 self.model._checked_covariates(covariates, rows, None), bucket(rows), "edge"
             )
-        return method(self.params, pad_rows(matrix, bucket(rows), "edge"), covariates=covariates)[:rows]
+        return take(
+            method(self.params, pad_rows(matrix, bucket(rows), "edge"), covariates=covariates), slice(rows)
+        )
 
     def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
         if self.model._is_sequential:
@@ -343,20 +368,20 @@ class Fit(Record, repr=False, eq=False):
         self._require_single()
         self.model._require_likelihood(member)
         self.model._require_point_estimate(member)
-        if not isinstance(self.model, Mixture):
-            raise ValueError(f"{member} is for a mixture; for sequences, use forecast or impute.")
-        return self.model
+        return self._model_of(Mixture, f"{member} is for a mixture; use impute, or for sequences forecast.")
 
     def _sequential(self, member: str) -> Sequential:
-        self._require_single()
-        if not isinstance(self.model, Sequential):
-            raise ValueError(f"{member} is for a model of sequences, such as lm.HMM.")
-        return self.model
+        return self._model_of(Sequential, f"{member} is for a model of sequences, such as lm.HMM.")
 
     def _variational(self, member: str) -> Variational:
+        return self._model_of(
+            Variational, f"{member} needs a posterior over the parameters; fit lm.Variational(model)."
+        )
+
+    def _model_of(self, kind: Any, refusal: str) -> Any:
         self._require_single()
-        if not isinstance(self.model, Variational):
-            raise ValueError(f"{member} needs a posterior over the parameters; fit lm.Variational(model).")
+        if not isinstance(self.model, kind):
+            raise ValueError(refusal)
         return self.model
 
     def _require_single(self) -> None:

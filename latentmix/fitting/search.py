@@ -175,11 +175,12 @@ class Published(NamedTuple):
     statistics: Any
 
 
-@program(is_brief=True)
-def publish(problem: Problem, working: Any, init: Any) -> Published:
-    """The final parameters, with an exact pass at them."""
+@program("is_own", is_brief=True)
+def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Published:
+    """The final parameters, with an exact pass at them. `is_own` if no start was given."""
     model = problem.model
     params = problem.fixed.restore(init, model._publish(working))
+    params = model._canonical(params) if is_own else params
     working = model._to_working(params)
     of_data, statistics = problem.expect(working, fast=False)
     result = Published(params, of_data, of_data + model._penalty(working), statistics)

@@ -28,6 +28,8 @@ class State(Record, repr=False, eq=False):
     _position: Position
     _init: Any
     _total_weight: Float[Array, ""]
+    _limits: Float[Array, "2 columns"] | None
+    """Of the data, however it is held."""
     _max_iter: Int[Array, ""]
     _restarts: int | None = static()
     _fixed: Fixed = static()
@@ -80,6 +82,11 @@ class State(Record, repr=False, eq=False):
             raise ValueError(
                 f"resume is from data of total weight {self._total_weight:.7g}, not {now._total_weight:.7g}; "
                 "pass the same data, or start on other data with init=state.params."
+            )
+        if (differs := (np.asarray(self._limits) != np.asarray(now._limits)).any(0)).any():
+            raise ValueError(
+                f"resume is from data with another range in column {differs.argmax()}; pass the same data "
+                "with its columns in the same order, or start on other data with init=state.params."
             )
         position = jax.tree.map(np.asarray, self._position)
         if (runs := position.runs) is None:

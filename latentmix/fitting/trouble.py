@@ -76,7 +76,7 @@ def unfinished(fit: Any, method: Method) -> Trouble:
 def unmixed() -> Trouble:
     return Trouble(
         "the chunks of x differ widely, as those of a sorted file do, so the fit leans toward the last ones",
-        "Shuffle the rows, pass an array that slices by rows, or leave method out for exact EM",
+        "Shuffle the rows, pass one array that slices by rows, or leave method out for exact EM",
     )
 
 
@@ -88,12 +88,15 @@ def uncertainty(fit: Any) -> Iterator[Trouble]:
     if fit.converged and found.restart_reached.sum() == 1 and is_lower.any() and starts >= _TELLING_STARTS:
         yield Trouble(
             f"only one of {starts:,} starts reached the best optimum found, so a better one may exist",
-            'Compare fits from other keys under restarts="auto", use many more restarts, or lower k',
+            'Compare fits from other keys under restarts="auto", use many more restarts, or lower k'
+            if fit.model._has_components
+            else "Compare fits from other keys, or use a smaller model",
         )
 
 
 def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
     found, is_variational = jax.device_get(fit.diagnostics), isinstance(fit.model, Variational)
+    words, has_components = fit.model._words, fit.model._has_components
 
     def columns(flags: np.ndarray) -> str:
         return _listed(flags, lambda column: column_label(column, names))
@@ -113,7 +116,12 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
             "whose values are large beside the spread of a component",
             "Subtract an offset before fitting" + (f", or {X64_REMEDY}" if dtype == np.float32 else ""),
         )
-    if found.constant_columns.any():
+    for field, (finding, advice) in words.items():
+        if (flags := getattr(found, field).ravel()).any():
+            yield Trouble(finding.format(columns(flags)), advice)
+    if found.coarse_grid:
+        yield Trouble("the grid of abilities is too coarse for items this informative", "Raise nodes")
+    if found.constant_columns.any() and "constant_columns" not in words:
         yield Trouble(
             f"constant in every row: {columns(found.constant_columns)}",
             "The variance there is the prior's alone, which can merge components. Drop such columns"
@@ -123,8 +131,11 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
     if found.overparameterised:
         yield Trouble(
             "the model has more parameters than its columns' joint outcomes can determine",
-            "Many different parameters fit equally well. Lower k, or add columns",
+            "Many different parameters fit equally well. "
+            + ("Lower k, or add columns" if has_components else "Add columns"),
         )
+    if not has_components:
+        return
     if found.empty.any():
         yield Trouble(
             f"empty, with no rows: {components(found.empty)}",
@@ -148,12 +159,6 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
             f"along {columns(found.collapsed_columns[found.collapsed].any(0))}",
             "The prior then sets the variance, and can merge components. Drop collinear columns, "
             "or give lm.NormalInverseWishart a scale near that of one component",
-        )
-    elif found.collapsed.any() and not fit.model._has_components:
-        yield Trouble(
-            f"the noise of the observations has collapsed along {columns(found.collapsed_columns.any(0))}",
-            "A floor holds up the variance and inflates the log-likelihood. "
-            "Drop collinear columns, use a smaller state, or fix the noise",
         )
     elif (collapsed := found.collapsed & ~found.spurious).any():
         yield Trouble(

@@ -5,7 +5,7 @@ whose names start with an underscore, takes the working form. It is internal and
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -46,6 +46,9 @@ _SETTLED, _MOST_START_PASSES = 1e-8, 20
 Assignment = Callable[[Array], Float[Array, "k rows"]]
 """From a block of some per-row array to responsibilities."""
 
+Words = Mapping[str, tuple[str, str]]
+"""From a field of the diagnostics to a finding, with a place for the columns, and advice."""
+
 
 class Draw(NamedTuple):
     """What one start is made from. A model may vary its kind with the number, the most reliable first."""
@@ -73,6 +76,10 @@ class Model(Record, ABC):
     """What messages call one of the k."""
     _revives: ClassVar[bool] = False
     """Whether `_rearrange` is part of the M-step that users call."""
+    _most_starts: ClassVar[int] = 64
+    """Of a search."""
+    _words: ClassVar[Words] = {}
+    """For a model without components."""
 
     def sample(
         self, key: Array, params: Any, n: int, *, covariates: Any = None
@@ -139,7 +146,10 @@ class Model(Record, ABC):
 
     def _require_components(self, argument: str) -> None:
         if not self._has_components:
-            raise ValueError(f"{argument} cannot be used with {self}, whose state is continuous; use lm.HMM.")
+            raise ValueError(
+                f"{argument} cannot be used with {self}, whose latent variable is continuous; "
+                f"use {'lm.HMM' if self._is_sequential else 'lm.Mixture'}."
+            )
 
     # Description
 
@@ -235,6 +245,10 @@ class Model(Record, ABC):
 
     @abstractmethod
     def _publish(self, params: Any) -> Any: ...
+
+    def _canonical(self, published: Any) -> Any:
+        """Of the parameters that give the same distribution, those that a fit from its own starts reports."""
+        return published
 
     # Starts
 
@@ -373,6 +387,10 @@ class Model(Record, ABC):
 
     def _check_smooth(self, method: str) -> None:
         """Refuse settings under which gradients do not lead to an optimum."""
+        if method == "GeneralizedEM" and not self._has_components:
+            raise ValueError(
+                f"{self} has its own M-step and no other; use lm.EM() or lm.Gradient(optimizer)."
+            )
 
     def _entered(self, params: Any, fixed: Fixed) -> Any:
         """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.numerics.pytree import Record, resolved
@@ -24,6 +25,7 @@ class Diagnostics(Record, repr=True):
         collapsed_columns: (k, columns) the columns involved in each collapse.
         constant_columns: (columns,) has one value, to which the model gave a floor variance.
         imprecise_columns: (columns,) has detail that the floating-point type cannot hold.
+        coarse_grid: for an item response model, its nodes are too far apart for the posteriors. Else None.
         overparameterised: there are more parameters than the table of discrete outcomes determines.
         invalid_input: traced input failed a check, and the result is NaN.
         non_finite: a step overflowed, and the fit stopped at the parameters before it.
@@ -43,6 +45,7 @@ class Diagnostics(Record, repr=True):
     collapsed_columns: Bool[Array, "k columns"]
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
+    coarse_grid: Bool[Array, ""] | None = resolved(shown=True)
     overparameterised: Bool[Array, ""] = resolved(shown=True)
     invalid_input: Bool[Array, ""] = resolved(shown=True)
     non_finite: Bool[Array, ""] = resolved(shown=True)
@@ -52,6 +55,19 @@ class Diagnostics(Record, repr=True):
     restart_reached: Bool[Array, "restarts"] = resolved(shown=True)
     _windfall: Float[Array, ""] | None = resolved()
     """The part of the objective that is left out when starts are compared."""
+
+    @classmethod
+    def _without_components(
+        cls, counts: Array, collapsed: Array, constant: Array, imprecise: Array
+    ) -> "Diagnostics":
+        """Of a model that counts as one component, from what is wrong with each column."""
+        flags = dict.fromkeys(_FLAGS, jnp.zeros(1, bool)) | {"collapsed": collapsed.any(keepdims=True)}
+        of_columns = {
+            "collapsed_columns": collapsed[None],
+            "constant_columns": constant,
+            "imprecise_columns": imprecise,
+        }
+        return cls(counts, **flags, **of_columns)
 
     def _with_components(self, found: "Diagnostics") -> "Diagnostics":
         return self._replace(**{name: getattr(found, name) for name in _BY_COMPONENT})

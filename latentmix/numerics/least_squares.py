@@ -39,6 +39,11 @@ class Regression(NamedTuple):
         vv = self.vv + self.v[:, :, None] * by[:, None] + by[:, :, None] * v[:, None]
         return self._replace(v=v, vv=vv, ev=self.ev + self.e[:, :, None] * by[:, None])
 
+    def turned(self, by: Float[Array, "p q"]) -> "Regression":
+        """The sums for the inputs v @ by."""
+        vv = einsum("pa,kpq,qb->kab", by, self.vv, by)
+        return self._replace(v=einsum("kp,pq->kq", self.v, by), vv=vv, ev=einsum("kdp,pq->kdq", self.ev, by))
+
     def corrected(
         self, scales: Float[Array, "k d"], intercepts: Float[Array, "k d"], slopes: Float[Array, "k d p"]
     ) -> "Regression":

@@ -86,6 +86,7 @@ def test_a_sharded_array_just_works(spec):
             fit = quiet_fit(mixture("diag"), sharded, init_labels=labels, weights=weights, **STEPS)
             posterior = fit.posterior(sharded)
         assert_same_fit(fit, expected)
+        assert_close(fit.update(sharded).params, fit.update(x).params)
         assert_close(posterior, expected.posterior(x), atol=1e-4)
         assert posterior.sharding.shard_shape(posterior.shape)[0] == sharded.sharding.shard_shape(x.shape)[0]
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import latentmix as lm
@@ -53,7 +54,7 @@ def test_each_process_supplies_its_own_rows():
         "global array": k_means,
         "restarts": k_means,
     }
-    assert first == pytest.approx(expected | {"own labels": 250}, rel=1e-5)
+    assert first == pytest.approx(jax.tree.map(float, expected) | {"own labels": 250}, rel=1e-5)
 
 
 def test_a_process_that_dies_makes_the_other_fail():

@@ -69,7 +69,12 @@ def test_a_streamed_fit_is_the_fit_in_memory(name, tmp_path):
 
 
 def test_every_kind_of_source_gives_the_same_fit(tmp_path):
-    frame = pd.DataFrame(X, columns=list("abc"))
+    def through_one_buffer():
+        buffer = np.empty((59, 3))
+        for buffer[:] in np.split(X, 17):
+            yield buffer
+
+    frame = pd.DataFrame(X, columns=list("abc"), index=np.arange(len(X)) ** 2)
     frame.to_parquet(tmp_path / "x.parquet")
     shuffled_columns = [frame[:500], frame[500:][list("cab")]]
     with h5py.File(tmp_path / "x.h5", "w") as file:
@@ -77,13 +82,17 @@ def test_every_kind_of_source_gives_the_same_fit(tmp_path):
             file.create_dataset("x", data=X),
             CHUNKS,
             Counted(),
+            through_one_buffer,
+            lambda: X,
+            [X[:5], pd.DataFrame(), frame[5:500], frame[500:][list("cab")]],
             [on_disk(X[:600], tmp_path), X[600:].tolist()],
             shuffled_columns,
             lambda: pq.ParquetFile(tmp_path / "x.parquet").iter_batches(300),
         ):
             fit = quiet_fit(MODEL, source, **OPTIONS)
             assert_same_fit(fit, in_memory("mixture"))
-    assert (fit.predict(iter(shuffled_columns)) == in_memory("mixture").predict(X)).all()
+    for source in (chunk for chunk in [X[:0], *shuffled_columns]), through_one_buffer:
+        assert (fit.predict(source) == in_memory("mixture").predict(X)).all()
 
 
 def test_chunks_may_come_in_any_order_unless_something_runs_beside_them():
@@ -132,9 +141,19 @@ def test_a_source_must_give_the_same_rows_again():
         (iter(CHUNKS), "iterator, so chunk 0 cannot be replayed"),
         (lambda: once, "ended at chunk 0.*cannot be replayed"),
         (Counted(lambda chunk: chunk + 1, 2), "chunk 3.*differs from the first pass"),
+        (Counted(lambda chunk: chunk[[0, *range(598, 0, -1)]], 2), "chunk 3.*differs from the first pass"),
     ):
         with pytest.raises(ValueError, match=message):
             quiet_fit(MODEL, source, **OPTIONS)
+    with pytest.raises(ValueError, match=r"chunk 3.*differs from the first pass"):
+        quiet_fit(MODEL, Counted(lambda chunk: chunk[:, ::-1], 2), init=in_memory("mixture").params, **STEPS)
+
+
+def test_a_state_does_not_resume_on_other_rows():
+    state = next(lm.iterate(KEY, MODEL, CHUNKS, **OPTIONS))
+    for other in X[:, ::-1], X * [1, 1, 2]:
+        with pytest.raises(ValueError, match="another range in column"):
+            lm.fit(KEY, MODEL, other, **OPTIONS, resume=state)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +169,8 @@ def test_a_source_must_give_the_same_rows_again():
         (CHUNKS, {"labels": LABELS + 1}, "chunk 0.*labels has 3"),
         (CHUNKS, {"init_labels": LABELS % 2}, "component 2 no rows"),
         (CHUNKS, {"lengths": LENGTHS}, "lengths are not used"),
+        (lambda: iter(X), {}, "chunk 0.*may be a row or a column"),
+        ("x.npy", {}, "a file or its name"),
         (lambda: [(X, LABELS)], {}, "chunk 0.*tuple of arrays"),
     ],
 )

@@ -1,7 +1,7 @@
 """Low-rank covariances: each component is a factor analyser. All costs are linear in the columns."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import Any, ClassVar, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.arrays import checked_count
-from latentmix.data.columns import Columns
+from latentmix.data.columns import Columns, common_spread
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
@@ -43,7 +43,6 @@ class _Factors(NamedTuple):
     deviations: Float[Array, "k d"]
 
 
-@final
 @dataclass(frozen=True)
 class LowRank(Structure):
     """A `covariance` for many columns: `rank` factors, plus noise of each column's own.
@@ -56,6 +55,7 @@ class LowRank(Structure):
     """
 
     rank: int
+    _is_spherical: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         vars(self)["rank"] = checked_count(self.rank, "rank", 1, 2**12)
@@ -103,8 +103,9 @@ class LowRank(Structure):
         directions = (
             np.random.default_rng(0).standard_normal((len(columns.spread), self.rank)) / self.rank**0.5
         )
-        loadings = directions.astype(columns.spread.dtype) * columns.spread[:, None] / 2
-        return _Factors(jnp.tile(loadings[None], (k, 1, 1)), jnp.tile(columns.spread[None], (k, 1)))
+        scales = self.start_scales(columns)
+        loadings = directions.astype(scales.dtype) * scales[:, None] / 2
+        return _Factors(jnp.tile(loadings[None], (k, 1, 1)), jnp.tile(scales[None], (k, 1)))
 
     def invert(self, factors: _Factors) -> Whiteners:
         scales = 1 / factors.deviations
@@ -161,9 +162,11 @@ class LowRank(Structure):
             # Under this, the noise would be lost in the rounding of the factors' part.
             least = 16 * linalg.epsilon(noise) * (loadings**2).sum(2)
             least = jnp.maximum(least, 0 if limits.min_variance is None else limits.min_variance[None])
-            deviations = jnp.sqrt(
-                jnp.maximum(noise + self.ridge(params, noise, counts, limits.columns), least)
+            noise = self._pooled(noise)
+            noise = jnp.maximum(
+                self._pooled(noise + self.ridge(params, noise, counts, limits.columns)), self._pooled(least)
             )
+            deviations = jnp.sqrt(noise)
         old = params.factors
         factors = _Factors(
             jnp.where(present[:, :, None], loadings, old.loadings),
@@ -181,7 +184,14 @@ class LowRank(Structure):
 
     def held_up(self, params: Factored, counts: Array, columns: Columns) -> Array:
         rounding = 16 * linalg.epsilon(counts) * (params.factors.loadings**2).sum(2)
-        return super().held_up(params, counts, columns) + rounding
+        return self._pooled(super().held_up(params, counts, columns) + rounding)
+
+    def _pooled(self, variances: Float[Array, "k d"]) -> Float[Array, "k d"]:
+        return (
+            jnp.broadcast_to(variances.mean(1, keepdims=True), variances.shape)
+            if self._is_spherical
+            else variances
+        )
 
     def extrapolated(self, factors: _Factors, by: _Factors) -> _Factors:
         return _Factors(factors.loadings + by.loadings, grown(factors.deviations, by.deviations))
@@ -209,10 +219,13 @@ class LowRank(Structure):
             factors = factors._replace(loadings=loadings + coloured(self.rank) * 2**-0.5)
         if "covariances.noise" not in limits.fixed:
             # Noise that vanishes beside the factors has an effect that does not.
-            units = jax.lax.rsqrt(
-                jnp.maximum(self.precisions(params.whiteners), 1 / self.variances(params.factors))
+            precisions = jnp.maximum(self.precisions(params.whiteners), 1 / self.variances(params.factors))
+            units = jax.lax.stop_gradient(jax.lax.rsqrt(2 * self._pooled(precisions)))
+            noise = above(
+                deviations**2,
+                floors,
+                units * (steps.each(1) * d**-0.5 if self._is_spherical else steps.each(d)),
             )
-            noise = above(deviations**2, floors, jax.lax.stop_gradient(units) * steps.each(d) * 2**-0.5)
             factors = factors._replace(deviations=jnp.sqrt(noise))
         return params._replace(factors=factors, whiteners=self.invert(factors))
 
@@ -241,3 +254,22 @@ class LowRank(Structure):
         root = linalg.cholesky(covariances, linalg.diagonal(covariances))
         loadings, deviations = (leaf[:, np.array(kept)] for leaf in params.factors)
         return self, LowRankCovariances(einsum("kdr,krs->kds", loadings, root), deviations**2)
+
+
+@final
+@dataclass(frozen=True)
+class SphericalLowRank(LowRank):
+    """With the same noise in every column."""
+
+    _is_spherical: ClassVar[bool] = True
+
+    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
+        loadings = d * self.rank - self.rank * (self.rank - 1) // 2
+        return {f"{path}.loadings": k * loadings, f"{path}.noise": k}
+
+    def floors(self, columns: Columns) -> Array:
+        floors = super().floors(columns)
+        return jnp.full_like(floors, floors.min())
+
+    def start_scales(self, columns: Columns) -> Array:
+        return jnp.full_like(columns.spread, common_spread(columns))

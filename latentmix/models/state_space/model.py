@@ -16,7 +16,7 @@ from latentmix.families.base import Change, Cost
 from latentmix.families.degeneracy import COLLAPSED_SHARE, is_coarse
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
-from latentmix.models.base import Draw
+from latentmix.models.base import Draw, Words
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.objective import Totals
 from latentmix.models.sequential import first_step_unit, mean_length, tracks_of
@@ -60,6 +60,13 @@ class LinearGaussianSSM(Scoring):
 
     _has_fast_kernel: ClassVar[bool] = False
     _has_components: ClassVar[bool] = False
+    _words: ClassVar[Words] = {
+        "collapsed_columns": (
+            "the noise of the observations has collapsed along {}",
+            "A floor holds up the variance and inflates the log-likelihood. "
+            "Drop collinear columns, use a smaller state, or fix the noise",
+        )
+    }
     _has_offset: bool | None = resolved(is_static=True)
     _columns: Columns = resolved()
     _means: Float[Array, "d"] = resolved()
@@ -67,12 +74,6 @@ class LinearGaussianSSM(Scoring):
 
     def __post_init__(self) -> None:
         vars(self)["state_dim"] = checked_count(self.state_dim, "state_dim", 1, _MOST_STATE_DIM)
-
-    def _check_smooth(self, method: str) -> None:
-        if method == "GeneralizedEM":
-            raise ValueError(
-                f"{self} has an exact M-step and no other; use lm.EM() or lm.Gradient(optimizer)."
-            )
 
     @property
     def _n_components(self) -> int:
@@ -170,22 +171,9 @@ class LinearGaussianSSM(Scoring):
     def _diagnose(self, params: System, counts: Array, row_weight: Array) -> Diagnostics:
         columns, precisions = self._columns, (params.whitener**2).sum(0)
         shares = jnp.where(columns.constant, 0, learning.ridge(params, self._floors) * precisions)
-        collapsed, no = (shares > COLLAPSED_SHARE)[None], jnp.zeros(1, bool)
-        reach = jnp.abs(columns.centre) + 2 * columns.spread
-        return Diagnostics(
-            effective_counts=counts,
-            inactive=no,
-            empty=no,
-            small=no,
-            collapsed=collapsed.any(1),
-            spurious=no,
-            duplicate=no,
-            collapsed_columns=collapsed,
-            constant_columns=columns.constant,
-            imprecise_columns=is_coarse(reach, 1 / precisions)
-            & ~columns.constant
-            & (~collapsed[0] | columns.merged),
-        )
+        collapsed, reach = shares > COLLAPSED_SHARE, jnp.abs(columns.centre) + 2 * columns.spread
+        imprecise = is_coarse(reach, 1 / precisions) & ~columns.constant & (~collapsed | columns.merged)
+        return Diagnostics._without_components(counts, collapsed, columns.constant, imprecise)
 
     def _objective(self, params: System, rows: Rows) -> Totals:
         return Totals(_total(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))

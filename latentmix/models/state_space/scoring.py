@@ -11,6 +11,7 @@ from latentmix.data.arrays import cast
 from latentmix.data.parameters import parameter_array
 from latentmix.data.timeline import Timeline
 from latentmix.data.tracks import Pace, Tracks
+from latentmix.models.continuous import Normal
 from latentmix.models.sequential import Forecast, Sequential, or_undefined
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply
@@ -19,11 +20,6 @@ from latentmix.models.state_space.parameters import System, covariance_of
 from latentmix.numerics.blocks import map_blocks, on_cpu
 from latentmix.numerics.linalg import einsum, gram
 from latentmix.numerics.pytree import static
-
-
-class Normal(NamedTuple):
-    mean: Float[Array, "rows n"]
-    covariance: Float[Array, "rows n n"]
 
 
 class NormalBelief(NamedTuple):

@@ -1,0 +1,277 @@
+"""Linear factor models: one Gaussian with a low-rank covariance, whose factors are the latent variable."""
+
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rows import Data, Rows
+from latentmix.data.survey import Violation
+from latentmix.families.base import Change, Cost
+from latentmix.families.degeneracy import COLLAPSED_SHARE
+from latentmix.families.gaussian import factors
+from latentmix.families.gaussian.family import Gaussian, GaussianParams
+from latentmix.families.gaussian.low_rank import LowRank, LowRankCovariances, SphericalLowRank
+from latentmix.families.gaussian.structure import Factored
+from latentmix.families.passes import sum_statistics
+from latentmix.models.base import Draw, Words
+from latentmix.models.continuous import Continuous, Inference, Inferred
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.factors import rotation
+from latentmix.models.factors.starts import principal_components
+from latentmix.numerics import linalg
+from latentmix.numerics.coordinates import Cursor, Steps
+from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.pytree import resolved, static
+
+_FAMILY_PATHS = {"mean": "means", "loadings": "covariances.loadings", "noise": "covariances.noise"}
+# Of a column's variance given all the others, the share that is its own noise.
+_HEYWOOD_SHARE, _DOUBTFUL_SHARE = 0.005, 0.2
+_NARROWING = 0.3
+_START_NOISE = 0.1
+
+
+class FactorParams(NamedTuple):
+    """x = mean + loadings @ z + e, where z is standard normal and e is independent noise.
+
+    Attributes:
+        mean: (d,).
+        loadings: (d, rank), in the data's units.
+        noise: (d,) the variance of e in each column, or for `PPCA` one number.
+    """
+
+    mean: Any
+    loadings: Any
+    noise: Any
+
+
+class Factorial(Continuous):
+    rank: int = static()
+    _columns: Columns = resolved()
+    _kind: ClassVar[type[LowRank]]
+
+    def __post_init__(self) -> None:
+        vars(self)["rank"] = self._structure.rank
+
+    def varimax(self, params: FactorParams, *, normalise: bool = True) -> FactorParams:
+        """The same distribution, with the factors turned so that each column loads on few of them.
+
+        Args:
+            params: the parameters.
+            normalise: give every column an equal say, as Kaiser did. The turn is then free of their units.
+        """
+        return self._turned(self._checked_params(params, "params")[0], None, bool(normalise))[0]
+
+    def _turned(self, params: FactorParams, sums: Any, normalise: bool) -> tuple[FactorParams, Any]:
+        """By varimax, with any statistics of the factors."""
+        turn = _varimax_turn(params, normalise)
+        params = params._replace(loadings=einsum("dr,rs->ds", params.loadings, turn))
+        return params, sums and sums._replace(regression=sums.regression.turned(turn))
+
+    @property
+    def _structure(self) -> LowRank:
+        return self._kind(self.rank)
+
+    @property
+    def _family(self) -> Gaussian:
+        return Gaussian(self._structure)._replace(_columns=self._columns)
+
+    def _cost(self, n_columns: int) -> Cost:
+        return self._structure.cost(1, n_columns)
+
+    def _parameter_counts(self, params: FactorParams, n_columns: int) -> dict[str, Any]:
+        counts = self._family.parameter_counts(1, n_columns)
+        return {name: counts[path] for name, path in _FAMILY_PATHS.items()}
+
+    def _as_params(self, params: Any, path: str) -> tuple[FactorParams, int]:
+        check_type(params, FactorParams, path)
+        mean = parameter_array(params.mean, (None,), f"{path}.mean")
+        loadings = parameter_array(params.loadings, (len(mean), self.rank), f"{path}.loadings")
+        noise = parameter_array(params.noise, () if self._kind._is_spherical else mean.shape, f"{path}.noise")
+        self._check_rank(len(mean))
+        return FactorParams(mean, loadings, noise), len(mean)
+
+    def _check_values(self, params: FactorParams, path: str) -> None:
+        finite_values(params.mean, f"{path}.mean")
+        finite_values(params.loadings, f"{path}.loadings")
+        check_range(params.noise, f"{path}.noise", 0, strict=True)
+
+    def _check_rank(self, n_columns: int) -> None:
+        if self.rank >= n_columns:
+            raise ValueError(f"rank must be under the {n_columns} column(s), not {self.rank}; lower it.")
+
+    def _violations(self, x: Any) -> list[Violation]:
+        return []
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        self._check_rank(len(data.columns))
+        return self
+
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
+        return self._replace(_columns=columns)
+
+    def _to_working(self, params: FactorParams) -> Factored:
+        noise = jnp.broadcast_to(params.noise, params.mean.shape)
+        covariances = LowRankCovariances(params.loadings[None], noise[None])
+        return self._family.to_working(GaussianParams(params.mean[None], covariances))
+
+    def _publish(self, params: Factored) -> FactorParams:
+        means, (loadings, noise) = self._family.publish(params)
+        return FactorParams(means[0], loadings[0], noise[0, 0] if self._kind._is_spherical else noise[0])
+
+    def _canonical(self, published: FactorParams) -> FactorParams:
+        turn = rotation.principal(published.loadings / jnp.sqrt(published.noise).reshape(-1, 1))
+        return published._replace(loadings=einsum("dr,rs->ds", published.loadings, turn))
+
+    def _start_scales(self, columns: Columns) -> Array:
+        return self._structure.start_scales(columns)
+
+    def _neutral(self, dtype: Any) -> Factored:
+        return self._family.neutral(1)
+
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: Factored, fixed: Fixed) -> Factored:
+        """Optima differ in which columns the factors serve, so later starts stretch the columns at random."""
+        (scale_key, key), given = jax.random.split(draw.key), self._publish(base)
+        mean = given.mean if "mean" in fixed else sample.means()
+        scales = self._start_scales(self._columns)
+        if not self._kind._is_spherical:
+            stretches = jnp.exp(jax.random.normal(scale_key, scales.shape, scales.dtype))
+            scales = jnp.where(draw.number == 0, scales, scales * stretches)
+        loadings, left = principal_components(key, sample, mean, scales, self.rank)
+        if self._kind._is_spherical:
+            noise = left.sum() / (len(left) - self.rank) + self._structure.floors(self._columns)[0]
+        else:
+            noise = left + _START_NOISE * (loadings**2).sum(1) + self._structure.floors(self._columns)
+        return self._to_working(fixed.restore(given, FactorParams(mean, loadings, noise)))
+
+    def _expect(self, params: Factored, rows: Rows, fast: bool) -> tuple[Array, factors.Sums]:
+        def respond(log_prob: Array, block: Rows) -> tuple[Array, Array]:
+            return inner(block.weights, log_prob[0], 0), block.weights[None]
+
+        return sum_statistics(self._family, params, rows, fast, respond)
+
+    def _fast_error(self, params: Factored) -> Array:
+        return self._family.fast_error(params)
+
+    def _recentred(self, statistics: factors.Sums, old: Factored, new: Factored) -> factors.Sums:
+        return self._family.recentred(statistics, old, new)
+
+    def _maximize(self, params: Factored, statistics: factors.Sums, fixed: Fixed) -> Factored:
+        return self._family.update(params, statistics, _of_family(fixed), jnp.ones(1, bool))
+
+    def _changes(self, old: Factored, new: Factored) -> list[Change]:
+        return self._family.changes(old, new, jnp.ones(1, old.means.dtype))
+
+    def _extrapolated(self, params: Factored, by: Factored) -> Factored:
+        return self._family.extrapolated(params, by)
+
+    def _moved(self, params: Factored, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Factored:
+        return self._family.moved(params, Steps(cursor, total_weight[None], total_weight), _of_family(fixed))
+
+    def _own_shares(self, params: Factored) -> Float[Array, "1 d"]:
+        return self._structure.precisions(params.whiteners) * params.factors.deviations**2
+
+    def _diagnose(self, params: Factored, counts: Array, row_weight: Array) -> Diagnostics:
+        portrait = self._family.portrait(params, counts / row_weight)
+        held_up = self._structure.held_up(params, counts, self._columns) / params.factors.deviations**2
+        collapsed, constant = held_up[0] > COLLAPSED_SHARE, portrait.constant
+        if self._kind._is_spherical:
+            collapsed, constant = jnp.broadcast_to(collapsed.any(), collapsed.shape), jnp.zeros_like(constant)
+        else:
+            collapsed = (collapsed | (self._own_shares(params)[0] < _HEYWOOD_SHARE)) & ~constant
+        return Diagnostics._without_components(counts, collapsed, constant, portrait.imprecise[0])
+
+    def _inference(self, params: Factored, gaps: int) -> Inference:
+        kernel = self._family.kernel(params, False, gaps)
+
+        def infer(block: Rows) -> Inferred:
+            if gaps:
+                _, z, covariances, _ = factors.infer(params, block)
+            else:
+                z = factors.split(params.whiteners, params.offsets(block))[1]
+                covariances = jnp.repeat(linalg.gram(params.whiteners.root)[..., None], z.shape[2], 3)
+            guesses = params.means.T + einsum("dr,rn->dn", params.factors.loadings[0], z[0])
+            return Inferred(kernel.evaluate(block).log_prob[0], z[0], covariances[0], guesses)
+
+        return Inference(infer, kernel.per_lane + kernel.shared)
+
+    def _sample(self, key: Array, params: Factored, firsts: Array, covariates: Any) -> tuple[Array, Array]:
+        (loadings, deviations), d = params.factors, params.means.shape[1]
+        noise, z = jnp.split(
+            jax.random.normal(key, (len(firsts), d + self.rank), loadings.dtype), [d], axis=1
+        )
+        return params.means + (einsum("nr,dr->nd", z, loadings[0]) + deviations * noise), z
+
+
+@final
+class FactorAnalysis(Factorial):
+    """A few standard normal factors, plus noise of each column's own. See `FactorParams`.
+
+    Args:
+        rank: the number of factors, which must be under the number of columns.
+
+    Example:
+        >>> import jax, numpy as np, latentmix as lm
+        >>> key, model = jax.random.key(0), lm.FactorAnalysis(1)
+        >>> x, _ = model.sample(key, lm.FactorParams(np.zeros(3), [[1], [2], [3]], np.ones(3)), 5000)
+        >>> [round(value) for value in lm.fit(key, model, x).params.loadings[:, 0].tolist()]
+        [1, 2, 3]
+    """
+
+    _kind: ClassVar[type[LowRank]] = LowRank
+    _most_starts: ClassVar[int] = 16
+    _words: ClassVar[Words] = {
+        "collapsed_columns": (
+            "the uniqueness is at zero (a Heywood case) for {}",
+            "The factors reproduce such a column exactly. Lower the rank, drop collinear ones, or add rows",
+        )
+    }
+
+    def _probes(self, params: Factored, fixed: Fixed) -> list[Factored]:
+        """EM nears a uniqueness of zero ever more slowly, and soon looks like convergence."""
+        if "noise" in fixed:
+            return []
+        shares, deviations = self._own_shares(params), params.factors.deviations
+        narrowed = []
+        for is_chosen in shares == shares.min(), shares < _DOUBTFUL_SHARE:
+            by = jnp.where(is_chosen & (shares > _HEYWOOD_SHARE**2), _NARROWING, 1).astype(deviations.dtype)
+            factors = params.factors._replace(deviations=by * deviations)
+            narrowed.append(params._replace(factors=factors, whiteners=self._structure.invert(factors)))
+        return narrowed
+
+
+@final
+class PPCA(Factorial):
+    """Probabilistic PCA (Tipping and Bishop, 1999): factor analysis with one noise variance for all columns.
+
+    The fitted loadings are the principal axes, largest first. See `FactorParams`.
+
+    Args:
+        rank: the number of factors, which must be under the number of columns.
+    """
+
+    _kind: ClassVar[type[LowRank]] = SphericalLowRank
+    _most_starts: ClassVar[int] = 2
+    _words: ClassVar[Words] = {
+        "collapsed_columns": (
+            "the factors leave no noise that the floating-point type can hold, in {}",
+            "A floor holds up the variance and sets the log-likelihood. Lower the rank, or rescale columns",
+        )
+    }
+
+
+@partial(jax.jit, static_argnums=1)
+def _varimax_turn(params: FactorParams, normalise: bool) -> Float[Array, "rank rank"]:
+    """It is ordered by the share of each column's variance that a factor explains."""
+    deviations = jnp.sqrt((params.loadings**2).sum(1) + params.noise)[:, None]
+    return rotation.varimax(params.loadings / deviations if normalise else params.loadings, normalise)
+
+
+def _of_family(fixed: Fixed) -> Fixed:
+    return Fixed(path for name, path in _FAMILY_PATHS.items() if name in fixed)

@@ -1,0 +1,336 @@
+"""Item response models, by EM over a grid of abilities."""
+
+import math
+from typing import Any, ClassVar, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from latentmix.data.arrays import cast, checked_count, numeric_array
+from latentmix.data.columns import Columns
+from latentmix.data.findings import Inspection, Observations
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rows import Data, Rows
+from latentmix.data.survey import Violation
+from latentmix.families.base import Change, Cost
+from latentmix.families.discrete import Tallies
+from latentmix.models.base import Draw, Words
+from latentmix.models.continuous import Continuous, Inference, Inferred
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.factors.starts import principal_components
+from latentmix.models.items import learning
+from latentmix.models.items.curves import STEEPEST, UNUSED, Items
+from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.coordinates import Cursor, Steps, grown
+from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.probability import log, normalise, safe_counts
+from latentmix.numerics.pytree import resolved, static
+
+_KINDS = "rasch", "2pl", "graded"
+_MOST_CATEGORIES, _MOST_NODES = 32, 4096
+_REACH, _FEWEST_NODES, _CHANGE_NODES = 6, 61, 37
+# Nodes this many posterior deviations apart miss a row's log-likelihood by up to 0.002.
+_COARSE_SPACING = 1.7
+# A logistic curve is close to a normal one that is this much steeper.
+_LOGISTIC_SCALE = 1.7
+_USUAL_VARIANCE = 0.2
+
+
+class ItemResponseParams(NamedTuple):
+    """P(answer >= c) = sigmoid(slopes * ability + intercepts[:, c - 1]), with normal abilities about zero.
+
+    Attributes:
+        slopes: (d,) negative for an item that is keyed the other way. A Rasch model holds them at one.
+        intercepts: (d, categories - 1), which do not rise along a row.
+        latent_variance: of the abilities. Only a Rasch model fits it; the others hold it at one.
+    """
+
+    slopes: Any
+    intercepts: Any
+    latent_variance: Any = 1.0
+
+
+class Abilities(NamedTuple):
+    mean: Float[Array, "rows"]
+    standard_error: Float[Array, "rows"]
+
+
+@final
+class ItemResponse(Continuous):
+    """Answers to items that depend on one ability, by marginal maximum likelihood (Bock and Aitkin, 1981).
+
+    Each column is an item, with the answers 0, 1, ... and NaN for none. See `ItemResponseParams`.
+
+    Args:
+        kind: `"rasch"` or `"2pl"` for the answers 0 and 1, or `"graded"` for ordered ones.
+        n_categories: for `"graded"`, one more than the highest answer. Under `jit`, give this or `init`.
+        nodes: how many abilities, evenly spread over six standard deviations each way, stand for all.
+            By default 61, and more for over 25 items.
+
+    Example:
+        >>> import jax, numpy as np, latentmix as lm
+        >>> key, model = jax.random.key(0), lm.ItemResponse("2pl")
+        >>> x, _ = model.sample(key, lm.ItemResponseParams([1, 2, -1, 1], np.zeros((4, 1))), 5000)
+        >>> [round(slope) for slope in lm.fit(key, model, x).params.slopes.tolist()]
+        [1, 2, -1, 1]
+    """
+
+    kind: str = static()
+    n_categories: int | None = static(default=None)
+    nodes: int | None = static(default=None)
+    _given: Bool[Array, "d categories"] = resolved()
+    """The answers that occur."""
+
+    _has_fast_kernel: ClassVar[bool] = False
+    _most_starts: ClassVar[int] = 4
+    _words: ClassVar[Words] = {
+        "constant_columns": (
+            "everyone gives the same answer to {}",
+            "Such an item says nothing of ability, and its parameters are arbitrary. Drop it",
+        ),
+        "collapsed_columns": (
+            "the slope is at its limit for {}",
+            "Such an item may repeat another, or there are too few rows. Drop it, or add rows",
+        ),
+    }
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or self.kind not in _KINDS:
+            raise ValueError(f"kind must be one of {list(_KINDS)}, not {self.kind!r:.60}.")
+        if self.n_categories is not None:
+            most = _MOST_CATEGORIES if self.kind == "graded" else 2
+            vars(self)["n_categories"] = checked_count(self.n_categories, "n_categories", 2, most)
+        if self.nodes is not None:
+            vars(self)["nodes"] = checked_count(self.nodes, "nodes", 3, _MOST_NODES)
+
+    def abilities(self, params: ItemResponseParams, x: ArrayLike) -> Abilities:
+        """The posterior `mean` of each row's ability, and its `standard_error`."""
+        return as_abilities(self.posterior(params, x))
+
+    def item_information(self, params: ItemResponseParams, abilities: ArrayLike) -> Float[Array, "n d"]:
+        """Each item's Fisher information at each of n abilities. The sum over the items is the test's."""
+        params, _ = self._checked_params(params, "params")
+        values = cast(numeric_array(abilities, "abilities"), params.slopes.dtype)
+        return _information(self, params, values.reshape(-1))
+
+    @property
+    def _size(self) -> int | None:
+        return self.n_categories if self.kind == "graded" else 2
+
+    def _n_nodes(self, n_columns: int) -> int:
+        """A posterior narrows with the root of the number of items."""
+        return self.nodes or max(_FEWEST_NODES, 2 * _REACH * math.isqrt(n_columns - 1) + 2 * _REACH + 1)
+
+    def _held(self, fixed: Fixed) -> Fixed:
+        return Fixed({*fixed, "slopes" if self.kind == "rasch" else "latent_variance"})
+
+    def _cost(self, n_columns: int) -> Cost:
+        size, nodes = self._size or 2, self._n_nodes(n_columns)
+        table = n_columns * size * nodes
+        return Cost(table, 4 * table + 40 * nodes, 200 * size * table)
+
+    def _parameter_counts(self, params: ItemResponseParams, n_columns: int) -> dict[str, Any]:
+        others = (self._given if is_traced(self._given) else np.asarray(self._given)).sum(-1) - 1
+        shared = {"latent_variance": 1} if self.kind == "rasch" else {"slopes": (others > 0).sum(-1)}
+        return {"intercepts": others.sum(-1), **shared}
+
+    def _n_outcomes(self, n_columns: int) -> float:
+        return float(min((self._size or 2) ** min(n_columns, 64), 2**64))
+
+    def _as_params(self, params: Any, path: str) -> tuple[ItemResponseParams, int]:
+        check_type(params, ItemResponseParams, path)
+        slopes = parameter_array(params.slopes, (None,), f"{path}.slopes")
+        shape = len(slopes), "thresholds" if self._size is None else self._size - 1
+        intercepts = parameter_array(params.intercepts, shape, f"{path}.intercepts")
+        variance = parameter_array(params.latent_variance, (), f"{path}.latent_variance")
+        return ItemResponseParams(slopes, intercepts, variance), len(slopes)
+
+    def _check_values(self, params: ItemResponseParams, path: str) -> None:
+        finite_values(params.slopes, f"{path}.slopes")
+        check_range(params.latent_variance, f"{path}.latent_variance", 0, strict=True)
+        intercepts = finite_values(params.intercepts, f"{path}.intercepts")
+        if intercepts is not None and (rises := (np.diff(intercepts) > 0).any(1)).any():
+            raise ValueError(f"{path}.intercepts rise along row {rises.argmax()}; put them in falling order.")
+
+    def _violations(self, x: Any) -> list[Violation]:
+        size = self._size or _MOST_CATEGORIES
+        remedy = "recode the item" if self.kind == "graded" else 'recode the item, or use "graded"'
+        rule = f"{self} takes whole answers from 0 to {size - 1}, and NaN for none, so {remedy}"
+        return [Violation((x < 0) | (namespace(x).floor(x) < x) | (x >= size), rule)]
+
+    def _inspect(self, data: Inspection, params: ItemResponseParams | None) -> Self:
+        if self._size is not None:
+            return self
+        if params is not None:
+            return self._replace(n_categories=params.intercepts.shape[1] + 1)
+        if is_traced(data.given.x):
+            raise ValueError("the highest answer cannot be read from traced data; pass n_categories.")
+        return self._replace(n_categories=max(data.combined(_highest_answer, max), 1) + 1)
+
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
+        return self._replace(_given=self._tallies(jax.lax.stop_gradient(rows)) > 0)
+
+    def _tallies(self, rows: Data) -> Float[Array, "d categories"]:
+        size = self._size or 2
+        return rows.sum(
+            lambda block: einsum("dcn,n->dc", _indicators(block, size), block.weights),
+            per_lane=0,
+            shared=size * len(rows.outline.x),
+        )
+
+    def _to_working(self, params: ItemResponseParams) -> Items:
+        return Items.of(params.slopes, params.intercepts, jnp.sqrt(params.latent_variance))
+
+    def _publish(self, params: Items) -> ItemResponseParams:
+        return ItemResponseParams(params.slopes, params.intercepts, params.deviation**2)
+
+    def _canonical(self, published: ItemResponseParams) -> ItemResponseParams:
+        """Most items rise with ability. A tie goes to the steeper side."""
+        slopes = published.slopes
+        votes = jnp.sign(slopes).sum() + jnp.sign(slopes.sum()) / 2
+        return published._replace(slopes=jnp.where(votes < 0, -slopes, slopes))
+
+    def _neutral(self, dtype: Any) -> Items:
+        logits = jax.nn.log_softmax(jnp.where(self._given, 0, UNUSED).astype(dtype), axis=1)
+        return Items(jnp.ones(len(logits), dtype), logits, jnp.ones((), dtype))
+
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: Items, fixed: Fixed) -> Items:
+        """Slopes from the first principal component, which for later starts favours some items at random."""
+        tallies, means = self._tallies(sample), sample.means()
+        tallies = jnp.where(self._given, tallies + sample.row_weight / 2, 0)
+        shares = tallies / safe_counts(tallies.sum(1, keepdims=True))
+        if "intercepts" not in fixed:
+            base = base._replace(logits=log(shares, at_zero=UNUSED))
+        if "slopes" in self._held(fixed):
+            return base
+        scale_key, key = jax.random.split(draw.key)
+        codes = jnp.arange(shares.shape[1], dtype=means.dtype)
+        spreads = jnp.sqrt((shares * (codes[None] - means[:, None]) ** 2).sum(1))
+        spreads = jnp.where(self._given.sum(1) > 1, spreads, 1)
+        stretches = jnp.exp(
+            jnp.where(draw.number == 0, 0, jax.random.normal(scale_key, means.shape, means.dtype))
+        )
+        loadings = principal_components(key, sample, means, spreads * stretches, 1)[0][:, 0] / spreads
+        loadings = jnp.clip(loadings, -0.8, 0.8)
+        return base._replace(
+            slopes=_LOGISTIC_SCALE * loadings * jax.lax.rsqrt(1 - loadings**2) / base.deviation
+        )
+
+    def _table(self, params: Items) -> "_Table":
+        nodes, log_weights = _grid(self._n_nodes(len(params.slopes)), params.slopes.dtype)
+        return _Table(nodes, log_weights, params.log_probs(nodes))
+
+    def _expect(self, params: Items, rows: Rows, fast: bool) -> tuple[Array, Tallies]:
+        table = self._table(params)
+        d, size, nodes = table.log_probs.shape
+
+        def on_block(block: Rows) -> tuple[Array, Tallies]:
+            indicators = _indicators(block, size)
+            resp, log_prob = normalise(table.log_joint(indicators), block.weights)
+            tallies = Tallies(block.weights.sum(keepdims=True), einsum("dcn,qn->dcq", indicators, resp))
+            return inner(block.weights, log_prob, 0), tallies
+
+        return rows.sum(on_block, per_lane=3 * nodes, shared=d * size)
+
+    def _recentred(self, statistics: Tallies, old: Items, new: Items) -> Tallies:
+        return statistics
+
+    def _maximize(self, params: Items, statistics: Tallies, fixed: Fixed) -> Items:
+        nodes, _ = _grid(statistics.outcomes.shape[2], params.slopes.dtype)
+        return learning.improve(params, statistics.outcomes, nodes, self._held(fixed))
+
+    def _changes(self, old: Items, new: Items) -> list[Change]:
+        nodes, log_weights = _grid(_CHANGE_NODES, old.slopes.dtype)
+        before, after = (jnp.exp(items.log_probs(nodes) / 2) for items in (old, new))
+        return [Change(2 * (after - before), jnp.exp(log_weights)[None, None])]
+
+    def _extrapolated(self, params: Items, by: Items) -> Items:
+        most = jnp.maximum(STEEPEST / params.deviation, jnp.abs(params.slopes))
+        slopes = jnp.clip(params.slopes + by.slopes, -most, most)
+        return Items(slopes, params.logits + by.logits, grown(params.deviation, by.deviation))
+
+    def _moved(self, params: Items, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Items:
+        (slopes, logits, deviation), fixed = params, self._held(fixed)
+        steps, usual = Steps(cursor, total_weight[None], total_weight), _USUAL_VARIANCE * total_weight
+        if "slopes" not in fixed:
+            slopes = slopes + steps.given(jnp.full_like(slopes, usual)) / deviation
+            slopes = jnp.where(
+                self._given.sum(1) > 1, jnp.clip(slopes, -STEEPEST / deviation, STEEPEST / deviation), 0
+            )
+        if "intercepts" not in fixed:
+            logits = logits + jnp.where(
+                self._given, steps.given(total_weight * jax.nn.softmax(logits, axis=1)), 0
+            )
+        if "latent_variance" not in fixed:
+            deviation = jnp.abs(deviation + steps.given(usual * len(slopes)))
+        return Items(slopes, logits, deviation)
+
+    def _diagnose(self, params: Items, counts: Array, row_weight: Array) -> Diagnostics:
+        nodes, constant = self._table(params).nodes, self._given.sum(1) == 1
+        steepest = (jnp.abs(params.slopes) * params.deviation > 0.99 * STEEPEST) & ~constant
+        sharpness = jnp.sqrt(1 + params.information(nodes).sum(0).max())
+        found = Diagnostics._without_components(counts, steepest, constant, jnp.zeros_like(constant))
+        return found._replace(coarse_grid=(nodes[1] - nodes[0]) * sharpness > _COARSE_SPACING)
+
+    def _inference(self, params: Items, gaps: int) -> Inference:
+        table = self._table(params)
+        d, size, nodes = table.log_probs.shape
+
+        def infer(block: Rows) -> Inferred:
+            resp, log_prob = normalise(table.log_joint(_indicators(block, size)))
+            abilities = params.deviation * table.nodes
+            mean = einsum("q,qn->n", abilities, resp)
+            variance = inner(resp, (abilities[:, None] - mean[None]) ** 2, 0)
+            guesses = einsum("dcq,qn->dcn", jnp.exp(table.log_probs), resp).argmax(1).astype(mean.dtype)
+            found = Inferred(log_prob, mean[None], variance[None, None], guesses)
+            return found.undefined_at((block.x >= size).any(0))
+
+        return Inference(infer, 3 * nodes + 2 * d * size)
+
+    def _sample(self, key: Array, params: Items, firsts: Array, covariates: Any) -> tuple[Array, Array]:
+        (ability_key, key), dtype = jax.random.split(key), params.slopes.dtype
+        abilities = params.deviation * jax.random.normal(ability_key, (len(firsts), 1), dtype)
+        pulls = abilities * params.slopes[None] + jax.random.logistic(
+            key, (len(firsts), len(params.slopes)), dtype
+        )
+        return (pulls[:, :, None] + params.intercepts[None] > 0).sum(2).astype(dtype), abilities
+
+
+class _Table(NamedTuple):
+    nodes: Float[Array, "q"]
+    log_weights: Float[Array, "q"]
+    log_probs: Float[Array, "d categories q"]
+
+    def log_joint(self, indicators: Float[Array, "d categories rows"]) -> Float[Array, "q rows"]:
+        return einsum("dcq,dcn->qn", self.log_probs, indicators) + self.log_weights[:, None]
+
+
+def as_abilities(posterior: Any) -> Abilities:
+    return Abilities(posterior.mean[:, 0], posterior.covariance[:, 0, 0] ** 0.5)
+
+
+def _grid(size: int, dtype: Any) -> tuple[Array, Array]:
+    """Even nodes err less than Gauss-Hermite ones on a posterior that is narrow beside the prior."""
+    nodes = np.linspace(-_REACH, _REACH, size)
+    log_weights = -(nodes**2) / 2 - np.log(np.exp(-(nodes**2) / 2).sum())
+    return jnp.asarray(nodes, dtype), jnp.asarray(log_weights, dtype)
+
+
+def _indicators(block: Rows, size: int) -> Float[Array, "d categories rows"]:
+    """All zero for a missing answer."""
+    return (block.x[:, None] == jnp.arange(size, dtype=block.x.dtype)[None, :, None]).astype(block.x.dtype)
+
+
+def _highest_answer(given: Observations) -> int:
+    x = np.asarray(given.x)[slice(None) if is_traced(given.weights) else given.weights > 0]
+    # Under traced weights, rows that may be absent have not been checked.
+    return int(x.max(initial=0, where=x < _MOST_CATEGORIES))
+
+
+@jax.jit
+def _information(model: ItemResponse, params: ItemResponseParams, abilities: Array) -> Array:
+    items = model._to_working(params)
+    return items.information(abilities / items.deviation).T / params.latent_variance
