@@ -35,6 +35,7 @@ bench:
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.variational
 	$(BIN)/python -m benchmarks.sequences
+	$(BIN)/python -m benchmarks.latents
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.startup

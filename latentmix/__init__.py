@@ -9,6 +9,7 @@ from latentmix.analysis.stability import stability
 from latentmix.families.bernoulli import Bernoulli, BernoulliParams
 from latentmix.families.categorical import Categorical, CategoricalParams
 from latentmix.families.custom.family import Family
+from latentmix.families.flow.family import Flow, FlowParams
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank, LowRankCovariances
 from latentmix.families.gaussian.prior import NormalInverseWishart
@@ -31,6 +32,8 @@ from latentmix.methods.em import EM
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.gradient import Gradient
 from latentmix.methods.minibatch import MinibatchEM
+from latentmix.models.autoencoder.likelihoods import VAEParams
+from latentmix.models.autoencoder.model import VAE
 from latentmix.models.factors.model import PPCA, FactorAnalysis, FactorParams
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import MarkovChain
@@ -41,12 +44,15 @@ from latentmix.models.mixing import MixtureParams
 from latentmix.models.mixture import Mixture
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams
+from latentmix.models.topics.model import LDA, LDAParams
 from latentmix.models.variational import Variational
 
 __all__ = [
     "EM",
     "HMM",
+    "LDA",
     "PPCA",
+    "VAE",
     "AcceleratedEM",
     "Bernoulli",
     "BernoulliParams",
@@ -59,6 +65,8 @@ __all__ = [
     "Family",
     "Fit",
     "FitWarning",
+    "Flow",
+    "FlowParams",
     "Gamma",
     "Gaussian",
     "GaussianParams",
@@ -69,6 +77,7 @@ __all__ = [
     "ItemResponseParams",
     "KMeans",
     "KMeansParams",
+    "LDAParams",
     "LinearGaussianSSM",
     "LinearGaussianSSMParams",
     "LinearRegression",
@@ -89,6 +98,7 @@ __all__ = [
     "StickBreaking",
     "StudentT",
     "StudentTParams",
+    "VAEParams",
     "Variational",
     "VonMisesFisher",
     "VonMisesFisherParams",

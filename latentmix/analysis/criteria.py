@@ -9,7 +9,6 @@ from latentmix.analysis.dataset import Dataset
 from latentmix.analysis.silhouette import silhouette
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
-from latentmix.models.variational.base import Variational
 
 # More rows would move a mean silhouette by under 0.005, at a cost that grows with their square.
 _SILHOUETTE_ROWS = 2**14
@@ -81,16 +80,14 @@ def _silhouette(trial: Trial) -> float:
 
 
 def _is_point_estimate(model: Model) -> bool:
-    return model._has_likelihood and not isinstance(model, Variational)
+    return model._has_likelihood and not model._is_bound
 
 
 CRITERIA = {
     "bic": Criterion(lambda trial: float(trial.fit.bic), True, _is_point_estimate),
     "aic": Criterion(lambda trial: float(trial.fit.aic), True, _is_point_estimate),
     "icl": Criterion(_icl, True, lambda model: _is_point_estimate(model) and model._has_components),
-    "elbo": Criterion(
-        lambda trial: float(trial.fit.objective), False, lambda model: isinstance(model, Variational)
-    ),
+    "elbo": Criterion(lambda trial: float(trial.fit.objective), False, lambda model: model._is_bound),
     "cv": Criterion(lambda trial: float(sum(_held_out(trial))), False, lambda model: model._has_likelihood),
     "silhouette": Criterion(_silhouette, False, lambda model: model._has_components),
 }

@@ -44,6 +44,10 @@ class Dataset(NamedTuple):
     def of(cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
         """For models that all take rows, or all sequences. Some may do without the covariates."""
         _require_concrete((models, x, weights, lengths, covariates))
+        if any(model._reads_x for model in models):
+            raise ValueError(
+                "LDA cannot be selected or resampled here; fit each one, and compare perplexity."
+            )
         if len({model._is_sequential for model in models}) > 1:
             raise ValueError("models of rows and of sequences read x differently; take each kind in turn.")
         model = max(models, key=lambda model: model._uses_covariates)

@@ -23,7 +23,6 @@ from latentmix.fitting.result import Fit
 from latentmix.fitting.trouble import Trouble, warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
-from latentmix.models.variational.base import Variational
 from latentmix.numerics.pytree import blueprint
 
 _MOST_MODELS, _MOST_FOLDS, _MOST_THREADS = 10_000, 1000, 4
@@ -242,9 +241,7 @@ def _table(criterion: str, order: list[int], models: list[Model], entries: dict[
         "k": [models[index]._n_components if models[index]._has_components else None for index in order],
         criterion: [sign * entries[index].loss for index in order],
         "objective": [np.nan if fit is None else float(fit.objective) for fit in fits],
-        "n_parameters": [
-            None if fit is None or isinstance(fit.model, Variational) else fit.n_parameters for fit in fits
-        ],
+        "n_parameters": [None if fit is None or fit.model._is_bound else fit.n_parameters for fit in fits],
         "status": [entries[index].status for index in order],
     }
     return Table(columns)

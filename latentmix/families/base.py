@@ -94,6 +94,11 @@ class Emission(Record, ABC):
         """Whether `update` is an M-step. If not, only an optimizer can improve the parameters."""
         return True
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether a climb creeps on without end, as that of a neural network does."""
+        return False
+
     def n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
         return float("inf")

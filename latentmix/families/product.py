@@ -93,6 +93,10 @@ class Product(Emission):
     def has_update(self) -> bool:
         return all(part.family.has_update for part in self.parts)
 
+    @property
+    def is_rough(self) -> bool:
+        return any(part.family.is_rough for part in self.parts)
+
     def n_covariates(self, params: Any) -> int | None:
         counts = {count for family, own in self._with(params) if (count := family.n_covariates(own))}
         if len(counts) > 1:

@@ -1,5 +1,6 @@
 """Checks on the options of `fit`."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from latentmix.fitting.state import State
 from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
+from latentmix.methods.gradient import Gradient
 from latentmix.methods.minibatch import MinibatchEM
+from latentmix.methods.smoothed import Smoothed
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, is_tracing
 
 _STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
 _DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
+_DEFAULT_BATCH_SIZE, _DEFAULT_LEARNING_RATE = 128, 3e-3
 MOST_ITERATIONS = 10_000_000
 _MOST_RESTARTS = 100_000
 # Past this, the memory of recent steps would take a gigabyte for each start.
@@ -27,10 +31,19 @@ _MOST_ACCELERATED_PARAMETERS = 2**23
 def checked_method(method: Any, model: Model, n_columns: int) -> Method:
     if method is not None and not isinstance(method, Method):
         raise TypeError(f"method must be None or a method such as lm.EM(), not {method!r:.60}.")
+    if method is None and model._is_noisy:
+        method = Gradient(_default_optimizer(), _DEFAULT_BATCH_SIZE)
     if method is None:
         can_leap = model._is_smooth and model._cost(n_columns).parameters <= _MOST_ACCELERATED_PARAMETERS
         method = AcceleratedEM() if can_leap else EM()
-    return method._for(model)
+    return Smoothed(method._for(model)) if model._is_rough else method._for(model)
+
+
+@cache
+def _default_optimizer() -> Any:
+    import optax
+
+    return optax.adam(_DEFAULT_LEARNING_RATE)
 
 
 def explorer(method: Method, model: Model, n_columns: int) -> Method:
@@ -38,7 +51,7 @@ def explorer(method: Method, model: Model, n_columns: int) -> Method:
     return checked_method(None, model, n_columns) if isinstance(method, MinibatchEM) else method
 
 
-def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -> int | None:
+def checked_restarts(restarts: Any, model: Model, init: Any, init_labels: Any, fixed: Fixed) -> int | None:
     """The number of starts, or None for a search."""
     if init is not None and init_labels is not None:
         raise ValueError("init and init_labels both give the start; pass only one.")
@@ -46,7 +59,7 @@ def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -
     if isinstance(restarts, str):
         if restarts != "auto":
             raise ValueError(f'restarts must be "auto" or an integer, not {restarts!r:.60}.')
-        return 1 if given else None
+        return 1 if given or model._most_starts == 1 else None
     count = checked_count(restarts, "restarts", 1, _MOST_RESTARTS)
     if given and count > 1 and not fixed:
         raise ValueError(
@@ -56,7 +69,7 @@ def checked_restarts(restarts: Any, init: Any, init_labels: Any, fixed: Fixed) -
 
 
 def default_tol(stop_on: str, method: Method) -> float:
-    return (_STOCHASTIC_TOL if method._batch_size else _DEFAULT_TOL)[stop_on]
+    return (_DEFAULT_TOL if method._is_exact else _STOCHASTIC_TOL)[stop_on]
 
 
 def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtype: np.dtype) -> Stopping:

@@ -21,6 +21,7 @@ from latentmix.fitting.search import Position, Search, publish
 from latentmix.fitting.starts import Setting, set_up
 from latentmix.fitting.state import State
 from latentmix.fitting.trouble import Trouble, degeneracies, uncertainty, unfinished, unmixed
+from latentmix.methods.smoothed import Smoothed
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
 from latentmix.numerics.meshes import on_each_device
@@ -133,10 +134,9 @@ def placed(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
     checked_count(options.max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
     checked_progress(options.progress)
     arguments.checked_resume(options.resume, passed)
-    x, row_mesh, restart_mesh = checked_placement(passed.model, passed.x, options.mesh, options.shard)
-    return training_inputs(
-        passed.model, x, passed.lengths, passed.beside, passed.init, row_mesh
-    ), restart_mesh
+    model, x, lengths = passed.model._read(passed.x, passed.lengths)
+    x, row_mesh, restart_mesh = checked_placement(model, x, options.mesh, options.shard)
+    return training_inputs(model, x, lengths, passed.beside, passed.init, row_mesh), restart_mesh
 
 
 @contextmanager
@@ -147,7 +147,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
     n_columns, held = given.x.shape[1], checked_fixed(options.fixed, init)
     method = arguments.checked_method(options.method, model, n_columns)
     stopping = arguments.checked_stopping(passed.tol, max_iter, options.stop_on, method, given.weights.dtype)
-    restarts = arguments.checked_restarts(options.restarts, init, passed.init_labels, held)
+    restarts = arguments.checked_restarts(options.restarts, model, init, passed.init_labels, held)
     restarts = restarts if resumed is None else resumed._restarts
     devices = 1 if restart_mesh is None else restart_mesh.size
     plan = make_plan(model, findings.n_rows, n_columns, restarts, method, options.narrow_rounds, devices)
@@ -162,7 +162,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
         posed = set_up(setting, tables.pop(), plan, held, restart_mesh)
         origin = {
             "model": blueprint(passed.model),
-            "method": type(method),
+            "method": type(method.method if isinstance(method, Smoothed) else method),
             "set of fixed parameters": held,
             "number of columns": n_columns,
             "floating-point type": given.weights.dtype,

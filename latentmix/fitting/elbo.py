@@ -14,7 +14,6 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import pose
 from latentmix.fitting.steps import checked_step
 from latentmix.models.base import Model
-from latentmix.models.variational.base import Variational
 
 
 class Bound(NamedTuple):
@@ -73,6 +72,6 @@ def _evaluate(model: Model, params: Any, table: Table, responsibilities: Array |
     model, working = problem.model, problem.model._to_working(params)
     expected, entropy, latent_kl = model._terms(working, problem.rows.outline, responsibilities)
     penalty, zero = model._penalty(working) + jnp.zeros_like(entropy), jnp.zeros_like(entropy)
-    of_parameters = (-penalty, zero) if isinstance(model, Variational) else (zero, penalty)
+    of_parameters = (-penalty, zero) if model._is_bound else (zero, penalty)
     bound = Bound(expected + entropy + penalty, expected, entropy, *of_parameters, latent_kl)
     return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), bound)

@@ -76,7 +76,8 @@ def fit(
         fixed: paths of parameters to hold at their value in `init`, such as "components.means".
         max_iter: the most steps that a start may take.
         tol: the threshold for `stop_on`; by default 1e-6 for the objective and 1e-4 for the
-            parameters, and in minibatches 1e-3 and 1e-2. Zero runs exactly `max_iter` steps.
+            parameters, and in minibatches, or for LDA, a VAE or a flow, 1e-3 and 1e-2.
+            Zero runs exactly `max_iter` steps.
         stop_on: "objective" stops when the estimated gain still to come, per unit weight, is under
             `tol`; for k-means, relative to the inertia. "parameters" stops when no parameter moves
             by `tol` in a step: means in standard deviations, weights and scales relatively.
@@ -119,14 +120,16 @@ def _fit(options: Options, passed: Arguments) -> Fit:
 
 def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arguments], implicit.Outputs]:
     """The function of the arguments whose derivatives are those of `result`."""
+    if passed.model._is_rough or getattr(options.method, "_batch_size", None):
+        raise ValueError(
+            f"{passed.model} is not fitted to an optimum, so the fit has no gradient; differentiate log_prob."
+            if passed.model._is_rough
+            else "a fit in minibatches does not reach an optimum, so it has no gradient; "
+            "leave batch_size out, or use method=lm.EM()."
+        )
     # Values that are known here are not in the function, where they are traced.
     model, given, findings, init, *_ = passed.checked()
     method = arguments.checked_method(options.method, model, given.x.shape[1])
-    if method._batch_size:
-        raise ValueError(
-            "a fit in minibatches does not reach an optimum, so it has no gradient; "
-            "leave batch_size out, or use method=lm.EM()."
-        )
     plan, held = (
         make_plan(model, len(given.x), given.x.shape[1], 1, method)._replace(try_fast=False),
         result._fixed,

@@ -69,7 +69,7 @@ def checked_inputs(
     weights, labels, covariates, partition = beside
     if model._is_sequential:
         lengths = checked_lengths(lengths, rows)
-        weights = per_step(checked_weights(weights, len(lengths), dtype, "sequence"), lengths, rows)
+        weights = per_step(checked_weights(weights, len(lengths), dtype, model._sequence_noun), lengths, rows)
         _, labels, covariates, partition = beside.end_to_end(lengths)
     else:
         weights = checked_weights(weights, rows, dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from latentmix.data.rows import Rows
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method, Report
 from latentmix.numerics.batching import any_lane, select
@@ -44,6 +45,8 @@ class Run(NamedTuple):
 
 def begin(problem: Problem, method: Method, params: Any) -> Run:
     """A run that has yet to evaluate its start."""
+    if isinstance(problem.rows, Rows) and problem.is_whole and not method._batch_size:
+        params = problem.model._remembering(params, problem.rows)
     state, report = method._init(problem, params), problem.unknown(params)
     return Run(state, report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid)
 

@@ -26,6 +26,7 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     forget = checked_setting(forget, "forget", above=None)
     if not is_traced(forget) and not 0 <= forget < 1:
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
+    _, x, lengths = model._read(x, lengths)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks; update with each of them in turn.")
     matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
@@ -34,7 +35,7 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
         return fit
     if model._is_sequential:
         lengths = checked_lengths(options["lengths"], rows)
-        weights = per_step(checked_weights(weights, len(lengths), dtype, "sequence"), lengths, rows)
+        weights = per_step(checked_weights(weights, len(lengths), dtype, model._sequence_noun), lengths, rows)
         sequences, labels = Sequences(lengths, weights), alongside(labels, lengths, "labels")
     else:
         weights = checked_weights(weights, rows, dtype)

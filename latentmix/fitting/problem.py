@@ -25,7 +25,6 @@ from latentmix.numerics.pytree import Record, static
 
 # The fast kernel's largest estimated error in a log-density.
 _FAST_ERROR_LIMIT = {jnp.dtype("float32"): 1e-3, jnp.dtype("float64"): 1e-8}
-_ROWS_PER_PARAMETER, _ROWS_PER_COMPONENT = 4, 64
 # Samples are drawn from the stand-ins of the parts, which together hold this many times as much.
 _OVERSAMPLING = 4
 
@@ -49,6 +48,8 @@ class Problem(Record):
     preview: Rows | None = None
     """For minibatches: what draws them, and a sample on which an E-step can be taken."""
     restart_mesh: Mesh | None = static(default=None)
+    is_whole: bool = static(default=True)
+    """False where `rows` only stands in for data in parts, to begin the runs."""
     check: Rows | None = None
     """Where `rows` is a sample: another, on which runs are compared, as the best fit to one is an overfit."""
 
@@ -62,8 +63,7 @@ class Problem(Record):
 
     @property
     def telling_share(self) -> Float[Array, ""]:
-        rows = _ROWS_PER_PARAMETER * self.model._cost(len(self.sample.x)).parameters
-        return float(max(rows, _ROWS_PER_COMPONENT * self.model._n_components)) / self.n_present
+        return float(self.model._telling_rows(len(self.sample.x))) / self.n_present
 
     def on_sample(self, at_hand: Rows, columns: Columns, size: int) -> "Problem":
         """The same problem on a stand-in of about this many rows."""
@@ -134,13 +134,16 @@ class Problem(Record):
     ) -> Any:
         """All restarts get the same batches."""
 
-        def on_batch(carry: Any, batch: Data, share: Array) -> Any:
-            return function(carry, self._replace(rows=batch), share)
-
         assert self.key is not None
-        return self.rows.over_batches(
-            on_batch, carry, size, jax.random.fold_in(self.key, highest_lane(epoch))
-        )
+        key = jax.random.fold_in(self.key, highest_lane(epoch))
+
+        def on_batch(carried: tuple[Array, Any], batch: Data, share: Array) -> tuple[Array, Any]:
+            number, carry = carried
+            model = self.model._reseeded(jax.random.fold_in(key, number))
+            return number - 1, function(carry, self._replace(model=model, rows=batch), share)
+
+        # Downward, as parts fold their own numbers into the same key.
+        return self.rows.over_batches(on_batch, (jnp.int32(2**31 - 1), carry), size, key)[1]
 
     def _pass(self, params: Any, blend: Callable[[Any], Any], fast: bool) -> Update:
         objective, statistics = self.expect(params, fast)

@@ -62,7 +62,7 @@ def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
         )
         merits = namespace(merits).where(runs.failed, merits, estimates - (runs.report.objective - merits))
     unsound = diagnostics.spurious.any(1)
-    if not model._has_update:
+    if not model._has_update and not model._is_rough:
         # A user's family cannot say that it has collapsed, but such a start never levels off.
         unsound = unsound | runs.converged.any() & ~runs.converged & (
             runs.report.remaining_gain > _STEEP_GAIN

@@ -18,12 +18,14 @@ from latentmix.data.table import pad_rows, scoring_matrix
 from latentmix.fitting.chunked import Score, score_sharded, score_streamed
 from latentmix.fitting.online import updated
 from latentmix.fitting.summary import summarise_fit
+from latentmix.models.autoencoder.model import VAE
 from latentmix.models.base import Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.factors.model import Factorial
 from latentmix.models.items.model import Abilities, ItemResponse, as_abilities
 from latentmix.models.mixture import Mixture, MixtureMoments, MixtureParams, given_row
 from latentmix.models.sequential import Forecast, Sequential, as_step
+from latentmix.models.topics.model import LDA
 from latentmix.models.variational.base import Variational
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, take, to_host
 from latentmix.numerics.blocks import bucket
@@ -227,6 +229,18 @@ class Fit(Record, repr=False, eq=False):
         model = self._model_of(ItemResponse, "item_information is for lm.ItemResponse.")
         return model.item_information(self.params, abilities)
 
+    def perplexity(self, x: Any) -> Float[Array, ""]:
+        """For LDA: exp(-total log_prob / total words). Lower is better."""
+        return self._model_of(LDA, "perplexity is for lm.LDA; use log_prob.").perplexity(self.params, x)
+
+    def top_words(self, n: int = 10, vocabulary: Any = None) -> list[list[Any]]:
+        """For LDA: each topic's n likeliest words, from `vocabulary`, a frame's columns, or as positions."""
+        return self._model_of(LDA, "top_words is for lm.LDA.").top_words(self.params, n, vocabulary)
+
+    def decode(self, z: Any) -> Float[Array, "rows d"]:
+        """For a VAE: the mean of each cell, given the latent variable. `posterior` and `predict` encode."""
+        return self._model_of(VAE, "decode is for lm.VAE.").decode(self.params, z)
+
     def mean_params(self) -> Any:
         """For a variational fit: the posterior mean, as parameters of the plain model `fit.model.model`."""
         return self._variational("mean_params").mean_params(self.params)
@@ -295,6 +309,14 @@ class Fit(Record, repr=False, eq=False):
         return apart_from_context(lambda given: Fit._where_they_are(*given), given)
 
     def _where_they_are(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
+        if self.model._reads_x:
+            self._require_single()
+            self.model._check_covariates_given(covariates)
+            if lengths is not None or not hasattr(self.model, member):
+                raise ValueError(
+                    f"{self.model} has no {'lengths' if hasattr(self.model, member) else member}."
+                )
+            return getattr(self.model, member)(self.params, x)
         derived: dict[str, Score] = {"entropy": self._entropy, "impute": self._imputed}
         score = derived.get(member) or partial(self._score, member)
         is_sequential = self.model._is_sequential

@@ -49,7 +49,9 @@ class Posed(NamedTuple):
     """The rows with `init_labels`."""
 
     def for_starts(self) -> Problem:
-        return self.whole._replace(rows=self.parted or self.at_hand or self.whole.rows)
+        return self.whole._replace(
+            rows=self.parted or self.at_hand or self.whole.rows, is_whole=self.at_hand is None
+        )
 
 
 def set_up(setting: Setting, table: Table, plan: Plan, fixed: Fixed, restart_mesh: Mesh | None) -> Posed:

@@ -116,6 +116,7 @@ def checked_step(
     """The arguments of one pass at given parameters."""
     if params is None:
         raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
+    model, x, lengths = model._read(x, lengths)
     inputs = checked_inputs(model, x, lengths, Beside(weights, labels, covariates, None), params, "params")
     settled, given, findings, params, *_ = inputs
     plan = make_plan(settled, len(given.x), given.x.shape[1], 1)

@@ -6,6 +6,7 @@ import numpy as np
 
 from latentmix.data.arrays import Names
 from latentmix.fitting.trouble import degeneracies
+from latentmix.models.topics.model import LDA
 from latentmix.models.variational.base import Variational
 
 _MOST_LISTED = 10
@@ -18,9 +19,12 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
         return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why"
 
     rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(n_columns, 'column')}"}
+    if isinstance(fit.model, LDA):
+        words = float(total_weight * fit.model._piece_words)
+        rows["data"] = f"about {words:,.0f} words, from a vocabulary of {fit.model._n_words:,}"
     if fit._is_updated:
         rows["latest rows"] = f"objective {_number(fit.objective)}, before they were taken in"
-    elif isinstance(fit.model, Variational):
+    elif fit.model._is_bound:
         rows["ELBO"] = _number(fit.objective)
     elif fit.model._has_likelihood:
         rows["log-likelihood"] = _number(fit.log_likelihood)

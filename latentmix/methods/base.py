@@ -124,6 +124,11 @@ class Method(Record, ABC):
         return None
 
     @property
+    def _is_exact(self) -> bool:
+        """Whether it can reach an optimum, and tell that it has."""
+        return not self._batch_size
+
+    @property
     def _has_learning_rate(self) -> bool:
         return self._uses_gradients
 

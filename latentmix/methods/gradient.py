@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.arrays import checked_count
-from latentmix.methods.base import Problem, Report, Surface
+from latentmix.methods.base import Method, Problem, Report, Surface
 from latentmix.methods.optimizing import Optimizing, Vector, check_optimizer, first_state, propose, report
+from latentmix.models.base import Model
 from latentmix.numerics.batching import select
-from latentmix.numerics.pytree import static
+from latentmix.numerics.pytree import resolved, static
 
 # A gradient this small is near an optimum, in standard deviations.
 _SHORT_STEP = 0.01
@@ -52,11 +53,18 @@ class Gradient(Optimizing):
 
     optimizer: Any = static()
     batch_size: int | None = static(default=None)
+    _by_value: bool | None = resolved(is_static=True)
+    """Whether an epoch is judged without its gradient, which a rough objective makes meaningless."""
 
     def __post_init__(self) -> None:
         check_optimizer(self.optimizer)
         if self.batch_size is not None:
             vars(self)["batch_size"] = checked_count(self.batch_size, "batch_size", 1, 2**31 - 1)
+
+    def _for(self, model: Model) -> Method:
+        if model._is_noisy and self.batch_size is None:
+            raise ValueError(f"{model} needs fresh draws for each update; give Gradient a batch_size.")
+        return super()._for(model)._replace(_by_value=model._is_rough and self.batch_size is not None)
 
     @property
     def _batch_size(self) -> int | None:
@@ -79,7 +87,10 @@ class Gradient(Optimizing):
 
     def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
         surface, origin = problem.surface(state.iterate.params), jnp.zeros_like(state.iterate.position)
-        (value, totals), gradient = jax.value_and_grad(surface.loss, has_aux=True)(origin)
+        if self._by_value:
+            (value, totals), gradient = surface.loss(origin), jnp.full_like(origin[:1], jnp.inf)
+        else:
+            (value, totals), gradient = jax.value_and_grad(surface.loss, has_aux=True)(origin)
         current = report(surface, totals, gradient)
         # Among iterates that tie up to rounding, the later is nearer the optimum.
         is_level = (current.remaining_gain < state.best.remaining_gain) & (current.movement < _SHORT_STEP)

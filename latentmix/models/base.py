@@ -42,6 +42,7 @@ from latentmix.numerics.pytree import Record
 MOST_COMPONENTS = 2**20
 _MARGIN, _MARGIN_PER_WEIGHT = 0.5, 1e-4
 _SETTLED, _MOST_START_PASSES = 1e-8, 20
+_ROWS_PER_PARAMETER, _ROWS_PER_COMPONENT = 4, 64
 
 Assignment = Callable[[Array], Float[Array, "k rows"]]
 """From a block of some per-row array to responsibilities."""
@@ -72,6 +73,13 @@ class Model(Record, ABC):
     _has_components: ClassVar[bool] = True
     """If not, the latent variable is continuous, and the driver counts it as one component."""
     _is_sequential: ClassVar[bool] = False
+    _is_bound: ClassVar[bool] = False
+    """Whether the objective is an ELBO, with no likelihood beside it."""
+    _is_noisy: ClassVar[bool] = False
+    """Whether the objective is estimated from random draws, which `_reseeded` renews."""
+    _reads_x: ClassVar[bool] = False
+    """Whether `_read` changes the form of `x`. The public methods then check it themselves."""
+    _sequence_noun: ClassVar[str] = "sequence"
     _noun: ClassVar[str] = "component"
     """What messages call one of the k."""
     _revives: ClassVar[bool] = False
@@ -98,6 +106,10 @@ class Model(Record, ABC):
         covariates = self._checked_covariates(covariates, len(matrix), params)
         with jax.ensure_compile_time_eval():
             return params, cast(matrix, jax.tree.leaves(params)[0].dtype), covariates
+
+    def _read(self, x: Any, lengths: Any) -> tuple[Self, Any, Any]:
+        """The first look at `x`: what the driver is to fit, and the model with what that no longer shows."""
+        return self, x, lengths
 
     def _end_to_end(self, x: Any, lengths: Any) -> tuple[Any, Any]:
         if lengths is not None:
@@ -148,7 +160,7 @@ class Model(Record, ABC):
         if not self._has_components:
             raise ValueError(
                 f"{argument} cannot be used with {self}, whose latent variable is continuous; "
-                f"use {'lm.HMM' if self._is_sequential else 'lm.Mixture'}."
+                "use lm.Mixture or lm.HMM."
             )
 
     # Description
@@ -170,6 +182,17 @@ class Model(Record, ABC):
     def _is_told_by_a_sample(self) -> bool:
         """Whether a search may explore a sample of the rows, or stretches of the sequences."""
         return True
+
+    @property
+    def _is_rough(self) -> bool:
+        """Whether a climb creeps on without end, so that it must stop on the gain of many steps."""
+        return False
+
+    def _telling_rows(self, n_columns: int) -> int:
+        """How many rows it takes to determine the parameters."""
+        return max(
+            _ROWS_PER_PARAMETER * self._cost(n_columns).parameters, _ROWS_PER_COMPONENT * self._n_components
+        )
 
     @property
     def _is_exchangeable(self) -> bool:
@@ -302,7 +325,14 @@ class Model(Record, ABC):
             (jnp.int32(0), jnp.array(True), seeded),
         )[2]
 
+    def _remembering(self, params: Any, rows: Rows) -> Any:
+        """A start with any state for each row, which a run carries if every step sees these same rows."""
+        return params
+
     # Steps
+
+    def _reseeded(self, key: Array) -> Self:
+        return self
 
     @abstractmethod
     def _expect(self, params: Any, rows: Rows, fast: bool) -> tuple[Float[Array, ""], Any]:

@@ -55,6 +55,10 @@ class Emitting(Model):
     def _has_update(self) -> bool:
         return self._emission.has_update
 
+    @property
+    def _is_rough(self) -> bool:
+        return self._emission.is_rough
+
     def _cost(self, n_columns: int) -> Cost:
         k = self._n_components
         cost = self._emission.cost(k, n_columns)

@@ -46,7 +46,8 @@ def test_em_never_lowers_the_objective(name, seed, missing):
     case = CASES[name]
     x, _, extra = case.draw(missing=missing, seed=seed)
     fit = quiet_fit(case.model, x, jax.random.key(seed), restarts=4, max_iter=30, tol=0, **extra)
-    assert np.diff(fit.trace).min() > -2e-6 * abs(fit.objective)
+    # The terms of a log-density can cancel, and are rounded all the same.
+    assert np.diff(fit.trace).min() > -2e-6 * max(abs(fit.objective), len(x))
     assert fit.objective == pytest.approx(float(fit.trace[-1]), rel=1e-5)
 
 

@@ -1,8 +1,10 @@
 """Fits of data that is never whole in memory."""
 
 import _thread
+import signal
 import threading
 import time
+from functools import partial
 
 import h5py
 import jax
@@ -190,7 +192,11 @@ def test_what_needs_every_row_is_settled_from_every_chunk():
         jax.jit(lambda key: lm.fit(key, MODEL, CHUNKS))(KEY)
 
 
-def test_ctrl_c_stops_a_pass_that_is_stuck():
+def test_ctrl_c_stops_a_pass_that_is_stuck(request):
+    # A process that was started in the background ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     released = threading.Event()
 
     def stuck(chunk):

@@ -1,0 +1,257 @@
+"""Components that are Gaussians, bent by a normalising flow."""
+
+import math
+from typing import Any, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from latentmix.data.arrays import as_matrix, cast, checked_count, working_dtype
+from latentmix.data.columns import Columns
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import check_type, checked_setting, finite_values, parameter_array
+from latentmix.data.rows import Data, Rows
+from latentmix.data.survey import Violation
+from latentmix.data.table import check_width
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.degeneracy import Portrait
+from latentmix.families.flow import coupling
+from latentmix.families.flow.coupling import Layers
+from latentmix.families.gaussian.family import Gaussian, GaussianParams
+from latentmix.families.gaussian.structure import Factored
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.pytree import resolved, static
+
+# A hidden weight moves the density far less than an output weight does.
+_HIDDEN_UNIT = 2.0
+_SETTING_OPERATIONS = 500
+
+
+class FlowParams(NamedTuple):
+    """Parameters of k flows over d columns.
+
+    Attributes:
+        means: (k, d), and
+        covariances: (k, d, d), by which a row is whitened before the layers. They are not its moments.
+        hidden_weights: (k, layers, hidden, d // 2 + 1), and
+        output_weights: (k, layers, 2 * bins + 1, d - d // 2, hidden + 1), of each layer's network.
+            The biases come last. With output weights of zero, a component is that Gaussian.
+    """
+
+    means: Any
+    covariances: Any
+    hidden_weights: Any
+    output_weights: Any
+
+
+class _Working(NamedTuple):
+    base: Factored
+    layers: Layers
+
+
+@final
+class Flow(Emission):
+    """Components of any smooth shape: each maps its rows to a standard normal by coupling layers of splines.
+
+    The weights have a normal prior, so the fit is MAP. It is fitted by optax, and takes no missing cell.
+
+    Args:
+        layers: how many. Each bends about half of the columns, given the others.
+        hidden: the units in each layer's network.
+        bins: the pieces of each spline.
+        prior_scale: the standard deviation of the prior on the output weights. Lower is nearer a Gaussian.
+    """
+
+    layers: int = static(default=4)
+    hidden: int = static(default=8)
+    bins: int = static(default=4)
+    prior_scale: Any = 0.3
+    _columns: Columns = resolved()
+
+    def __post_init__(self) -> None:
+        for name, least, most in ("layers", 1, 256), ("hidden", 1, 4096), ("bins", 2, 32):
+            vars(self)[name] = checked_count(getattr(self, name), name, least, most)
+        vars(self)["prior_scale"] = checked_setting(self.prior_scale, "prior_scale")
+
+    def forward(
+        self, params: FlowParams, x: ArrayLike
+    ) -> tuple[Float[Array, "rows k d"], Float[Array, "rows k"]]:
+        """Each row's image under each component's map to a standard normal, and the log-determinant."""
+        params, matrix = self._checked(params), as_matrix(x)
+        check_width(matrix, params.means.shape[1])
+        return _forward(self, params, cast(matrix, params.means.dtype))
+
+    def inverse(self, params: FlowParams, z: ArrayLike) -> Float[Array, "rows k d"]:
+        """The rows whose images are `z`, (rows, k, d)."""
+        params = self._checked(params)
+        return _inverse(
+            self, params, cast(parameter_array(z, ("rows", *params.means.shape), "z"), params.means.dtype)
+        )
+
+    def _checked(self, params: FlowParams) -> FlowParams:
+        check_type(params, FlowParams, "params")
+        params, _ = self.as_params(params, len(params.means), "params")
+        return FlowParams(*(cast(leaf, working_dtype(params.means)) for leaf in params))
+
+    @property
+    def _gaussian(self) -> Gaussian:
+        return Gaussian()._replace(_columns=self._columns)
+
+    def _shapes(self, k: int, d: int) -> list[tuple[int, ...]]:
+        hidden, output = (
+            (self.hidden, d // 2 + 1),
+            (coupling.n_settings(self.bins), d - d // 2, self.hidden + 1),
+        )
+        return [(k, self.layers, *shape) for shape in (hidden, output)]
+
+    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        hidden, output = (k * math.prod(shape) for shape in self._shapes(1, n_columns))
+        return self._gaussian.parameter_counts(k, n_columns) | {
+            "hidden_weights": hidden,
+            "output_weights": output,
+        }
+
+    def cost(self, k: int, n_columns: int) -> Cost:
+        base, settings = (
+            self._gaussian.cost(k, n_columns),
+            k * self.layers * n_columns * coupling.n_settings(self.bins),
+        )
+        return base._replace(
+            parameters=base.parameters + settings * (self.hidden + 2),
+            operations=base.operations + settings * (2 * self.hidden + _SETTING_OPERATIONS),
+        )
+
+    @property
+    def has_update(self) -> bool:
+        return False
+
+    @property
+    def is_rough(self) -> bool:
+        return True
+
+    def as_params(self, params: Any, k: int, path: str) -> tuple[FlowParams, int]:
+        check_type(params, FlowParams, path)
+        base, d = self._gaussian.as_params(GaussianParams(*params[:2]), k, path)
+        named = zip(params[2:], self._shapes(k, d), params._fields[2:], strict=True)
+        return FlowParams(
+            *base, *(parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in named)
+        ), d
+
+    def check_values(self, params: FlowParams, path: str) -> None:
+        self._gaussian.check_values(GaussianParams(*params[:2]), path)
+        finite_values(params.hidden_weights, f"{path}.hidden_weights")
+        finite_values(params.output_weights, f"{path}.output_weights")
+
+    def violations(self, x: Any) -> list[Violation]:
+        return [Violation(x != x, "Flow cannot sum over a missing cell, so drop such rows or fill them in")]
+
+    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+        return self._replace(_columns=columns)
+
+    def to_working(self, params: FlowParams) -> _Working:
+        return _Working(self._gaussian.to_working(GaussianParams(*params[:2])), Layers(*params[2:]))
+
+    def publish(self, params: _Working) -> FlowParams:
+        return FlowParams(*self._gaussian.publish(params.base), *params.layers)
+
+    def neutral(self, k: int) -> _Working:
+        base = self._gaussian.neutral(k)
+        return _Working(
+            base, Layers(*(jnp.zeros(shape, base.means.dtype) for shape in self._shapes(*base.means.shape)))
+        )
+
+    def start_coordinates(self, rows: Rows) -> Array:
+        return self._gaussian.start_coordinates(rows)
+
+    def seed(self, key: Array, params: _Working, rows: Rows, resp: Array, fixed: Fixed) -> _Working:
+        if "hidden_weights" in fixed:
+            return params
+        hidden = params.layers.hidden
+        drawn = jax.random.normal(key, hidden.shape, hidden.dtype) * _hidden_scale(hidden)
+        return params._replace(layers=params.layers._replace(hidden=drawn))
+
+    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        """Its statistics are the Gaussian's, from which a start is made."""
+        base, (k, d) = self._gaussian.kernel(params.base, False, 0), params.base.means.shape
+        log_normalisers = self._gaussian._structure.log_normalisers(params.base.whiteners)[:, None]
+
+        def evaluate(block: Rows) -> Evaluation:
+            block = block._replace(gaps=0)
+            z, log_determinants = coupling.forward(params.layers, _whitened(params, block))
+            return Evaluation(
+                log_normalisers + log_determinants - inner(z, z, 1) / 2, base.evaluate(block).sums
+            )
+
+        per_layer = k * (self.hidden + 4 * d * coupling.n_settings(self.bins))
+        return base._replace(evaluate=evaluate, per_lane=base.per_lane + self.layers * per_layer)
+
+    def fast_error(self, params: _Working) -> Array:
+        return jnp.zeros((), params.base.means.dtype)
+
+    def update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
+        return params._replace(base=self._gaussian.update(params.base, statistics, fixed, active))
+
+    def log_prior(self, params: _Working, active: Active) -> Array:
+        """Without its constant, which would swamp the likelihood in float32."""
+        hidden, output = params.layers
+        squares = ((hidden / _hidden_scale(hidden)) ** 2).sum((1, 2, 3)) + (output**2).sum(
+            (1, 2, 3, 4)
+        ) / jnp.asarray(self.prior_scale, output.dtype) ** 2
+        return -jnp.where(active, squares, 0).sum() / 2
+
+    def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
+        return self._gaussian.changes(old.base, new.base, shares)
+
+    def portrait(self, params: _Working, rows: Array) -> Portrait:
+        return self._gaussian.portrait(params.base, rows)
+
+    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+        hidden, output = params.layers
+        if "hidden_weights" not in fixed:
+            hidden = hidden + _HIDDEN_UNIT * steps.each(*hidden.shape[1:])
+        if "output_weights" not in fixed:
+            output = output + steps.each(*output.shape[1:]) * self.hidden**-0.5
+        return _Working(self._gaussian.moved(params.base, steps, fixed), Layers(hidden, output))
+
+    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+        k, d = params.base.means.shape
+
+        def draw(block: tuple[Array, Array]) -> Array:
+            z, labels = block
+            return _coloured(params, jnp.tile(z.T[None], (k, 1, 1)))[labels, :, jnp.arange(len(labels))]
+
+        z = jax.random.normal(key, (len(labels), d), params.base.means.dtype)
+        return map_blocks(draw, (z, labels), self.kernel(params, False, 0).per_lane)
+
+    def fill(self, params: _Working, block: Rows, resp: Array) -> Array:
+        return block.x
+
+
+def _hidden_scale(hidden: Array) -> float:
+    """So that a unit's input has a variance of two."""
+    return (2 / hidden.shape[-1]) ** 0.5
+
+
+def _whitened(params: _Working, block: Rows) -> Float[Array, "k d rows"]:
+    return einsum("kde,ken->kdn", params.base.whiteners, params.base.offsets(block))
+
+
+def _coloured(params: _Working, z: Float[Array, "k d rows"]) -> Float[Array, "k d rows"]:
+    white = coupling.inverse(params.layers, z)
+    return params.base.means[:, :, None] + einsum("kde,ken->kdn", params.base.factors, white)
+
+
+@jax.jit
+def _forward(family: Flow, published: FlowParams, x: Array) -> tuple[Array, Array]:
+    params = family.to_working(published)
+    z, log_determinants = coupling.forward(params.layers, _whitened(params, Rows.unweighted(x.T)))
+    of_whitening = jnp.log(jnp.diagonal(params.base.whiteners, axis1=1, axis2=2)).sum(1, keepdims=True)
+    return jnp.moveaxis(z, 2, 0), (log_determinants + of_whitening).T
+
+
+@jax.jit
+def _inverse(family: Flow, published: FlowParams, z: Array) -> Array:
+    return jnp.moveaxis(_coloured(family.to_working(published), jnp.moveaxis(z, 0, 2)), 2, 0)

@@ -1,0 +1,53 @@
+"""Stop on the gain of many steps together, where one step says little of what is left."""
+
+from typing import Any, final
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from latentmix.methods.base import Method, Problem, Report
+
+_WINDOW = 10
+
+
+@final
+class Smoothed(Method):
+    """Another method, whose remaining gain is taken to be that of its last ten steps."""
+
+    method: Method
+
+    def _init(self, problem: Problem, params: Any) -> tuple[Any, Array]:
+        return self.method._init(problem, params), jnp.full(_WINDOW, problem.unknown(params).objective)
+
+    def _step(self, problem: Problem, state: tuple[Any, Array]) -> tuple[tuple[Any, Array], Report]:
+        own, report = self.method._step(problem, state[0])
+        gain = problem.per_unit_weight(jnp.abs(report.objective - state[1][0]), report.params)
+        return (own, jnp.append(state[1][1:], report.objective)), report._replace(remaining_gain=gain)
+
+    @property
+    def _uses_gradients(self) -> bool:  # type: ignore[override]
+        return self.method._uses_gradients
+
+    @property
+    def _copies(self) -> int:  # type: ignore[override]
+        return self.method._copies
+
+    @property
+    def _is_exact(self) -> bool:
+        return False
+
+    @property
+    def _batch_size(self) -> int | None:
+        return self.method._batch_size
+
+    @property
+    def _has_learning_rate(self) -> bool:
+        return self.method._has_learning_rate
+
+    @property
+    def _passes(self) -> int:
+        return self.method._passes
+
+    @property
+    def _exploring_steps(self) -> int:
+        return self.method._exploring_steps // 2

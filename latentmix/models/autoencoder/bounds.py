@@ -1,0 +1,98 @@
+"""Monte Carlo bounds on the likelihood of a block of rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.rows import Rows
+from latentmix.families.gaussian.structure import LOG_ROOT_2PI
+from latentmix.models.autoencoder.likelihoods import Cells, Likelihood, VAEParams
+from latentmix.models.autoencoder.networks import Network
+from latentmix.numerics.linalg import inner
+
+_MOST_LOG_VARIANCE = 20.0
+
+
+class Coded(NamedTuple):
+    """A block with its encoder's distribution. Rows come first."""
+
+    x: Cells
+    """With the columns' means in missing cells."""
+    observed: Cells
+    mean: Float[Array, "rows n"]
+    log_variance: Float[Array, "rows n"]
+    keys: Array
+
+    @property
+    def entropy(self) -> Float[Array, "rows"]:
+        return (self.log_variance / 2 + LOG_ROOT_2PI + 0.5).sum(1)
+
+    @property
+    def divergence(self) -> Float[Array, "rows"]:
+        """From the prior."""
+        return (self.mean**2 + jnp.expm1(self.log_variance) - self.log_variance).sum(1) / 2
+
+    def draw(self, number: Array) -> tuple[Array, Array]:
+        """The latent variable, and its standardised value. Each odd draw mirrors the one before."""
+
+        def normal(key: Array) -> Array:
+            return jax.random.normal(
+                jax.random.fold_in(key, number // 2), self.mean.shape[1:], self.mean.dtype
+            )
+
+        white = jax.vmap(normal)(self.keys) * (1 - 2 * (number % 2)).astype(self.mean.dtype)
+        return self.mean + jnp.exp(self.log_variance / 2) * white, white
+
+
+class Coder(NamedTuple):
+    encoder: Network
+    decoder: Network
+    likelihood: Likelihood
+    params: VAEParams
+
+    def encode(self, key: Array, block: Rows) -> Coded:
+        x, observed = block.filled(self.params.mean[:, None]).T, block.observed.T
+        outputs = self.encoder(self.params.encoder, self.likelihood.inputs(self.params, x))
+        mean, log_variance = jnp.split(outputs, 2, axis=1)
+        log_variance = jnp.clip(log_variance, -_MOST_LOG_VARIANCE, _MOST_LOG_VARIANCE)
+        return Coded(
+            x, observed, mean, log_variance, jax.vmap(jax.random.fold_in, (None, 0))(key, _hashes(x))
+        )
+
+    def decode(self, z: Array) -> Cells:
+        return self.likelihood.means(self.params, self.decoder(self.params.decoder, z))
+
+    def log_likelihood(self, coded: Coded, z: Array) -> Float[Array, "rows"]:
+        outputs = self.decoder(self.params.decoder, z)
+        return inner(self.likelihood.log_prob(self.params, outputs, coded.x), coded.observed, 1)
+
+    def elbo(self, coded: Coded, draws: int) -> Float[Array, "rows"]:
+        def one(number: Array) -> Array:
+            return self.log_likelihood(coded, coded.draw(number)[0])
+
+        fits = (
+            one(jnp.int32(0)) if draws == 1 else jax.lax.map(one, jnp.arange(draws, dtype=jnp.int32)).mean(0)
+        )
+        return fits - coded.divergence
+
+    def importance(self, coded: Coded, draws: int) -> tuple[Float[Array, "rows"], Cells]:
+        """The bound of Burda and others (2016), and the cells' posterior means by the same weights."""
+
+        def add(carried: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
+            (total, means), (z, white) = carried, coded.draw(number)
+            log_weight = self.log_likelihood(coded, z) + (white**2 - z**2 + coded.log_variance).sum(1) / 2
+            total = jnp.logaddexp(total, log_weight)
+            return (total, means + jnp.exp(log_weight - total)[:, None] * (self.decode(z) - means)), None
+
+        first = jnp.full_like(coded.mean[:, 0], -jnp.inf), coded.x
+        total, means = jax.lax.scan(add, first, jnp.arange(draws, dtype=jnp.int32))[0]
+        return total - jnp.log(jnp.asarray(draws, total.dtype)), means
+
+
+def _hashes(x: Cells) -> Array:
+    """A row's draws follow from its values, so its score does not depend on the rows around it."""
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
+    factors = jax.random.bits(jax.random.key(0), (1, x.shape[1]), jnp.uint32) | jnp.uint32(1)
+    return ((bits ^ (bits >> jnp.uint32(16))) * factors).sum(1, dtype=jnp.uint32)

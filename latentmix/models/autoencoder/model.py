@@ -1,0 +1,308 @@
+"""The variational autoencoder, as the driver fits it."""
+
+import math
+from typing import Any, ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from latentmix.data.arrays import as_matrix, cast, checked_count, numeric_array
+from latentmix.data.columns import Columns, variance_floors
+from latentmix.data.findings import Inspection
+from latentmix.data.fixed import Fixed, path_text
+from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rows import Data, Rows
+from latentmix.data.survey import Violation
+from latentmix.data.table import check_width
+from latentmix.families.base import Change, Cost
+from latentmix.families.degeneracy import is_coarse
+from latentmix.models.autoencoder.bounds import Coder
+from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
+from latentmix.models.autoencoder.networks import Network, checked_network, perceptron
+from latentmix.models.base import Draw, Words
+from latentmix.models.continuous import Continuous, Inference, Inferred
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.objective import Terms, Totals
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.linalg import diagonal_matrices, inner
+from latentmix.numerics.pytree import resolved, static
+
+_FINAL_DRAWS = 16
+# The noise has far to go in logs, at a learning rate that suits the weights.
+_NOISE_UNIT = 4.0
+_START_NOISE, _LEAST_NOISE = 0.25, 1e-6
+
+
+@final
+class VAE(Continuous):
+    """A variational autoencoder (Kingma and Welling, 2014), with a standard normal latent variable.
+
+    It is fitted by `Gradient` in minibatches, and its objective is the ELBO. See `VAEParams`.
+
+    Args:
+        latent_dim: the number of entries in the latent variable.
+        likelihood: `"gaussian"`, `"bernoulli"` or `"poisson"`, of each cell given the decoder's output.
+        hidden: the widths of the default networks' hidden layers. With none they are linear.
+        encoder: your own `(init, apply)`. `init(key, row)` gives a pytree of arrays, and `apply(params, row)`
+            the latent means and then their log-variances, as one vector or as two.
+        decoder: likewise, from the latent variable to one number for each column.
+        shared_noise: give all columns of a Gaussian likelihood one variance.
+        draws: how many `log_prob` and `impute` take for each row.
+    """
+
+    latent_dim: int = static()
+    likelihood: str = static(default="gaussian")
+    hidden: tuple[int, ...] = static(default=(128,))
+    encoder: Any = static(default=None)
+    decoder: Any = static(default=None)
+    shared_noise: bool = static(default=False)
+    draws: int = static(default=128)
+    _columns: Columns = resolved()
+    _means: Float[Array, "d"] = resolved()
+    _scales: Float[Array, "d"] = resolved()
+    _key: Array | None = resolved()
+    """Of a minibatch. All else is scored with the same draws, so that steps and starts compare."""
+
+    _has_fast_kernel: ClassVar[bool] = False
+    _is_bound: ClassVar[bool] = True
+    _is_noisy: ClassVar[bool] = True
+    _most_starts: ClassVar[int] = 1
+    _words: ClassVar[Words] = {
+        "collapsed_columns": (
+            "the noise is at its floor in {}",
+            "The floor then sets the bound. Drop such columns, or pass shared_noise=True",
+        )
+    }
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.likelihood, str) or self.likelihood not in LIKELIHOODS:
+            raise ValueError(f"likelihood must be one of {list(LIKELIHOODS)}, not {self.likelihood!r:.60}.")
+        widths = self.hidden if isinstance(self.hidden, tuple | list) else [self.hidden]
+        vars(self).update(
+            latent_dim=checked_count(self.latent_dim, "latent_dim", 1, 2**12),
+            hidden=tuple(checked_count(width, "hidden", 1, 2**16) for width in widths),
+            encoder=checked_network(self.encoder, "encoder"),
+            decoder=checked_network(self.decoder, "decoder"),
+            shared_noise=bool(self.shared_noise),
+            draws=checked_count(self.draws, "draws", 1, 2**20),
+        )
+
+    def __repr__(self) -> str:
+        return f"VAE(latent_dim={self.latent_dim}, likelihood={self.likelihood!r})"
+
+    def decode(self, params: VAEParams, z: ArrayLike) -> Float[Array, "rows d"]:
+        """The mean of each cell, given the latent variable, (rows, latent_dim)."""
+        (params, _), matrix = self._checked_params(params, "params"), as_matrix(z, argument="z")
+        check_width(matrix, self.latent_dim, "z")
+        return _decode(self, params, cast(matrix, params.mean.dtype))
+
+    def _require_point_estimate(self, member: str) -> None:
+        raise ValueError(
+            f"{member} is undefined for a VAE, whose objective is a bound; sum log_prob on held-out rows."
+        )
+
+    def _check_smooth(self, method: str) -> None:
+        if method != "Gradient":
+            raise ValueError(
+                f"{self} has no E-step; leave method out, or use lm.Gradient(optimizer, batch_size)."
+            )
+
+    @property
+    def _has_update(self) -> bool:
+        return False
+
+    @property
+    def _is_rough(self) -> bool:
+        return True
+
+    @property
+    def _is_gaussian(self) -> bool:
+        return self.likelihood == "gaussian"
+
+    def _reseeded(self, key: Array) -> Self:
+        return self._replace(_key=key)
+
+    def _networks(self, n_columns: int) -> tuple[Network, Network]:
+        encoder = self.encoder or perceptron(self.hidden, 2 * self.latent_dim)
+        return encoder, self.decoder or perceptron(self.hidden[::-1], n_columns)
+
+    def _drawn(self, key: Array, n_columns: int, dtype: Any) -> tuple[Any, Any]:
+        (encoder, decoder), keys = self._networks(n_columns), jax.random.split(key)
+        return encoder.drawn(keys[0], n_columns, dtype), decoder.drawn(keys[1], self.latent_dim, dtype)
+
+    def _layout(self, n_columns: int) -> tuple[Any, Any]:
+        return jax.eval_shape(lambda: self._drawn(jax.random.key(0), n_columns, jnp.float32))
+
+    def _coder(self, params: VAEParams) -> Coder:
+        return Coder(*self._networks(len(params.mean)), LIKELIHOODS[self.likelihood], params)
+
+    def _cost(self, n_columns: int) -> Cost:
+        size = sum(leaf.size for leaf in jax.tree.leaves(self._layout(n_columns))) + 3 * n_columns
+        return Cost(size, 2 * size + 40 * n_columns)
+
+    def _floats_per_row(self, params: VAEParams) -> int:
+        return 4 * len(params.mean) + 2 * sum(math.isqrt(leaf.size) for leaf in jax.tree.leaves(params[:2]))
+
+    def _parameter_counts(self, params: VAEParams, n_columns: int) -> dict[str, Any]:
+        return {}
+
+    def _as_params(self, params: Any, path: str) -> tuple[VAEParams, int]:
+        check_type(params, VAEParams, path)
+        mean = parameter_array(params.mean, (None,), f"{path}.mean")
+        networks = jax.tree.map(lambda leaf: numeric_array(leaf, path), params[:2])
+        given, wanted = (
+            [leaf.shape for leaf in jax.tree.leaves(tree)] for tree in (networks, self._layout(len(mean)))
+        )
+        if given != wanted:
+            raise ValueError(
+                f"the networks of {path} must have the shapes {wanted} for this model, not {given}."
+            )
+        if not self._is_gaussian:
+            return VAEParams(networks[0], networks[1], mean), len(mean)
+        scale = parameter_array(params.scale, mean.shape, f"{path}.scale")
+        noise = parameter_array(params.noise, () if self.shared_noise else mean.shape, f"{path}.noise")
+        return VAEParams(networks[0], networks[1], mean, scale, noise), len(mean)
+
+    def _check_values(self, params: VAEParams, path: str) -> None:
+        for at, leaf in jax.tree.leaves_with_path(params):
+            finite_values(leaf, f"{path}.{path_text(at)}")
+        for name in ("scale", "noise") if self._is_gaussian else ():
+            check_range(getattr(params, name), f"{path}.{name}", 0, strict=True)
+
+    def _violations(self, x: Any) -> list[Violation]:
+        return LIKELIHOODS[self.likelihood].violations(x)
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        d, n = len(data.columns), self.latent_dim
+        sizes = ("encoder", d, 2 * n), ("decoder", n, d)
+        for network, layout, (name, n_inputs, n_outputs) in zip(
+            self._networks(d), self._layout(d), sizes, strict=True
+        ):
+            shape = jax.eval_shape(
+                network.__call__, layout, jax.ShapeDtypeStruct((1, n_inputs), jnp.float32)
+            ).shape[1:]
+            if shape != (n_outputs,):
+                raise ValueError(f"the {name} must give shape ({n_outputs},) for {d} column(s), not {shape}.")
+        return self
+
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
+        rows = jax.lax.stop_gradient(rows)
+
+        def standardised(part: Rows) -> Rows:
+            return part._replace(x=(part.x - columns.centre[:, None]) / columns.spread[:, None])
+
+        outline = standardised(rows.outline)
+        means = outline.means()
+        variances = outline._replace(x=(outline.x - means[:, None]) ** 2).means()
+        scales = columns.spread * jnp.sqrt(jnp.where(variances > 0, variances, 1))
+        return self._replace(_columns=columns, _means=columns.centre + columns.spread * means, _scales=scales)
+
+    @property
+    def _floors(self) -> Array:
+        floors = jnp.maximum(variance_floors(self._columns), _LEAST_NOISE * self._scales**2)
+        return floors.min() if self.shared_noise else floors
+
+    def _to_working(self, params: VAEParams) -> VAEParams:
+        return params
+
+    def _publish(self, params: VAEParams) -> VAEParams:
+        return params
+
+    def _neutral(self, dtype: Any) -> VAEParams:
+        encoder, decoder = jax.tree.map(
+            lambda leaf: jnp.zeros(leaf.shape, dtype), self._layout(len(self._means))
+        )
+        if not self._is_gaussian:
+            return VAEParams(encoder, decoder, self._means)
+        noise = _START_NOISE * self._scales**2
+        return VAEParams(
+            encoder, decoder, self._means, self._scales, noise.mean() if self.shared_noise else noise
+        )
+
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: VAEParams, fixed: Fixed) -> VAEParams:
+        encoder, decoder = self._drawn(draw.key, len(base.mean), base.mean.dtype)
+        return fixed.restore(base, base._replace(encoder=encoder, decoder=decoder))
+
+    def _unit(self, params: VAEParams) -> float:
+        return float(len(params.mean))
+
+    def _bound(self, params: VAEParams, rows: Rows, draws: int) -> Totals:
+        coder, key = self._coder(params), jax.random.key(0) if self._key is None else self._key
+
+        def on_block(block: Rows) -> Totals:
+            bounds = coder.elbo(coder.encode(key, block), draws)
+            return Totals(inner(block.weights, bounds, 0), block.weights.sum(keepdims=True))
+
+        return rows.sum(on_block, per_lane=self._floats_per_row(params))
+
+    def _objective(self, params: VAEParams, rows: Rows) -> Totals:
+        return self._bound(params, rows, 1)
+
+    def _expect(self, params: VAEParams, rows: Rows, fast: bool) -> tuple[Array, Totals]:
+        totals = self._bound(params, rows, _FINAL_DRAWS)
+        return totals.objective, totals
+
+    def _terms(self, params: VAEParams, rows: Rows, given: Array | None) -> Terms:
+        coder = self._coder(params)
+
+        def on_block(block: Rows) -> Terms:
+            coded = coder.encode(jax.random.key(0), block)
+            bounds = coder.elbo(coded, _FINAL_DRAWS)
+            parts = bounds - coded.entropy, coded.entropy, coder.importance(coded, self.draws)[0] - bounds
+            return Terms(*(inner(block.weights, part, 0) for part in parts))
+
+        return rows.sum(on_block, per_lane=self._floats_per_row(params))
+
+    def _recentred(self, statistics: Any, old: VAEParams, new: VAEParams) -> Any:
+        return statistics
+
+    def _maximize(self, params: VAEParams, statistics: Any, fixed: Fixed) -> VAEParams:
+        return params
+
+    def _changes(self, old: VAEParams, new: VAEParams) -> list[Change]:
+        return []
+
+    def _moved(self, params: VAEParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> VAEParams:
+        def moved(path: Any, leaf: Array) -> Array:
+            return leaf if path_text(path) in fixed else leaf + cursor.take(*leaf.shape)
+
+        encoder, decoder, *_ = jax.tree.map_with_path(moved, VAEParams(params.encoder, params.decoder, None))
+        noise = params.noise
+        if self._is_gaussian and "noise" not in fixed:
+            # Lifted without a gradient, so that a variance on its floor can still leave it.
+            noise = noise * jnp.exp(_NOISE_UNIT * cursor.take(*noise.shape))
+            noise = noise + jax.lax.stop_gradient(jnp.maximum(self._floors - noise, 0))
+        return params._replace(encoder=encoder, decoder=decoder, noise=noise)
+
+    def _diagnose(self, params: VAEParams, counts: Array, row_weight: Array) -> Diagnostics:
+        no = jnp.zeros(len(params.mean), bool)
+        if not self._is_gaussian:
+            return Diagnostics._without_components(counts, no, no, no)
+        constant = no if self.shared_noise else self._columns.constant
+        collapsed = (no | (params.noise < 2 * self._floors)) & ~constant
+        imprecise = is_coarse(params.mean, jnp.broadcast_to(params.noise, no.shape)) & ~self._columns.constant
+        return Diagnostics._without_components(counts, collapsed, constant, imprecise)
+
+    def _inference(self, params: VAEParams, gaps: int) -> Inference:
+        coder = self._coder(params)
+
+        def infer(block: Rows) -> Inferred:
+            coded = coder.encode(jax.random.key(0), block)
+            log_prob, means = coder.importance(coded, self.draws)
+            covariances = jnp.moveaxis(diagonal_matrices(jnp.exp(coded.log_variance)), 0, 2)
+            log_prob = jnp.where(block.missing.all(0), 0, log_prob)
+            return Inferred(log_prob, coded.mean.T, covariances, coder.likelihood.guesses(means).T)
+
+        return Inference(infer, self._floats_per_row(params))
+
+    def _sample(self, key: Array, params: VAEParams, firsts: Array, covariates: Any) -> tuple[Array, Array]:
+        latent_key, key = jax.random.split(key)
+        z = jax.random.normal(latent_key, (len(firsts), self.latent_dim), params.mean.dtype)
+        return LIKELIHOODS[self.likelihood].draw(key, params, _decode(self, params, z)), z
+
+
+@jax.jit
+def _decode(model: VAE, params: VAEParams, z: Array) -> Array:
+    return map_blocks(model._coder(params).decode, z, model._floats_per_row(params))

@@ -1,0 +1,71 @@
+"""Networks as pairs of functions, so that any library can supply them."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.numerics.linalg import einsum
+
+# The first outputs are near zero, where the model is the columns' own means.
+_LAST_LAYER_SCALE = 0.1
+
+
+class Network(NamedTuple):
+    init: Callable[[Array, Array], Any]
+    """From a key and one input to a pytree of arrays."""
+    apply: Callable[[Any, Array], Array]
+    """From that and one input to one output."""
+
+    # A user's products would otherwise be TF32 on a GPU.
+    @jax.default_matmul_precision("highest")
+    def drawn(self, key: Array, n_inputs: int, dtype: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return jax.tree.map(
+                lambda leaf: jnp.asarray(leaf, dtype), self.init(key, jnp.zeros(n_inputs, dtype))
+            )
+
+    @jax.default_matmul_precision("highest")
+    def __call__(self, params: Any, inputs: Float[Array, "rows m"]) -> Float[Array, "rows n"]:
+        def one(row: Array) -> Array:
+            outputs = self.apply(params, row)
+            return jnp.concatenate(outputs) if isinstance(outputs, tuple) else outputs
+
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return jax.vmap(one)(inputs).astype(inputs.dtype)
+
+
+def checked_network(network: Any, argument: str) -> Network | None:
+    if network is None:
+        return None
+    if not isinstance(network, tuple | list) or len(network) != 2 or not all(map(callable, network)):
+        raise TypeError(f"{argument} must be a pair of functions (init, apply), not {network!r:.60}.")
+    return Network(*network)
+
+
+def perceptron(hidden: tuple[int, ...], n_outputs: int) -> Network:
+    """Its parameters are a list with a dict of `weights` and `biases` for each layer."""
+
+    def init(key: Array, example: Array) -> list[dict[str, Array]]:
+        shapes = list(pairwise([len(example), *hidden, n_outputs]))
+        scales = [1.0] * len(hidden) + [_LAST_LAYER_SCALE]
+        return [
+            {
+                "weights": jax.random.normal(own, shape, example.dtype) * (scale * shape[0] ** -0.5),
+                "biases": jnp.zeros(shape[1], example.dtype),
+            }
+            for own, shape, scale in zip(jax.random.split(key, len(shapes)), shapes, scales, strict=True)
+        ]
+
+    def apply(layers: list[dict[str, Array]], values: Array) -> Array:
+        for index, layer in enumerate(layers):
+            values = (
+                einsum("m,mn->n", jax.nn.silu(values) if index else values, layer["weights"])
+                + layer["biases"]
+            )
+        return values
+
+    return Network(init, apply)

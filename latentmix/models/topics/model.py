@@ -1,0 +1,335 @@
+"""Latent Dirichlet allocation, as the driver fits it."""
+
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.arrays import Names, cast, checked_count
+from latentmix.data.columns import Columns
+from latentmix.data.documents import PIECE, as_corpus
+from latentmix.data.findings import Inspection, Observations
+from latentmix.data.fixed import Fixed
+from latentmix.data.parameters import (
+    check_probabilities,
+    check_range,
+    check_setting_shape,
+    check_type,
+    checked_setting,
+    parameter_array,
+)
+from latentmix.data.rows import Data, Rows
+from latentmix.data.survey import Violation
+from latentmix.data.tracks import Folding, Pace, fold
+from latentmix.families.base import Change, Cost
+from latentmix.families.conjugate.divergences import dirichlet_divergence, draw_logs, expected_logs, means
+from latentmix.families.discrete import draw_counts, not_counts, relative_change
+from latentmix.families.priors import spread_like
+from latentmix.models.base import Draw, Model
+from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.objective import Totals
+from latentmix.models.sequential import tracks_of
+from latentmix.models.topics import inference
+from latentmix.models.topics.concentration import best_concentration
+from latentmix.models.topics.inference import Lexicon, Statistics
+from latentmix.numerics.batching import is_traced
+from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.linalg import einsum, tiny
+from latentmix.numerics.pytree import resolved, static
+
+_MOST_TOPICS = 2**12
+# In a fit, a document's memory carries on from one step to the next.
+_FITTING_SWEEPS, _SCORING_SWEEPS = 25, 200
+_USUAL_LENGTH = 100.0
+_START_SHAPE = 100.0
+
+
+class LDAParams(NamedTuple):
+    """Parameters of k topics.
+
+    Attributes:
+        topics: (k, words) each topic's probabilities of the words, as posterior means.
+        sizes: (k,) about how many words each topic holds. Its posterior is Dirichlet(sizes * topics).
+        concentration: (k,) of the Dirichlet prior on a document's topic shares.
+    """
+
+    topics: Any
+    sizes: Any
+    concentration: Any
+
+
+class _Working(NamedTuple):
+    topics: Float[Array, "k words"]
+    """Concentrations."""
+    concentration: Float[Array, "k"]
+    memory: Array | None = None
+
+
+@final
+class LDA(Model):
+    """Latent Dirichlet allocation, by variational EM. Its objective is the ELBO. See `LDAParams`.
+
+    `x` is (documents, words) counts, which may be a scipy sparse matrix. The methods take the topics at their
+    posterior means.
+
+    Args:
+        k: the number of topics.
+        concentration: of the prior on a document's topic shares: one number or k. By default 1 / k.
+        topic_concentration: of the prior on a topic's words. By default 1 / k.
+        learn_concentration: fit `concentration`, one for each topic, from the given value.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> x = [[9, 7, 0, 0], [6, 5, 0, 0], [0, 0, 4, 9], [0, 0, 5, 8]]
+        >>> sorted(lm.fit(jax.random.key(0), lm.LDA(2), x).top_words(2))
+        [[0, 1], [3, 2]]
+    """
+
+    k: int = static()
+    concentration: Any = None
+    topic_concentration: Any = None
+    learn_concentration: bool = static(default=False)
+    _n_words: int | None = resolved(is_static=True)
+    _vocabulary: Names = resolved(is_static=True)
+    _piece_words: Float[Array, ""] = resolved()
+    _document_words: Float[Array, ""] = resolved()
+    """The mean count of each."""
+
+    _has_components: ClassVar[bool] = False
+    _has_fast_kernel: ClassVar[bool] = False
+    _is_smooth: ClassVar[bool] = False
+    _is_sequential: ClassVar[bool] = True
+    _is_bound: ClassVar[bool] = True
+    _reads_x: ClassVar[bool] = True
+    _sequence_noun: ClassVar[str] = "document"
+    _most_starts: ClassVar[int] = 4
+
+    def __post_init__(self) -> None:
+        vars(self)["k"] = checked_count(self.k, "k", 1, _MOST_TOPICS)
+        vars(self)["learn_concentration"] = bool(self.learn_concentration)
+        for name, dimensions in ("concentration", 1), ("topic_concentration", 0):
+            if getattr(self, name) is not None:
+                vars(self)[name] = checked_setting(getattr(self, name), name, most_dimensions=dimensions)
+        check_setting_shape(self.concentration, (self.k,), "concentration")
+
+    def log_prob(self, params: LDAParams, x: Any) -> Float[Array, "documents"]:
+        """A lower bound on the log-probability of each document's words, in a given order."""
+        return self._score(params, x)[1]
+
+    def posterior(self, params: LDAParams, x: Any) -> Float[Array, "documents k"]:
+        """Each document's topic shares, as posterior means."""
+        return self._score(params, x)[0]
+
+    def predict(self, params: LDAParams, x: Any) -> Int[Array, "documents"]:
+        """Each document's largest topic, or -1 where that cannot be computed."""
+        shares = self.posterior(params, x)
+        return jnp.where(jnp.isnan(shares[:, 0]), -1, shares.argmax(1))
+
+    def perplexity(self, params: LDAParams, x: Any) -> Float[Array, ""]:
+        """exp(-total log_prob / total words). Lower is better."""
+        _, bounds, words = self._score(params, x)
+        return jnp.exp(-bounds.sum() / words)
+
+    def top_words(self, params: LDAParams, n: int = 10, vocabulary: Any = None) -> list[list[Any]]:
+        """Each topic's n likeliest words: from `vocabulary`, a fitted frame's columns, or as positions."""
+        topics = np.asarray(self._checked_params(params, "params")[0].topics)
+        names = self._vocabulary if vocabulary is None else vocabulary
+        names = list(range(topics.shape[1]) if names is None else names)
+        if len(names) != topics.shape[1] or isinstance(vocabulary, dict):
+            raise ValueError(
+                f"vocabulary must list the {topics.shape[1]:,} words in the order of the columns."
+            )
+        order = np.argsort(-topics, axis=1, kind="stable")[:, : checked_count(n, "n", 0, 2**31 - 1)]
+        return [[names[word] for word in words] for words in order]
+
+    def _score(self, params: LDAParams, x: Any) -> tuple[Array, Array, Array]:
+        params, _ = self._checked_params(params, "params")
+        pieces, lengths, n_words, _ = as_corpus(x, self._vocabulary)
+        _check_words(n_words, params.topics.shape[1])
+        if not len(lengths):
+            return jnp.zeros((0, self.k), params.topics.dtype), *jnp.zeros((2, 0), params.topics.dtype)  # type: ignore[return-value]
+        folding = fold(lengths, len(pieces), self._pace(1))
+        return _scored(params, cast(pieces, params.topics.dtype), folding, np.cumsum(lengths) - lengths)
+
+    def _read(self, x: Any, lengths: Any) -> tuple[Self, Any, Any]:
+        if lengths is not None:
+            raise ValueError("lengths are not used by LDA, whose rows are documents; leave them out.")
+        pieces, lengths, n_words, names = as_corpus(x, self._vocabulary)
+        _check_words(n_words, self._n_words or n_words)
+        if not len(lengths):
+            raise ValueError("x has no rows; pass at least one.")
+        return self._replace(_n_words=n_words, _vocabulary=self._vocabulary or names), pieces, lengths
+
+    def _end_to_end(self, x: Any, lengths: Any) -> tuple[Any, Any]:
+        return x, lengths
+
+    def _require_point_estimate(self, member: str) -> None:
+        raise ValueError(
+            f"{member} is undefined for LDA, whose objective is a bound; compare held-out perplexity."
+        )
+
+    def _check_smooth(self, method: str) -> None:
+        raise ValueError(f"{method} cannot fit LDA, whose E-step is a search; use lm.EM() or lm.MinibatchEM.")
+
+    @property
+    def _n_components(self) -> int:
+        return 1
+
+    @property
+    def _is_told_by_a_sample(self) -> bool:
+        return False
+
+    @property
+    def _is_rough(self) -> bool:
+        return True
+
+    def _telling_rows(self, n_columns: int) -> int:
+        """The prior holds what a batch does not determine."""
+        return 16 * self.k
+
+    def _pace(self, lanes: int) -> Pace:
+        return Pace(2**31)
+
+    def _cost(self, n_columns: int) -> Cost:
+        size = self.k * (self._n_words or 1)
+        return Cost(size, 8 * _FITTING_SWEEPS * PIECE * self.k, 200 * size, held=PIECE * self.k)
+
+    def _parameter_counts(self, params: LDAParams, n_columns: int) -> dict[str, Any]:
+        return {}
+
+    def _as_params(self, params: Any, path: str) -> tuple[LDAParams, None]:
+        check_type(params, LDAParams, path)
+        shapes = zip(params, [(self.k, "words"), (self.k,), (self.k,)], params._fields, strict=True)
+        return LDAParams(
+            *(parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in shapes)
+        ), None
+
+    def _check_values(self, params: LDAParams, path: str) -> None:
+        check_probabilities(params.topics, f"{path}.topics")
+        for name in params._fields:
+            check_range(getattr(params, name), f"{path}.{name}", 0, strict=True)
+
+    def _violations(self, x: Any) -> list[Violation]:
+        return [not_counts(x, "LDA"), Violation(x != x, "LDA takes no missing count")]
+
+    def _inspect(self, data: Inspection, params: LDAParams | None) -> Self:
+        if params is not None:
+            _check_words(self._n_words, params.topics.shape[1])
+        if not is_traced(data.given) and not data.combined(_has_words, max):
+            raise ValueError("x has no words; pass some counts above zero.")
+        return self
+
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
+        def sums(part: Rows) -> tuple[Array, Array, Array]:
+            words = einsum("wn,n->w", part.x[PIECE:], part.weights).sum()
+            return words, part.weights.sum(), tracks_of(part).first_weights.sum()
+
+        words, pieces, documents = rows.total(sums)
+        return self._replace(_piece_words=words / pieces, _document_words=words / documents)
+
+    def _to_working(self, params: LDAParams) -> _Working:
+        return _Working(params.topics * params.sizes[:, None], params.concentration)
+
+    def _publish(self, params: _Working) -> LDAParams:
+        return LDAParams(means(params.topics), params.topics.sum(1), params.concentration)
+
+    def _stand_in(self, rows: Rows, columns: Columns, size: int) -> Rows:
+        """Pieces out of order are no documents."""
+        return rows
+
+    def _prior(self, value: Any, like: Array) -> Array:
+        return spread_like(1 / self.k if value is None else value, like)
+
+    def _neutral(self, dtype: Any) -> _Working:
+        topics = jnp.ones((self.k, self._n_words or 1), dtype)
+        return _Working(topics, self._prior(self.concentration, topics[:, 0]))
+
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: _Working, fixed: Fixed) -> _Working:
+        """Topics that barely differ, so that the data decides how they part."""
+        if "topics" in fixed:
+            return base
+        noise = jax.random.normal(draw.key, base.topics.shape, base.topics.dtype)
+        return base._replace(topics=jnp.exp(noise * _START_SHAPE**-0.5))
+
+    def _remembering(self, params: _Working, rows: Rows) -> _Working:
+        shape = jax.eval_shape(partial(inference.in_blocks, k=self.k), rows).starts.shape
+        return params._replace(memory=jnp.ones((*shape, self.k), params.topics.dtype))
+
+    def _expect(self, params: _Working, rows: Rows, fast: bool) -> tuple[Array, Statistics]:
+        lexicon = Lexicon.of(expected_logs(params.topics))
+        sweeps = _SCORING_SWEEPS // 2 if params.memory is None else _FITTING_SWEEPS
+        return inference.expect(lexicon, params.concentration, rows, params.memory, sweeps)
+
+    def _penalty(self, params: _Working) -> Array:
+        return -dirichlet_divergence(
+            params.topics, self._prior(self.topic_concentration, params.topics)
+        ).sum()
+
+    def _recentred(self, statistics: Statistics, old: _Working, new: _Working) -> Statistics:
+        return statistics
+
+    def _maximize(self, params: _Working, statistics: Statistics, fixed: Fixed) -> _Working:
+        topics, concentration, _ = params
+        if "topics" not in fixed:
+            topics = self._prior(self.topic_concentration, topics) + statistics.assigned.T
+        if self.learn_concentration and "concentration" not in fixed and self.k > 1:
+            concentration = best_concentration(concentration, statistics.log_shares / statistics.counts)
+        return _Working(topics, concentration, statistics.memory)
+
+    def _unit(self, params: _Working) -> Array:
+        return self._piece_words
+
+    def _changes(self, old: _Working, new: _Working) -> list[Change]:
+        shares = means(new.topics.sum(1))[:, None] * self._piece_words
+        return [relative_change(means(old.topics), means(new.topics), shares)]
+
+    def _diagnose(self, params: _Working, counts: Array, row_weight: Array) -> Diagnostics:
+        none = jnp.zeros(0, bool)
+        return Diagnostics._without_components(counts, none, none, none)
+
+    def _margin(self, objective: Array, row_weight: Array, total_weight: Array) -> Array:
+        """A corpus has a great many optima. These differ by a hundredth in perplexity."""
+        return 0.01 * total_weight * self._piece_words
+
+    def _objective(self, params: _Working, rows: Rows) -> Totals:
+        bound, statistics = self._expect(params, rows, False)
+        return Totals(bound, statistics.counts)
+
+    def _moved(self, params: _Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Working:
+        raise TypeError("LDA has no unconstrained coordinates.")
+
+    def _sample(self, key: Array, params: _Working, firsts: Array, covariates: Any) -> tuple[Array, Array]:
+        share_key, key = jax.random.split(key)
+        shares = jnp.exp(draw_logs(share_key, jnp.tile(params.concentration[None], (len(firsts), 1))))
+        length = _USUAL_LENGTH if self._document_words is None else self._document_words.astype(shares.dtype)
+        return draw_counts(key, length * einsum("nk,kw->nw", shares, means(params.topics))), shares
+
+
+def _has_words(given: Observations) -> bool:
+    return bool(given.x[given.weights > 0, PIECE:].any())
+
+
+def _check_words(given: int | None, fitted: int) -> None:
+    if given != fitted:
+        raise ValueError(
+            f"x has {given} column(s), but the topics have {fitted} words; use the same vocabulary."
+        )
+
+
+@jax.jit
+def _scored(params: LDAParams, pieces: Array, folding: Folding, firsts: Array) -> tuple[Array, Array, Array]:
+    tracks = folding.tracks._replace(weights=folding.tracks.weights.astype(pieces.dtype))
+    rows = Rows(folding.arranged(pieces).T, tracks.weights, tracks=tracks)
+    lexicon = Lexicon.of(jnp.log(jnp.maximum(params.topics, tiny(pieces))))
+
+    def on_block(block: inference.Block) -> tuple[Array, Array]:
+        is_count = (block.counts >= 0) & (jnp.floor(block.counts) == block.counts)
+        block = block._replace(counts=jnp.where(is_count, block.counts, jnp.nan))
+        found = inference.infer(lexicon, params.concentration, block, _SCORING_SWEEPS)
+        return means(found.concentrations), found.bounds
+
+    shares, bounds = inference.over_documents(on_block, rows, len(params.topics), folding.slots[firsts])
+    return shares, bounds, pieces[:, PIECE:].sum()
