@@ -44,10 +44,8 @@ class Dataset(NamedTuple):
     def of(cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
         """For models that all take rows, or all sequences. Some may do without the covariates."""
         _require_concrete((models, x, weights, lengths, covariates))
-        if any(model._reads_x for model in models):
-            raise ValueError(
-                "LDA cannot be selected or resampled here; fit each one, and compare perplexity."
-            )
+        for model in models:
+            check_refittable(model)
         if len({model._is_sequential for model in models}) > 1:
             raise ValueError("models of rows and of sequences read x differently; take each kind in turn.")
         model = max(models, key=lambda model: model._uses_covariates)
@@ -156,6 +154,13 @@ class Dataset(NamedTuple):
             rows = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
         x, covariates, labels = take((self.x, self.covariates, self.labels), rows)
         return Dataset(x, self.weights[units], lengths, covariates, labels, self.names, self.covariate_names)
+
+
+def check_refittable(model: Model) -> None:
+    if model._reads_x:
+        raise ValueError(
+            f"{model} cannot be selected or resampled; call fit, and compare held-out perplexity."
+        )
 
 
 def checked_fit(fit: Any, argument: str) -> Fit:

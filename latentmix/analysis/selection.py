@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
-from latentmix.analysis.dataset import Dataset, host_generator
+from latentmix.analysis.dataset import Dataset, check_refittable, host_generator
 from latentmix.analysis.table import Table
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.fitting import arguments
@@ -180,6 +180,7 @@ def _checked_models(models: Any, criterion: Any) -> list[Model]:
         raise ValueError(f"models must hold from 1 to {_MOST_MODELS:,} models.")
     for model in models:
         check_model(model)
+        check_refittable(model)
         if not CRITERIA[criterion].takes(model):
             usable = " or ".join(repr(name) for name, other in CRITERIA.items() if other.takes(model))
             raise ValueError(f"{criterion!r} is undefined for {model}; use criterion={usable}.")

@@ -103,9 +103,11 @@ class Course:
             _covariate_names=given.covariate_names,
             _fixed=problem.fixed,
         )
-        determined = min(model._n_outcomes(n_columns) - 1, 2**31 - 1)
+        is_loose = given.labels is None and model._is_overparameterised(
+            result._count(), n_columns, problem.fixed
+        )
         diagnostics = diagnostics._replace(
-            overparameterised=xp.asarray(given.labels is None and result._count() > int(determined)),
+            overparameterised=xp.asarray(is_loose),
             invalid_input=~valid,
             non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
         )

@@ -119,8 +119,6 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
     for field, (finding, advice) in words.items():
         if (flags := getattr(found, field).ravel()).any():
             yield Trouble(finding.format(columns(flags)), advice)
-    if found.coarse_grid:
-        yield Trouble("the grid of abilities is too coarse for items this informative", "Raise nodes")
     if found.constant_columns.any() and "constant_columns" not in words:
         yield Trouble(
             f"constant in every row: {columns(found.constant_columns)}",
@@ -128,7 +126,7 @@ def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
             if is_variational
             else "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
         )
-    if found.overparameterised:
+    if found.overparameterised and "overparameterised" not in words:
         yield Trouble(
             "the model has more parameters than its columns' joint outcomes can determine",
             "Many different parameters fit equally well. "

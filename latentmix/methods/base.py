@@ -91,6 +91,10 @@ class Problem(Protocol):
     def per_unit_weight(self, gain: Float[Array, ""], params: Any) -> Float[Array, ""]: ...
 
     @property
+    def n_present(self) -> Float[Array, ""]:
+        """The rows that count."""
+
+    @property
     def telling_share(self) -> Float[Array, ""]:
         """How much of the data it takes to determine the parameters."""
 

@@ -7,21 +7,27 @@ from jaxtyping import Array
 
 from latentmix.methods.base import Method, Problem, Report
 
-_WINDOW = 10
+_FEWEST_STEPS, _MOST_STEPS = 10, 100
+# An optimizer in minibatches can wander this long between two gains.
+_FEWEST_UPDATES = 400
 
 
 @final
 class Smoothed(Method):
-    """Another method, whose remaining gain is taken to be that of its last ten steps."""
+    """Another method, whose remaining gain is taken to be that of its last ten steps or more."""
 
     method: Method
 
     def _init(self, problem: Problem, params: Any) -> tuple[Any, Array]:
-        return self.method._init(problem, params), jnp.full(_WINDOW, problem.unknown(params).objective)
+        return self.method._init(problem, params), jnp.full(_MOST_STEPS, problem.unknown(params).objective)
 
     def _step(self, problem: Problem, state: tuple[Any, Array]) -> tuple[tuple[Any, Array], Report]:
         own, report = self.method._step(problem, state[0])
-        gain = problem.per_unit_weight(jnp.abs(report.objective - state[1][0]), report.params)
+        window: Any = _FEWEST_STEPS
+        if self._uses_gradients and self._batch_size:
+            epochs = float(_FEWEST_UPDATES * self._batch_size) / problem.n_present
+            window = jnp.clip(epochs, _FEWEST_STEPS, _MOST_STEPS).astype(jnp.int32)
+        gain = problem.per_unit_weight(jnp.abs(report.objective - state[1][-window]), report.params)
         return (own, jnp.append(state[1][1:], report.objective)), report._replace(remaining_gain=gain)
 
     @property

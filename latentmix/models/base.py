@@ -231,6 +231,9 @@ class Model(Record, ABC):
         """How many different rows there can be."""
         return float("inf")
 
+    def _is_overparameterised(self, n_free: Any, n_columns: int, fixed: Fixed) -> Any:
+        return n_free > int(min(self._n_outcomes(n_columns) - 1, 2**31 - 1))
+
     # Input
 
     @abstractmethod

@@ -26,7 +26,8 @@ class Diagnostics(Record, repr=True):
         constant_columns: (columns,) has one value, to which the model gave a floor variance.
         imprecise_columns: (columns,) has detail that the floating-point type cannot hold.
         coarse_grid: for an item response model, its nodes are too far apart for the posteriors. Else None.
-        overparameterised: there are more parameters than the table of discrete outcomes determines.
+        flat_latent: for an item response model, the abilities have next to no effect. Else None.
+        overparameterised: there are more parameters than the discrete outcomes or the covariances determine.
         invalid_input: traced input failed a check, and the result is NaN.
         non_finite: a step overflowed, and the fit stopped at the parameters before it.
         remaining_gain: the estimated gain per unit weight that further steps would bring.
@@ -46,6 +47,7 @@ class Diagnostics(Record, repr=True):
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
     coarse_grid: Bool[Array, ""] | None = resolved(shown=True)
+    flat_latent: Bool[Array, ""] | None = resolved(shown=True)
     overparameterised: Bool[Array, ""] = resolved(shown=True)
     invalid_input: Bool[Array, ""] = resolved(shown=True)
     non_finite: Bool[Array, ""] = resolved(shown=True)
@@ -70,7 +72,8 @@ class Diagnostics(Record, repr=True):
         return cls(counts, **flags, **of_columns)
 
     def _with_components(self, found: "Diagnostics") -> "Diagnostics":
-        return self._replace(**{name: getattr(found, name) for name in _BY_COMPONENT})
+        names = *_BY_COMPONENT, "constant_columns", "coarse_grid", "flat_latent"
+        return self._replace(**{name: getattr(found, name) for name in names})
 
     def _of_components(self, index: Any) -> "Diagnostics":
         return self._replace(**{name: getattr(self, name)[index] for name in _BY_COMPONENT})

@@ -70,6 +70,24 @@ def test_a_linear_one_reaches_the_likelihood_of_ppca():
         _ = fit.bic
 
 
+@pytest.mark.slow
+def test_repeated_rows_do_not_share_their_draws():
+    x = 1.0 * (RNG.logistic(size=(2000, 4)) + 2 * RNG.normal(size=(2000, 1)) > -2)
+    counts, fit = np.unique(x, axis=0, return_counts=True)[1], lm.fit(KEY, lm.VAE(2, "bernoulli", 32), x)
+    saturated = counts @ np.log(counts / len(x))
+    assert saturated - 60 < fit.log_prob(x).sum() < saturated + 60
+    assert fit.trace.max() < saturated
+
+
+@pytest.mark.slow
+def test_rows_with_gaps_are_filled_nearly_as_well_as_by_ppca():
+    holed = np.where(RNG.random(X.shape) < 0.2, np.nan, X)
+    fits = [lm.fit(KEY, model, holed) for model in (lm.VAE(2, hidden=(), shared_noise=True), lm.PPCA(2))]
+    assert_close(*(np.mean((fit.impute(holed) - X) ** 2) for fit in fits), rtol=0.1)
+    assert_close(*(fit.log_prob(holed).mean() for fit in fits), atol=0.1)
+    assert_close(fits[0].posterior([[np.nan] * 6]), (np.zeros((1, 2)), np.eye(2)[None]))
+
+
 def equinox_network(n_outputs):
     import equinox as eqx
 

@@ -127,6 +127,7 @@ def test_a_uniqueness_at_zero_is_reached_and_named():
     left = np.diag(np.cov(x.T, bias=True)) * np.where(np.arange(4) == 2, 1, 1 - np.corrcoef(x.T)[2] ** 2)
     assert fit.log_likelihood == pytest.approx(-len(x) / 2 * np.log(2 * np.pi * np.e * left).sum(), abs=0.01)
     assert "uniqueness is at zero (a Heywood case) for column 2." in text
+    assert "more parameters than the covariances" in warned_fit(MODEL, x, restarts=1)[1]
 
 
 @pytest.mark.slow

@@ -111,6 +111,20 @@ def test_a_long_test_gets_a_finer_grid_and_a_coarse_one_warns():
 
 
 @pytest.mark.slow
+def test_an_update_takes_in_new_answers_and_a_rasch_model_keeps_to_its_form():
+    model, x = (
+        lm.ItemResponse("rasch"),
+        draw(lm.ItemResponseParams(np.array([1, 1, -1, -1, 0]), np.zeros((5, 1)))),
+    )
+    fit, text = warned_fit(model, np.where(np.arange(5) == 4, 1, x), restarts=1)
+    assert "same answer to column 4" in text
+    with pytest.warns(lm.FitWarning, match="next to no spread"):
+        assert fit.update(x).params.intercepts[4, 0] == pytest.approx(np.log(3.5), abs=0.3)
+    with pytest.raises(ValueError, match="holds slopes at one"):
+        lm.fit(KEY, model, x, init=fit.params._replace(slopes=np.arange(5)))
+
+
+@pytest.mark.slow
 def test_a_repeated_item_is_named():
     x = draw(missing=0)
     fit, text = warned_fit(MODEL, np.column_stack([x, x[:, 1]]))

@@ -10,9 +10,11 @@ from latentmix.data.rows import Rows
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.models.autoencoder.likelihoods import Cells, Likelihood, VAEParams
 from latentmix.models.autoencoder.networks import Network
+from latentmix.numerics.batching import any_lane
 from latentmix.numerics.linalg import inner
 
 _MOST_LOG_VARIANCE = 20.0
+_FILLINGS = 6
 
 
 class Coded(NamedTuple):
@@ -52,13 +54,39 @@ class Coder(NamedTuple):
     likelihood: Likelihood
     params: VAEParams
 
-    def encode(self, key: Array, block: Rows) -> Coded:
+    def encode(self, key: Array, block: Rows, by_place: bool) -> Coded:
+        """A row's draws follow from its values. In a total also from its place, so that repeats differ."""
         x, observed = block.filled(self.params.mean[:, None]).T, block.observed.T
-        outputs = self.encoder(self.params.encoder, self.likelihood.inputs(self.params, x))
-        mean, log_variance = jnp.split(outputs, 2, axis=1)
-        log_variance = jnp.clip(log_variance, -_MOST_LOG_VARIANCE, _MOST_LOG_VARIANCE)
-        return Coded(
-            x, observed, mean, log_variance, jax.vmap(jax.random.fold_in, (None, 0))(key, _hashes(x))
+        seeds = _hashes(x) + jnp.arange(len(x), dtype=jnp.uint32) * jnp.uint32(by_place)
+        filled = x
+        if block.gaps:
+            frozen = self._replace(params=jax.lax.stop_gradient(self.params))
+            filled = jax.lax.cond(
+                any_lane(block.missing.any()), lambda: frozen._filled(x, observed), lambda: x
+            )
+        mean, log_variance = self._encoded(filled)
+        if block.gaps:
+            # The encoder takes the filled cells for observed ones, so it is too sure.
+            share = observed.mean(1, keepdims=True)
+            mean, log_variance = (
+                jnp.where(share > 0, mean, 0),
+                -jnp.log(1 - share + share * jnp.exp(-log_variance)),
+            )
+        return Coded(x, observed, mean, log_variance, jax.vmap(jax.random.fold_in, (None, 0))(key, seeds))
+
+    def _encoded(self, x: Cells) -> tuple[Array, Array]:
+        mean, log_variance = jnp.split(
+            self.encoder(self.params.encoder, self.likelihood.inputs(self.params, x)), 2, axis=1
+        )
+        return mean, jnp.clip(log_variance, -_MOST_LOG_VARIANCE, _MOST_LOG_VARIANCE)
+
+    def _filled(self, x: Cells, observed: Cells) -> Cells:
+        """With each missing cell at what the row decodes to, again and again."""
+        return jax.lax.fori_loop(
+            0,
+            _FILLINGS,
+            lambda _, last: jnp.where(observed > 0, last, self.decode(self._encoded(last)[0])),
+            jax.lax.stop_gradient(x),
         )
 
     def decode(self, z: Array) -> Cells:
@@ -92,7 +120,6 @@ class Coder(NamedTuple):
 
 
 def _hashes(x: Cells) -> Array:
-    """A row's draws follow from its values, so its score does not depend on the rows around it."""
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
     factors = jax.random.bits(jax.random.key(0), (1, x.shape[1]), jnp.uint32) | jnp.uint32(1)
     return ((bits ^ (bits >> jnp.uint32(16))) * factors).sum(1, dtype=jnp.uint32)

@@ -29,7 +29,7 @@ from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import diagonal_matrices, inner
 from latentmix.numerics.pytree import resolved, static
 
-_FINAL_DRAWS = 16
+_FINAL_DRAWS, _FEWEST_DRAWS = 16, 2048
 # The noise has far to go in logs, at a learning rate that suits the weights.
 _NOISE_UNIT = 4.0
 _START_NOISE, _LEAST_NOISE = 0.25, 1e-6
@@ -232,24 +232,24 @@ class VAE(Continuous):
         coder, key = self._coder(params), jax.random.key(0) if self._key is None else self._key
 
         def on_block(block: Rows) -> Totals:
-            bounds = coder.elbo(coder.encode(key, block), draws)
+            bounds = coder.elbo(coder.encode(key, block, by_place=True), draws)
             return Totals(inner(block.weights, bounds, 0), block.weights.sum(keepdims=True))
 
         return rows.sum(on_block, per_lane=self._floats_per_row(params))
 
     def _objective(self, params: VAEParams, rows: Rows) -> Totals:
-        return self._bound(params, rows, 1)
+        return self._bound(params, rows, _draws_for(rows) if self._key is None else 1)
 
     def _expect(self, params: VAEParams, rows: Rows, fast: bool) -> tuple[Array, Totals]:
-        totals = self._bound(params, rows, _FINAL_DRAWS)
+        totals = self._bound(params, rows, _FINAL_DRAWS * _draws_for(rows))
         return totals.objective, totals
 
     def _terms(self, params: VAEParams, rows: Rows, given: Array | None) -> Terms:
         coder = self._coder(params)
 
         def on_block(block: Rows) -> Terms:
-            coded = coder.encode(jax.random.key(0), block)
-            bounds = coder.elbo(coded, _FINAL_DRAWS)
+            coded = coder.encode(jax.random.key(0), block, by_place=True)
+            bounds = coder.elbo(coded, _FINAL_DRAWS * _draws_for(rows))
             parts = bounds - coded.entropy, coded.entropy, coder.importance(coded, self.draws)[0] - bounds
             return Terms(*(inner(block.weights, part, 0) for part in parts))
 
@@ -289,7 +289,7 @@ class VAE(Continuous):
         coder = self._coder(params)
 
         def infer(block: Rows) -> Inferred:
-            coded = coder.encode(jax.random.key(0), block)
+            coded = coder.encode(jax.random.key(0), block, by_place=False)
             log_prob, means = coder.importance(coded, self.draws)
             covariances = jnp.moveaxis(diagonal_matrices(jnp.exp(coded.log_variance)), 0, 2)
             log_prob = jnp.where(block.missing.all(0), 0, log_prob)
@@ -301,6 +301,11 @@ class VAE(Continuous):
         latent_key, key = jax.random.split(key)
         z = jax.random.normal(latent_key, (len(firsts), self.latent_dim), params.mean.dtype)
         return LIKELIHOODS[self.likelihood].draw(key, params, _decode(self, params, z)), z
+
+
+def _draws_for(rows: Rows) -> int:
+    """Few rows take more each, or the luck of a draw would choose the best epoch."""
+    return -(-_FEWEST_DRAWS // len(rows.weights))
 
 
 @jax.jit

@@ -39,6 +39,10 @@ class Items(NamedTuple):
         return jax.lax.cummin(self._log_odds, axis=1)
 
     @property
+    def is_possible(self) -> Array:
+        return self.logits > UNUSED / 2
+
+    @property
     def _log_odds(self) -> Float[Array, "d thresholds"]:
         size = self.logits.shape[1]
         is_above = (jnp.arange(size)[None] >= jnp.arange(1, size)[:, None])[None]

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.data.fixed import Fixed
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items
 from latentmix.numerics.linalg import diagonal, diagonal_matrices, einsum, epsilon
+from latentmix.numerics.probability import log, safe_counts
 
 _LEAST_LOGIT = -60.0
 _LONGEST_STEP = 2.0
@@ -28,6 +29,13 @@ def improve(
 
     step = _ascent(of_step, answers[None], jnp.ones((1, 1), bool), items.deviation[None])[0, 0]
     return items._replace(deviation=jnp.maximum(jnp.abs(items.deviation + step), epsilon(step) ** 0.5))
+
+
+def admitted(items: Items, answers: Array, given: Bool[Array, "d categories"]) -> Items:
+    """An answer that was not `given` at first leaps to its share, which steps would take long to reach."""
+    shares = answers.sum(2) / safe_counts(answers.sum((1, 2)))[:, None]
+    is_new = ~given & ~items.is_possible & (shares > 0)
+    return items._replace(logits=jnp.where(is_new, log(shares, at_zero=UNUSED), items.logits))
 
 
 def _improve_items(items: Items, answers: Array, nodes: Array, slopes: bool, intercepts: bool) -> Items:

@@ -37,6 +37,7 @@ _COARSE_SPACING = 1.7
 # A logistic curve is close to a normal one that is this much steeper.
 _LOGISTIC_SCALE = 1.7
 _USUAL_VARIANCE = 0.2
+_FLAT_SLOPE = 0.1
 
 
 class ItemResponseParams(NamedTuple):
@@ -94,6 +95,11 @@ class ItemResponse(Continuous):
         "collapsed_columns": (
             "the slope is at its limit for {}",
             "Such an item may repeat another, or there are too few rows. Drop it, or add rows",
+        ),
+        "coarse_grid": ("the grid of abilities is too coarse for items this informative", "Raise nodes"),
+        "flat_latent": (
+            "the abilities have next to no spread, so they say nothing",
+            'The items may be unrelated, or some keyed the other way. Reverse those, or use "2pl"',
         ),
     }
 
@@ -162,6 +168,15 @@ class ItemResponse(Continuous):
         return [Violation((x < 0) | (namespace(x).floor(x) < x) | (x >= size), rule)]
 
     def _inspect(self, data: Inspection, params: ItemResponseParams | None) -> Self:
+        name = "slopes" if self.kind == "rasch" else "latent_variance"
+        if (
+            params is not None
+            and not is_traced(held := getattr(params, name))
+            and np.any(np.asarray(held) != 1)
+        ):
+            raise ValueError(
+                f'a "{self.kind}" model holds {name} at one, but other values were given; reset them.'
+            )
         if self._size is not None:
             return self
         if params is not None:
@@ -240,6 +255,8 @@ class ItemResponse(Continuous):
 
     def _maximize(self, params: Items, statistics: Tallies, fixed: Fixed) -> Items:
         nodes, _ = _grid(statistics.outcomes.shape[2], params.slopes.dtype)
+        if "intercepts" not in fixed:
+            params = learning.admitted(params, statistics.outcomes, self._given)
         return learning.improve(params, statistics.outcomes, nodes, self._held(fixed))
 
     def _changes(self, old: Items, new: Items) -> list[Change]:
@@ -269,11 +286,15 @@ class ItemResponse(Continuous):
         return Items(slopes, logits, deviation)
 
     def _diagnose(self, params: Items, counts: Array, row_weight: Array) -> Diagnostics:
-        nodes, constant = self._table(params).nodes, self._given.sum(1) == 1
+        # An update can bring answers that the first fit never saw.
+        nodes, constant = self._table(params).nodes, (self._given | params.is_possible).sum(1) == 1
         steepest = (jnp.abs(params.slopes) * params.deviation > 0.99 * STEEPEST) & ~constant
         sharpness = jnp.sqrt(1 + params.information(nodes).sum(0).max())
         found = Diagnostics._without_components(counts, steepest, constant, jnp.zeros_like(constant))
-        return found._replace(coarse_grid=(nodes[1] - nodes[0]) * sharpness > _COARSE_SPACING)
+        return found._replace(
+            coarse_grid=(nodes[1] - nodes[0]) * sharpness > _COARSE_SPACING,
+            flat_latent=jnp.abs(params.slopes * params.deviation).max() < _FLAT_SLOPE,
+        )
 
     def _inference(self, params: Items, gaps: int) -> Inference:
         table = self._table(params)

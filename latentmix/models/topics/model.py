@@ -30,7 +30,7 @@ from latentmix.families.discrete import draw_counts, not_counts, relative_change
 from latentmix.families.priors import spread_like
 from latentmix.models.base import Draw, Model
 from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.objective import Totals
+from latentmix.models.objective import Terms, Totals
 from latentmix.models.sequential import tracks_of
 from latentmix.models.topics import inference
 from latentmix.models.topics.concentration import best_concentration
@@ -129,7 +129,7 @@ class LDA(Model):
         return jnp.where(jnp.isnan(shares[:, 0]), -1, shares.argmax(1))
 
     def perplexity(self, params: LDAParams, x: Any) -> Float[Array, ""]:
-        """exp(-total log_prob / total words). Lower is better."""
+        """exp(-total log_prob / total words). Lower is better. With no words it is NaN."""
         _, bounds, words = self._score(params, x)
         return jnp.exp(-bounds.sum() / words)
 
@@ -273,6 +273,8 @@ class LDA(Model):
 
     def _maximize(self, params: _Working, statistics: Statistics, fixed: Fixed) -> _Working:
         topics, concentration, _ = params
+        if "sizes" in fixed and "topics" not in fixed:
+            raise ValueError('sizes follow from the topics, so they cannot be fixed alone; fix "topics" too.')
         if "topics" not in fixed:
             topics = self._prior(self.topic_concentration, topics) + statistics.assigned.T
         if self.learn_concentration and "concentration" not in fixed and self.k > 1:
@@ -297,6 +299,9 @@ class LDA(Model):
     def _objective(self, params: _Working, rows: Rows) -> Totals:
         bound, statistics = self._expect(params, rows, False)
         return Totals(bound, statistics.counts)
+
+    def _terms(self, params: _Working, rows: Rows, given: Array | None) -> Terms:
+        raise ValueError("elbo has no parts for LDA; the first result of lm.e_step is the bound.")
 
     def _moved(self, params: _Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Working:
         raise TypeError("LDA has no unconstrained coordinates.")
