@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
 from latentmix.data.interrupts import deferred_interrupts
-from latentmix.data.layout import laid_out
+from latentmix.data.layout import cleaned, transposed
 from latentmix.data.processes import in_unison
 from latentmix.data.rows import Rows
 from latentmix.numerics.pytree import Record, static
@@ -48,7 +48,7 @@ class Stream(Record):
     @property
     def blank(self) -> Rows:
         zeros = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves]
-        return laid_out(jax.tree.unflatten(self.structure, zeros))
+        return transposed(jax.tree.unflatten(self.structure, zeros))
 
     def fold(
         self, function: Callable[[Any, Array, Rows], Any], carry: Any, device: Any, agreed: Callable[..., Any]
@@ -63,7 +63,7 @@ class Stream(Record):
                 fetch, (jax.ShapeDtypeStruct((), bool), words), self.number, device, index
             )
             leaves = map(_from_words, found, self.leaves)
-            part = laid_out(jax.tree.unflatten(self.structure, leaves))
+            part = transposed(jax.tree.unflatten(self.structure, leaves))
             return index + 1, agreed(is_sound), function(carry, index, part)
 
         def goes_on(state: tuple[Array, Array, Any]) -> Bool[Array, ""]:
@@ -126,7 +126,7 @@ class Feed:
 
     def _read(self, queues: list[Queue[Rows]]) -> None:
         try:
-            parts = chain(self._parts(), repeat(self._empty))
+            parts = chain(map(cleaned, self._parts()), repeat(self._empty))
             for _, queue, part in zip(range(self._turns * len(queues)), cycle(queues), parts):
                 while not _is_put(queue, part):
                     if self._error:

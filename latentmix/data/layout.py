@@ -1,5 +1,6 @@
 """Lay a (rows, columns) matrix out as kernels read it, with one copy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +17,24 @@ _CELLS_PER_PIECE = 2**16
 
 def laid_out(rows: Rows) -> Rows:
     """From rows whose `x` and covariates are still as users hold them."""
-    x, covariates = jax.tree.map(lambda matrix: lay_out(matrix, rows.weights), (rows.x, rows.covariates))
+    return _over_matrices(lambda matrix: lay_out(matrix, rows.weights), rows)
+
+
+def cleaned(rows: Rows) -> Rows:
+    """The first half of `laid_out`, on the host, where a part with no absent row costs nothing."""
+    present: Any = rows.weights > 0
+    if present.all():
+        return rows
+    return _over_matrices(lambda matrix: np.where(present[:, None], matrix, matrix[present.argmax()]), rows)
+
+
+def transposed(rows: Rows) -> Rows:
+    """The second half. Alone, XLA does it three times as fast."""
+    return _over_matrices(jnp.transpose, rows)
+
+
+def _over_matrices(function: Callable[[Any], Any], rows: Rows) -> Rows:
+    x, covariates = jax.tree.map(function, (rows.x, rows.covariates))
     return rows._replace(x=x, covariates=covariates)
 
 

@@ -62,7 +62,7 @@ def test_the_topics_are_recovered_and_edge_cases_hold(fit):
     rows, columns = linear_sum_assignment(distances)
     assert distances[rows, columns].max() < 0.2
     assert_close(
-        np.take_along_axis(fit.params.topics, np.array(fit.top_words()), 1),
+        np.take_along_axis(np.asarray(fit.params.topics), np.array(fit.top_words()), 1),
         -np.sort(-fit.params.topics)[:, :10],
     )
     assert_close((fit.posterior(X)[0], fit.log_prob(X)[0]), (np.full(3, 1 / 3), 0))
