@@ -51,10 +51,13 @@ def explorer(method: Method, model: Model, n_columns: int) -> Method:
     return checked_method(None, model, n_columns) if isinstance(method, MinibatchEM) else method
 
 
-def checked_restarts(restarts: Any, model: Model, init: Any, init_labels: Any, fixed: Fixed) -> int | None:
-    """The number of starts, or None for a search."""
+def check_one_start(init: Any, init_labels: Any) -> None:
     if init is not None and init_labels is not None:
         raise ValueError("init and init_labels both give the start; pass only one.")
+
+
+def checked_restarts(restarts: Any, model: Model, init: Any, init_labels: Any, fixed: Fixed) -> int | None:
+    """The number of starts, or None for a search."""
     given = "init" if init is not None else "init_labels" if init_labels is not None else None
     if isinstance(restarts, str):
         if restarts != "auto":

@@ -135,6 +135,7 @@ def placed(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
     """The checked input, and the mesh of the restarts if there is one."""
     checked_count(options.max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
     checked_progress(options.progress)
+    arguments.check_one_start(passed.init, passed.init_labels)
     arguments.checked_resume(options.resume, passed)
     model, x, lengths = passed.model._read(passed.x, passed.lengths)
     x, row_mesh, restart_mesh = checked_placement(model, x, options.mesh, options.shard)

@@ -227,8 +227,8 @@ def test_gradient_ascent_reaches_the_optimum_of_em():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"labels": np.zeros(200)}, "state is continuous"),
-        ({"init_labels": np.zeros(200)}, "state is continuous"),
+        ({"labels": np.zeros(200)}, "latent variable is continuous"),
+        ({"init_labels": np.zeros(200)}, "latent variable is continuous"),
         ({"method": lm.GeneralizedEM()}, "use lm.EM"),
         ({"init": TRACKING._replace(emission_covariance=[[0.0]])}, "emission_covariance is singular"),
         ({"init": TRACKING._replace(transition_covariance=[[1, 2], [2, 1]])}, "transition_covariance is not"),

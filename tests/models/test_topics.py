@@ -66,7 +66,9 @@ def test_the_topics_are_recovered_and_edge_cases_hold(fit):
         -np.sort(-fit.params.topics)[:, :10],
     )
     assert_close((fit.posterior(X)[0], fit.log_prob(X)[0]), (np.full(3, 1 / 3), 0))
-    assert fit.perplexity(np.tile(HELD_OUT, (10, 1))) == pytest.approx(fit.perplexity(HELD_OUT), rel=1e-4)
+    assert fit.perplexity(np.tile(HELD_OUT, (10, 1))) == pytest.approx(
+        float(fit.perplexity(HELD_OUT)), rel=1e-4
+    )
     assert np.isfinite(fit.log_prob(np.eye(300)[-1:])).all()
     assert "vocabulary of 300" in str(fit)
 
