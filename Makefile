@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= dev
 
-.PHONY: demo test test-slow lint bench gpu
+.PHONY: demo test test-slow test-whole-system lint bench gpu
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade --editable ".[$(EXTRAS)]"
 	touch $@
 
-demo test test-slow lint bench: $(VENV)/installed-$(EXTRAS)
+demo test test-slow test-whole-system lint bench: $(VENV)/installed-$(EXTRAS)
 
 demo:
 	$(BIN)/python docs/demo.py
@@ -24,6 +24,10 @@ test:
 test-slow:
 	$(PYTEST) -m slow
 	$(PYTEST) -m calculus
+
+test-whole-system:
+	$(PYTEST) -m slow tests/test_package.py tests/test_reference.py \
+		$(patsubst %,tests/fitting/test_%.py,devices processes streams)
 
 lint:
 	$(BIN)/ruff check .
