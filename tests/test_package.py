@@ -17,8 +17,9 @@ import pytest
 import latentmix as lm
 
 ROOT = Path(__file__).parents[1]
-SOURCES = sorted((ROOT / "latentmix").glob("*/**/*.py"))
+SOURCES = sorted((ROOT / "latentmix").glob("**/[!_]*.py"))
 LAYERS = ["numerics", "data", "families", "models", "methods", "fitting", "analysis"]
+LAYERS += ["storage", "estimators", "plot"]
 
 
 def module_name(path):

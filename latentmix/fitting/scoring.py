@@ -29,6 +29,16 @@ class Scoring(Record, repr=False, eq=False):
     _column_names: Names = static()
     _covariate_names: Names = static()
 
+    @property
+    def columns(self) -> Names:
+        """The names of the columns in the order of the parameters, or None if `x` was no data frame."""
+        return self._column_names
+
+    @property
+    def categories(self) -> dict[Any, tuple[Any, ...]]:
+        """From the name of each column of text or categories to the values of its codes 0, 1, ..."""
+        return {}
+
     def log_prob(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of the observed cells of each row, or of each sequence."""
         return self._in_chunks("log_prob", x, lengths, covariates)
