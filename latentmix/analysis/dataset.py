@@ -6,18 +6,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.arrays import (
-    Names,
-    as_matrix,
-    cast,
-    checked_key,
-    column_names,
-    is_matched_by_name,
-    named_columns,
-    working_dtype,
-)
+from latentmix.data.arrays import cast, checked_key, read, read_for, working_dtype
+from latentmix.data.frames import header_of_numbers
+from latentmix.data.header import Header, Names, named, names_of, recoded
 from latentmix.data.labels import checked_labels
-from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths, with_columns
+from latentmix.data.sequences import alongside, checked_lengths, with_columns
 from latentmix.data.table import checked_weights
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
@@ -37,8 +30,8 @@ class Dataset(NamedTuple):
     lengths: np.ndarray | None
     covariates: np.ndarray | None
     labels: np.ndarray | None = None
-    names: Names = None
-    covariate_names: Names = None
+    header: Header | None = None
+    covariate_header: Header | None = None
 
     @classmethod
     def of(cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
@@ -49,17 +42,17 @@ class Dataset(NamedTuple):
         if len({model._is_sequential for model in models}) > 1:
             raise ValueError("models of rows and of sequences read x differently; take each kind in turn.")
         model = max(models, key=lambda model: model._uses_covariates)
-        x, lengths = model._end_to_end(x, lengths)
-        matrix = as_matrix(x, names := column_names(x))
+        x, lengths = model._end_to_end(with_columns(x, _shared_names(models), "x"), lengths)
+        matrix, header = read(x)
         if model._is_sequential:
             lengths = checked_lengths(lengths, len(matrix))
             covariates = alongside(covariates, lengths, "covariates")
-        covariate_names = column_names(covariates)
+        covariate_header = header_of_numbers(covariates)
         covariates = model._checked_covariates(covariates, len(matrix), None)
         n_units, unit = (len(matrix), "row") if lengths is None else (len(lengths), "sequence")
         weights = checked_weights(weights, n_units, working_dtype(matrix), unit)
         arrays = jax.tree.map(np.asarray, (matrix, weights, lengths, covariates))
-        return cls(*arrays)._replace(names=names, covariate_names=covariate_names)
+        return cls(*arrays)._replace(header=header, covariate_header=covariate_header)
 
     @classmethod
     def for_fit(
@@ -67,12 +60,13 @@ class Dataset(NamedTuple):
     ) -> "Dataset":
         """With the fit's columns, and with values that it can score even in rows of weight zero."""
         model = checked_fit(fit, "fit").model
-        x = _in_order(x, fit._column_names, "x")
-        data = cls.of([model], x, weights, lengths, _in_order(covariates, fit._covariate_names, "covariates"))
+        covariates = with_columns(covariates, names_of(fit._covariate_header), "covariates")
+        data = cls.of([model], with_columns(x, fit.columns, "x"), weights, lengths, covariates)
         present = data.row_weights > 0
         x, covariates = take(
             (data.x, data.covariates), np.where(present, np.arange(len(present)), present.argmax())
         )
+        x = recoded(x, data.header, fit._header, "x")
         fit._checked_steps(x, data.lengths, covariates)
         if labels is not None:
             model._require_components("labels")
@@ -82,7 +76,11 @@ class Dataset(NamedTuple):
         return cls(cast(x, dtype), cast(data.weights, dtype), data.lengths, covariates, labels)
 
     def for_model(self, model: Model) -> "Dataset":
-        return self if model._uses_covariates else self._replace(covariates=None)
+        """With the columns and codes that a fit of this model has."""
+        matrix, header = read_for(named(self.x, self.header), model._takes, model._column_names)
+        return self._replace(
+            x=matrix, header=header, covariates=self.covariates if model._uses_covariates else None
+        )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -92,12 +90,7 @@ class Dataset(NamedTuple):
     @property
     def named(self) -> tuple[Any, Any]:
         """`x` and the covariates, with any names that they came with."""
-        pairs = (self.x, self.names), (self.covariates, self.covariate_names)
-        x, covariates = (
-            matrix if names is None or matrix is None else NamedMatrix(matrix, names)
-            for matrix, names in pairs
-        )
-        return x, covariates
+        return named(self.x, self.header), named(self.covariates, self.covariate_header)
 
     @property
     def total_weight(self) -> float:
@@ -153,7 +146,9 @@ class Dataset(NamedTuple):
             shifts = np.cumsum(self.lengths)[units] - np.cumsum(lengths)
             rows = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
         x, covariates, labels = take((self.x, self.covariates, self.labels), rows)
-        return Dataset(x, self.weights[units], lengths, covariates, labels, self.names, self.covariate_names)
+        return Dataset(
+            x, self.weights[units], lengths, covariates, labels, self.header, self.covariate_header
+        )
 
 
 def check_refittable(model: Model) -> None:
@@ -174,10 +169,11 @@ def host_generator(key: Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.bits(checked_key(key), (4,), "uint32")))
 
 
-def _in_order(x: Any, names: Names, argument: str) -> Any:
-    if names is not None and is_matched_by_name(column_names(x), names):
-        return named_columns(x, names, argument)
-    return with_columns(x, names, argument)
+def _shared_names(models: list[Model]) -> Names:
+    choices = [model._column_names for model in models if model._column_names]
+    if len(set(map(frozenset, choices))) > 1:
+        raise ValueError("the models name different columns, so their scores do not compare; name the same.")
+    return next(iter(choices), None)
 
 
 def _require_concrete(arguments: Any) -> None:

@@ -74,8 +74,11 @@ def likelihood_ratio_test(
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
     fit_key, draw_key = jax.random.split(checked_key(key))
     data = Dataset.of([smaller, larger], x, weights, lengths, covariates).unweighted("the test")
+    if smaller._column_names != larger._column_names:
+        raise ValueError("the two models must name the same columns in the same order.")
+    data = data.for_model(larger)._replace(covariates=data.covariates)
     null, alternative = (
-        fit(fit_key, model, data.x, method=method, restarts=restarts, **data.for_model(model).options)
+        fit(fit_key, model, data.named[0], method=method, restarts=restarts, **data.for_model(model).options)
         for model in (smaller, larger)
     )
     statistic = 2 * (float(alternative.log_likelihood) - float(null.log_likelihood))

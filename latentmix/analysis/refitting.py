@@ -125,7 +125,7 @@ def simulated(key: Array, fit: Fit, data: Dataset, n: int, size: int) -> Iterato
     """From a fit, with the data's lengths and covariates, and with gaps and labels where it has them."""
     firsts = np.zeros(len(data.x), bool)
     firsts[0 if data.lengths is None else np.cumsum(data.lengths) - data.lengths] = True
-    data = jax.device_put(data._replace(names=None, covariate_names=None))
+    data = jax.device_put(data._replace(header=None, covariate_header=None))
     for first in range(0, n, size):
         yield _simulate(
             jax.random.split(jax.random.fold_in(key, first), size), fit.model, fit.params, data, firsts

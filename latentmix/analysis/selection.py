@@ -91,13 +91,12 @@ class _Contest(NamedTuple):
     folds: np.ndarray
 
     def enter(self, model: Model, rounds: int | None) -> _Entry:
-        data = self.data.for_model(model)
-
         def fitted(data: Dataset) -> tuple[Fit, list[Trouble]]:
             passed = _arguments(self.key, model, data)._replace(tol=self.tol)
             return quiet_fit(self.options._replace(narrow_rounds=rounds), passed)
 
         try:
+            data = self.data.for_model(model)
             fit, troubles = fitted(data)
             # The padded fit is scored, so that scoring compiles once too.
             score = self.criterion.score(Trial(fit, data, lambda part: fitted(part)[0], self.folds))

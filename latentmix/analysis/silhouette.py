@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.arrays import as_matrix, column_names, working_dtype
+from latentmix.data.arrays import as_matrix, working_dtype
+from latentmix.data.frames import header_of_numbers
 from latentmix.data.survey import Violation, survey
 from latentmix.data.table import checked_weights, pad_rows
 from latentmix.numerics.batching import is_traced
@@ -41,7 +42,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
     """
     if is_traced((x, labels, weights)):
         raise TypeError("silhouette counts the clusters, so it cannot be traced; call it outside jit.")
-    matrix = np.asarray(as_matrix(x, names := column_names(x)))
+    matrix = np.asarray(as_matrix(x))
     dtype, rows = working_dtype(matrix), len(matrix)
     weights = np.asarray(checked_weights(weights, rows, dtype))
     labels, present = np.asarray(labels), weights > 0
@@ -51,7 +52,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
         raise ValueError(
             f"silhouette compares all pairs, and takes at most {MOST_ROWS:,} rows; pass a sample."
         )
-    survey(matrix, present, jax.tree_util.Partial(_incomplete), "x", names)
+    survey(matrix, present, jax.tree_util.Partial(_incomplete), "x", header_of_numbers(x))
     if (
         unknown := present & np.array([label is None or str(label) in _MISSING for label in labels.tolist()])
     ).any():

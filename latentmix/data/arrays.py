@@ -1,8 +1,7 @@
 """Turn what users hold into numeric arrays, or say why not."""
 
 import numbers
-from collections.abc import Hashable
-from decimal import Decimal
+from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
@@ -10,65 +9,46 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from latentmix.data.frames import MISSING_TYPES, REAL_TYPES, encoded, is_column, named_columns
+from latentmix.data.header import Header, NamedMatrix, Names, Takes, TextError, recoded
 from latentmix.numerics.batching import is_traced
 
-Names = tuple[Hashable, ...] | None
+Taking = Callable[[int], list[Takes]]
+"""From the number of columns to what a model takes in each."""
 
 
-def column_label(index: int, names: Names) -> str:
-    """How a message refers to a column."""
-    return (
-        f"column {index}" if names is None or names[index] == index else f"column {index} ({names[index]!r})"
-    )
+def read(x: Any, names: Names = None, argument: str = "x") -> tuple[Any, Header | None]:
+    """`x` as (rows, columns), and its header if it is a frame, which is first cut down to any `names`."""
+    x = encoded(named_columns(x, names, argument), argument)
+    if isinstance(x, NamedMatrix):
+        return as_matrix(x.matrix, argument), x.header
+    return as_matrix(x, argument), None
 
 
-def column_names(x: Any) -> Names:
-    """A data frame's column names."""
-    x = _without_index(x)
-    names = tuple(getattr(x, "column_names", None) or ()) if hasattr(type(x), "column_names") else None
-    if names is None and hasattr(x, "columns"):
-        names = tuple(x.columns)
-    return names
+def read_for(x: Any, takes: Taking, names: Names = None) -> tuple[Any, Header | None]:
+    """Likewise, with categories only in the columns where a model takes them."""
+    matrix, own = read(x, names)
+    if own is None or not own.has_categories:
+        return matrix, own
+    kinds = takes(matrix.shape[1])
+    return recoded(matrix, own, header := own.taken(kinds), "x", kinds), header
 
 
-def _without_index(x: Any) -> Any:
-    """pandas stores a frame's index in Arrow and Parquet as one more column."""
-    if not hasattr(type(x), "drop_columns"):
-        return x
-    index = (x.schema.pandas_metadata or {}).get("index_columns", ())
-    return x.drop_columns([name for name in x.column_names if name in index])
-
-
-def is_matched_by_name(given: Names, fitted: Names) -> bool:
-    """The default names 0, 1, ... are mere positions, unless the other frame has the same ones."""
-    if given is None or fitted is None or given == fitted:
-        return False
-    return set(given) == set(fitted) or all(names != tuple(range(len(names))) for names in (given, fitted))
-
-
-def named_columns(frame: Any, wanted: tuple[Hashable, ...], argument: str) -> Any:
-    """The wanted columns of a data frame, in that order."""
-    given = column_names(frame) or ()
-    for name in wanted:
-        if name not in given:
-            raise ValueError(f"{argument} has no column {name!r}; it must have {list(wanted)}.")
-        if given.count(name) > 1 or wanted.count(name) > 1:
-            raise ValueError(f"the column name {name!r} is not unique, so it cannot be matched; rename it.")
-    return frame.select(list(wanted)) if hasattr(type(frame), "select") else frame[list(wanted)]
-
-
-def numeric_array(value: Any, argument: str, names: Names = None) -> Any:
+def numeric_array(value: Any, argument: str) -> Any:
     """A real array of any shape: on its device for a JAX array, else in NumPy. Missing cells are NaN."""
     if hasattr(type(value), "toarray"):
         raise TypeError(f"{argument} is a sparse matrix; pass {argument}.toarray().")
     if isinstance(value, jax.Array):
         array: Any = value
+    elif isinstance(frame := encoded(value, argument), NamedMatrix):
+        array = recoded(frame.matrix, frame.header, None, argument)
+        array = array[:, 0] if is_column(value) else array
     elif isinstance(value, np.ma.MaskedArray):
         array = np.where(np.ma.getmaskarray(value), np.nan, numeric_array(value.data, argument))
     else:
-        array = _from_host(_without_index(value), argument)
+        array = _from_host(frame, argument)
     if array.dtype == object:
-        return _from_objects(array, argument, names)
+        return _from_objects(array, argument)
     is_real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
     # NumPy counts a duration as an integer.
     if not is_real or array.dtype.kind == "m":
@@ -85,32 +65,32 @@ def _from_host(value: Any, argument: str) -> Any:
         raise ValueError(f"{argument} is not rectangular; give every row the same length.") from error
 
 
-def _from_objects(array: np.ndarray, argument: str, names: Names) -> np.ndarray:
-    """Mixed and nullable columns arrive as Python objects. Text is refused, even if it would parse."""
+def _from_objects(array: np.ndarray, argument: str) -> np.ndarray:
+    """Text is refused, even if it would parse."""
     if array.ndim == 0:
         raise TypeError(f"{argument} must be an array of numbers, not {type(array.item()).__name__}.")
     kinds = set(map(type, array.flat))
-    missing = {kind for kind in kinds if kind.__name__ in ("NoneType", "NAType")}
-    foreign = {kind for kind in kinds - missing if not issubclass(kind, numbers.Real | Decimal | np.bool_)}
+    missing = {kind for kind in kinds if kind.__name__ in MISSING_TYPES}
+    foreign = {kind for kind in kinds - missing if not issubclass(kind, REAL_TYPES)}
     if foreign:
         place, cell = next((place, cell) for place, cell in np.ndenumerate(array) if type(cell) in foreign)
-        column = f", {column_label(place[1], names)}" if array.ndim == 2 else ""
-        raise TypeError(
+        column = f", column {place[1]}" if array.ndim == 2 else ""
+        raise TextError(
             f"{argument} holds {cell!r:.60} at row {place[0]}{column}, which is not a real number; "
-            "convert the column to numbers or drop it."
+            "convert it to numbers, or pass categories in a data frame."
         )
     cells = (np.nan if type(cell) in missing else cell for cell in array.flat)
     return np.fromiter(cells, float, array.size).reshape(array.shape)
 
 
-def as_matrix(x: Any, names: Names = None, argument: str = "x") -> Any:
+def as_matrix(x: Any, argument: str = "x") -> Any:
     """`x` as (rows, columns), with its values not yet checked."""
     if isinstance(x, str | PathLike) or hasattr(type(x), "iter_batches"):
         raise TypeError(
             f"{argument} is a file or its name, not its rows; pass np.load(path, mmap_mode='r'), "
             "an HDF5 dataset, or lambda: file.iter_batches()."
         )
-    array = numeric_array(x, argument, names)
+    array = numeric_array(x, argument)
     if array.ndim not in (1, 2):
         remedy = "; to fit a stack of data sets, use jax.vmap" if array.ndim > 2 else ""
         raise ValueError(

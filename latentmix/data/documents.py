@@ -8,16 +8,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.arrays import (
-    Names,
-    as_matrix,
-    column_label,
-    column_names,
-    is_matched_by_name,
-    named_columns,
-    numeric_array,
-    working_dtype,
-)
+from latentmix.data.arrays import as_matrix, numeric_array, working_dtype
+from latentmix.data.frames import header_of_numbers, named_columns
+from latentmix.data.header import Names, column_label, names_of
 from latentmix.data.sources import is_on_disk, is_streamed
 from latentmix.numerics.batching import is_traced
 
@@ -40,11 +33,10 @@ def as_corpus(x: Any, vocabulary: Names = None) -> Corpus:
 
     if is_streamed(x, False) and not is_on_disk(x):
         raise TypeError("x comes in chunks; stack them by scipy.sparse.vstack, or pass each to Fit.update.")
-    if vocabulary is not None and is_matched_by_name(column_names(x), vocabulary):
-        x = named_columns(x, vocabulary, "x")
-    names = column_names(x)
+    x = named_columns(x, vocabulary, "x")
+    header = header_of_numbers(x)
     x = x.sparse.to_coo() if hasattr(x, "sparse") else x
-    x = x if sparse.issparse(x) else as_matrix(x, names)
+    x = x if sparse.issparse(x) else as_matrix(x)
     if x.ndim != 2 or not 0 < x.shape[1] <= MOST_WORDS:
         raise ValueError(f"x must be (documents, words), with 1 to {MOST_WORDS:,} words, not {x.shape}.")
     if is_traced(x):
@@ -58,7 +50,7 @@ def as_corpus(x: Any, vocabulary: Names = None) -> Corpus:
         place = int(bad.argmax())
         row, column = np.searchsorted(table.indptr, place, "right") - 1, int(table.indices[place])
         raise ValueError(
-            f"x has the value {counts[place]:.10g} at row {row}, {column_label(column, names)}; "
+            f"x has the value {counts[place]:.10g} at row {row}, {column_label(column, header)}; "
             "LDA takes counts, which are whole numbers and not negative, so pass no tf-idf weights or gaps."
         )
     sizes = np.diff(table.indptr)
@@ -67,7 +59,7 @@ def as_corpus(x: Any, vocabulary: Names = None) -> Corpus:
     rows, places = np.divmod(np.arange(len(counts)) + np.repeat(shifts, sizes), PIECE)
     pieces = np.zeros((lengths.sum(), 2 * PIECE), dtype)
     pieces[rows, places], pieces[rows, PIECE + places] = table.indices, counts
-    return Corpus(pieces, lengths, x.shape[1], names)
+    return Corpus(pieces, lengths, x.shape[1], names_of(header))
 
 
 def _of_traced(x: Any) -> Corpus:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.arrays import Names, cast, column_label
+from latentmix.data.arrays import cast
+from latentmix.data.header import Header, column_label
 from latentmix.data.sequences import Sequences
 from latentmix.data.survey import Rules, Violation, gap_bound, gaps_of, survey
 from latentmix.numerics.batching import is_traced, namespace
@@ -21,9 +22,9 @@ class Observations(NamedTuple):
 
     x: Any
     weights: Any
-    names: Names
+    header: Header | None
     covariates: Any
-    covariate_names: Names
+    covariate_header: Header | None
     labels: Any
     sequences: Sequences | None
     partition: Any = None
@@ -54,11 +55,11 @@ class Findings(NamedTuple):
         dtype = given.weights.dtype
         if self.limits is not None:
             if (unseen := self.limits[0] > self.limits[1]).any():
-                column = column_label(int(unseen.argmax()), given.names)
+                column = column_label(int(unseen.argmax()), given.header)
                 raise ValueError(f"x has no observed value in {column}; drop the column.")
-            _check_extents(self.limits, dtype, "x", given.names)
+            _check_extents(self.limits, dtype, "x", given.header)
         if self.covariate_limits is not None:
-            _check_extents(self.covariate_limits, dtype, "covariates", given.covariate_names)
+            _check_extents(self.covariate_limits, dtype, "covariates", given.covariate_header)
 
 
 class Inspection(NamedTuple):
@@ -71,6 +72,17 @@ class Inspection(NamedTuple):
 
     def of_columns(self, columns: tuple[int, ...]) -> "Inspection":
         return self._replace(columns=tuple(self.columns[column] for column in columns))
+
+    def check_codes(self, sizes: Any) -> None:
+        """Parameters know categories by their codes alone, which shift if a frame lacks some."""
+        header = self.given.header
+        for column, size in zip(self.columns, sizes, strict=True):
+            if header is not None and 0 < len(header.categories[column] or ()) < size:
+                raise ValueError(
+                    f"x has only the categories {header.categories[column]!r:.200} in "
+                    f"{column_label(column, header)}, but the parameters are for {size}; "
+                    "make it a categorical column that declares them all, as in Fit.categories."
+                )
 
     def combined(self, function: Callable[[Observations], Any], combine: Callable[[Any, Any], Any]) -> Any:
         """What `function` finds in all the input."""
@@ -90,13 +102,13 @@ def surveyed(given: Observations, rules: Rules) -> tuple[Observations, Findings]
     if is_traced((x, given.weights)):
         unknown = Findings(None, None, gaps_of(x), np.zeros(n_columns, bool), rows, rows)
         return without_empty_rows(given, (x != x).all(1)), unknown
-    low, high, gaps, _ = survey(x, given.weights > 0, rules, "x", given.names)
+    low, high, gaps, _ = survey(x, given.weights > 0, rules, "x", given.header)
     given, covariate_limits = without_empty_rows(given, gaps == n_columns), None
     if is_traced(given.weights):
         return given, Findings(np.stack([low, high]), None, gaps_of(x), np.zeros(n_columns, bool), rows, rows)
     present = given.weights > 0
     if given.covariates is not None and not is_traced(given.covariates):
-        found = survey(given.covariates, present, COVARIATE_RULES, "covariates", given.covariate_names)
+        found = survey(given.covariates, present, COVARIATE_RULES, "covariates", given.covariate_header)
         covariate_limits = np.stack(found[:2])
     bound = gap_bound(int(gaps.max(initial=0, where=present)), n_columns)
     merged = _merged_by_cast(x, present, given.weights.dtype)
@@ -119,14 +131,14 @@ def extents_out_of_range(limits: Any, dtype: np.dtype) -> tuple[Any, Any]:
     return too_wide, (half_extent > 0) & (half_extent < 256 * float(info.tiny) ** 0.5)
 
 
-def _check_extents(limits: np.ndarray, dtype: np.dtype, argument: str, names: Names) -> None:
+def _check_extents(limits: np.ndarray, dtype: np.dtype, argument: str, header: Header | None) -> None:
     too_wide, too_narrow = extents_out_of_range(np.asarray(limits, float), dtype)
     if (too_wide | too_narrow).any():
         column = int((too_wide | too_narrow).argmax())
         low, high = limits[:, column]
         remedy = "remove any sentinel values, or rescale it" if too_wide[column] else "rescale it"
         raise ValueError(
-            f"{argument} runs from {low:.3g} to {high:.3g} in {column_label(column, names)}, "
+            f"{argument} runs from {low:.3g} to {high:.3g} in {column_label(column, header)}, "
             f"and {dtype} cannot hold the square of that; {remedy}"
             + (f", or {X64_REMEDY}." if dtype == np.float32 else ".")
         )

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from latentmix.data.arrays import Names, as_matrix, cast, column_names, working_dtype
+from latentmix.data.arrays import as_matrix, cast, working_dtype
 from latentmix.data.findings import Findings, Observations, surveyed, without_empty_rows
+from latentmix.data.frames import header_of_numbers
+from latentmix.data.header import Header
 from latentmix.data.labels import check_every_part, checked_labels, partition_codes
 from latentmix.data.processes import in_unison
 from latentmix.data.sequences import Sequences, alongside, checked_lengths
@@ -62,7 +64,7 @@ class Reader:
         self.lengths: Any = None
         self.sizes: list[int] = []
         self._dtype: Any = None
-        self._covariate_names: Names = None
+        self._covariate_header: Header | None = None
         in_unison(mesh, lambda: self._take_arguments(beside, lengths))
 
     def survey(self, rules: Rules) -> tuple[Observations, Findings]:
@@ -109,7 +111,7 @@ class Reader:
             if weights is not None:
                 weights = valid_weights(weights, len(self.lengths), "sequence")
             beside = beside._replace(weights=weights).end_to_end(self.lengths)
-        self._covariate_names = column_names(beside.covariates)
+        self._covariate_header = header_of_numbers(beside.covariates)
         self._beside = Beside(*(sliceable(value, name) for name, value in beside._asdict().items()))
 
     def _tally(self) -> _Tally | None:
@@ -198,9 +200,9 @@ class Reader:
         return Observations(
             chunk.x,
             weights,
-            chunk.names,
-            None if covariates is None else as_matrix(covariates, self._covariate_names, "covariates"),
-            self._covariate_names,
+            chunk.header,
+            None if covariates is None else as_matrix(covariates, "covariates"),
+            self._covariate_header,
             None if labels is None else checked_labels(labels, weights, self._k),
             sequences,
             None if partition is None else partition_codes(partition, weights, self._k),
@@ -257,7 +259,11 @@ def _ended(number: int) -> str:
 def _check_alike(rows: list[Observations]) -> None:
     def described(row: Observations) -> str:
         others = [name for name in ("covariates", "labels", "partition") if getattr(row, name) is not None]
-        return f"{list(row.names) if row.names else row.x.shape[1]} columns of {row.weights.dtype}" + "".join(
+        header = row.header
+        columns: Any = row.x.shape[1] if header is None else list(header.names)
+        if header is not None and header.has_categories:
+            columns = dict(zip(header.names, header.categories, strict=True))
+        return f"{columns} columns of {row.weights.dtype}" + "".join(
             f", {name} {getattr(row, name).shape[1:] or ''}".rstrip() for name in others
         )
 

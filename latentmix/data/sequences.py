@@ -1,20 +1,15 @@
 """Sequences as users hold them, brought end to end with their lengths."""
 
-from collections.abc import Hashable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.arrays import (
-    Names,
-    as_matrix,
-    column_names,
-    is_matched_by_name,
-    named_columns,
-    numeric_array,
-)
+from latentmix.data.arrays import as_matrix, numeric_array, read
+from latentmix.data.frames import column_names, is_frame, named_columns
+from latentmix.data.header import Header, Names, named, recoded
 from latentmix.numerics.batching import is_traced
 
 
@@ -22,19 +17,6 @@ class Sequences(NamedTuple):
     lengths: Any
     weights: Any
     """For each row, its sequence's weight. Unlike the row's own, it stays positive at a missing step."""
-
-
-class NamedMatrix:
-    """The numbers and the names of a data frame, or of several end to end."""
-
-    def __init__(self, matrix: np.ndarray, columns: tuple[Hashable, ...]) -> None:
-        self.matrix, self.columns = matrix, columns
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.matrix, dtype, copy=copy)
-
-    def select(self, names: list[Hashable]) -> "NamedMatrix":
-        return NamedMatrix(self.matrix[:, [self.columns.index(name) for name in names]], tuple(names))
 
 
 def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
@@ -55,14 +37,10 @@ def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
 
 
 def with_columns(x: Any, names: Names, argument: str) -> Any:
-    """Each frame in a list of sequences cut down to these columns, so that its others do not matter."""
-    x = _listed(x, argument)
-    if names is None or not _is_list(x):
-        return x
-    return [
-        named_columns(piece, names, argument) if is_matched_by_name(column_names(piece), names) else piece
-        for piece in x
-    ]
+    """A frame, or each in a list of sequences, cut down to these columns, so that others do not matter."""
+    if names is None or not _is_list(x := _listed(x, argument)):
+        return named_columns(x, names, argument)
+    return [named_columns(piece, names, argument) for piece in x]
 
 
 def alongside(value: Any, lengths: Any, argument: str) -> Any:
@@ -82,7 +60,7 @@ def alongside(value: Any, lengths: Any, argument: str) -> Any:
                 "make them agree."
             )
     joined = _concatenated(value, argument)
-    return joined[:, 0] if np.ndim(value[0]) == 1 else joined
+    return joined if is_frame(value[0]) or np.ndim(value[0]) > 1 else as_matrix(joined, argument)[:, 0]
 
 
 def checked_lengths(lengths: Any, rows: int, argument: str = "x") -> Any:
@@ -149,7 +127,7 @@ def _is_list_of_sequences(x: Any, lengths: Any, argument: str) -> bool:
     """Nested lists of equal length are the rows of one table, as for any other model."""
     if not _is_list(x) or any(_size(piece) is None for piece in x):
         return False
-    if len(set(map(len, x))) > 1 or np.ndim(x[0]) > 1:
+    if len(set(map(len, x))) > 1 or is_frame(x[0]) or np.ndim(x[0]) > 1:
         return True
     if isinstance(x[0], list | tuple) or len(x[0]) == 1:
         return False
@@ -162,21 +140,20 @@ def _is_list_of_sequences(x: Any, lengths: Any, argument: str) -> bool:
 
 
 def _concatenated(pieces: Any, argument: str) -> Any:
-    names, matrices = next(filter(None, map(column_names, pieces)), None), []
+    names, tables = next(filter(None, map(column_names, pieces)), None), {}
     for index, piece in enumerate(pieces):
         label = f"sequence {index} of {argument}"
         if len(piece) == 0:
             raise ValueError(f"{label} is empty; leave it out.")
-        if names is not None and is_matched_by_name(column_names(piece), names):
-            piece = named_columns(piece, names, label)
-        matrices.append(as_matrix(piece, names, label))
-        if matrices[-1].shape[1] != matrices[0].shape[1]:
+        matrix, _ = tables[label] = read(piece, names, label)
+        if matrix.shape[1] != (width := next(iter(tables.values()))[0].shape[1]):
             raise ValueError(
-                f"{label} has {matrices[-1].shape[1]} column(s), but sequence 0 has {matrices[0].shape[1]}; "
-                "make them agree."
+                f"{label} has {matrix.shape[1]} column(s), but sequence 0 has {width}; make them agree."
             )
+    headers = [own for _, own in tables.values() if own is not None]
+    header = reduce(Header.joined, headers) if headers else None
+    matrices = [recoded(matrix, own, header, label) for label, (matrix, own) in tables.items()]
     if is_traced(matrices):
         with jax.numpy_dtype_promotion("standard"):
             return jnp.concatenate(matrices)
-    matrix = np.concatenate([np.asarray(matrix) for matrix in matrices])
-    return matrix if names is None else NamedMatrix(matrix, names)
+    return named(np.concatenate([np.asarray(matrix) for matrix in matrices]), header)

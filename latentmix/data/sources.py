@@ -9,15 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.arrays import (
-    Names,
-    as_matrix,
-    column_names,
-    is_matched_by_name,
-    named_columns,
-    numeric_array,
-)
-from latentmix.data.sequences import end_to_end
+from latentmix.data.arrays import Taking, numeric_array, read, read_for
+from latentmix.data.frames import check_is_eager, column_names
+from latentmix.data.header import Header, Names, Takes, names_of, recoded
+from latentmix.data.sequences import end_to_end, with_columns
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.numerics.blocks import streamed_rows
 
@@ -39,6 +34,7 @@ def is_on_disk(x: Any) -> bool:
 
 
 def is_streamed(x: Any, is_sequential: bool) -> bool:
+    check_is_eager(x, "x")
     if isinstance(x, list | tuple):
         is_chunks = len(x) > 0 and not is_sequential and len(getattr(x[0], "shape", ())) == 2
         return is_chunks or (len(x) > 0 and is_on_disk(x[0]) and (is_sequential or len(x[0].shape) == 2))
@@ -61,7 +57,7 @@ class Chunk(NamedTuple):
     places: list[slice]
     """Its rows among all."""
     x: Any
-    names: Names
+    header: Header | None
     lengths: Any = None
     """Of the sequences that the source starts here."""
 
@@ -69,18 +65,33 @@ class Chunk(NamedTuple):
 class Source:
     """Chunks with the same columns as the first. Errors name the chunk, unless it is all there is.
 
-    With `names`, chunks that have names are cut down to those columns.
+    Frames are brought to the columns and codes of `header`, or else of `prepare`.
     """
 
-    def __init__(self, x: Any, is_sequential: bool, names: Names = None, *, is_streamed: bool = True) -> None:
+    def __init__(
+        self, x: Any, is_sequential: bool, header: Header | None = None, *, is_streamed: bool = True
+    ) -> None:
         self._x, self.is_sequential, self.is_streamed = x, is_sequential, is_streamed
-        self._names, self._n_columns, self._is_whole = names, 0, False
+        self._header, self._names, self._n_columns, self._is_whole = header, names_of(header), 0, False
+        self._takes: Taking | None = None
+        self._is_gathering = False
 
     @classmethod
-    def of_whole(cls, matrix: Any, is_sequential: bool, names: Names) -> "Source":
-        source = cls([matrix], is_sequential, names, is_streamed=False)
+    def of_whole(cls, matrix: Any, is_sequential: bool, header: Header | None) -> "Source":
+        source = cls([matrix], is_sequential, header, is_streamed=False)
         source._is_whole = True
         return source
+
+    def prepare(self, names: Names, takes: Taking) -> None:
+        """For a fit. Codes must be settled before the first pass, so frames take one more to gather them."""
+        self._names, self._takes = names or self._names, takes
+        if not self.is_streamed or is_on_disk(self._x):
+            return
+        self._is_gathering = True
+        for chunk in self.chunks():
+            if len(chunk.x) and (chunk.header is None or set(takes(self._n_columns)) == {Takes.NUMBERS}):
+                break
+        self._is_gathering = False
 
     @property
     def can_scatter(self) -> bool:
@@ -98,12 +109,14 @@ class Source:
                 with _read_errors():
                     if (piece := next(pieces, None)) is None:
                         return
-                value, lengths = end_to_end(piece.x, None) if self.is_sequential else (piece.x, None)
+                value, lengths = piece.x, None
+                if self.is_sequential:
+                    value, lengths = end_to_end(with_columns(value, self._names, "x"), None)
                 matrix = self._matrix(value, piece.is_borrowed)
             if lengths is None and self.is_sequential:
                 lengths = [len(matrix)] if piece.lengths is None else piece.lengths
             places = piece.places or [slice(first, first + len(matrix))]
-            yield Chunk(number, places, matrix, self._names, lengths)
+            yield Chunk(number, places, matrix, self._header, lengths)
             first += len(matrix)
 
     @contextmanager
@@ -138,20 +151,20 @@ class Source:
     def _matrix(self, value: Any, is_borrowed: bool) -> Any:
         if isinstance(value, tuple) and len(value) > 0 and np.ndim(value[0]) > 1:
             raise TypeError("x is a tuple of arrays; give the rows alone, and pass the others as arguments.")
-        if is_borrowed and not self.is_sequential and np.ndim(value) == 1:
+        if is_borrowed and not self.is_sequential and column_names(value) is None and np.ndim(value) == 1:
             raise ValueError("x is 1-D, which may be a row or a column; yield chunks of (rows, columns).")
         if getattr(value, "shape", None) == (0, 0):
             return np.zeros((0, 1))
-        names = column_names(value)
-        if self._names is not None and is_matched_by_name(names, self._names):
-            value, names = named_columns(value, self._names, "x"), self._names
-        matrix = as_matrix(value, names)
-        if len(matrix):
-            self._n_columns, self._names = self._n_columns or matrix.shape[1], self._names or names
-        if len(matrix) and matrix.shape[1] != self._n_columns:
-            raise ValueError(
-                f"x has {matrix.shape[1]} column(s), but had {self._n_columns}; make them agree."
-            )
+        matrix, own = (
+            read(value, self._names) if self._takes is None else read_for(value, self._takes, self._names)
+        )
+        if not len(matrix):
+            return matrix
+        if matrix.shape[1] != (width := self._n_columns or matrix.shape[1]):
+            raise ValueError(f"x has {matrix.shape[1]} column(s), but had {width}; make them agree.")
+        if own is not None and self._takes is not None and (self._header is None or self._is_gathering):
+            self._header, self._names = (self._header or own).joined(own), self._names or own.names
+        self._n_columns, matrix = width, recoded(matrix, own, self._header, "x")
         return np.array(matrix, copy=is_borrowed or None) if self.is_streamed else matrix
 
 
@@ -175,7 +188,7 @@ def sliceable(value: Any, argument: str) -> Any:
         return value
     if is_sharded(value):
         return np.concatenate(jax.device_get(row_shards(value)))
-    return np.asarray(numeric_array(value, argument, column_names(value)))
+    return np.asarray(numeric_array(value, argument))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.arrays import Names, column_label
+from latentmix.data.header import Categories, Header, column_label
 from latentmix.numerics.batching import is_traced, namespace
 
 _CELLS_PER_PIECE = 2**17
@@ -44,7 +44,7 @@ def broken_rows(violations: list[Violation], x: Any) -> Any:
     return broken
 
 
-def survey(x: Any, present: np.ndarray, rules: Rules, argument: str, names: Names) -> Survey:
+def survey(x: Any, present: np.ndarray, rules: Rules, argument: str, header: Header | None) -> Survey:
     """Survey the present rows of a concrete (rows, columns) matrix, and refuse the first bad cell."""
     # A traced setting cannot take part. Compiled code repeats the checks with it.
     rules = jax.tree.map(lambda leaf: None if is_traced(leaf) else np.asarray(leaf), rules)
@@ -55,8 +55,9 @@ def survey(x: Any, present: np.ndarray, rules: Rules, argument: str, names: Name
             values = np.asarray(x[row], np.float64)[:, None]
         cells, rule, columns = next(found for found in _violations(values, rules) if found.cells.any())
         column = int(cells.argmax()) if columns is None else columns[cells.argmax()]
-        place = f"row {row}, {column_label(column, names)}"
-        raise ValueError(f"{argument} has {_described(values[column, 0])} at {place}; {rule}.")
+        place = f"row {row}, {column_label(column, header)}"
+        value = _described(values[column, 0], None if header is None else header.categories[column])
+        raise ValueError(f"{argument} has {value} at {place}; {rule}.")
     return found
 
 
@@ -111,7 +112,9 @@ def _violations(x: Any, rules: Rules) -> list[Violation]:
         return [Violation(namespace(x).isinf(x), "drop such rows or replace the value"), *rules(x)]
 
 
-def _described(value: float) -> str:
+def _described(value: float, categories: Categories) -> str:
     if np.isnan(value):
         return "a missing value (NaN)"
+    if categories is not None:
+        return f"the category {categories[int(value)]!r:.60}"
     return f"an infinite value ({value})" if np.isinf(value) else f"the value {value:.10g}"

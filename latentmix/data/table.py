@@ -12,17 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.arrays import (
-    Names,
-    as_matrix,
-    cast,
-    column_label,
-    column_names,
-    is_matched_by_name,
-    named_columns,
-    per_row_array,
-)
+from latentmix.data.arrays import cast, per_row_array, read
 from latentmix.data.findings import COVARIATE_RULES, Findings, Observations, extents_out_of_range
+from latentmix.data.header import Header, column_label, names_of, recoded
 from latentmix.data.layout import laid_out
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Rules, survey
@@ -79,22 +71,21 @@ def scoring_matrix(
     x: Any,
     dtype: np.dtype,
     n_columns: int | None,
-    fitted_names: Names,
+    fitted: Header | None,
     rules: Rules | None = None,
     present: np.ndarray | None = None,
 ) -> Any:
     """New rows for a fitted model, checked and in the order of its columns. Without `rules`, covariates."""
-    argument, names = "covariates" if rules is None else "x", column_names(x)
-    if fitted_names is not None and is_matched_by_name(names, fitted_names):
-        x, names = named_columns(x, fitted_names, argument), fitted_names
-    matrix = as_matrix(x, names, argument)
+    argument = "covariates" if rules is None else "x"
+    matrix, own = read(x, names_of(fitted), argument)
     check_width(matrix, n_columns, argument)
+    matrix, header = recoded(matrix, own, fitted, argument), None if own is None else fitted or own
     if len(matrix) and not is_traced(matrix):
         present = np.ones(len(matrix), bool) if present is None or len(present) != len(matrix) else present
-        found = survey(matrix, present, rules or COVARIATE_RULES, argument, names)
+        found = survey(matrix, present, rules or COVARIATE_RULES, argument, header)
         too_large = np.maximum(-found.low, found.high) > np.finfo(dtype).max
         if too_large.any():
-            column = column_label(int(too_large.argmax()), names)
+            column = column_label(int(too_large.argmax()), header)
             raise ValueError(
                 f"{argument} has values in {column} that are too large for {dtype}; remove those rows."
             )

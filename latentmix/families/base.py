@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
+from latentmix.data.header import Names, Takes
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.degeneracy import Portrait
@@ -120,6 +121,14 @@ class Emission(Record, ABC):
     def n_covariates(self, params: Any) -> int | None:
         """How many covariates published parameters are for, if they show it."""
         return 0
+
+    @property
+    def column_names(self) -> Names:
+        """The columns that the family asks of a data frame, if it names any."""
+        return None
+
+    def takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.NUMBERS] * n_columns
 
     def violations(self, x: Any) -> list[Violation]:
         """The cells of a (columns, rows) array, of NumPy or JAX, that lie outside the support."""

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
+from latentmix.data.header import Takes
 from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
@@ -66,11 +67,16 @@ class Bernoulli(Emission):
     def check_values(self, params: BernoulliParams, path: str) -> None:
         check_range(params.probs, f"{path}.probs", 0, 1)
 
+    def takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.CATEGORIES] * n_columns
+
     def violations(self, x: Any) -> list[Violation]:
         cells = (x != 0) & (x != 1) & (x == x)
         return [Violation(cells, "Bernoulli takes 0 and 1, so recode the column or use lm.Categorical")]
 
     def inspect(self, data: Inspection, params: Any) -> Self:
+        if params is not None:
+            data.check_codes([2] * len(data.columns))
         if self.prior is not None:
             check_setting_shape(self.prior.a, (len(data.columns),), "the prior's a")
             check_setting_shape(self.prior.b, (len(data.columns),), "the prior's b")

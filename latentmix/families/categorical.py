@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.arrays import checked_count, column_label
+from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import Fixed
+from latentmix.data.frames import MOST_CATEGORIES
+from latentmix.data.header import Takes, column_label
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
@@ -34,7 +36,6 @@ from latentmix.numerics.linalg import einsum, epsilon
 from latentmix.numerics.probability import has_weight, inverse_cdf, log, proportions
 from latentmix.numerics.pytree import resolved, static
 
-MOST_CATEGORIES = 10_000
 # With more rows than this and no value twice, a column is an identifier.
 _FEW_ROWS = 100
 
@@ -53,6 +54,7 @@ class CategoricalParams(NamedTuple):
 class Categorical(Emission):
     """Columns of codes 0, 1, 2, ..., independent within a component: latent class analysis.
 
+    In a data frame they may be text or categoricals. `Fit.categories` then gives the value of each code.
     Fitted probabilities are at least one epsilon, except that a zero in `init` stays zero.
 
     Args:
@@ -106,6 +108,9 @@ class Categorical(Emission):
             if np.asarray(params.probs)[:, padding].any():
                 raise ValueError(f"{path}.probs is not zero past a column's n_categories; pad it with zeros.")
 
+    def takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.CATEGORIES] * n_columns
+
     def violations(self, x: Any) -> list[Violation]:
         xp = namespace(x)
         codes = f"Categorical takes the codes 0 to {MOST_CATEGORIES - 1:,}, and NaN for a missing cell"
@@ -124,6 +129,8 @@ class Categorical(Emission):
 
     def inspect(self, data: Inspection, params: CategoricalParams | None) -> Self:
         family: Self = self
+        if params is not None and not is_traced(params):
+            data.check_codes((np.asarray(params.probs) > 0).any(0).cumsum(1).argmax(1) + 1)
         if self.n_categories is None and params is not None:
             _, d, size = params.probs.shape
             probs = params.probs if is_traced(params) else np.asarray(params.probs)
@@ -293,8 +300,8 @@ def _seen_codes(data: Inspection) -> np.ndarray:
     for column, tally in zip(data.columns, tallies, strict=True):
         if tally.sum() > _FEW_ROWS and tally.max() == 1:
             raise ValueError(
-                f"x has a different value in every row of {column_label(column, data.given.names)}, up to "
-                f"{np.flatnonzero(tally)[-1]:g}, so it is an identifier and not a category; drop the column."
+                f"x has a different value in every row of {column_label(column, data.given.header)}, "
+                "so it is an identifier and not a category; drop the column."
             )
     return tallies > 0
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -14,6 +15,8 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
+from latentmix.data.frames import check_unique
+from latentmix.data.header import Names, Takes, names_of
 from latentmix.data.rows import Data, Rows, take_columns
 from latentmix.data.survey import Violation
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
@@ -21,9 +24,12 @@ from latentmix.families.custom.adapter import Custom, adapted
 from latentmix.families.custom.family import Family
 from latentmix.families.degeneracy import Portrait
 from latentmix.numerics.coordinates import Steps
-from latentmix.numerics.pytree import Record, static
+from latentmix.numerics.pytree import Record, resolved, static
 
 Positions = tuple[int, ...]
+
+_ABRIDGED = reprlib.Repr()
+_ABRIDGED.maxlist, _ABRIDGED.maxstring = 8, 40
 
 
 class _Part(Record):
@@ -31,6 +37,10 @@ class _Part(Record):
     """Positions, or a slice's start, stop and step: a slice itself cannot be hashed."""
     is_slice: bool = static()
     family: Emission
+    names: Names = static(default=None)
+    """If the columns were given by name, these lie at `selection`."""
+    is_placed: bool = resolved(is_static=True)
+    """Whether a fit has found them. An array may then stand for the frame."""
 
     def positions(self, n_columns: int) -> Positions:
         if self.is_slice:
@@ -43,7 +53,8 @@ class _Part(Record):
         return tuple(position % n_columns for position in self.selection)
 
     def __repr__(self) -> str:
-        return f"({slice(*self.selection) if self.is_slice else list(self.selection)!r:.60}, {self.family})"
+        columns = slice(*self.selection) if self.is_slice else list(self.names or self.selection)
+        return f"({_ABRIDGED.repr(columns)}, {self.family})"
 
 
 class _Statistics(tuple[Any, ...]):
@@ -64,7 +75,8 @@ class Product(Emission):
 
     Args:
         parts: pairs `(columns, family)`, where `columns` is a position, a list of them, a range or a
-            slice. Every column of the data belongs to exactly one part.
+            slice; then every column of the data belongs to exactly one part. Or in every pair it is a
+            name or a list of names: those columns of a data frame are taken, in that order, and no others.
 
     Example:
         >>> import latentmix as lm
@@ -80,10 +92,21 @@ class Product(Emission):
             raise TypeError(
                 f"parts must be pairs such as [([0, 1], lm.Gaussian()), ...], not {self.parts!r:.60}."
             )
-        vars(self)["parts"] = tuple(part if isinstance(part, _Part) else _part(*part) for part in self.parts)
+        parts: list[_Part] = []
+        for part in self.parts:
+            n_named = sum(len(earlier.names or ()) for earlier in parts)
+            parts.append(part if isinstance(part, _Part) else _part(part[0], part[1], n_named))
+        if len({part.names is None for part in parts}) > 1:
+            raise TypeError("Product has columns both by name and by position; give all of them one way.")
+        vars(self)["parts"] = tuple(parts)
+        check_unique(self.column_names or (), "Product")
 
     def __repr__(self) -> str:
         return f"Product({list(self.parts)})"
+
+    @property
+    def column_names(self) -> Names:
+        return tuple(name for part in self.parts for name in part.names or ()) or None
 
     @property
     def uses_covariates(self) -> bool:
@@ -138,6 +161,10 @@ class Product(Emission):
         for index, (family, own) in enumerate(self._with(params)):
             family.check_values(own, f"{path}.{index}")
 
+    def takes(self, n_columns: int) -> list[Takes]:
+        kinds = [kind for family, at in self._placed(n_columns) for kind in family.takes(len(at))]
+        return [kinds[at] for at in self._order(n_columns)]
+
     def violations(self, x: Any) -> list[Violation]:
         return [
             found._replace(columns=at if found.columns is None else tuple(at[i] for i in found.columns))
@@ -146,6 +173,14 @@ class Product(Emission):
         ]
 
     def inspect(self, data: Inspection, params: Any) -> Self:
+        if self.column_names and not self.parts[0].is_placed:
+            if names_of(data.given.header) != self.column_names:
+                raise ValueError(
+                    f"Product names the column {self.column_names[0]!r}, but x has no names; "
+                    "pass a data frame, or give the columns by position."
+                )
+            placed = tuple(part._replace(is_placed=True) for part in self.parts)
+            return self._replace(parts=placed).inspect(data, params)
         pairs = zip(self._placed(len(data.columns)), params or [None] * len(self.parts), strict=True)
         return self._of([family.inspect(data.of_columns(at), own) for (family, at), own in pairs])
 
@@ -343,24 +378,35 @@ def _is_pair(part: Any) -> bool:
     )
 
 
-def _part(columns: Any, family: Any) -> _Part:
+def _part(columns: Any, family: Any, n_named: int) -> _Part:
+    names: Names = None
+    selection: tuple[Any, ...]
     if isinstance(columns, slice):
         selection = columns.start, columns.stop, columns.step
         is_valid = all(bound is None or _is_position(bound) for bound in selection) and columns.step != 0
     else:
-        selection = tuple(np.array(columns, object, ndmin=1))
+        selection = (
+            (columns,)
+            if isinstance(columns, str) or not np.iterable(columns)
+            else tuple(columns.tolist() if hasattr(columns, "tolist") else columns)
+        )
+        if any(isinstance(column, str | tuple) for column in selection):
+            names = tuple(str(name) if isinstance(name, str) else name for name in selection)
+            selection = tuple(range(n_named, n_named + len(names)))
         is_valid = bool(selection) and all(map(_is_position, selection))
     if not is_valid:
         raise TypeError(
-            f"a part's columns must be positions, such as [0, 1] or slice(2, 5), not {columns!r:.60}."
+            f"a part's columns must be names, or positions like [0, 1] or slice(2, 5), not {columns!r:.60}."
         )
     family = adapted(family)
+    if family.column_names:
+        raise TypeError("a Product inside another cannot name columns; move its parts to the outer one.")
     if isinstance(family, Custom):
         # Its parameters need not show how many columns they are for.
         if isinstance(columns, slice):
             raise TypeError(f"the columns of {family} must be a list or a range, not a slice.")
         family = family._replace(_n_columns=len(selection))
-    return _Part(selection, isinstance(columns, slice), family)
+    return _Part(selection, isinstance(columns, slice), family, names)
 
 
 def _is_position(value: Any) -> bool:

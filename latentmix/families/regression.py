@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import column_label
 from latentmix.data.columns import Columns, summarise, variance_floors
 from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import NOTHING, Fixed
+from latentmix.data.header import column_label
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
@@ -316,5 +316,5 @@ def _check_independent(data: Inspection) -> None:
             else "determined by those before it"
         )
         raise ValueError(
-            f"covariates {column_label(column, data.given.covariate_names)} is {reason}; drop it."
+            f"covariates {column_label(column, data.given.covariate_header)} is {reason}; drop it."
         )

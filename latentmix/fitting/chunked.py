@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from latentmix.data.arrays import Names, column_names
+from latentmix.data.frames import header_of_numbers
+from latentmix.data.header import named
 from latentmix.data.processes import mesh_of
-from latentmix.data.sequences import NamedMatrix, alongside, checked_lengths
+from latentmix.data.sequences import alongside, checked_lengths
 from latentmix.data.shards import row_devices, row_shards
 from latentmix.data.sources import Chunk, Source, sliceable, taken
 from latentmix.numerics.batching import concatenate
@@ -26,13 +27,14 @@ def score_streamed(score: Score, source: Source, lengths: Any, covariates: Any) 
         lengths = sliceable(lengths, "lengths")
         lengths = checked_lengths(lengths, max(int(np.nansum(lengths)), 1))
         covariates = alongside(covariates, lengths, "covariates")
-    names, covariates, results, rows = column_names(covariates), sliceable(covariates, "covariates"), [], 0
+    header, covariates = header_of_numbers(covariates), sliceable(covariates, "covariates")
+    results, rows = [], 0
     chunks = _ahead(source.chunks())
     for chunk in _of_whole_sequences(chunks, lengths) if source.is_sequential else chunks:
-        own = None if covariates is None else _named(taken(covariates, chunk.places), names)
+        own = None if covariates is None else named(taken(covariates, chunk.places), header)
         with source.naming(chunk.number, chunk.places[0].start):
             if len(chunk.x):
-                results.append(jax.device_get(score(_named(chunk.x, chunk.names), chunk.lengths, own)))
+                results.append(jax.device_get(score(named(chunk.x, chunk.header), chunk.lengths, own)))
         rows += len(chunk.x)
     if not results:
         raise ValueError("x has no rows; pass at least one.")
@@ -60,10 +62,6 @@ def score_sharded(score: Score, x: jax.Array, covariates: Any) -> Any:
     return jax.tree.map(joined, *results)
 
 
-def _named(matrix: Any, names: Names) -> Any:
-    return matrix if names is None else NamedMatrix(matrix, names)
-
-
 def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     """Read each chunk while the one before is scored."""
     pool = ThreadPoolExecutor(1)
@@ -86,7 +84,7 @@ def _of_whole_sequences(chunks: Iterator[Chunk], lengths: Any) -> Iterator[Chunk
         left = np.append(left, [n for n in chunk.lengths if n]).astype(int) if lengths is None else left
         if whole := int(np.searchsorted(np.cumsum(left), sum(map(len, waiting)), "right")):
             x, size = np.concatenate(waiting), int(left[:whole].sum())
-            yield Chunk(chunk.number, [slice(first, first + size)], x[:size], chunk.names, left[:whole])
+            yield Chunk(chunk.number, [slice(first, first + size)], x[:size], chunk.header, left[:whole])
             waiting, left, first = [x[size:]], left[whole:], first + size
     if len(left) or sum(map(len, waiting)):
         rows = first + sum(map(len, waiting))

@@ -99,8 +99,8 @@ class Course:
             _statistics=published.statistics,
             _is_updated=xp.asarray(False),
             _n_columns=n_columns,
-            _column_names=given.names,
-            _covariate_names=given.covariate_names,
+            _header=given.header,
+            _covariate_header=given.covariate_header,
             _fixed=problem.fixed,
         )
         is_loose = given.labels is None and model._is_overparameterised(
@@ -116,7 +116,7 @@ class Course:
             return result, []
         if diagnostics.non_finite:
             return result, [unfinished(result, method)]
-        troubles = [*degeneracies(result, given.names), *uncertainty(result)]
+        troubles = [*degeneracies(result), *uncertainty(result)]
         # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
         usual_tol = arguments.default_tol("objective", method)
         if not (result.converged or (search.stopping.tol == 0 and diagnostics.remaining_gain < usual_tol)):

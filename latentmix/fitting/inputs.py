@@ -8,11 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from latentmix.data import packing
-from latentmix.data.arrays import as_matrix, column_names, working_dtype
+from latentmix.data.arrays import working_dtype
 from latentmix.data.findings import Findings, Inspection, Observations, surveyed
+from latentmix.data.frames import header_of_numbers
 from latentmix.data.labels import checked_labels, checked_partition
 from latentmix.data.layout import laid_out
 from latentmix.data.parts import Parts
+from latentmix.data.processes import in_unison
 from latentmix.data.reader import Beside, Reader
 from latentmix.data.rows import Rows
 from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
@@ -62,9 +64,7 @@ def checked_inputs(
     _check_arguments(model, beside)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
-    x, lengths = model._end_to_end(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
-    names = column_names(x)
-    matrix = as_matrix(x, names)
+    matrix, header, lengths = model._as_table(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
     weights, labels, covariates, partition = beside
     if model._is_sequential:
@@ -76,11 +76,11 @@ def checked_inputs(
     params = _checked_params(model, params, argument, n_columns, dtype)
     if labels is not None:
         labels = checked_labels(labels, weights, model._n_components)
-    covariate_names = column_names(covariates)
+    covariate_header = header_of_numbers(covariates)
     covariates = model._checked_covariates(covariates, rows, params)
     sequences = None if lengths is None else Sequences(lengths, weights)
     given, findings = surveyed(
-        Observations(matrix, weights, names, covariates, covariate_names, labels, sequences), model._rules
+        Observations(matrix, weights, header, covariates, covariate_header, labels, sequences), model._rules
     )
     findings.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
@@ -106,11 +106,12 @@ def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any,
     if streams or is_sharded(x):
         model._end_to_end(None, lengths)
         source = Source(x if streams else row_shards(x), model._is_sequential, is_streamed=streams)
+        in_unison(mesh, lambda: source.prepare(model._column_names, model._takes))
         # Shards are no sequences.
         lengths = source.lengths_of_whole() if lengths is None and not streams else lengths
     else:
-        x, lengths = model._end_to_end(x, lengths)
-        source = Source.of_whole(as_matrix(x, column_names(x)), model._is_sequential, column_names(x))
+        matrix, header, lengths = model._as_table(x, lengths)
+        source = Source.of_whole(matrix, model._is_sequential, header)
     reader = Reader(source, beside, lengths, model._n_components, mesh)
     row, findings = reader.survey(model._rules)
     n_columns = row.x.shape[1]

@@ -48,7 +48,7 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     table, _ = training_table(*surveyed(given, model._rules), model._pace(1))
     result = _stepped(fit, table.rows, namespace(forget).asarray(1 - forget, dtype))
     if not is_traced(result):
-        warn(degeneracies(result, fit._column_names), stacklevel=3)
+        warn(degeneracies(result), stacklevel=3)
     return result
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.fixed import Fixed
+from latentmix.data.frames import coded_cell
 from latentmix.data.parameters import checked_setting
 from latentmix.fitting.online import updated
 from latentmix.fitting.scoring import Scoring
@@ -30,7 +31,8 @@ class Fit(Scoring, repr=False, eq=False):
 
     The methods check their input, then call the model's pure method of the same name. They take
     arrays, lists and data frames; if the fit and the new data both have column names, columns are
-    matched by name. Those that score rows also take data that is streamed or sharded, as `fit` does.
+    matched by name, and categories by value. Those that score rows also take data that is streamed or
+    sharded, as `fit` does.
 
     Attributes:
         model: the model, with its shapes and default priors filled in.
@@ -156,9 +158,9 @@ class Fit(Scoring, repr=False, eq=False):
             given: from a column's name or position to its value.
             covariates: one row of them, for a regression.
         """
-        model, names = self._mixture("conditional"), self._column_names or ()
-        if isinstance(given, Mapping):
-            given = {names.index(name) if name in names else name: value for name, value in given.items()}
+        model = self._mixture("conditional")
+        if isinstance(given, Mapping) and self._header is not None:
+            given = dict(coded_cell(self._header, column, value) for column, value in given.items())
         self._checked_rows(given_row(given, self._n_columns))
         return model.conditional(
             self.params, cast(Any, given), covariates=self._checked_covariates(covariates)
@@ -242,7 +244,7 @@ class Fit(Scoring, repr=False, eq=False):
         leaves = jax.tree.leaves(self)
         if is_traced(leaves) or not all(hasattr(leaf, "__array__") for leaf in leaves):
             return f"Fit of {self.model} (abstract)"
-        return summarise_fit(self, self._n_columns, self._total_weight, self._column_names)
+        return summarise_fit(self, self._n_columns, self._total_weight)
 
     @property
     def _n_free(self) -> Float[Array, ""]:

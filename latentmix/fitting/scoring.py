@@ -8,7 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import Names, column_names, is_matched_by_name, numeric_array
+from latentmix.data.arrays import numeric_array
+from latentmix.data.filling import filled_frame, filled_frames
+from latentmix.data.frames import is_column, is_frame
+from latentmix.data.header import Header, NamedMatrix, Names, names_of
 from latentmix.data.sequences import alongside, with_columns
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.data.sources import Source, is_streamed
@@ -26,18 +29,19 @@ class Scoring(Record, repr=False, eq=False):
     params: Any
     objective: Float[Array, ""]
     _n_columns: int = static()
-    _column_names: Names = static()
-    _covariate_names: Names = static()
+    _header: Header | None = static()
+    _covariate_header: Header | None = static()
 
     @property
     def columns(self) -> Names:
         """The names of the columns in the order of the parameters, or None if `x` was no data frame."""
-        return self._column_names
+        return names_of(self._header)
 
     @property
     def categories(self) -> dict[Any, tuple[Any, ...]]:
         """From the name of each column of text or categories to the values of its codes 0, 1, ..."""
-        return {}
+        pairs = () if self._header is None else zip(self._header.names, self._header.categories, strict=True)
+        return {name: categories for name, categories in pairs if categories is not None}
 
     def log_prob(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of the observed cells of each row, or of each sequence."""
@@ -59,8 +63,8 @@ class Scoring(Record, repr=False, eq=False):
     def impute(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode.
 
-        Observed cells keep every digit, so the result is a NumPy array unless `x` is JAX's or the
-        call is traced. It has the shape and the column order of `x`, with sequences end to end.
+        Observed cells keep every digit. A data frame, or a list of them as sequences, comes back as such.
+        Anything else gives an array with sequences end to end: NumPy's, unless `x` is JAX's or is traced.
         """
         self.model._require_likelihood("impute")
         return self._in_chunks("impute", x, lengths, covariates)
@@ -84,7 +88,7 @@ class Scoring(Record, repr=False, eq=False):
         is_sequential = self.model._is_sequential
         if is_streamed(x, is_sequential) and not is_tracing(self):
             self.model._end_to_end(None, lengths)
-            return score_streamed(score, Source(x, is_sequential, self._column_names), lengths, covariates)
+            return score_streamed(score, Source(x, is_sequential, self._header), lengths, covariates)
         if not is_sharded(x) or is_tracing(self):
             return score(x, lengths, covariates)
         if not is_sequential and lengths is None:
@@ -98,16 +102,17 @@ class Scoring(Record, repr=False, eq=False):
         return jax.scipy.special.entr(self._score("posterior", x, lengths, covariates)).sum(1)
 
     def _imputed(self, x: Any, lengths: Any, covariates: Any) -> Any:
+        pieces = x if isinstance(x, list | tuple) and x else [x]
+        if all(is_frame(piece) or is_column(piece) for piece in pieces) and not is_tracing(self):
+            matrix, options = self._checked_steps(x, lengths, covariates)
+            guesses = np.asarray(self._score("impute", matrix, **options))
+            fill = filled_frames if pieces is x else filled_frame
+            return fill(x, matrix != matrix, guesses, self._header)
         x, lengths = self.model._end_to_end(x, lengths)
-        filled, names = self._score("impute", x, lengths, covariates), column_names(x)
-        given = numeric_array(x, "x", names)
+        filled = self._score("impute", x, lengths, covariates)
+        is_named = is_frame(x) or isinstance(x, NamedMatrix)
+        given = self._checked_rows(x) if is_named else numeric_array(x, "x")
         filled = filled if isinstance(given, jax.Array) else to_host(filled)
-        if names and self._column_names and is_matched_by_name(names, self._column_names):
-            if extra := [name for name in names if name not in self._column_names]:
-                raise ValueError(
-                    f"x has the column {extra[0]!r}, which the model cannot impute; leave it out."
-                )
-            filled = filled[:, np.array([self._column_names.index(name) for name in names])]
         dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
         return namespace(filled).where(given != given, filled.reshape(given.shape), given.astype(dtype))
 
@@ -129,14 +134,14 @@ class Scoring(Record, repr=False, eq=False):
 
     def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
         if self.model._is_sequential:
-            x = with_columns(x, self._column_names, "x")
-            covariates = with_columns(covariates, self._covariate_names, "covariates")
+            x = with_columns(x, self.columns, "x")
+            covariates = with_columns(covariates, names_of(self._covariate_header), "covariates")
         x, lengths = self.model._end_to_end(x, lengths)
         matrix, covariates = self._checked_rows(x), alongside(covariates, lengths, "covariates")
         return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}
 
     def _checked_rows(self, x: Any) -> Any:
-        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._column_names, self.model._rules)
+        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._header, self.model._rules)
 
     def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:
         """Those of a missing step of `x` may be missing too."""
@@ -146,7 +151,9 @@ class Scoring(Record, repr=False, eq=False):
         width = self.model._n_covariates(self.params)
         is_known = self.model._is_sequential and x is not None and not is_traced(x)
         present = (np.asarray(x) == np.asarray(x)).any(1) if is_known else None
-        return scoring_matrix(covariates, self.objective.dtype, width, self._covariate_names, present=present)
+        return scoring_matrix(
+            covariates, self.objective.dtype, width, self._covariate_header, present=present
+        )
 
     def _require_single(self) -> None:
         if self.objective.ndim:

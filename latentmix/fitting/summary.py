@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from latentmix.data.arrays import Names
 from latentmix.fitting.trouble import degeneracies
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational.base import Variational
@@ -12,7 +11,7 @@ from latentmix.models.variational.base import Variational
 _MOST_LISTED = 10
 
 
-def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> str:
+def summarise_fit(fit: Any, n_columns: int, total_weight: Any) -> str:
     if np.ndim(fit.objective):
         return f"Batch of {np.shape(fit.objective)} fits of {fit.model}: {np.sum(fit.converged)} converged"
     if fit.diagnostics.invalid_input:
@@ -48,7 +47,7 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any, names: Names) -> 
         )
 
     lines = [f"  {name:<18}{value}" for name, value in rows.items()]
-    lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit, names)]
+    lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit)]
     return "\n".join([f"Fit of {fit.model}", *lines])
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.arrays import Names, column_label
 from latentmix.data.findings import X64_REMEDY
+from latentmix.data.header import column_label
 from latentmix.methods.base import Method
 from latentmix.models.variational.base import Variational
 
@@ -94,12 +94,12 @@ def uncertainty(fit: Any) -> Iterator[Trouble]:
         )
 
 
-def degeneracies(fit: Any, names: Names) -> Iterator[Trouble]:
+def degeneracies(fit: Any) -> Iterator[Trouble]:
     found, is_variational = jax.device_get(fit.diagnostics), isinstance(fit.model, Variational)
     words, has_components = fit.model._words, fit.model._has_components
 
     def columns(flags: np.ndarray) -> str:
-        return _listed(flags, lambda column: column_label(column, names))
+        return _listed(flags, lambda column: column_label(column, fit._header))
 
     def components(flags: np.ndarray) -> str:
         return _listed(

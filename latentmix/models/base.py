@@ -13,19 +13,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.arrays import (
-    as_matrix,
-    cast,
-    checked_count,
-    checked_key,
-    column_names,
-    working_dtype,
-)
+from latentmix.data.arrays import as_matrix, cast, checked_count, checked_key, read_for, working_dtype
 from latentmix.data.columns import Columns
 from latentmix.data.coreset import coreset
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
+from latentmix.data.frames import named_columns
+from latentmix.data.header import Header, Names, Takes
 from latentmix.data.rows import Data, Rows
+from latentmix.data.sequences import with_columns
 from latentmix.data.survey import Rules, Violation
 from latentmix.data.table import check_width
 from latentmix.data.tracks import Pace
@@ -101,7 +97,7 @@ class Model(Record, ABC):
     def _checked_rows(self, params: Any, x: Any, covariates: Any) -> tuple[Any, Any, Any]:
         """The arguments of a pure method, in one type and with shapes that agree."""
         params, n_columns = self._checked_params(params, "params")
-        matrix = as_matrix(x)
+        matrix = as_matrix(named_columns(x, self._column_names, "x"))
         check_width(matrix, n_columns)
         covariates = self._checked_covariates(covariates, len(matrix), params)
         with jax.ensure_compile_time_eval():
@@ -110,6 +106,13 @@ class Model(Record, ABC):
     def _read(self, x: Any, lengths: Any) -> tuple[Self, Any, Any]:
         """The first look at `x`: what the driver is to fit, and the model with what that no longer shows."""
         return self, x, lengths
+
+    def _as_table(self, x: Any, lengths: Any) -> tuple[Any, Header | None, Any]:
+        """Rows to be fitted as one matrix, with their header and the lengths of any sequences."""
+        if self._is_sequential:
+            x = with_columns(x, self._column_names, "x")
+        x, lengths = self._end_to_end(x, lengths)
+        return *read_for(x, self._takes, self._column_names), lengths
 
     def _end_to_end(self, x: Any, lengths: Any) -> tuple[Any, Any]:
         if lengths is not None:
@@ -128,7 +131,7 @@ class Model(Record, ABC):
         self._check_covariates_given(covariates)
         if covariates is None:
             return None
-        matrix = as_matrix(covariates, column_names(covariates), "covariates")
+        matrix = as_matrix(covariates, "covariates")
         if len(matrix) != rows:
             raise ValueError(
                 f"covariates has {len(matrix)} row(s), but must have {rows}, one for each row of x."
@@ -243,6 +246,14 @@ class Model(Record, ABC):
     @abstractmethod
     def _check_values(self, params: Any, path: str) -> None:
         """Refuse published parameters outside their domain, where their values are known."""
+
+    @property
+    def _column_names(self) -> Names:
+        """The columns that the model asks of a data frame, if it names any."""
+        return None
+
+    def _takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.NUMBERS] * n_columns
 
     @property
     def _uses_covariates(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.fixed import Fixed
+from latentmix.data.header import Names, Takes
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Cost, Emission
@@ -65,6 +66,13 @@ class Emitting(Model):
         return cost._replace(
             parameters=cost.parameters + k, operations=cost.operations + _SOFTMAX_OPERATIONS * k
         )
+
+    @property
+    def _column_names(self) -> Names:
+        return self._emission.column_names
+
+    def _takes(self, n_columns: int) -> list[Takes]:
+        return self._emission.takes(n_columns)
 
     @property
     def _uses_covariates(self) -> bool:

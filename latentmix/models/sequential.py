@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import checked_count, checked_key, column_names, numeric_array
+from latentmix.data.arrays import checked_count, checked_key, numeric_array
+from latentmix.data.frames import column_names
 from latentmix.data.rows import Data, Rows
 from latentmix.data.sequences import alongside, checked_lengths, end_to_end
 from latentmix.data.timeline import Timeline

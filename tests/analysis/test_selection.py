@@ -108,7 +108,7 @@ def test_failed_and_degenerate_models_are_marked_and_passed_over():
     x = pd.DataFrame({"a": np.repeat([0.5, 1.5, 2.5], 20)})
     selection = lm.select(KEY, [lm.Mixture(lm.Poisson(), 2), mixture(k=3), mixture(k=1)], x)
     statuses = by_index(selection, "status")
-    assert "column 0 ('a')" in statuses[0]
+    assert "column 'a'" in statuses[0]
     assert "collapsed" in statuses[1]
     assert (selection.best.model.k, selection.fits[0]) == (1, None)
 

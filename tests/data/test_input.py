@@ -85,7 +85,7 @@ def test_frames_are_matched_by_column_name():
                 "model": lm.KMeans(3),
             },
             ValueError,
-            r"missing .* row 7, column 1 \('b'\)",
+            r"missing .* row 7, column 'b'",
         ),
         ({"x": changed(X, (slice(None), 1), np.nan)}, ValueError, "no observed value in column 1"),
         ({"x": WHOLE.astype(int).astype("timedelta64[s]")}, TypeError, "timedelta"),

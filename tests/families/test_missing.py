@@ -95,10 +95,10 @@ def test_impute_keeps_observed_cells_and_the_frames_order():
     x = with_gaps(clusters()[0] + 1e-9)
     frame = pd.DataFrame(x, columns=["a", "b", "c"]).astype("Float64")
     fit = lm.fit(KEY, mixture("diag"), frame)
-    filled = fit.impute(frame)
+    filled = fit.impute(frame).to_numpy(float)
     assert np.isfinite(filled).all()
     assert (filled == x)[~np.isnan(x)].all()
-    assert (fit.impute(frame[["c", "a", "b"]]) == filled[:, [2, 0, 1]]).all()
+    assert (fit.impute(frame[["c", "a", "b"]]).to_numpy(float) == filled[:, [2, 0, 1]]).all()
     assert (fit.impute(np.ma.masked_equal(np.nan_to_num(x, nan=99), 99)) == filled).all()
     assert_close(jax.jit(fit.impute)(jnp.asarray(x)), filled)
 

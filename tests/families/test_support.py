@@ -26,7 +26,7 @@ def with_cell(value, column=2):
         (
             lm.Bernoulli(),
             pd.DataFrame(with_cell(0.5), columns=list("abcd")),
-            r"0.5 at row 5, column 2 \('c'\)",
+            r"0.5 at row 5, column 'c'",
         ),
         (lm.Poisson(), with_cell(-1), "the value -1 at row 5, column 2; Poisson"),
         (lm.Poisson(), jax.numpy.asarray(with_cell(1.5)), "the value 1.5 at row 5, column 2"),

@@ -85,7 +85,7 @@ def test_unused_answers_and_an_item_answered_alike_change_nothing_else():
     x, options = draw(), {"method": lm.EM(), "restarts": 1, "max_iter": 200, "tol": 0}
     frame = pd.DataFrame(np.array([1, 2, 4, np.nan])[np.nan_to_num(x, nan=3).astype(int)]).assign(dull=2)
     (fit, text), plain = warned_fit(MODEL, frame, **options), quiet_fit(MODEL, x, **options)
-    assert "everyone gives the same answer to column 5 ('dull')" in text
+    assert "everyone gives the same answer to column 'dull'" in text
     assert_close(fit.log_likelihood, plain.log_likelihood)
     assert_close(fit.params.slopes, np.append(plain.params.slopes, 0), atol=1e-3)
     assert fit.n_parameters == plain.n_parameters == 15

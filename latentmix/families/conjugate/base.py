@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.fixed import Fixed
+from latentmix.data.header import Takes
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel
@@ -48,6 +49,9 @@ class Conjugate(Posterior):
 
     def cost(self, k: int, n_columns: int) -> Cost:
         return self.family.cost(k, n_columns)
+
+    def takes(self, n_columns: int) -> list[Takes]:
+        return self.family.takes(n_columns)
 
     def violations(self, x: Any) -> list[Violation]:
         return self.family.violations(x)

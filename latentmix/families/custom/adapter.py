@@ -10,6 +10,7 @@ from latentmix.data.arrays import numeric_array
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed, path_text
+from latentmix.data.header import Takes
 from latentmix.data.rows import Data, Rows, representatives
 from latentmix.data.survey import Violation
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
@@ -88,6 +89,9 @@ class Custom(Emission):
     def check_values(self, params: Any, path: str) -> None:
         for at, domain, value in self._described(params):
             domain.check(value, f"{path}.{at}")
+
+    def takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.ORDERED] * n_columns
 
     def violations(self, x: Any) -> list[Violation]:
         rule = (

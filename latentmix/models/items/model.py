@@ -12,6 +12,7 @@ from latentmix.data.arrays import cast, checked_count, numeric_array
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import Fixed
+from latentmix.data.header import Takes
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
@@ -160,6 +161,9 @@ class ItemResponse(Continuous):
         intercepts = finite_values(params.intercepts, f"{path}.intercepts")
         if intercepts is not None and (rises := (np.diff(intercepts) > 0).any(1)).any():
             raise ValueError(f"{path}.intercepts rise along row {rises.argmax()}; put them in falling order.")
+
+    def _takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.ORDERED] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         size = self._size or _MOST_CATEGORIES

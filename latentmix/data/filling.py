@@ -1,0 +1,123 @@
+"""Write imputed cells back into the kind of frame that they came from."""
+
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals import dependencies
+
+from latentmix.data.frames import (
+    as_narwhals,
+    category_of,
+    column_names,
+    declared_categories,
+    is_column,
+    is_matched_by_name,
+)
+from latentmix.data.header import Categories, Header
+
+
+def filled_frame(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None) -> Any:
+    """A copy of a frame or a column. `missing` and `guesses` are in the order of `header`."""
+    categories = (None,) * missing.shape[1] if header is None else header.categories
+    if is_column(x):
+        series = nw.from_native(x, series_only=True)
+        return _filled(series, missing[:, 0], guesses[:, 0], categories[0]).to_native()
+    frame, names = as_narwhals(x), column_names(x) or ()
+    names = header.names if header is not None and is_matched_by_name(names, header.names) else names
+    columns = (
+        _filled(frame.get_column(names[at]), missing[:, at], guesses[:, at], categories[at])  # type: ignore[arg-type]
+        for at in np.flatnonzero(missing.any(0))
+    )
+    if frame.implementation.is_pandas_like():
+        # Assignment keeps names that are not text, and the frame's own attributes.
+        result = x.copy()
+        for series in columns:
+            result[series.name] = series.to_native()
+        return result
+    result = frame.with_columns(*columns).to_native()
+    return result if type(result) is type(x) else result.combine_chunks().to_batches()[0]
+
+
+def filled_frames(pieces: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None) -> list[Any]:
+    ends = np.cumsum([len(piece) for piece in pieces])[:-1]
+    parts = zip(pieces, np.split(missing, ends), np.split(guesses, ends), strict=True)
+    return [filled_frame(*part, header) for part in parts]
+
+
+def _filled(series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, categories: Categories) -> Any:
+    cells, declared, new = series.to_list(), declared_categories(series), guesses[missing].astype(float)
+    observed = [cell for cell, is_missing in zip(cells, missing, strict=True) if not is_missing]
+    is_boolean = {type(cell) for cell in observed} in ({bool}, {np.bool_}) or series.dtype == nw.Boolean
+    is_whole = bool((new % 1 == 0).all())
+    values: list[Any]
+    if not np.isfinite(new).all() and (categories is not None or is_boolean):
+        row = np.flatnonzero(missing)[np.isfinite(new).argmin()]
+        raise ValueError(
+            f"row {row} of x is impossible under the fit, so it cannot be imputed; leave it out."
+        )
+    if categories is not None:
+        # A mean of two categories, as Bernoulli gives, rounds to their mode.
+        values = [categories[code] for code in np.clip(np.rint(new), 0, len(categories) - 1).astype(int)]
+    else:
+        values = (new > 0.5).tolist() if is_boolean else new.tolist()
+        if is_whole and (series.dtype.is_integer() or declared is not None):
+            values = [int(value) for value in values]
+    original = {category_of(cell): cell for cell in declared or ()}
+    for row, value in zip(np.flatnonzero(missing), values, strict=True):
+        cells[row] = original.get(value, value)
+
+    if declared is not None and (categories is not None or is_whole):
+        added = [value for value in dict.fromkeys(values) if value not in original]
+        return _with_categories(series, cells, declared + added)
+    if categories is None and not is_boolean:
+        if series.dtype.is_float() or (series.dtype.is_integer() and _holds(series, values)):
+            return _like(series, cells)
+        return _of_floats(series, cells)
+    return (
+        _like(series, cells)
+        if observed or series.dtype in (nw.String, nw.Boolean)
+        else _like(series, cells, True)
+    )
+
+
+def _holds(series: nw.Series[Any], values: list[Any]) -> bool:
+    limits = np.iinfo(str(series.dtype).lower().replace("128", "64"))
+    return all(isinstance(value, int) and limits.min <= value <= limits.max for value in values)
+
+
+def _like(series: nw.Series[Any], cells: list[Any], infers_type: bool = False) -> nw.Series[Any]:
+    """A column with the name, the index and the exact type of another."""
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        native = type(native)(cells, native.index, None if infers_type else native.dtype, native.name)
+    elif series.implementation.is_polars():
+        native = type(native)(native.name, cells, None if infers_type else native.dtype)
+    else:
+        native = dependencies.get_pyarrow().chunked_array([cells], None if infers_type else native.type)
+    return _renamed(native, series)
+
+
+def _of_floats(series: nw.Series[Any], cells: list[Any]) -> nw.Series[Any]:
+    """For a column whose own type cannot hold a mean."""
+    return _like(series, [float(cell) for cell in cells], True)
+
+
+def _with_categories(series: nw.Series[Any], cells: list[Any], categories: list[Any]) -> nw.Series[Any]:
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        dtype = type(native.dtype)(categories, native.dtype.ordered)
+        native = type(native)(cells, native.index, dtype, native.name)
+    elif series.implementation.is_polars():
+        native = type(native)(native.name, cells, dependencies.get_polars().Enum(categories))
+    else:
+        arrow, code_of = dependencies.get_pyarrow(), {value: code for code, value in enumerate(categories)}
+        codes = arrow.array([code_of[cell] for cell in cells], native.type.index_type)
+        values = arrow.array(categories, native.type.value_type)
+        native = arrow.chunked_array([arrow.DictionaryArray.from_arrays(codes, values, ordered=True)])
+    return _renamed(native, series)
+
+
+def _renamed(native: Any, series: nw.Series[Any]) -> nw.Series[Any]:
+    """An Arrow column has no name of its own."""
+    return nw.from_native(native, series_only=True).alias(series.name)

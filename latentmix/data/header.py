@@ -1,0 +1,150 @@
+"""What a data frame says of its columns: their names, and the categories behind their codes."""
+
+import enum
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from latentmix.numerics.pytree import Record, static
+
+Names = tuple[Hashable, ...] | None
+Categories = tuple[str | float, ...] | None
+"""The value of each code, or None for a column of numbers."""
+
+
+class Takes(enum.Enum):
+    """What a model can read in a column beside numbers, with the remedy if it holds something else."""
+
+    NUMBERS = "convert the column to numbers, drop it, or if it holds categories give it to lm.Categorical()"
+    ORDERED = "convert the column to numbers, or to an ordered categorical with its categories in order"
+    CATEGORIES = ""
+
+
+class Header(Record):
+    names: tuple[Hashable, ...] = static()
+    categories: tuple[Categories, ...] = static()
+    ordered: tuple[bool, ...] = static()
+    """Whether the frame declared that the order of the categories has a meaning."""
+
+    @classmethod
+    def of_numbers(cls, names: Sequence[Hashable]) -> Self:
+        return cls(tuple(names), (None,) * len(names), (False,) * len(names))
+
+    @property
+    def has_categories(self) -> bool:
+        return any(categories is not None for categories in self.categories)
+
+    def of_columns(self, positions: Sequence[int]) -> "Header":
+        fields: tuple[Any, ...] = self.names, self.categories, self.ordered
+        return Header(*(tuple(field[at] for at in positions) for field in fields))
+
+    def joined(self, other: "Header") -> "Header":
+        """With the categories of more rows of the same columns."""
+        if len(other.names) != len(self.names) or not other.has_categories:
+            return self
+        pairs = map(_joined, self.categories, self.ordered, other.categories, other.ordered)
+        categories, ordered = zip(*pairs, strict=True)
+        return Header(self.names, categories, ordered)
+
+    def taken(self, takes: Sequence[Takes]) -> "Header":
+        """Without the categories of those columns in which a model needs numbers."""
+        kept = [
+            kind is Takes.CATEGORIES or (kind is Takes.ORDERED and is_ordered)
+            for kind, is_ordered in zip(takes, self.ordered, strict=True)
+        ]
+        categories = tuple(own if keep else None for own, keep in zip(self.categories, kept, strict=True))
+        return self._replace(categories=categories)
+
+
+class NamedMatrix:
+    """A data frame, or several end to end, as numbers and codes."""
+
+    def __init__(self, matrix: np.ndarray, header: Header) -> None:
+        self.matrix, self.header, self.columns = matrix, header, header.names
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.matrix, dtype, copy=copy)
+
+    def select(self, names: list[Hashable]) -> "NamedMatrix":
+        positions = [self.columns.index(name) for name in names]
+        return NamedMatrix(self.matrix[:, positions], self.header.of_columns(positions))
+
+
+def named(matrix: Any, header: Header | None) -> Any:
+    return matrix if header is None or matrix is None else NamedMatrix(matrix, header)
+
+
+def names_of(header: Header | None) -> Names:
+    return None if header is None else header.names
+
+
+def column_label(index: int, header: Header | None) -> str:
+    """How a message refers to a column."""
+    return f"column {index if header is None else header.names[index]!r}"
+
+
+def in_order(values: Any) -> tuple[Any, ...]:
+    return tuple(sorted(values, key=lambda value: (isinstance(value, str), value)))
+
+
+def recoded(
+    matrix: Any, own: Header | None, wanted: Header | None, argument: str, takes: Sequence[Takes] = ()
+) -> Any:
+    """A frame's matrix in the codes of another header, or in numbers alone. An array holds codes already."""
+    if own is None:
+        return matrix
+    targets = (None,) * len(own.names) if wanted is None else wanted.categories
+    # Another width is the caller's to refuse.
+    if own.categories == targets or len(targets) != len(own.names):
+        return matrix
+    result = np.array(matrix, np.promote_types(matrix.dtype, np.float32))
+    for column, (source, target) in enumerate(zip(own.categories, targets, strict=True)):
+        if source == target:
+            continue
+        rows = np.flatnonzero(result[:, column] == result[:, column])
+        distinct, firsts, codes = np.unique(result[rows, column], return_index=True, return_inverse=True)
+        values = distinct.tolist() if source is None else [source[int(code)] for code in distinct]
+        known = {value: code for code, value in enumerate(target or ())}
+        new = [_as_number(value) if target is None else known.get(value) for value in values]
+        if refused := [index for index, value in enumerate(new) if value is None]:
+            # Of text that was meant as numbers, the value that kept it from being read so is the telling one.
+            index = min(refused, key=lambda index: (_reads_as_number(values[index]), firsts[index]))
+            place = f"{values[index]!r:.60} at row {rows[firsts[index]]}, {column_label(column, own)}"
+            raise _refusal(f"{argument} holds {place}", target, takes[column] if takes else Takes.NUMBERS)
+        result[rows, column] = np.array(new, float)[codes]
+    return result
+
+
+def _refusal(finding: str, categories: Categories, takes: Takes) -> Exception:
+    if categories is None:
+        return TextError(f"{finding}, which is text and not a number; {takes.value or Takes.NUMBERS.value}.")
+    listed = ", ".join([f"{value!r:.30}" for value in categories[:8]] + ["..."] * (len(categories) > 8))
+    return ValueError(
+        f"{finding}, which is not one of the categories {listed}; correct it, or make the cell missing."
+    )
+
+
+class TextError(TypeError, ValueError):
+    """Text, or the like, among numbers: a column of the wrong type to some, and a bad value to others."""
+
+
+def _as_number(value: Any) -> Any:
+    return None if isinstance(value, str) else value
+
+
+def _reads_as_number(value: Any) -> bool:
+    try:
+        float(value)
+    except ValueError:
+        return False
+    return True
+
+
+def _joined(a: Categories, a_ordered: bool, b: Categories, b_ordered: bool) -> tuple[Categories, bool]:
+    if not a or not b:
+        return (a, a_ordered) if a else (b, b_ordered)
+    for categories, is_ordered, other in (a, a_ordered, b), (b, b_ordered, a):
+        if categories == other or (is_ordered and set(other) <= set(categories)):
+            return categories, is_ordered
+    return in_order({*a, *b}), False
