@@ -72,7 +72,7 @@ class Reader:
         self._rules, self._prints, self._checked = rules, list[_Print](), set[_Print]()
         tallies = [tally for tally in in_unison(self.mesh, self._tally) if tally is not None]
         if not tallies:
-            raise ValueError("x has no rows; pass at least one.")
+            raise ValueError(_ended(0) if self.source.has_had_rows else "x has no rows; pass at least one.")
         _check_alike([tally.row for tally in tallies if tally.row is not None])
         findings, row, largest_weight, parts = reduce(_Tally.joined, tallies)
         check_largest_weight(largest_weight, "row" if self.lengths is None else "sequence")

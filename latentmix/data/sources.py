@@ -1,6 +1,7 @@
 """Read `x` in chunks: by slices of an array on disk, from a source that can be replayed, or by shards."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from contextlib import contextmanager
 from itertools import count, pairwise
@@ -11,7 +12,7 @@ import numpy as np
 
 from latentmix.data.arrays import Taking, numeric_array, read, read_for
 from latentmix.data.frames import check_is_eager, column_names
-from latentmix.data.header import Header, Names, Takes, names_of, recoded
+from latentmix.data.header import Header, Names, names_of, recoded
 from latentmix.data.sequences import end_to_end, with_columns
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.numerics.blocks import streamed_rows
@@ -82,16 +83,17 @@ class Source:
         source._is_whole = True
         return source
 
-    def prepare(self, names: Names, takes: Taking) -> None:
-        """For a fit. Codes must be settled before the first pass, so frames take one more to gather them."""
+    def prepare(self, names: Names, takes: Taking, takes_categories: bool) -> None:
+        """For a fit. Codes must be settled before its first pass, so it may take one more to gather them."""
         self._names, self._takes = names or self._names, takes
-        if not self.is_streamed or is_on_disk(self._x):
-            return
-        self._is_gathering = True
-        for chunk in self.chunks():
-            if len(chunk.x) and (chunk.header is None or set(takes(self._n_columns)) == {Takes.NUMBERS}):
-                break
-        self._is_gathering = False
+        if takes_categories and self.is_streamed and not is_on_disk(self._x):
+            self._is_gathering = True
+            deque(self.chunks(), maxlen=0)
+            self._is_gathering = False
+
+    @property
+    def has_had_rows(self) -> bool:
+        return self._n_columns > 0
 
     @property
     def can_scatter(self) -> bool:

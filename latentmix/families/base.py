@@ -130,6 +130,10 @@ class Emission(Record, ABC):
     def takes(self, n_columns: int) -> list[Takes]:
         return [Takes.NUMBERS] * n_columns
 
+    @property
+    def takes_categories(self) -> bool:
+        return self.takes(1) != [Takes.NUMBERS]
+
     def violations(self, x: Any) -> list[Violation]:
         """The cells of a (columns, rows) array, of NumPy or JAX, that lie outside the support."""
         return []

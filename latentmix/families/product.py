@@ -161,6 +161,10 @@ class Product(Emission):
         for index, (family, own) in enumerate(self._with(params)):
             family.check_values(own, f"{path}.{index}")
 
+    @property
+    def takes_categories(self) -> bool:
+        return any(part.family.takes_categories for part in self.parts)
+
     def takes(self, n_columns: int) -> list[Takes]:
         kinds = [kind for family, at in self._placed(n_columns) for kind in family.takes(len(at))]
         return [kinds[at] for at in self._order(n_columns)]

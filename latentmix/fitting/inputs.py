@@ -106,7 +106,7 @@ def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any,
     if streams or is_sharded(x):
         model._end_to_end(None, lengths)
         source = Source(x if streams else row_shards(x), model._is_sequential, is_streamed=streams)
-        in_unison(mesh, lambda: source.prepare(model._column_names, model._takes))
+        in_unison(mesh, lambda: source.prepare(model._column_names, model._takes, model._takes_categories))
         # Shards are no sequences.
         lengths = source.lengths_of_whole() if lengths is None and not streams else lengths
     else:

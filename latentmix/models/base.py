@@ -256,6 +256,10 @@ class Model(Record, ABC):
         return [Takes.NUMBERS] * n_columns
 
     @property
+    def _takes_categories(self) -> bool:
+        return self._takes(1) != [Takes.NUMBERS]
+
+    @property
     def _uses_covariates(self) -> bool:
         return False
 

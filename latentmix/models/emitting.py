@@ -75,6 +75,10 @@ class Emitting(Model):
         return self._emission.takes(n_columns)
 
     @property
+    def _takes_categories(self) -> bool:
+        return self._emission.takes_categories
+
+    @property
     def _uses_covariates(self) -> bool:
         return self._emission.uses_covariates
 

@@ -43,7 +43,7 @@ def with_cell(value, column=2):
             np.c_[np.zeros(10**6), np.arange(10**6)],
             "value 10000 at row 10000, column 1.*identifier",
         ),
-        (lm.Categorical(), np.c_[BITS, np.arange(200)], "column 4, up to 199, so it is an identifier"),
+        (lm.Categorical(), np.c_[BITS, np.arange(200)], "column 4, so it is an identifier"),
         (lm.LinearRegression(), BITS, "needs covariates"),
         (lm.Gaussian(lm.LowRank(4)), BITS, "rank must be under the 4"),
         (lm.Gaussian(min_variance=[1, 2]), BITS, r"min_variance must .* \(4,\)"),
