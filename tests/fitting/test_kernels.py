@@ -47,13 +47,13 @@ def test_a_step_that_becomes_unsafe_is_redone(covariance):
     )
 
 
-@pytest.mark.parametrize("gap", [2, 1e4])
-def test_a_lloyd_step_is_accurate_near_and_far(gap):
+@pytest.mark.parametrize(("gap", "k"), [(2, 8), (1e4, 8), (2, 67)])
+def test_a_lloyd_step_is_accurate_near_and_far(gap, k):
     x = clusters(gap=gap, rows=ROWS)[0]
-    centers = x[:8]
+    centers = x[:k]
     distances = ((x[:, None] - centers) ** 2).sum(2)
-    members = np.eye(8)[distances.argmin(1)] * WEIGHTS[:, None]
-    objective, stepped = step(lm.KMeans(8), lm.KMeansParams(centers), x)
+    members = np.eye(k)[distances.argmin(1)] * WEIGHTS[:, None]
+    objective, stepped = step(lm.KMeans(k), lm.KMeansParams(centers), x)
     assert objective == pytest.approx(-WEIGHTS @ distances.min(1), rel=2e-6)
     assert_close(stepped.centers, members.T @ x / members.sum(0)[:, None], 1e-6, 2e-4)
 

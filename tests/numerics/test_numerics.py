@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from latentmix.numerics.batching import any_lane
 from latentmix.numerics.bessel import bessel
 from latentmix.numerics.blocks import block_rows, map_blocks, sum_blocks
 from latentmix.numerics.probability import first_minimum, inverse_cdf, normalise
+from latentmix.numerics.reducing import apart, lowest_row
 
 WIDE = 2**20
 
@@ -68,3 +71,11 @@ def test_bessel_functions_hold_to_rounding(order, dtype, x64):
     tolerance = max(8 * eps, 1e-13)
     np.testing.assert_allclose(log_scaled, np.log(ive(order, x) / x**order), tolerance, 2 * tolerance)
     np.testing.assert_allclose(ratio, ive(order + 1, x) / ive(order, x), tolerance)
+
+
+@pytest.mark.parametrize("k", [1, 5, 131, 4161])
+def test_the_lowest_row_is_the_first_of_its_ties(k):
+    rng = np.random.default_rng(k)
+    values, offsets = rng.integers(k, size=(k, 200)), rng.integers(3, size=k)
+    found = jax.jit(partial(apart, lowest_row))(np.float32(values), np.float32(offsets))
+    np.testing.assert_array_equal(found, (values + offsets[:, None]).argmin(0))

@@ -1,5 +1,6 @@
 """The passes of Lloyd's algorithm, on bare arrays."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,14 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.rows import Rows
 from latentmix.numerics.batching import any_lane
+from latentmix.numerics.blocks import on_cpu
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import first_minimum, one_hot
+from latentmix.numerics.reducing import apart, foldable, lowest_row
+
+_WRITTEN_OUT = 64
+# With fewer clusters, a scatter waits on its own last sums, and a product is cheap.
+_FEWEST_TO_SCATTER = 12
 
 
 class Residuals(NamedTuple):
@@ -46,17 +53,24 @@ def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
 
 
 def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"]) -> Residuals:
-    """Two matrix products, from |z - c|^2 = |z|^2 - 2 z.c + |c|^2 about `origin`."""
+    """By a matrix product, from |z - c|^2 = |z|^2 - 2 z.c + |c|^2 about `origin`."""
     k, d = centers.shape
     shifted = centers - origin[None]
-    norms = (shifted**2).sum(1)
+    spare = foldable(k) - k
+    slopes = jnp.pad(-2 * shifted, [(0, spare), (0, 0)])
+    norms = jnp.pad((shifted**2).sum(1), (0, spare), constant_values=jnp.inf)
 
     def on_block(block: Rows) -> Residuals:
         z = block.x - origin[:, None]
-        labels, _ = first_minimum(einsum("kd,dn->kn", -2 * shifted, z) + norms[:, None])
+        products = einsum("kd,dn->kn", slopes, z)
+        labels = (
+            apart(lowest_row, products, norms) if on_cpu() else first_minimum(products + norms[:, None])[0]
+        )
+        if on_cpu() and k >= _FEWEST_TO_SCATTER:
+            return _scattered_sums(labels, k, z, block.weights)
         return _sums(one_hot(labels, k, z.dtype) * block.weights[None], z, (z * z).sum(0))
 
-    counts, linear, squares = rows.sum(on_block, per_lane=2 * k, shared=2 * d)
+    counts, linear, squares = rows.sum(on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d)
     first = linear - counts[:, None] * shifted
     return Residuals(counts, first, squares - (shifted * (linear + first)).sum(1))
 
@@ -65,6 +79,25 @@ def _sums(members: Float[Array, "k rows"], offsets: Float[Array, "d rows"], squa
     # Products, since a scatter would add in a different order on each GPU run.
     counts, squares = einsum("kn,tn->tk", members, jnp.where(jnp.arange(2)[:, None] == 0, 1, squares[None]))
     return Residuals(counts, einsum("kn,dn->kd", members, offsets), squares)
+
+
+def _scattered_sums(
+    labels: Int[Array, "rows"], k: int, z: Float[Array, "d rows"], weights: Array
+) -> Residuals:
+    """The work does not grow with k, and a CPU adds in a fixed order."""
+
+    def terms(z: Array, weights: Array) -> tuple[Array, ...]:
+        return weights, (z * weights[None]).T, _squared_lengths(z) * weights
+
+    def by_cluster(values: Array) -> Array:
+        return jnp.zeros((k, *values.shape[1:]), z.dtype).at[labels].add(values, mode="promise_in_bounds")
+
+    return Residuals(*map(by_cluster, apart(terms, z, weights)))
+
+
+def _squared_lengths(z: Float[Array, "d rows"]) -> Float[Array, "rows"]:
+    """A short sum that is written out runs along the rows, in vector registers."""
+    return reduce(jnp.add, jnp.unstack(z * z)) if len(z) <= _WRITTEN_OUT else (z * z).sum(0)
 
 
 def recentre(centers: Float[Array, "k d"], residuals: Residuals) -> Float[Array, "k d"]:

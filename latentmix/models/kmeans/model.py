@@ -26,7 +26,7 @@ from latentmix.models.sized import Sized
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor
-from latentmix.numerics.linalg import epsilon, inner, tiny
+from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.pytree import resolved, static
 
@@ -156,15 +156,18 @@ class KMeans(Sized, Independent):
 
     def _fast_error(self, params: _Clusters) -> Array:
         """The error of a squared distance, against both the inertia and the gap to the next centre."""
-        centers = params.centers
+        shifted = params.centers - self._columns.centre[None]
+        norms = (shifted**2).sum(1)
 
-        def gaps_to_others(block: tuple[Array, Array]) -> Array:
-            is_self = one_hot(block[1], self.k, jnp.bool_)
-            return jnp.where(is_self, jnp.inf, lloyd.squared_distances(centers, block[0].T)).min(0)
+        # A product will do: a gap that is lost in its rounding is far under the limit anyway.
+        def gaps_to_others(block: tuple[Array, Array, Array]) -> Array:
+            own, own_norms, index = block
+            gaps = norms[:, None] - 2 * einsum("kd,nd->kn", shifted, own) + own_norms[None]
+            return jnp.where(one_hot(index, self.k, jnp.bool_), jnp.inf, gaps).min(0)
 
-        gaps = map_blocks(gaps_to_others, (centers, jnp.arange(self.k)), centers.size)
+        gaps = map_blocks(gaps_to_others, (shifted, norms, jnp.arange(self.k)), self.k)
         scales = jnp.maximum(jnp.minimum(gaps, params.pooled), tiny(gaps))
-        return epsilon(gaps) * (((centers - self._columns.centre[None]) ** 2).sum(1) / scales).max()
+        return epsilon(gaps) * (norms / scales).max()
 
     def _collect(self, params: _Clusters, rows: Rows, assign: Assignment, per_row: Array) -> Residuals:
         def on_block(block: Rows, given: Array) -> Residuals:
