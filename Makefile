@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= dev
 
-.PHONY: demo test test-slow test-whole-system lint bench gpu
+.PHONY: demo test test-slow test-whole-system lint bench gpu roofline
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,6 +36,8 @@ lint:
 
 bench:
 	$(BIN)/python -m benchmarks.iteration
+	$(BIN)/python -m benchmarks.groups
+	$(BIN)/python -m benchmarks.real
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.variational
 	$(BIN)/python -m benchmarks.sequences
@@ -48,4 +50,7 @@ bench:
 
 # Test workers share the card, so none may reserve it.
 gpu:
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test test-slow bench EXTRAS=dev,cuda
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) roofline test test-slow bench EXTRAS=dev,cuda
+
+roofline: $(VENV)/installed-$(EXTRAS)
+	$(BIN)/python -m benchmarks.roofline $(if $(SMALL),--small)

@@ -58,6 +58,21 @@ def per_step(run: Callable[[int], tuple[int, Any]], seconds: float, repeats: int
     return (long - short) / (many - few)
 
 
+def matmul_rate(size: int = 2048) -> float:
+    """Operations a second in a large float32 product at full precision."""
+    matrix = jax.random.normal(jax.random.key(0), (size, size))
+    product = jax.jit(lambda a: jax.numpy.matmul(a, a, precision="highest"))
+    return 2 * size**3 / fastest(lambda: product(matrix), 6)[0]
+
+
+def product_operations(model: str, columns: int, k: int) -> int:
+    """For each row and start, in the products that a step cannot do without."""
+    if model == "kmeans":
+        return 2 * k * columns
+    features = {"full": columns * (columns + 3) // 2, "diag": 2 * columns}.get(model, columns + 1)
+    return 4 * k * (features + 1)
+
+
 class CompileClock:
     """Seconds that JAX has spent lowering and compiling since this was made."""
 

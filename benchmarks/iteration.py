@@ -2,10 +2,13 @@
 
 Each figure is the difference of two runs with different `max_iter`, so it leaves out
 initialisation and compilation. scikit-learn runs restarts one after another, so its time for
-one is multiplied by their number.
+one is multiplied by their number. K-means starts from the same rows everywhere, and faiss is timed if it is
+installed. The share of the peak counts only the products that a step cannot do without.
 """
 
+import importlib.util
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +17,7 @@ from sklearn.cluster import KMeans
 from sklearn.mixture import GaussianMixture
 
 import latentmix as lm
-from benchmarks.common import CompileClock, blobs, parser, per_step, report
+from benchmarks.common import CompileClock, blobs, matmul_rate, parser, per_step, product_operations, report
 
 
 class Case(NamedTuple):
@@ -35,7 +38,37 @@ CASES = [
     Case("spherical", 250_000, 32, 64, 1),
     Case("kmeans", 1_000_000, 8, 16, 1),
     Case("kmeans", 250_000, 32, 64, 1),
+    Case("kmeans", 130_000, 128, 1024, 1),
 ]
+
+
+def sklearn_fit(model: str, x: np.ndarray, k: int, steps: int) -> tuple[int, Any]:
+    options = {"max_iter": steps, "tol": 0, "random_state": 0}
+    if model == "kmeans":
+        # Random rows converge slowly, which keeps it from stopping before `steps`.
+        estimator = KMeans(k, init=x[:k], n_init=1, **options).fit(x)
+    else:
+        estimator = GaussianMixture(k, covariance_type=model, init_params="k-means++", **options).fit(x)
+    return estimator.n_iter_, estimator
+
+
+def sklearn_time(model: str, x: np.ndarray, k: int, seconds: float, repeats: int) -> float:
+    return per_step(partial(sklearn_fit, model, x, k), seconds, repeats)
+
+
+def faiss_time(x: np.ndarray, k: int, seconds: float, repeats: int) -> float:
+    if importlib.util.find_spec("faiss") is None:
+        return np.nan
+    import faiss
+
+    def run(steps: int) -> tuple[int, Any]:
+        peer = faiss.Kmeans(
+            x.shape[1], k, niter=steps, max_points_per_centroid=len(x), min_points_per_centroid=1
+        )
+        peer.train(x, init_centroids=x[:k])
+        return len(peer.obj), None
+
+    return per_step(run, seconds, repeats)
 
 
 def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
@@ -46,28 +79,21 @@ def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
 
     def ours(steps: int) -> tuple[int, lm.Fit]:
         options = {"method": lm.EM(), "restarts": case.restarts, "max_iter": steps, "tol": 0}
-        return steps, lm.fit(jax.random.key(0), model, on_device, **options)
-
-    def peer(steps: int) -> tuple[int, Any]:
-        options = {"max_iter": steps, "tol": 0, "random_state": 0}
-        if is_kmeans:
-            # Random rows converge slowly, which keeps it from stopping before `steps`.
-            estimator = KMeans(case.k, init=x[: case.k], n_init=1, **options).fit(x)
-        else:
-            estimator = GaussianMixture(
-                case.k, covariance_type=case.model, init_params="k-means++", **options
-            ).fit(x)
-        return estimator.n_iter_, estimator
+        init = lm.KMeansParams(x[: case.k]) if is_kmeans and case.restarts == 1 else None
+        return steps, lm.fit(jax.random.key(0), model, on_device, init=init, **options)
 
     clock = CompileClock()
-    our_time, peer_time = per_step(ours, seconds, repeats), case.restarts * per_step(peer, seconds, repeats)
-    steps = 10
-    estimator = peer(steps)[1]
+    our_time = per_step(ours, seconds, repeats)
+    peer_time = case.restarts * sklearn_time(case.model, x, case.k, seconds, repeats)
+    steps, operations = 10, case.rows * case.restarts * product_operations(case.model, case.columns, case.k)
+    estimator = sklearn_fit(case.model, x, case.k, steps)[1]
     return {
         **case._asdict(),
         "ms": 1e3 * our_time,
         "sklearn_ms": 1e3 * peer_time,
         "times_faster": peer_time / our_time,
+        "faiss_ms": 1e3 * faiss_time(x, case.k, seconds, repeats) if is_kmeans else np.nan,
+        "share_of_peak": operations / our_time / matmul_rate(),
         "compile_s": clock.seconds,
         f"objective_per_row_at_{steps}": float(ours(steps)[1].objective) / case.rows,
         f"sklearn_at_{steps}": float(
