@@ -147,7 +147,7 @@ class GaussianPosterior(Conjugate):
             return params
         prior, counts, core = self.family.prior, statistics.counts, params.core
         rate, sharers = self._blocks(core.means.shape[1]).dof_per_row, self._sharers(len(counts))
-        moments = prior._add_to(statistics, self._structure, core, active)
+        moments = prior._add_to(self.family._widened(core, statistics), self._structure, core, active)
         moments = moments._replace(counts=counts + prior.dof / (rate * sharers))
         core = self._structure.improve(core, moments, self.family._limits(core, NOTHING))
         rows = counts if sharers == 1 else jnp.full_like(counts, counts.sum())

@@ -39,6 +39,8 @@ _ROOTED: dict[str, Rooted] = {
 }
 # An optimizer starts this factor above `min_variance`.
 _CLEARANCE = 1.1
+# An added variance above this share of a column's own is meant to smooth, and hides no collapse.
+_MERE_FLOOR = 1e-4
 
 
 class GaussianParams(NamedTuple):
@@ -76,6 +78,8 @@ class Gaussian(Emission):
     prior: NormalInverseWishart | None = None
     min_variance: Any = None
     _columns: Columns = resolved()
+    _added_variance: Any = resolved()
+    """What each M-step adds to every variance. Only the estimators set it, for `reg_covar`."""
 
     def __post_init__(self) -> None:
         is_low_rank = isinstance(self.covariance, LowRank)
@@ -167,6 +171,7 @@ class Gaussian(Emission):
         return self._structure.fast_error(params, self._columns)
 
     def update(self, params: Factored, statistics: Any, fixed: Fixed, active: Active) -> Factored:
+        statistics = self._widened(params, statistics)
         if self.prior is not None:
             statistics = self.prior._add_to(statistics, self._rooted, params, active)
         return self._structure.improve(params, statistics, self._limits(params, fixed))
@@ -201,6 +206,8 @@ class Gaussian(Emission):
     def ridge_shares(self, params: Factored, counts: Array) -> Float[Array, "k d"]:
         """Summed over columns, this counts the directions that only a floor holds open."""
         ridges = self._structure.held_up(params, counts, self._columns)
+        if self._added_variance is not None:
+            ridges = ridges + jnp.minimum(self._added_variance, _MERE_FLOOR * self._columns.spread**2)[None]
         return jnp.broadcast_to(ridges * self._structure.precisions(params.whiteners), params.means.shape)
 
     def portrait(self, params: Factored, rows: Array) -> Portrait:
@@ -250,6 +257,15 @@ class Gaussian(Emission):
     def moments(self, params: Factored) -> tuple[Array, Array]:
         k, d = params.means.shape
         return params.means, jnp.broadcast_to(self._structure.matrices(params.factors), (k, d, d))
+
+    def _widened(self, params: Factored, statistics: Any) -> Any:
+        """As if every row had noise of `_added_variance` in each column."""
+        if self._added_variance is None:
+            return statistics
+        structure, roots = self._rooted, params.whiteners.reshape(*params.whiteners.shape[:2], -1)
+        counts = statistics.counts.sum(keepdims=True) if structure.shared else statistics.counts
+        added = structure.second_moments((self._added_variance * counts)[:, None, None] * roots, roots)
+        return statistics._replace(second=statistics.second + added)
 
     def _limits(self, params: Factored, fixed: Fixed, margin: float = 1.0) -> Limits:
         least = (

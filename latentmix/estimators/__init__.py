@@ -1,0 +1,13 @@
+"""latentmix behind scikit-learn's interface. Only this package imports scikit-learn."""
+
+try:
+    import sklearn  # noqa: F401
+except ImportError as error:
+    raise ImportError("latentmix.estimators needs scikit-learn; pip install scikit-learn.") from error
+
+from latentmix.estimators.bayesian import BayesianGaussianMixture
+from latentmix.estimators.gaussian import GaussianMixture
+from latentmix.estimators.kmeans import KMeans
+from latentmix.estimators.wrapper import Estimator
+
+__all__ = ["BayesianGaussianMixture", "Estimator", "GaussianMixture", "KMeans"]

@@ -1,0 +1,174 @@
+"""The Gaussian mixture, by variational Bayes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from latentmix.estimators import inputs
+from latentmix.estimators.inputs import Training
+from latentmix.estimators.mixture import BaseMixture
+from latentmix.estimators.starts import Groups
+from latentmix.families.gaussian.prior import NormalInverseWishart
+from latentmix.families.priors import Beta, Dirichlet, StickBreaking
+from latentmix.fitting.result import Fit
+from latentmix.models.mixing import MixtureParams
+from latentmix.models.mixture import Mixture
+from latentmix.models.variational import Variational
+
+_WEIGHT_PRIORS = {"dirichlet_process": StickBreaking, "dirichlet_distribution": Dirichlet}
+# In units of epsilon times the number of columns: the least eigenvalue of correlations that is no rounding.
+_SINGULAR = 16
+
+
+class BayesianGaussianMixture(BaseMixture):
+    """`sklearn.mixture.BayesianGaussianMixture`, with the search, `sample_weight` and missing cells.
+
+    The priors and their defaults are scikit-learn's. It has the arguments and attributes of `GaussianMixture`
+    but for the three parameters to start from, and these besides. `tol` and `lower_bound_` are about the
+    total ELBO, and `score_samples` is a lower bound on `fit_.log_prob`, the posterior predictive.
+
+    Args:
+        weight_concentration_prior_type: "dirichlet_process" or "dirichlet_distribution".
+        weight_concentration_prior: lower values favour fewer components. By default 1 / n_components.
+        mean_precision_prior: how many rows the prior mean is worth. By default 1.
+        mean_prior: (columns,). By default the data's mean.
+        degrees_of_freedom_prior: above columns - 1. By default the number of columns.
+        covariance_prior: a matrix if "full" or "tied", (columns,) if "diag", a number if "spherical".
+            By default the data's covariance, or its diagonal if that is singular.
+
+    Attributes:
+        weight_concentration_: (n_components,), or for a Dirichlet process two such arrays, of the sticks.
+        mean_precision_: (n_components,).
+        degrees_of_freedom_: (n_components,), or a number if "tied".
+        weight_concentration_prior_: as it was used, like the next four.
+        mean_precision_prior_: a number.
+        mean_prior_: (columns,).
+        degrees_of_freedom_prior_: a number.
+        covariance_prior_: in the shape of the argument.
+    """
+
+    def __init__(
+        self,
+        *,
+        n_components: int = 1,
+        covariance_type: str = "full",
+        tol: float | None = None,
+        reg_covar: float | None = None,
+        max_iter: int = 1000,
+        n_init: int | str = "auto",
+        init_params: str = "auto",
+        weight_concentration_prior_type: str = "dirichlet_process",
+        weight_concentration_prior: float | None = None,
+        mean_precision_prior: float | None = None,
+        mean_prior: Any = None,
+        degrees_of_freedom_prior: float | None = None,
+        covariance_prior: Any = None,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        verbose_interval: int = 10,
+    ) -> None:
+        self.n_components, self.covariance_type, self.init_params = n_components, covariance_type, init_params
+        self.tol, self.reg_covar, self.max_iter, self.n_init = tol, reg_covar, max_iter, n_init
+        self.weight_concentration_prior_type = weight_concentration_prior_type
+        self.weight_concentration_prior = weight_concentration_prior
+        self.mean_precision_prior, self.mean_prior = mean_precision_prior, mean_prior
+        self.degrees_of_freedom_prior, self.covariance_prior = degrees_of_freedom_prior, covariance_prior
+        self.random_state, self.warm_start = random_state, warm_start
+        self.verbose, self.verbose_interval = verbose, verbose_interval
+
+    def _model(self, data: Training) -> Variational:
+        def setting(name: str, default: float, above: float = 0) -> float:
+            return inputs.checked_number(getattr(self, name), name, above=above) or default
+
+        k, d, kind = self.n_components, data.x.shape[1], self.weight_concentration_prior_type
+        inputs.checked_choice(kind, "weight_concentration_prior_type", _WEIGHT_PRIORS)
+        self.weight_concentration_prior_ = setting("weight_concentration_prior", 1 / k)
+        self.mean_precision_prior_ = setting("mean_precision_prior", 1.0)
+        self.degrees_of_freedom_prior_ = setting("degrees_of_freedom_prior", d, above=d - 1)
+        mean = data.means() if self.mean_prior is None else self.mean_prior
+        self.mean_prior_ = inputs.checked_array(mean, "mean_prior", (d,))
+        scale = self._data_covariance(data) if self.covariance_prior is None else self.covariance_prior
+        shape = {"diag": (d,), "spherical": ()}.get(self.covariance_type, (d, d))
+        self.covariance_prior_ = inputs.checked_spread(scale, "covariance_prior", shape, self._is_dense)[()]
+
+        copies = self._copies()
+        prior = NormalInverseWishart(
+            self.mean_prior_,
+            self.mean_precision_prior_,
+            copies * self.degrees_of_freedom_prior_,
+            copies * self.covariance_prior_,
+        )
+        of_weights = _WEIGHT_PRIORS[kind](self.weight_concentration_prior_)
+        return Variational(Mixture(self._family(prior), k, of_weights))
+
+    def _copies(self) -> int:
+        """What shares a variance. scikit-learn averages over those, so its prior counts for each."""
+        return {"tied": self.n_components, "spherical": self.n_features_in_}.get(self.covariance_type, 1)
+
+    def _data_covariance(self, data: Training) -> np.ndarray:
+        total, variances = data.weights.sum(), data.variances()
+        deviations = np.sqrt(np.where(variances > 0, variances, 1) * total / max(total - 1, total / 2))
+        if not self._is_dense:
+            return deviations**2 if self.covariance_type == "diag" else np.mean(deviations**2)
+        roots = np.where(np.isnan(data.x), 0, data.x - data.means()) * np.sqrt(data.weights)[:, None]
+        roots /= np.where(variances > 0, np.linalg.norm(roots, axis=0), np.inf)
+        correlations, d = roots.T @ roots, len(variances)
+        np.fill_diagonal(correlations, 1)
+        if np.linalg.eigvalsh(correlations)[0] < _SINGULAR * d * np.finfo(data.x.dtype).eps:
+            correlations = np.eye(d)
+        return correlations * np.outer(deviations, deviations)
+
+    def _unit_of_bound(self, total_weight: float) -> float:
+        return 1.0
+
+    def _starts(self, model: Any, data: Training, groups: Iterator[Groups]) -> Iterator[MixtureParams]:
+        """The posterior, had each component seen its group."""
+        prior, form = model.model.family.prior, self.covariance_type
+        for counts, means, covariances in groups:
+            offsets, shrinkage = means - prior.mean, prior.shrinkage + counts
+            pulled = offsets * np.sqrt(prior.shrinkage * counts / shrinkage)[:, None]
+            if form == "full":
+                rows, scatter = (
+                    counts,
+                    counts[:, None, None] * covariances + pulled[:, None] * pulled[..., None],
+                )
+            elif form == "tied":
+                rows, scatter = counts.sum(), counts.sum() * covariances + pulled.T @ pulled
+            elif form == "diag":
+                rows, scatter = counts, counts[:, None] * covariances + pulled**2
+            else:
+                rows = counts * means.shape[1]
+                scatter = rows * covariances + (pulled**2).sum(1)
+            components = NormalInverseWishart()._replace(
+                mean=prior.mean + offsets * (counts / shrinkage)[:, None],
+                shrinkage=shrinkage,
+                dof=prior.dof + rows,
+                scale=prior.scale + scatter,
+            )
+            yield MixtureParams(self._weights_given(counts), components)
+
+    def _weights_given(self, counts: np.ndarray) -> Beta | Dirichlet:
+        if self.weight_concentration_prior_type == "dirichlet_distribution":
+            return Dirichlet(self.weight_concentration_prior_ + counts)
+        later = np.cumsum(counts[:0:-1])[::-1]
+        return Beta()._replace(a=1 + counts[:-1], b=self.weight_concentration_prior_ + later)
+
+    def _published(self, fit: Fit) -> tuple[Any, Any, Any]:
+        of_weights, posterior = fit.params
+        dof, dtype = np.asarray(posterior.dof), posterior.mean.dtype
+        self.mean_precision_, self.degrees_of_freedom_ = np.array(posterior.shrinkage), dof / self._copies()
+        if isinstance(of_weights, Dirichlet):
+            self.weight_concentration_: Any = np.array(of_weights.concentration)
+            weights = self.weight_concentration_ / self.weight_concentration_.sum()
+        else:
+            # The last component takes what is left. scikit-learn lists the stick that it would have.
+            (a, b), last = (of_weights.a, of_weights.b), posterior.shrinkage[-1] - self.mean_precision_prior_
+            sticks = np.append(a, 1 + last), np.append(b, self.weight_concentration_prior_)
+            self.weight_concentration_ = tuple(values.astype(dtype) for values in sticks)
+            weights = np.append(a / (a + b), 1) * np.cumprod(np.append(1, b / (a + b)))
+        return weights.astype(dtype), posterior.mean, (posterior.scale.T / dof).T
+
+    def _fitted(self) -> tuple[Any, MixtureParams]:
+        return self.fit_.model, self.fit_.params

@@ -1,0 +1,138 @@
+"""Check the data and the arguments of an estimator, in scikit-learn's words."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from latentmix.data.arrays import checked_count, numeric_array
+from latentmix.families.gaussian.dense import is_positive_definite
+
+FLOATS = [np.float64, np.float32]
+_MOST_STARTS = 100_000
+
+
+class Training(NamedTuple):
+    """Checked rows, and their weights. A row with no observed cell has none."""
+
+    x: np.ndarray
+    weights: np.ndarray
+
+    def means(self) -> np.ndarray:
+        return self._averaged(self.x)
+
+    def variances(self) -> np.ndarray:
+        return self._averaged((self.x - self.means()) ** 2)
+
+    def filled(self) -> np.ndarray:
+        """With each missing cell at its column's mean."""
+        missing = np.isnan(self.x)
+        return np.where(missing, self.means().astype(self.x.dtype), self.x) if missing.any() else self.x
+
+    def _averaged(self, values: np.ndarray) -> np.ndarray:
+        observed = ~np.isnan(values)
+        return self.weights @ np.where(observed, values, 0) / (self.weights @ observed)
+
+
+def training_rows(estimator: Any, given: Any, sample_weight: Any, count: str, fewest: int = 1) -> Training:
+    """`count` names the argument that holds the number of components."""
+    k = checked_count(getattr(estimator, count), count, 1, 2**31 - 1)
+    x = validate_data(
+        estimator, given, dtype=FLOATS, ensure_all_finite="allow-nan", ensure_min_samples=fewest
+    )
+    observed = ~np.isnan(x)
+    weights = np.where(observed.any(1), checked_sample_weight(sample_weight, len(x)), 0)
+    if (unseen := ~observed[weights > 0].any(0)).any():
+        raise ValueError(f"X has no observed value in column {unseen.argmax()}; drop the column.")
+    if (rows := np.count_nonzero(weights)) < k:
+        raise ValueError(
+            f"X has n_samples={rows} with an observed cell and positive weight, fewer than {count}={k}; "
+            f"lower {count} or add rows."
+        )
+    return Training(x, weights)
+
+
+def new_rows(estimator: Any, given: Any) -> np.ndarray:
+    check_is_fitted(estimator)
+    return validate_data(estimator, given, reset=False, dtype=FLOATS, ensure_all_finite="allow-nan")
+
+
+def checked_sample_weight(sample_weight: Any, rows: int) -> np.ndarray:
+    if sample_weight is None or isinstance(sample_weight, numbers.Real):
+        sample_weight = np.full(rows, 1 if sample_weight is None else sample_weight)
+    weights = checked_array(sample_weight, "sample_weight", (rows,))
+    if (weights < 0).any():
+        raise ValueError(f"sample_weight is negative at row {weights.argmin()}; use zero to leave a row out.")
+    if not weights.any():
+        raise ValueError("sample_weight is all zero; give at least one row a positive weight.")
+    return weights
+
+
+def checked_array(value: Any, argument: str, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.array(numeric_array(value, argument), np.float64)
+    if array.shape != shape:
+        raise ValueError(f"{argument} must have shape {shape}, not {array.shape}.")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{argument} holds NaN or infinity; give finite numbers.")
+    return array
+
+
+def checked_spread(value: Any, argument: str, shape: tuple[int, ...], is_dense: bool) -> np.ndarray:
+    """Covariances or precisions: matrices if `is_dense`, else their diagonals."""
+    array = checked_array(value, argument, shape)
+    if is_dense and not is_positive_definite(array.reshape(-1, *shape[-2:])).all():
+        raise ValueError(f"{argument} is not symmetric and positive definite; add to its diagonal.")
+    if not is_dense and (array <= 0).any():
+        raise ValueError(f"{argument} must be positive, but holds {array.min():g}.")
+    return array
+
+
+def checked_number(value: Any, argument: str, *, above: float | None = None) -> float | None:
+    """None, or a finite number: over `above`, or by default not negative."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{argument} must be a number or None, not {value!r:.60}.")
+    number = float(value)
+    if not (np.isfinite(number) and (number >= 0 if above is None else number > above)):
+        bound = "not negative" if above is None else f"above {above:g}"
+        raise ValueError(f"{argument} must be finite and {bound}, not {value}.")
+    return number
+
+
+def checked_choice(value: Any, argument: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{argument} must be one of {list(choices)}, not {value!r:.60}.")
+    return value
+
+
+def checked_flag(value: Any, argument: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{argument} must be True or False, not {value!r:.60}.")
+    return bool(value)
+
+
+def checked_n_init(n_init: Any) -> int | None:
+    """None for "auto"."""
+    if isinstance(n_init, str):
+        if n_init != "auto":
+            raise ValueError(f'n_init must be "auto" or an integer, not {n_init!r:.60}.')
+        return None
+    return checked_count(n_init, "n_init", 1, _MOST_STARTS)
+
+
+def checked_random_state(random_state: Any) -> np.random.RandomState:
+    if not (random_state is None or isinstance(random_state, numbers.Integral | np.random.RandomState)):
+        raise TypeError(f"random_state must be None, an integer or a RandomState, not {random_state!r:.60}.")
+    return check_random_state(random_state)
+
+
+def drawn_key(random_state: Any) -> Array:
+    """An integer is the key's own seed, so that `lm.fit` can repeat the result."""
+    drawn = checked_random_state(random_state).randint(2**31 - 1)
+    return jax.random.key(int(random_state if isinstance(random_state, numbers.Integral) else drawn))

@@ -1,0 +1,169 @@
+"""K-means."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+
+from latentmix.data.arrays import checked_count
+from latentmix.estimators import inputs
+from latentmix.estimators.gaps import KMeansWithGaps
+from latentmix.estimators.inputs import Training
+from latentmix.estimators.running import Runner
+from latentmix.estimators.starts import random_seeds, spread_seeds
+from latentmix.estimators.stopping import UntilSmallShift
+from latentmix.fitting.arguments import MOST_ITERATIONS
+from latentmix.models.kmeans import model as core
+
+_SEEDS = {"k-means++": spread_seeds, "random": random_seeds}
+# What `n_init="auto"` means for starts that are not spread out.
+_RANDOM_STARTS = 10
+_DISTANCES_AT_ONCE = 2**20
+
+
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+    """`sklearn.cluster.KMeans`, with the search and missing cells.
+
+    Distances leave out the cells that a row lacks, and a centre is the mean of the cells that are observed.
+
+    Args:
+        n_clusters: the number of clusters.
+        init: "k-means++", "random", (n_clusters, columns) centres, or a function of
+            `(X, n_clusters, random_state)` that gives them. "auto" is k-means++ for all starts at once.
+        n_init: the number of starts. "auto" is the search if `init` is too; else 10 for "random" or a
+            function, and otherwise 1.
+        max_iter: the most steps that a start may take.
+        tol: stop once the centres' squared moves sum to less than this times the columns' mean variance.
+            None stops on the estimated gain still to come, as `lm.fit` does.
+        verbose: if not zero, show a progress bar, and print the course of each run when it ends.
+        random_state: None, an integer or a `RandomState`, for the starts.
+        copy_x: False allows `X` to be changed during the fit. It never is.
+        algorithm: only "lloyd". "elkan" reaches the same clusters, and is refused.
+
+    Attributes:
+        cluster_centers_: (n_clusters, columns).
+        labels_: (rows,) the cluster of each training row.
+        inertia_: their weighted sum of squared distances to the nearest centre.
+        n_iter_: the steps of the best start.
+        n_features_in_: the number of columns.
+        feature_names_in_: their names, after a fit to a data frame.
+        fit_: the `lm.Fit`, with its diagnostics.
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "auto",
+        n_init: int | str = "auto",
+        max_iter: int = 1000,
+        tol: float | None = None,
+        verbose: int = 0,
+        random_state: Any = None,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
+    ) -> None:
+        self.n_clusters, self.init, self.n_init = n_clusters, init, n_init
+        self.max_iter, self.tol, self.verbose = max_iter, tol, verbose
+        self.random_state, self.copy_x, self.algorithm = random_state, copy_x, algorithm
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Cluster (rows, columns) `X`, with NaN in missing cells.
+
+        Args:
+            X: the data. The fit is in float32 if this is, and otherwise in float64.
+            y: unused, as in every unsupervised estimator.
+            sample_weight: (rows,) a weight of 2 counts a row twice.
+        """
+        if inputs.checked_choice(self.algorithm, "algorithm", ("lloyd", "elkan")) == "elkan":
+            raise ValueError('algorithm="elkan" is not offered; use "lloyd", which finds the same clusters.')
+        inputs.checked_flag(self.copy_x, "copy_x")
+        max_iter = checked_count(self.max_iter, "max_iter", 1, MOST_ITERATIONS)
+        tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
+        data = inputs.training_rows(self, X, sample_weight, "n_clusters")
+        model = (KMeansWithGaps if np.isnan(data.x).any() else core.KMeans)(self.n_clusters)
+        stopping = None
+        if tol is not None:
+            # At zero the run still ends, when the centres stand still.
+            least = np.finfo(data.x.dtype).tiny
+            stopping = UntilSmallShift(max(tol * float(data.variances().mean()), float(least)))
+        runner = Runner(model, data, stopping, max_iter, self.verbose)
+        if isinstance(self.init, str) and self.init == "auto":
+            self.fit_ = runner.from_own_starts(n_init, self.random_state)
+        else:
+            self.fit_ = runner.from_each(map(core.KMeansParams, self._starts(data, n_init)))
+        self.cluster_centers_, self.n_iter_ = np.array(self.fit_.params.centers), int(self.fit_.n_iter)
+        self.labels_, squares = nearest(data.x, self.cluster_centers_)
+        self.inertia_ = float(data.weights @ squares)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(rows,) the nearest centre of each row."""
+        return nearest(inputs.new_rows(self, X), self.cluster_centers_)[0]
+
+    def transform(self, X: Any) -> np.ndarray:
+        """(rows, n_clusters) the distance to each centre."""
+        x = inputs.new_rows(self, X)
+        return np.sqrt(_squared_distances(x, self.cluster_centers_)).astype(x.dtype)
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """`fit`, then `labels_`."""
+        return self.fit(X, sample_weight=sample_weight).labels_
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """`fit`, then `transform` on the same rows."""
+        return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the inertia of these rows."""
+        squares = nearest(inputs.new_rows(self, X), self.cluster_centers_)[1]
+        return -float(inputs.checked_sample_weight(sample_weight, len(squares)) @ squares)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "cluster_centers_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def _starts(self, data: Training, n_init: int | None) -> Iterator[np.ndarray]:
+        k, init, rng = self.n_clusters, self.init, inputs.checked_random_state(self.random_state)
+        x, shape = data.filled(), (k, data.x.shape[1])
+        if isinstance(init, str):
+            draw = _SEEDS[inputs.checked_choice(init, "init", ("auto", *_SEEDS))]
+            count = n_init or (_RANDOM_STARTS if init == "random" else 1)
+            return (x[draw(data, k, rng)] for _ in range(count))
+        if callable(init):
+            drawn = (init(x, k, random_state=rng) for _ in range(n_init or _RANDOM_STARTS))
+            return (inputs.checked_array(centers, "the result of init", shape) for centers in drawn)
+        if n_init not in (None, 1):
+            message = f"init gives the centres, so there is one start and not {n_init}; leave n_init out."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return iter([inputs.checked_array(init, "init", shape)])
+
+
+def nearest(x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's nearest centre, and its squared distance from it."""
+    size, found = max(_DISTANCES_AT_ONCE // len(centers), 1), []
+    for start in range(0, len(x), size):
+        squares = _squared_distances(x[start : start + size], centers)
+        found.append((squares.argmin(1).astype(np.int32), squares.min(1)))
+    labels, lowest = zip(*found, strict=True)
+    return np.concatenate(labels), np.concatenate(lowest)
+
+
+def _squared_distances(x: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    squares = cdist(x, centers, "sqeuclidean")
+    if (has_gaps := np.isnan(squares[:, 0])).any():
+        rows = x[has_gaps].astype(float)
+        squares[has_gaps] = np.stack([np.nansum((rows - center) ** 2, 1) for center in centers], 1)
+    return squares

@@ -1,0 +1,193 @@
+"""What the two Gaussian mixtures share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array
+from scipy.linalg import solve_triangular
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils.validation import check_is_fitted
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.rows import Rows
+from latentmix.data.table import pad_rows
+from latentmix.estimators import inputs
+from latentmix.estimators.inputs import Training
+from latentmix.estimators.running import Runner
+from latentmix.estimators.starts import DENSE, KINDS, Groups, drawn_groups
+from latentmix.estimators.stopping import UntilSmallGain
+from latentmix.families.gaussian.family import Gaussian, GaussianParams
+from latentmix.families.gaussian.prior import NormalInverseWishart
+from latentmix.fitting.result import Fit
+from latentmix.models import scoring
+from latentmix.models.mixing import MixtureParams
+from latentmix.models.mixture import Mixture
+from latentmix.numerics.blocks import bucket
+
+_FORMS = ("full", "tied", "diag", "spherical")
+
+
+class BaseMixture(DensityMixin, BaseEstimator, ABC):
+    n_components: int
+    covariance_type: str
+    tol: float | None
+    reg_covar: float | None
+    max_iter: int
+    n_init: int | str
+    init_params: str
+    random_state: Any
+    warm_start: bool
+    verbose: int
+    verbose_interval: int
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the mixture to (rows, columns) `X`, with NaN in missing cells.
+
+        Args:
+            X: the data. The fit is in float32 if this is, and otherwise in float64.
+            y: unused, as in every unsupervised estimator.
+            sample_weight: (rows,) a weight of 2 counts a row twice.
+        """
+        inputs.checked_choice(self.covariance_type, "covariance_type", _FORMS)
+        kind = inputs.checked_choice(self.init_params, "init_params", ("auto", *KINDS))
+        tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
+        is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "fit_")
+        rng = inputs.checked_random_state(self.random_state)
+        data = inputs.training_rows(self, X, sample_weight, "n_components", fewest=2)
+        model, total = self._model(data), float(data.weights.sum())
+        unit = self._unit_of_bound(total)
+
+        stopping = None
+        if tol is not None:
+            last = self._bound_before * unit / total if is_warm else -np.inf
+            stopping = UntilSmallGain(tol * unit / total, last)
+        runner = Runner(model, data, stopping, self.max_iter, self.verbose, self.verbose_interval)
+        if is_warm:
+            fit = runner.from_each([self._warm_params(model, data)])
+        elif kind == "auto" and not self._has_given_start():
+            fit = runner.from_own_starts(n_init, self.random_state)
+        else:
+            groups = self._drawn("kmeans" if kind == "auto" else kind, data, n_init or 1, rng)
+            fit = runner.from_each(self._starts(model, data, groups))
+
+        bounds = (fit.trace[: fit.n_iter] / unit).tolist()
+        self._bound_before: float = [-np.inf, self.lower_bound_ if is_warm else -np.inf, *bounds][-2]
+        self.fit_, self.converged_, self.n_iter_ = fit, bool(fit.converged), int(fit.n_iter)
+        self.lower_bound_: float = float(fit.objective) / unit
+        self.lower_bounds_ = bounds
+        self.weights_, self.means_, self.covariances_ = map(np.array, self._published(fit))
+        self.precisions_cholesky_, self.precisions_ = _precisions(self.covariances_, self._is_dense)
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """`fit`, then `predict` on the same rows."""
+        return self.fit(X, sample_weight=sample_weight).predict(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(rows,) the most probable component of each row."""
+        return self._scored(scoring.predict, X).astype(np.intp)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(rows, n_components) the probability of each component."""
+        return self._scored(scoring.posterior, X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """(rows,) the log-density of each row's observed cells."""
+        return self._scored(_expected_log_prob, X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The weighted mean of `score_samples`."""
+        scores = self.score_samples(X)
+        return float(np.average(scores, weights=inputs.checked_sample_weight(sample_weight, len(scores))))
+
+    def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and their components, in the order of the components. `random_state` seeds them."""
+        check_is_fitted(self)
+        (model, params), n = self._plain(), checked_count(n_samples, "n_samples", 1, 2**31 - 1)
+        with jax.enable_x64(True):
+            x, labels = map(np.asarray, model.sample(inputs.drawn_key(self.random_state), params, n))
+        order = np.argsort(labels, kind="stable")
+        return x[order], labels[order].astype(np.intp)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "means_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    @abstractmethod
+    def _model(self, data: Training) -> Any: ...
+
+    @abstractmethod
+    def _unit_of_bound(self, total_weight: float) -> float:
+        """What the objective is divided by, in `lower_bound_` and for `tol`."""
+
+    @abstractmethod
+    def _starts(self, model: Any, data: Training, groups: Iterator[Groups]) -> Iterator[MixtureParams]: ...
+
+    @abstractmethod
+    def _published(self, fit: Fit) -> tuple[Any, Any, Any]:
+        """The weights, means and covariances. Any further attributes are set here."""
+
+    @abstractmethod
+    def _fitted(self) -> tuple[Any, MixtureParams]:
+        """The model and the parameters that score new rows."""
+
+    def _has_given_start(self) -> bool:
+        return False
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.covariance_type in DENSE
+
+    def _family(self, prior: NormalInverseWishart | None = None) -> Gaussian:
+        added = inputs.checked_number(self.reg_covar, "reg_covar") or None
+        return Gaussian(self.covariance_type, prior)._replace(_added_variance=added)
+
+    def _plain(self) -> tuple[Mixture, MixtureParams]:
+        """From the attributes, which users reorder and assign."""
+        params = MixtureParams(self.weights_, GaussianParams(self.means_, self.covariances_))
+        return Mixture(Gaussian(self.covariance_type), len(self.weights_)), params
+
+    def _drawn(self, kind: str, data: Training, n: int, rng: np.random.RandomState) -> Iterator[Groups]:
+        for _ in range(n):
+            yield drawn_groups(kind, data, self.n_components, self.covariance_type, self.reg_covar, rng)
+
+    def _warm_params(self, model: Any, data: Training) -> MixtureParams:
+        params = self._fitted()[1]
+        try:
+            model._checked_rows(params, data.x[:1], None)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "warm_start goes on from the last fit, which had other columns, components or types of "
+                "covariance or prior; set warm_start=False."
+            ) from error
+        return params
+
+    def _scored(self, function: Callable[..., Array], given: Any) -> np.ndarray:
+        x = inputs.new_rows(self, given)
+        model, params = self._fitted()
+        with jax.enable_x64(True):
+            padded = model._score(function, params, pad_rows(x, bucket(len(x)), "edge"), None)
+        return np.array(padded)[: len(x)]
+
+
+def _expected_log_prob(scorer: scoring.Scorer, block: Rows) -> Array:
+    """Under another name this takes the E-step's densities, and not a posterior's predictive."""
+    return scoring.log_prob(scorer, block)
+
+
+def _precisions(covariances: np.ndarray, is_dense: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Upper triangles U, and the precisions U U'."""
+    if not is_dense:
+        return covariances**-0.5, 1 / covariances
+    d = covariances.shape[-1]
+    factors = np.linalg.cholesky(covariances.astype(float)).reshape(-1, d, d)
+    roots = np.stack([solve_triangular(factor, np.eye(d), lower=True).T for factor in factors])
+    roots = roots.reshape(covariances.shape)
+    return roots.astype(covariances.dtype), (roots @ roots.mT).astype(covariances.dtype)

@@ -1,0 +1,98 @@
+"""Run an estimator's starts through the driver, keep the best, and warn of that one alone."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from latentmix.data.arrays import checked_count
+from latentmix.estimators.inputs import Training, drawn_key
+from latentmix.estimators.stopping import UntilSmall
+from latentmix.fitting.course import Arguments, Options, quiet_fit
+from latentmix.fitting.result import Fit
+from latentmix.fitting.trouble import FitWarning, Trouble, uncertainty, unfinished
+from latentmix.methods.em import EM
+from latentmix.models.base import Model
+from latentmix.numerics.batching import to_host
+from latentmix.numerics.meshes import apart_from_context
+
+# The same optimum under other labels differs by rounding, and does not displace the first.
+_SAME_EPSILONS = 16
+
+
+class UnconvergedWarning(ConvergenceWarning, FitWarning):
+    """A filter on either library's warning catches it."""
+
+
+class Outcome(NamedTuple):
+    fit: Fit
+    troubles: list[Trouble]
+
+
+class Runner(NamedTuple):
+    """What all the starts of one call of `fit` share."""
+
+    model: Model
+    data: Training
+    stopping: UntilSmall | None
+    """None for latentmix's own rule."""
+    max_iter: int
+    verbose: Any
+    verbose_interval: Any = 1
+
+    def from_own_starts(self, n_init: int | None, random_state: Any) -> Fit:
+        """The search, or `n_init` starts in one batch."""
+        restarts = "auto" if n_init is None else n_init
+        return self._reported(self._run(drawn_key(random_state), self.stopping, restarts, None))
+
+    def from_each(self, starts: Iterable[Any]) -> Fit:
+        """By plain steps, so that `max_iter` of them lead where scikit-learn's do."""
+        outcomes = (self._run(jax.random.key(0), self.stopping or EM(), 1, start) for start in starts)
+        best = next(outcomes)
+        for outcome in outcomes:
+            best = outcome if _is_better(outcome.fit, best.fit) else best
+        return self._reported(best)
+
+    def _run(self, key: Any, method: Any, restarts: Any, init: Any) -> Outcome:
+        level = int(self.verbose) if isinstance(self.verbose, bool | np.bool_) else self.verbose
+        is_verbose = checked_count(level, "verbose", 0, 2**31 - 1) > 0
+        interval = checked_count(self.verbose_interval, "verbose_interval", 1, 2**31 - 1)
+        options = Options(method, restarts, (), self.max_iter, "objective", progress=is_verbose)
+        tol = None if self.stopping is None else self.stopping.tol
+        passed = Arguments(key, self.model, self.data.x, self.data.weights, init=init, tol=tol)
+        with jax.enable_x64(True):
+            fit, troubles = apart_from_context(lambda passed: quiet_fit(options, passed), passed)
+        if is_verbose:
+            for step in range(interval, int(fit.n_iter) + 1, interval):
+                print(f"  step {step}: objective {fit.trace[step - 1]:.8g}")
+            ending = "Converged" if fit.converged else "Stopped"
+            print(f"{ending} after {fit.n_iter} step(s), with objective {fit.objective:.8g}.")
+        return Outcome(to_host(fit), troubles)
+
+    def _reported(self, outcome: Outcome) -> Fit:
+        fit, troubles = outcome
+        is_cut_short = not fit.converged and not fit.diagnostics.non_finite
+        # The driver's words for the first are about arguments that an estimator does not have.
+        unsaid = [unfinished(fit, EM())] * is_cut_short
+        if self.stopping is not None or self.max_iter == 0:
+            # Runs that stop early seldom end level, even below the same optimum.
+            unsaid += uncertainty(fit)
+        for trouble in troubles:
+            if trouble not in unsaid:
+                warnings.warn(str(trouble), FitWarning, stacklevel=4)
+        if is_cut_short and self.max_iter > 0:
+            message = f"the best start did not converge in {fit.n_iter} step(s). Raise max_iter or tol."
+            warnings.warn(message, UnconvergedWarning, stacklevel=4)
+        return fit
+
+
+def _is_better(fit: Fit, best: Fit) -> bool:
+    """As in the driver, a sound result comes before a higher one."""
+    mine, theirs = ((bool(f.diagnostics.non_finite), bool(f.diagnostics.spurious.any())) for f in (fit, best))
+    if mine != theirs:
+        return mine < theirs
+    rounding = _SAME_EPSILONS * np.finfo(best.objective.dtype).eps * abs(best.objective)
+    return bool(fit.objective > best.objective + rounding)

@@ -1,0 +1,30 @@
+"""scikit-learn's own checks."""
+
+import pytest
+from sklearn.utils.estimator_checks import check_estimator
+
+import latentmix as lm
+from latentmix.estimators import BayesianGaussianMixture, Estimator, GaussianMixture, KMeans
+
+# scikit-learn expects its own KMeans to fail this one.
+EXPECTED = {"check_sample_weight_equivalence_on_dense_data": "shuffled rows draw other starts"}
+# Each of the checks' shapes is compiled anew, so the models are cheap and the mixtures share programs.
+CHEAP = {"covariance_type": "diag", "init_params": "k-means++", "max_iter": 5}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::latentmix.FitWarning", "ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        GaussianMixture(2, **CHEAP),
+        BayesianGaussianMixture(n_components=2, **CHEAP),
+        Estimator(lm.Mixture(lm.Gaussian("diag"), 2), method=lm.EM(), restarts=1, max_iter=5),
+        KMeans(2, init="k-means++", n_init=2, max_iter=5),
+    ],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_check_estimator(estimator):
+    results = check_estimator(estimator, expected_failed_checks=EXPECTED, on_fail=None)
+    assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}
+    assert sum(each["status"] == "passed" for each in results) > 40

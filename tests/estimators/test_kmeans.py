@@ -1,0 +1,89 @@
+"""K-means, against scikit-learn's own from the same start."""
+
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import cluster
+from sklearn.exceptions import ConvergenceWarning
+
+from latentmix.estimators import KMeans
+from tests import datasets
+
+X = datasets.iris() + np.random.default_rng(0).normal(0, 0.01, (150, 4))
+USUAL = {"n_clusters": 8, "init": "k-means++", "tol": 1e-4, "random_state": 0}
+
+
+def some_rows(x, k, random_state):
+    return x[random_state.permutation(len(x))[:k]]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"random_state": 1},
+        {"n_init": 10},
+        {"init": "random"},
+        {"init": "random", "n_init": 2},
+        {"init": X[::19]},
+        {"init": some_rows},
+        {"init": X[::19], "tol": 0.05},
+        {"init": X[::19], "tol": 0},
+        {"init": X[::19], "max_iter": 2},
+        {"copy_x": False, "algorithm": "lloyd"},
+    ],
+    ids=lambda arguments: "-".join(arguments),
+)
+@pytest.mark.parametrize("weights", [None, 1 + np.arange(150) % 3], ids=["plain", "weighted"])
+def test_each_argument_has_its_meaning(arguments, weights):
+    x = X.copy()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore" if "max_iter" in arguments else "error", ConvergenceWarning)
+        ours = KMeans(**USUAL | arguments).fit(x, sample_weight=weights)
+    assert_array_equal(x, X)
+    theirs = cluster.KMeans(**USUAL | arguments).fit(x, sample_weight=weights)
+    for name in vars(theirs):
+        if name.endswith("_"):
+            assert_allclose(getattr(ours, name), getattr(theirs, name), err_msg=name)
+    for method in "predict", "transform":
+        assert_allclose(getattr(ours, method)(X + 0.1), getattr(theirs, method)(X + 0.1))
+    assert ours.score(X, sample_weight=weights) == pytest.approx(theirs.score(X, sample_weight=weights))
+    assert_array_equal(ours.get_feature_names_out(), theirs.get_feature_names_out())
+
+
+def test_given_centres_are_one_start_and_verbose_tells_of_each(capsys):
+    with pytest.warns(RuntimeWarning, match="one start and not 5"):
+        KMeans(**USUAL | {"init": X[::19]}, n_init=5, verbose=1).fit(X)
+    assert capsys.readouterr().out.count("Converged") == 1
+    KMeans(**USUAL, n_init=3, verbose=1).fit(X)
+    assert capsys.readouterr().out.count("Converged") == 3
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:only one of")
+def test_the_default_search_is_as_good_as_many_starts():
+    x = X.astype(np.float32)
+    ours = KMeans(random_state=0).fit(x)
+    assert ours.inertia_ <= cluster.KMeans(n_init=100, random_state=0).fit(x).inertia_ * (1 + 1e-5)
+    assert ours.cluster_centers_.dtype == ours.transform(x).dtype == np.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [{}, {"init": "k-means++", "n_init": 5, "tol": 0}])
+def test_with_gaps_centres_are_the_means_of_the_observed_cells(arguments):
+    rng = np.random.default_rng(0)
+    groups = np.arange(150) % 3
+    x = rng.normal(size=(150, 4)) + 10 * groups[:, None]
+    x[:, 1:][rng.random((150, 3)) < 0.4] = np.nan
+    fitted = KMeans(3, random_state=0, **arguments).fit(x)
+    order = fitted.labels_[:3]
+    assert_array_equal(fitted.labels_, order[groups])
+    assert_array_equal(fitted.fit_.predict(x), fitted.labels_)
+    centers = np.stack([np.nanmean(x[groups == group], 0) for group in range(3)])
+    assert_allclose(fitted.cluster_centers_[order], centers)
+    inertia = np.nansum((x - centers[groups]) ** 2)
+    assert_allclose(
+        [fitted.inertia_, -fitted.fit_.objective, (fitted.transform(x).min(1) ** 2).sum()], inertia
+    )
