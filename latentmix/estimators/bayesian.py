@@ -101,7 +101,7 @@ class BayesianGaussianMixture(BaseMixture):
             copies * self.covariance_prior_,
         )
         of_weights = _WEIGHT_PRIORS[kind](self.weight_concentration_prior_)
-        return Variational(Mixture(self._family(prior), k, of_weights))
+        return Variational(Mixture(self._family(prior), k, of_weights))  # type: ignore[abstract]
 
     def _copies(self) -> int:
         """What shares a variance. scikit-learn averages over those, so its prior counts for each."""

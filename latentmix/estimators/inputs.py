@@ -11,6 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from latentmix.data.arrays import checked_count, numeric_array
+from latentmix.data.header import Header
 from latentmix.families.gaussian.dense import is_positive_definite
 
 FLOATS = [np.float64, np.float32]
@@ -22,6 +23,8 @@ class Training(NamedTuple):
 
     x: np.ndarray
     weights: np.ndarray
+    header: Header | None
+    """So that warnings and the fit know a frame's columns by name."""
 
     def means(self) -> np.ndarray:
         return self._averaged(self.x)
@@ -54,7 +57,8 @@ def training_rows(estimator: Any, given: Any, sample_weight: Any, count: str, fe
             f"X has n_samples={rows} with an observed cell and positive weight, fewer than {count}={k}; "
             f"lower {count} or add rows."
         )
-    return Training(x, weights)
+    names = getattr(estimator, "feature_names_in_", None)
+    return Training(x, weights, None if names is None else Header.of_numbers(names.tolist()))
 
 
 def new_rows(estimator: Any, given: Any) -> np.ndarray:

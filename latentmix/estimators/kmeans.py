@@ -135,7 +135,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
 
-    def _starts(self, data: Training, n_init: int | None) -> Iterator[np.ndarray]:
+    def _starts(self, data: Training, n_init: int | None) -> Iterator[Any]:
         k, init, rng = self.n_clusters, self.init, inputs.checked_random_state(self.random_state)
         x, shape = data.filled(), (k, data.x.shape[1])
         if isinstance(init, str):

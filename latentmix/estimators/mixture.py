@@ -42,6 +42,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
     warm_start: bool
     verbose: int
     verbose_interval: int
+    means_: Any
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the mixture to (rows, columns) `X`, with NaN in missing cells.

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from latentmix.data.arrays import checked_count
+from latentmix.data.header import named
 from latentmix.estimators.inputs import Training, drawn_key
 from latentmix.estimators.stopping import UntilSmall
 from latentmix.fitting.course import Arguments, Options, quiet_fit
@@ -62,7 +63,8 @@ class Runner(NamedTuple):
         interval = checked_count(self.verbose_interval, "verbose_interval", 1, 2**31 - 1)
         options = Options(method, restarts, (), self.max_iter, "objective", progress=is_verbose)
         tol = None if self.stopping is None else self.stopping.tol
-        passed = Arguments(key, self.model, self.data.x, self.data.weights, init=init, tol=tol)
+        x, weights, header = self.data
+        passed = Arguments(key, self.model, named(x, header), weights, init=init, tol=tol)
         with jax.enable_x64(True):
             fit, troubles = apart_from_context(lambda passed: quiet_fit(options, passed), passed)
         if is_verbose:

@@ -3,7 +3,7 @@
 They draw from the random state as scikit-learn does, so that one seed gives both libraries the same start.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import cluster
@@ -20,7 +20,7 @@ class Groups(NamedTuple):
     """The weight, mean and covariance of the rows that a start gives each component."""
 
     counts: np.ndarray
-    means: np.ndarray
+    means: Any
     covariances: np.ndarray
 
 

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from latentmix.data.arrays import column_names
+from latentmix.data.frames import column_names
 from latentmix.estimators import inputs
 from latentmix.estimators.kmeans import nearest
 from latentmix.fitting.fit import fit

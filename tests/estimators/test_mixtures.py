@@ -5,6 +5,7 @@ import warnings
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal, norm
@@ -273,3 +274,9 @@ def test_the_bayesian_defaults_find_the_groups_despite_gaps_and_a_copied_column(
     assert_allclose(fitted.weights_[:2], [2 / 3, 1 / 3], atol=0.02)
     x[:, 3] = x[:, 2]
     assert_allclose(fitted.fit(x).covariance_prior_, np.diag(np.nanvar(x, 0) * 150 / 149))
+
+
+def test_warnings_name_a_frames_columns():
+    frame = pd.DataFrame(X * [1, 1, 0, 1], columns=list("abcd"))
+    with pytest.warns(lm.FitWarning, match="constant in every row: column 'c'"):
+        assert GaussianMixture(**USUAL).fit(frame).fit_.columns == tuple("abcd")
