@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= dev
 
-.PHONY: demo test test-slow test-whole-system lint bench gpu roofline
+.PHONY: demo test test-slow test-whole-system lint docs bench gpu roofline
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade --editable ".[$(EXTRAS)]"
 	touch $@
 
-demo test test-slow test-whole-system lint bench: $(VENV)/installed-$(EXTRAS)
+demo test test-slow test-whole-system lint docs bench: $(VENV)/installed-$(EXTRAS)
 
 demo:
 	$(BIN)/python docs/demo.py
@@ -33,6 +33,9 @@ lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs:
+	$(BIN)/mkdocs build --strict
 
 bench:
 	$(BIN)/python -m benchmarks.iteration
