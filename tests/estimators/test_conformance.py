@@ -21,8 +21,9 @@ CHEAP = {"covariance_type": "diag", "init_params": "k-means++", "max_iter": 5}
         BayesianGaussianMixture(n_components=2, **CHEAP),
         Estimator(lm.Mixture(lm.Gaussian("diag"), 2), method=lm.EM(), restarts=1, max_iter=5),
         KMeans(2, init="k-means++", n_init=2, max_iter=5),
+        Estimator(lm.PPCA(1), method=lm.EM(), restarts=1, max_iter=5),
     ],
-    ids=lambda estimator: type(estimator).__name__,
+    ids=["GaussianMixture", "BayesianGaussianMixture", "Estimator", "KMeans", "transformer"],
 )
 def test_check_estimator(estimator):
     results = check_estimator(estimator, expected_failed_checks=EXPECTED, on_fail=None)
