@@ -59,7 +59,9 @@ def named_columns(x: Any, wanted: Names, argument: str) -> Any:
     counts = Counter(given)
     for name in wanted:
         if name not in counts:
-            raise ValueError(f"{argument} has no column {name!r}; it must have {list(wanted)!r:.300}.")
+            raise ValueError(
+                f"{argument} has no column {name!r}; it has {list(given)!r:.300}, so add or rename it."
+            )
     check_unique([name for name in wanted for _ in range(counts[name])], argument)
     if isinstance(x, NamedMatrix) or _is_batch(x) or dependencies.is_pyarrow_table(x):
         return x.select(list(wanted))
@@ -186,12 +188,6 @@ def _check_categories(categories: tuple[Any, ...], name: Hashable, argument: str
             f"{categories[-1]!r:.60}, and the limit is {MOST_CATEGORIES:,}; "
             "convert it to numbers, or drop it if it is an identifier."
         )
-    spellings: dict[str, Any] = {}
-    for text in (value for value in categories if isinstance(value, str)):
-        if (other := spellings.setdefault(text.strip(), text)) != text:
-            raise ValueError(
-                f"{argument} has both {other!r:.60} and {text!r:.60} in column {name!r}; strip the spaces."
-            )
 
 
 def _are_codes(values: tuple[Any, ...]) -> bool:

@@ -1,7 +1,8 @@
 """What a data frame says of its columns: their names, and the categories behind their codes."""
 
 import enum
-from collections.abc import Hashable, Sequence
+import unicodedata
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +35,18 @@ class Header(Record):
     @property
     def has_categories(self) -> bool:
         return any(categories is not None for categories in self.categories)
+
+    def lookalikes(self) -> Iterator[tuple[Hashable, str, str]]:
+        """For each column that has some, two categories that may be one, spelled in two ways."""
+        for name, categories in zip(self.names, self.categories, strict=True):
+            spellings: dict[str, str] = {}
+            for text in (value for value in categories or () if isinstance(value, str)):
+                plain = unicodedata.normalize("NFKC", text).strip()
+                # In a short symbol, such as an allele, the case has a meaning.
+                plain = plain.casefold().removesuffix(".") if len(plain) > 2 else plain
+                if (other := spellings.setdefault(plain, text)) != text:
+                    yield name, other, text
+                    break
 
     def of_columns(self, positions: Sequence[int]) -> "Header":
         fields: tuple[Any, ...] = self.names, self.categories, self.ordered

@@ -20,7 +20,7 @@ from latentmix.fitting.result import Fit
 from latentmix.fitting.search import Position, Search, publish
 from latentmix.fitting.starts import Setting, set_up
 from latentmix.fitting.state import State
-from latentmix.fitting.trouble import Trouble, degeneracies, uncertainty, unfinished, unmixed
+from latentmix.fitting.trouble import Trouble, degeneracies, misspellings, uncertainty, unfinished, unmixed
 from latentmix.methods.smoothed import Smoothed
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
@@ -116,7 +116,7 @@ class Course:
             return result, []
         if diagnostics.non_finite:
             return result, [unfinished(result, method)]
-        troubles = [*degeneracies(result), *uncertainty(result)]
+        troubles = [*misspellings(result), *degeneracies(result), *uncertainty(result)]
         # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
         usual_tol = arguments.default_tol("objective", method)
         if not (result.converged or (search.stopping.tol == 0 and diagnostics.remaining_gain < usual_tol)):

@@ -94,6 +94,12 @@ def uncertainty(fit: Any) -> Iterator[Trouble]:
         )
 
 
+def misspellings(fit: Any) -> Iterator[Trouble]:
+    for name, one, other in () if fit._header is None else fit._header.lookalikes():
+        finding = f"column {name!r} has both {one!r:.60} and {other!r:.60}, which count as two categories"
+        yield Trouble(finding, "If they are one, spell them alike")
+
+
 def degeneracies(fit: Any) -> Iterator[Trouble]:
     found, is_variational = jax.device_get(fit.diagnostics), isinstance(fit.model, Variational)
     words, has_components = fit.model._words, fit.model._has_components

@@ -126,7 +126,6 @@ def test_a_column_with_nothing_in_it_may_have_any_type(fit):
         ),
         (pl.from_pandas(RAW).cast({"body_mass_g": str}), "'3750.0' at row 0, column 'body_mass_g'"),
         (with_cell("sex", 1), "'male' at row 0, column 'sex', which is text among numbers"),
-        (with_cell("sex", "male "), "'male' and 'male ' in column 'sex'"),
         (with_cell("sex", {"a"}), r"\{'a'\} at row 7, column 'sex'"),
         (RAW.assign(body_mass_g=pd.Timestamp("2008-11-01")), "2008-11-01.* column 'body_mass_g'"),
         (RAW.assign(body_mass_g=pd.Timedelta(days=1)), "1 days.* column 'body_mass_g'"),
@@ -166,6 +165,12 @@ def test_unseen_categories_are_refused(fit):
         fit.predict(RAW.assign(sex=0))
     with pytest.raises(ValueError, match="no category 'Anvers'"):
         fit.conditional({"island": "Anvers"})
+
+
+@pytest.mark.parametrize("spelling", ["male ", "MALE", "male.", "\uff4dale"])
+def test_categories_that_look_alike_are_pointed_out(spelling):
+    with pytest.warns(lm.FitWarning, match=f"column 'sex' has both .*'{spelling}'"):
+        lm.fit(KEY, MODEL, with_cell("sex", spelling), **QUICK)
 
 
 def test_parameters_are_not_applied_to_codes_that_have_shifted(fit):
