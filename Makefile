@@ -41,6 +41,8 @@ bench:
 	$(BIN)/python -m benchmarks.iteration
 	$(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.real
+	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.compilation
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.variational
 	$(BIN)/python -m benchmarks.sequences

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+import latentmix as lm
+
 _FEW_STEPS = 2
 _MOST_STEPS = 200
 
@@ -56,6 +58,12 @@ def per_step(run: Callable[[int], tuple[int, Any]], seconds: float, repeats: int
         extra = min(_MOST_STEPS, extra * (2 if rough > seconds / 4 else 4))
     long, (many, _) = fastest(lambda: run(_FEW_STEPS + extra), repeats)
     return (long - short) / (many - few)
+
+
+def step_seconds(model: Any, x: Any, **options: Any) -> float:
+    """The median time between the states of `iterate`, which includes a call from the host."""
+    states = lm.iterate(jax.random.key(0), model, x, method=lm.EM(), max_iter=9, tol=0, **options)
+    return float(np.median(np.diff([time.perf_counter() for _ in states])))
 
 
 def matmul_rate(size: int = 2048) -> float:

@@ -8,7 +8,6 @@ import multiprocessing
 import re
 import tempfile
 import threading
-import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -19,14 +18,9 @@ import jax
 import numpy as np
 
 import latentmix as lm
-from benchmarks.common import blobs, fastest, parser, report, timed
+from benchmarks.common import blobs, fastest, parser, report, step_seconds, timed
 
 _MODEL = lm.Mixture(lm.Gaussian("diag"), 8)
-
-
-def step_seconds(x: Any, **options: Any) -> float:
-    states = lm.iterate(jax.random.key(0), _MODEL, x, method=lm.EM(), max_iter=9, tol=0, **options)
-    return float(np.median(np.diff([time.perf_counter() for _ in states])))
 
 
 def streaming(path: Path) -> dict[str, Any]:
@@ -40,7 +34,7 @@ def streaming(path: Path) -> dict[str, Any]:
     threading.Thread(target=watch).start()
     seconds, fit = timed(partial(lm.fit, jax.random.key(0), _MODEL, x))
     done.set()
-    streamed, in_memory = step_seconds(x), step_seconds(np.array(x))
+    streamed, in_memory = step_seconds(_MODEL, x), step_seconds(_MODEL, np.array(x))
     return {
         "rows": len(x),
         "file_mb": x.nbytes / 1e6,
@@ -76,7 +70,9 @@ def minibatches(rows: int, sizes: list[int], seed: int) -> list[dict[str, Any]]:
 def devices(rows: int) -> list[dict[str, Any]]:
     x, counts = blobs(rows, 16, 8), sorted({1, jax.device_count()})
     meshes = [jax.make_mesh((n,), ("rows",), devices=jax.devices()[:n]) for n in counts]
-    return [{"devices": mesh.size, "rows": rows, "step_s": step_seconds(x, mesh=mesh)} for mesh in meshes]
+    return [
+        {"devices": mesh.size, "rows": rows, "step_s": step_seconds(_MODEL, x, mesh=mesh)} for mesh in meshes
+    ]
 
 
 def main() -> None:
