@@ -51,6 +51,9 @@ class Selection:
     def __repr__(self) -> str:
         return repr(self.table)
 
+    def _repr_html_(self) -> str:
+        return self.table._repr_html_()
+
 
 class _Entry(NamedTuple):
     fit: Fit | None

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-_WIDEST = 60
+from latentmix.fitting.markup import html_table
+
+_WIDEST, _MOST_HTML_ROWS = 60, 100
 
 
 class Table(dict[str, list[Any]]):
@@ -18,13 +20,24 @@ class Table(dict[str, list[Any]]):
         columns = [_cells(name, values, name == list(self)[-1]) for name, values in self.items()]
         return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
+    def _repr_html_(self) -> str:
+        rows = list(zip(*self.values(), strict=True))
+        shown = [[_text(value) for value in row] for row in rows[:_MOST_HTML_ROWS]]
+        caption = f"The first {len(shown)} of {len(rows):,} rows" if len(shown) < len(rows) else None
+        are_numbers = [not _is_text(values) for values in self.values()]
+        return html_table(shown, are_numbers, header=list(self), caption=caption)
+
 
 def _cells(name: str, values: list[Any], is_last: bool) -> list[str]:
     cells = [name, *map(_text, values)]
     if not is_last:
         cells = [cell if len(cell) <= _WIDEST else f"{cell[: _WIDEST - 3]}..." for cell in cells]
-    width, is_text = max(map(len, cells)), any(isinstance(value, str) for value in values)
+    width, is_text = max(map(len, cells)), _is_text(values)
     return [cell.ljust(width) if is_text else cell.rjust(width) for cell in cells]
+
+
+def _is_text(values: list[Any]) -> bool:
+    return any(isinstance(value, str) for value in values)
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,7 @@ from latentmix.data.frames import coded_cell
 from latentmix.data.parameters import checked_setting
 from latentmix.fitting.online import updated
 from latentmix.fitting.scoring import Scoring
-from latentmix.fitting.summary import summarise_fit
+from latentmix.fitting.summary import fit_as_html, fit_as_text
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.factors.model import Factorial
@@ -241,10 +241,10 @@ class Fit(Scoring, repr=False, eq=False):
         return jax.device_put(self._of_components(index))
 
     def __repr__(self) -> str:
-        leaves = jax.tree.leaves(self)
-        if is_traced(leaves) or not all(hasattr(leaf, "__array__") for leaf in leaves):
-            return f"Fit of {self.model} (abstract)"
-        return summarise_fit(self, self._n_columns, self._total_weight)
+        return fit_as_text(self)
+
+    def _repr_html_(self) -> str:
+        return fit_as_html(self)
 
     @property
     def _n_free(self) -> Float[Array, ""]:

@@ -1,23 +1,44 @@
-"""A fit as a few lines of text."""
+"""A fit as a few lines of text, or as a table for a notebook."""
 
 from typing import Any
 
+import jax
 import numpy as np
 
+from latentmix.fitting.markup import html_table
 from latentmix.fitting.trouble import degeneracies
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational.base import Variational
+from latentmix.numerics.batching import is_traced
 
 _MOST_LISTED = 10
 
 
-def summarise_fit(fit: Any, n_columns: int, total_weight: Any) -> str:
-    if np.ndim(fit.objective):
-        return f"Batch of {np.shape(fit.objective)} fits of {fit.model}: {np.sum(fit.converged)} converged"
-    if fit.diagnostics.invalid_input:
-        return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why"
+def fit_as_text(fit: Any) -> str:
+    title, rows = _summary(fit)
+    return "\n".join([title, *(f"  {name:<18}{value}" for name, value in rows)])
 
-    rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(n_columns, 'column')}"}
+
+def fit_as_html(fit: Any) -> str:
+    title, rows = _summary(fit)
+    return html_table(rows, [False, False], caption=title)
+
+
+def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
+    leaves = jax.tree.leaves(fit)
+    if is_traced(leaves) or not all(hasattr(leaf, "__array__") for leaf in leaves):
+        return f"Fit of {fit.model} (abstract)", []
+    if shape := np.shape(fit.objective):
+        return f"Batch of {shape} fits of {fit.model}: {np.sum(fit.converged)} converged", []
+    if fit.diagnostics.invalid_input:
+        return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why", []
+    warnings = [("warning", trouble.finding) for trouble in degeneracies(fit)]
+    return f"Fit of {fit.model}", [*_facts(fit).items(), *warnings]
+
+
+def _facts(fit: Any) -> dict[str, str]:
+    total_weight = fit._total_weight
+    rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(fit._n_columns, 'column')}"}
     if isinstance(fit.model, LDA):
         words = float(total_weight * fit.model._piece_words)
         rows["data"] = f"about {words:,.0f} words, from a vocabulary of {fit.model._n_words:,}"
@@ -45,10 +66,7 @@ def summarise_fit(fit: Any, n_columns: int, total_weight: Any) -> str:
         rows["unused" if isinstance(fit.model, Variational) else "dropped"] = (
             f"{dropped:,} of {_count(len(counts), fit.model._noun)}"
         )
-
-    lines = [f"  {name:<18}{value}" for name, value in rows.items()]
-    lines += [f"  {'warning':<18}{trouble.finding}" for trouble in degeneracies(fit)]
-    return "\n".join([f"Fit of {fit.model}", *lines])
+    return rows
 
 
 def _number(value: Any) -> str:
