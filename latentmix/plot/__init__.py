@@ -1,0 +1,31 @@
+"""Pictures of fits, with matplotlib.
+
+Each function draws on `ax`, or on a new figure, and returns its axes. None shows or saves anything.
+"""
+
+try:
+    import matplotlib  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'latentmix.plot needs matplotlib; run pip install "latentmix[plot]".', name="matplotlib"
+    ) from error
+
+from latentmix.plot.histograms import density
+from latentmix.plot.parameters import images, loadings, profiles
+from latentmix.plot.runs import criterion, restarts, trace
+from latentmix.plot.scatter import clusters, pairs
+from latentmix.plot.series import forecast, states
+
+__all__ = [
+    "clusters",
+    "criterion",
+    "density",
+    "forecast",
+    "images",
+    "loadings",
+    "pairs",
+    "profiles",
+    "restarts",
+    "states",
+    "trace",
+]

@@ -1,0 +1,164 @@
+"""One column's fitted distribution, over a histogram of the data."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from latentmix.data.arrays import checked_count
+from latentmix.data.table import valid_weights
+from latentmix.fitting.result import Fit
+from latentmix.plot import style
+from latentmix.plot.components import Components
+from latentmix.plot.subject import Subject
+
+_FEWEST_BINS, _MOST_BINS, _MOST_GIVEN_BINS = 15, 80, 10_000
+_MOST_BARS, _GRID, _GRID_OF_COMPONENT = 40, 512, 65
+# In ranges between the 5th and the 95th percentile. Rows farther out would squeeze the rest into one bin.
+_FARTHEST = 3.0
+_MARGIN, _TAIL = 0.15, 1e-4
+
+
+def density(
+    fit: Fit,
+    x: Any,
+    column: Any = None,
+    *,
+    bins: Any = None,
+    weights: Any = None,
+    lengths: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a column's fitted density, and each component's part of it, over a histogram.
+
+    Counts and categories get bars of probability. A variational fit shows its posterior predictive, and an
+    HMM weighs each state by its share of the fitted steps.
+
+    Args:
+        fit: of a mixture, an HMM or a factor model.
+        x: the rows, with all the fit's columns. Missing cells are left out.
+        column: a name or a position; by default the first that can be drawn.
+        bins: their number, or their edges. By default they follow from the data, and leave out far outliers.
+        weights: one for each row or step.
+        lengths: as for `fit`.
+        ax: where to draw; by default a new figure.
+    """
+    subject = Subject("density", fit)
+    column, (matrix, _) = subject.column(column), subject.rows(x, lengths)
+    weights = None if weights is None else valid_weights(weights, len(matrix), "row")
+    ax, handles = draw_density(subject, column, matrix[:, column], ax, bins, weights)
+    style.legend(ax, handles, subject.components.noun if len(subject.components.live) > 1 else None)
+    return ax
+
+
+def draw_density(
+    subject: Subject, column: int, values: np.ndarray, ax: Any, bins: Any = None, weights: Any = None
+) -> tuple[Axes, list[Any]]:
+    """With the handles for a legend."""
+    weights = np.ones(len(values)) if weights is None else np.asarray(weights, float)
+    present = ~np.isnan(values) & (weights > 0)
+    if not present.any():
+        raise ValueError(f"x has no observed value in {subject.name(column)!r}; choose another column.")
+    values, weights = values[present].astype(float), weights[present] / weights[present].sum()
+    components, (part, i) = subject.components, subject.components.place(column)
+    is_whole = bool((values == np.round(values)).all())
+    # A family of the user's may be discrete. If not, its density at whole numbers is still right.
+    is_discrete = part.kind != "real" and is_whole
+    edges, is_coded = _checked_edges(values, is_whole, bins), part.kind in ("binary", "category")
+    ax = style.axes(ax)
+    if is_coded:
+        codes = np.arange(2) if part.probs is None else np.flatnonzero(part.probs[:, i].any(0))
+        handles = _bars(ax, components, column, codes, np.arange(len(codes)), values, weights)
+        style.name_ticks(ax.xaxis, np.arange(len(codes)), [subject.category(column, code) for code in codes])
+    elif is_discrete and bins is None and edges[-1] - edges[0] <= _MOST_BARS:
+        codes = np.arange(edges[0] + 0.5, edges[-1])
+        handles = _bars(ax, components, column, codes, codes, values, weights)
+        style.whole_ticks(ax.xaxis)
+    else:
+        heights = np.histogram(values, edges, weights=weights)[0] / np.diff(edges)
+        ax.stairs(heights, edges, fill=True, color=style.PALE)
+        handles = _curves(ax, components, column, edges, is_discrete)
+    if not is_coded and (outside := np.count_nonzero((values < edges[0]) | (values > edges[-1]))):
+        style.note(ax, f"{outside:,} of {len(values):,} rows out of view")
+    style.name_axes(ax, subject.name(column), "probability" if is_discrete else "density")
+    ax.set_ylim(bottom=0)
+    return ax, handles
+
+
+def bin_edges(values: np.ndarray, is_whole: bool) -> np.ndarray:
+    """Freedman and Diaconis's width, within limits. Whole numbers get whole widths, or bins would beat."""
+    low, first, third, high = np.percentile(values, [5, 25, 75, 95])
+    reach = _FARTHEST * (high - low) or np.inf
+    near = values[(values >= low - reach) & (values <= high + reach)]
+    start, span = near.min(), np.ptp(near)
+    if not span:
+        return start + np.array([-0.5, 0.5]) * (1 if is_whole else abs(start))
+    width = np.clip(2 * (third - first) / np.cbrt(len(values)), span / _MOST_BINS, span / _FEWEST_BINS)
+    if is_whole:
+        width = max(np.round(width), 1)
+        return start - 0.5 + width * np.arange(span // width + 2)
+    return np.linspace(start, near.max(), round(span / width) + 1)
+
+
+def _checked_edges(values: np.ndarray, is_whole: bool, bins: Any) -> np.ndarray:
+    if bins is None:
+        return bin_edges(values, is_whole)
+    if np.ndim(bins) == 0:
+        return np.histogram_bin_edges(values, checked_count(bins, "bins", 1, _MOST_GIVEN_BINS))
+    edges = np.asarray(bins, float)
+    if edges.ndim != 1 or len(edges) < 2 or not (np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
+        raise ValueError(f"bins must be a number, or two or more increasing edges, not {bins!r:.60}.")
+    return edges
+
+
+def _weighted(components: Components, column: int, grid: np.ndarray) -> np.ndarray:
+    """(points, k) each component's part of the density."""
+    marginal = components.marginal(column)
+    return (marginal.pmf if hasattr(marginal, "pmf") else marginal.pdf)(grid[:, None]) * components.shares
+
+
+def _bars(
+    ax: Axes,
+    components: Components,
+    column: int,
+    codes: np.ndarray,
+    places: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+) -> list[Any]:
+    """The components are stacked inside the data's bars."""
+    slots = np.searchsorted(codes, values).clip(max=len(codes) - 1)
+    observed = np.bincount(slots, weights * (codes[slots] == values), len(codes))
+    data = ax.bar(places, observed, 0.9, color=style.PALE, label="data")
+    parts = _weighted(components, column, codes)
+    bottoms, looks = parts.cumsum(1) - parts, components.looks
+    stacks = [
+        ax.bar(places, parts[:, j], 0.45, bottoms[:, j], color=looks[j].color, label=components.label(j))
+        for j in components.live
+    ]
+    for bar in (bar for stack in stacks for bar in stack):
+        # Else the top of the axes sticks to the base of a stack's last sliver.
+        bar.sticky_edges.y.clear()
+    return [*stacks, data]
+
+
+def _curves(ax: Axes, components: Components, column: int, edges: np.ndarray, is_discrete: bool) -> list[Any]:
+    marginal, margin = components.marginal(column), _MARGIN * (edges[-1] - edges[0])
+    if hasattr(marginal, "ppf"):
+        # A narrow component would fall between the points of an even grid.
+        low, high = edges[0] - margin, edges[-1] + margin
+        own = marginal.ppf(np.linspace(_TAIL, 1 - _TAIL, _GRID_OF_COMPONENT)[:, None])[:, components.live]
+        tails = np.linspace(own[0], own[-1], _GRID_OF_COMPONENT)
+        grid = np.concatenate([np.linspace(low, high, _GRID), own.ravel(), tails.ravel()]).clip(low, high)
+    else:
+        # Nothing is known of such a family's support beyond the data.
+        grid = np.linspace(edges[0], edges[-1], _GRID)
+        grid = grid.clip(np.ceil(edges[0]), np.floor(edges[-1])) if is_discrete else grid
+    grid = np.unique(np.round(grid) if is_discrete else grid)
+    grid = grid[grid >= 0] if hasattr(marginal, "pmf") else grid
+    parts, handles = _weighted(components, column, grid), []
+    for j in components.live if len(components.live) > 1 else []:
+        color, _, dashes = components.looks[j]
+        handles += ax.plot(grid, parts[:, j], color=color, linestyle=dashes, label=components.label(j))
+        ax.fill_between(grid, parts[:, j], color=color, alpha=0.18, linewidth=0)
+    return handles + ax.plot(grid, parts.sum(1), color=style.INK, linewidth=1.1, label="total")
