@@ -6,7 +6,7 @@ from matplotlib import pyplot
 
 import latentmix as lm
 from tests.helpers import KEY, mixture
-from tests.plot.drawn import NAMES, TRUTH, quick_fit
+from tests.plot.drawn import COLOURS, NAMES, TRUTH, quick_fit
 
 matplotlib.use("Agg")
 
@@ -39,10 +39,10 @@ def survey():
     rng = np.random.default_rng(0)
     high = rng.random(400) < 0.3
     columns = {
-        "colour": np.where(rng.random(400) < 0.7, 2 * high, 1),
+        "colour": np.array(COLOURS)[np.where(rng.random(400) < 0.7, 2 * high, 1)],
         "size": rng.normal(6 * high),
         "visits": rng.poisson(2 + 9 * high),
-        "member": 1 * (rng.random(400) < 0.2 + 0.6 * high),
+        "member": np.where(rng.random(400) < 0.2 + 0.6 * high, "yes", "no"),
     }
     return pd.DataFrame(columns)
 

@@ -11,6 +11,7 @@ from tests.helpers import quiet_fit, random_params
 
 # As mathematics, the first would not even parse.
 NAMES = [r"$\oops^$ & <b>", "cost in $ per $", "_third"]
+COLOURS = [r"$\red^$", "<green>", "blue"]
 TRUTH = random_params("full")
 
 

@@ -5,7 +5,7 @@ from scipy import stats
 
 import latentmix as lm
 from latentmix import plot
-from tests.plot.drawn import NAMES, line, quick_fit, rendered_text, ticks
+from tests.plot.drawn import COLOURS, NAMES, line, quick_fit, rendered_text, ticks
 
 
 def heights(bars):
@@ -62,13 +62,14 @@ def test_counts_are_bars_of_probability(mixed, survey):
     np.testing.assert_allclose([bar.get_y() for bar in stacks[1]], heights(stacks[0]), atol=1e-12)
 
 
-@pytest.mark.parametrize(("column", "codes"), [("colour", ["0", "1", "2"]), ("member", ["0", "1"])])
-def test_at_the_optimum_the_stacks_of_categories_reach_the_datas_bars(mixed, survey, column, codes):
+@pytest.mark.parametrize(("column", "values"), [("colour", COLOURS), ("member", ["no", "yes"])])
+def test_at_the_optimum_the_stacks_of_categories_reach_the_datas_bars(mixed, survey, column, values):
     ax = plot.density(mixed, survey, column)
     data, *stacks = map(heights, ax.containers)
-    np.testing.assert_allclose(data, np.bincount(survey[column]) / 400)
+    np.testing.assert_allclose(data, survey[column].value_counts(normalize=True)[values])
     np.testing.assert_allclose(sum(stacks), data, atol=1e-3)
-    assert ticks(ax.xaxis) == codes
+    assert ticks(ax.xaxis) == values
+    assert set(values) <= rendered_text(ax)
 
 
 def test_an_hmm_weighs_its_states_by_their_steps(chain, series):

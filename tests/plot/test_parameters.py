@@ -4,7 +4,7 @@ import pytest
 import latentmix as lm
 from latentmix import plot
 from tests.helpers import KEY, mixture
-from tests.plot.drawn import NAMES, line, quick_fit, rendered_text, ticks
+from tests.plot.drawn import COLOURS, NAMES, line, quick_fit, rendered_text, ticks
 
 
 def tiles(ax, shape):
@@ -18,7 +18,7 @@ def tiles(ax, shape):
 def test_profiles_give_each_category_a_place(mixed):
     ax = plot.profiles(mixed)
     _, colours, members, _ = mixed.params.components
-    assert ticks(ax.xaxis) == ["colour = 0", "colour = 1", "colour = 2", "member"]
+    assert ticks(ax.xaxis) == [*(f"colour = {colour}" for colour in COLOURS), "member = yes"]
     for j in range(2):
         places, values = line(ax, f"{j} (")
         np.testing.assert_allclose(values, np.append(colours.probs[j, 0], members.probs[j]), rtol=1e-6)
@@ -95,5 +95,6 @@ def test_a_long_vocabulary_is_cut_to_each_topics_likeliest_words():
 def test_variational_profiles_are_posterior_means(survey):
     family = lm.Product([(0, lm.Categorical()), (1, lm.Bernoulli())])
     fit = quick_fit(lm.Variational(lm.Mixture(family, 1)), survey[["colour", "member"]][:20])
-    laplace = np.append((np.bincount(survey.colour[:20]) + 1) / 23, (survey.member[:20].sum() + 1) / 22)
+    colours, members = survey.colour[:20].value_counts()[COLOURS], (survey.member[:20] == "yes").sum()
+    laplace = np.append((colours + 1) / 23, (members + 1) / 22)
     np.testing.assert_allclose(line(plot.profiles(fit), "0 (")[1], laplace, rtol=1e-5)
