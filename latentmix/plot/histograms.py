@@ -81,7 +81,6 @@ def draw_density(
     if not is_coded and (outside := np.count_nonzero((values < edges[0]) | (values > edges[-1]))):
         style.note(ax, f"{outside:,} of {len(values):,} rows out of view")
     style.name_axes(ax, subject.name(column), "probability" if is_discrete else "density")
-    ax.set_ylim(bottom=0)
     return ax, handles
 
 

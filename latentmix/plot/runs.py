@@ -45,11 +45,12 @@ def restarts(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """
     fit, ax = checked_fit(fit), style.axes(ax)
     values, found = np.asarray(fit.restart_objectives, float), jax.device_get(fit.diagnostics)
-    is_finite = np.isfinite(values)
+    is_finite, is_higher = np.isfinite(values), values > float(fit.objective)
     ranks = 1 + np.argsort(np.argsort(np.where(is_finite, -values, np.inf), kind="stable"))
     kinds = {
         "reached the best": (found.restart_reached, style.PALETTE[0], "o"),
         "spurious": (found.restart_spurious, style.PALETTE[4], "X"),
+        "higher, but passed over": (found.restart_converged & is_higher, style.PALETTE[3], "D"),
         "another optimum": (found.restart_converged, style.PALETTE[1], "s"),
         "stopped early": (is_finite, style.GREY, "."),
     }

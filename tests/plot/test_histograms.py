@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 import latentmix as lm
@@ -34,6 +35,14 @@ def test_a_narrow_component_is_resolved(gaussian, frame):
     narrow = components._replace(covariances=components.covariances.at[0].multiply(1e-8))
     ax = plot.density(gaussian._replace(params=gaussian.params._replace(components=narrow)), frame)
     assert np.trapezoid(*line(ax, "total")[::-1]) == pytest.approx(1, abs=0.01)
+
+
+def test_on_shared_axes_a_later_and_taller_density_is_not_cut_off(gaussian, frame):
+    left, right = Figure().subplots(1, 2, sharey=True)
+    plot.density(gaussian, frame, ax=left)
+    plot.density(gaussian, frame / 10, ax=right)
+    assert left.get_ylim()[0] == 0
+    assert left.get_ylim()[1] > right.patches[0].get_data().values.max()
 
 
 def test_a_far_outlier_is_left_out_and_counted(gaussian, frame):

@@ -30,12 +30,15 @@ def test_restarts_are_ranked_and_sorted_into_kinds(gaussian):
     flags = {"reached": [0, 1, 0, 0, 0, 1], "spurious": [0, 0, 1, 0, 0, 0], "converged": [1, 1, 1, 0, 0, 1]}
     found = gaussian.diagnostics._replace(**{f"restart_{name}": np.bool_(on) for name, on in flags.items()})
     objectives = np.array([-5, -2, -1, np.nan, -9, -2.1])
-    ax = plot.restarts(gaussian._replace(restart_objectives=objectives, diagnostics=found))
+    fit = gaussian._replace(objective=np.float32(-2), restart_objectives=objectives, diagnostics=found)
+    ax = plot.restarts(fit)
     assert line(ax, "spurious (1)").tolist() == [[1], [-1]]
     assert line(ax, "reached the best (2)").tolist() == [[2, 3], [-2, -2.1]]
     assert line(ax, "another optimum (1)").tolist() == [[4], [-5]]
     assert line(ax, "stopped early (1)").tolist() == [[5], [-9]]
     assert ax.get_title("right") == "1 not finite"
+    ax = plot.restarts(fit._replace(restart_objectives=objectives + 4 * (objectives == -5)))
+    assert line(ax, "higher, but passed over (1)")[1] == -1
 
 
 @pytest.mark.slow
