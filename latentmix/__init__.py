@@ -46,6 +46,7 @@ from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams
 from latentmix.models.topics.model import LDA, LDAParams
 from latentmix.models.variational import Variational
+from latentmix.storage.files import load, save
 
 __all__ = [
     "EM",
@@ -109,7 +110,9 @@ __all__ = [
     "fit",
     "iterate",
     "likelihood_ratio_test",
+    "load",
     "m_step",
+    "save",
     "select",
     "silhouette",
     "stability",

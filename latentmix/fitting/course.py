@@ -182,9 +182,10 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
             held,
             tuple(origin.items()),
         )
+        search = Search(setting, posed, stopping, plan, max_iter)
         if resumed is not None:
-            state = state._replace(_position=resumed._continued(state))
-        course = Course(inputs, Search(setting, posed, stopping, plan, max_iter), state, progress)
+            state = state._replace(_position=resumed._continued(state, search))
+        course = Course(inputs, search, state, progress)
         try:
             yield course
         except (Exception, KeyboardInterrupt) as error:

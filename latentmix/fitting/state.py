@@ -7,8 +7,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.fixed import Fixed
+from latentmix.fitting.foreign import abstract, conformed, has_foreign
 from latentmix.fitting.loop import Run
-from latentmix.fitting.search import Position
+from latentmix.fitting.search import Position, Search
+from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import namespace, take
 from latentmix.numerics.pytree import Record, static
@@ -71,8 +73,8 @@ class State(Record, repr=False, eq=False):
         runs = self._runs._replace(state=None)
         return take(runs, runs.report.objective.argmax())
 
-    def _continued(self, now: "State") -> Position:
-        """The position from which a fit goes on, when `now` describes that fit."""
+    def _continued(self, now: "State", search: Search) -> Position:
+        """The position from which a search goes on, when `now` describes its fit."""
         for (name, old), (_, new) in zip(self._origin, now._origin, strict=True):
             if old != new:
                 raise ValueError(
@@ -88,12 +90,36 @@ class State(Record, repr=False, eq=False):
                 f"resume is from data with another range in column {differs.argmax()}; pass the same data "
                 "with its columns in the same order, or start on other data with init=state.params."
             )
-        position = jax.tree.map(np.asarray, self._position)
+        position = _with_optimizers(jax.tree.map(np.asarray, self._position), search)
         if (runs := position.runs) is None:
             return position
         was_cut_short = (runs.n_iter >= self._max_iter) & ~runs.converged & ~runs.failed
         running = (runs.running | was_cut_short) & (runs.n_iter < now._max_iter)
         return position._replace(runs=runs._replace(running=np.asarray(running)))
+
+
+def _with_optimizers(position: Position, search: Search) -> Position:
+    """A state from a file has only the arrays of an optimizer's state, whose structure the method gives."""
+
+    def restored(runs: Run, method: Method) -> Run:
+        if not has_foreign(runs):
+            return runs
+        lanes = runs.running.shape
+        like = jax.eval_shape(
+            lambda params: method._init(search.posed.whole, params), abstract(runs.report.params, lanes)
+        )
+        try:
+            return runs._replace(state=conformed(runs.state, like, "state", lanes))
+        except ValueError as error:
+            raise ValueError(
+                f"resume is from a fit with another optimizer: {error}; pass the same method as then."
+            ) from None
+
+    if (explored := position.explored) is not None:
+        runs = restored(explored.finalists.runs, search.setting.explorer)
+        explored = explored._replace(finalists=explored.finalists._replace(runs=runs))
+    runs = position.runs and restored(position.runs, search.setting.method)
+    return position._replace(explored=explored, runs=runs)
 
 
 @jax.jit

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from latentmix.data.fixed import path_text
+
 
 class Family(ABC):
     """Subclass this to say what one component emits. A fit then improves it by optax steps.
@@ -91,6 +93,14 @@ class Family(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def settings_of(family: Family) -> list[str]:
+    """Its attributes by name, with the values of those that are static and read the same in any process."""
+    return [
+        f"{path_text(path)}={value!r}" if type(value) in (bool, int, str) else path_text(path)
+        for path, value in jax.tree.leaves_with_path(_attributes(family))
+    ]
 
 
 def _attributes(family: Family) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Fits and states in files."""

@@ -1,0 +1,84 @@
+"""Check that the parts of a loaded fit agree with each other."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from latentmix.data.fixed import Fixed, checked_fixed, path_text
+from latentmix.data.header import Header, Takes
+from latentmix.fitting.foreign import conformed
+from latentmix.fitting.result import Fit
+from latentmix.storage.outline import Table, made_up_rows, n_covariates, outline_of
+
+NUMBER, COUNT, FLAG = np.float32(0), np.int32(0), np.False_
+
+
+def checked_fit(fit: Any) -> Fit:
+    """With the user's own types of parameters put back."""
+    batch, table = fit.objective.shape, Table(fit._n_columns, fit._total_weight.dtype)
+    outline = outline_of(fit.model, fit.params, table, batch, whole=fit)
+    steps, starts = (
+        np.shape(array)[len(batch) :][:1] or (1,) for array in (fit.trace, fit.restart_objectives)
+    )
+    of_starts = jax.ShapeDtypeStruct(starts, bool)
+    diagnostics = outline.diagnostics._replace(
+        **dict.fromkeys(("overparameterised", "invalid_input", "non_finite"), FLAG),
+        **dict.fromkeys(("restart_converged", "restart_spurious", "restart_reached"), of_starts),
+        remaining_gain=NUMBER,
+        _windfall=None,
+    )
+    like = fit._replace(
+        **dict.fromkeys(("objective", "_log_likelihood", "_total_weight"), NUMBER),
+        model=outline.model,
+        params=outline.params,
+        trace=jax.ShapeDtypeStruct(steps, table.dtype),
+        n_iter=COUNT,
+        converged=FLAG,
+        restart_objectives=jax.ShapeDtypeStruct(starts, table.dtype),
+        diagnostics=diagnostics,
+        _statistics=None,
+        _is_updated=FLAG,
+    )
+    statistics, fit = fit._statistics, conformed(fit._replace(_statistics=None), like, "fit", batch)
+    like = _statistics.eval_shape(outline.model, outline.working, table)
+    fit = fit._replace(_statistics=conformed(statistics, like, "fit.statistics", batch))
+    computed_with = {"objective": fit.objective, "params": fit.params, "statistics": fit._statistics}
+    check_precision(computed_with, table.dtype)
+    check_fixed(fit._fixed, fit.params)
+    _check_header(fit._header, fit.model._takes(table.n_columns), "header")
+    _check_header(fit._covariate_header, [Takes.NUMBERS] * n_covariates(fit.model), "covariate_header")
+    if fit._header is not None and fit.model._column_names not in (None, fit.columns):
+        raise ValueError("the header and the model name different columns")
+    return fit
+
+
+def check_precision(tree: Any, dtype: np.dtype) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not isinstance(leaf, np.ndarray) or (leaf.dtype.kind == "f" and leaf.dtype != dtype):
+            raise ValueError(f"{path_text(path)} must be an array of {dtype}")
+
+
+def check_fixed(fixed: Any, params: Any) -> None:
+    if not isinstance(fixed, Fixed) or checked_fixed(fixed, params) != fixed:
+        raise ValueError("fixed does not list whole parameters")
+
+
+def _check_header(header: Any, takes: list[Takes], where: str) -> None:
+    if header is None:
+        return
+    fields = vars(header).values() if isinstance(header, Header) else [None]
+    if not all(type(field) is tuple and len(field) == len(takes) for field in fields):
+        raise ValueError(f"{where} must describe {len(takes)} column(s)")
+    for values in header.names, *(values for values in header.categories if values is not None):
+        if type(values) is not tuple or len(set(values)) < len(values):
+            raise ValueError(f"the names and the categories in {where} must be lists without repeats")
+    if header.taken(takes) != header:
+        raise ValueError(f"{where} has categories where the model takes numbers")
+
+
+@partial(jax.jit, static_argnums=2)
+def _statistics(model: Any, working: Any, table: Table) -> Any:
+    model._penalty(working)
+    return model._expect(working, made_up_rows(model, table), False)[1]

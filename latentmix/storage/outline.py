@@ -1,0 +1,150 @@
+"""The structure and shapes that a saved model implies, found by tracing it on made-up rows.
+
+So the rules for shapes are the models' own, and nothing is compiled.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from latentmix.data.columns import Columns
+from latentmix.data.documents import PIECE
+from latentmix.data.findings import Inspection, Observations
+from latentmix.data.fixed import Fixed
+from latentmix.data.rows import Rows
+from latentmix.data.tracks import Tracks
+from latentmix.families.base import Emission
+from latentmix.families.categorical import Categorical
+from latentmix.families.product import _Part
+from latentmix.fitting.foreign import abstract, has_foreign
+from latentmix.fitting.problem import Problem
+from latentmix.models.autoencoder.model import VAE
+from latentmix.models.base import Model
+from latentmix.models.topics.model import LDA
+from latentmix.numerics.pytree import Record, some_leaves
+
+_ROWS = 32
+# The arrays that are neither arguments nor resolved afresh from made-up rows.
+_KEPT = "_seen", "_added_variance"
+
+
+class Table(NamedTuple):
+    """The form of the fitted data."""
+
+    n_columns: int
+    dtype: np.dtype
+
+
+class Outline(NamedTuple):
+    model: Any
+    params: Any
+    working: Any
+    diagnostics: Any
+
+
+def outline_of(model: Any, params: Any, table: Table, batch: tuple[int, ...] = (), *, whole: Any) -> Outline:
+    """`params` are published ones or None, and `whole` is the fit or state that holds them."""
+    _check_sizes(model, jax.tree.leaves(whole), table.n_columns)
+    _check_kept(model, table.n_columns)
+    known = None if has_foreign(params) else params
+    # Numbers that the description spells out stay known, so that the constructors check their ranges.
+    numbers, _ = some_leaves(model, lambda leaf: type(leaf) in (bool, int, float))
+    return _outline.eval_shape(*abstract((model, known), batch), table, tuple(numbers.items()))
+
+
+def made_up_problem(model: Any, table: Table, fixed: Fixed) -> Problem:
+    rows, one = made_up_rows(model, table), jnp.ones((), table.dtype)
+    return Problem(model, rows, rows, one, one, one, 0.0, jnp.array(True), False, fixed, preview=rows)
+
+
+def made_up_rows(model: Any, table: Table) -> Rows:
+    ones = jnp.ones(_ROWS, table.dtype)
+    return Rows(
+        jnp.ones((table.n_columns, _ROWS), table.dtype),
+        ones,
+        covariates=jnp.ones((n_covariates(model), _ROWS), table.dtype) if model._uses_covariates else None,
+        tracks=Tracks(ones, ones > 0, ones, 1, _ROWS, False) if model._is_sequential else None,
+    )
+
+
+def n_covariates(model: Model) -> int:
+    families = [part for part in _records(model) if isinstance(part, Emission)]
+    return max((vars(family).get("_n_covariates") or 0 for family in families), default=0)
+
+
+def _check_sizes(model: Model, leaves: list[Any], n_columns: Any) -> None:
+    """Tracing takes time and memory by these, so they must first be in proportion to the file."""
+    largest = max(2 * PIECE, *map(np.size, leaves))
+    if type(n_columns) is not int or not 0 < n_columns <= largest or n_covariates(model) > largest:
+        raise ValueError(f"its arrays are not those of {n_columns!r:.60} column(s), or of its covariates")
+    if isinstance(model, VAE) and None in (model.encoder, model.decoder) and len(model.hidden) > len(leaves):
+        raise ValueError(f"its arrays are not those of {len(model.hidden):,} hidden layers")
+
+
+def _check_kept(model: Model, n_columns: int) -> None:
+    """What a fit read from its data, which tracing can only pass on."""
+    if isinstance(model, LDA):
+        words = model._vocabulary
+        if n_columns != 2 * PIECE or type(model._n_words) is not int:
+            raise ValueError("its words are not laid out as LDA has them")
+        if words is not None and (type(words) is not tuple or len(words) != model._n_words):
+            raise ValueError(f"the vocabulary must list {model._n_words:,} words")
+    for part in _records(model):
+        if isinstance(part, Categorical) and (part._seen is not None or part._n_seen is not None):
+            seen, counts = np.asarray(part._seen), part._n_seen
+            if seen.dtype != bool or not all(counts in (None, tuple(own)) for own in _lanes(seen.sum(-1))):
+                raise ValueError("seen must be flags, and n_seen must count them")
+        if isinstance(part, _Part) and (
+            type(part.is_slice) is not bool or part.is_placed not in (None, True)
+        ):
+            raise ValueError("is_slice and is_placed must be flags")
+
+
+def _lanes(vectors: np.ndarray) -> list[list[int]]:
+    return vectors.reshape(-1, vectors.shape[-1]).tolist()
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _outline(saved: Any, params: Any, table: Table, numbers: tuple[tuple[int, float], ...]) -> Outline:
+    _, with_leaves = some_leaves(saved, lambda _: False)
+    model, d = _constructed(with_leaves(dict(numbers))), table.n_columns
+    if params is not None:
+        params, width = model._as_params(params, "params")
+        if width not in (None, d):
+            raise ValueError(f"params is for {width} column(s), not {d}")
+    rows = made_up_rows(model, table)
+    covariates = None if rows.covariates is None else rows.covariates.T
+    given = Observations(rows.x.T, rows.weights, None, covariates, None, None, None)
+    model = model._inspect(Inspection(given, tuple(range(d))), params)
+    model._violations(rows.x)
+    is_labelled = getattr(saved, "_labelled", None) is not None
+    labelled = rows._replace(labels=jnp.zeros(_ROWS, jnp.int32) if is_labelled else None)
+    ones = rows.x[:, 0]
+    model = model._resolve(Columns(ones, ones, ones, ones > 0, ones > 0), labelled)
+    working = model._neutral(table.dtype)
+    found = model._diagnose(working, jnp.ones(model._n_components, table.dtype), rows.weights[0])
+    return Outline(model, model._publish(working), working, found)
+
+
+def _constructed(node: Any) -> Any:
+    """Through the constructors and their checks, and without the arrays that a fit resolves."""
+    if type(node) is tuple:
+        return tuple(map(_constructed, node))
+    if not dataclasses.is_dataclass(node) or not type(node).__module__.startswith("latentmix."):
+        return node
+    fields = dataclasses.fields(node)
+    arguments = {field.name: _constructed(getattr(node, field.name)) for field in fields if field.init}
+    record = type(node)(**arguments)  # type: ignore[misc]
+    kept = [f.name for f in fields if not f.init and (f.metadata.get("static") or f.name in _KEPT)]
+    vars(record).update({name: getattr(node, name) for name in kept})
+    return record
+
+
+def _records(node: Any) -> list[Record]:
+    if isinstance(node, Record):
+        return [node, *_records(tuple(vars(node).values()))]
+    return [record for item in node for record in _records(item)] if type(node) is tuple else []

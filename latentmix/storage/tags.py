@@ -1,0 +1,172 @@
+"""The types that a file can hold. A tag is kept for good, wherever its class moves and whatever it is called.
+
+A change to the fields of any of them is a new `VERSION` of the format.
+"""
+
+import dataclasses
+
+from latentmix.data.columns import Columns
+from latentmix.data.header import Header
+from latentmix.families import (
+    bernoulli,
+    categorical,
+    discrete,
+    multinomial,
+    poisson,
+    priors,
+    product,
+    regression,
+    student_t,
+    von_mises_fisher,
+)
+from latentmix.families.conjugate import counts as poisson_posterior
+from latentmix.families.conjugate import gaussian as gaussian_posterior
+from latentmix.families.custom import adapter
+from latentmix.families.flow import coupling
+from latentmix.families.flow import family as flow
+from latentmix.families.gaussian import factors, low_rank, prior, rooted, structure
+from latentmix.families.gaussian import family as gaussian
+from latentmix.fitting import exploring, loop, ranking, result, search, state
+from latentmix.methods import accelerated, em, generalized_em, gradient, minibatch, secants
+from latentmix.methods.base import Report
+from latentmix.models import diagnostics, mixing, mixture, objective
+from latentmix.models.autoencoder.likelihoods import VAEParams
+from latentmix.models.autoencoder.model import VAE
+from latentmix.models.factors.model import PPCA, FactorAnalysis, FactorParams
+from latentmix.models.hmm import base as chains
+from latentmix.models.hmm.model import HMM
+from latentmix.models.items.curves import Items
+from latentmix.models.items.model import ItemResponse, ItemResponseParams
+from latentmix.models.kmeans import lloyd
+from latentmix.models.kmeans import model as kmeans
+from latentmix.models.state_space import learning
+from latentmix.models.state_space.model import LinearGaussianSSM
+from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System
+from latentmix.models.topics import inference
+from latentmix.models.topics import model as topics
+from latentmix.models.variational.hmm import VariationalHMM
+from latentmix.models.variational.mixture import VariationalMixture
+from latentmix.numerics import least_squares
+
+VERSION = 1
+
+RECORDS: dict[str, type] = {
+    "fit": result.Fit,
+    "diagnostics": diagnostics.Diagnostics,
+    "columns": Columns,
+    "header": Header,
+    # Models
+    "kmeans": kmeans.KMeans,
+    "kmeans.params": kmeans.KMeansParams,
+    "kmeans.statistics": lloyd.Residuals,
+    "kmeans.working": kmeans._Clusters,
+    "mixture": mixture.Mixture,
+    "mixture.params": mixing.MixtureParams,
+    "variational_mixture": VariationalMixture,
+    "hmm": HMM,
+    "hmm.params": chains.HMMParams,
+    "hmm.statistics": chains.Counts,
+    "variational_hmm": VariationalHMM,
+    "state_space": LinearGaussianSSM,
+    "state_space.params": LinearGaussianSSMParams,
+    "state_space.statistics": learning.Statistics,
+    "state_space.sums": learning.Sums,
+    "state_space.working": System,
+    "factor_analysis": FactorAnalysis,
+    "ppca": PPCA,
+    "factors.params": FactorParams,
+    "item_response": ItemResponse,
+    "item_response.params": ItemResponseParams,
+    "item_response.working": Items,
+    "lda": topics.LDA,
+    "lda.params": topics.LDAParams,
+    "lda.statistics": inference.Statistics,
+    "lda.working": topics._Working,
+    "vae": VAE,
+    "vae.params": VAEParams,
+    "vae.statistics": objective.Totals,
+    # Families
+    "gaussian": gaussian.Gaussian,
+    "gaussian.params": gaussian.GaussianParams,
+    "gaussian.statistics": rooted.Moments,
+    "gaussian.working": structure.Factored,
+    "gaussian_posterior.working": gaussian_posterior._Working,
+    "low_rank": low_rank.LowRank,
+    "low_rank.params": low_rank.LowRankCovariances,
+    "low_rank.statistics": factors.Sums,
+    "low_rank.whiteners": factors.Whiteners,
+    "low_rank.working": low_rank._Factors,
+    "student_t": student_t.StudentT,
+    "student_t.params": student_t.StudentTParams,
+    "student_t.statistics": student_t._Statistics,
+    "student_t.working": student_t._Working,
+    "bernoulli": bernoulli.Bernoulli,
+    "bernoulli.params": bernoulli.BernoulliParams,
+    "categorical": categorical.Categorical,
+    "categorical.params": categorical.CategoricalParams,
+    "multinomial": multinomial.Multinomial,
+    "multinomial.params": multinomial.MultinomialParams,
+    "tallies": discrete.Tallies,
+    "poisson": poisson.Poisson,
+    "poisson.params": poisson.PoissonParams,
+    "poisson.statistics": poisson._Sums,
+    "poisson_posterior.working": poisson_posterior._Working,
+    "von_mises_fisher": von_mises_fisher.VonMisesFisher,
+    "von_mises_fisher.params": von_mises_fisher.VonMisesFisherParams,
+    "von_mises_fisher.statistics": von_mises_fisher._Sums,
+    "regression": regression.LinearRegression,
+    "regression.params": regression.LinearRegressionParams,
+    "regression.statistics": least_squares.Regression,
+    "regression.working": regression._Lines,
+    "flow": flow.Flow,
+    "flow.params": flow.FlowParams,
+    "flow.layers": coupling.Layers,
+    "flow.working": flow._Working,
+    "product": product.Product,
+    "product.part": product._Part,
+    "own_family": adapter.Custom,
+    "own_family.statistics": adapter._Counts,
+    "own_family.working": adapter._Working,
+    # Priors
+    "beta": priors.Beta,
+    "dirichlet": priors.Dirichlet,
+    "gamma": priors.Gamma,
+    "normal_inverse_wishart": prior.NormalInverseWishart,
+    "stick_breaking": priors.StickBreaking,
+    # A fit under way
+    "state": state.State,
+    "state.position": search.Position,
+    "state.explored": exploring.Explored,
+    "state.judged": ranking.Judged,
+    "state.run": loop.Run,
+    "state.report": Report,
+    "em": em.EM,
+    "em.state": em._State,
+    "accelerated_em": accelerated.AcceleratedEM,
+    "accelerated_em.state": accelerated._State,
+    "accelerated_em.trial": accelerated._Trial,
+    "accelerated_em.secants": secants.Secants,
+    "minibatch_em": minibatch.MinibatchEM,
+    "minibatch_em.state": minibatch._State,
+    "minibatch_em.memory": minibatch._Memory,
+    "generalized_em": generalized_em.GeneralizedEM,
+    "generalized_em.state": generalized_em._State,
+    "gradient": gradient.Gradient,
+    "gradient.state": gradient._State,
+    "gradient.iterate": gradient._Iterate,
+}
+TAGS = {kind: tag for tag, kind in RECORDS.items()}
+
+SEQUENCES: dict[str, type] = {"list": list, "product.statistics": product._Statistics}
+"""Beside tuples, which are JSON's own arrays."""
+
+
+def fields_of(kind: type) -> dict[str, tuple[str, bool]]:
+    """From each name in a file to the attribute, and whether that is static."""
+    if not dataclasses.is_dataclass(kind):
+        return {name: (name, False) for name in kind._fields}  # type: ignore[attr-defined]
+    # `LowRank` is no pytree, so all of it is static.
+    return {
+        field.name.lstrip("_"): (field.name, field.metadata.get("static", kind is low_rank.LowRank))
+        for field in dataclasses.fields(kind)
+    }
