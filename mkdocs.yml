@@ -67,6 +67,7 @@ nav:
       - fitting.md
       - search.md
       - long-runs.md
+      - saving.md
       - optax.md
       - precision.md
   - Results:

@@ -1,0 +1,164 @@
+"""Small fits of every model, on fifty irises. The fixtures are made from these."""
+
+import itertools
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+from sklearn.datasets import load_iris
+
+import latentmix as lm
+from tests.helpers import KEY, quiet_fit
+
+FIXTURES = Path(__file__).parent / "fixtures"
+V1 = FIXTURES / "v1"
+
+REAL, SPECIES = load_iris().data[::3], load_iris().target[::3]
+COUNTS = np.round(REAL)
+CODES = np.digitize(REAL - REAL.mean(0), [-0.4, 0.4])
+GAPS = np.where(np.arange(200).reshape(50, 4) % 11 == 3, np.nan, REAL)
+FRAME = pd.DataFrame(
+    {
+        "species": np.array(["setosa", "versicolor", "virgínica"])[SPECIES],
+        "length": GAPS[:, 0],
+        "size": pd.Categorical.from_codes(CODES[:, 2], ["small", "medium", "large"], ordered=True),
+        "width": GAPS[:, 1],
+    }
+)
+ADAM = optax.adam(0.02)
+
+
+class Spread(NamedTuple):
+    centres: Any
+    scales: Any
+
+
+class Laplace(lm.Family):
+    def __init__(self, floor=0.01, link="linear"):
+        self.floor, self.link = floor, link
+
+    def init(self, key, data, resp):
+        centres = resp.T @ data / resp.sum(0)[:, None]
+        return Spread(centres, jnp.ones_like(centres))
+
+    def log_prob(self, params, data):
+        scales = params.scales[None] + self.floor
+        return (-jnp.abs(data[:, None] - params.centres[None]) / scales - jnp.log(2 * scales)).sum(2)
+
+    def constraints(self, params):
+        return Spread("real", "positive")
+
+
+class Layer(NamedTuple):
+    weights: Any
+
+
+def draw_layer(key, row):
+    return Layer(0.1 * jax.random.normal(key, (len(row), 2)))
+
+
+def apply_layer(layer, row):
+    return jnp.tanh(row @ layer.weights)
+
+
+class Case(NamedTuple):
+    model: Any
+    x: Any
+    extra: dict = {}  # noqa: RUF012
+    """What goes with the rows, in every call."""
+    options: dict = {}  # noqa: RUF012
+    is_own: bool = False
+
+    @property
+    def arguments(self):
+        method = None if isinstance(self.model, lm.VAE) else lm.EM()
+        return {"method": method, "restarts": 1, "max_iter": 5} | self.options | self.extra
+
+    def fit(self, **changes):
+        return quiet_fit(self.model, self.x, **self.arguments | changes)
+
+    def state(self, steps=2):
+        return next(itertools.islice(lm.iterate(KEY, self.model, self.x, **self.arguments), steps, None))
+
+    def load(self, path):
+        return lm.load(path, model=self.model if self.is_own else None)
+
+    def results(self, fit):
+        """What a user would see of a fit, for the first few rows."""
+        found = {"objective": fit.objective, "predict": fit.predict(self.x, **self.extra)[::10]}
+        if not isinstance(self.model, lm.KMeans):
+            found["log_prob"] = fit.log_prob(self.x, **self.extra)[::10]
+        return found
+
+    def updated(self, fit):
+        """The parameters after an update, which uses the statistics and all that the model resolved."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", lm.FitWarning)
+            params = fit.update(self.x, forget=0.5, **self.extra).params
+        return np.concatenate([np.ravel(leaf)[:2] for leaf in jax.tree.leaves(params)])
+
+
+def mixture(family, **settings):
+    return lm.Mixture(family, 2, **settings)
+
+
+BY_NAME = lm.Product([(["width", "length"], lm.Gaussian()), (["species", "size"], lm.Categorical())])
+BY_PLACE = lm.Product([([0], lm.Gaussian("diag")), (slice(1, 3), lm.Poisson()), (-1, lm.Categorical())])
+FITS = {
+    "kmeans": Case(lm.KMeans(2), REAL),
+    "gaussian": Case(mixture(lm.Gaussian()), REAL),
+    "gaussian_prior": Case(
+        mixture(lm.Gaussian("VEI", lm.NormalInverseWishart()), weights_prior=lm.Dirichlet([2, 3])), GAPS
+    ),
+    "low_rank": Case(mixture(lm.Gaussian(lm.LowRank(1), min_variance=0.01), min_weight=0.1), REAL),
+    "student_t": Case(mixture(lm.StudentT("tied")), REAL),
+    "bernoulli": Case(mixture(lm.Bernoulli(lm.Beta(2, 2))), CODES > 0),
+    "multinomial": Case(mixture(lm.Multinomial(lm.Dirichlet(2), trials=10)), COUNTS),
+    "poisson": Case(mixture(lm.Poisson(lm.Gamma(2))), COUNTS),
+    "von_mises_fisher": Case(mixture(lm.VonMisesFisher()), REAL / np.linalg.norm(REAL, axis=1)[:, None]),
+    "regression": Case(
+        mixture(lm.LinearRegression()),
+        REAL[:, :1],
+        {"covariates": pd.DataFrame(REAL[:, 2:], columns=["a", "b"])},
+    ),
+    "frame": Case(mixture(BY_NAME), FRAME),
+    "flow": Case(mixture(lm.Flow(layers=1, hidden=2, bins=2)), REAL[:, :2]),
+    "own_family": Case(mixture(Laplace()), REAL, is_own=True),
+    "hmm": Case(lm.HMM(lm.Gaussian("diag"), 2, allowed=[[1, 1], [0, 1]]), REAL, {"lengths": [30, 20]}),
+    "variational_mixture": Case(lm.Variational(mixture(BY_PLACE, weights_prior=lm.StickBreaking(1))), COUNTS),
+    "variational_hmm": Case(lm.Variational(lm.HMM(lm.Poisson(), 2)), COUNTS),
+    "state_space": Case(lm.LinearGaussianSSM(1), REAL[:, :2]),
+    "factor_analysis": Case(lm.FactorAnalysis(1), REAL),
+    "ppca": Case(lm.PPCA(2), GAPS),
+    "lda": Case(lm.LDA(2), pd.DataFrame(COUNTS, columns=["sepal", "leaf", "petal", "stem"])),
+    "item_response": Case(lm.ItemResponse("graded", nodes=15), CODES),
+    "vae": Case(lm.VAE(1, hidden=(2,)), REAL),
+    "own_network": Case(lm.VAE(1, hidden=(), encoder=(draw_layer, apply_layer)), REAL, is_own=True),
+}
+STATES = {
+    "state_em": Case(lm.KMeans(2), REAL),
+    "state_search": Case(lm.KMeans(2), REAL, options={"restarts": "auto", "max_iter": 100}),
+    "state_accelerated": FITS["poisson"]._replace(options={"method": lm.AcceleratedEM()}),
+    "state_minibatch": FITS["poisson"]._replace(options={"method": lm.MinibatchEM(16)}),
+    "state_gradient": FITS["poisson"]._replace(options={"method": lm.Gradient(ADAM)}),
+    "state_own_family": FITS["own_family"],
+    "state_own_network": FITS["own_network"],
+}
+
+
+def load(name):
+    return (FITS | STATES)[name].load(V1 / f"{name}.npz")
+
+
+def assert_identical(tree, expected):
+    """In structure, static fields, types and bits."""
+    assert jax.tree.structure(tree) == jax.tree.structure(expected)
+    for leaf, other in zip(jax.tree.leaves(tree), jax.tree.leaves(expected), strict=True):
+        assert jax.dtypes.result_type(leaf) == jax.dtypes.result_type(other)
+        np.testing.assert_array_equal(leaf, other)
+        assert np.shape(leaf) == np.shape(other)

@@ -1,0 +1,82 @@
+"""Files of every released format must go on opening, and giving what they gave."""
+
+import json
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import latentmix as lm
+from latentmix.models.base import Model
+from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
+from tests.helpers import slow_except
+from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, V1, assert_identical, load
+
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+
+
+def assert_as_recorded(found, name, tolerance=1e-4):
+    for member, values in found.items():
+        np.testing.assert_allclose(values, EXPECTED[name][member], tolerance, tolerance, err_msg=member)
+
+
+def test_the_saved_fields_are_those_of_this_version_of_the_format():
+    recorded = json.loads((FIXTURES / f"v{VERSION}" / "records.json").read_text())
+    present = {tag: list(fields_of(kind)) for tag, kind in RECORDS.items()}
+    assert present == recorded, "a saved record changed: see 'Changing it' in docs/saving.md"
+    assert len(TAGS) == len(RECORDS)
+
+
+def test_every_model_and_family_has_a_fixture():
+    found = set()
+    for name in FITS:
+        jax.tree.leaves(load(name), is_leaf=lambda node: found.add(type(node)))
+    public = [kind for kind in map(vars(lm).get, lm.__all__) if isinstance(kind, type)]
+    for kind in public:
+        if issubclass(kind, Model | lm.Family) or kind.__name__.endswith("Params"):
+            assert any(issubclass(own, kind) for own in found), kind
+
+
+@pytest.mark.parametrize("name", FITS | STATES)
+def test_a_fixture_opens_and_survives_another_save_and_pickle(name, tmp_path):
+    case, loaded = (FITS | STATES)[name], load(name)
+    assert isinstance(loaded, lm.Fit if name in FITS else lm.State)
+    assert repr(case.model).split("(")[0] in repr(loaded)
+    lm.save(tmp_path / "again.npz", loaded)
+    assert_identical(case.load(tmp_path / "again.npz"), loaded)
+    assert_identical(pickle.loads(pickle.dumps(loaded)), loaded)
+
+
+@pytest.mark.parametrize("name", slow_except(["kmeans", "gaussian", "frame", "hmm", "own_family"], FITS))
+def test_a_fixture_scores_as_it_did(name):
+    assert_as_recorded(FITS[name].results(load(name)), name)
+
+
+@pytest.mark.parametrize("name", slow_except(["poisson"], [n for n in FITS if "updated" in EXPECTED[n]]))
+def test_a_fixture_updates_as_it_did(name):
+    assert_as_recorded({"updated": FITS[name].updated(load(name))}, name, 1e-3)
+
+
+@pytest.mark.parametrize("name", slow_except(["state_em"], STATES))
+def test_a_fixture_resumes_as_it_did(name):
+    case = STATES[name]
+    assert_as_recorded(case.results(case.fit(resume=load(name))), name, 1e-3)
+
+
+def test_a_fit_on_a_frame_keeps_its_names_and_categories():
+    fit = load("frame")
+    assert fit.columns == ("width", "length", "species", "size")
+    assert fit.categories == {
+        "species": ("setosa", "versicolor", "virgínica"),
+        "size": ("small", "medium", "large"),
+    }
+    np.testing.assert_array_equal(fit.predict(FRAME[FRAME.columns[::-1]])[::10], EXPECTED["frame"]["predict"])
+    with pytest.raises(ValueError, match="'daisy' at row 0, column 'species'"):
+        fit.predict(FRAME.assign(species="daisy"))
+
+
+def test_topics_keep_their_words():
+    fit = load("lda")
+    words = np.array(["sepal", "leaf", "petal", "stem"])
+    assert fit.top_words(1) == words[np.argmax(fit.params.topics, axis=1)][:, None].tolist()
