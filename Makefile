@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= dev
 
-.PHONY: demo test test-slow test-whole-system lint docs bench gpu roofline
+.PHONY: demo test test-slow test-whole-system test-manual lint docs bench gpu roofline
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade --editable ".[$(EXTRAS)]"
 	touch $@
 
-demo test test-slow test-whole-system lint docs bench: $(VENV)/installed-$(EXTRAS)
+demo test test-slow test-whole-system test-manual lint docs bench: $(VENV)/installed-$(EXTRAS)
 
 demo:
 	$(BIN)/python docs/demo.py
@@ -26,8 +26,11 @@ test-slow:
 	$(PYTEST) -m calculus
 
 test-whole-system:
-	$(PYTEST) -m slow tests/test_package.py tests/test_reference.py \
-		$(patsubst %,tests/fitting/test_%.py,devices processes streams)
+	$(PYTEST) -m slow tests/test_package.py tests/test_reference.py tests/data/test_frames.py \
+		tests/estimators/test_conformance.py $(patsubst %,tests/fitting/test_%.py,devices processes streams)
+
+test-manual:
+	$(PYTEST) tests/test_manual.py
 
 lint:
 	$(BIN)/ruff check .

@@ -72,6 +72,7 @@ nav:
       - precision.md
   - Results:
       - diagnostics.md
+      - plots.md
       - selection.md
       - bootstrap.md
   - Extending:

@@ -1,6 +1,6 @@
 """Real data with full covariances: a step, and a whole default fit with the likelihood that it reaches.
 
-The whole fit is timed without compilation. scikit-learn's has ten starts, and gets float64, as it may fail
+The whole fit is timed without compilation. scikit-learn's has one start, and gets float64, as it may fail
 in float32. Where columns are constant the likelihoods rest on each library's floor, and do not compare.
 """
 
@@ -43,7 +43,7 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
 
     our_time, peer_time = per_step(ours, seconds, 2), sklearn_time("full", x, _K, seconds, 2)
     fit_seconds, fit = fastest(lambda: lm.fit(key, model, x), 2)
-    peer_seconds, peer = timed(lambda: GaussianMixture(_K, n_init=10, random_state=0).fit(x))
+    peer_seconds, peer = timed(lambda: GaussianMixture(_K, random_state=0).fit(x))
     return {
         "data": name,
         "shape": x.shape,

@@ -1,17 +1,11 @@
-"""The shape of the package, its examples, and its installation."""
+"""The shape of the package, and its installation."""
 
 import ast
-import doctest
-import importlib
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import jax
-import nbclient
-import nbformat
 import pytest
 
 import latentmix as lm
@@ -53,30 +47,6 @@ def test_importing_leaves_jax_alone_and_loads_no_peer():
         "print(before == dict(jax.config.values), {'sklearn', 'pandas', 'matplotlib'} & set(sys.modules))"
     )
     assert run(sys.executable, "-c", program, cwd=ROOT).strip() == "True set()"
-
-
-@pytest.mark.slow
-def test_docstring_examples():
-    results = [doctest.testmod(importlib.import_module(module_name(path))) for path in SOURCES]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
-)
-def test_the_code_in_the_manual_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        exec("\n".join(blocks), {})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-@pytest.mark.filterwarnings("ignore")
-def test_notebooks_run(path):
-    nbclient.execute(nbformat.read(path, as_version=4), cwd=path.parent)
 
 
 @pytest.mark.slow

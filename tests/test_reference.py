@@ -2,6 +2,7 @@
 
 import jax
 import pytest
+from sklearn.mixture import GaussianMixture
 
 import latentmix as lm
 from tests import datasets
@@ -133,6 +134,13 @@ def test_the_narrow_line_of_the_tone_data_is_found():
         fit = lm.fit(jax.random.key(seed), model, tones["tuned"], covariates=tones["stretchratio"])
         assert float(fit.log_likelihood) == pytest.approx(145.416848, abs=0.002)
         assert fit.n_parameters == 7
+
+
+def test_a_small_component_that_stands_apart_does_not_cost_the_best_optimum():
+    """Of scikit-learn's starts, some reach this one, which has the three fastest galaxies by themselves."""
+    x = datasets.galaxies()[:, None]
+    peer = GaussianMixture(4, means_init=[[9.7], [19.7], [22], [33]], tol=1e-9, max_iter=5000, random_state=0)
+    assert float(warned_fit(mixture(k=4), x)[0].objective) > len(x) * peer.fit(x).score(x) - 0.01 > -198
 
 
 def test_the_three_fastest_galaxies_are_kept_and_flagged():

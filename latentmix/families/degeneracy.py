@@ -81,7 +81,7 @@ class Degeneracy(NamedTuple):
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
     windfall: Float[Array, "k"]
-    """What each row of a tiny component gains by being narrower than its host: so few cannot earn it."""
+    """What each row of a tiny component gains by being far thinner than its host: so few cannot earn it."""
 
     def flags(self) -> dict[str, Array]:
         return {name: value for name, value in self._asdict().items() if name != "windfall"}
@@ -126,7 +126,7 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
         collapsed_columns=collapsed_columns,
         constant_columns=portrait.constant,
         imprecise_columns=(present[:, None] & portrait.imprecise).any(0),
-        windfall=jnp.where(has_host & (small | are_few & flatter), excess, 0).astype(rows.dtype),
+        windfall=jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype),
     )
 
 

@@ -147,7 +147,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
     """Whatever stops the course after it has begun carries the last state."""
     max_iter, progress, resumed = int(options.max_iter), options.progress, options.resume
     model, given, findings, init, *_ = inputs
-    n_columns, held = given.x.shape[1], checked_fixed(options.fixed, init)
+    header, n_columns, held = given.header, given.x.shape[1], checked_fixed(options.fixed, init)
     method = arguments.checked_method(options.method, model, n_columns)
     stopping = arguments.checked_stopping(passed.tol, max_iter, options.stop_on, method, given.weights.dtype)
     restarts = arguments.checked_restarts(options.restarts, model, init, passed.init_labels, held)
@@ -168,6 +168,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
             "method": type(method.method if isinstance(method, Smoothed) else method),
             "set of fixed parameters": held,
             "number of columns": n_columns,
+            "set of categories": header.categories if header and header.has_categories else None,
             "floating-point type": given.weights.dtype,
             "search": (plan.starts, plan.sample_operations is None),
         }

@@ -10,13 +10,16 @@ from jaxtyping import Array, Float
 
 from latentmix.numerics.blocks import on_cpu
 
-_TINY_SIDE = 6
+_TINY_SIDE, _NARROW_SIDE = 6, 3
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
     """Every product goes through here: the default on recent GPUs is TF32, with three digits."""
     if _are_tiny_matrices(subscripts, operands) and on_cpu():
         return _as_sums(subscripts, *operands)
+    if subscripts == "kdn,ken->kde" and max(side.shape[1] for side in operands) <= _NARROW_SIDE and on_cpu():
+        # Likewise for the scatter matrices of very few columns.
+        return inner(operands[0][:, :, None], operands[1][:, None], 3)
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
 
 

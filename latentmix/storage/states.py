@@ -26,7 +26,15 @@ from latentmix.storage.fits import COUNT, FLAG, NUMBER, check_fixed, check_preci
 from latentmix.storage.outline import Outline, Table, made_up_problem, outline_of
 from latentmix.storage.tags import fields_of
 
-_ORIGIN = "model", "method", "set of fixed parameters", "number of columns", "floating-point type", "search"
+_ORIGIN = (
+    "model",
+    "method",
+    "set of fixed parameters",
+    "number of columns",
+    "set of categories",
+    "floating-point type",
+    "search",
+)
 _COUNTERS: Any = COUNT, COUNT, FLAG, FLAG
 
 

@@ -181,6 +181,12 @@ def test_parameters_are_not_applied_to_codes_that_have_shifted(fit):
         MODEL.log_prob(fit.params, part)
 
 
+def test_a_state_resumes_only_on_the_same_categories():
+    state = next(lm.iterate(KEY, MODEL, RAW, **QUICK))
+    with pytest.raises(ValueError, match="another set of categories"):
+        lm.fit(KEY, MODEL, RAW.replace({"sex": {"female": "woman"}}), resume=state, **QUICK)
+
+
 def test_a_product_takes_each_column_once_and_one_way():
     with pytest.raises(TypeError, match="both by name and by position"):
         lm.Product([("a", lm.Gaussian()), (1, lm.Poisson())])
