@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.arrays import cast, checked_key, read, read_for, working_dtype
-from latentmix.data.frames import header_of_numbers
+from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.header import Header, Names, named, names_of, recoded
 from latentmix.data.labels import checked_labels
 from latentmix.data.sequences import alongside, checked_lengths, with_columns
@@ -37,6 +37,7 @@ class Dataset(NamedTuple):
     def of(cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
         """For models that all take rows, or all sequences. Some may do without the covariates."""
         _require_concrete((models, x, weights, lengths, covariates))
+        check_aligned(x, weights=weights, covariates=covariates)
         for model in models:
             check_refittable(model)
         if len({model._is_sequential for model in models}) > 1:
@@ -60,6 +61,7 @@ class Dataset(NamedTuple):
     ) -> "Dataset":
         """With the fit's columns, and with values that it can score even in rows of weight zero."""
         model = checked_fit(fit, "fit").model
+        check_aligned(x, labels=labels)
         covariates = with_columns(covariates, names_of(fit._covariate_header), "covariates")
         data = cls.of([model], with_columns(x, fit.columns, "x"), weights, lengths, covariates)
         present = data.row_weights > 0

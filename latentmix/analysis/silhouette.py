@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.arrays import as_matrix, working_dtype
-from latentmix.data.frames import header_of_numbers
+from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.survey import Violation, survey
 from latentmix.data.table import checked_weights, pad_rows
 from latentmix.numerics.batching import is_traced
@@ -42,6 +42,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
     """
     if is_traced((x, labels, weights)):
         raise TypeError("silhouette counts the clusters, so it cannot be traced; call it outside jit.")
+    check_aligned(x, labels=labels, weights=weights)
     matrix = np.asarray(as_matrix(x))
     dtype, rows = working_dtype(matrix), len(matrix)
     weights = np.asarray(checked_weights(weights, rows, dtype))

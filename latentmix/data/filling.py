@@ -1,5 +1,6 @@
 """Write imputed cells back into the kind of frame that they came from."""
 
+import json
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -13,6 +14,7 @@ from latentmix.data.frames import (
     declared_categories,
     is_column,
     is_matched_by_name,
+    named_columns,
 )
 from latentmix.data.header import Categories, Header
 
@@ -23,8 +25,9 @@ def filled_frame(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Heade
     if is_column(x):
         series = nw.from_native(x, series_only=True)
         return _filled(series, missing[:, 0], guesses[:, 0], categories[0]).to_native()
-    frame, names = as_narwhals(x), column_names(x) or ()
+    names = column_names(x) or ()
     names = header.names if header is not None and is_matched_by_name(names, header.names) else names
+    frame = as_narwhals(named_columns(x, names, "x") if dependencies.is_pandas_like_dataframe(x) else x)
     columns = (
         _filled(frame.get_column(names[at]), missing[:, at], guesses[:, at], categories[at])  # type: ignore[arg-type]
         for at in np.flatnonzero(missing.any(0))
@@ -33,9 +36,11 @@ def filled_frame(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Heade
         # Assignment keeps names that are not text, and the frame's own attributes.
         result = x.copy()
         for series in columns:
-            result[series.name] = series.to_native()
+            result.isetitem(x.columns.get_loc(series.name), series.to_native())
         return result
     result = frame.with_columns(*columns).to_native()
+    if frame.implementation.is_pyarrow():
+        result = _with_pandas_types(result, x.schema)
     return result if type(result) is type(x) else result.combine_chunks().to_batches()[0]
 
 
@@ -45,10 +50,24 @@ def filled_frames(pieces: Any, missing: np.ndarray, guesses: np.ndarray, header:
     return [filled_frame(*part, header) for part in parts]
 
 
+def _with_pandas_types(table: Any, before: Any) -> Any:
+    """`to_pandas` would cast a column of means back to the integers that the metadata remembers."""
+    if (described := before.pandas_metadata) is None:
+        return table
+    for column in described["columns"]:
+        name = column["field_name"]
+        if name in before.names and table.schema.field(name).type != before.field(name).type:
+            column.update(pandas_type="object", numpy_type="object", metadata=None)
+    return table.replace_schema_metadata({**before.metadata, b"pandas": json.dumps(described)})
+
+
 def _filled(series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, categories: Categories) -> Any:
     cells, declared, new = series.to_list(), declared_categories(series), guesses[missing].astype(float)
     observed = [cell for cell, is_missing in zip(cells, missing, strict=True) if not is_missing]
     is_boolean = {type(cell) for cell in observed} in ({bool}, {np.bool_}) or series.dtype == nw.Boolean
+    if series.dtype.is_integer() and any(float(cell) != int(cell) for cell in observed):
+        # Floats would change the observed cells.
+        new = np.rint(new)
     is_whole = bool((new % 1 == 0).all())
     values: list[Any]
     if not np.isfinite(new).all() and (categories is not None or is_boolean):
@@ -100,22 +119,40 @@ def _like(series: nw.Series[Any], cells: list[Any], infers_type: bool = False) -
 
 def _of_floats(series: nw.Series[Any], cells: list[Any]) -> nw.Series[Any]:
     """For a column whose own type cannot hold a mean."""
-    return _like(series, [float(cell) for cell in cells], True)
+    floats, dtype = (
+        _like(series, [float(cell) for cell in cells], True),
+        getattr(series.to_native(), "dtype", None),
+    )
+    if (
+        series.implementation.is_pandas_like()
+        and series.dtype.is_integer()
+        and not isinstance(dtype, np.dtype)
+    ):
+        nullable = "double[pyarrow]" if hasattr(dtype, "pyarrow_dtype") else "Float64"
+        return _renamed(floats.to_native().astype(nullable), series)
+    return floats
 
 
 def _with_categories(series: nw.Series[Any], cells: list[Any], categories: list[Any]) -> nw.Series[Any]:
     native = series.to_native()
-    if series.implementation.is_pandas_like():
+    if series.implementation.is_polars():
+        native = type(native)(native.name, cells, dependencies.get_polars().Enum(categories))
+    elif series.implementation.is_pyarrow():
+        native = _dictionary(cells, categories, native.type)
+    elif hasattr(native.dtype, "pyarrow_dtype"):
+        column = type(native.array)(_dictionary(cells, categories, native.dtype.pyarrow_dtype))
+        native = type(native)(column, native.index, name=native.name)
+    else:
         dtype = type(native.dtype)(categories, native.dtype.ordered)
         native = type(native)(cells, native.index, dtype, native.name)
-    elif series.implementation.is_polars():
-        native = type(native)(native.name, cells, dependencies.get_polars().Enum(categories))
-    else:
-        arrow, code_of = dependencies.get_pyarrow(), {value: code for code, value in enumerate(categories)}
-        codes = arrow.array([code_of[cell] for cell in cells], native.type.index_type)
-        values = arrow.array(categories, native.type.value_type)
-        native = arrow.chunked_array([arrow.DictionaryArray.from_arrays(codes, values, ordered=True)])
     return _renamed(native, series)
+
+
+def _dictionary(cells: list[Any], categories: list[Any], kind: Any) -> Any:
+    arrow, code_of = dependencies.get_pyarrow(), {value: code for code, value in enumerate(categories)}
+    codes = arrow.array([code_of[cell] for cell in cells], kind.index_type)
+    values = arrow.array(categories, kind.value_type)
+    return arrow.chunked_array([arrow.DictionaryArray.from_arrays(codes, values, ordered=True)])
 
 
 def _renamed(native: Any, series: nw.Series[Any]) -> nw.Series[Any]:

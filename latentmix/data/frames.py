@@ -54,9 +54,13 @@ def is_matched_by_name(given: Names, wanted: Names) -> bool:
 def named_columns(x: Any, wanted: Names, argument: str) -> Any:
     """The wanted columns of a data frame, in that order. Anything else is left as it is."""
     given = column_names(x)
+    if is_column(x) and wanted is not None and len(wanted) == 1:
+        name = getattr(x, "name", None)
+        if name and isinstance(name, str) and isinstance(wanted[0], str) and name != wanted[0]:
+            raise ValueError(f"{argument} has no column {wanted[0]!r}, but is named {name!r}; rename it.")
     if given is None or wanted is None or not is_matched_by_name(given, wanted):
         return x
-    counts = Counter(given)
+    counts, places = Counter(given), {name: at for at, name in enumerate(given)}
     for name in wanted:
         if name not in counts:
             raise ValueError(
@@ -65,8 +69,23 @@ def named_columns(x: Any, wanted: Names, argument: str) -> Any:
     check_unique([name for name in wanted for _ in range(counts[name])], argument)
     if isinstance(x, NamedMatrix) or _is_batch(x) or dependencies.is_pyarrow_table(x):
         return x.select(list(wanted))
-    # Polars' `select` would read "*" or "^a$" as a pattern.
-    return x[list(wanted)]
+    # By position, as a name such as True or "*" would be read as a mask or a pattern.
+    return getattr(x, "iloc", x)[:, [places[name] for name in wanted]]
+
+
+def check_aligned(x: Any, **beside: Any) -> None:
+    """Rows go by position, where pandas' users expect them to go by the index."""
+    for argument, value in beside.items():
+        if isinstance(x, list | tuple) and isinstance(value, list | tuple) and len(x) == len(value):
+            pairs = zip(x, value, strict=True) if x and _has_index(x[0]) else ()
+        else:
+            pairs = [(x, value)]  # type: ignore[assignment]
+        for own, other in ((a.index, b.index) for a, b in pairs if _has_index(a) and _has_index(b)):
+            if len(own) == len(other) and not own.equals(other) and own.isin(other).all():
+                raise ValueError(
+                    f"{argument} has the index of x in another order; pass {argument}.loc[x.index], "
+                    f"or {argument}.to_numpy() to go by position."
+                )
 
 
 def check_unique(names: Any, argument: str) -> None:
@@ -130,14 +149,27 @@ def coded_cell(header: Header, column: Any, value: Any) -> tuple[Any, Any]:
 
 def declared_categories(series: nw.Series[Any]) -> list[Any] | None:
     """Arrow and Polars list unordered ones as they met them, which declares nothing."""
-    is_pandas = series.implementation.is_pandas_like()
-    if series.dtype not in (nw.Categorical, nw.Enum) or not (is_pandas or nw.is_ordered_categorical(series)):
+    if series.dtype not in (nw.Categorical, nw.Enum):
         return None
-    return series.cat.get_categories().to_list()
+    series = _in_its_library(series)
+    is_declared = series.implementation.is_pandas_like() or nw.is_ordered_categorical(series)
+    return series.cat.get_categories().to_list() if is_declared else None
+
+
+def _in_its_library(series: nw.Series[Any]) -> nw.Series[Any]:
+    """pandas can hold an Arrow dictionary, but offers none of its members."""
+    native = series.to_native()
+    if not hasattr(getattr(native, "dtype", None), "pyarrow_dtype"):
+        return series
+    return nw.from_native(
+        dependencies.get_pyarrow().chunked_array(native.array.__arrow_array__()), series_only=True
+    )
 
 
 def _read(series: nw.Series[Any], name: Hashable, argument: str) -> tuple[np.ndarray, Categories, bool]:
-    if series.dtype == nw.Boolean or series.dtype.is_numeric():
+    if series.dtype == nw.Boolean or (
+        series.dtype.is_numeric() and series.dtype not in (nw.Int128, nw.UInt128)
+    ):
         array = series.to_numpy()
         if array.dtype != object:
             return array, None, False
@@ -153,7 +185,7 @@ def _read(series: nw.Series[Any], name: Hashable, argument: str) -> tuple[np.nda
     _check_categories(categories, name, argument)
     code_of = {value: code for code, value in enumerate(categories)}
     codes = {cell: code_of.get(value, np.nan) for cell, value in plain.items()}
-    is_ordered = declared is not None and nw.is_ordered_categorical(series)
+    is_ordered = declared is not None and nw.is_ordered_categorical(_in_its_library(series))
     return np.fromiter(map(codes.__getitem__, cells), np.float32, len(cells)), categories, is_ordered
 
 
@@ -195,6 +227,10 @@ def _are_codes(values: tuple[Any, ...]) -> bool:
     return values == in_order(values) and all(
         0 <= value < MOST_CATEGORIES and value % 1 == 0 for value in values
     )
+
+
+def _has_index(x: Any) -> bool:
+    return dependencies.is_pandas_like_dataframe(x) or dependencies.is_pandas_like_series(x)
 
 
 def _is_plain(dtype: Any) -> bool:

@@ -124,14 +124,15 @@ def recoded(
             # Of text that was meant as numbers, the value that kept it from being read so is the telling one.
             index = min(refused, key=lambda index: (_reads_as_number(values[index]), firsts[index]))
             place = f"{values[index]!r:.60} at row {rows[firsts[index]]}, {column_label(column, own)}"
-            raise _refusal(f"{argument} holds {place}", target, takes[column] if takes else Takes.NUMBERS)
+            raise _refusal(f"{argument} holds {place}", target, takes[column] if takes else None)
         result[rows, column] = np.array(new, float)[codes]
     return result
 
 
-def _refusal(finding: str, categories: Categories, takes: Takes) -> Exception:
+def _refusal(finding: str, categories: Categories, takes: Takes | None) -> Exception:
     if categories is None:
-        return TextError(f"{finding}, which is text and not a number; {takes.value or Takes.NUMBERS.value}.")
+        remedy = "convert it to numbers or codes" if takes is None else takes.value
+        return TextError(f"{finding}, which is text and not a number; {remedy}.")
     listed = ", ".join([f"{value!r:.30}" for value in categories[:8]] + ["..."] * (len(categories) > 8))
     return ValueError(
         f"{finding}, which is not one of the categories {listed}; correct it, or make the cell missing."

@@ -152,6 +152,9 @@ def _concatenated(pieces: Any, argument: str) -> Any:
             )
     headers = [own for _, own in tables.values() if own is not None]
     header = reduce(Header.joined, headers) if headers else None
+    if header is not None and len({own.names for own in headers}) > 1 and names is None:
+        # Single columns of different names are sequences of one nameless column.
+        header = header._replace(names=(0,))
     matrices = [recoded(matrix, own, header, label) for label, (matrix, own) in tables.items()]
     if is_traced(matrices):
         with jax.numpy_dtype_promotion("standard"):

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from latentmix.data.arrays import checked_count, numeric_array
+from latentmix.data.frames import is_frame
 from latentmix.data.header import Header
 from latentmix.families.gaussian.dense import is_positive_definite
 
@@ -45,9 +46,7 @@ class Training(NamedTuple):
 def training_rows(estimator: Any, given: Any, sample_weight: Any, count: str, fewest: int = 1) -> Training:
     """`count` names the argument that holds the number of components."""
     k = checked_count(getattr(estimator, count), count, 1, 2**31 - 1)
-    x = validate_data(
-        estimator, given, dtype=FLOATS, ensure_all_finite="allow-nan", ensure_min_samples=fewest
-    )
+    x = _validated(estimator, given, True, fewest)
     observed = ~np.isnan(x)
     weights = np.where(observed.any(1), checked_sample_weight(sample_weight, len(x)), 0)
     if (unseen := ~observed[weights > 0].any(0)).any():
@@ -63,7 +62,16 @@ def training_rows(estimator: Any, given: Any, sample_weight: Any, count: str, fe
 
 def new_rows(estimator: Any, given: Any) -> np.ndarray:
     check_is_fitted(estimator)
-    return validate_data(estimator, given, reset=False, dtype=FLOATS, ensure_all_finite="allow-nan")
+    return _validated(estimator, given, False, 1)
+
+
+def _validated(estimator: Any, given: Any, is_fitting: bool, fewest: int) -> np.ndarray:
+    rules = {"dtype": FLOATS, "ensure_all_finite": "allow-nan", "ensure_min_samples": fewest}
+    if not is_frame(given):
+        return validate_data(estimator, given, reset=is_fitting, **rules)
+    # Our reading names the column of a bad cell, and takes every kind of missing one.
+    validate_data(estimator, given, reset=is_fitting, skip_check_array=True)
+    return check_array(numeric_array(given, "X"), estimator=estimator, input_name="X", **rules)
 
 
 def checked_sample_weight(sample_weight: Any, rows: int) -> np.ndarray:

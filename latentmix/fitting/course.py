@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from latentmix.data.arrays import cast, checked_count
 from latentmix.data.fixed import checked_fixed
+from latentmix.data.frames import check_aligned
 from latentmix.data.packing import Appetite, evenly_divisible
 from latentmix.data.reader import Beside
 from latentmix.data.rows import Rows
@@ -137,6 +138,7 @@ def placed(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
     checked_progress(options.progress)
     arguments.check_one_start(passed.init, passed.init_labels)
     arguments.checked_resume(options.resume, passed)
+    check_aligned(passed.x, **passed.beside._asdict())
     model, x, lengths = passed.model._read(passed.x, passed.lengths)
     x, row_mesh, restart_mesh = checked_placement(model, x, options.mesh, options.shard)
     return training_inputs(model, x, lengths, passed.beside, passed.init, row_mesh), restart_mesh

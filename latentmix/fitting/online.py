@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.findings import Observations, surveyed
+from latentmix.data.frames import check_aligned
 from latentmix.data.labels import checked_labels
 from latentmix.data.parameters import checked_setting
 from latentmix.data.rows import Rows
@@ -26,6 +27,7 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     forget = checked_setting(forget, "forget", above=None)
     if not is_traced(forget) and not 0 <= forget < 1:
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
+    check_aligned(x, weights=weights, labels=labels)
     _, x, lengths = model._read(x, lengths)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks; update with each of them in turn.")

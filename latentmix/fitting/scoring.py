@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.arrays import numeric_array
 from latentmix.data.filling import filled_frame, filled_frames
-from latentmix.data.frames import is_column, is_frame
+from latentmix.data.frames import check_aligned, is_column, is_frame, named_columns
 from latentmix.data.header import Header, NamedMatrix, Names, names_of
 from latentmix.data.sequences import alongside, with_columns
 from latentmix.data.shards import is_sharded, row_shards
@@ -35,7 +35,7 @@ class Scoring(Record, repr=False, eq=False):
     @property
     def columns(self) -> Names:
         """The names of the columns in the order of the parameters, or None if `x` was no data frame."""
-        return names_of(self._header)
+        return names_of(self._header) or self.model._column_names
 
     @property
     def categories(self) -> dict[Any, tuple[Any, ...]]:
@@ -107,7 +107,8 @@ class Scoring(Record, repr=False, eq=False):
             matrix, options = self._checked_steps(x, lengths, covariates)
             guesses = np.asarray(self._score("impute", matrix, **options))
             fill = filled_frames if pieces is x else filled_frame
-            return fill(x, matrix != matrix, guesses, self._header)
+            header = self._header or (self.columns and Header.of_numbers(self.columns)) or None
+            return fill(x, matrix != matrix, guesses, header)
         x, lengths = self.model._end_to_end(x, lengths)
         filled = self._score("impute", x, lengths, covariates)
         is_named = is_frame(x) or isinstance(x, NamedMatrix)
@@ -133,6 +134,7 @@ class Scoring(Record, repr=False, eq=False):
         )
 
     def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
+        check_aligned(x, covariates=covariates)
         if self.model._is_sequential:
             x = with_columns(x, self.columns, "x")
             covariates = with_columns(covariates, names_of(self._covariate_header), "covariates")
@@ -141,6 +143,7 @@ class Scoring(Record, repr=False, eq=False):
         return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}
 
     def _checked_rows(self, x: Any) -> Any:
+        x = named_columns(x, self.columns, "x")
         return scoring_matrix(x, self.objective.dtype, self._n_columns, self._header, self.model._rules)
 
     def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.arrays import cast
 from latentmix.data.fixed import NOTHING, Fixed, checked_fixed
+from latentmix.data.frames import check_aligned
 from latentmix.data.parameters import parameter_array
 from latentmix.data.reader import Beside
 from latentmix.data.rows import Rows
@@ -116,6 +117,7 @@ def checked_step(
     """The arguments of one pass at given parameters."""
     if params is None:
         raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
+    check_aligned(x, weights=weights, labels=labels, covariates=covariates, responsibilities=responsibilities)
     model, x, lengths = model._read(x, lengths)
     inputs = checked_inputs(model, x, lengths, Beside(weights, labels, covariates, None), params, "params")
     settled, given, findings, params, *_ = inputs

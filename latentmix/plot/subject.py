@@ -97,7 +97,7 @@ class Subject:
         self.components = Components(fit)
         is_corpus = isinstance(fit.model, LDA)
         self.n_columns = fit.model._n_words if is_corpus else fit._n_columns
-        self.names = fit.model._vocabulary if is_corpus else fit.columns
+        self.names = fit.columns
         if names is not None:
             self.names = tuple(names) if isinstance(names, Iterable) and not isinstance(names, dict) else ()
             if len(self.names) != self.n_columns:

@@ -43,8 +43,15 @@ KINDS = {
     "arrow": pa.Table.from_pandas,
     "arrow dictionary": lambda frame: pa.Table.from_pandas(KINDS["categorical"](frame)),
     "arrow ordered": lambda frame: pa.Table.from_pandas(KINDS["ordered"](frame)),
+    "arrow-backed categorical": lambda frame: in_pandas(KINDS["arrow dictionary"](frame)),
+    "arrow-backed ordered": lambda frame: in_pandas(KINDS["arrow ordered"](frame)),
+    "arrow nullable": lambda frame: pa.Table.from_pandas(frame.convert_dtypes()),
     "arrow batch": pa.RecordBatch.from_pandas,
 }
+
+
+def in_pandas(table):
+    return table.to_pandas(types_mapper=pd.ArrowDtype)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +94,9 @@ def test_impute_returns_the_same_kind_of_frame(fit, kind):
         pd.testing.assert_frame_equal(frame, KINDS[kind](RAW))
     else:
         assert (
-            filled["sex"].dtype == frame["sex"].dtype if "polars" in kind else filled.schema == frame.schema
+            filled["sex"].dtype == frame["sex"].dtype
+            if "polars" in kind
+            else filled["sex"].type == frame["sex"].type
         )
         filled = filled.to_pandas()
     np.testing.assert_array_equal(filled[MEASUREMENTS].to_numpy(float), expected[:, :4])
@@ -179,6 +188,32 @@ def test_parameters_are_not_applied_to_codes_that_have_shifted(fit):
         lm.fit(KEY, MODEL, part, init=fit.params)
     with pytest.raises(ValueError, match="column 'island', which is text"):
         MODEL.log_prob(fit.params, part)
+
+
+@pytest.mark.parametrize("argument", ["weights", "labels", "init_labels"])
+def test_an_index_in_another_order_is_refused(argument):
+    with pytest.raises(ValueError, match=f"{argument} has the index of x in another order"):
+        lm.fit(KEY, MODEL, RAW.sort_values("island"), **{argument: RAW.year - 2007})
+
+
+def test_impute_keeps_nullable_types_and_large_integers(fit):
+    frame = pd.concat([RAW.convert_dtypes(), RAW.year], axis=1)
+    assert fit.impute(frame).body_mass_g.dtype == "Float64"
+    frame.loc[1, "body_mass_g"] = 2**53 + 1
+    assert fit.impute(frame).body_mass_g[1] == 2**53 + 1
+
+
+def test_single_columns_and_odd_names_are_matched():
+    frame, model = RAW[MEASUREMENTS[:2]].dropna(), lm.KMeans(2)
+    fit = lm.fit(KEY, model, frame.bill_length_mm, restarts=1)
+    np.testing.assert_array_equal(fit.predict(frame), fit.predict(frame.to_numpy()[:, 0]))
+    wide = pl.from_pandas(frame.round()).cast(pl.Int128)
+    np.testing.assert_array_equal(fit.predict(wide), fit.predict(frame.round()))
+    with pytest.raises(ValueError, match="no column 'bill_length_mm', but is named 'bill_depth_mm'"):
+        fit.predict(frame.bill_depth_mm)
+    frame = frame.set_axis([True, False], axis=1)
+    fit = lm.fit(KEY, model, frame, restarts=1)
+    np.testing.assert_array_equal(fit.predict(frame.iloc[:, ::-1]), fit.predict(frame))
 
 
 def test_a_state_resumes_only_on_the_same_categories():

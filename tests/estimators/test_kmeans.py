@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import cluster
@@ -87,3 +88,9 @@ def test_with_gaps_centres_are_the_means_of_the_observed_cells(arguments):
     assert_allclose(
         [fitted.inertia_, -fitted.fit_.objective, (fitted.transform(x).min(1) ** 2).sum()], inertia
     )
+
+
+def test_a_frames_bad_cell_is_named():
+    frame = pd.DataFrame({"width": [1.0, pd.NA, 2.0], "depth": ["1", "3,5", "2"]})
+    with pytest.raises(ValueError, match="'3,5' at row 1, column 'depth'"):
+        KMeans(2).fit(frame)

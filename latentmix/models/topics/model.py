@@ -154,6 +154,10 @@ class LDA(Model):
         folding = fold(lengths, len(pieces), self._pace(1))
         return _scored(params, cast(pieces, params.topics.dtype), folding, np.cumsum(lengths) - lengths)
 
+    @property
+    def _column_names(self) -> Names:
+        return self._vocabulary
+
     def _read(self, x: Any, lengths: Any) -> tuple[Self, Any, Any]:
         if lengths is not None:
             raise ValueError("lengths are not used by LDA, whose rows are documents; leave them out.")
