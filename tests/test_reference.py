@@ -137,9 +137,10 @@ def test_the_narrow_line_of_the_tone_data_is_found():
 
 
 def test_a_small_component_that_stands_apart_does_not_cost_the_best_optimum():
-    """Of scikit-learn's starts, some reach this one, which has the three fastest galaxies by themselves."""
-    x = datasets.galaxies()[:, None]
-    peer = GaussianMixture(4, means_init=[[9.7], [19.7], [22], [33]], tol=1e-9, max_iter=5000, random_state=0)
+    """scikit-learn reaches it from a start near by. It has the three fastest galaxies by themselves."""
+    x, means = datasets.galaxies()[:, None], [[9.7], [19.7], [22], [33]]
+    start = {"weights_init": [0.1, 0.2, 0.65, 0.05], "precisions_init": [[5], [5], [0.2], [1]]}
+    peer = GaussianMixture(4, covariance_type="diag", means_init=means, tol=1e-9, max_iter=5000, **start)
     assert float(warned_fit(mixture(k=4), x)[0].objective) > len(x) * peer.fit(x).score(x) - 0.01 > -198
 
 
