@@ -120,13 +120,17 @@ def cast(array: Any, dtype: np.dtype) -> Any:
         return array.astype(dtype, copy=False)
 
 
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def checked_count(value: Any, argument: str, least: int, most: int) -> int:
     """A Python integer that fixes a shape."""
     if is_traced(value):
         raise TypeError(f"{argument} fixes a shape, so it cannot be traced; make it a static argument.")
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if not is_integer(value):
         raise TypeError(f"{argument} must be an integer, not {value!r:.60}.")
     if not least <= int(value) <= most:
         raise ValueError(f"{argument} must be from {least} to {most:,}, not {value}.")

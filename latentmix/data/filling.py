@@ -93,11 +93,7 @@ def _filled(series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, ca
         if series.dtype.is_float() or (series.dtype.is_integer() and _holds(series, values)):
             return _like(series, cells)
         return _of_floats(series, cells)
-    return (
-        _like(series, cells)
-        if observed or series.dtype in (nw.String, nw.Boolean)
-        else _like(series, cells, True)
-    )
+    return _like(series, cells, infers_type=not observed and series.dtype not in (nw.String, nw.Boolean))
 
 
 def _holds(series: nw.Series[Any], values: list[Any]) -> bool:
@@ -119,15 +115,10 @@ def _like(series: nw.Series[Any], cells: list[Any], infers_type: bool = False) -
 
 def _of_floats(series: nw.Series[Any], cells: list[Any]) -> nw.Series[Any]:
     """For a column whose own type cannot hold a mean."""
-    floats, dtype = (
-        _like(series, [float(cell) for cell in cells], True),
-        getattr(series.to_native(), "dtype", None),
-    )
-    if (
-        series.implementation.is_pandas_like()
-        and series.dtype.is_integer()
-        and not isinstance(dtype, np.dtype)
-    ):
+    floats = _like(series, [float(cell) for cell in cells], infers_type=True)
+    if not series.implementation.is_pandas_like() or not series.dtype.is_integer():
+        return floats
+    if not isinstance(dtype := series.to_native().dtype, np.dtype):
         nullable = "double[pyarrow]" if hasattr(dtype, "pyarrow_dtype") else "Float64"
         return _renamed(floats.to_native().astype(nullable), series)
     return floats

@@ -76,10 +76,8 @@ def named_columns(x: Any, wanted: Names, argument: str) -> Any:
 def check_aligned(x: Any, **beside: Any) -> None:
     """Rows go by position, where pandas' users expect them to go by the index."""
     for argument, value in beside.items():
-        if isinstance(x, list | tuple) and isinstance(value, list | tuple) and len(x) == len(value):
-            pairs = zip(x, value, strict=True) if x and _has_index(x[0]) else ()
-        else:
-            pairs = [(x, value)]  # type: ignore[assignment]
+        are_lists = isinstance(x, list | tuple) and isinstance(value, list | tuple) and len(x) == len(value)
+        pairs = zip(x, value, strict=True) if are_lists and x and _has_index(x[0]) else [(x, value)]
         for own, other in ((a.index, b.index) for a, b in pairs if _has_index(a) and _has_index(b)):
             if len(own) == len(other) and not own.equals(other) and own.isin(other).all():
                 raise ValueError(
@@ -107,11 +105,7 @@ def encoded(x: Any, argument: str) -> Any:
     elif is_frame(x):
         names = column_names(x) or ()
         check_unique(names, argument)
-        if (
-            dependencies.is_pandas_dataframe(x)
-            and all(map(_is_plain, set(x.dtypes)))
-            and x.dtypes.nunique() < 2
-        ):
+        if dependencies.is_pandas_dataframe(x) and _is_one_block(set(x.dtypes)):
             # One block needs no copy, and no step for each of what may be thousands of columns.
             return NamedMatrix(x.to_numpy(), Header.of_numbers(names))
         frame = as_narwhals(x)
@@ -233,8 +227,8 @@ def _has_index(x: Any) -> bool:
     return dependencies.is_pandas_like_dataframe(x) or dependencies.is_pandas_like_series(x)
 
 
-def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+def _is_one_block(dtypes: set[Any]) -> bool:
+    return len(dtypes) < 2 and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
 
 
 def _is_batch(x: Any) -> bool:

@@ -1,7 +1,6 @@
 """Different families on different columns."""
 
 import math
-import numbers
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from latentmix.data.arrays import is_integer
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
@@ -93,9 +93,10 @@ class Product(Emission):
                 f"parts must be pairs such as [([0, 1], lm.Gaussian()), ...], not {self.parts!r:.60}."
             )
         parts: list[_Part] = []
+        n_named = 0
         for part in self.parts:
-            n_named = sum(len(earlier.names or ()) for earlier in parts)
             parts.append(part if isinstance(part, _Part) else _part(part[0], part[1], n_named))
+            n_named += len(parts[-1].names or ())
         if len({part.names is None for part in parts}) > 1:
             raise TypeError("Product has columns both by name and by position; give all of them one way.")
         vars(self)["parts"] = tuple(parts)
@@ -387,7 +388,7 @@ def _part(columns: Any, family: Any, n_named: int) -> _Part:
     selection: tuple[Any, ...]
     if isinstance(columns, slice):
         selection = columns.start, columns.stop, columns.step
-        is_valid = all(bound is None or _is_position(bound) for bound in selection) and columns.step != 0
+        is_valid = all(bound is None or is_integer(bound) for bound in selection) and columns.step != 0
     else:
         selection = (
             (columns,)
@@ -397,7 +398,7 @@ def _part(columns: Any, family: Any, n_named: int) -> _Part:
         if any(isinstance(column, str | tuple) for column in selection):
             names = tuple(str(name) if isinstance(name, str) else name for name in selection)
             selection = tuple(range(n_named, n_named + len(names)))
-        is_valid = bool(selection) and all(map(_is_position, selection))
+        is_valid = bool(selection) and all(map(is_integer, selection))
     if not is_valid:
         raise TypeError(
             f"a part's columns must be names, or positions like [0, 1] or slice(2, 5), not {columns!r:.60}."
@@ -411,7 +412,3 @@ def _part(columns: Any, family: Any, n_named: int) -> _Part:
             raise TypeError(f"the columns of {family} must be a list or a range, not a slice.")
         family = family._replace(_n_columns=len(selection))
     return _Part(selection, isinstance(columns, slice), family, names)
-
-
-def _is_position(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

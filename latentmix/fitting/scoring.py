@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.arrays import numeric_array
 from latentmix.data.filling import filled_frame, filled_frames
-from latentmix.data.frames import check_aligned, is_column, is_frame, named_columns
+from latentmix.data.frames import check_aligned, is_column, is_frame
 from latentmix.data.header import Header, NamedMatrix, Names, names_of
 from latentmix.data.sequences import alongside, with_columns
 from latentmix.data.shards import is_sharded, row_shards
@@ -69,6 +69,11 @@ class Scoring(Record, repr=False, eq=False):
         self.model._require_likelihood("impute")
         return self._in_chunks("impute", x, lengths, covariates)
 
+    @property
+    def _wanted(self) -> Header | None:
+        """What later frames are brought to. A model that names its columns may have been given an array."""
+        return self._header or (None if self.columns is None else Header.of_numbers(self.columns))
+
     def _in_chunks(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         # JAX takes a function for a leaf, but not an iterator.
         given = self, member, (lambda: x) if isinstance(x, Iterator) else x, lengths, covariates
@@ -107,8 +112,7 @@ class Scoring(Record, repr=False, eq=False):
             matrix, options = self._checked_steps(x, lengths, covariates)
             guesses = np.asarray(self._score("impute", matrix, **options))
             fill = filled_frames if pieces is x else filled_frame
-            header = self._header or (self.columns and Header.of_numbers(self.columns)) or None
-            return fill(x, matrix != matrix, guesses, header)
+            return fill(x, matrix != matrix, guesses, self._wanted)
         x, lengths = self.model._end_to_end(x, lengths)
         filled = self._score("impute", x, lengths, covariates)
         is_named = is_frame(x) or isinstance(x, NamedMatrix)
@@ -143,8 +147,7 @@ class Scoring(Record, repr=False, eq=False):
         return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}
 
     def _checked_rows(self, x: Any) -> Any:
-        x = named_columns(x, self.columns, "x")
-        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._header, self.model._rules)
+        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._wanted, self.model._rules)
 
     def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:
         """Those of a missing step of `x` may be missing too."""

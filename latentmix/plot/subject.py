@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentmix.data.arrays import is_integer
 from latentmix.data.parameters import checked_setting
 from latentmix.data.sources import is_streamed
 from latentmix.families.gaussian.low_rank import LowRankCovariances
@@ -108,7 +109,7 @@ class Subject:
 
     def name(self, column: int) -> str:
         name = column if self.names is None else self.names[column]
-        return f"column {column}" if _is_position(name) and name == column else str(name)
+        return f"column {column}" if is_integer(name) and name == column else str(name)
 
     def categories(self, column: int) -> tuple[Any, ...]:
         """The values of a column's codes, if it had any."""
@@ -151,7 +152,7 @@ class Subject:
     def _position(self, column: Any) -> int:
         if self.names is not None and isinstance(column, str | tuple | numbers.Real) and column in self.names:
             return self.names.index(column)
-        if _is_position(column) and -self.n_columns <= column < self.n_columns:
+        if is_integer(column) and -self.n_columns <= column < self.n_columns:
             return int(column) % self.n_columns
         named = "" if self.names is None else f", or one of {self._listed(range(self.n_columns))}"
         raise ValueError(
@@ -175,7 +176,3 @@ class Subject:
     def _listed(self, columns: Any) -> str:
         names = [column if self.names is None else self.names[column] for column in columns[:8]]
         return ", ".join([*map(repr, names), *["..."] * (len(columns) > len(names))])
-
-
-def _is_position(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
