@@ -52,7 +52,7 @@ def draw_partition(key: Array, index: Int[Array, ""], rows: Rows, k: int, size: 
     rank_among_present = jnp.cumsum(rows.weights > 0) - 1
     places = jnp.asarray(size, draws.dtype) * draws[n_seed_draws:][rank_among_present]
     random_labels = jnp.minimum(places.astype(jnp.int32), size - 1)
-    return jnp.where(kind == _RANDOM_PARTITION, random_labels, lloyd.nearest(centers, rows))
+    return jnp.where(kind == _RANDOM_PARTITION, random_labels, lloyd.labels_of(centers, rows))
 
 
 def class_means(rows: Rows, labels: Int[Array, "rows"], k: int) -> Anchors:

@@ -127,3 +127,38 @@ def test_small_distant_clusters_are_found_among_many_rows(outlier):
 def test_distant_rows_get_their_nearest_centre():
     params = lm.KMeansParams([[0.0, 5], [10, 0], [-10, 0]])
     assert lm.KMeans(3).predict(params, [[1e9, 0], [-1e9, 0], [0, 1e9]]).tolist() == [1, 2, 0]
+
+
+def many_centres(rng, spread):
+    """Enough coordinates for products to screen the centres, in two groups that are `spread` apart."""
+    centers = rng.normal(size=(40, 16)) + spread * rng.integers(2, size=(40, 1))
+    x = centers[rng.integers(40, size=1500)] + rng.normal(size=(1500, 16))
+    return exact32(centers), exact32(x)
+
+
+@given(seed=st.integers(0, 10_000), spread=st.sampled_from([0, 30, 1e3, 1e5]))
+def test_screened_centres_give_the_exact_nearest(seed, spread):
+    centers, x = many_centres(np.random.default_rng(seed), spread)
+    centers[7], model = centers[3], lm.KMeans(40)
+    distances = ((x[:, None] - centers) ** 2).sum(2)
+    labels = np.asarray(model.predict(lm.KMeansParams(centers), x))
+    assert (distances[np.arange(len(x)), labels] < distances.min(1) * (1 + 1e-6)).all()
+    assert 7 not in labels
+    fit = quiet_fit(model, x, init=lm.KMeansParams(centers), max_iter=0)
+    assert float(-fit.objective) == pytest.approx(distances.min(1).sum(), rel=1e-5)
+
+
+def test_screening_keeps_to_rows_that_can_be_scored():
+    centers, x = many_centres(np.random.default_rng(0), 0)
+    x[0, 0], x[1] = np.nan, 1e9 * np.eye(16)[2]
+    labels = jax.jit(jax.vmap(lm.KMeans(40).predict, (None, 0)))(lm.KMeansParams(centers), x[None])
+    assert labels[0, :2].tolist() == [-1, centers[:, 2].argmax()]
+
+
+@pytest.mark.parametrize("spread", [0, 1e5])
+def test_seeds_chosen_by_products_find_every_cluster(spread):
+    rng = np.random.default_rng(0)
+    centers = 100 * rng.normal(size=(40, 16)) + spread * rng.integers(2, size=(40, 1))
+    labels = np.arange(1500) % 40
+    x = centers[labels] + rng.normal(size=(1500, 16))
+    assert same_partition(quiet_fit(lm.KMeans(40), x, restarts=1, max_iter=0).predict(x), labels)

@@ -106,7 +106,7 @@ class Chained(Emitting):
         labels = self._partition(draw, sample, fixed)
         if rows.labels is None and (self._plain.allowed is not None or {"initial", "transitions"} & fixed):
             centres = class_means(self._start_coordinates(sample), labels, k).centers
-            members = one_hot(lloyd.nearest(centres, self._start_coordinates(rows)), k, dtype)
+            members = one_hot(lloyd.labels_of(centres, self._start_coordinates(rows)), k, dtype)
             members = jnp.where(rows.weights[None] > 0, members, 0)
             labels = starts.states_of_parts(tracks_of(rows), members, may_start, allowed, index % 2 == 1)[
                 labels

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.rows import Rows
+from latentmix.models.kmeans.distances import nearest, repays_products, squared_distances
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import on_cpu
 from latentmix.numerics.linalg import einsum, inner
@@ -27,13 +28,9 @@ class Residuals(NamedTuple):
     squares: Float[Array, "k"]
 
 
-def squared_distances(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Float[Array, "k rows"]:
-    """By subtraction, so exact however far the rows are from the origin."""
-    return ((x[None] - centers[:, :, None]) ** 2).sum(1)
-
-
-def nearest(centers: Float[Array, "k d"], rows: Rows) -> Int[Array, "rows"]:
-    return rows.map(lambda x: first_minimum(squared_distances(centers, x))[0], per_lane=centers.size)
+def labels_of(centers: Float[Array, "k d"], rows: Rows) -> Int[Array, "rows"]:
+    labelling, floats_per_row = nearest(centers)
+    return rows.map(labelling, per_lane=floats_per_row)
 
 
 def soft_residuals(centers: Float[Array, "k d"], block: Rows, resp: Float[Array, "k rows"]) -> Residuals:
@@ -43,13 +40,23 @@ def soft_residuals(centers: Float[Array, "k d"], block: Rows, resp: Float[Array,
     return Residuals(resp.sum(1), weighted.sum(2), inner(weighted, offsets, (1, 2)))
 
 
+def hard_residuals(centers: Float[Array, "k d"], block: Rows, labels: Int[Array, "rows"]) -> Residuals:
+    """The label k, which no centre has, makes the sums NaN."""
+    k, own = len(centers), centers.at[labels].get(mode="fill", fill_value=jnp.nan)
+    return _sums(jnp.minimum(labels, k - 1), k, block.x - own.T, block.weights)
+
+
 def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
-    def on_block(block: Rows) -> Residuals:
+    def by_subtraction(block: Rows) -> Residuals:
         labels, lowest = first_minimum(squared_distances(centers, block.x))
         members = one_hot(labels, len(centers), centers.dtype)
-        return _sums(members * block.weights[None], block.x - einsum("kd,kn->dn", centers, members), lowest)
+        offsets = block.x - einsum("kd,kn->dn", centers, members)
+        return _multiplied_sums(members * block.weights[None], offsets, lowest)
 
-    return rows.sum(on_block, per_lane=centers.size)
+    if not repays_products(*centers.shape):
+        return rows.sum(by_subtraction, per_lane=centers.size)
+    labelling, floats_per_row = nearest(centers)
+    return rows.sum(lambda block: hard_residuals(centers, block, labelling(block.x)), per_lane=floats_per_row)
 
 
 def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"]) -> Residuals:
@@ -66,19 +73,23 @@ def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"
         labels = (
             apart(lowest_row, products, norms) if on_cpu() else first_minimum(products + norms[:, None])[0]
         )
-        if on_cpu() and k >= _FEWEST_TO_SCATTER:
-            return _scattered_sums(labels, k, z, block.weights)
-        return _sums(one_hot(labels, k, z.dtype) * block.weights[None], z, (z * z).sum(0))
+        return _sums(labels, k, z, block.weights)
 
     counts, linear, squares = rows.sum(on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d)
     first = linear - counts[:, None] * shifted
     return Residuals(counts, first, squares - (shifted * (linear + first)).sum(1))
 
 
-def _sums(members: Float[Array, "k rows"], offsets: Float[Array, "d rows"], squares: Array) -> Residuals:
-    # Products, since a scatter would add in a different order on each GPU run.
+def _sums(labels: Int[Array, "rows"], k: int, z: Float[Array, "d rows"], weights: Array) -> Residuals:
+    if on_cpu() and k >= _FEWEST_TO_SCATTER:
+        return _scattered_sums(labels, k, z, weights)
+    return _multiplied_sums(one_hot(labels, k, z.dtype) * weights[None], z, (z * z).sum(0))
+
+
+def _multiplied_sums(members: Float[Array, "k rows"], z: Float[Array, "d rows"], squares: Array) -> Residuals:
+    """A scatter would add in a different order on each GPU run."""
     counts, squares = einsum("kn,tn->tk", members, jnp.where(jnp.arange(2)[:, None] == 0, 1, squares[None]))
-    return Residuals(counts, einsum("kn,dn->kd", members, offsets), squares)
+    return Residuals(counts, einsum("kn,dn->kd", members, z), squares)
 
 
 def _scattered_sums(

@@ -1,5 +1,6 @@
 """The k-means model."""
 
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, final
 
 import jax
@@ -17,6 +18,7 @@ from latentmix.models.base import MOST_COMPONENTS, Assignment, Draw
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.independent import Independent
 from latentmix.models.kmeans import lloyd
+from latentmix.models.kmeans.distances import nearest, squared_distances
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
 from latentmix.models.moves import split_and_merge
@@ -138,7 +140,9 @@ class KMeans(Sized, Independent):
         def swapped(params: _Clusters) -> Array:
             coordinates = (sample.x - self._columns.centre[:, None]) / common_spread(self._columns)
             labels = split_and_merge(key, number, self._joint(params), sample, coordinates, self._used)
-            return self._from_partition(key, params, sample._replace(partition=labels), fixed).centers
+            residuals = partial(lloyd.hard_residuals, params.centers)
+            sums = sample.sum(residuals, labels, per_lane=self.k + 2 * len(sample.x))
+            return self._maximize(params, sums, fixed).centers
 
         if "centers" in fixed:
             return base
@@ -199,9 +203,7 @@ class KMeans(Sized, Independent):
         return [Change(steps, jnp.full((1, 1), 2 / self.k, steps.dtype))]
 
     def _joint(self, params: _Clusters) -> Joint:
-        return Joint(
-            lambda block: -lloyd.squared_distances(params.centers, block.x), _assign, params.centers.size
-        )
+        return Joint(lambda block: -squared_distances(params.centers, block.x), _assign, params.centers.size)
 
     def _moved(self, params: _Clusters, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Clusters:
         if "centers" in fixed:
@@ -244,13 +246,20 @@ class KMeans(Sized, Independent):
         return _SAME_INERTIA * jnp.abs(objective)
 
     def _scorer(self, params: _Clusters) -> Scorer:
-        def scores(block: Rows) -> Array:
-            """Against the centre that seems nearest: from far away, the distances themselves would tie."""
-            labels, _ = first_minimum(lloyd.squared_distances(params.centers, block.x))
-            nearest, centers = params.centers[labels].T[None], params.centers[:, :, None]
-            return inner(centers - nearest, (block.x[None] - centers) + (block.x[None] - nearest), 1)
+        labelling, floats_per_row = nearest(params.centers, partial(_nearest_from_afar, params.centers))
 
-        return Scorer(scores, _assign, lambda block, _: block.x, params.centers.size)
+        def scores(block: Rows) -> Array:
+            labels = labelling(block.x)
+            return jnp.where(labels[None] < self.k, one_hot(labels, self.k, block.x.dtype), jnp.nan)
+
+        return Scorer(scores, _assign, lambda block, _: block.x, floats_per_row)
+
+
+def _nearest_from_afar(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Array:
+    """Against the centre that seems nearest: from far away, the distances themselves would tie."""
+    seeming, others = centers[first_minimum(squared_distances(centers, x))[0]].T[None], centers[:, :, None]
+    labels, lowest = first_minimum(inner(seeming - others, (x[None] - others) + (x[None] - seeming), 1))
+    return jnp.where(jnp.isfinite(lowest), labels, len(centers))
 
 
 def _assign(scores: Float[Array, "k rows"]) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Greedy k-means++ (Arthur and Vassilvitskii, 2007)."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,14 +10,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.rows import Rows
-from latentmix.models.kmeans.lloyd import squared_distances
+from latentmix.models.kmeans.distances import repays_products, squared_distances
 from latentmix.numerics.batching import take
-from latentmix.numerics.linalg import inner
+from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import inverse_cdf
 
 
 def n_candidates(k: int) -> int:
     return 2 + int(math.log(k))
+
+
+Choice = Callable[[Float[Array, "candidates d"], Float[Array, "rows"], Array], tuple[Array, Array]]
+"""From candidates, the rows' distances to the seeds so far, and whether to take the best candidate rather
+than the first: to the distances with that one added, and the candidate."""
 
 
 class Anchors(NamedTuple):
@@ -39,6 +45,7 @@ def draw_seeds(
     candidate, drawn by weight alone among the rows that are not yet centres.
     """
     shares = rows.weights / rows.weights.sum()
+    choose = (_by_products if repays_products(len(quantiles), len(rows.x)) else _by_subtraction)(rows, shares)
 
     def add_seed(distances: Array, step: tuple[Array, Array, Anchors | None]) -> tuple[Array, Array]:
         is_first, step_quantiles, anchor = step
@@ -47,13 +54,37 @@ def draw_seeds(
         candidates = rows.x[:, inverse_cdf(masses, step_quantiles)].T
         if anchor is not None:
             candidates = jnp.where(anchor.known, anchor.centers[None], candidates)
-        to_candidates = rows.map(partial(squared_distances, candidates), per_lane=candidates.size)
-        outcomes = jnp.minimum(distances[None], to_candidates)
-        best = jnp.where(by_distance, inner(outcomes, shares[None], 1).argmin(), 0)
-        return outcomes[best], candidates[best]
+        return choose(candidates, distances, by_distance)
 
     # Anchors go first, so that the other seeds keep away from them.
     order = None if anchors is None else jnp.argsort(~anchors.known)
     steps = jnp.arange(len(quantiles)) == 0, quantiles, take(anchors, order)
     seeds = jax.lax.scan(add_seed, jnp.full_like(shares, jnp.finfo(shares.dtype).max), steps)[1]
     return seeds if order is None else seeds[jnp.argsort(order)]
+
+
+def _by_subtraction(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
+    def choose(candidates: Array, distances: Array, by_distance: Array) -> tuple[Array, Array]:
+        to_candidates = rows.map(partial(squared_distances, candidates), per_lane=candidates.size)
+        outcomes = jnp.minimum(distances[None], to_candidates)
+        best = jnp.where(by_distance, inner(outcomes, shares[None], 1).argmin(), 0)
+        return outcomes[best], candidates[best]
+
+    return choose
+
+
+def _by_products(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
+    """Only the choice rests on products, so their rounding can at worst make it that of plain k-means++."""
+    origin = einsum("dn,n->d", rows.x, shares)
+    z = rows.x - origin[:, None]
+    norms = (z * z).sum(0)
+
+    def choose(candidates: Array, distances: Array, by_distance: Array) -> tuple[Array, Array]:
+        shifted = candidates - origin[None]
+        rough = norms[None] + (shifted**2).sum(1, keepdims=True) - 2 * einsum("cd,dn->cn", shifted, z)
+        inertias = einsum("cn,n->c", jnp.minimum(distances[None], rough), shares)
+        seed = candidates[jnp.where(by_distance, inertias.argmin(), 0)]
+        exact = rows.map(partial(squared_distances, seed[None]), per_lane=len(seed))[0]
+        return jnp.minimum(distances, exact), seed
+
+    return choose
