@@ -17,7 +17,8 @@ from latentmix.analysis.dataset import Dataset, check_refittable, host_generator
 from latentmix.analysis.table import Table
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.fitting import arguments
-from latentmix.fitting.course import Arguments, Options, quiet_fit
+from latentmix.fitting.arguments import Arguments, Options
+from latentmix.fitting.course import quiet_fit
 from latentmix.fitting.inputs import check_model
 from latentmix.fitting.result import Fit
 from latentmix.fitting.trouble import Trouble, warn

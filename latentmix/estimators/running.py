@@ -12,7 +12,8 @@ from latentmix.data.arrays import checked_count
 from latentmix.data.header import named
 from latentmix.estimators.inputs import Training, drawn_key
 from latentmix.estimators.stopping import UntilSmall
-from latentmix.fitting.course import Arguments, Options, quiet_fit
+from latentmix.fitting.arguments import Arguments, Options
+from latentmix.fitting.course import quiet_fit
 from latentmix.fitting.result import Fit
 from latentmix.fitting.trouble import FitWarning, Trouble, uncertainty, unfinished
 from latentmix.methods.em import EM

@@ -1,13 +1,16 @@
-"""Checks on the options of `fit`."""
+"""The arguments of `fit`, and the checks on those that are not data."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Array
 
 from latentmix.data.arrays import checked_count, numeric_array
 from latentmix.data.findings import Findings
 from latentmix.data.fixed import Fixed
+from latentmix.data.reader import Beside
+from latentmix.fitting.inputs import Inputs, checked_inputs
 from latentmix.fitting.loop import Stopping
 from latentmix.fitting.state import State
 from latentmix.methods.accelerated import AcceleratedEM
@@ -26,6 +29,44 @@ MOST_ITERATIONS = 10_000_000
 _MOST_RESTARTS = 100_000
 # Past this, the memory of recent steps would take a gigabyte for each start.
 _MOST_ACCELERATED_PARAMETERS = 2**23
+
+
+class Arguments(NamedTuple):
+    """Those of `fit` that may be traced."""
+
+    key: Array
+    model: Model
+    x: Any
+    weights: Any = None
+    lengths: Any = None
+    labels: Any = None
+    covariates: Any = None
+    init: Any = None
+    init_labels: Any = None
+    tol: Any = None
+
+    @property
+    def beside(self) -> Beside:
+        return Beside(self.weights, self.labels, self.covariates, self.init_labels)
+
+    def checked(self) -> Inputs:
+        """In memory, and without the partition."""
+        beside = self.beside._replace(init_labels=None)
+        return checked_inputs(self.model, self.x, self.lengths, beside, self.init, "init")
+
+
+class Options(NamedTuple):
+    method: Any
+    restarts: Any
+    fixed: Any
+    max_iter: int
+    stop_on: Any
+    mesh: Any = None
+    shard: Any = "rows"
+    resume: Any = None
+    progress: Any = False
+    narrow_rounds: int | None = None
+    """For a search among many: a narrower one than usual, of at most this many rounds."""
 
 
 def checked_method(method: Any, model: Model, n_columns: int) -> Method:

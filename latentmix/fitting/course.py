@@ -2,69 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
-
-from jaxtyping import Array
+from typing import Any
 
 from latentmix.data.arrays import cast, checked_count
 from latentmix.data.fixed import checked_fixed
 from latentmix.data.frames import check_aligned
 from latentmix.data.packing import Appetite, evenly_divisible
-from latentmix.data.reader import Beside
 from latentmix.data.rows import Rows
 from latentmix.fitting import arguments
-from latentmix.fitting.inputs import Inputs, checked_inputs, training_inputs
+from latentmix.fitting.arguments import Arguments, Options
+from latentmix.fitting.inputs import Inputs, training_inputs
 from latentmix.fitting.placement import checked_placement
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.progress import checked_progress, shown
+from latentmix.fitting.publishing import as_fit, troubles_of
 from latentmix.fitting.result import Fit
-from latentmix.fitting.search import Position, Search, publish
+from latentmix.fitting.search import Position, Search
 from latentmix.fitting.starts import Setting, set_up
 from latentmix.fitting.state import State
-from latentmix.fitting.trouble import Trouble, degeneracies, misspellings, uncertainty, unfinished, unmixed
-from latentmix.methods.smoothed import Smoothed
-from latentmix.models.base import Model
-from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host
+from latentmix.fitting.trouble import Trouble
+from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.pytree import blueprint
-
-
-class Arguments(NamedTuple):
-    """Those of `fit` that may be traced."""
-
-    key: Array
-    model: Model
-    x: Any
-    weights: Any = None
-    lengths: Any = None
-    labels: Any = None
-    covariates: Any = None
-    init: Any = None
-    init_labels: Any = None
-    tol: Any = None
-
-    @property
-    def beside(self) -> Beside:
-        return Beside(self.weights, self.labels, self.covariates, self.init_labels)
-
-    def checked(self) -> Inputs:
-        """In memory, and without the partition."""
-        beside = self.beside._replace(init_labels=None)
-        return checked_inputs(self.model, self.x, self.lengths, beside, self.init, "init")
-
-
-class Options(NamedTuple):
-    method: Any
-    restarts: Any
-    fixed: Any
-    max_iter: int
-    stop_on: Any
-    mesh: Any = None
-    shard: Any = "rows"
-    resume: Any = None
-    progress: Any = False
-    narrow_rounds: int | None = None
-    """For a search among many: a narrower one than usual, of at most this many rounds."""
 
 
 class Course:
@@ -79,52 +38,8 @@ class Course:
 
     def result(self) -> tuple[Fit, list[Trouble]]:
         """After the last state: the fit in NumPy arrays and what to warn of, unless it is traced."""
-        search, (model, given, _, init, *_) = self._search, self._inputs
-        problem, method, n_columns = search.posed.whole, search.setting.method, given.x.shape[1]
-        winner, diagnostics, trace, restart_objectives = search.outcome(self.state._position)
-        with problem.rows.reading():
-            held = init if problem.fixed else None
-            published = to_host(publish(problem, winner.report.params, held, init is None))
-        valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
-        result = Fit(
-            model=problem.model,
-            params=published.params,
-            objective=objective,
-            trace=trace,
-            n_iter=xp.maximum(winner.n_iter, 0),
-            converged=winner.converged & xp.isfinite(objective),
-            restart_objectives=restart_objectives,
-            diagnostics=diagnostics,
-            _log_likelihood=published.log_likelihood,
-            _total_weight=problem.total_weight,
-            _statistics=published.statistics,
-            _is_updated=xp.asarray(False),
-            _n_columns=n_columns,
-            _header=given.header,
-            _covariate_header=given.covariate_header,
-            _fixed=problem.fixed,
-        )
-        is_loose = given.labels is None and model._is_overparameterised(
-            result._count(), n_columns, problem.fixed
-        )
-        diagnostics = diagnostics._replace(
-            overparameterised=xp.asarray(is_loose),
-            invalid_input=~valid,
-            non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
-        )
-        result = result._replace(diagnostics=diagnostics)
-        if is_traced(result):
-            return result, []
-        if diagnostics.non_finite:
-            return result, [unfinished(result, method)]
-        troubles = [*misspellings(result), *degeneracies(result), *uncertainty(result)]
-        # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
-        usual_tol = arguments.default_tol("objective", method)
-        if not (result.converged or (search.stopping.tol == 0 and diagnostics.remaining_gain < usual_tol)):
-            troubles.append(unfinished(result, method))
-        if method._batch_size and problem.rows.is_streamed and not problem.rows.is_mixed():
-            troubles.append(unmixed())
-        return result, troubles
+        result = as_fit(self._search, self.state._position, self._inputs)
+        return result, [] if is_traced(result) else troubles_of(result, self._search)
 
     def _states(self, most_at_once: int) -> Iterator[State]:
         for position in self._search.positions(self.state._position, most_at_once):
@@ -167,7 +82,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
         posed = set_up(setting, tables.pop(), plan, held, restart_mesh)
         origin = {
             "model": blueprint(passed.model),
-            "method": type(method.method if isinstance(method, Smoothed) else method),
+            "method": method._kind,
             "set of fixed parameters": held,
             "number of columns": n_columns,
             "set of categories": header.categories if header and header.has_categories else None,

@@ -54,27 +54,28 @@ class Explored(NamedTuple):
         return (own.merits >= best.merits - margins * best.margins) & (own.unsound == best.unsound)
 
 
-def exploring(
-    problem: Problem,
-    at_hand: Problem,
-    method: Method,
-    stopping: Stopping,
-    plan: Plan,
-    origin: Origin,
-    state: Explored | None,
-) -> Iterator[Explored]:
-    """The state after each round that follows `state`. Traced, only the last. Starts are made `at_hand`."""
-    turn = partial(_round, problem, at_hand, method, stopping, plan, origin)
+class Field(NamedTuple):
+    """What every round works with."""
+
+    problem: Problem
+    at_hand: Problem
+    """From which starts are made."""
+    method: Method
+    stopping: Stopping
+    origin: Origin
+
+
+def exploring(field: Field, plan: Plan, state: Explored | None) -> Iterator[Explored]:
+    """The state after each round that follows `state`. Traced, only the last."""
+    turn = partial(_round, field, plan)
 
     def goes_on(state: Explored) -> Any:
         is_settled = (state.idle_rounds >= _PATIENCE) & (state.within(1).sum() > 1)
         return (state.rounds < plan.fewest_rounds) | (state.rounds < plan.most_rounds) & ~is_settled
 
-    if is_tracing((problem, stopping, origin)):
+    if is_tracing(field):
         # One body for all rounds, or each would be compiled anew.
-        blank = zeros_like_result(
-            lambda both: _round(both[0], both[1], method, stopping, plan, origin, None), (problem, at_hand)
-        )
+        blank = zeros_like_result(lambda field: _round(field, plan, None), field)
 
         def live_turn(state: Explored) -> Explored:
             return jax.tree.map(partial(jax.numpy.where, goes_on(state)), turn(state), state)
@@ -87,16 +88,9 @@ def exploring(
         yield (state := quietly(turn)(state))
 
 
-def _round(
-    problem: Problem,
-    at_hand: Problem,
-    method: Method,
-    stopping: Stopping,
-    plan: Plan,
-    origin: Origin,
-    state: Explored | None,
-) -> Explored:
+def _round(field: Field, plan: Plan, state: Explored | None) -> Explored:
     """A state with no rounds behind it is as good as None."""
+    problem, at_hand, method, stopping, origin = field
     rounds, numbers = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
     owners = numbers * plan.finalists // plan.starts
     base = jax.tree.map(lambda leaf: leaf[None], to_host(origin.base))

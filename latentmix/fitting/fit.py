@@ -1,6 +1,6 @@
 """The entry point."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Literal
 
@@ -10,19 +10,17 @@ from jaxtyping import Array, ArrayLike
 
 from latentmix.data.arrays import checked_key
 from latentmix.data.sources import replayable
-from latentmix.data.table import training_table
-from latentmix.fitting import arguments, implicit
-from latentmix.fitting.course import Arguments, Options, quiet_fit
+from latentmix.fitting.arguments import Arguments, Options
+from latentmix.fitting.course import quiet_fit
 from latentmix.fitting.differentiation import with_derivatives
 from latentmix.fitting.inputs import check_model
 from latentmix.fitting.placement import chosen_mesh
-from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
 from latentmix.fitting.state import State
 from latentmix.fitting.trouble import warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
-from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.batching import is_traced
 from latentmix.numerics.meshes import apart_from_context
 
 
@@ -108,7 +106,7 @@ def fit(
     given = Arguments(
         checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
     )
-    run = partial(with_derivatives, partial(_fit, options), partial(_follower, options))
+    run = partial(with_derivatives, partial(_fit, options), options)
     return apart_from_context(run, given)
 
 
@@ -116,37 +114,3 @@ def _fit(options: Options, passed: Arguments) -> Fit:
     result, troubles = quiet_fit(options, passed)
     warn(troubles, stacklevel=5)
     return result if is_traced(result) else jax.device_put(result)
-
-
-def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arguments], implicit.Outputs]:
-    """The function of the arguments whose derivatives are those of `result`."""
-    if passed.model._is_rough or getattr(options.method, "_batch_size", None):
-        raise ValueError(
-            f"{passed.model} is not fitted to an optimum, so the fit has no gradient; differentiate log_prob."
-            if passed.model._is_rough
-            else "a fit in minibatches does not reach an optimum, so it has no gradient; "
-            "leave batch_size out, or use method=lm.EM()."
-        )
-    # Values that are known here are not in the function, where they are traced.
-    model, given, findings, init, *_ = passed.checked()
-    method = arguments.checked_method(options.method, model, given.x.shape[1])
-    plan, held = (
-        make_plan(model, len(given.x), given.x.shape[1], 1, method)._replace(try_fast=False),
-        result._fixed,
-    )
-    inputs = implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
-    optimum = implicit.polish(inputs, result.params, plan, held)
-
-    def follow(passed: Arguments) -> implicit.Outputs:
-        model, given, _, init, *_ = passed.checked()
-        # A row of weight zero is absent, so its weight has no effect either.
-        sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
-        given = given._replace(weights=_present(given.weights), sequences=sequences)
-        table, _ = training_table(given, findings, plan.pace)
-        return implicit.follow(implicit.Inputs(model, table, init), optimum, plan, held)
-
-    return follow
-
-
-def _present(weights: Any) -> Any:
-    return namespace(weights).where(weights > 0, weights, 0)

@@ -20,7 +20,8 @@ from latentmix.fitting.surface import Surface
 from latentmix.models.base import Model
 from latentmix.numerics.batching import select
 from latentmix.numerics.compiling import program
-from latentmix.numerics.conjugate_gradients import Vector, solve
+from latentmix.numerics.conjugate_gradients import solve
+from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import some_leaves
 

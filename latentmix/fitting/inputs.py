@@ -11,6 +11,7 @@ from latentmix.data import packing
 from latentmix.data.arrays import working_dtype
 from latentmix.data.findings import Findings, Inspection, Observations, surveyed
 from latentmix.data.frames import header_of_numbers
+from latentmix.data.header import Header
 from latentmix.data.labels import checked_labels, checked_partition
 from latentmix.data.layout import laid_out
 from latentmix.data.parts import Parts
@@ -61,40 +62,47 @@ def checked_inputs(
     model: Any, x: Any, lengths: Any, beside: Beside, params: Any, argument: str, mesh: Mesh | None = None
 ) -> Inputs:
     """For data in memory. `argument` is what the caller calls `params`."""
-    _check_arguments(model, beside)
+    check_arguments(model, beside)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
     matrix, header, lengths = model._as_table(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
-    (rows, n_columns), dtype = matrix.shape, working_dtype(matrix)
-    weights, labels, covariates, partition = beside
-    if model._is_sequential:
-        lengths = checked_lengths(lengths, rows)
-        weights = per_step(checked_weights(weights, len(lengths), dtype, model._sequence_noun), lengths, rows)
-        _, labels, covariates, partition = beside.end_to_end(lengths)
-    else:
-        weights = checked_weights(weights, rows, dtype)
+    n_columns, dtype = matrix.shape[1], working_dtype(matrix)
     params = _checked_params(model, params, argument, n_columns, dtype)
-    if labels is not None:
-        labels = checked_labels(labels, weights, model._n_components)
-    covariate_header = header_of_numbers(covariates)
-    covariates = model._checked_covariates(covariates, rows, params)
-    sequences = None if lengths is None else Sequences(lengths, weights)
-    given, findings = surveyed(
-        Observations(matrix, weights, header, covariates, covariate_header, labels, sequences), model._rules
-    )
+    given, findings = surveyed(observed(model, matrix, header, lengths, beside, dtype, params), model._rules)
     findings.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and blueprint(settled) != blueprint(model):
         # Parameters can settle what the data may hold.
         surveyed(given, settled._rules)
-    if partition is not None:
-        given = given._replace(partition=checked_partition(partition, given.weights, model._n_components))
+    if given.partition is not None:
+        partition = checked_partition(given.partition, given.weights, model._n_components)
+        given = given._replace(partition=partition)
     return Inputs(settled, given, findings, params, mesh=mesh)
+
+
+def observed(
+    model: Model, matrix: Any, header: Header | None, lengths: Any, beside: Beside, dtype: Any, params: Any
+) -> Observations:
+    """A matrix with the arguments that run beside it, all checked but for its cells and the partition."""
+    rows, sequences = len(matrix), None
+    if model._is_sequential:
+        lengths = checked_lengths(lengths, rows)
+        weights = checked_weights(beside.weights, len(lengths), dtype, model._sequence_noun)
+        weights, beside = per_step(weights, lengths, rows), beside.end_to_end(lengths)
+        sequences = Sequences(lengths, weights)
+    else:
+        weights = checked_weights(beside.weights, rows, dtype)
+    labels = None if beside.labels is None else checked_labels(beside.labels, weights, model._n_components)
+    covariates = (
+        model._checked_covariates(beside.covariates, rows, params),
+        header_of_numbers(beside.covariates),
+    )
+    return Observations(matrix, weights, header, *covariates, labels, sequences, beside.init_labels)
 
 
 def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any, mesh: Mesh | None) -> Inputs:
     """For data anywhere. With a mesh, `x` is this process's rows, or an array that is sharded."""
-    _check_arguments(model, beside)
+    check_arguments(model, beside)
     streams = is_streamed(x, model._is_sequential)
     if is_tracing((model, x, lengths, beside, init)):
         if streams:
@@ -128,7 +136,7 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a model such as lm.Mixture(lm.Gaussian(), k=3), not {model!r:.60}.")
 
 
-def _check_arguments(model: Any, beside: Beside) -> None:
+def check_arguments(model: Any, beside: Beside) -> None:
     check_model(model)
     model._check_covariates_given(beside.covariates)
     if beside.labels is not None:

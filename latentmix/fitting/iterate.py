@@ -9,7 +9,8 @@ from jaxtyping import Array, ArrayLike
 
 from latentmix.data.arrays import checked_key
 from latentmix.data.sources import replayable
-from latentmix.fitting.course import Arguments, Options, opened, placed
+from latentmix.fitting.arguments import Arguments, Options
+from latentmix.fitting.course import opened, placed
 from latentmix.fitting.inputs import check_model
 from latentmix.fitting.placement import chosen_mesh
 from latentmix.fitting.state import State

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.findings import Observations, surveyed
+from latentmix.data.findings import surveyed
 from latentmix.data.frames import check_aligned
-from latentmix.data.labels import checked_labels
 from latentmix.data.parameters import checked_setting
+from latentmix.data.reader import Beside
 from latentmix.data.rows import Rows
-from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
 from latentmix.data.shards import is_sharded
 from latentmix.data.sources import is_streamed
-from latentmix.data.table import checked_weights, training_table
+from latentmix.data.table import training_table
+from latentmix.fitting.inputs import check_arguments, observed
 from latentmix.fitting.trouble import degeneracies, warn
-from latentmix.numerics.batching import is_traced, namespace, select
+from latentmix.numerics.batching import everywhere, is_traced, namespace, select
 
 
 def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariates: Any, forget: Any) -> Any:
@@ -32,21 +32,11 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks; update with each of them in turn.")
     matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
-    rows, sequences = len(matrix), None
-    if rows == 0:
+    if len(matrix) == 0:
         return fit
-    if model._is_sequential:
-        lengths = checked_lengths(options["lengths"], rows)
-        weights = per_step(checked_weights(weights, len(lengths), dtype, model._sequence_noun), lengths, rows)
-        sequences, labels = Sequences(lengths, weights), alongside(labels, lengths, "labels")
-    else:
-        weights = checked_weights(weights, rows, dtype)
-    if labels is not None:
-        model._require_likelihood("labels")
-        model._require_components("labels")
-        labels = checked_labels(labels, weights, model._n_components)
-    covariates = model._checked_covariates(options["covariates"], rows, None)
-    given = Observations(matrix, weights, None, covariates, None, labels, sequences)
+    beside = Beside(weights, labels, options["covariates"], None)
+    check_arguments(model, beside)
+    given = observed(model, matrix, None, options["lengths"], beside, dtype, None)
     table, _ = training_table(*surveyed(given, model._rules), model._pace(1))
     result = _stepped(fit, table.rows, namespace(forget).asarray(1 - forget, dtype))
     if not is_traced(result):
@@ -72,7 +62,7 @@ def _stepped(fit: Any, rows: Rows, kept: Array) -> Any:
         _statistics=model._recentred(statistics, old, new),
         _is_updated=jnp.array(True),
     )
-    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((params, of_rows))]).all()
+    is_finite = everywhere(jnp.isfinite, (params, of_rows))
     has_rows = rows.weights.any()
     refused = fit._replace(diagnostics=fit.diagnostics._replace(non_finite=has_rows))
     return select(is_finite & has_rows, stepped, refused)

@@ -36,7 +36,7 @@ class Judged(NamedTuple):
     unsound: Bool[Array, "runs"]
 
     @property
-    def standing(self) -> "Standing":
+    def standing(self) -> Standing:
         return Standing(self.merits, self.margins, self.unsound)
 
     def order(self, last: Any = False) -> Any:
@@ -62,11 +62,10 @@ def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
         )
         merits = namespace(merits).where(runs.failed, merits, estimates - (runs.report.objective - merits))
     unsound = diagnostics.spurious.any(1)
-    if not model._has_update and not model._is_rough:
+    if model._has_users_density:
         # A user's family cannot say that it has collapsed, but such a start never levels off.
-        unsound = unsound | runs.converged.any() & ~runs.converged & (
-            runs.report.remaining_gain > _STEEP_GAIN
-        )
+        is_steep = ~runs.converged & (runs.report.remaining_gain > _STEEP_GAIN)
+        unsound = unsound | (runs.converged.any() & is_steep)
     return Judged(runs, diagnostics, merits, margins, unsound)
 
 

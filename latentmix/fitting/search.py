@@ -3,21 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from latentmix.fitting.exploring import Explored, exploring
+from latentmix.fitting.exploring import Explored, Field, exploring
 from latentmix.fitting.groups import climbing, in_groups
 from latentmix.fitting.loop import Run, Stopping
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import Problem
 from latentmix.fitting.ranking import Judged, judge
 from latentmix.fitting.starts import Origin, Posed, Setting, given_starts, runs_from
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.numerics.batching import is_traced, namespace, select, take
-from latentmix.numerics.compiling import program
 
 # Each finalist of a sample gets this many passes over all rows, which tell a good fit from an overfit.
 _TRIAL_PASSES = 3
@@ -57,10 +54,9 @@ class Search(NamedTuple):
         if position.runs is None:
             if plan.most_rounds:
                 sampled, origin = self.posed.sampled, Origin(key, self.posed.base)
-                problems = sampled or self.posed.whole, sampled or self.posed.for_starts()
-                for explored in exploring(
-                    *problems, explorer, self.stopping, plan.exploring, origin, position.explored
-                ):
+                problem, at_hand = sampled or self.posed.whole, sampled or self.posed.for_starts()
+                field = Field(problem, at_hand, explorer, self.stopping, origin)
+                for explored in exploring(field, plan.exploring, position.explored):
                     yield (position := Position(explored))
             position = self.posed.whole.rows.agreed(self._opened(position.explored))
         if plan.sample_operations and position.leader is None:
@@ -165,23 +161,3 @@ def _with_finalists(explored: Explored, finalists: Judged) -> Judged:
     is_finalist = explored.chosen[None] == np.arange(len(explored.starts.merits), dtype=np.int32)[:, None]
     finalists = finalists._replace(runs=finalists.runs._replace(state=None))
     return select(is_finalist.any(1), take(finalists, is_finalist.argmax(1)), explored.starts)
-
-
-class Published(NamedTuple):
-    params: Any
-    """As users get them."""
-    log_likelihood: Float[Array, ""]
-    objective: Float[Array, ""]
-    statistics: Any
-
-
-@program("is_own", is_brief=True)
-def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Published:
-    """The final parameters, with an exact pass at them. `is_own` if no start was given."""
-    model = problem.model
-    params = problem.fixed.restore(init, model._publish(working))
-    params = model._canonical(params) if is_own else params
-    working = model._to_working(params)
-    of_data, statistics = problem.expect(working, fast=False)
-    result = Published(params, of_data, of_data + model._penalty(working), statistics)
-    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), result)

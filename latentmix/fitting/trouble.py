@@ -49,7 +49,7 @@ _NON_FINITE = Trouble(
 
 def unfinished(fit: Any, method: Method) -> Trouble:
     """For a fit that stopped without converging."""
-    diagnostics, is_foreign = fit.diagnostics, not (fit.model._has_update or fit.model._is_rough)
+    diagnostics, is_foreign = fit.diagnostics, fit.model._has_users_density
     remedies = [_LEARNING_RATE_REMEDY] * method._has_learning_rate + _FOREIGN_REMEDIES * is_foreign
     advice = "; ".join(remedies)
     if not diagnostics.non_finite:

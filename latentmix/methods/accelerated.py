@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.em import EM
-from latentmix.methods.secants import Secants, Vector
+from latentmix.methods.secants import Secants
 from latentmix.methods.strides import SLOWEST_RATE, measure, scaled_step
 from latentmix.models.base import Model
 from latentmix.numerics.batching import select, take
+from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import tiny
 
 _PLAIN, _LEAP, _LANDING = range(3)

@@ -123,6 +123,11 @@ class Method(Record, ABC):
         return self
 
     @property
+    def _kind(self) -> type["Method"]:
+        """The public class whose steps it takes."""
+        return type(self)
+
+    @property
     def _batch_size(self) -> int | None:
         """For a method that takes random minibatches."""
         return None

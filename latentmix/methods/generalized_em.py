@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 
 from latentmix.data.arrays import checked_count
 from latentmix.methods.base import Problem, Report
-from latentmix.methods.optimizing import Optimizing, Vector, check_optimizer, first_state, propose, report
+from latentmix.methods.optimizing import Optimizing, check_optimizer, first_state, propose, report
 from latentmix.numerics.batching import select, take
+from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import static
 

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int
 from latentmix.data.arrays import checked_count
 from latentmix.data.parameters import checked_setting
 from latentmix.methods.base import Method, Problem, Report
-from latentmix.methods.strides import scaled_step
+from latentmix.methods.strides import largest_step, scaled_step
 from latentmix.models.base import Model
-from latentmix.numerics.batching import any_lane, is_traced, select
+from latentmix.numerics.batching import any_lane, is_free_of_nan, is_traced, select
 from latentmix.numerics.pytree import static
 
 # About how many steps of EM are left when their size is known, but not their rate.
@@ -118,11 +118,11 @@ class MinibatchEM(Method):
         # The mean step that the batches asked for, which a low rate does not shorten.
         changes = problem.changes(before.params, memory.params)
         gain = _STEPS_TO_COME * 0.5 * ((scaled_step(changes) / totals.rates) ** 2).sum()
-        movement = jnp.stack([jnp.abs(change.steps).max() for change in changes]).max()
         risen = problem.per_unit_weight(jnp.abs(totals.objective - before.objective), memory.params)
-        is_finite = jnp.stack([~jnp.isnan(leaf).any() for leaf in jax.tree.leaves(memory.params)]).all()
-        objective = jnp.where(is_finite, totals.objective, jnp.nan)
-        return memory, Report(memory.params, objective, totals.counts, jnp.maximum(gain, risen), movement)
+        objective = jnp.where(is_free_of_nan(memory.params), totals.objective, jnp.nan)
+        return memory, Report(
+            memory.params, objective, totals.counts, jnp.maximum(gain, risen), largest_step(changes)
+        )
 
 
 def _rearranged(problem: Problem, memory: _Memory, counts: Array) -> _Memory:

@@ -5,16 +5,16 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from latentmix.methods.base import Method, Report, Surface
 from latentmix.models.base import Model
 from latentmix.models.objective import Totals
+from latentmix.numerics.batching import is_free_of_nan
+from latentmix.numerics.coordinates import Vector
 
 # The objective can be this much flatter than Q, along the directions in which EM is slow.
 _FLATNESS = 100
-
-Vector = Float[Array, "size"]
 
 
 class Optimizing(Method):
@@ -72,11 +72,10 @@ def first_state(optimizer: Any, origin: Vector) -> Any:
 
 def report(surface: Surface, totals: Totals, gradient: Vector) -> Report:
     """Convergence is read from the gradient alone, so a short or rejected step cannot pass for it."""
-    # XLA's CPU code can lose a NaN on its way to the objective.
-    is_finite = jnp.stack([~jnp.isnan(leaf).any() for leaf in jax.tree.leaves(surface.params)]).all()
     return Report(
         surface.params,
-        jnp.where(is_finite, totals.objective, jnp.nan),
+        # XLA's CPU code can lose a NaN on its way to the objective.
+        jnp.where(is_free_of_nan(surface.params), totals.objective, jnp.nan),
         totals.counts,
         _FLATNESS * surface.newton_gain(gradient),
         jnp.where(jnp.isfinite(gradient), jnp.abs(gradient), jnp.inf).max(),

@@ -13,11 +13,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.methods.strides import SLOWEST_RATE
+from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import einsum, invert_lower, tiny
 
 _MEMORY = 5
-
-Vector = Float[Array, "length"]
 
 
 class Secants(NamedTuple):

@@ -39,6 +39,10 @@ class Smoothed(Method):
         return self.method._copies
 
     @property
+    def _kind(self) -> type[Method]:
+        return self.method._kind
+
+    @property
     def _is_exact(self) -> bool:
         return False
 

@@ -25,6 +25,10 @@ def scaled_step(changes: list[Change]) -> Float[Array, "size"]:
     return jnp.concatenate([(change.steps * jnp.sqrt(change.shares)).ravel() for change in changes])
 
 
+def largest_step(changes: list[Change]) -> Float[Array, ""]:
+    return jnp.stack([jnp.abs(change.steps).max() for change in changes]).max()
+
+
 def measure(changes: list[Change], last_step: Float[Array, "size"]) -> Stride:
     step = scaled_step(changes)
     # A projection, not a ratio of lengths: rounding noise has no direction, so its rate is zero.
@@ -35,5 +39,4 @@ def measure(changes: list[Change], last_step: Float[Array, "size"]) -> Stride:
     is_noise = (rate < 0) & (gain < noise)
     rate = jnp.clip(rate, 0, SLOWEST_RATE)
     hidden = 0.5 * ((step - rate * last_step) ** 2).sum() * rate * _HIDDEN_STEPS
-    movement = jnp.stack([jnp.abs(change.steps).max() for change in changes]).max()
-    return Stride(step, jnp.where(is_noise, 0, gain / (1 - rate) + hidden), movement, is_noise)
+    return Stride(step, jnp.where(is_noise, 0, gain / (1 - rate) + hidden), largest_step(changes), is_noise)

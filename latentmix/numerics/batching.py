@@ -1,5 +1,6 @@
 """Helpers for code that runs eagerly, under `jit`, and in the lanes of a `vmap`."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -79,6 +80,15 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
         return xp.where(xp.expand_dims(condition, tuple(range(xp.ndim(condition), xp.ndim(a)))), a, b)
 
     return jax.tree.map(choose, if_true, if_false)
+
+
+def everywhere(test: Callable[[Array], Array], tree: Any) -> Bool[Array, ""]:
+    """Whether `test` holds for every entry of every leaf."""
+    return jnp.stack([test(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def is_free_of_nan(tree: Any) -> Bool[Array, ""]:
+    return everywhere(lambda leaf: ~jnp.isnan(leaf), tree)
 
 
 def zeros_like_result(function: Any, *args: Any) -> Any:

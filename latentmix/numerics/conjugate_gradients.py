@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import tiny
-
-Vector = Float[Array, "size"]
 
 
 class Solution(NamedTuple):

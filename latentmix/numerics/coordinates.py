@@ -16,6 +16,8 @@ from jaxtyping import Array, Bool, Float
 _LONGEST_UNIT = 4.0
 _LEAST_KEPT = 0.25
 
+Vector = Float[Array, "size"]
+
 
 class Cursor:
     """Hands out the entries of a flat vector in turn. Without a vector, it hands out zeros and counts."""

@@ -8,7 +8,6 @@ import pytest
 
 import latentmix as lm
 from latentmix.fitting.arguments import checked_method
-from latentmix.methods.smoothed import Smoothed
 
 PAGE = (Path(__file__).parents[2] / "docs" / "choosing.md").read_text("utf-8")
 LINES = [[cell.strip() for cell in line.split("|")[1:-1]] for line in PAGE.splitlines()]
@@ -57,10 +56,8 @@ MODELS = {
 
 def what_runs(method, model):
     method = checked_method(method, model, 4)
-    method = method.method if isinstance(method, Smoothed) else method
-    return f"`{type(method).__name__}`" + " in batches" * (
-        type(method) is lm.Gradient and not method._is_exact
-    )
+    is_batched = method._kind is lm.Gradient and method._batch_size is not None
+    return f"`{method._kind.__name__}`" + " in batches" * is_batched
 
 
 def test_the_table_of_combinations_is_true():

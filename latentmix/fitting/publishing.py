@@ -1,0 +1,89 @@
+"""Make a `Fit` of the winning run, and say what about it should be doubted."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.fitting.arguments import default_tol
+from latentmix.fitting.inputs import Inputs
+from latentmix.fitting.problem import Problem
+from latentmix.fitting.result import Fit
+from latentmix.fitting.search import Position, Search
+from latentmix.fitting.trouble import Trouble, degeneracies, misspellings, uncertainty, unfinished, unmixed
+from latentmix.numerics.batching import namespace, to_host
+from latentmix.numerics.compiling import program
+
+
+def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
+    """In NumPy arrays, unless it is traced."""
+    problem, given, init = search.posed.whole, inputs.given, inputs.params
+    winner, diagnostics, trace, restart_objectives = search.outcome(end)
+    with problem.rows.reading():
+        held = init if problem.fixed else None
+        published = to_host(publish(problem, winner.report.params, held, init is None))
+    valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
+    fit = Fit(
+        model=problem.model,
+        params=published.params,
+        objective=objective,
+        trace=trace,
+        n_iter=xp.maximum(winner.n_iter, 0),
+        converged=winner.converged & xp.isfinite(objective),
+        restart_objectives=restart_objectives,
+        diagnostics=diagnostics,
+        _log_likelihood=published.log_likelihood,
+        _total_weight=problem.total_weight,
+        _statistics=published.statistics,
+        _is_updated=xp.asarray(False),
+        _n_columns=given.x.shape[1],
+        _header=given.header,
+        _covariate_header=given.covariate_header,
+        _fixed=problem.fixed,
+    )
+    is_loose = given.labels is None and inputs.model._is_overparameterised(
+        fit._count(), fit._n_columns, problem.fixed
+    )
+    diagnostics = diagnostics._replace(
+        overparameterised=xp.asarray(is_loose),
+        invalid_input=~valid,
+        non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
+    )
+    return fit._replace(diagnostics=diagnostics)
+
+
+def troubles_of(fit: Fit, search: Search) -> list[Trouble]:
+    method, rows = search.setting.method, search.posed.whole.rows
+    if fit.diagnostics.non_finite:
+        return [unfinished(fit, method)]
+    troubles = [*misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
+    # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
+    has_arrived = search.stopping.tol == 0 and fit.diagnostics.remaining_gain < default_tol(
+        "objective", method
+    )
+    if not (fit.converged or has_arrived):
+        troubles.append(unfinished(fit, method))
+    if method._batch_size and rows.is_streamed and not rows.is_mixed():
+        troubles.append(unmixed())
+    return troubles
+
+
+class Published(NamedTuple):
+    params: Any
+    """As users get them."""
+    log_likelihood: Float[Array, ""]
+    objective: Float[Array, ""]
+    statistics: Any
+
+
+@program("is_own", is_brief=True)
+def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Published:
+    """The final parameters, with an exact pass at them. `is_own` if no start was given."""
+    model = problem.model
+    params = problem.fixed.restore(init, model._publish(working))
+    params = model._canonical(params) if is_own else params
+    working = model._to_working(params)
+    of_data, statistics = problem.expect(working, fast=False)
+    result = Published(params, of_data, of_data + model._penalty(working), statistics)
+    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), result)
