@@ -42,6 +42,7 @@ docs:
 
 bench:
 	$(BIN)/python -m benchmarks.iteration
+	$(BIN)/python -m benchmarks.clustering
 	$(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.real
 	$(BIN)/python -m benchmarks.sweep
@@ -55,6 +56,7 @@ bench:
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.large
+	$(BIN)/python -m benchmarks.figure
 
 # Test workers share the card, so none may reserve it.
 gpu:

@@ -5,7 +5,9 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,36 @@ import numpy as np
 
 import latentmix as lm
 
+RESULTS = Path(__file__).parent / "results"
 _FEW_STEPS = 2
 _MOST_STEPS = 200
+_PACKAGES = "latentmix", "jax", "jaxlib", "numpy", "scikit-learn", "stepmix", "hmmlearn", "statsmodels"
 
 
 def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("--json", type=Path, default=Path(__file__).parent / "results" / f"{name}.json")
+    arguments.add_argument("--json", type=Path, default=RESULTS / f"{name}.json")
     return arguments
+
+
+def time_steps(description: str | None, name: str, cases: Sequence[Any], measure: Callable[..., Any]) -> None:
+    """The command line of a benchmark of steps. A case is a named tuple of a model's name and some sizes."""
+    arguments, kind = parser(description, name), type(cases[0])
+    fields = tuple(map(str.upper, kind._fields))
+    arguments.add_argument("--case", nargs=len(fields), action="append", metavar=fields)
+    arguments.add_argument("--seconds", type=float, default=1.0, help="length of the timed stretch")
+    arguments.add_argument("--repeats", type=int, default=2)
+    options = arguments.parse_args()
+    cases = [kind(model, *map(int, sizes)) for model, *sizes in options.case or cases]
+    # No library is allowed to converge.
+    warnings.simplefilter("ignore")
+    report([measure(case, options.seconds, options.repeats) for case in cases], options.json)
+
+
+def em_steps(model: Any, x: Any, **options: Any) -> Callable[[int], tuple[int, lm.Fit]]:
+    """For `per_step`."""
+    fit = partial(lm.fit, jax.random.key(0), model, x, method=lm.EM(), tol=0, **options)
+    return lambda steps: (steps, fit(max_iter=steps))
 
 
 def blobs(rows: int, columns: int, k: int, separation: float = 1.5) -> np.ndarray:
@@ -99,19 +123,7 @@ def report(rows: list[dict[str, Any]], path: Path) -> None:
         "device": jax.devices()[0].device_kind,
         "cpus": os.cpu_count(),
         "python": platform.python_version(),
-        **{
-            name: metadata.version(name)
-            for name in (
-                "latentmix",
-                "jax",
-                "jaxlib",
-                "numpy",
-                "scikit-learn",
-                "stepmix",
-                "hmmlearn",
-                "statsmodels",
-            )
-        },
+        **{name: metadata.version(name) for name in _PACKAGES},
     }
     cells = [list(rows[0])] + [
         [f"{v:.5g}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows

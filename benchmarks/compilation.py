@@ -1,9 +1,12 @@
-"""What the first default fit of each model costs on small data: tracing, compiling and running.
+"""What the first default fit of each model costs on small data: importing, tracing, compiling and running.
 
 Each model gets a new process with no compilation cache. Tracing is what is left of the first call.
+The import is timed in another, and includes Python's and JAX's own start.
 """
 
 import multiprocessing
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -21,10 +24,12 @@ CASES: dict[str, tuple[Any, np.ndarray]] = {
     "Gaussian": (lm.Mixture(lm.Gaussian(), 3), _REAL),
     "StudentT": (lm.Mixture(lm.StudentT(), 3), _REAL),
     "Bernoulli": (lm.Mixture(lm.Bernoulli(), 3), _BITS),
+    "Flow": (lm.Mixture(lm.Flow(), 3), _REAL),
     "Variational": (lm.Variational(lm.Mixture(lm.Gaussian(), 3)), _REAL),
     "HMM": (lm.HMM(lm.Gaussian("diag"), 3), _REAL),
     "LinearGaussianSSM": (lm.LinearGaussianSSM(2), _REAL),
     "FactorAnalysis": (lm.FactorAnalysis(2), _REAL),
+    "PPCA": (lm.PPCA(2), _REAL),
     "ItemResponse": (lm.ItemResponse("2pl"), _BITS),
     "LDA": (lm.LDA(3), _COUNTS),
     "VAE": (lm.VAE(2), _REAL),
@@ -38,6 +43,7 @@ def measure(name: str) -> dict[str, Any]:
     first, again = (timed(lambda: lm.fit(key, *CASES[name]))[0] for _ in range(2))
     return {
         "model": name,
+        "import_s": timed(lambda: subprocess.check_call([sys.executable, "-c", "import latentmix"]))[0],
         "trace_s": first - again - clock.seconds,
         "compile_s": clock.seconds,
         "run_s": again,

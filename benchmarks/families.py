@@ -4,7 +4,6 @@ The baseline is StepMix for binary and categorical data, and for a Gaussian with
 our own fit of the same data complete. The rest have none.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 from stepmix import StepMix
 
 import latentmix as lm
-from benchmarks.common import CompileClock, blobs, parser, per_step, report
+from benchmarks.common import CompileClock, blobs, em_steps, per_step, time_steps
 
 
 class Case(NamedTuple):
@@ -42,9 +41,8 @@ def family_and_data(case: Case) -> tuple[Any, np.ndarray]:
     name, rows, columns, k = case
     labels = rng.integers(k, size=rows)
     if name == "bernoulli":
-        return lm.Bernoulli(), rng.random((rows, columns), np.float32) < rng.beta(0.5, 2, (k, columns))[
-            labels
-        ]
+        cells = rng.random((rows, columns), np.float32)
+        return lm.Bernoulli(), cells < rng.beta(0.5, 2, (k, columns))[labels]
     if name == "categorical":
         bounds = rng.dirichlet(np.ones(5), (k, columns)).cumsum(2)[:, :, :-1]
         return lm.Categorical(), (rng.random((rows, columns, 1)) > bounds[labels]).sum(2)
@@ -59,14 +57,12 @@ def family_and_data(case: Case) -> tuple[Any, np.ndarray]:
     return others.get(name) or lm.Gaussian(name), x
 
 
-def measure(case: Case, restarts: int, seconds: float, repeats: int) -> dict[str, Any]:
+def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
     family, x = family_and_data(case)
     x = x.astype(np.float32)
 
     def ours(x: np.ndarray) -> Callable[[int], tuple[int, lm.Fit]]:
-        model, on_device = lm.Mixture(family, case.k), jax.device_put(x)
-        options = {"method": lm.EM(), "restarts": restarts, "tol": 0}
-        return lambda steps: (steps, lm.fit(jax.random.key(0), model, on_device, max_iter=steps, **options))
+        return em_steps(lm.Mixture(family, case.k), jax.device_put(x), restarts=1)
 
     def stepmix(steps: int) -> tuple[int, StepMix]:
         quiet = {"verbose": 0, "progress_bar": 0, "random_state": 0}
@@ -79,13 +75,12 @@ def measure(case: Case, restarts: int, seconds: float, repeats: int) -> dict[str
     our_time, compile_time = per_step(ours(x), seconds, repeats), clock.seconds
     baseline, its_time, its_score = "none", np.nan, np.nan
     if case.family in ("bernoulli", "categorical"):
-        baseline, its_time = "StepMix", restarts * per_step(stepmix, seconds, repeats)
+        baseline, its_time = "StepMix", per_step(stepmix, seconds, repeats)
         its_score = float(stepmix(10)[1].score(x))
     elif case.family == "missing":
         baseline, its_time = "complete", per_step(ours(blobs(*case[1:])), seconds, repeats)
     return {
         **case._asdict(),
-        "restarts": restarts,
         "ms": 1e3 * our_time,
         "baseline": baseline,
         "baseline_ms": 1e3 * its_time,
@@ -96,20 +91,5 @@ def measure(case: Case, restarts: int, seconds: float, repeats: int) -> dict[str
     }
 
 
-def main() -> None:
-    arguments = parser(__doc__, "families")
-    arguments.add_argument("--case", nargs=4, action="append", metavar=tuple(map(str.upper, Case._fields)))
-    arguments.add_argument("--restarts", type=int, default=1)
-    arguments.add_argument("--seconds", type=float, default=3.0, help="length of the timed stretch")
-    arguments.add_argument("--repeats", type=int, default=2)
-    options = arguments.parse_args()
-    cases = [Case(family, *map(int, sizes)) for family, *sizes in options.case] if options.case else CASES
-    # Neither library is allowed to converge.
-    warnings.simplefilter("ignore")
-    report(
-        [measure(case, options.restarts, options.seconds, options.repeats) for case in cases], options.json
-    )
-
-
 if __name__ == "__main__":
-    main()
+    time_steps(__doc__, "families", CASES, measure)

@@ -7,7 +7,6 @@ installed. The share of the peak counts only the products that a step cannot do 
 """
 
 import importlib.util
-import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,15 @@ from sklearn.cluster import KMeans
 from sklearn.mixture import GaussianMixture
 
 import latentmix as lm
-from benchmarks.common import CompileClock, blobs, matmul_rate, parser, per_step, product_operations, report
+from benchmarks.common import (
+    CompileClock,
+    blobs,
+    em_steps,
+    matmul_rate,
+    per_step,
+    product_operations,
+    time_steps,
+)
 
 
 class Case(NamedTuple):
@@ -74,14 +81,9 @@ def faiss_time(x: np.ndarray, k: int, seconds: float, repeats: int) -> float:
 def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
     is_kmeans = case.model == "kmeans"
     x = blobs(case.rows, case.columns, case.k, separation=0.7 if is_kmeans else 1.5)
-    on_device = jax.device_put(x)
     model = lm.KMeans(case.k) if is_kmeans else lm.Mixture(lm.Gaussian(case.model), case.k)
-
-    def ours(steps: int) -> tuple[int, lm.Fit]:
-        options = {"method": lm.EM(), "restarts": case.restarts, "max_iter": steps, "tol": 0}
-        init = lm.KMeansParams(x[: case.k]) if is_kmeans and case.restarts == 1 else None
-        return steps, lm.fit(jax.random.key(0), model, on_device, init=init, **options)
-
+    init = lm.KMeansParams(x[: case.k]) if is_kmeans and case.restarts == 1 else None
+    ours = em_steps(model, jax.device_put(x), restarts=case.restarts, init=init)
     clock = CompileClock()
     our_time = per_step(ours, seconds, repeats)
     peer_time = case.restarts * sklearn_time(case.model, x, case.k, seconds, repeats)
@@ -102,17 +104,5 @@ def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    arguments = parser(__doc__, "iteration")
-    arguments.add_argument("--case", nargs=5, action="append", metavar=tuple(map(str.upper, Case._fields)))
-    arguments.add_argument("--seconds", type=float, default=3.0, help="length of the timed stretch")
-    arguments.add_argument("--repeats", type=int, default=2)
-    options = arguments.parse_args()
-    cases = [Case(model, *map(int, sizes)) for model, *sizes in options.case] if options.case else CASES
-    # Neither library is allowed to converge.
-    warnings.simplefilter("ignore")
-    report([measure(case, options.seconds, options.repeats) for case in cases], options.json)
-
-
 if __name__ == "__main__":
-    main()
+    time_steps(__doc__, "iteration", CASES, measure)

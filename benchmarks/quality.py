@@ -79,7 +79,7 @@ def peer(case: Case, seed: int, starts: int) -> float:
 
 def main() -> None:
     arguments = parser(__doc__, "quality")
-    arguments.add_argument("--seeds", type=int, default=5)
+    arguments.add_argument("--seeds", type=int, default=2)
     options = arguments.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)

@@ -17,7 +17,7 @@ from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.mixture import GaussianMixture
 
 import latentmix as lm
-from benchmarks.common import fastest, parser, per_step, report, timed
+from benchmarks.common import em_steps, fastest, parser, per_step, report, timed
 from benchmarks.iteration import sklearn_time
 
 _K = 10
@@ -37,10 +37,7 @@ DATA: dict[str, Callable[[], np.ndarray]] = {
 
 def measure(name: str, seconds: float) -> dict[str, Any]:
     x, key, model = DATA[name](), jax.random.key(0), lm.Mixture(lm.Gaussian(), _K)
-
-    def ours(steps: int) -> tuple[int, lm.Fit]:
-        return steps, lm.fit(key, model, x, method=lm.EM(), restarts=1, max_iter=steps, tol=0)
-
+    ours = em_steps(model, x, restarts=1)
     our_time, peer_time = per_step(ours, seconds, 2), sklearn_time("full", x, _K, seconds, 2)
     fit_seconds, fit = fastest(lambda: lm.fit(key, model, x), 2)
     peer_seconds, peer = timed(lambda: GaussianMixture(_K, random_state=0).fit(x))
@@ -60,7 +57,7 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
 def main() -> None:
     arguments = parser(__doc__, "real")
     arguments.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
-    arguments.add_argument("--seconds", type=float, default=1.0, help="length of the timed stretch")
+    arguments.add_argument("--seconds", type=float, default=0.5, help="length of the timed stretch")
     options = arguments.parse_args()
     warnings.simplefilter("ignore")
     report([measure(name, options.seconds) for name in options.data], options.json)

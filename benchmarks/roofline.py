@@ -14,7 +14,16 @@ import numpy as np
 
 import latentmix as lm
 from benchmarks import sequences, textbook
-from benchmarks.common import blobs, fastest, matmul_rate, parser, per_step, product_operations, report
+from benchmarks.common import (
+    blobs,
+    em_steps,
+    fastest,
+    matmul_rate,
+    parser,
+    per_step,
+    product_operations,
+    report,
+)
 from benchmarks.iteration import sklearn_time
 
 _STEPS_PER_SEQUENCE = 500
@@ -74,11 +83,7 @@ def errors(case: Case, model: Any, start: Any, x: np.ndarray) -> tuple[float, fl
 def measure(case: Case, rates: tuple[float, float], seconds: float) -> dict[str, Any]:
     (model, x), is_hmm = posed(case), case.model == "hmm"
     on_device = jax.device_put(x)
-
-    def ours(steps: int) -> tuple[int, lm.Fit]:
-        options = {"method": lm.EM(), "restarts": case.restarts, "max_iter": steps, "tol": 0}
-        return steps, lm.fit(jax.random.key(0), model, on_device, **options)
-
+    ours = em_steps(model, on_device, restarts=case.restarts)
     our_time, start = per_step(ours, seconds, 2), jax.device_get(ours(2)[1].params)
     step = jax.jit(_TEXTBOOK[case.model])
     with jax.default_matmul_precision("highest"):

@@ -7,7 +7,6 @@ E-step and M-step, if it is installed. statsmodels' is that of one pass of its K
 
 import importlib.util
 import logging
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +20,7 @@ from statsmodels.tsa.statespace.kalman_smoother import (
 )
 
 import latentmix as lm
-from benchmarks.common import CompileClock, fastest, parser, per_step, report
+from benchmarks.common import CompileClock, em_steps, fastest, per_step, time_steps
 
 
 class Case(NamedTuple):
@@ -120,11 +119,7 @@ def statsmodels_time(case: Case, x: np.ndarray, repeats: int) -> float:
 
 def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
     model, x = data(case)
-
-    def ours(steps: int) -> tuple[int, lm.Fit]:
-        options = {"method": lm.EM(), "restarts": case.restarts, "max_iter": steps, "tol": 0}
-        return steps, lm.fit(jax.random.key(0), model, x, lengths=case.lengths, **options)
-
+    ours = em_steps(model, x, lengths=case.lengths, restarts=case.restarts)
     clock = CompileClock()
     our_time, compile_time, is_hmm = per_step(ours, seconds, repeats), clock.seconds, case.model == "hmm"
     peer_time = hmmlearn_time(case, x, seconds, repeats) if is_hmm else statsmodels_time(case, x, repeats)
@@ -139,18 +134,6 @@ def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    arguments = parser(__doc__, "sequences")
-    arguments.add_argument("--case", nargs=6, action="append", metavar=tuple(map(str.upper, Case._fields)))
-    arguments.add_argument("--seconds", type=float, default=3.0, help="length of the timed stretch")
-    arguments.add_argument("--repeats", type=int, default=2)
-    options = arguments.parse_args()
-    cases = [Case(model, *map(int, sizes)) for model, *sizes in options.case] if options.case else CASES
-    # No library is allowed to converge.
-    warnings.simplefilter("ignore")
-    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
-    report([measure(case, options.seconds, options.repeats) for case in cases], options.json)
-
-
 if __name__ == "__main__":
-    main()
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
+    time_steps(__doc__, "sequences", CASES, measure)

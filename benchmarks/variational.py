@@ -5,14 +5,13 @@ turns, and each keeps its fastest round, so that a busy spell of the machine fal
 """
 
 import warnings
-from functools import partial
 from typing import Any
 
 import jax
 from sklearn.mixture import BayesianGaussianMixture
 
 import latentmix as lm
-from benchmarks.common import blobs, parser, per_step, report
+from benchmarks.common import blobs, em_steps, parser, per_step, report
 
 
 def measure(covariance: str, rows: int, columns: int, k: int, seconds: float, rounds: int) -> dict[str, Any]:
@@ -20,16 +19,15 @@ def measure(covariance: str, rows: int, columns: int, k: int, seconds: float, ro
     on_device, family = jax.device_put(x), lm.Gaussian(covariance)
     models = lm.Mixture(family, k), lm.Variational(lm.Mixture(family, k, lm.StickBreaking()))
 
-    def ours(model: Any, steps: int) -> tuple[int, lm.Fit]:
-        options = {"method": lm.EM(), "restarts": 1, "max_iter": steps, "tol": 0}
-        return steps, lm.fit(jax.random.key(0), model, on_device, **options)
-
     def peer(steps: int) -> tuple[int, Any]:
         options = {"max_iter": steps, "tol": 0, "random_state": 0, "init_params": "k-means++"}
         estimator = BayesianGaussianMixture(n_components=k, covariance_type=covariance, **options).fit(x)
         return estimator.n_iter_, estimator
 
-    times = [[per_step(partial(ours, model), seconds, 2) for model in models] for _ in range(rounds)]
+    times = [
+        [per_step(em_steps(model, on_device, restarts=1), seconds, 2) for model in models]
+        for _ in range(rounds)
+    ]
     (em, variational), peer_time = map(min, zip(*times, strict=True)), per_step(peer, seconds, 2)
     return {
         "covariance": covariance,
@@ -50,7 +48,7 @@ def main() -> None:
     arguments.add_argument(
         "--shape", nargs=3, type=int, default=[250_000, 16, 16], metavar=("ROWS", "COLUMNS", "K")
     )
-    arguments.add_argument("--seconds", type=float, default=3.0, help="length of the timed stretch")
+    arguments.add_argument("--seconds", type=float, default=1.0, help="length of the timed stretch")
     arguments.add_argument("--rounds", type=int, default=2)
     options = arguments.parse_args()
     # Neither library is allowed to converge.
