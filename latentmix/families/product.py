@@ -1,8 +1,6 @@
 """Different families on different columns."""
 
 import math
-import reprlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -11,50 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.arrays import is_integer
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
-from latentmix.data.frames import check_unique
 from latentmix.data.header import Names, Takes, names_of
 from latentmix.data.rows import Data, Rows, take_columns
 from latentmix.data.survey import Violation
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
-from latentmix.families.custom.adapter import Custom, adapted
-from latentmix.families.custom.family import Family
-from latentmix.families.degeneracy import Portrait
+from latentmix.families.degeneracy import Portrait, Relation
+from latentmix.families.selections import Positions, checked_parts, positions_of
 from latentmix.numerics.coordinates import Steps
-from latentmix.numerics.pytree import Record, resolved, static
-
-Positions = tuple[int, ...]
-
-_ABRIDGED = reprlib.Repr()
-_ABRIDGED.maxlist, _ABRIDGED.maxstring = 8, 40
-
-
-class _Part(Record):
-    selection: Any = static()
-    """Positions, or a slice's start, stop and step: a slice itself cannot be hashed."""
-    is_slice: bool = static()
-    family: Emission
-    names: Names = static(default=None)
-    """If the columns were given by name, these lie at `selection`."""
-    is_placed: bool = resolved(is_static=True)
-    """Whether a fit has found them. An array may then stand for the frame."""
-
-    def positions(self, n_columns: int) -> Positions:
-        if self.is_slice:
-            return tuple(range(n_columns)[slice(*self.selection)])
-        for position in self.selection:
-            if not -n_columns <= position < n_columns:
-                raise ValueError(
-                    f"Product names column {position}, but there are only {n_columns}, counted from 0."
-                )
-        return tuple(position % n_columns for position in self.selection)
-
-    def __repr__(self) -> str:
-        columns = slice(*self.selection) if self.is_slice else list(self.names or self.selection)
-        return f"({_ABRIDGED.repr(columns)}, {self.family})"
 
 
 class _Statistics(tuple[Any, ...]):
@@ -87,20 +51,7 @@ class Product(Emission):
     parts: Any
 
     def __post_init__(self) -> None:
-        is_pairs = isinstance(self.parts, list | tuple) and all(map(_is_pair, self.parts))
-        if not is_pairs or not self.parts:
-            raise TypeError(
-                f"parts must be pairs such as [([0, 1], lm.Gaussian()), ...], not {self.parts!r:.60}."
-            )
-        parts: list[_Part] = []
-        n_named = 0
-        for part in self.parts:
-            parts.append(part if isinstance(part, _Part) else _part(part[0], part[1], n_named))
-            n_named += len(parts[-1].names or ())
-        if len({part.names is None for part in parts}) > 1:
-            raise TypeError("Product has columns both by name and by position; give all of them one way.")
-        vars(self)["parts"] = tuple(parts)
-        check_unique(self.column_names or (), "Product")
+        vars(self)["parts"] = checked_parts(self.parts)
 
     def __repr__(self) -> str:
         return f"Product({list(self.parts)})"
@@ -229,14 +180,15 @@ class Product(Emission):
         return jnp.concatenate(scaled)
 
     def seed(self, key: Array, params: Any, rows: Rows, resp: Array, fixed: Fixed) -> tuple[Any, ...]:
+        parts = enumerate(self._with(params, self._split(rows), self._held(fixed)))
         return tuple(
-            family.seed(jax.random.fold_in(key, i), own, rows.of_columns(at), resp, fixed.under(str(i)))
-            for i, ((family, at), own) in enumerate(zip(self._placed(len(rows.x)), params, strict=True))
+            family.seed(jax.random.fold_in(key, i), own, own_rows, resp, held)
+            for i, (family, own, own_rows, held) in parts
         )
 
     def start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
-        parts = enumerate(self._with(params, statistics))
-        return tuple(family.start(own, sums, fixed.under(str(i)), active) for i, (family, own, sums) in parts)
+        parts = self._with(params, statistics, self._held(fixed))
+        return tuple(family.start(own, sums, held, active) for family, own, sums, held in parts)
 
     def kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
         return self._combined(params, gaps, lambda family, own, gaps: family.kernel(own, fast, gaps))
@@ -244,15 +196,14 @@ class Product(Emission):
     def _combined(
         self, params: Any, gaps: int, kernel_of: Callable[[Any, Any, int], Kernel[Evaluation]]
     ) -> Kernel[Evaluation]:
-        placed = self._placed(self.n_columns(params))
+        positions = positions_of(self.parts, self.n_columns(params))
         kernels = [
-            kernel_of(family, own, min(gaps, len(at)))
-            for (family, at), own in zip(placed, params, strict=True)
+            kernel_of(family, own, min(gaps, len(at))) for family, own, at in self._with(params, positions)
         ]
 
         def evaluate(block: Rows) -> Evaluation:
             found = [
-                kernel.evaluate(block.of_columns(at)) for kernel, (_, at) in zip(kernels, placed, strict=True)
+                kernel.evaluate(block.of_columns(at)) for kernel, at in zip(kernels, positions, strict=True)
             ]
             log_prob = jnp.stack([part.log_prob for part in found]).sum(0)
             return Evaluation(log_prob, lambda resp: [part.sums(resp) for part in found])
@@ -266,15 +217,11 @@ class Product(Emission):
         return jnp.stack([family.fast_error(own) for family, own in self._with(params)]).sum()
 
     def fast_constant(self, rows: Rows) -> Array:
-        return jnp.stack(
-            [family.fast_constant(rows.of_columns(at)) for family, at in self._placed(len(rows.x))]
-        ).sum()
+        return jnp.stack([family.fast_constant(own) for family, own in self._with(self._split(rows))]).sum()
 
     def update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
-        parts = enumerate(self._with(params, statistics))
-        return tuple(
-            family.update(own, sums, fixed.under(str(i)), active) for i, (family, own, sums) in parts
-        )
+        parts = self._with(params, statistics, self._held(fixed))
+        return tuple(family.update(own, sums, held, active) for family, own, sums, held in parts)
 
     def recentred(self, statistics: Any, old: Any, new: Any) -> _Statistics:
         return _Statistics(family.recentred(*own) for family, *own in self._with(statistics, old, new))
@@ -289,27 +236,27 @@ class Product(Emission):
         return [change for family, a, b in self._with(old, new) for change in family.changes(a, b, shares)]
 
     def moved(self, params: Any, steps: Steps, fixed: Fixed) -> tuple[Any, ...]:
-        parts = enumerate(self._with(params))
-        return tuple(family.moved(own, steps, fixed.under(str(i))) for i, (family, own) in parts)
+        parts = self._with(params, self._held(fixed))
+        return tuple(family.moved(own, steps, held) for family, own, held in parts)
 
     def extrapolated(self, params: Any, by: Any) -> tuple[Any, ...]:
         return tuple(family.extrapolated(own, change) for family, own, change in self._with(params, by))
 
     def entered(self, params: Any, fixed: Fixed) -> tuple[Any, ...]:
-        return tuple(
-            family.entered(own, fixed.under(str(i))) for i, (family, own) in enumerate(self._with(params))
-        )
+        return tuple(family.entered(own, held) for family, own, held in self._with(params, self._held(fixed)))
 
     def calibrated(self, params: Any, rows: Rows, resp: Array) -> tuple[Any, ...]:
-        pairs = zip(self._placed(len(rows.x)), params, strict=True)
-        return tuple(family.calibrated(own, rows.of_columns(at), resp) for (family, at), own in pairs)
+        parts = self._with(params, self._split(rows))
+        return tuple(family.calibrated(own, own_rows, resp) for family, own, own_rows in parts)
 
     def portrait(self, params: Any, rows: Array) -> Portrait:
         parts = [family.portrait(own, rows) for family, own in self._with(params)]
+
+        def relate(hosts: Array) -> Relation:
+            return jax.tree.map(lambda *terms: sum(terms), *(part.relate(hosts) for part in parts))
+
         return Portrait(
-            relate=lambda hosts: jax.tree.map(
-                lambda *terms: sum(terms), *(part.relate(hosts) for part in parts)
-            ),
+            relate=relate,
             dimensions=sum(part.dimensions for part in parts),
             rows_needed=max(part.rows_needed for part in parts),
             ridge_shares=self._joined([part.ridge_shares for part in parts], 1),
@@ -319,96 +266,55 @@ class Product(Emission):
 
     def sample(self, key: Array, params: Any, labels: Array, covariates: Array | None) -> Array:
         parts = self._with(params, jax.random.split(key, len(self.parts)))
-        return self._joined(
-            [family.sample(own_key, own, labels, covariates) for family, own, own_key in parts], 1
-        )
+        drawn = [family.sample(own_key, own, labels, covariates) for family, own, own_key in parts]
+        return self._joined(drawn, 1)
 
     def fill(self, params: Any, block: Rows, resp: Array) -> Array:
-        pairs = zip(self._placed(len(block.x)), params, strict=True)
-        return self._joined([family.fill(own, block.of_columns(at), resp) for (family, at), own in pairs], 0)
+        parts = self._with(params, self._split(block))
+        return self._joined([family.fill(own, own_rows, resp) for family, own, own_rows in parts], 0)
 
     def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Product", tuple[Any, ...]]:
         parts, published = [], []
-        for (family, at), own in zip(self._placed(len(row.x)), params, strict=True):
+        for family, own, at in self._with(params, positions_of(self.parts, len(row.x))):
             if local := tuple(i for i, position in enumerate(at) if position in kept):
-                whole = len(local) == len(at)
-                family, own = (
-                    (family, family.publish(own))
-                    if whole
-                    else family.condition(own, row.of_columns(at), local)
-                )
+                if len(local) == len(at):
+                    own = family.publish(own)
+                else:
+                    family, own = family.condition(own, row.of_columns(at), local)
                 parts.append(([kept.index(at[i]) for i in local], family))
                 published.append(own)
         return Product(parts), tuple(published)
 
     def moments(self, params: Any) -> tuple[Array, Array]:
         means, covariances = zip(*(family.moments(own) for family, own in self._with(params)), strict=True)
-        order = self._order(sum(part.shape[1] for part in means))
-        return self._joined(means, 1), jax.vmap(jax.scipy.linalg.block_diag)(*covariances)[:, order][
-            :, :, order
-        ]
-
-    def _placed(self, n_columns: int) -> list[tuple[Emission, Positions]]:
-        placed = [(part.family, part.positions(n_columns)) for part in self.parts]
-        uses = Counter(position for _, at in placed for position in at)
-        for column in range(n_columns):
-            if uses[column] != 1:
-                raise ValueError(
-                    f"Product gives column {column} {uses[column]} families; give it exactly one, or drop it."
-                )
-        if not all(at for _, at in placed):
-            raise ValueError(f"a part of Product has none of the {n_columns} column(s); remove it.")
-        return placed
+        blocks = jax.vmap(jax.scipy.linalg.block_diag)(*covariances)
+        order = self._order(blocks.shape[1])
+        return self._joined(means, 1), blocks[:, order][:, :, order]
 
     def _with(self, *per_part: Any) -> Iterator[tuple[Any, ...]]:
+        """Each part's family, followed by its entry in each argument."""
         return zip((part.family for part in self.parts), *per_part, strict=True)
 
+    def _placed(self, n_columns: int) -> list[tuple[Emission, Positions]]:
+        return list(self._with(positions_of(self.parts, n_columns)))
+
+    def _split(self, rows: Rows) -> list[Rows]:
+        return [rows.of_columns(at) for at in positions_of(self.parts, len(rows.x))]
+
+    def _held(self, fixed: Fixed) -> list[Fixed]:
+        return [fixed.under(str(index)) for index in range(len(self.parts))]
+
     def _of(self, families: list[Emission]) -> Self:
+        """With other families on the same columns."""
         return self._replace(
             parts=tuple(part._replace(family=new) for part, new in zip(self.parts, families, strict=True))
         )
 
     def _order(self, n_columns: int) -> np.ndarray:
-        return np.argsort(np.concatenate([at for _, at in self._placed(n_columns)]))
+        """Where each column of the data lies once the parts are put end to end."""
+        return np.argsort(np.concatenate(positions_of(self.parts, n_columns)))
 
     def _joined(self, arrays: Any, axis: int) -> Array:
         """The parts' results, in the order of the data's columns."""
         joined = jnp.concatenate(arrays, axis)
         return jnp.take(joined, self._order(joined.shape[axis]), axis)
-
-
-def _is_pair(part: Any) -> bool:
-    return isinstance(part, _Part) or (
-        isinstance(part, list | tuple) and len(part) == 2 and isinstance(part[1], Family)
-    )
-
-
-def _part(columns: Any, family: Any, n_named: int) -> _Part:
-    names: Names = None
-    selection: tuple[Any, ...]
-    if isinstance(columns, slice):
-        selection = columns.start, columns.stop, columns.step
-        is_valid = all(bound is None or is_integer(bound) for bound in selection) and columns.step != 0
-    else:
-        selection = (
-            (columns,)
-            if isinstance(columns, str) or not np.iterable(columns)
-            else tuple(columns.tolist() if hasattr(columns, "tolist") else columns)
-        )
-        if any(isinstance(column, str | tuple) for column in selection):
-            names = tuple(str(name) if isinstance(name, str) else name for name in selection)
-            selection = tuple(range(n_named, n_named + len(names)))
-        is_valid = bool(selection) and all(map(is_integer, selection))
-    if not is_valid:
-        raise TypeError(
-            f"a part's columns must be names, or positions like [0, 1] or slice(2, 5), not {columns!r:.60}."
-        )
-    family = adapted(family)
-    if family.column_names:
-        raise TypeError("a Product inside another cannot name columns; move its parts to the outer one.")
-    if isinstance(family, Custom):
-        # Its parameters need not show how many columns they are for.
-        if isinstance(columns, slice):
-            raise TypeError(f"the columns of {family} must be a list or a range, not a slice.")
-        family = family._replace(_n_columns=len(selection))
-    return _Part(selection, isinstance(columns, slice), family, names)

@@ -19,7 +19,7 @@ from latentmix.data.rows import Rows
 from latentmix.data.tracks import Tracks
 from latentmix.families.base import Emission
 from latentmix.families.categorical import Categorical
-from latentmix.families.product import _Part
+from latentmix.families.selections import Part
 from latentmix.fitting.foreign import abstract, has_foreign
 from latentmix.fitting.problem import Problem
 from latentmix.models.autoencoder.model import VAE
@@ -98,9 +98,7 @@ def _check_kept(model: Model, n_columns: int) -> None:
             seen, counts = np.asarray(part._seen), part._n_seen
             if seen.dtype != bool or not all(counts in (None, tuple(own)) for own in _lanes(seen.sum(-1))):
                 raise ValueError("seen must be flags, and n_seen must count them")
-        if isinstance(part, _Part) and (
-            type(part.is_slice) is not bool or part.is_placed not in (None, True)
-        ):
+        if isinstance(part, Part) and (type(part.is_slice) is not bool or part.is_placed not in (None, True)):
             raise ValueError("is_slice and is_placed must be flags")
 
 

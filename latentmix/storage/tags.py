@@ -16,6 +16,7 @@ from latentmix.families import (
     priors,
     product,
     regression,
+    selections,
     student_t,
     von_mises_fisher,
 )
@@ -123,7 +124,7 @@ RECORDS: dict[str, type] = {
     "flow.layers": coupling.Layers,
     "flow.working": flow._Working,
     "product": product.Product,
-    "product.part": product._Part,
+    "product.part": selections.Part,
     "own_family": adapter.Custom,
     "own_family.statistics": adapter._Counts,
     "own_family.working": adapter._Working,

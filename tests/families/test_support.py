@@ -54,8 +54,8 @@ def with_cell(value, column=2):
             with_cell(7),
             "7 at row 5, column 2",
         ),
-        (lm.Product([([0, 1], lm.Gaussian()), (3, lm.Bernoulli())]), BITS, "column 2 0 families"),
-        (lm.Product([(range(4), lm.Gaussian()), (-1, lm.Bernoulli())]), BITS, "column 3 2 families"),
+        (lm.Product([([0, 1], lm.Gaussian()), (3, lm.Bernoulli())]), BITS, "0 families to column 2"),
+        (lm.Product([(range(4), lm.Gaussian()), (-1, lm.Bernoulli())]), BITS, "2 families to column 3"),
         (lm.Product([(range(5), lm.Gaussian())]), BITS, "names column 4"),
     ],
 )
