@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 
 
 class UndefinedMoments(ValueError):
-    pass
+    """A family has no mean and covariance to give."""
 
 
 class Evaluation(NamedTuple):
@@ -128,6 +128,7 @@ class Emission(Record, ABC):
         return None
 
     def takes(self, n_columns: int) -> list[Takes]:
+        """What each column of a data frame may hold."""
         return [Takes.NUMBERS] * n_columns
 
     @property
@@ -148,6 +149,8 @@ class Emission(Record, ABC):
 
         For an exchangeable family with an `update`, `k` may be traced.
         """
+
+    # Forms
 
     def to_working(self, params: Any) -> Any:
         return params
@@ -199,9 +202,9 @@ class Emission(Record, ABC):
         where `fast_error` is small, and leaves `fast_constant` out of its log-densities.
         """
 
-    @abstractmethod
     def fast_error(self, params: Any) -> Float[Array, ""]:
-        """An estimate of the fast kernel's error in a log-density."""
+        """An estimate of the fast kernel's error in a log-density: none, if the exact one serves for both."""
+        return jnp.zeros((), jax.tree.leaves(params)[0].dtype)
 
     def fast_constant(self, rows: Rows) -> Float[Array, ""]:
         """The weighted total of terms that depend on no parameter, and are costly to repeat."""

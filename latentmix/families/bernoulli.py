@@ -16,7 +16,7 @@ from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
-from latentmix.families.discrete import Tallies, hellinger, off_zero, relative_change, weigh_outcomes
+from latentmix.families.discrete import IMPOSSIBLE, Tallies, hellinger, off_zero, relative_change, ruled_out
 from latentmix.families.priors import Beta, check_prior, spread_like
 from latentmix.numerics.coordinates import Steps, between
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
@@ -101,14 +101,14 @@ class Bernoulli(Emission):
         (k, d), probs = params.probs.shape, params.probs
         if fast and not gaps:
             return _fast_kernel(probs)
-        both = _both(probs).reshape(k, 2 * d)
+        logs = log(_both(probs).reshape(k, 2 * d), at_zero=IMPOSSIBLE)
 
         def evaluate(block: Rows) -> Evaluation:
             # A missing cell equals neither.
             indicators = (block.x[None] == jnp.arange(2, dtype=probs.dtype)[:, None, None]).reshape(2 * d, -1)
             indicators = indicators.astype(probs.dtype)
             return Evaluation(
-                weigh_outcomes(both, indicators),
+                ruled_out(einsum("kt,tn->kn", logs, indicators)),
                 lambda resp: Tallies(resp.sum(1), einsum("kn,tn->kt", resp, indicators).reshape(k, 2, d)),
             )
 

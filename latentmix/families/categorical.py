@@ -19,15 +19,7 @@ from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
-from latentmix.families.discrete import (
-    IMPOSSIBLE,
-    Tallies,
-    hellinger,
-    off_zero,
-    relative_change,
-    ruled_out,
-    weigh_outcomes,
-)
+from latentmix.families.discrete import IMPOSSIBLE, Tallies, hellinger, off_zero, relative_change, ruled_out
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import map_blocks
@@ -101,12 +93,10 @@ class Categorical(Emission):
 
     def check_values(self, params: CategoricalParams, path: str) -> None:
         check_probabilities(params.probs, f"{path}.probs")
-        if self.n_categories is not None and not is_traced(params):
-            padding = (
-                np.arange(params.probs.shape[2]) >= np.array(self._sizes(params.probs.shape[1]))[:, None]
-            )
-            if np.asarray(params.probs)[:, padding].any():
-                raise ValueError(f"{path}.probs is not zero past a column's n_categories; pad it with zeros.")
+        if self.n_categories is None or is_traced(params):
+            return
+        if np.asarray(params.probs)[:, ~_has_code(self._sizes_in(params.probs))].any():
+            raise ValueError(f"{path}.probs is not zero past a column's n_categories; pad it with zeros.")
 
     def takes(self, n_columns: int) -> list[Takes]:
         return [Takes.CATEGORIES] * n_columns
@@ -149,46 +139,25 @@ class Categorical(Emission):
 
     def neutral(self, k: int) -> CategoricalParams:
         d, dtype = len(self._columns.centre), self._columns.centre.dtype
-        sizes = np.array(self._sizes(d))
-        allowed = jnp.asarray(
-            np.arange(sizes.max()) < sizes[:, None] if self._seen is None else self._seen, dtype
-        )
+        allowed = jnp.asarray(_has_code(self._sizes(d)) if self._seen is None else self._seen, dtype)
         return CategoricalParams(jnp.tile((allowed / allowed.sum(1, keepdims=True))[None], (k, 1, 1)))
 
     def start_coordinates(self, rows: Rows) -> Array:
-        columns, codes = outcomes_of(self._sizes(len(rows.x)))
-        return jnp.where(rows.missing[columns], jnp.nan, indicators_of(rows, columns, codes))
+        columns, codes = _outcomes_of(self._sizes(len(rows.x)))
+        return jnp.where(rows.missing[columns], jnp.nan, _indicators_of(rows, columns, codes))
 
     def start(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(2, keepdims=True))
         return self.update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
     def kernel(self, params: CategoricalParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
-        k, d, size = params.probs.shape
-        sizes = self._sizes(d) if self.n_categories else (size,) * d
+        sizes = self._sizes_in(params.probs)
         if fast and not gaps:
             return _fast_kernel(params.probs, sizes)
-        columns, codes = outcomes_of(sizes)
-        probs = params.probs[:, columns, codes]
-
-        def evaluate(block: Rows) -> Evaluation:
-            indicators = indicators_of(block, columns, codes)
-            log_prob = weigh_outcomes(probs, indicators)
-            if self.n_categories is None:
-                log_prob = jnp.where((block.x >= size).any(0, keepdims=True), jnp.nan, log_prob)
-            return Evaluation(
-                log_prob, lambda resp: Tallies(resp.sum(1), einsum("kn,tn->kt", resp, indicators))
-            )
-
-        def statistics(totals: Tallies) -> Tallies:
-            return totals._replace(
-                outcomes=jnp.zeros_like(params.probs).at[:, columns, codes].set(totals.outcomes)
-            )
-
-        return Kernel(evaluate, 2 * k, len(codes), statistics)
+        return outcome_kernel(log(params.probs, at_zero=IMPOSSIBLE), sizes, self.n_categories is None)
 
     def fast_error(self, params: CategoricalParams) -> Array:
-        last = _of_last(params.probs, self._sizes(params.probs.shape[1]))
+        last = _of_last(params.probs, self._sizes_in(params.probs))
         return -epsilon(last) * jnp.log(last).sum(1).min()
 
     def update(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
@@ -245,16 +214,48 @@ class Categorical(Emission):
             )
         return self.n_categories
 
+    def _sizes_in(self, table: Float[Array, "k d categories"]) -> tuple[int, ...]:
+        """Without `n_categories`, every column is taken to be as wide as the parameters."""
+        _, d, size = table.shape
+        return self._sizes(d) if self.n_categories else (size,) * d
+
     def _with_seen(self, seen: Any) -> Self:
         return self._replace(_seen=seen, _n_seen=None if is_traced(seen) else tuple(seen.sum(1).tolist()))
 
 
-def outcomes_of(sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+def outcome_kernel(
+    logs: Float[Array, "k d categories"], sizes: tuple[int, ...], checks_codes: bool
+) -> Kernel[Evaluation]:
+    """The exact kernel: no term is positive, so nothing cancels.
+
+    With `checks_codes`, a row with a code beyond `logs` gets NaN. Otherwise that cell counts as missing.
+    """
+    columns, codes = _outcomes_of(sizes)
+    of_outcomes = logs[:, columns, codes]
+
+    def evaluate(block: Rows) -> Evaluation:
+        indicators = _indicators_of(block, columns, codes)
+        log_prob = ruled_out(einsum("kt,tn->kn", of_outcomes, indicators))
+        if checks_codes:
+            log_prob = jnp.where((block.x >= logs.shape[2]).any(0, keepdims=True), jnp.nan, log_prob)
+        return Evaluation(log_prob, lambda resp: Tallies(resp.sum(1), einsum("kn,tn->kt", resp, indicators)))
+
+    def statistics(totals: Tallies) -> Tallies:
+        return totals._replace(outcomes=jnp.zeros_like(logs).at[:, columns, codes].set(totals.outcomes))
+
+    return Kernel(evaluate, 2 * len(logs), len(codes), statistics)
+
+
+def _has_code(sizes: tuple[int, ...]) -> Bool[np.ndarray, "d categories"]:
+    return np.arange(max(sizes)) < np.array(sizes)[:, None]
+
+
+def _outcomes_of(sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     """The column and the code of every category, without padding."""
-    return np.nonzero(np.arange(max(sizes)) < np.array(sizes)[:, None])
+    return np.nonzero(_has_code(sizes))
 
 
-def indicators_of(block: Rows, columns: np.ndarray, codes: np.ndarray) -> Float[Array, "outcomes rows"]:
+def _indicators_of(block: Rows, columns: np.ndarray, codes: np.ndarray) -> Float[Array, "outcomes rows"]:
     """A missing cell equals no code."""
     return (block.x[columns] == codes.astype(block.x.dtype)[:, None]).astype(block.x.dtype)
 
@@ -265,12 +266,12 @@ def _of_last(probs: Float[Array, "k d categories"], sizes: tuple[int, ...]) -> F
 
 def _fast_kernel(probs: Float[Array, "k d categories"], sizes: tuple[int, ...]) -> Kernel[Evaluation]:
     """One feature less for each column: its last category is what the others leave."""
-    columns, codes = outcomes_of(tuple(size - 1 for size in sizes))
+    columns, codes = _outcomes_of(tuple(size - 1 for size in sizes))
     log_last = jnp.log(_of_last(probs, sizes))
     log_odds = log(probs[:, columns, codes], at_zero=IMPOSSIBLE) - log_last[:, columns]
 
     def evaluate(block: Rows) -> Evaluation:
-        indicators = indicators_of(block, columns, codes)
+        indicators = _indicators_of(block, columns, codes)
         log_prob = ruled_out(einsum("kt,tn->kn", log_odds, indicators) + log_last.sum(1, keepdims=True))
         return Evaluation(log_prob, lambda resp: (resp.sum(1), einsum("tn,kn->tk", indicators, resp)))
 

@@ -84,12 +84,24 @@ class Degeneracy(NamedTuple):
     """What each row of a tiny component gains by being far thinner than its host: so few cannot earn it."""
 
     def flags(self) -> dict[str, Array]:
+        """The fields that go into `Diagnostics`."""
         return {name: value for name, value in self._asdict().items() if name != "windfall"}
 
 
 def is_coarse(values: Array, variances: Array) -> Array:
     """Whether floats near these values are too far apart for components of these variances."""
     return epsilon(values) * jnp.abs(values) > _COARSE_SPACING * jnp.sqrt(variances)
+
+
+def loses_detail(
+    values: Float[Array, "k d"],
+    variances: Float[Array, "#k d"],
+    floors: Float[Array, "#k d"],
+    columns: Columns,
+) -> Bool[Array, "k d"]:
+    """Where floats are coarse. A component on one value has no detail to lose, unless the cast took it."""
+    has_detail = (variances > 1.1 * floors) & ~columns.constant[None] | columns.merged[None]
+    return is_coarse(values, variances) & has_detail
 
 
 def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:

@@ -12,7 +12,6 @@ from latentmix.families.base import Change
 from latentmix.numerics.anchoring import Anchored, pairwise
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.linalg import einsum, epsilon, tiny
-from latentmix.numerics.probability import log
 from latentmix.numerics.special import deviance
 
 # Stands for log(0) in a matrix product, where an infinity times zero would be NaN.
@@ -27,12 +26,8 @@ class Tallies(NamedTuple):
     """The weight of each outcome in each component."""
 
 
-def weigh_outcomes(probs: Float[Array, "k t"], indicators: Float[Array, "t rows"]) -> Float[Array, "k rows"]:
-    """The log-probability of what happened. No term is positive, so nothing cancels."""
-    return ruled_out(einsum("kt,tn->kn", log(probs, at_zero=IMPOSSIBLE), indicators))
-
-
 def ruled_out(log_prob: Array) -> Array:
+    """With minus infinity again where `IMPOSSIBLE` stood for it."""
     return jnp.where(log_prob < IMPOSSIBLE / 2, -jnp.inf, log_prob)
 
 

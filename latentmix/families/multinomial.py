@@ -116,7 +116,7 @@ class Multinomial(Emission):
             else:
                 # Independent Poisson counts, given their total.
                 totals = x.sum(0, keepdims=True)
-                peaks = (log_poisson_peak(x).sum(0, keepdims=True)) - log_poisson_peak(totals)
+                peaks = log_poisson_peak(x).sum(0, keepdims=True) - log_poisson_peak(totals)
                 log_prob = peaks - deviances(x, totals)[0]
             return Evaluation(log_prob, lambda resp: Tallies(resp.sum(1), einsum("kn,dn->kd", resp, x)))
 

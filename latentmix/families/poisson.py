@@ -131,7 +131,7 @@ class Poisson(Emission):
         def evaluate_whole(deviances: Any, block: Rows) -> Evaluation:
             total, anchored = deviances(block.x, jnp.ones_like(block.x[:1]))
             return Evaluation(
-                (log_poisson_peak(block.x).sum(0, keepdims=True)) - total,
+                log_poisson_peak(block.x).sum(0, keepdims=True) - total,
                 lambda resp: _Sums(
                     *totals(block, resp), anchored.centred_sums(resp, block.x - anchored.anchors)
                 ),

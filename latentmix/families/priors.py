@@ -2,7 +2,7 @@
 
 The same classes hold the posteriors of a variational fit, with a leading axis for the components.
 
-Under one, a concentration or a shape gives a density that is infinite at zero. A parameter that the
+A concentration or a shape below one gives a density that is infinite at zero. A parameter that the
 mode takes down to its floor is then left out of the density, which would otherwise measure the floor.
 """
 

@@ -14,7 +14,7 @@ from latentmix.data.header import column_label
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
-from latentmix.families.degeneracy import Portrait, Relation, is_coarse
+from latentmix.families.degeneracy import Portrait, Relation, loses_detail
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.coordinates import Steps, above, grown
@@ -23,6 +23,7 @@ from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 
+# A covariate is redundant if the others leave less than this share of its standard deviation.
 _COLLINEAR_SHARE = 1e-6
 # A component may take in rows beyond those it started with.
 _LEAST_REACH = 0.3
@@ -143,18 +144,13 @@ class LinearRegression(Emission):
 
             def sums(resp: Array) -> Regression:
                 sums = Regression.of(resp, *self._whiten(params, block))
-                return (
-                    sums._replace(ee=sums.ee + einsum("kn,dn->kd", resp, 1 - block.observed))
-                    if gaps
-                    else sums
-                )
+                if not gaps:
+                    return sums
+                return sums._replace(ee=sums.ee + einsum("kn,dn->kd", resp, 1 - block.observed))
 
             return Evaluation((by_cell * block.observed[None] - residuals**2 / 2).sum(1), sums)
 
         return Kernel(evaluate, 2 * k * (d + p + 1), d + p)
-
-    def fast_error(self, params: _Lines) -> Array:
-        return jnp.zeros((), params.levels.dtype)
 
     def update(self, params: _Lines, statistics: Regression, fixed: Fixed, active: Active) -> _Lines:
         spread, counts = self._inputs.spread[None], safe_counts(statistics.counts)[:, None]
@@ -223,25 +219,21 @@ class LinearRegression(Emission):
             host = jax.tree.map(lambda leaf: leaf[hosts], params)
             distance = (((params.levels - host.at(params.origins)) / host.deviations) ** 2).sum(1)
             turns = (params.slopes - host.slopes) * params.reach[:, None] / host.deviations[:, :, None]
-            ratios, log_normalisers = (
-                (params.deviations / host.deviations) ** 2,
-                -jnp.log(host.deviations).sum(1),
-            )
+            ratios = (params.deviations / host.deviations) ** 2
+            log_normalisers = -jnp.log(host.deviations).sum(1)
             relation = Relation.between_gaussians(
                 log_normalisers, distance, ratios.sum(1), (1 / ratios).sum(1), d
             )
             return relation._replace(divergence=relation.divergence + (turns**2).sum((1, 2)))
 
         floors = self._floors(params)
-        has_detail = (variances > 1.1 * floors) & ~self._columns.constant[None] | self._columns.merged[None]
-        imprecise = is_coarse(_magnitudes(params), variances) & has_detail
+        imprecise = loses_detail(_magnitudes(params), variances, floors, self._columns)
         return Portrait(relate, d, 2 * (p + 1), floors / variances, self._columns.constant, imprecise)
 
     def sample(self, key: Array, params: _Lines, labels: Array, covariates: Any) -> Array:
         lines = jax.tree.map(lambda leaf: leaf[labels], params)
-        return lines.at(covariates) + lines.deviations * jax.random.normal(
-            key, lines.levels.shape, lines.levels.dtype
-        )
+        noise = jax.random.normal(key, lines.levels.shape, lines.levels.dtype)
+        return lines.at(covariates) + lines.deviations * noise
 
     def fill(self, params: _Lines, block: Rows, resp: Array) -> Array:
         return inner(resp[:, None], params.levels[:, :, None] + _rises(params, block), 0)
@@ -253,9 +245,8 @@ class LinearRegression(Emission):
         """Where each component's covariates lie, and how widely. Published parameters do not say."""
         known, inputs = params.reach > 0, self._inputs
         reach = jnp.maximum(params.reach, _LEAST_REACH * inputs.spread[None])
-        return jnp.where(known, params.origins, inputs.centre[None]), jnp.where(
-            known, reach, inputs.spread[None]
-        )
+        origins = jnp.where(known, params.origins, inputs.centre[None])
+        return origins, jnp.where(known, reach, inputs.spread[None])
 
     def _whiten(
         self, params: _Lines, block: Rows
@@ -286,9 +277,8 @@ def _residuals(params: _Lines, block: Rows) -> Float[Array, "k d rows"]:
 
 def _magnitudes(params: _Lines) -> Float[Array, "k d"]:
     """The size of the terms in a prediction from the published parameters."""
-    return jnp.abs(params.levels) + (
-        jnp.abs(params.slopes) * (jnp.abs(params.origins) + params.reach)[:, None]
-    ).sum(2)
+    farthest = jnp.abs(params.origins) + params.reach
+    return jnp.abs(params.levels) + (jnp.abs(params.slopes) * farthest[:, None]).sum(2)
 
 
 def _check_independent(data: Inspection) -> None:

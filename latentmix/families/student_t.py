@@ -33,7 +33,9 @@ from latentmix.numerics.special import deviance, log_gamma_ratio, log_minus_diga
 
 _DF_RANGE = 0.5, 1e4
 _FIRST_DF = 10.0
+# In log(df).
 _LONGEST_DF_STEP = 0.7
+# A scale matrix counts as floored once its ridge shares add up to this.
 _FLOORED_SHARE = 0.01
 
 
@@ -262,9 +264,8 @@ class StudentT(Emission):
     ) -> tuple["StudentT", StudentTParams]:
         gaussian, (locations, scales) = self._core.condition(params.core, row, kept)
         df = params.df + row.observed.sum()
-        growth = (
-            params.df + self._core.distances(params.core, False, row.gaps).evaluate(row).squares[:, 0]
-        ) / df
+        squares = self._core.distances(params.core, False, row.gaps).evaluate(row).squares[:, 0]
+        growth = (params.df + squares) / df
         structure = gaussian._structure
         factors = structure.factor(scales, len(kept))
         factors = jax.tree.map(lambda leaf: jax.vmap(jnp.multiply)(leaf, jnp.sqrt(growth)), factors)
@@ -277,6 +278,7 @@ class StudentT(Emission):
 
 
 def _of_core(fixed: Fixed) -> Fixed:
+    """The same paths by the Gaussian's names."""
     return Fixed(path.replace("locations", "means").replace("scales", "covariances") for path in fixed)
 
 

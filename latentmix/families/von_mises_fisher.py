@@ -24,7 +24,8 @@ from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner,
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 
-_SQUARED_LENGTHS = 1e-30, 1e36
+# Of a row's cells, so that float32 can scale it to unit length.
+_LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e36
 
 
 class VonMisesFisherParams(NamedTuple):
@@ -79,16 +80,15 @@ class VonMisesFisher(Emission):
         check_range(params.concentrations, f"{path}.concentrations", 0)
 
     def violations(self, x: Any) -> list[Violation]:
-        squares = (x * x).sum(0, keepdims=True)
-        rules = {
-            "the row is a zero vector or next to one, which has no direction; drop it": squares
-            < _SQUARED_LENGTHS[0],
-            "the row is too long to be scaled to unit length; rescale it": squares > _SQUARED_LENGTHS[1],
-        }
-        of_length = [
-            Violation(namespace(x).broadcast_to(rows, x.shape), rule) for rule, rows in rules.items()
+        squares = namespace(x).broadcast_to((x * x).sum(0, keepdims=True), x.shape)
+        return [
+            partly_missing(x, "VonMisesFisher"),
+            Violation(
+                squares < _LEAST_SQUARES,
+                "the row is a zero vector or next to one, which has no direction; drop it",
+            ),
+            Violation(squares > _MOST_SQUARES, "the row is too long to be scaled to unit length; rescale it"),
         ]
-        return [partly_missing(x, "VonMisesFisher"), *of_length]
 
     def inspect(self, data: Inspection, params: Any) -> Self:
         if len(data.columns) < 2:
@@ -113,18 +113,17 @@ class VonMisesFisher(Emission):
     def kernel(self, params: VonMisesFisherParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         (k, d), (directions, kappa) = params.directions.shape, params
         peaks = _log_peaks(params)[:, None]
-
-        gaps_between = None if fast else pairwise(lambda a, b: (a - b) ** 2, directions)
+        separations = None if fast else pairwise(lambda a, b: (a - b) ** 2, directions)
 
         def evaluate(block: Rows) -> Evaluation:
             x, observed = block.filled(1), block.observed[:1]
             scales = jax.lax.rsqrt((x * x).sum(0, keepdims=True))
             cosines = einsum("kd,dn->kn", directions, x) * scales
             squares = 2 - 2 * cosines
-            if gaps_between is not None:
+            if separations is not None:
                 anchored = Anchored.of(directions, cosines)
                 residuals = x * scales - anchored.anchors
-                squares = ((residuals**2).sum(0, keepdims=True)) + anchored.pairs(gaps_between)
+                squares = (residuals**2).sum(0, keepdims=True) + anchored.pairs(separations)
                 squares = squares - 2 * anchored.slopes(directions - directions[:1], residuals)
 
             def sums(resp: Array) -> _Sums:
@@ -194,10 +193,8 @@ class VonMisesFisher(Emission):
         means, precisions = directions * _bessel(params).ratio[:, None], kappa + d
 
         def relate(hosts: Array) -> Relation:
-            distance, ratio = (
-                precisions[hosts] * ((means - means[hosts]) ** 2).sum(1),
-                precisions[hosts] / precisions,
-            )
+            distance = precisions[hosts] * ((means - means[hosts]) ** 2).sum(1)
+            ratio = precisions[hosts] / precisions
             log_normalisers = (d - 1) / 2 * jnp.log(precisions[hosts])
             return Relation.between_gaussians(
                 log_normalisers, distance, (d - 1) * ratio, (d - 1) / ratio, d - 1

@@ -85,7 +85,7 @@ class Conjugate(Posterior):
         return self.family.publish(self.typical(params))
 
 
-def is_held(fixed: Fixed, path: str) -> bool:
+def is_held(fixed: Fixed, path: str = "its components") -> bool:
     """Whether a whole posterior is fixed. Its parts have no conjugate update of their own."""
     if fixed and "" not in fixed:
         raise ValueError(

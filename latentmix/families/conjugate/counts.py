@@ -56,7 +56,7 @@ class PoissonPosterior(Conjugate):
         )
 
     def update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
-        if is_held(fixed, "its components"):
+        if is_held(fixed):
             return params
         shapes = spread_like(self.family.prior.shape, params.means)
         # The posterior's mean is the mode of one with a shape higher by one.
@@ -65,11 +65,12 @@ class PoissonPosterior(Conjugate):
         return _Working(means, shapes + statistics.events)
 
     def log_prior(self, params: _Working, active: Active) -> Array:
-        shapes, rates = (spread_like(value, params.means) for value in jax.tree.leaves(self.family.prior))
+        prior = self.family.prior
+        shapes, rates = spread_like(prior.shape, params.means), spread_like(prior.rate, params.means)
         return -(shape_divergence(params.shapes, shapes) + deviance(shapes, rates * params.means)).sum()
 
     def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
-        if is_held(fixed, "its components"):
+        if is_held(fixed):
             return params
         of_means, of_shapes = steps.given(params.shapes), steps.given(jnp.full_like(params.shapes, 0.5))
         return _Working(params.means * jnp.exp(of_means), params.shapes * jnp.exp(of_shapes))

@@ -28,8 +28,9 @@ from latentmix.numerics.special import log_gamma_ratio
 
 # Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
 _NOMINAL_K = 4
-# In robust standard deviations.
+# A row more robust standard deviations out than this has no say in a default prior.
 _FARTHEST = 20
+# A direction has collapsed if the prior gives this share of its variance, though the rows are many.
 _RULING_SHARE, _MANY_ROWS = 0.9, 20
 
 
@@ -60,13 +61,9 @@ class GaussianPosterior(Conjugate):
 
     def _blocks(self, d: int) -> _Blocks:
         code = self._structure.code
-        return (
-            _Blocks(1, d, d)
-            if code.orientation != "I"
-            else _Blocks(1, 1, d)
-            if code.shape == "I"
-            else _Blocks(d, 1, 1)
-        )
+        if code.orientation != "I":
+            return _Blocks(1, d, d)
+        return _Blocks(1, 1, d) if code.shape == "I" else _Blocks(d, 1, 1)
 
     def as_params(self, params: Any, k: int, path: str) -> tuple[NormalInverseWishart, int]:
         check_type(params, NormalInverseWishart, path)
@@ -143,7 +140,7 @@ class GaussianPosterior(Conjugate):
         return kernel._replace(evaluate=evaluate)
 
     def update(self, params: _Working, statistics: Moments, fixed: Fixed, active: Active) -> _Working:
-        if is_held(fixed, "its components"):
+        if is_held(fixed):
             return params
         prior, counts, core = self.family.prior, statistics.counts, params.core
         rate, sharers = self._blocks(core.means.shape[1]).dof_per_row, self._sharers(len(counts))
@@ -161,13 +158,11 @@ class GaussianPosterior(Conjugate):
         of_means = (d * (ratios - 1 - jnp.log(ratios)) + prior.shrinkage * squares) / 2
 
         # The prior's own scale / dof, whitened.
-        root = structure.compose(core.whiteners, prior._form().root) * jnp.sqrt(
-            blocks.dof_per_row / prior.dof
-        )
+        root = structure.compose(core.whiteners, prior._form().root)
+        root = root * jnp.sqrt(blocks.dof_per_row / prior.dof)
         stretch = (root**2).reshape(len(root), -1).sum(1) - d - 2 * jnp.log(structure.diagonal(root)).sum(1)
-        of_covariances = prior.dof / (2 * blocks.dof_per_row) * stretch + blocks.number * shape_divergence(
-            params.dof / 2, jnp.full(k, prior.dof / 2), blocks.size
-        )
+        of_dof = shape_divergence(params.dof / 2, jnp.full(k, prior.dof / 2), blocks.size)
+        of_covariances = prior.dof / (2 * blocks.dof_per_row) * stretch + blocks.number * of_dof
         return -(of_means + of_covariances / self._sharers(k)).sum()
 
     def extrapolated(self, params: _Working, by: _Working) -> _Working:
@@ -179,7 +174,7 @@ class GaussianPosterior(Conjugate):
         )
 
     def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
-        if is_held(fixed, "its components"):
+        if is_held(fixed):
             return params
         (k, d), (core, shrinkage, dof) = params.core.means.shape, params
         blocks, sharers = self._blocks(d), self._sharers(k)
@@ -216,7 +211,7 @@ class GaussianPosterior(Conjugate):
         return super().portrait(params, rows)._replace(ridge_shares=ridge_shares)
 
     def entered(self, params: _Working, fixed: Fixed) -> _Working:
-        if is_held(fixed, "its components") or self._sharers(len(params.dof)) == 1:
+        if is_held(fixed) or self._sharers(len(params.dof)) == 1:
             return params
         core = self.family.entered(params.core, NOTHING)
         return params._replace(core=core, dof=jnp.full_like(params.dof, params.dof.mean()))

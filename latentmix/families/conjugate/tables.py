@@ -16,16 +16,15 @@ from latentmix.data.parameters import check_range, check_type, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.families.base import Active, Evaluation, Kernel
 from latentmix.families.bernoulli import BernoulliParams
-from latentmix.families.categorical import CategoricalParams, indicators_of, outcomes_of
+from latentmix.families.categorical import CategoricalParams, outcome_kernel
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.counts import log_negative_binomial, with_shortfalls
-from latentmix.families.discrete import IMPOSSIBLE, Tallies, ruled_out
+from latentmix.families.discrete import IMPOSSIBLE, Tallies
 from latentmix.families.multinomial import MultinomialParams
 from latentmix.families.priors import Beta, Dirichlet, spread_like
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Steps
-from latentmix.numerics.linalg import einsum
 
 
 class _Table(Conjugate):
@@ -50,7 +49,7 @@ class _Table(Conjugate):
         return jnp.where(probs > 0, self._prior(probs), 0)
 
     def update(self, params: Array, statistics: Tallies, fixed: Fixed, active: Active) -> Array:
-        if is_held(fixed, "its components"):
+        if is_held(fixed):
             return params
         return jnp.where(params > 0, self._prior(params) + statistics.outcomes, 0)
 
@@ -58,7 +57,7 @@ class _Table(Conjugate):
         return -divergences.dirichlet_divergence(params, self._prior(params)).sum()
 
     def moved(self, params: Array, steps: Steps, fixed: Fixed) -> Array:
-        return params if is_held(fixed, "its components") else divergences.moved_concentrations(params, steps)
+        return params if is_held(fixed) else divergences.moved_concentrations(params, steps)
 
     def draw(self, key: Array, params: Array) -> Any:
         return self._plain(jnp.exp(divergences.draw_logs(key, params)))
@@ -84,21 +83,7 @@ class _Outcomes(_Table):
 
     def _weighing(self, params: Array, logs: Array) -> Kernel[Evaluation]:
         """In logarithms throughout: the exponential of an expected one can underflow."""
-        columns, codes = outcomes_of(self._sizes(params))
-        logs = jnp.where(params > 0, logs, IMPOSSIBLE)[:, columns, codes]
-
-        def evaluate(block: Rows) -> Evaluation:
-            indicators = indicators_of(block, columns, codes)
-            log_prob = ruled_out(einsum("kt,tn->kn", logs, indicators))
-            return Evaluation(
-                jnp.where((block.x >= params.shape[2]).any(0, keepdims=True), jnp.nan, log_prob),
-                lambda resp: Tallies(resp.sum(1), einsum("kn,tn->kt", resp, indicators)),
-            )
-
-        def statistics(totals: Tallies) -> Tallies:
-            return totals._replace(outcomes=jnp.zeros_like(params).at[:, columns, codes].set(totals.outcomes))
-
-        return Kernel(evaluate, 2 * len(params), len(codes), statistics)
+        return outcome_kernel(jnp.where(params > 0, logs, IMPOSSIBLE), self._sizes(params), checks_codes=True)
 
 
 @final
@@ -154,8 +139,7 @@ class CategoricalPosterior(_Outcomes):
         return CategoricalParams(probs)
 
     def _sizes(self, params: Array) -> tuple[int, ...]:
-        _, d, size = params.shape
-        return self.family._sizes(d) if self.family.n_categories else (size,) * d
+        return self.family._sizes_in(params)
 
 
 @final

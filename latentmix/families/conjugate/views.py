@@ -62,9 +62,8 @@ def with_conjugate_prior(family: Any) -> Emission:
             raise ValueError(
                 "a posterior has no min_variance; set the scale of lm.NormalInverseWishart instead."
             )
-    return (
-        family if family.prior is not None else family._replace(prior=_POSTERIOR_AND_DEFAULT[type(family)][1])
-    )
+    _, default = _POSTERIOR_AND_DEFAULT[type(family)]
+    return family if family.prior is not None else family._replace(prior=default)
 
 
 def posterior_of(family: Any) -> Posterior:

@@ -143,9 +143,6 @@ class Custom(Emission):
         size = sum(value.size for value in jax.tree.leaves(params.values))
         return Kernel(evaluate, _TEMPORARIES * max(size, 1), 0)
 
-    def fast_error(self, params: _Working) -> Array:
-        return jnp.zeros((), params.signatures.dtype)
-
     def update(self, params: _Working, statistics: _Counts, fixed: Fixed, active: Active) -> _Working:
         return params
 
@@ -187,7 +184,7 @@ class Custom(Emission):
 
         information = rows.sum(on_block, resp, per_lane=self.kernel(params, False, 0).per_lane)
         units = [
-            _unit(total, old, domain)
+            _step_unit(total, old, domain)
             for total, old, (_, domain, _) in zip(
                 information, jax.tree.leaves(params.units), described, strict=True
             )
@@ -279,7 +276,7 @@ def _like(tree: Any, leaves: list[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _unit(information: Array, old: Array, domain: Domain) -> Array:
+def _step_unit(information: Array, old: Array, domain: Domain) -> Array:
     # Entries that a domain ties together share a scale, or its redundant direction would not be flat.
     information = information.mean(tuple(range(-domain.axes, 0)), keepdims=True) + jnp.zeros_like(old)
     informed = (information > tiny(information)) & jnp.isfinite(information)

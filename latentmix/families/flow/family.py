@@ -22,11 +22,12 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.structure import Factored
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps
-from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.linalg import diagonal, einsum, inner
 from latentmix.numerics.pytree import resolved, static
 
 # A hidden weight moves the density far less than an output weight does.
 _HIDDEN_UNIT = 2.0
+# The time that a spline takes for each of its settings, as a `Cost` counts it.
 _SETTING_OPERATIONS = 500
 
 
@@ -101,24 +102,18 @@ class Flow(Emission):
         return Gaussian()._replace(_columns=self._columns)
 
     def _shapes(self, k: int, d: int) -> list[tuple[int, ...]]:
-        hidden, output = (
-            (self.hidden, d // 2 + 1),
-            (coupling.n_settings(self.bins), d - d // 2, self.hidden + 1),
-        )
+        hidden = self.hidden, d // 2 + 1
+        output = coupling.n_settings(self.bins), d - d // 2, self.hidden + 1
         return [(k, self.layers, *shape) for shape in (hidden, output)]
 
     def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         hidden, output = (k * math.prod(shape) for shape in self._shapes(1, n_columns))
-        return self._gaussian.parameter_counts(k, n_columns) | {
-            "hidden_weights": hidden,
-            "output_weights": output,
-        }
+        of_gaussian = self._gaussian.parameter_counts(k, n_columns)
+        return {**of_gaussian, "hidden_weights": hidden, "output_weights": output}
 
     def cost(self, k: int, n_columns: int) -> Cost:
-        base, settings = (
-            self._gaussian.cost(k, n_columns),
-            k * self.layers * n_columns * coupling.n_settings(self.bins),
-        )
+        base = self._gaussian.cost(k, n_columns)
+        settings = k * self.layers * n_columns * coupling.n_settings(self.bins)
         return base._replace(
             parameters=base.parameters + settings * (self.hidden + 2),
             operations=base.operations + settings * (2 * self.hidden + _SETTING_OPERATIONS),
@@ -136,9 +131,8 @@ class Flow(Emission):
         check_type(params, FlowParams, path)
         base, d = self._gaussian.as_params(GaussianParams(*params[:2]), k, path)
         named = zip(params[2:], self._shapes(k, d), params._fields[2:], strict=True)
-        return FlowParams(
-            *base, *(parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in named)
-        ), d
+        weights = (parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in named)
+        return FlowParams(*base, *weights), d
 
     def check_values(self, params: FlowParams, path: str) -> None:
         self._gaussian.check_values(GaussianParams(*params[:2]), path)
@@ -188,19 +182,15 @@ class Flow(Emission):
         per_layer = k * (self.hidden + 4 * d * coupling.n_settings(self.bins))
         return base._replace(evaluate=evaluate, per_lane=base.per_lane + self.layers * per_layer)
 
-    def fast_error(self, params: _Working) -> Array:
-        return jnp.zeros((), params.base.means.dtype)
-
     def update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
         return params._replace(base=self._gaussian.update(params.base, statistics, fixed, active))
 
     def log_prior(self, params: _Working, active: Active) -> Array:
         """Without its constant, which would swamp the likelihood in float32."""
         hidden, output = params.layers
-        squares = ((hidden / _hidden_scale(hidden)) ** 2).sum((1, 2, 3)) + (output**2).sum(
-            (1, 2, 3, 4)
-        ) / jnp.asarray(self.prior_scale, output.dtype) ** 2
-        return -jnp.where(active, squares, 0).sum() / 2
+        of_hidden = ((hidden / _hidden_scale(hidden)) ** 2).sum((1, 2, 3))
+        of_output = (output**2).sum((1, 2, 3, 4)) / jnp.asarray(self.prior_scale, output.dtype) ** 2
+        return -jnp.where(active, of_hidden + of_output, 0).sum() / 2
 
     def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
         return self._gaussian.changes(old.base, new.base, shares)
@@ -248,7 +238,7 @@ def _coloured(params: _Working, z: Float[Array, "k d rows"]) -> Float[Array, "k 
 def _forward(family: Flow, published: FlowParams, x: Array) -> tuple[Array, Array]:
     params = family.to_working(published)
     z, log_determinants = coupling.forward(params.layers, _whitened(params, Rows.unweighted(x.T)))
-    of_whitening = jnp.log(jnp.diagonal(params.base.whiteners, axis1=1, axis2=2)).sum(1, keepdims=True)
+    of_whitening = jnp.log(diagonal(params.base.whiteners)).sum(1, keepdims=True)
     return jnp.moveaxis(z, 2, 0), (log_determinants + of_whitening).T
 
 

@@ -34,14 +34,12 @@ class Sums(NamedTuple):
 
 
 def whole_kernel(
-    params: Factored, log_normalisers: Float[Array, "k 1"], columns: Columns | None
+    params: Factored, log_normalisers: Float[Array, "k 1"], columns: Columns, fast: bool
 ) -> Kernel[Distances]:
-    """For complete rows: the fast kernel if `columns` are given, else the exact one."""
+    """For complete rows, whose factors all have the same posterior covariance: it is added once."""
     _, _, basis, root = params.whiteners
     kernel = (
-        _exact_kernel(params, log_normalisers)
-        if columns is None
-        else _fast_kernel(params, log_normalisers, columns)
+        _fast_kernel(params, log_normalisers, columns) if fast else _exact_kernel(params, log_normalisers)
     )
 
     def with_uncertainty(totals: Any) -> Sums:
@@ -140,9 +138,8 @@ def split(
     """The expected residuals and factors of complete rows."""
     white = whiteners.scales[:, :, None] * offsets
     along = einsum("kdr,kdn->krn", whiteners.basis, white)
-    return white - einsum("kdr,krn->kdn", whiteners.basis, along), einsum(
-        "krs,ksn->krn", whiteners.root, along
-    )
+    residuals = white - einsum("kdr,krn->kdn", whiteners.basis, along)
+    return residuals, einsum("krs,ksn->krn", whiteners.root, along)
 
 
 def infer(params: Factored, block: Rows) -> tuple[Array, Array, Float[Array, "k rank rank rows"], Array]:

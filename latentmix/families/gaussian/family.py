@@ -18,7 +18,7 @@ from latentmix.data.parameters import (
 )
 from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
-from latentmix.families.degeneracy import Portrait, Relation, is_coarse
+from latentmix.families.degeneracy import Portrait, Relation, loses_detail
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
 from latentmix.families.gaussian.low_rank import LowRank
@@ -116,9 +116,8 @@ class Gaussian(Emission):
         check_type(params, GaussianParams, path)
         means = parameter_array(params.means, (k, None), f"{path}.means")
         d = means.shape[1]
-        return GaussianParams(
-            means, self._structure.as_covariances(params.covariances, k, d, f"{path}.covariances")
-        ), d
+        covariances = self._structure.as_covariances(params.covariances, k, d, f"{path}.covariances")
+        return GaussianParams(means, covariances), d
 
     def check_values(self, params: GaussianParams, path: str) -> None:
         finite_values(params.means, f"{path}.means")
@@ -195,8 +194,7 @@ class Gaussian(Emission):
 
     def extrapolated(self, params: Factored, by: Factored) -> Factored:
         factors = self._structure.extrapolated(params.factors, by.factors)
-        moved = params.moved(by.means + by.remainders)
-        return moved._replace(factors=factors, whiteners=self._structure.invert(factors))
+        return self._structure.with_factors(params.moved(by.means + by.remainders), factors)
 
     def entered(self, params: Factored, fixed: Fixed) -> Factored:
         if "covariances" in fixed:
@@ -218,24 +216,20 @@ class Gaussian(Emission):
             own = params.factors, params.whiteners
             factors, whiteners = own if structure.shared else take(own, hosts)
             white = structure.whiten(whiteners, (params.means - params.means[hosts])[:, :, None])
-            width, thinness = (
-                structure.trace(whiteners, params.factors),
-                structure.trace(params.whiteners, factors),
-            )
+            width = structure.trace(whiteners, params.factors)
+            thinness = structure.trace(params.whiteners, factors)
             distance = (white**2).sum((1, 2))
             return Relation.between_gaussians(
                 structure.log_normalisers(whiteners), distance, width, thinness, d
             )
 
-        # A component on one value has no detail to lose, unless the cast has already taken it.
-        has_detail = (variances > 1.1 * ridges) & ~columns.constant[None] | columns.merged[None]
         return Portrait(
             relate=relate,
             dimensions=d,
             rows_needed=structure.rows_needed(d),
             ridge_shares=self.ridge_shares(params, rows),
             constant=columns.constant,
-            imprecise=is_coarse(params.means, variances) & has_detail,
+            imprecise=loses_detail(params.means, variances, ridges, columns),
         )
 
     def sample(self, key: Array, params: Factored, labels: Array, covariates: Array | None) -> Array:

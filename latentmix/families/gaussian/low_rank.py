@@ -16,6 +16,7 @@ from latentmix.families.base import Change, Cost, Kernel
 from latentmix.families.gaussian.factors import Sums, Whiteners, gap_kernel, infer, split, whole_kernel
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits, Structure
 from latentmix.numerics import linalg
+from latentmix.numerics.batching import select
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import correct
@@ -100,10 +101,8 @@ class LowRank(Structure):
 
     def neutral(self, columns: Columns, k: int) -> _Factors:
         # Zero loadings are a fixed point, so these are arbitrary.
-        directions = (
-            np.random.default_rng(0).standard_normal((len(columns.spread), self.rank)) / self.rank**0.5
-        )
         scales = self.start_scales(columns)
+        directions = np.random.default_rng(0).standard_normal((len(scales), self.rank)) / self.rank**0.5
         loadings = directions.astype(scales.dtype) * scales[:, None] / 2
         return _Factors(jnp.tile(loadings[None], (k, 1, 1)), jnp.tile(scales[None], (k, 1)))
 
@@ -135,44 +134,37 @@ class LowRank(Structure):
     def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
         if gaps:
             return gap_kernel(params)
-        return whole_kernel(
-            params, self.log_normalisers(params.whiteners)[:, None], columns if fast else None
-        )
+        return whole_kernel(params, self.log_normalisers(params.whiteners)[:, None], columns, fast)
 
     def fast_error(self, params: Factored, columns: Columns) -> Array:
         reach = params.centred_means(columns) ** 2 + self.variances(params.factors)
         return linalg.epsilon(reach) * (reach * params.whiteners.scales**2).sum(1).max()
 
     def improve(self, params: Factored, statistics: Sums, limits: Limits) -> Factored:
-        free = [path not in limits.fixed for path in ("means", "covariances.loadings", "covariances.noise")]
-        (loadings, deviations), (counts, sums) = params.factors, statistics
-        shifts, slopes, squares = correct(sums, intercepts=free[0], slopes=free[1])
-        loadings, steps = loadings + deviations[:, :, None] * slopes, deviations * shifts
-        if free[1]:
+        free_means, free_loadings, free_noise = (
+            path not in limits.fixed for path in ("means", "covariances.loadings", "covariances.noise")
+        )
+        old, (counts, sums) = params.factors, statistics
+        shifts, slopes, squares = correct(sums, intercepts=free_means, slopes=free_loadings)
+        deviations, divisors = old.deviations, safe_counts(counts)[:, None]
+        loadings, steps = old.loadings + deviations[:, :, None] * slopes, deviations * shifts
+        if free_loadings:
             # Parameter expansion: also fit the factors' mean and covariance, then fold those in.
-            centre = sums.v / safe_counts(sums.counts)[:, None] if free[0] else 0 * sums.v
-            second = sums.vv / safe_counts(counts)[:, None, None]
-            scatter = second - centre[:, :, None] * (sums.v / safe_counts(counts)[:, None])[:, None]
+            centre = sums.v / safe_counts(sums.counts)[:, None] if free_means else 0 * sums.v
+            second = sums.vv / divisors[:, :, None]
+            scatter = second - centre[:, :, None] * (sums.v / divisors)[:, None]
             steps = steps + (loadings * centre[:, None]).sum(2)
             loadings = einsum("kdr,krs->kds", loadings, linalg.cholesky(scatter, linalg.diagonal(second)))
-        present = has_weight(counts)[:, None]
-        params = params.moved(jnp.where(present, steps, 0))
-        if free[2]:
-            noise = deviations**2 * squares / safe_counts(counts)[:, None]
-            # Under this, the noise would be lost in the rounding of the factors' part.
-            least = 16 * linalg.epsilon(noise) * (loadings**2).sum(2)
-            least = jnp.maximum(least, 0 if limits.min_variance is None else limits.min_variance[None])
-            noise = self._pooled(noise)
-            noise = jnp.maximum(
-                self._pooled(noise + self.ridge(params, noise, counts, limits.columns)), self._pooled(least)
-            )
-            deviations = jnp.sqrt(noise)
-        old = params.factors
-        factors = _Factors(
-            jnp.where(present[:, :, None], loadings, old.loadings),
-            jnp.where(present, deviations, old.deviations),
-        )
-        return params._replace(factors=factors, whiteners=self.invert(factors))
+        present = has_weight(counts)
+        params = params.moved(jnp.where(present[:, None], steps, 0))
+        if free_noise:
+            least = _rounding_floors(loadings)
+            if limits.min_variance is not None:
+                least = jnp.maximum(least, limits.min_variance[None])
+            noise = self._pooled(deviations**2 * squares / divisors)
+            noise = self._pooled(noise + self.ridge(params, noise, counts, limits.columns))
+            deviations = jnp.sqrt(jnp.maximum(noise, self._pooled(least)))
+        return self.with_factors(params, select(present, _Factors(loadings, deviations), old))
 
     def recentred(self, statistics: Sums, old: Factored, new: Factored) -> Sums:
         scales, turns = new.whiteners.scales, old.factors.loadings - new.factors.loadings
@@ -183,15 +175,13 @@ class LowRank(Structure):
         )
 
     def held_up(self, params: Factored, counts: Array, columns: Columns) -> Array:
-        rounding = 16 * linalg.epsilon(counts) * (params.factors.loadings**2).sum(2)
+        rounding = _rounding_floors(params.factors.loadings)
         return self._pooled(super().held_up(params, counts, columns) + rounding)
 
     def _pooled(self, variances: Float[Array, "k d"]) -> Float[Array, "k d"]:
-        return (
-            jnp.broadcast_to(variances.mean(1, keepdims=True), variances.shape)
-            if self._is_spherical
-            else variances
-        )
+        if not self._is_spherical:
+            return variances
+        return jnp.broadcast_to(variances.mean(1, keepdims=True), variances.shape)
 
     def extrapolated(self, factors: _Factors, by: _Factors) -> _Factors:
         return _Factors(factors.loadings + by.loadings, grown(factors.deviations, by.deviations))
@@ -221,20 +211,16 @@ class LowRank(Structure):
             # Noise that vanishes beside the factors has an effect that does not.
             precisions = jnp.maximum(self.precisions(params.whiteners), 1 / self.variances(params.factors))
             units = jax.lax.stop_gradient(jax.lax.rsqrt(2 * self._pooled(precisions)))
-            noise = above(
-                deviations**2,
-                floors,
-                units * (steps.each(1) * d**-0.5 if self._is_spherical else steps.each(d)),
-            )
+            growth = steps.each(1) * d**-0.5 if self._is_spherical else steps.each(d)
+            noise = above(deviations**2, floors, units * growth)
             factors = factors._replace(deviations=jnp.sqrt(noise))
-        return params._replace(factors=factors, whiteners=self.invert(factors))
+        return self.with_factors(params, factors)
 
     def entered(self, params: Factored, limits: Limits) -> Factored:
         if limits.min_variance is None or "covariances.noise" in limits.fixed:
             return params
         deviations = jnp.maximum(params.factors.deviations, jnp.sqrt(limits.min_variance)[None])
-        factors = params.factors._replace(deviations=deviations)
-        return params._replace(factors=factors, whiteners=self.invert(factors))
+        return self.with_factors(params, params.factors._replace(deviations=deviations))
 
     def draw(self, key: Array, params: Factored, labels: Array) -> Array:
         (loadings, deviations), d = params.factors, params.means.shape[1]
@@ -273,3 +259,8 @@ class SphericalLowRank(LowRank):
 
     def start_scales(self, columns: Columns) -> Array:
         return jnp.full_like(columns.spread, common_spread(columns))
+
+
+def _rounding_floors(loadings: Float[Array, "k d rank"]) -> Float[Array, "k d"]:
+    """Under this, the noise would be lost in the rounding of the factors' part."""
+    return 16 * linalg.epsilon(loadings) * (loadings**2).sum(2)

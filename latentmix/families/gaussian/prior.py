@@ -60,6 +60,7 @@ class NormalInverseWishart(Record):
         is_matrix = self.scale is not None and numeric_array(self.scale, "scale").ndim >= 2
         # A posterior has an axis for the components. Its model checks the scale.
         extra = int(self.mean is not None and numeric_array(self.mean, "mean").ndim == 2)
+        # What each must be above, and the most axes that it may have.
         rules = {
             "mean": (None, 1 + extra),
             "shrinkage": (0, extra),
@@ -135,12 +136,10 @@ class NormalInverseWishart(Record):
         d, half = len(self.mean), self.dof / 2
         if self.scale.ndim == 2:
             root = linalg.cholesky(self.scale[None], jnp.diagonal(self.scale)[None])
-            log_gamma = gammaln(half - jnp.arange(d, dtype=half.dtype) / 2).sum() + d * (
-                d - 1
-            ) / 4 * math.log(math.pi)
-            return _Form(
-                root, self.dof + d + 1, half * jnp.log(linalg.diagonal(root) ** 2 / 2).sum() - log_gamma
-            )
+            of_gammas = gammaln(half - jnp.arange(d, dtype=half.dtype) / 2).sum()
+            log_gamma = of_gammas + d * (d - 1) / 4 * math.log(math.pi)
+            constant = half * jnp.log(linalg.diagonal(root) ** 2 / 2).sum() - log_gamma
+            return _Form(root, self.dof + d + 1, constant)
         # One variance for all the columns gives each a share.
         share = self.scale.size / d
         constant = (half * jnp.log(self.scale / 2) - gammaln(half)).sum()
@@ -168,10 +167,8 @@ def _covariance(rows: Data, means: Array, columns: Columns, is_dense: bool) -> A
     )
     if not is_dense:
         return variances
-    norms, identity = (
-        jnp.sqrt(jnp.where(columns.constant, 1, squares)),
-        jnp.eye(len(means), dtype=means.dtype),
-    )
+    norms = jnp.sqrt(jnp.where(columns.constant, 1, squares))
+    identity = jnp.eye(len(means), dtype=means.dtype)
     varying = ~columns.constant[:, None] & ~columns.constant[None]
     correlations = jnp.where(varying, products / norms[:, None] / norms[None], identity)
     independent = (jnp.diagonal(jnp.linalg.cholesky(correlations)) ** 2 > _COLLINEAR_SHARE).all()

@@ -124,6 +124,9 @@ class Structure(ABC):
     @abstractmethod
     def invert(self, factors: Any) -> Any: ...
 
+    def with_factors(self, params: Factored, factors: Any) -> Factored:
+        return params._replace(factors=factors, whiteners=self.invert(factors))
+
     @abstractmethod
     def whiten(self, whiteners: Any, vectors: Float[Array, "k d rows"]) -> Float[Array, "k e rows"]:
         """A linear map to where lengths are Mahalanobis distances."""
