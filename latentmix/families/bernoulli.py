@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
-from latentmix.data.header import Takes
+from latentmix.data.header import Takes, column_label
 from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
@@ -75,8 +75,7 @@ class Bernoulli(Emission):
         return [Violation(cells, "Bernoulli takes 0 and 1, so recode the column or use lm.Categorical")]
 
     def inspect(self, data: Inspection, params: Any) -> Self:
-        if params is not None:
-            data.check_codes([2] * len(data.columns))
+        _check_two_categories(data)
         if self.prior is not None:
             check_setting_shape(self.prior.a, (len(data.columns),), "the prior's a")
             check_setting_shape(self.prior.b, (len(data.columns),), "the prior's b")
@@ -164,6 +163,17 @@ class Bernoulli(Emission):
 
     def moments(self, params: BernoulliParams) -> tuple[Array, Array]:
         return params.probs, diagonal_matrices(params.probs * (1 - params.probs))
+
+
+def _check_two_categories(data: Inspection) -> None:
+    """A lone category has the code 0 whatever it means, and leaves a one with no name."""
+    header = data.given.header
+    for column in data.columns:
+        if header is not None and len(categories := header.categories[column] or ()) == 1:
+            raise ValueError(
+                f"x has only the category {categories[0]!r:.60} in {column_label(column, header)}, but "
+                "Bernoulli needs two; make it a categorical column that declares both, or drop it."
+            )
 
 
 def _both(probs: Float[Array, "k d"]) -> Float[Array, "k 2 d"]:

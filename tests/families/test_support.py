@@ -28,6 +28,11 @@ def with_cell(value, column=2):
             pd.DataFrame(with_cell(0.5), columns=list("abcd")),
             r"0.5 at row 5, column 'c'",
         ),
+        (
+            lm.Bernoulli(),
+            pd.DataFrame({"a": BITS[:, 0], "b": "yes"}),
+            "only the category 'yes' in column 'b'",
+        ),
         (lm.Poisson(), with_cell(-1), "the value -1 at row 5, column 2; Poisson"),
         (lm.Poisson(), jax.numpy.asarray(with_cell(1.5)), "the value 1.5 at row 5, column 2"),
         (lm.Multinomial(), with_cell(-3), "the value -3 at row 5, column 2; Multinomial"),
