@@ -72,11 +72,7 @@ class VonMisesFisher(Emission):
         return VonMisesFisherParams(directions, concentrations), directions.shape[1]
 
     def check_values(self, params: VonMisesFisherParams, path: str) -> None:
-        directions = finite_values(params.directions, f"{path}.directions")
-        if directions is not None and (errors := np.abs(np.linalg.norm(directions, axis=1) - 1)).max() > 1e-3:
-            raise ValueError(
-                f"{path}.directions is not of unit length for component {errors.argmax()}; scale it."
-            )
+        check_unit_length(params.directions, f"{path}.directions")
         check_range(params.concentrations, f"{path}.concentrations", 0)
 
     def violations(self, x: Any) -> list[Violation]:
@@ -101,14 +97,14 @@ class VonMisesFisher(Emission):
         return self._replace(_columns=columns)
 
     def to_working(self, params: VonMisesFisherParams) -> VonMisesFisherParams:
-        return params._replace(directions=_unit(params.directions, axis=1))
+        return params._replace(directions=unit_vectors(params.directions))
 
     def neutral(self, k: int) -> VonMisesFisherParams:
         d, dtype = len(self._columns.centre), self._columns.centre.dtype
         return VonMisesFisherParams(jnp.full((k, d), d**-0.5, dtype), jnp.ones(k, dtype))
 
     def start_coordinates(self, rows: Rows) -> Array:
-        return _unit(rows.x, axis=0)
+        return unit_vectors(rows.x, axis=0)
 
     def kernel(self, params: VonMisesFisherParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         (k, d), (directions, kappa) = params.directions.shape, params
@@ -152,7 +148,7 @@ class VonMisesFisher(Emission):
             length = jnp.sqrt((mean**2).sum(1))
             # A long move cancels digits. Err on the wide side; the next step is exact.
             shortfall = (jnp.maximum(squares - moved, 0) + 4 * epsilon(moved) * moved) / (1 + length)
-            directions = jnp.where((present & (length > 0))[:, None], _unit(mean, axis=1), directions)
+            directions = jnp.where((present & (length > 0))[:, None], unit_vectors(mean), directions)
         if "concentrations" not in fixed:
             kappa = jnp.where(present, _concentrations(length, shortfall, directions.shape[1]), kappa)
         return VonMisesFisherParams(directions, kappa)
@@ -175,7 +171,7 @@ class VonMisesFisher(Emission):
         (directions, kappa), d = params, params.directions.shape[1]
         of_direction, of_concentration = _root_information(jax.lax.stop_gradient(kappa), d)
         if "directions" not in fixed:
-            directions = _unit(directions + steps.each(d) / jnp.maximum(of_direction, 1)[:, None], axis=1)
+            directions = unit_vectors(directions + steps.each(d) / jnp.maximum(of_direction, 1)[:, None])
         if "concentrations" not in fixed:
             # The reciprocal has a floor, where a component sits on one direction.
             least, spread = 1 / _highest_concentration(kappa, d), 1 / jnp.maximum(kappa, epsilon(kappa))
@@ -184,7 +180,7 @@ class VonMisesFisher(Emission):
         return VonMisesFisherParams(directions, kappa)
 
     def extrapolated(self, params: VonMisesFisherParams, by: VonMisesFisherParams) -> VonMisesFisherParams:
-        directions = _unit(params.directions + by.directions, axis=1)
+        directions = unit_vectors(params.directions + by.directions)
         return VonMisesFisherParams(directions, grown(params.concentrations, by.concentrations))
 
     def portrait(self, params: VonMisesFisherParams, rows: Array) -> Portrait:
@@ -213,11 +209,12 @@ class VonMisesFisher(Emission):
         tangents = jax.random.normal(tangent_key, directions.shape, directions.dtype)
         # Twice, for a draw that lay nearly along the direction.
         for _ in range(2):
-            tangents = _unit(tangents - directions * (tangents * directions).sum(1, keepdims=True), axis=1)
+            tangents = unit_vectors(tangents - directions * (tangents * directions).sum(1, keepdims=True))
         return (1 - depths) * directions + jnp.sqrt(depths * (2 - depths)) * tangents
 
     def fill(self, params: VonMisesFisherParams, block: Rows, resp: Array) -> Array:
-        return _unit(einsum("kd,kn->dn", params.directions * _bessel(params).ratio[:, None], resp), axis=0)
+        means = params.directions * _bessel(params).ratio[:, None]
+        return unit_vectors(einsum("kd,kn->dn", means, resp), axis=0)
 
     def moments(self, params: VonMisesFisherParams) -> tuple[Array, Array]:
         (directions, kappa), d = params, params.directions.shape[1]
@@ -231,7 +228,15 @@ class VonMisesFisher(Emission):
         return directions * length[:, None], diagonal_matrices(jnp.tile(across[:, None], (1, d))) + along
 
 
-def _unit(vectors: Array, axis: int) -> Array:
+def check_unit_length(array: Any, path: str) -> None:
+    values = finite_values(array, path)
+    if values is not None and (errors := np.abs(np.linalg.norm(values, axis=-1) - 1)).max() > 1e-3:
+        place = f"in row {errors.argmax()}" if values.ndim == 2 else "along its last axis"
+        raise ValueError(f"{path} is not of unit length {place}; scale it.")
+
+
+def unit_vectors(vectors: Array, axis: int = -1) -> Array:
+    """A zero vector stays zero."""
     return vectors / jnp.sqrt(jnp.maximum((vectors**2).sum(axis, keepdims=True), tiny(vectors)))
 
 

@@ -88,9 +88,12 @@ class Codes(lm.Family):
 class Logistic(lm.Family):
     takes_covariates = True
 
+    def __init__(self, first):
+        self.first = first
+
     def init(self, key, data, resp, covariates):
         return {
-            "direction": jnp.ones((resp.shape[1], covariates.shape[1])),
+            "direction": jnp.full((resp.shape[1], covariates.shape[1]), self.first),
             "length": jnp.ones(resp.shape[1]),
         }
 
@@ -160,11 +163,12 @@ def test_a_fixed_bare_array_stays():
 
 
 @pytest.mark.slow
-def test_covariates_and_unit_vectors():
+@pytest.mark.parametrize("first", [1.0, 0.0])
+def test_covariates_and_unit_vectors(first):
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(600, 3))
     y = rng.random(600) < special.expit(inputs @ [2, -1, 0.5])
-    fit = lm.fit(KEY, lm.Mixture(Logistic(), 1), y, covariates=inputs, restarts=1)
+    fit = lm.fit(KEY, lm.Mixture(Logistic(first), 1), y, covariates=inputs, restarts=1)
     best = optimize.minimize(lambda b: -special.log_expit((2 * y - 1) * (inputs @ b)).sum(), np.zeros(3))
     found = fit.params.components
     assert_close(found["direction"][0] * found["length"][0], best.x, atol=5e-3)

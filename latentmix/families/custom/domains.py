@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.parameters import check_probabilities, check_range, finite_values
 from latentmix.families.gaussian.dense import is_positive_definite
+from latentmix.families.von_mises_fisher import check_unit_length, unit_vectors
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import between, on_simplex
 from latentmix.numerics.linalg import epsilon
@@ -30,8 +30,9 @@ class Domain(NamedTuple):
     """The most that a step is scaled up where the data says little."""
 
 
-def _unit(vectors: Array) -> Array:
-    return vectors / jnp.sqrt((vectors**2).sum(-1, keepdims=True))
+def _on_sphere(vectors: Array) -> Array:
+    """A start of zeros has no direction, so it gets the diagonal."""
+    return unit_vectors(jnp.where((vectors == 0).all(-1, keepdims=True), 1, vectors))
 
 
 def _inside_simplex(probs: Array) -> Array:
@@ -44,12 +45,6 @@ def _moved_covariances(matrices: Array, steps: Array) -> Array:
     roots, strain = jnp.linalg.cholesky(matrices.reshape(-1, d, d)), steps.reshape(-1, d, d)
     stretched = roots + linalg.einsum("kde,kef->kdf", roots, (strain + strain.mT) / 4)
     return linalg.gram(stretched).reshape(matrices.shape)
-
-
-def _check_unit(array: Any, path: str) -> None:
-    values = finite_values(array, path)
-    if values is not None and (np.abs(np.linalg.norm(values, axis=-1) - 1) > 1e-3).any():
-        raise ValueError(f"{path} is not of unit length along its last axis; scale it.")
 
 
 def _check_covariances(array: Any, path: str) -> None:
@@ -82,7 +77,7 @@ DOMAINS = {
         axes=1,
     ),
     "unit_vector": Domain(
-        lambda value, steps: _unit(value + steps), _check_unit, _unit, _all_but_one, axes=1
+        lambda value, steps: unit_vectors(value + steps), check_unit_length, _on_sphere, _all_but_one, axes=1
     ),
     "covariance": Domain(
         _moved_covariances,
