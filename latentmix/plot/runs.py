@@ -120,8 +120,7 @@ def _name_objective(ax: Axes, across: str, fit: Fit) -> None:
         name = "log-likelihood + log prior" if has_prior else "log-likelihood"
     style.name_axes(ax, across, name)
     style.whole_ticks(ax.xaxis)
-    if ax.get_yscale() == "linear":
-        ax.ticklabel_format(axis="y", useOffset=False)
+    style.without_offset(ax.yaxis)
 
 
 def _sized(label: str, k: int | None, n_parameters: int | None) -> tuple[str, str, float]:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 # After Okabe and Ito. Their yellow is lost on white, and their blue is darkened to part it from the green.
 PALETTE = "#00609F", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#555555"
@@ -80,6 +80,12 @@ def name_ticks(axis: Axis, places: Any, names: Sequence[str]) -> None:
 
 def whole_ticks(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+
+
+def without_offset(axis: Axis) -> None:
+    """So that the year 2019 is not written as -1 beside +2.02e3."""
+    if isinstance(formatter := axis.get_major_formatter(), ScalarFormatter):
+        formatter.set_useOffset(False)
 
 
 def legend(ax: Axes, handles: Sequence[Any], title: str | None = None, **options: Any) -> None:

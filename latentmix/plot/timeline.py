@@ -11,7 +11,7 @@ from latentmix.plot import style
 from latentmix.plot.subject import Subject
 
 # A screen shows no more, and matplotlib takes minutes over a million jagged steps.
-MOST_STEPS = 4000
+_MOST_STEPS = 4000
 
 
 class Clock(NamedTuple):
@@ -43,6 +43,18 @@ class Clock(NamedTuple):
         return np.concatenate([[times[0] - half], (times[1:] + times[:-1]) / 2, [times[-1] + half]])
 
 
+class _DateTicks(AutoDateLocator):
+    """As many as the axis has room for when it is drawn. matplotlib's own take no notice of its width."""
+
+    def get_locator(self, dmin: Any, dmax: Any) -> Any:
+        axis: Any = self.axis
+        # The space is counted in labels of three letters, and "Jan-01" is wider.
+        most = int(np.clip(0.75 * axis.get_tick_space(), 3, 11))
+        # Each unit's longest interval is half of the next unit, so one of them always gives this many.
+        self.minticks, self.maxticks = (most - 1) // 2, dict.fromkeys(self.maxticks, most)
+        return super().get_locator(dmin, dmax)
+
+
 def _read(time: Any, n_steps: int) -> Clock | None:
     name = getattr(time, "name", None) or "time"
     # pandas' periods stand at their starts.
@@ -53,16 +65,13 @@ def _read(time: Any, n_steps: int) -> Clock | None:
     if not are_dates and values.dtype.kind not in "iuf":
         return None
     times = np.asarray(date2num(values) if are_dates else values, float)
-    return (
-        Clock(times, str(name), are_dates)
-        if np.isfinite(times).all() and (np.diff(times) > 0).all()
-        else None
-    )
+    is_increasing = np.isfinite(times).all() and (np.diff(times) > 0).all()
+    return Clock(times, str(name), are_dates) if is_increasing else None
 
 
 def stretches(n_steps: int) -> np.ndarray:
-    """The first step of each of at most `MOST_STEPS` even stretches."""
-    return np.arange(0, n_steps, -(-n_steps // MOST_STEPS))
+    """The first step of each of at most `_MOST_STEPS` even stretches."""
+    return np.arange(0, n_steps, -(-n_steps // _MOST_STEPS))
 
 
 def draw_series(
@@ -70,7 +79,7 @@ def draw_series(
 ) -> Any:
     """The observed cells, with a break before each of the `firsts`. Returns the line."""
     times, values = clock.times, values.astype(float)
-    if len(values) > MOST_STEPS:
+    if len(values) > _MOST_STEPS:
         # Each stretch keeps its lowest and highest value, so no spike is lost.
         starts = stretches(len(values))
         values = np.stack([np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)], 1).ravel()
@@ -81,13 +90,14 @@ def draw_series(
     is_gap = np.isnan(np.pad(values, 1, constant_values=np.nan))
     alone = np.flatnonzero(is_gap[:-2] & ~is_gap[1:-1] & is_gap[2:]).tolist()
     dots: dict[str, Any] = {"marker": ".", "markersize": 3, "markevery": alone} if alone else {}
-    width = 0.9 if len(values) <= MOST_STEPS // 8 else 0.5
+    width = 0.9 if len(values) <= _MOST_STEPS // 8 else 0.5
     (line,) = ax.plot(times, values, color=style.INK, linewidth=width, label="observed", **dots)
     style.name_axes(ax, clock.name, subject.name(column))
     if categories := subject.categories(column):
         style.name_ticks(ax.yaxis, range(len(categories)), [str(value) for value in categories])
     if clock.are_dates:
         ax.xaxis_date()
-        ax.xaxis.set_major_locator(locator := AutoDateLocator())
+        ax.xaxis.set_major_locator(locator := _DateTicks())
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    style.without_offset(ax.xaxis)
     return line

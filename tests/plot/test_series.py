@@ -1,12 +1,15 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.dates import date2num
+from matplotlib.figure import Figure
 from scipy import stats
 
 import latentmix as lm
 from latentmix import plot
-from tests.plot.drawn import NAMES, band, line, quick_fit, rendered_text
+from tests.plot.drawn import NAMES, band, line, quick_fit, rendered_text, ticks
 
 
 def ahead(fit, x, steps):
@@ -66,6 +69,24 @@ def test_an_index_of_dates_is_the_time_and_a_forecast_continues_it(chain, series
     np.testing.assert_allclose(line(ax, "observed")[0], days[270:300])
     np.testing.assert_allclose(line(ax, "forecast")[0], days[300:])
     assert {"day", "Oct"} <= rendered_text(ax)
+
+
+@pytest.mark.parametrize("spacing", ["QS", "MS", "D", "h", "min"])
+def test_dates_do_not_overlap_however_narrow_the_axes(chain, series, spacing):
+    ax = Figure(layout="constrained").subplots()
+    plot.states(chain, series, time=pd.date_range("1950", periods=300, freq=spacing), ax=ax)
+    for inches in 3, 4.5, 6, 9:
+        ax.figure.set_figwidth(inches)
+        ax.figure.draw_without_rendering()
+        low, high = ax.get_xlim()
+        shown = [label for label in ax.get_xticklabels() if low <= label.get_position()[0] <= high]
+        assert len(shown) >= inches // 2
+        assert all(a.get_window_extent().x1 < b.get_window_extent().x0 for a, b in pairwise(shown))
+
+
+def test_years_that_are_numbers_are_written_out(chain, series):
+    ax = plot.states(chain, series, time=2019 + np.arange(300) / 156, ax=Figure((2, 2)).subplots())
+    assert "2020" in ticks(ax.xaxis)
 
 
 def test_times_must_increase_and_an_index_that_does_not_is_ignored(chain, series):
