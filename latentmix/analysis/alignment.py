@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.analysis.dataset import Dataset, checked_fit
+from latentmix.analysis.arguments import check_fit
+from latentmix.analysis.dataset import Dataset
 from latentmix.fitting.result import Fit
 
 _ROUNDING = 1e-2
@@ -31,7 +32,8 @@ def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: 
         >>> lm.align(fit, lm.KMeansParams([[9.0], [2.0]]), x).predict(x).tolist()
         [1, 1, 0, 0]
     """
-    checked_fit(fit, "fit").model._require_components("align")
+    check_fit(fit)
+    fit.model._require_components("align")
     data = Dataset.for_fit(fit, x, None, lengths, covariates)
     own = np.asarray(fit.posterior(data.x, **data.options))
     if isinstance(reference, Fit):

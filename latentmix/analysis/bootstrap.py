@@ -11,9 +11,9 @@ from jaxtyping import Array
 
 from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
-from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset, host_generator
+from latentmix.analysis.arguments import checked_level
+from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
 from latentmix.data.arrays import checked_count, checked_key
-from latentmix.data.parameters import checked_setting
 from latentmix.fitting.result import Fit
 from latentmix.fitting.trouble import Trouble, warn
 from latentmix.methods.base import Method
@@ -24,7 +24,7 @@ _TOLERATED_SHARE = 0.025
 _ROUNDING = 1e-4
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Bootstrap:
     """The result of `bootstrap`, in NumPy arrays.
 
@@ -46,8 +46,7 @@ class Bootstrap:
 
     def intervals(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and upper ends of each parameter's percentile interval."""
-        if (level := float(checked_setting(level, "level"))) >= 1:
-            raise ValueError(f"level must be a probability such as 0.95, not {level:g}.")
+        level = checked_level(level)
         # These positions keep the coverage right with few refits.
         lower, upper = (
             jax.tree.map(partial(np.nanquantile, q=share, axis=0, method="weibull"), self.params)
@@ -73,7 +72,7 @@ def bootstrap(
     covariates: Any = None,
     method: Method | None = None,
 ) -> Bootstrap:
-    """Refit to variants of the data, in batches, for `standard_errors` and `intervals(level)`.
+    """Refit to variants of the data, in batches, for standard errors and intervals.
 
     Each refit starts from `fit`, keeps its priors and fixed values, and is aligned with it. So the spread
     is that of this optimum, and leaves out the chance that another is better.
@@ -86,6 +85,10 @@ def bootstrap(
         parametric: whether to simulate from the fit. Otherwise rows, or whole sequences, are resampled.
             None simulates only where there are under 20 sequences.
         method: as for `fit`.
+
+    Returns:
+        A record of `standard_errors`, in the form of `fit.params`; `intervals(level=0.95)`, which gives the
+            lower and upper ends; the refits' `params`; which are `sound`; and `parametric`, as chosen.
 
     Warns:
         FitWarning: if many refits are unsound, or too few sequences are resampled.
@@ -108,11 +111,9 @@ def bootstrap(
     if parametric:
         model._require_likelihood("a parametric bootstrap")
         data = data.unweighted("a parametric bootstrap")
-    size = min(refitting.batch_size(model, data, 1), n)
-    if parametric:
-        variants = refitting.simulated(key, fit, data, n, size)
+        variants = refitting.simulated(key, fit, data, n, refitting.batch_size(model, data, 1, n))
     else:
-        variants = refitting.resampled(data, host_generator(key), n, size)
+        variants = refitting.resampled(key, data, n, refitting.batch_size(model, data, 1, n))
     can_switch = model._is_exchangeable and model._n_components > 1 and not fit._fixed and labels is None
     probe = refitting.Probe.of(fit, data, hard=False) if can_switch else None
     refits = refitting.Job.of(model, data, method, 1, fit, probe).run(key, variants, n)
@@ -135,7 +136,7 @@ def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Trouble]:
             f"resampling under {FEWEST_SEQUENCES} sequences makes intervals too narrow", "Use parametric=True"
         )
     if data.labels is None and fit.model._has_likelihood:
-        total = data.weights.astype(float) @ np.asarray(fit.log_prob(data.x, **data.options), float)
+        total = data.log_likelihood(fit)
         if not abs(total - float(fit.log_likelihood)) < _ROUNDING * (abs(total) + data.total_weight):
             yield Trouble(
                 f"x has the log-likelihood {total:,.7g}, but the fit's data had {fit.log_likelihood:,.7g}",

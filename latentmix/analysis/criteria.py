@@ -56,15 +56,10 @@ def _held_out(trial: Trial) -> Iterator[float]:
             # A stretch is scored given the steps around it, which were fitted.
             rest = data._replace(x=np.where(fold[:, None], np.float32("nan"), data.x))
             fit = trial.refit(rest)
-            yield _total(fit, data, data.weights) - _total(fit, rest, data.weights)
+            yield data.log_likelihood(fit) - rest.log_likelihood(fit)
         else:
-            yield _total(
-                trial.refit(data._replace(weights=data.weights - fold.astype(data.weights.dtype))), data, fold
-            )
-
-
-def _total(fit: Fit, data: Dataset, weights: np.ndarray) -> float:
-    return weights[weights > 0] @ np.asarray(fit.log_prob(data.x, **data.options), float)[weights > 0]
+            fit = trial.refit(data._replace(weights=data.weights - fold.astype(data.weights.dtype)))
+            yield data._replace(weights=fold).log_likelihood(fit)
 
 
 def _icl(trial: Trial) -> float:

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.arrays import cast, checked_key, read, read_for, working_dtype
+from latentmix.analysis.arguments import check_concrete, check_fit
+from latentmix.data.arrays import cast, read, read_for, working_dtype
 from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.header import Header, Names, named, names_of, recoded
 from latentmix.data.labels import checked_labels
@@ -14,7 +15,7 @@ from latentmix.data.sequences import alongside, checked_lengths, with_columns
 from latentmix.data.table import checked_weights
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
-from latentmix.numerics.batching import is_traced, take
+from latentmix.numerics.batching import take
 
 FEWEST_SEQUENCES = 20
 """Resampling fewer says too little of how sequences vary."""
@@ -36,7 +37,7 @@ class Dataset(NamedTuple):
     @classmethod
     def of(cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
         """For models that all take rows, or all sequences. Some may do without the covariates."""
-        _require_concrete((models, x, weights, lengths, covariates))
+        check_concrete(models, x, weights, lengths, covariates)
         check_aligned(x, weights=weights, covariates=covariates)
         for model in models:
             check_refittable(model)
@@ -60,10 +61,10 @@ class Dataset(NamedTuple):
         cls, fit: Fit, x: Any, weights: Any, lengths: Any, covariates: Any, labels: Any = None
     ) -> "Dataset":
         """With the fit's columns, and with values that it can score even in rows of weight zero."""
-        model = checked_fit(fit, "fit").model
+        check_fit(fit)
         check_aligned(x, labels=labels)
         covariates = with_columns(covariates, names_of(fit._covariate_header), "covariates")
-        data = cls.of([model], with_columns(x, fit.columns, "x"), weights, lengths, covariates)
+        data = cls.of([fit.model], with_columns(x, fit.columns, "x"), weights, lengths, covariates)
         present = data.row_weights > 0
         x, covariates = take(
             (data.x, data.covariates), np.where(present, np.arange(len(present)), present.argmax())
@@ -71,9 +72,9 @@ class Dataset(NamedTuple):
         x = recoded(x, data.header, fit._header, "x")
         fit._checked_steps(x, data.lengths, covariates)
         if labels is not None:
-            model._require_components("labels")
+            fit.model._require_components("labels")
             labels = alongside(labels, data.lengths, "labels")
-            labels = np.asarray(checked_labels(labels, data.row_weights, model._n_components))
+            labels = np.asarray(checked_labels(labels, data.row_weights, fit.model._n_components))
         dtype = fit.objective.dtype
         return cls(cast(x, dtype), cast(data.weights, dtype), data.lengths, covariates, labels)
 
@@ -109,6 +110,11 @@ class Dataset(NamedTuple):
     @property
     def are_frequencies(self) -> bool:
         return bool((self.weights == np.round(self.weights)).all())
+
+    def log_likelihood(self, fit: Fit) -> float:
+        """The weighted total, in float64."""
+        scores, present = np.asarray(fit.log_prob(self.x, **self.options), float), self.weights > 0
+        return float(self.weights[present] @ scores[present])
 
     def present(self) -> "Dataset":
         """Without the units of weight zero, which may hold anything."""
@@ -160,15 +166,8 @@ def check_refittable(model: Model) -> None:
         )
 
 
-def checked_fit(fit: Any, argument: str) -> Fit:
-    if not isinstance(fit, Fit):
-        raise TypeError(f"{argument} must be the result of lm.fit, not {fit!r:.60}.")
-    fit._require_single()
-    return fit
-
-
 def host_generator(key: Array) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.bits(checked_key(key), (4,), "uint32")))
+    return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
 
 
 def _shared_names(models: list[Model]) -> Names:
@@ -176,10 +175,3 @@ def _shared_names(models: list[Model]) -> Names:
     if len(set(map(frozenset, choices))) > 1:
         raise ValueError("the models name different columns, so their scores do not compare; name the same.")
     return next(iter(choices), None)
-
-
-def _require_concrete(arguments: Any) -> None:
-    if is_traced(arguments):
-        raise TypeError(
-            "this function reads its results as it goes, so it cannot be traced; call it outside jit."
-        )

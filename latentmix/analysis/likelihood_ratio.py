@@ -17,7 +17,7 @@ from latentmix.methods.base import Method
 from latentmix.models.base import Model
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class LikelihoodRatio:
     """The result of `likelihood_ratio_test`.
 
@@ -52,7 +52,7 @@ def likelihood_ratio_test(
     covariates: Any = None,
     method: Method | None = None,
 ) -> LikelihoodRatio:
-    """Test k components against k + 1, or any model against a larger one. It gives `statistic` and `p_value`.
+    """Test k components against k + 1, or any model against a larger one.
 
     For mixtures the statistic is not chi-square, so its distribution is simulated from the smaller fit.
     The data and each simulation get the same number of restarts, which keeps the test's level.
@@ -63,6 +63,10 @@ def likelihood_ratio_test(
         x, weights, lengths, covariates: as for `fit`. Weights must be whole numbers.
         n: the number of simulations.
         restarts, method: those of each fit.
+
+    Returns:
+        A record of the `p_value`; the `statistic`, which is twice the gain in log-likelihood; and its n
+            `simulated` values.
 
     Warns:
         FitWarning: of what is doubtful in the two fits of `x`.
@@ -88,7 +92,7 @@ def likelihood_ratio_test(
             "pass the model with fewer first."
         )
     data = data._replace(x=data.x.astype(null.objective.dtype))
-    size = min(refitting.batch_size(alternative.model, data, restarts), n)
+    size = refitting.batch_size(alternative.model, data, restarts, n)
 
     def refits(model: Model) -> refitting.Refit:
         variants = refitting.simulated(draw_key, null, data.for_model(smaller), n, size)

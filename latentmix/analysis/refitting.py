@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.analysis.dataset import Dataset
+from latentmix.analysis.dataset import Dataset, host_generator
 from latentmix.data.arrays import checked_count
 from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.fitting.fit import fit as fit_model
@@ -106,17 +106,17 @@ def checked_restarts(restarts: Any) -> int:
     return checked_count(restarts, "restarts", 1, _MOST_RESTARTS)
 
 
-def batch_size(model: Model, data: Dataset, restarts: int) -> int:
-    """A batch runs until its slowest fit stops, which a CPU pays for in full."""
+def batch_size(model: Model, data: Dataset, restarts: int, n: int) -> int:
+    """For n refits. A batch runs until its slowest fit stops, which a CPU pays for in full."""
     lanes, floats = (32, 2**24) if on_cpu() else (2**10, 2**30)
     rows, n_columns = data.x.shape
     cost = model._cost(n_columns)
     held = rows * n_columns + restarts * (rows * (cost.held + model._n_components) + 32 * cost.parameters)
-    return max(min(lanes // restarts, floats // held), 1)
+    return max(min(lanes // restarts, floats // held, n), 1)
 
 
-def resampled(data: Dataset, rng: np.random.Generator, n: int, size: int) -> Iterator[Variant]:
-    x, labels = jax.device_put((data.x, data.labels))
+def resampled(key: Array, data: Dataset, n: int, size: int) -> Iterator[Variant]:
+    rng, (x, labels) = host_generator(key), jax.device_put((data.x, data.labels))
     for _ in range(0, n, size):
         yield Variant(x, labels, jax.device_put(data.resampled_weights(rng, size)))
 
@@ -127,9 +127,8 @@ def simulated(key: Array, fit: Fit, data: Dataset, n: int, size: int) -> Iterato
     firsts[0 if data.lengths is None else np.cumsum(data.lengths) - data.lengths] = True
     data = jax.device_put(data._replace(header=None, covariate_header=None))
     for first in range(0, n, size):
-        yield _simulate(
-            jax.random.split(jax.random.fold_in(key, first), size), fit.model, fit.params, data, firsts
-        )
+        keys = jax.random.split(jax.random.fold_in(key, first), size)
+        yield _simulate(keys, fit.model, fit.params, data, firsts)
 
 
 @jax.jit
@@ -168,7 +167,6 @@ def _refit(key: Array, job: Job, batch: Variant) -> Refit:
             fit.params, fit._log_likelihood, is_sound, is_unbounded, found.effective_counts, overlaps
         )
 
-    size, axes = (
-        (len(batch.x), (0, 0, 0, None)) if batch.x.ndim == 3 else (len(batch.weights), (0, None, None, 0))
-    )
-    return jax.vmap(refit, axes)(jax.random.split(key, size), *batch)
+    is_simulated = batch.x.ndim == 3
+    keys = jax.random.split(key, len(batch.x if is_simulated else batch.weights))
+    return jax.vmap(refit, (0, 0, 0, None) if is_simulated else (0, None, None, 0))(keys, *batch)

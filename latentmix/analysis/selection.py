@@ -35,7 +35,7 @@ _SMALL_CELLS = 2**20
 _DEGENERATE = "spurious", "collapsed", "empty", "duplicate"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Selection:
     """The result of `select`.
 
@@ -80,10 +80,8 @@ class _Entry(NamedTuple):
     def status(self) -> str:
         if self.flaws or self.fit is None:
             return ", ".join(self.flaws)
-        notes = ["not converged"] * (not self.fit.converged) + ["small"] * bool(
-            np.any(self.fit.diagnostics.small)
-        )
-        return ", ".join(["ok", *notes])
+        notes = {"not converged": not self.fit.converged, "small": np.any(self.fit.diagnostics.small)}
+        return ", ".join(["ok", *(note for note, holds in notes.items() if holds)])
 
 
 class _Contest(NamedTuple):
@@ -125,7 +123,7 @@ def select(
     max_iter: int = 1000,
     tol: float | None = None,
 ) -> Selection:
-    """Fit each model, and choose among those that are sound. The result has `best`, `table` and `fits`.
+    """Fit each model, and choose among those that are sound.
 
     A model that fails or degenerates is marked in the table. Models that differ only in k share their
     compiled programs. Under `restarts="auto"` each gets a short search, and the leading three a long one.
@@ -138,6 +136,10 @@ def select(
             entropy. Higher is better for "cv", the total held-out log-likelihood; "elbo", for variational
             models; and "silhouette", which k-means needs.
         folds: for "cv".
+
+    Returns:
+        A record of the `best` fit; all the `fits` in the order given, with None for one that failed; and a
+            `table` from column names to lists, best first, which prints as such and has `to_frame()`.
 
     Warns:
         FitWarning: of what is doubtful in the best fit alone.

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from latentmix.analysis.arguments import check_concrete
 from latentmix.data.arrays import as_matrix, working_dtype
 from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.survey import Violation, survey
 from latentmix.data.table import checked_weights, pad_rows
-from latentmix.numerics.batching import is_traced
 from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_below, sum_blocks
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
 
-MOST_ROWS = 2**18
+_MOST_ROWS = 2**18
 _FEWEST_SLOTS = 16
 _BLOCK = 256
 _MISSING = "nan", "<NA>"
@@ -40,8 +40,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
         >>> [round(value, 3) for value in lm.silhouette([0, 2, 9], [0, 0, 1]).tolist()]
         [0.778, 0.714, 0.0]
     """
-    if is_traced((x, labels, weights)):
-        raise TypeError("silhouette counts the clusters, so it cannot be traced; call it outside jit.")
+    check_concrete(x, labels, weights)
     check_aligned(x, labels=labels, weights=weights)
     matrix = np.asarray(as_matrix(x))
     dtype, rows = working_dtype(matrix), len(matrix)
@@ -49,14 +48,13 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
     labels, present = np.asarray(labels), weights > 0
     if labels.shape != (rows,):
         raise ValueError(f"labels must have shape ({rows},), one for each row, not {labels.shape}.")
-    if present.sum() > MOST_ROWS:
+    if present.sum() > _MOST_ROWS:
         raise ValueError(
-            f"silhouette compares all pairs, and takes at most {MOST_ROWS:,} rows; pass a sample."
+            f"silhouette compares all pairs, and takes at most {_MOST_ROWS:,} rows; pass a sample."
         )
     survey(matrix, present, jax.tree_util.Partial(_incomplete), "x", header_of_numbers(x))
-    if (
-        unknown := present & np.array([label is None or str(label) in _MISSING for label in labels.tolist()])
-    ).any():
+    unknown = present & np.array([label is None or str(label) in _MISSING for label in labels.tolist()])
+    if unknown.any():
         raise ValueError(f"labels is missing at row {unknown.argmax()}; drop such rows.")
     clusters, labels = np.unique(labels[present], return_inverse=True)
     if len(clusters) < 2:
@@ -98,9 +96,8 @@ def _silhouette(k: int, x: Array, labels: Int[Array, "rows"], weights: Array, ow
         totals, is_own = sum_blocks(totals_to, others, points.size + k), one_hot(clusters, k, bool)
         company = sizes[clusters] - own
         within = jnp.where(is_own, totals, 0).sum(0) / safe_counts(company)
-        nearest = jnp.where(
-            is_own | (sizes == 0)[:, None], jnp.inf, totals / safe_counts(sizes)[:, None]
-        ).min(0)
+        means = totals / safe_counts(sizes)[:, None]
+        nearest = jnp.where(is_own | (sizes == 0)[:, None], jnp.inf, means).min(0)
         return jnp.where(company > 0, (nearest - within) / safe_counts(jnp.maximum(nearest, within)), 0)
 
     return map_blocks(of_block, (x, labels, own), 2**27 // _BLOCK)

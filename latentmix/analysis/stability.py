@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
-from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset, host_generator
+from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.fitting.result import Fit
 from latentmix.methods.base import Method
@@ -49,9 +49,9 @@ def stability(
         raise ValueError(
             f"resampling under {FEWEST_SEQUENCES} sequences says little; cut them into pieces with lengths=."
         )
-    size = min(refitting.batch_size(fit.model, data, restarts), n)
+    size = refitting.batch_size(fit.model, data, restarts, n)
     job = refitting.Job.of(fit.model, data, method, restarts, probe=refitting.Probe.of(fit, data, hard=True))
-    overlaps = job.run(key, refitting.resampled(data, host_generator(key), n, size), n).overlaps
+    overlaps = job.run(key, refitting.resampled(key, data, n, size), n).overlaps
     unions = overlaps.sum(1, keepdims=True) + overlaps.sum(2, keepdims=True) - overlaps
     indices = overlaps / np.where(unions > 0, unions, 1)
     matched = np.stack([table[np.arange(len(table)), best_order(table)] for table in indices])

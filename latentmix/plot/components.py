@@ -46,7 +46,7 @@ class Part(NamedTuple):
 
 
 class Components:
-    """A model that has none, nor anything like them, has no `parts`."""
+    """A fit's components or topics; a factor model counts as one. For other models, `parts` is empty."""
 
     def __init__(self, fit: Fit) -> None:
         self.fit, self.parts = fit, _parts(fit)

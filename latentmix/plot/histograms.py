@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from latentmix.data.arrays import checked_count
+from latentmix.data.sequences import checked_lengths
 from latentmix.data.table import valid_weights
 from latentmix.fitting.result import Fit
 from latentmix.plot import style
@@ -27,6 +28,7 @@ def density(
     bins: Any = None,
     weights: Any = None,
     lengths: Any = None,
+    covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw a column's fitted density, and each component's part of it, over a histogram.
@@ -39,13 +41,16 @@ def density(
         x: the rows, with all the fit's columns. Missing cells are left out.
         column: a name or a position; by default the first that can be drawn.
         bins: their number, or their edges. By default they follow from the data, and leave out far outliers.
-        weights: one for each row or step.
-        lengths: as for `fit`.
+        weights, lengths, covariates: as for `fit`.
         ax: where to draw; by default a new figure.
     """
     subject = Subject("density", fit)
-    column, (matrix, _) = subject.column(column), subject.rows(x, lengths)
-    weights = None if weights is None else valid_weights(weights, len(matrix), "row")
+    column, (matrix, options) = subject.column(column), subject.rows(x, lengths, covariates)
+    if weights is not None and fit.model._is_sequential:
+        sizes = checked_lengths(options["lengths"], len(matrix))
+        weights = np.repeat(valid_weights(weights, len(sizes), "sequence"), sizes)
+    elif weights is not None:
+        weights = valid_weights(weights, len(matrix), "row")
     ax, handles = draw_density(subject, column, matrix[:, column], ax, bins, weights)
     style.legend(ax, handles, subject.components.noun if len(subject.components.live) > 1 else None)
     return ax
@@ -61,10 +66,9 @@ def draw_density(
         raise ValueError(f"x has no observed value in {subject.name(column)!r}; choose another column.")
     values, weights = values[present].astype(float), weights[present] / weights[present].sum()
     components, (part, i) = subject.components, subject.components.place(column)
-    is_whole = bool((values == np.round(values)).all())
     # A family of the user's may be discrete. If not, its density at whole numbers is still right.
-    is_discrete = part.kind != "real" and is_whole
-    edges, is_coded = _checked_edges(values, is_whole, bins), part.kind in ("binary", "category")
+    is_discrete = part.kind != "real" and _are_whole(values)
+    edges, is_coded = _checked_edges(values, bins), part.kind in ("binary", "category")
     ax = style.axes(ax)
     if is_coded:
         codes = np.arange(2) if part.probs is None else np.flatnonzero(part.probs[:, i].any(0))
@@ -84,12 +88,12 @@ def draw_density(
     return ax, handles
 
 
-def bin_edges(values: np.ndarray, is_whole: bool) -> np.ndarray:
+def bin_edges(values: np.ndarray) -> np.ndarray:
     """Freedman and Diaconis's width, within limits. Whole numbers get whole widths, or bins would beat."""
     low, first, third, high = np.percentile(values, [5, 25, 75, 95])
     reach = _FARTHEST * (high - low) or np.inf
     near = values[(values >= low - reach) & (values <= high + reach)]
-    start, span = near.min(), np.ptp(near)
+    start, span, is_whole = near.min(), np.ptp(near), _are_whole(values)
     if not span:
         return start + np.array([-0.5, 0.5]) * (1 if is_whole else abs(start))
     width = np.clip(2 * (third - first) / np.cbrt(len(values)), span / _MOST_BINS, span / _FEWEST_BINS)
@@ -99,9 +103,13 @@ def bin_edges(values: np.ndarray, is_whole: bool) -> np.ndarray:
     return np.linspace(start, near.max(), round(span / width) + 1)
 
 
-def _checked_edges(values: np.ndarray, is_whole: bool, bins: Any) -> np.ndarray:
+def _are_whole(values: np.ndarray) -> bool:
+    return bool((values == np.round(values)).all())
+
+
+def _checked_edges(values: np.ndarray, bins: Any) -> np.ndarray:
     if bins is None:
-        return bin_edges(values, is_whole)
+        return bin_edges(values)
     if np.ndim(bins) == 0:
         return np.histogram_bin_edges(values, checked_count(bins, "bins", 1, _MOST_GIVEN_BINS))
     edges = np.asarray(bins, float)

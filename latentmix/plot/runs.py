@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
+from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.criteria import CRITERIA
 from latentmix.analysis.selection import Selection
 from latentmix.fitting.result import Fit
 from latentmix.plot import style
-from latentmix.plot.subject import checked_fit
 
 _CRITERION_NAMES = {"cv": "held-out log-likelihood", "silhouette": "mean silhouette"}
 _SIZE_OF_LATENT = re.compile(r"\b(rank|state_dim|latent_dim)=(\d+)")
@@ -25,7 +25,8 @@ def trace(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Axes
         label: its name in the legend, to compare several fits on the same axes.
         ax: where to draw; by default a new figure.
     """
-    fit, ax = checked_fit(fit), style.axes(ax)
+    check_fit(fit)
+    ax = style.axes(ax)
     values = np.asarray(fit.trace, float)[: int(fit.n_iter)]
     (line,) = ax.plot(np.arange(1, len(values) + 1), values, **style.look(len(ax.lines)).line(len(values)))
     _name_objective(ax, "step", fit)
@@ -43,7 +44,8 @@ def restarts(fit: Fit, *, ax: Axes | None = None) -> Axes:
         fit: any.
         ax: where to draw; by default a new figure.
     """
-    fit, ax = checked_fit(fit), style.axes(ax)
+    check_fit(fit)
+    ax = style.axes(ax)
     values, found = np.asarray(fit.restart_objectives, float), jax.device_get(fit.diagnostics)
     is_finite, is_higher = np.isfinite(values), values > float(fit.objective)
     ranks = 1 + np.argsort(np.argsort(np.where(is_finite, -values, np.inf), kind="stable"))

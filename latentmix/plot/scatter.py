@@ -10,12 +10,13 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Ellipse
 from scipy.special import exprel
 
+from latentmix.analysis.arguments import checked_level
 from latentmix.data.arrays import checked_count
 from latentmix.fitting.result import Fit
 from latentmix.plot import style
 from latentmix.plot.components import Components
 from latentmix.plot.histograms import bin_edges, draw_density
-from latentmix.plot.subject import Subject, checked_level
+from latentmix.plot.subject import Subject
 
 _USUAL_PAIRS, _MOST_PAIRS = 5, 12
 _MOST_NUMBERED, _MOST_AS_VECTORS = 100, 2000
@@ -216,7 +217,7 @@ def _draw_stacks(ax: Axes, components: Components, cloud: _Cloud, column: int) -
     values = cloud.rows[:, column]
     if not len(observed := values[~np.isnan(values)]):
         return
-    edges = bin_edges(observed, bool((observed == np.round(observed)).all()))
+    edges = bin_edges(observed)
     base = np.zeros(len(edges) - 1)
     for j in components.live:
         top = base + np.histogram(values[(cloud.labels == j) & ~np.isnan(values)], edges)[0]

@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 from scipy import stats
 
+from latentmix.analysis.arguments import checked_level
 from latentmix.data.arrays import checked_count
 from latentmix.fitting.result import Fit
 from latentmix.plot import style
 from latentmix.plot.components import Components
-from latentmix.plot.subject import Subject, checked_level
+from latentmix.plot.subject import Subject
 from latentmix.plot.timeline import Clock, draw_series, stretches
 
 _SIZE = 9.0, 3.6
 # The share of the axes' height that shows the states' probabilities.
 _STRIP = 0.12
-_SHADE, _MOST_DIVIDERS = 0.35, 100
+_PALENESS, _MOST_DIVIDERS = 0.65, 100
 _LEAST_HISTORY, _MOST_AHEAD = 100, 10_000
 _MOST_HALVINGS, _TOLERANCE = 200, 1e-6
 
@@ -122,7 +122,7 @@ def forecast(
     # One step has no width of its own.
     across = times if steps > 1 else times + clock.spacing * np.array([-0.4, 0.4])
     for index, (level, (low, high)) in enumerate(zip(widest_first, bands, strict=True)):
-        shade = _tint(color, 0.55 * (index + 1) / (len(bands) + 0.5))
+        shade = style.blended(color, 1 - 0.55 * (index + 1) / (len(bands) + 0.5))
         handles.append(ax.fill_between(across, low, high, color=shade, linewidth=0, label=_percent(level)))
     style.legend(ax, handles, **style.beside(ax))
     return ax
@@ -150,7 +150,7 @@ def _draw_regimes(
     starts = stretches(len(path))
     sizes, edges = np.diff(starts, append=len(path))[:, None], clock.edges[[*starts, -1]]
     # Where there is no path, -1 takes the last entry.
-    colors = np.array([_tint(look.color, _SHADE) for look in components.looks] + [(1.0, 1.0, 1.0)])
+    colors = np.array([style.blended(look.color, _PALENESS) for look in components.looks] + [(1.0, 1.0, 1.0)])
     shades = (np.add.reduceat(colors[path], starts) / sizes).clip(0, 1)
     low, high = ax.get_ylim()
     upright = ax.get_xaxis_transform()
@@ -178,10 +178,6 @@ def _draw_signal(ax: Axes, fit: Fit, column: int, clock: Clock, posterior: Any, 
     band = ax.fill_between(times, signal - reach, signal + reach, color=color, alpha=0.25, linewidth=0)
     band.set_label(_percent(level))
     return [*ax.plot(times, signal, color=color, label="smoothed"), band]
-
-
-def _tint(color: Any, strength: float) -> tuple[float, ...]:
-    return tuple(1 - strength * (1 - channel) for channel in to_rgb(color))
 
 
 def _percent(level: float) -> str:

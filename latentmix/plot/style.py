@@ -32,11 +32,15 @@ class Look(NamedTuple):
         return self._asdict() | {"markersize": 4.5 if n_points <= _MOST_MARKED else 0}
 
 
+def blended(color: Any, share: float, toward: float = 1.0) -> tuple[float, ...]:
+    """With a share of white in it, or of the grey `toward`."""
+    return tuple((1 - share) * channel + share * toward for channel in to_rgb(color))
+
+
 def look(index: int) -> Look:
     """Past the palette, hues return in another shade and with another marker and dash."""
     turn, place = divmod(index, len(PALETTE))
-    share, toward = _SHADES[turn % len(_SHADES)]
-    color = tuple((1 - share) * channel + share * toward for channel in to_rgb(PALETTE[place]))
+    color = blended(PALETTE[place], *_SHADES[turn % len(_SHADES)])
     return Look(color, _MARKERS[turn % len(_MARKERS)], _DASHES[turn % len(_DASHES)])
 
 

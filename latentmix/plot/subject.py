@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentmix.analysis.arguments import check_fit
 from latentmix.data.arrays import is_integer
-from latentmix.data.parameters import checked_setting
 from latentmix.data.sources import is_streamed
 from latentmix.families.gaussian.low_rank import LowRankCovariances
 from latentmix.fitting.result import Fit
 from latentmix.models.items.model import ItemResponse
-from latentmix.models.sequential import Sequential
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.topics.model import LDA
-from latentmix.numerics.batching import is_traced
 from latentmix.plot.components import Components, Part
 
 
@@ -30,7 +28,7 @@ class _Need(NamedTuple):
 
 
 def _is_sequential(model: Any) -> bool:
-    return isinstance(model, Sequential)
+    return model._is_sequential
 
 
 _NUMERIC = _Need(
@@ -70,34 +68,13 @@ _NEEDS = {
 }
 
 
-def checked_fit(fit: Any) -> Fit:
-    if not isinstance(fit, Fit):
-        remedy = "pass selection.best, or use plot.criterion" if hasattr(fit, "best") else "call lm.fit first"
-        raise TypeError(f"fit must be a Fit, not {type(fit).__name__}; {remedy}.")
-    if is_traced(fit):
-        raise TypeError("a traced fit cannot be drawn; return it from jit or vmap, and plot it there.")
-    fit._require_single()
-    if fit.diagnostics.invalid_input:
-        raise ValueError(
-            "this fit's input was invalid, so it has nothing to draw; fit outside jit to see why."
-        )
-    return fit
-
-
-def checked_level(level: Any) -> float:
-    if (level := float(checked_setting(level, "level"))) >= 1:
-        raise ValueError(f"level must be a probability such as 0.95, not {level:g}.")
-    return level
-
-
 class Subject:
     """A fit that suits a plot. `usable` are the columns that the plot can draw."""
 
-    def __init__(self, plot: str, fit: Any, names: Any = None) -> None:
-        self.plot, self.fit = plot, checked_fit(fit)
-        self.components = Components(fit)
-        is_corpus = isinstance(fit.model, LDA)
-        self.n_columns = fit.model._n_words if is_corpus else fit._n_columns
+    def __init__(self, plot: str, fit: Fit, names: Any = None) -> None:
+        check_fit(fit)
+        self.plot, self.fit, self.components = plot, fit, Components(fit)
+        self.n_columns: Any = fit.model._n_words if isinstance(fit.model, LDA) else fit._n_columns
         self.names = fit.columns
         if names is not None:
             self.names = tuple(names) if isinstance(names, Iterable) and not isinstance(names, dict) else ()
@@ -138,7 +115,7 @@ class Subject:
             )
         return chosen
 
-    def rows(self, x: Any, lengths: Any = None, covariates: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def rows(self, x: Any, lengths: Any, covariates: Any) -> tuple[np.ndarray, dict[str, Any]]:
         """The checked matrix, and the `lengths` and `covariates` with which to score it."""
         if not isinstance(x, np.ndarray) and is_streamed(x, self.fit.model._is_sequential):
             raise TypeError(

@@ -30,6 +30,22 @@ def test_each_curve_holds_its_weight_and_the_total_and_the_histogram_hold_one(ga
     assert NAMES[1] in rendered_text(ax)
 
 
+def test_sequences_are_weighed_whole_as_in_a_fit(chain, series):
+    ax = plot.density(chain, [series[:100], series[100:]], bins=9, weights=[3, 1])
+    values, edges, _ = ax.patches[0].get_data()
+    repeated = np.repeat(series[NAMES[0]].to_numpy(), np.where(np.arange(300) < 100, 3, 1))
+    np.testing.assert_allclose(values, np.histogram(repeated, edges, density=True)[0])
+
+
+@pytest.mark.slow
+def test_a_column_beside_a_regression_is_drawn(frame):
+    x, inputs = frame.to_numpy()[:, :2], frame.to_numpy()[:, 2]
+    model = lm.Mixture(lm.Product([(0, lm.Gaussian()), (1, lm.LinearRegression())]), 1)
+    fit = quick_fit(model, x, covariates=inputs, restarts=1)
+    grid, total = line(plot.density(fit, x, covariates=inputs), "total")
+    np.testing.assert_allclose(total, stats.norm.pdf(grid, x[:, 0].mean(), x[:, 0].std()), rtol=1e-3)
+
+
 def test_a_narrow_component_is_resolved(gaussian, frame):
     components = gaussian.params.components
     narrow = components._replace(covariances=components.covariances.at[0].multiply(1e-8))

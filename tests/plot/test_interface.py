@@ -67,7 +67,7 @@ def test_bad_arguments_are_refused_before_a_figure_is_opened(gaussian, frame, mi
         "rows in memory": lambda: plot.clusters(gaussian, [frame, frame]),
         "must list the 3 columns": lambda: plot.profiles(gaussian, names=["a"]),
         "is a batch": lambda: plot.trace(batch),
-        "cannot be drawn": lambda: jax.jit(plot.trace)(gaussian),
+        "cannot be traced": lambda: jax.jit(plot.trace)(gaussian),
         "must be a Fit": lambda: plot.clusters(gaussian.model, frame),
         "result of lm.select": lambda: plot.criterion(gaussian),
         "one matplotlib Axes": lambda: plot.trace(gaussian, ax=Figure()),
