@@ -2,8 +2,10 @@
 
 try:
     import sklearn  # noqa: F401
-except ImportError as error:
-    raise ImportError("latentmix.estimators needs scikit-learn; pip install scikit-learn.") from error
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'latentmix.estimators needs scikit-learn; run pip install "latentmix[sklearn]".', name="sklearn"
+    ) from error
 
 from latentmix.estimators.bayesian import BayesianGaussianMixture
 from latentmix.estimators.gaussian import GaussianMixture

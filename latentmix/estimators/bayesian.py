@@ -130,10 +130,8 @@ class BayesianGaussianMixture(BaseMixture):
             offsets, shrinkage = means - prior.mean, prior.shrinkage + counts
             pulled = offsets * np.sqrt(prior.shrinkage * counts / shrinkage)[:, None]
             if form == "full":
-                rows, scatter = (
-                    counts,
-                    counts[:, None, None] * covariances + pulled[:, None] * pulled[..., None],
-                )
+                rows = counts
+                scatter = counts[:, None, None] * covariances + pulled[:, None] * pulled[..., None]
             elif form == "tied":
                 rows, scatter = counts.sum(), counts.sum() * covariances + pulled.T @ pulled
             elif form == "diag":

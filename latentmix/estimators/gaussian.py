@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from latentmix.estimators import inputs
+from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.mixture import BaseMixture
 from latentmix.estimators.starts import Groups
@@ -79,18 +79,12 @@ class GaussianMixture(BaseMixture):
 
     def bic(self, X: Any, sample_weight: Any = None) -> float:
         """-2 log-likelihood + parameters * log(total weight), on these rows. Lower is better."""
-        deviance, total = self._deviance(X, sample_weight)
-        return deviance + self._n_parameters() * float(np.log(total))
+        x = inputs.new_rows(self, X)
+        return scores.bic(self.score_samples(X), sample_weight, self._n_parameters(), x)
 
     def aic(self, X: Any, sample_weight: Any = None) -> float:
         """-2 log-likelihood + 2 * parameters, on these rows. Lower is better."""
-        return self._deviance(X, sample_weight)[0] + 2 * self._n_parameters()
-
-    def _deviance(self, given: Any, sample_weight: Any) -> tuple[float, float]:
-        scores = self.score_samples(given)
-        weights = inputs.checked_sample_weight(sample_weight, len(scores))
-        has_cells = ~np.isnan(inputs.new_rows(self, given)).all(1)
-        return float(-2 * weights @ scores), float(weights @ has_cells)
+        return scores.aic(self.score_samples(X), sample_weight, self._n_parameters())
 
     def _n_parameters(self) -> int:
         model, params = self._plain()

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
 from latentmix.data.arrays import checked_count
-from latentmix.estimators import inputs
+from latentmix.estimators import inputs, scores
 from latentmix.estimators.gaps import KMeansWithGaps
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
@@ -21,7 +20,6 @@ from latentmix.models.kmeans import model as core
 _SEEDS = {"k-means++": spread_seeds, "random": random_seeds}
 # What `n_init="auto"` means for starts that are not spread out.
 _RANDOM_STARTS = 10
-_DISTANCES_AT_ONCE = 2**20
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -96,18 +94,18 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         else:
             self.fit_ = runner.from_each(map(core.KMeansParams, self._starts(data, n_init)))
         self.cluster_centers_, self.n_iter_ = np.array(self.fit_.params.centers), int(self.fit_.n_iter)
-        self.labels_, squares = nearest(data.x, self.cluster_centers_)
-        self.inertia_ = float(data.weights @ squares)
+        self.labels_, squares = scores.nearest(data.x, self.cluster_centers_)
+        self.inertia_ = scores.total(squares, data.weights)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """(rows,) the nearest centre of each row."""
-        return nearest(inputs.new_rows(self, X), self.cluster_centers_)[0]
+        return scores.nearest(inputs.new_rows(self, X), self.cluster_centers_)[0]
 
     def transform(self, X: Any) -> np.ndarray:
         """(rows, n_clusters) the distance to each centre."""
         x = inputs.new_rows(self, X)
-        return np.sqrt(_squared_distances(x, self.cluster_centers_)).astype(x.dtype)
+        return np.sqrt(scores.squared_distances(x, self.cluster_centers_)).astype(x.dtype)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """`fit`, then `labels_`."""
@@ -119,8 +117,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of these rows."""
-        squares = nearest(inputs.new_rows(self, X), self.cluster_centers_)[1]
-        return -float(inputs.checked_sample_weight(sample_weight, len(squares)) @ squares)
+        _, squares = scores.nearest(inputs.new_rows(self, X), self.cluster_centers_)
+        return -scores.total(squares, sample_weight)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "cluster_centers_")
@@ -149,21 +147,3 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             message = f"init gives the centres, so there is one start and not {n_init}; leave n_init out."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return iter([inputs.checked_array(init, "init", shape)])
-
-
-def nearest(x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's nearest centre, and its squared distance from it."""
-    size, found = max(_DISTANCES_AT_ONCE // len(centers), 1), []
-    for start in range(0, len(x), size):
-        squares = _squared_distances(x[start : start + size], centers)
-        found.append((squares.argmin(1).astype(np.int32), squares.min(1)))
-    labels, lowest = zip(*found, strict=True)
-    return np.concatenate(labels), np.concatenate(lowest)
-
-
-def _squared_distances(x: np.ndarray, centers: np.ndarray) -> np.ndarray:
-    squares = cdist(x, centers, "sqeuclidean")
-    if (has_gaps := np.isnan(squares[:, 0])).any():
-        rows = x[has_gaps].astype(float)
-        squares[has_gaps] = np.stack([np.nansum((rows - center) ** 2, 1) for center in centers], 1)
-    return squares

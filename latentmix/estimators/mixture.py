@@ -7,14 +7,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jaxtyping import Array
-from scipy.linalg import solve_triangular
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
 from latentmix.data.arrays import checked_count
 from latentmix.data.rows import Rows
 from latentmix.data.table import pad_rows
-from latentmix.estimators import inputs
+from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
 from latentmix.estimators.starts import DENSE, KINDS, Groups, drawn_groups
@@ -75,6 +74,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
             fit = runner.from_each(self._starts(model, data, groups))
 
         bounds = (fit.trace[: fit.n_iter] / unit).tolist()
+        # A warm start measures its first change from the bound before this fit's last step.
         self._bound_before: float = [-np.inf, self.lower_bound_ if is_warm else -np.inf, *bounds][-2]
         self.fit_, self.converged_, self.n_iter_ = fit, bool(fit.converged), int(fit.n_iter)
         self.lower_bound_: float = float(fit.objective) / unit
@@ -101,8 +101,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The weighted mean of `score_samples`."""
-        scores = self.score_samples(X)
-        return float(np.average(scores, weights=inputs.checked_sample_weight(sample_weight, len(scores))))
+        return scores.mean(self.score_samples(X), sample_weight)
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows and their components, in the order of the components. `random_state` seeds them."""
@@ -179,7 +178,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
 
 
 def _expected_log_prob(scorer: scoring.Scorer, block: Rows) -> Array:
-    """Under another name this takes the E-step's densities, and not a posterior's predictive."""
+    """From the E-step's densities: `score_blocks` gives a posterior's predictive to `log_prob` itself."""
     return scoring.log_prob(scorer, block)
 
 
@@ -187,8 +186,6 @@ def _precisions(covariances: np.ndarray, is_dense: bool) -> tuple[np.ndarray, np
     """Upper triangles U, and the precisions U U'."""
     if not is_dense:
         return covariances**-0.5, 1 / covariances
-    d = covariances.shape[-1]
-    factors = np.linalg.cholesky(covariances.astype(float)).reshape(-1, d, d)
-    roots = np.stack([solve_triangular(factor, np.eye(d), lower=True).T for factor in factors])
-    roots = roots.reshape(covariances.shape)
+    # An upper triangle is inverted without pivoting, so the result is one too.
+    roots = np.linalg.inv(np.linalg.cholesky(covariances.astype(float)).mT)
     return roots.astype(covariances.dtype), (roots @ roots.mT).astype(covariances.dtype)

@@ -38,9 +38,8 @@ class UntilSmall(Method):
         mean = objective / problem.total_weight
         # The loop waits for a second quiet step, and ends on the parameters that went into it.
         change = jnp.where(state.change < self.tol, state.change, self._change(state, mean, params))
-        return _State(params, mean, change), Report(
-            state.params, objective, statistics.counts, change, change
-        )
+        report = Report(state.params, objective, statistics.counts, change, change)
+        return _State(params, mean, change), report
 
 
 @final

@@ -11,8 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from latentmix.data.frames import column_names
-from latentmix.estimators import inputs
-from latentmix.estimators.kmeans import nearest
+from latentmix.estimators import inputs, scores
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import check_model
 from latentmix.models.continuous import Continuous
@@ -32,7 +31,7 @@ def _has_labels(model: Any) -> bool:
     return isinstance(model, Independent | LDA)
 
 
-def _has_scores(model: Any) -> bool:
+def _has_transform(model: Any) -> bool:
     return isinstance(model, Continuous | LDA)
 
 
@@ -120,8 +119,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             self.fit_ = to_host(result)
         self.params_ = self.fit_.params
         self.converged_, self.n_iter_ = bool(self.fit_.converged), int(self.fit_.n_iter)
-        if _has_scores(model):
-            self._n_features_out = self._scores(x[:1]).shape[1]
+        if _has_transform(model):
+            self._n_features_out = self._transformed(x[:1]).shape[1]
         return self
 
     @_if_model(_has_labels)
@@ -144,7 +143,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def transform(self, X: Any) -> np.ndarray:
         """Each row's mean latent variable: factor scores, abilities, codes or topic shares."""
-        return self._scores(self._rows(X))
+        return self._transformed(self._rows(X))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """`fit`, then `transform` on the same rows."""
@@ -157,26 +156,22 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, *, covariates: Any = None) -> float:
         """The weighted mean of `score_samples`, or for k-means minus the inertia."""
-        x = self._rows(X)
-        weights = inputs.checked_sample_weight(sample_weight, x.shape[0])
         if _has_density(self.model):
-            return float(np.average(self._call("log_prob", x, covariates), weights=weights))
+            return scores.mean(self.score_samples(X, covariates=covariates), sample_weight)
+        x = self._matrix(X)
         self.fit_.model._check_covariates_given(covariates)
-        return -float(weights @ nearest(self.fit_._checked_rows(x), self.params_.centers)[1])
+        return -scores.total(scores.nearest(x, self.params_.centers)[1], sample_weight)
 
     @_if_model(_has_criteria)
-    def bic(self, X: Any, *, covariates: Any = None) -> float:
-        """-2 log-likelihood + parameters * log(rows), on these rows. Lower is better."""
-        scores = self.score_samples(X, covariates=covariates)
-        # Only a row with no observed cell adds nothing.
-        rows = np.count_nonzero(~np.isnan(self.fit_._checked_rows(self._rows(X))).all(1))
-        return float(-2 * scores.sum(dtype=float) + self.fit_.n_parameters * np.log(rows))
+    def bic(self, X: Any, sample_weight: Any = None, *, covariates: Any = None) -> float:
+        """-2 log-likelihood + parameters * log(total weight), on these rows. Lower is better."""
+        log_densities = self.score_samples(X, covariates=covariates)
+        return scores.bic(log_densities, sample_weight, self.fit_.n_parameters, self._matrix(X))
 
     @_if_model(_has_criteria)
-    def aic(self, X: Any, *, covariates: Any = None) -> float:
+    def aic(self, X: Any, sample_weight: Any = None, *, covariates: Any = None) -> float:
         """-2 log-likelihood + 2 * parameters, on these rows. Lower is better."""
-        scores = self.score_samples(X, covariates=covariates)
-        return float(-2 * scores.sum(dtype=float) + 2 * self.fit_.n_parameters)
+        return scores.aic(self.score_samples(X, covariates=covariates), sample_weight, self.fit_.n_parameters)
 
     @_if_model(_takes_gaps)
     def impute(self, X: Any, *, covariates: Any = None) -> Any:
@@ -208,7 +203,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = _takes_gaps(self.model)
         tags.input_tags.sparse = tags.input_tags.positive_only = isinstance(self.model, LDA)
-        tags.transformer_tags = tags.transformer_tags if _has_scores(self.model) else None
+        tags.transformer_tags = tags.transformer_tags if _has_transform(self.model) else None
         return tags
 
     def _rows(self, given: Any, reset: bool = False) -> Any:
@@ -228,17 +223,22 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         # The fit matches a later frame's columns by name, in any order.
         return validate_data(self, given, skip_check_array=True) if reset else given
 
+    def _matrix(self, given: Any) -> np.ndarray:
+        """In the fit's columns and codes."""
+        x = self._rows(given)
+        return self.fit_._checked_rows(x)
+
     def _call(self, member: str, x: Any, covariates: Any = None) -> np.ndarray:
         with jax.enable_x64(True):
             return np.array(getattr(self.fit_, member)(x, covariates=covariates))
 
-    def _scores(self, x: Any) -> np.ndarray:
+    def _transformed(self, x: Any) -> np.ndarray:
         return self._call("posterior" if isinstance(self.model, LDA) else "predict", x)
 
 
 # Only now, because `set_output` wraps these two as the class is made, and would drop the condition.
 for _name in "transform", "fit_transform", "get_feature_names_out":
-    setattr(Estimator, _name, _if_model(_has_scores)(getattr(Estimator, _name)))
+    setattr(Estimator, _name, _if_model(_has_transform)(getattr(Estimator, _name)))
 
 
 def _with(record: Any, changes: dict[str, Any]) -> Any:
