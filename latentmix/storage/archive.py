@@ -25,9 +25,9 @@ DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *(f"float{bits}" for bits in (16, 32, 64)),
 )
-MOST_DESCRIPTION_BYTES, MOST_ARRAYS, MOST_NUMBERS = 2**25, 2**16, 2**32
+_MOST_DESCRIPTION_BYTES, _MOST_ARRAYS, _MOST_NUMBERS = 2**25, 2**16, 2**32
 # How much larger the content may be than the file. Only small files are compressed, so any saved one passes.
-MOST_EXPANSION = 2**22
+_MOST_EXPANSION = 2**22
 _HEADER_BYTES = 256
 _FORMAT, _DESCRIPTION = "latentmix", "description"
 # What zipfile and NumPy raise for damage. An OSError is a seek to before the start.
@@ -50,7 +50,7 @@ def write(path: Path, content: Any, arrays: Arrays) -> None:
     members = {_DESCRIPTION: np.frombuffer(text, np.uint8), **arrays}
     for name, array in members.items():
         _check_shape(array.shape, name)
-    is_small = sum(array.nbytes + _HEADER_BYTES for array in members.values()) <= MOST_EXPANSION
+    is_small = sum(array.nbytes + _HEADER_BYTES for array in members.values()) <= _MOST_EXPANSION
     with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in members.items():
             # It has no date, so the same fit gives the same bytes.
@@ -114,9 +114,9 @@ def _entries(archive: zipfile.ZipFile, file_size: int) -> dict[str, zipfile.ZipI
         raise ValueError("two of its arrays have the same name")
     if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in listed):
         raise ValueError("it is compressed in a way that lm.save does not use")
-    if (total := sum(entry.file_size for entry in listed)) > file_size + MOST_EXPANSION:
+    if (total := sum(entry.file_size for entry in listed)) > file_size + _MOST_EXPANSION:
         raise ValueError(
-            f"its {file_size:,} bytes would unpack to {total:,}, and the limit is {MOST_EXPANSION:,} more"
+            f"its {file_size:,} bytes would unpack to {total:,}, and the limit is {_MOST_EXPANSION:,} more"
         )
     return entries
 
@@ -162,15 +162,15 @@ def _content(description: np.ndarray) -> Any:
 
 
 def _check_counts(description_bytes: int, n_arrays: int) -> None:
-    if description_bytes > MOST_DESCRIPTION_BYTES:
-        raise ValueError(f"its description is over the limit of {MOST_DESCRIPTION_BYTES:,} bytes")
-    if n_arrays > MOST_ARRAYS:
-        raise ValueError(f"it has {n_arrays:,} arrays, over the limit of {MOST_ARRAYS:,}")
+    if description_bytes > _MOST_DESCRIPTION_BYTES:
+        raise ValueError(f"its description is over the limit of {_MOST_DESCRIPTION_BYTES:,} bytes")
+    if n_arrays > _MOST_ARRAYS:
+        raise ValueError(f"it has {n_arrays:,} arrays, over the limit of {_MOST_ARRAYS:,}")
 
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
     # An empty array takes no bytes, however long its other axes are.
-    if min(shape, default=0) < 0 or math.prod(max(size, 1) for size in shape) > MOST_NUMBERS:
+    if min(shape, default=0) < 0 or math.prod(max(size, 1) for size in shape) > _MOST_NUMBERS:
         raise ValueError(
-            f"the array {name!r:.60} has the shape {shape}, outside the limit of {MOST_NUMBERS:,} numbers"
+            f"the array {name!r:.60} has the shape {shape}, outside the limit of {_MOST_NUMBERS:,} numbers"
         )

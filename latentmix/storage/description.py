@@ -14,14 +14,15 @@ from latentmix.models.autoencoder.networks import Network
 from latentmix.storage.archive import DTYPES, Arrays
 from latentmix.storage.tags import RECORDS, SEQUENCES, TAGS, fields_of
 
-MOST_DEPTH = 48
+_MOST_DEPTH = 48
 _LONGEST_NAME = 120
 _SEQUENCE_TAGS = {kind: tag for tag, kind in SEQUENCES.items()}
 
 NETWORK = Foreign("network", (), ())
 """Stands for a pair of functions."""
 
-Path = tuple[Any, ...]
+_Keys = tuple[Any, ...]
+"""From the root to a node."""
 
 
 def encoded(tree: Any) -> tuple[Any, Arrays]:
@@ -37,7 +38,7 @@ def decoded(node: Any, arrays: Arrays) -> Any:
     return tree
 
 
-def _encoded(value: Any, path: Path, is_static: bool, arrays: Arrays) -> Any:
+def _encoded(value: Any, path: _Keys, is_static: bool, arrays: Arrays) -> Any:
     def child(value: Any, key: Any, is_static: bool = is_static) -> Any:
         return _encoded(value, (*path, key), is_static, arrays)
 
@@ -69,7 +70,7 @@ def _encoded(value: Any, path: Path, is_static: bool, arrays: Arrays) -> Any:
     return _encoded(Foreign.of(value), path, False, arrays)
 
 
-def _encoded_constant(value: Any, path: Path) -> Any:
+def _encoded_constant(value: Any, path: _Keys) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind in "biufUS":
         value = value.item()
     if type(value) is float and not math.isfinite(value):
@@ -90,7 +91,7 @@ def _encoded_constant(value: Any, path: Path) -> Any:
     )
 
 
-def _encoded_array(value: Any, path: Path, arrays: Arrays) -> Any:
+def _encoded_array(value: Any, path: _Keys, arrays: Arrays) -> Any:
     if str(value.dtype) not in (*DTYPES, "bfloat16"):
         raise TypeError(f"{_text(path)} is an array of {value.dtype}, which cannot be saved; use pickle.")
     array = np.asarray(value)
@@ -109,15 +110,15 @@ def _encoded_array(value: Any, path: Path, arrays: Arrays) -> Any:
     return {"bfloat16" if is_bfloat else "array": name}
 
 
-def _decoded(node: Any, path: Path, is_static: bool, arrays: Arrays) -> Any:
+def _decoded(node: Any, path: _Keys, is_static: bool, arrays: Arrays) -> Any:
     def child(node: Any, key: Any, is_static: bool = is_static) -> Any:
         return _decoded(node, (*path, key), is_static, arrays)
 
     def children(nodes: list[Any]) -> tuple[Any, ...]:
         return tuple(child(node, index) for index, node in enumerate(nodes))
 
-    if len(path) > MOST_DEPTH:
-        raise ValueError(f"its description is nested more than {MOST_DEPTH} deep")
+    if len(path) > _MOST_DEPTH:
+        raise ValueError(f"its description is nested more than {_MOST_DEPTH} deep")
     match node:
         case None | bool() | int() | float():
             return node
@@ -154,7 +155,7 @@ def _decoded(node: Any, path: Path, is_static: bool, arrays: Arrays) -> Any:
     raise _unknown(node, path)
 
 
-def _decoded_constant(node: Any, path: Path) -> Any:
+def _decoded_constant(node: Any, path: _Keys) -> Any:
     match node:
         case {"bytes": str(digits)}:
             return bytes.fromhex(digits)
@@ -167,7 +168,7 @@ def _decoded_constant(node: Any, path: Path) -> Any:
     raise _unknown(node, path)
 
 
-def _unknown(node: Any, path: Path) -> ValueError:
+def _unknown(node: Any, path: _Keys) -> ValueError:
     shown = node.get("type", list(node)) if isinstance(node, dict) else node
     return ValueError(f"{_text(path)} is of an unknown kind, {shown!r:.60}")
 
@@ -176,5 +177,5 @@ def _are_text(items: list[Any]) -> bool:
     return all(isinstance(item, str) for item in items)
 
 
-def _text(path: Path) -> str:
+def _text(path: _Keys) -> str:
     return ".".join(map(str, path)) or "the content"

@@ -10,15 +10,15 @@ from latentmix.data.fixed import Fixed, checked_fixed, path_text
 from latentmix.data.header import Header, Takes
 from latentmix.fitting.foreign import conformed
 from latentmix.fitting.result import Fit
-from latentmix.storage.outline import Table, made_up_rows, n_covariates, outline_of
+from latentmix.storage.outline import DataForm, made_up_rows, n_covariates, outline_of
 
 NUMBER, COUNT, FLAG = np.float32(0), np.int32(0), np.False_
 
 
 def checked_fit(fit: Any) -> Fit:
     """With the user's own types of parameters put back."""
-    batch, table = fit.objective.shape, Table(fit._n_columns, fit._total_weight.dtype)
-    outline = outline_of(fit.model, fit.params, table, batch, whole=fit)
+    batch, form = fit.objective.shape, DataForm(fit._n_columns, fit._total_weight.dtype)
+    outline = outline_of(fit.model, fit.params, form, batch, whole=fit)
     steps, starts = (
         np.shape(array)[len(batch) :][:1] or (1,) for array in (fit.trace, fit.restart_objectives)
     )
@@ -33,21 +33,21 @@ def checked_fit(fit: Any) -> Fit:
         **dict.fromkeys(("objective", "_log_likelihood", "_total_weight"), NUMBER),
         model=outline.model,
         params=outline.params,
-        trace=jax.ShapeDtypeStruct(steps, table.dtype),
+        trace=jax.ShapeDtypeStruct(steps, form.dtype),
         n_iter=COUNT,
         converged=FLAG,
-        restart_objectives=jax.ShapeDtypeStruct(starts, table.dtype),
+        restart_objectives=jax.ShapeDtypeStruct(starts, form.dtype),
         diagnostics=diagnostics,
         _statistics=None,
         _is_updated=FLAG,
     )
     statistics, fit = fit._statistics, conformed(fit._replace(_statistics=None), like, "fit", batch)
-    like = _statistics.eval_shape(outline.model, outline.working, table)
+    like = _statistics.eval_shape(outline.model, outline.working, form)
     fit = fit._replace(_statistics=conformed(statistics, like, "fit.statistics", batch))
     computed_with = {"objective": fit.objective, "params": fit.params, "statistics": fit._statistics}
-    check_precision(computed_with, table.dtype)
+    check_precision(computed_with, form.dtype)
     check_fixed(fit._fixed, fit.params)
-    _check_header(fit._header, fit.model._takes(table.n_columns), "header")
+    _check_header(fit._header, fit.model._takes(form.n_columns), "header")
     _check_header(fit._covariate_header, [Takes.NUMBERS] * n_covariates(fit.model), "covariate_header")
     if fit._header is not None and fit.model._column_names not in (None, fit.columns):
         raise ValueError("the header and the model name different columns")
@@ -79,6 +79,6 @@ def _check_header(header: Any, takes: list[Takes], where: str) -> None:
 
 
 @partial(jax.jit, static_argnums=2)
-def _statistics(model: Any, working: Any, table: Table) -> Any:
+def _statistics(model: Any, working: Any, form: DataForm) -> Any:
     model._penalty(working)
-    return model._expect(working, made_up_rows(model, table), False)[1]
+    return model._expect(working, made_up_rows(model, form), False)[1]

@@ -32,8 +32,8 @@ _ROWS = 32
 _KEPT = "_seen", "_added_variance"
 
 
-class Table(NamedTuple):
-    """The form of the fitted data."""
+class DataForm(NamedTuple):
+    """What made-up rows must share with the fitted data."""
 
     n_columns: int
     dtype: np.dtype
@@ -46,27 +46,29 @@ class Outline(NamedTuple):
     diagnostics: Any
 
 
-def outline_of(model: Any, params: Any, table: Table, batch: tuple[int, ...] = (), *, whole: Any) -> Outline:
+def outline_of(
+    model: Any, params: Any, form: DataForm, batch: tuple[int, ...] = (), *, whole: Any
+) -> Outline:
     """`params` are published ones or None, and `whole` is the fit or state that holds them."""
-    _check_sizes(model, jax.tree.leaves(whole), table.n_columns)
-    _check_kept(model, table.n_columns)
+    _check_sizes(model, jax.tree.leaves(whole), form.n_columns)
+    _check_kept(model, form.n_columns)
     known = None if has_foreign(params) else params
     # Numbers that the description spells out stay known, so that the constructors check their ranges.
     numbers, _ = some_leaves(model, lambda leaf: type(leaf) in (bool, int, float))
-    return _outline.eval_shape(*abstract((model, known), batch), table, tuple(numbers.items()))
+    return _outline.eval_shape(*abstract((model, known), batch), form, tuple(numbers.items()))
 
 
-def made_up_problem(model: Any, table: Table, fixed: Fixed) -> Problem:
-    rows, one = made_up_rows(model, table), jnp.ones((), table.dtype)
+def made_up_problem(model: Any, form: DataForm, fixed: Fixed) -> Problem:
+    rows, one = made_up_rows(model, form), jnp.ones((), form.dtype)
     return Problem(model, rows, rows, one, one, one, 0.0, jnp.array(True), False, fixed, preview=rows)
 
 
-def made_up_rows(model: Any, table: Table) -> Rows:
-    ones = jnp.ones(_ROWS, table.dtype)
+def made_up_rows(model: Any, form: DataForm) -> Rows:
+    ones = jnp.ones(_ROWS, form.dtype)
     return Rows(
-        jnp.ones((table.n_columns, _ROWS), table.dtype),
+        jnp.ones((form.n_columns, _ROWS), form.dtype),
         ones,
-        covariates=jnp.ones((n_covariates(model), _ROWS), table.dtype) if model._uses_covariates else None,
+        covariates=jnp.ones((n_covariates(model), _ROWS), form.dtype) if model._uses_covariates else None,
         tracks=Tracks(ones, ones > 0, ones, 1, _ROWS, False) if model._is_sequential else None,
     )
 
@@ -107,14 +109,14 @@ def _lanes(vectors: np.ndarray) -> list[list[int]]:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _outline(saved: Any, params: Any, table: Table, numbers: tuple[tuple[int, float], ...]) -> Outline:
+def _outline(saved: Any, params: Any, form: DataForm, numbers: tuple[tuple[int, float], ...]) -> Outline:
     _, with_leaves = some_leaves(saved, lambda _: False)
-    model, d = _constructed(with_leaves(dict(numbers))), table.n_columns
+    model, d = _constructed(with_leaves(dict(numbers))), form.n_columns
     if params is not None:
         params, width = model._as_params(params, "params")
         if width not in (None, d):
             raise ValueError(f"params is for {width} column(s), not {d}")
-    rows = made_up_rows(model, table)
+    rows = made_up_rows(model, form)
     covariates = None if rows.covariates is None else rows.covariates.T
     given = Observations(rows.x.T, rows.weights, None, covariates, None, None, None)
     model = model._inspect(Inspection(given, tuple(range(d))), params)
@@ -123,8 +125,8 @@ def _outline(saved: Any, params: Any, table: Table, numbers: tuple[tuple[int, fl
     labelled = rows._replace(labels=jnp.zeros(_ROWS, jnp.int32) if is_labelled else None)
     ones = rows.x[:, 0]
     model = model._resolve(Columns(ones, ones, ones, ones > 0, ones > 0), labelled)
-    working = model._neutral(table.dtype)
-    found = model._diagnose(working, jnp.ones(model._n_components, table.dtype), rows.weights[0])
+    working = model._neutral(form.dtype)
+    found = model._diagnose(working, jnp.ones(model._n_components, form.dtype), rows.weights[0])
     return Outline(model, model._publish(working), working, found)
 
 

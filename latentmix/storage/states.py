@@ -23,7 +23,7 @@ from latentmix.models.autoencoder.model import VAE
 from latentmix.models.topics.model import LDA
 from latentmix.numerics.pytree import blueprint
 from latentmix.storage.fits import COUNT, FLAG, NUMBER, check_fixed, check_precision
-from latentmix.storage.outline import Outline, Table, made_up_problem, outline_of
+from latentmix.storage.outline import DataForm, Outline, made_up_problem, outline_of
 from latentmix.storage.tags import fields_of
 
 _ORIGIN = (
@@ -54,8 +54,8 @@ def checked_state(state: Any) -> State:
     if isinstance(state._model, VAE):
         # The file has only marks where these networks were.
         origin["model"] = blueprint(state._model)
-    table = Table(origin["number of columns"], state._total_weight.dtype)
-    outline = outline_of(state._model, state._init, table, whole=state)
+    form = DataForm(origin["number of columns"], state._total_weight.dtype)
+    outline = outline_of(state._model, state._init, form, whole=state)
     check_fixed(state._fixed, outline.params)
     if state._restarts is not None:
         checked_count(state._restarts, "restarts", 1, 2**31 - 1)
@@ -64,11 +64,11 @@ def checked_state(state: Any) -> State:
         _position=None,
         _init=outline.params if state._fixed else None,
         _total_weight=NUMBER,
-        _limits=None if state._limits is None else ShapeDtypeStruct((2, table.n_columns), table.dtype),
+        _limits=None if state._limits is None else ShapeDtypeStruct((2, form.n_columns), form.dtype),
         _max_iter=COUNT,
     )
     checked = conformed(state._replace(_position=None), like, "state")
-    runs = _Runs(outline, table, state._fixed, origin["method"], *origin["search"])
+    runs = _Runs(outline, form, state._fixed, origin["method"], *origin["search"])
     return checked._replace(_position=runs.checked(state._position), _origin=tuple(origin.items()))
 
 
@@ -76,7 +76,7 @@ class _Runs:
     """What the runs of one fit must be like."""
 
     def __init__(
-        self, outline: Outline, table: Table, fixed: Fixed, kind: Any, n_starts: int, explores_all: bool
+        self, outline: Outline, form: DataForm, fixed: Fixed, kind: Any, n_starts: int, explores_all: bool
     ) -> None:
         if not isinstance(kind, type) or not issubclass(kind, Method):
             raise ValueError("origin names no method")
@@ -86,10 +86,10 @@ class _Runs:
         if issubclass(kind, Optimizing):
             method = method._replace(optimizer=_NoOptimizer)
         model = outline.model
-        self._outline, self._table, self._fixed, self._n_starts = outline, table, fixed, n_starts
+        self._outline, self._form, self._fixed, self._n_starts = outline, form, fixed, n_starts
         self._method = Smoothed(method) if model._is_rough else method
         self._explorer = (
-            self._method if explores_all else arguments.explorer(self._method, model, table.n_columns)
+            self._method if explores_all else arguments.explorer(self._method, model, form.n_columns)
         )
 
     def checked(self, position: Any) -> Position:
@@ -132,20 +132,20 @@ class _Runs:
         if isinstance(model, LDA):
             # Its shape follows from the documents, which a state does not hold.
             working = working._replace(memory=abstract(runs.report.params.memory, (count,)))
-        like = Run(*_begun.eval_shape(model, working, method, self._table, self._fixed), *_COUNTERS)
+        like = Run(*_begun.eval_shape(model, working, method, self._form, self._fixed), *_COUNTERS)
         without_optimizer = jax.tree.map(
             lambda node: node._replace(optimizer=None) if _has_optimizer(node) else node,
             runs,
             is_leaf=_has_optimizer,
         )
         checked = conformed(without_optimizer, like, where, (count,))
-        check_precision({where: checked.report}, self._table.dtype)
+        check_precision({where: checked.report}, self._form.dtype)
         return checked._replace(state=runs.state)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
-def _begun(model: Any, working: Any, method: Method | None, table: Table, fixed: Fixed) -> Any:
-    problem = made_up_problem(model, table, fixed)
+def _begun(model: Any, working: Any, method: Method | None, form: DataForm, fixed: Fixed) -> Any:
+    problem = made_up_problem(model, form, fixed)
     state = method and method._init(problem, working)
     return state, problem.unknown(working)
 

@@ -10,7 +10,7 @@ import pytest
 
 import latentmix as lm
 from latentmix.storage.description import encoded
-from latentmix.storage.outline import Table, outline_of
+from latentmix.storage.outline import DataForm, outline_of
 from tests.helpers import KEY, quiet_fit, slow_except
 from tests.storage.cases import ADAM, COUNTS, FITS, STATES, assert_identical, load, mixture
 
@@ -63,6 +63,8 @@ def test_another_method_is_refused(method, message):
 @pytest.mark.parametrize("name", FITS)
 def test_the_working_parameters_of_every_model_can_be_saved(name):
     fit = load(name)
-    working = outline_of(fit.model, fit.params, Table(fit._n_columns, fit.objective.dtype), whole=fit).working
+    working = outline_of(
+        fit.model, fit.params, DataForm(fit._n_columns, fit.objective.dtype), whole=fit
+    ).working
     _, arrays = encoded(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), working))
     assert len(arrays) == len(jax.tree.leaves(working))
