@@ -12,7 +12,7 @@ from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.header import Header, Names, named, names_of, recoded
 from latentmix.data.labels import checked_labels
 from latentmix.data.sequences import alongside, checked_lengths, with_columns
-from latentmix.data.table import checked_weights
+from latentmix.data.weights import checked_weights
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
 from latentmix.numerics.batching import take

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
 from latentmix.analysis.dataset import Dataset, check_refittable, host_generator
 from latentmix.analysis.table import Table
-from latentmix.data.arrays import checked_count, checked_key
+from latentmix.data.arrays import checked_choice, checked_count, checked_key
 from latentmix.fitting import arguments
 from latentmix.fitting.arguments import Arguments, Options
 from latentmix.fitting.course import quiet_fit
@@ -176,8 +176,7 @@ def select(
 
 
 def _checked_models(models: Any, criterion: Any) -> list[Model]:
-    if not isinstance(criterion, str) or criterion not in CRITERIA:
-        raise ValueError(f"criterion must be one of {list(CRITERIA)}, not {criterion!r:.60}.")
+    checked_choice(criterion, "criterion", CRITERIA)
     if isinstance(models, str | dict) or not isinstance(models, Iterable):
         raise TypeError(f"models must be a list of models, not {models!r:.60}.")
     models = list(islice(models, _MOST_MODELS + 1))

@@ -12,7 +12,8 @@ from latentmix.analysis.arguments import check_concrete
 from latentmix.data.arrays import as_matrix, working_dtype
 from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.survey import Violation, survey
-from latentmix.data.table import checked_weights, pad_rows
+from latentmix.data.table import pad_rows
+from latentmix.data.weights import checked_weights
 from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_below, sum_blocks
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts

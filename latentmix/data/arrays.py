@@ -1,7 +1,7 @@
 """Turn what users hold into numeric arrays, or say why not."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from os import PathLike
 from typing import Any
 
@@ -135,6 +135,12 @@ def checked_count(value: Any, argument: str, least: int, most: int) -> int:
     if not least <= int(value) <= most:
         raise ValueError(f"{argument} must be from {least} to {most:,}, not {value}.")
     return int(value)
+
+
+def checked_choice(value: Any, argument: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{argument} must be one of {list(choices)}, not {value!r:.60}.")
+    return value
 
 
 def checked_key(key: Any) -> jax.Array:

@@ -17,7 +17,7 @@ from latentmix.data.processes import in_unison
 from latentmix.data.sequences import Sequences, alongside, checked_lengths
 from latentmix.data.sources import REPLAY_REMEDY, Chunk, Source, sliceable, taken
 from latentmix.data.survey import Rules
-from latentmix.data.table import check_largest_weight, valid_weights
+from latentmix.data.weights import check_largest_weight, valid_weights
 
 _STRIDE = 64
 

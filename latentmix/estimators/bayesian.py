@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from latentmix.data.arrays import checked_choice
 from latentmix.estimators import inputs
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.mixture import BaseMixture
@@ -83,7 +84,7 @@ class BayesianGaussianMixture(BaseMixture):
             return inputs.checked_number(getattr(self, name), name, above=above) or default
 
         k, d, kind = self.n_components, data.x.shape[1], self.weight_concentration_prior_type
-        inputs.checked_choice(kind, "weight_concentration_prior_type", _WEIGHT_PRIORS)
+        checked_choice(kind, "weight_concentration_prior_type", _WEIGHT_PRIORS)
         self.weight_concentration_prior_ = setting("weight_concentration_prior", 1 / k)
         self.mean_precision_prior_ = setting("mean_precision_prior", 1.0)
         self.degrees_of_freedom_prior_ = setting("degrees_of_freedom_prior", d, above=d - 1)

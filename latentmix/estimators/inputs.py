@@ -1,7 +1,6 @@
 """Check the data and the arguments of an estimator, in scikit-learn's words."""
 
 import numbers
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +13,9 @@ from latentmix.data.arrays import checked_count, numeric_array
 from latentmix.data.frames import is_frame
 from latentmix.data.header import Header
 from latentmix.families.gaussian.dense import is_positive_definite
+from latentmix.fitting.arguments import MOST_RESTARTS
 
 FLOATS = [np.float64, np.float32]
-_MOST_STARTS = 100_000
 
 
 class Training(NamedTuple):
@@ -117,12 +116,6 @@ def checked_number(value: Any, argument: str, *, above: float | None = None) -> 
     return number
 
 
-def checked_choice(value: Any, argument: str, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{argument} must be one of {list(choices)}, not {value!r:.60}.")
-    return value
-
-
 def checked_flag(value: Any, argument: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{argument} must be True or False, not {value!r:.60}.")
@@ -135,7 +128,7 @@ def checked_n_init(n_init: Any) -> int | None:
         if n_init != "auto":
             raise ValueError(f'n_init must be "auto" or an integer, not {n_init!r:.60}.')
         return None
-    return checked_count(n_init, "n_init", 1, _MOST_STARTS)
+    return checked_count(n_init, "n_init", 1, MOST_RESTARTS)
 
 
 def checked_random_state(random_state: Any) -> np.random.RandomState:

@@ -7,15 +7,15 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
-from latentmix.data.arrays import checked_count
+from latentmix.data.arrays import checked_choice, checked_count
 from latentmix.estimators import inputs, scores
-from latentmix.estimators.gaps import KMeansWithGaps
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
 from latentmix.estimators.starts import random_seeds, spread_seeds
 from latentmix.estimators.stopping import UntilSmallShift
 from latentmix.fitting.arguments import MOST_ITERATIONS
 from latentmix.models.kmeans import model as core
+from latentmix.models.kmeans.gaps import KMeansWithGaps
 
 _SEEDS = {"k-means++": spread_seeds, "random": random_seeds}
 # What `n_init="auto"` means for starts that are not spread out.
@@ -76,7 +76,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             y: unused, as in every unsupervised estimator.
             sample_weight: (rows,) a weight of 2 counts a row twice.
         """
-        if inputs.checked_choice(self.algorithm, "algorithm", ("lloyd", "elkan")) == "elkan":
+        if checked_choice(self.algorithm, "algorithm", ("lloyd", "elkan")) == "elkan":
             raise ValueError('algorithm="elkan" is not offered; use "lloyd", which finds the same clusters.')
         inputs.checked_flag(self.copy_x, "copy_x")
         max_iter = checked_count(self.max_iter, "max_iter", 1, MOST_ITERATIONS)
@@ -137,7 +137,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         k, init, rng = self.n_clusters, self.init, inputs.checked_random_state(self.random_state)
         x, shape = data.filled(), (k, data.x.shape[1])
         if isinstance(init, str):
-            draw = _SEEDS[inputs.checked_choice(init, "init", ("auto", *_SEEDS))]
+            draw = _SEEDS[checked_choice(init, "init", ("auto", *_SEEDS))]
             count = n_init or (_RANDOM_STARTS if init == "random" else 1)
             return (x[draw(data, k, rng)] for _ in range(count))
         if callable(init):

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
-from latentmix.data.arrays import checked_count
+from latentmix.data.arrays import checked_choice, checked_count
 from latentmix.data.rows import Rows
 from latentmix.data.table import pad_rows
 from latentmix.estimators import inputs, scores
@@ -51,8 +51,8 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
             y: unused, as in every unsupervised estimator.
             sample_weight: (rows,) a weight of 2 counts a row twice.
         """
-        inputs.checked_choice(self.covariance_type, "covariance_type", _FORMS)
-        kind = inputs.checked_choice(self.init_params, "init_params", ("auto", *KINDS))
+        checked_choice(self.covariance_type, "covariance_type", _FORMS)
+        kind = checked_choice(self.init_params, "init_params", ("auto", *KINDS))
         tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
         is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "fit_")
         rng = inputs.checked_random_state(self.random_state)

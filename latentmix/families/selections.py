@@ -2,6 +2,7 @@
 
 import reprlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,14 @@ class Part(Record):
                 )
         return tuple(position % n_columns for position in self.selection)
 
+    def __iter__(self) -> Iterator[Any]:
+        """It unpacks as the pair that it was given as."""
+        yield slice(*self.selection) if self.is_slice else list(self.names or self.selection)
+        yield self.family
+
     def __repr__(self) -> str:
-        columns = slice(*self.selection) if self.is_slice else list(self.names or self.selection)
-        return f"({_ABRIDGED.repr(columns)}, {self.family})"
+        columns, family = self
+        return f"({_ABRIDGED.repr(columns)}, {family})"
 
 
 def checked_parts(pairs: Any) -> tuple[Part, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.arrays import checked_count, numeric_array
+from latentmix.data.arrays import checked_choice, checked_count, numeric_array
 from latentmix.data.findings import Findings
 from latentmix.data.fixed import Fixed
 from latentmix.data.reader import Beside
@@ -26,7 +26,7 @@ _STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
 _DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
 _DEFAULT_BATCH_SIZE, _DEFAULT_LEARNING_RATE = 128, 3e-3
 MOST_ITERATIONS = 10_000_000
-_MOST_RESTARTS = 100_000
+MOST_RESTARTS = 100_000
 # Past this, the memory of recent steps would take a gigabyte for each start.
 _MOST_ACCELERATED_PARAMETERS = 2**23
 
@@ -104,7 +104,7 @@ def checked_restarts(restarts: Any, model: Model, init: Any, init_labels: Any, f
         if restarts != "auto":
             raise ValueError(f'restarts must be "auto" or an integer, not {restarts!r:.60}.')
         return 1 if given or model._most_starts == 1 else None
-    count = checked_count(restarts, "restarts", 1, _MOST_RESTARTS)
+    count = checked_count(restarts, "restarts", 1, MOST_RESTARTS)
     if given and count > 1 and not fixed:
         raise ValueError(
             f"{given} gives one start, so restarts={count} would only repeat it; leave restarts out."
@@ -117,8 +117,7 @@ def default_tol(stop_on: str, method: Method) -> float:
 
 
 def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtype: np.dtype) -> Stopping:
-    if not isinstance(stop_on, str) or stop_on not in _DEFAULT_TOL:
-        raise ValueError(f"stop_on must be one of {list(_DEFAULT_TOL)}, not {stop_on!r:.60}.")
+    checked_choice(stop_on, "stop_on", _DEFAULT_TOL)
     tol = numeric_array(default_tol(stop_on, method) if tol is None else tol, "tol")
     if tol.ndim or (not is_traced(tol) and not 0 <= float(tol) < np.inf):
         raise ValueError(f"tol must be one finite number that is not negative, not {tol}.")

@@ -21,7 +21,8 @@ from latentmix.data.rows import Rows
 from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.data.sources import Source, is_streamed
-from latentmix.data.table import Table, checked_weights, training_table
+from latentmix.data.table import Table, training_table
+from latentmix.data.weights import checked_weights
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_tracing
 from latentmix.numerics.pytree import blueprint

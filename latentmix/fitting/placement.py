@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from latentmix.data.arrays import checked_choice
 from latentmix.data.processes import checked_mesh, mesh_of
 from latentmix.data.shards import is_sharded, repeats_across_processes, row_devices, row_shards
 from latentmix.data.sources import is_streamed
@@ -28,8 +29,7 @@ def chosen_mesh(model: Model, x: Any, mesh: Any) -> Any:
 
 
 def checked_placement(model: Model, x: Any, mesh: Any, shard: Any) -> Placement:
-    if not isinstance(shard, str) or shard not in ("rows", "restarts"):
-        raise ValueError(f'shard must be "rows" or "restarts", not {shard!r:.60}.')
+    checked_choice(shard, "shard", ("rows", "restarts"))
     if isinstance(mesh, AbstractMesh) and is_sharded(x):
         # Under `grad` alone, the values of x are known after all.
         mesh = automatic(x.sharding.mesh)

@@ -170,14 +170,14 @@ class Fit(Scoring, repr=False, eq=False):
         """A row's `mean` and `covariance`, and the parts of that `within` and `between` the components."""
         return self._mixture("moments").moments(self.params)
 
-    def varimax(self, *, normalise: bool = True) -> "Fit":
+    def varimax(self, *, normalize: bool = True) -> "Fit":
         """For a factor model: the same fit with its factors turned, so that each column loads on few.
 
         Args:
-            normalise: give every column an equal say, as Kaiser did. The turn is then free of their units.
+            normalize: give every column an equal say, as Kaiser did. The turn is then free of their units.
         """
         model = self._model_of(Factorial, "varimax is for lm.FactorAnalysis and lm.PPCA.")
-        params, statistics = model._turned(self.params, self._statistics, bool(normalise))
+        params, statistics = model._turned(self.params, self._statistics, bool(normalize))
         return self._replace(params=params, _statistics=statistics)
 
     def abilities(self, x: Any) -> Abilities:

@@ -12,10 +12,11 @@ from latentmix.data.arrays import numeric_array
 from latentmix.data.filling import filled_frame, filled_frames
 from latentmix.data.frames import check_aligned, is_column, is_frame
 from latentmix.data.header import Header, NamedMatrix, Names, names_of
+from latentmix.data.new_rows import scoring_matrix
 from latentmix.data.sequences import alongside, with_columns
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.data.sources import Source, is_streamed
-from latentmix.data.table import pad_rows, scoring_matrix
+from latentmix.data.table import pad_rows
 from latentmix.fitting.chunked import Score, score_sharded, score_streamed
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, take, to_host

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from latentmix.data.arrays import as_matrix, cast, read_for, working_dtype
 from latentmix.data.frames import named_columns
 from latentmix.data.header import Header, Names, Takes
+from latentmix.data.new_rows import check_width
 from latentmix.data.sequences import with_columns
 from latentmix.data.survey import Rules, Violation
-from latentmix.data.table import check_width
 from latentmix.numerics.meshes import unrepeated
 from latentmix.numerics.pytree import Record
 

@@ -21,7 +21,7 @@ from latentmix.families.von_mises_fisher import VonMisesFisher
 from latentmix.fitting.result import Fit
 from latentmix.models.emitting import Emitting
 from latentmix.models.factors.model import Factorial
-from latentmix.models.kmeans.model import KMeans
+from latentmix.models.kmeans.model import Centroids
 from latentmix.models.mixing import Mixing, MixtureParams
 from latentmix.models.mixture import Mixture
 from latentmix.models.topics.model import LDA
@@ -111,7 +111,7 @@ class Components:
 
 def _parts(fit: Fit) -> list[Part]:
     model, params, everywhere = fit.model, _on_host(fit.params), tuple(range(fit._n_columns))
-    if isinstance(model, KMeans):
+    if isinstance(model, Centroids):
         return [Part("point", params.centers, at=everywhere)]
     if isinstance(model, LDA):
         return [Part("share", params.topics, at=tuple(range(params.topics.shape[1])))]

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from latentmix.data.arrays import checked_count
 from latentmix.data.sequences import checked_lengths
-from latentmix.data.table import valid_weights
+from latentmix.data.weights import valid_weights
 from latentmix.fitting.result import Fit
 from latentmix.plot import style
 from latentmix.plot.components import Components

@@ -40,6 +40,7 @@ from latentmix.models.items.curves import Items
 from latentmix.models.items.model import ItemResponse, ItemResponseParams
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans import model as kmeans
+from latentmix.models.kmeans.gaps import KMeansWithGaps
 from latentmix.models.state_space import learning
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System
@@ -58,6 +59,7 @@ RECORDS: dict[str, type] = {
     "header": Header,
     # Models
     "kmeans": kmeans.KMeans,
+    "kmeans_with_gaps": KMeansWithGaps,
     "kmeans.params": kmeans.KMeansParams,
     "kmeans.statistics": lloyd.Residuals,
     "kmeans.working": kmeans._Clusters,

@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Float
 from latentmix.data.arrays import as_matrix, cast, checked_count, working_dtype
 from latentmix.data.columns import Columns
 from latentmix.data.fixed import Fixed
+from latentmix.data.new_rows import check_width
 from latentmix.data.parameters import check_type, checked_setting, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import check_width
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.flow import coupling

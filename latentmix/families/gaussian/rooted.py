@@ -128,8 +128,7 @@ class Rooted(Structure):
             params = params.moved(self.apply(params.factors, shifts[:, :, None])[:, :, 0])
         if "covariances" in limits.fixed:
             return params
-        factors = self.refactor(params, statistics, shifts, limits)
-        return params._replace(factors=factors, whiteners=self.invert(factors))
+        return self.with_factors(params, self.refactor(params, statistics, shifts, limits))
 
     def recentred(self, statistics: Moments, old: Factored, new: Factored) -> Moments:
         """A whitened row w becomes turn @ w + offsets."""
@@ -149,7 +148,7 @@ class Rooted(Structure):
         if "covariances" in limits.fixed:
             return moved
         factors = self.moved_factors(params, self.least_variances(params, steps.counts, limits), steps)
-        return moved._replace(factors=factors, whiteners=self.invert(factors))
+        return self.with_factors(moved, factors)
 
     def entered(self, params: Factored, limits: Limits) -> Factored:
         """By an M-step on rows that have exactly these means and covariances."""

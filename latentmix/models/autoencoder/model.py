@@ -11,10 +11,10 @@ from latentmix.data.arrays import as_matrix, cast, checked_count, numeric_array
 from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed, path_text
+from latentmix.data.new_rows import check_width
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.data.table import check_width
 from latentmix.families.base import Change, Cost
 from latentmix.families.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder

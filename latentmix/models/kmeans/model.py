@@ -58,23 +58,7 @@ class _Clusters(NamedTuple):
     """The same over all clusters."""
 
 
-@final
-class KMeans(Sized, Independent):
-    """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
-
-    The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
-    in the data's own units. There is no likelihood, and posteriors are zeros and ones.
-
-    Args:
-        k: the number of clusters.
-
-    Example:
-        >>> import jax, latentmix as lm
-        >>> fit = lm.fit(jax.random.key(0), lm.KMeans(2), [0.0, 1.0, 10.0, 11.0])
-        >>> sorted(fit.params.centers[:, 0].tolist()), float(fit.objective)
-        ([0.5, 10.5], -1.0)
-    """
-
+class Centroids(Sized, Independent):
     k: int = static()
     _size: Any = resolved()
     _columns: Columns = resolved()
@@ -253,6 +237,24 @@ class KMeans(Sized, Independent):
             return jnp.where(labels[None] < self.k, one_hot(labels, self.k, block.x.dtype), jnp.nan)
 
         return Scorer(scores, _assign, lambda block, _: block.x, floats_per_row)
+
+
+@final
+class KMeans(Centroids):
+    """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
+
+    The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
+    in the data's own units. There is no likelihood, and posteriors are zeros and ones.
+
+    Args:
+        k: the number of clusters.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> fit = lm.fit(jax.random.key(0), lm.KMeans(2), [0.0, 1.0, 10.0, 11.0])
+        >>> sorted(fit.params.centers[:, 0].tolist()), float(fit.objective)
+        ([0.5, 10.5], -1.0)
+    """
 
 
 def _nearest_from_afar(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Array:

@@ -9,7 +9,7 @@ from latentmix.data.columns import Columns
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
 from latentmix.models.kmeans.lloyd import Residuals
-from latentmix.models.kmeans.model import KMeans
+from latentmix.models.kmeans.model import Centroids
 from latentmix.models.objective import Joint
 from latentmix.models.scoring import Scorer
 from latentmix.numerics.linalg import einsum
@@ -17,8 +17,8 @@ from latentmix.numerics.probability import first_minimum, one_hot, safe_counts
 
 
 @final
-class KMeansWithGaps(KMeans):  # type: ignore[misc]
-    """For rows in memory only, as its statistics do not add up over parts."""
+class KMeansWithGaps(Centroids):
+    """The estimator's model. It is for rows in memory only, as its statistics do not add up over parts."""
 
     _has_fast_kernel: ClassVar[bool] = False
 
@@ -43,14 +43,12 @@ class KMeansWithGaps(KMeans):  # type: ignore[misc]
         return -squares.sum(), Residuals(counts, first * counts[:, None] / safe_counts(observed), squares)
 
     def _joint(self, params: Any) -> Joint:
-        return (
-            super()
-            ._joint(params)
-            ._replace(scores=lambda block: -(_offsets(params.centers, block) ** 2).sum(1))
-        )
+        joint = super()._joint(params)
+        return joint._replace(scores=lambda block: -(_offsets(params.centers, block) ** 2).sum(1))
 
     def _scorer(self, params: Any) -> Scorer:
-        return super()._scorer(params)._replace(scores=self._joint(params).scores)
+        scores, assign, floats_per_row = self._joint(params)
+        return Scorer(scores, assign, lambda block, _: block.x, floats_per_row)
 
 
 def _offsets(centers: Float[Array, "k d"], block: Rows) -> Float[Array, "k d rows"]:
