@@ -12,6 +12,7 @@ from scipy.special import digamma
 from sklearn.decomposition import LatentDirichletAllocation
 
 import latentmix as lm
+from latentmix.models.topics.concentration import best_concentration
 from tests import datasets
 from tests.helpers import KEY, assert_close, quiet_fit
 
@@ -71,6 +72,21 @@ def test_the_topics_are_recovered_and_edge_cases_hold(fit):
     )
     assert np.isfinite(fit.log_prob(np.eye(300)[-1:])).all()
     assert "vocabulary of 300" in str(fit)
+
+
+def test_no_documents_have_no_scores_and_one_undefined_perplexity(fit):
+    assert (fit.posterior(X[:0]).shape, fit.log_prob(X[:0]).shape) == ((0, 3), (0,))
+    assert fit.perplexity(X[:0]).shape == ()
+    assert np.isnan(fit.perplexity(X[:0]))
+
+
+@pytest.mark.parametrize("truth", [[0.002, 0.01, 0.05], [0.2, 0.5, 1.0], [0.3, 2.0, 5.0]])
+def test_the_best_concentration_has_the_given_expected_logs(truth):
+    mean_logs = np.float32(digamma(truth) - digamma(np.sum(truth)))
+    found = np.full(3, 1 / 3, np.float32)
+    for _ in range(10):
+        found = jax.jit(best_concentration)(found, mean_logs)
+    assert_close(found, np.array(truth), 1e-3)
 
 
 @given(seed=st.integers(0, 1000), concentration=st.sampled_from([0.001, 0.05, 2.0]))

@@ -12,17 +12,16 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.documents import PIECE
 from latentmix.data.rows import Rows
-from latentmix.data.tracks import Tracks
 from latentmix.families.conjugate.divergences import dirichlet_divergence, expected_logs
 from latentmix.models.sequential import tracks_of
-from latentmix.numerics.batching import any_lane
+from latentmix.models.topics.concentration import digamma
+from latentmix.numerics.batching import any_lane, select, take
 from latentmix.numerics.blocks import compensated_add, on_cpu
 from latentmix.numerics.linalg import einsum, inner
-from latentmix.numerics.special import digamma_minus_log
 
 # The product of two such factors is still a normal float32.
 _LEAST_LOG = -40.0
-# In words, for a document's mean topic.
+# A document has settled when a sweep moves its topics by fewer words than this, on average.
 _SETTLED = 1e-3
 _PIECES_IN_A_SUM = 2**15
 
@@ -51,6 +50,8 @@ class Inferred(NamedTuple):
     """At each document's first piece."""
 
     concentrations: Float[Array, "pieces k"]
+    log_shares: Float[Array, "pieces k"]
+    """Their expectations."""
     bounds: Float[Array, "pieces"]
     assigned: Float[Array, "pieces piece k"]
     """The expected count of each word in each topic."""
@@ -72,37 +73,40 @@ def infer(lexicon: Lexicon, prior: Float[Array, "k"], block: Block, sweeps: int)
     def by_document(values: Array) -> Array:
         return jax.ops.segment_sum(values, firsts, size, indices_are_sorted=True)
 
-    def weighed(concentrations: Array) -> tuple[Array, Array, Array]:
-        shares, log_scales = _scaled(_digamma(concentrations))
-        shares = shares[firsts]
-        return shares, einsum("pwk,pk->pw", factors, shares), log_scales - _digamma(concentrations.sum(1))
-
-    def sweep(concentrations: Array) -> Array:
-        shares, totals, _ = weighed(concentrations)
-        return prior[None] + by_document(shares * einsum("pwk,pw->pk", factors, block.counts / totals))
-
-    def bounds(concentrations: Array) -> Array:
-        _, totals, log_scales = weighed(concentrations)
-        logs = jnp.log(totals) + lexicon.log_scales[block.words] + log_scales[firsts][:, None]
-        priors = jnp.broadcast_to(prior[None], concentrations.shape)
-        return by_document(inner(block.counts, logs, 1)) - dirichlet_divergence(concentrations, priors)
+    def weighed(log_shares: Array) -> tuple[Array, Array, Array]:
+        """For each piece: its document's scaled shares, its words' totals, and the log of the scale."""
+        shares, log_scales = take(_scaled(log_shares), firsts)
+        return shares, einsum("pwk,pk->pw", factors, shares), log_scales
 
     def turn(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        left, moving, old = state
+        shares, totals, _ = weighed(digamma(old))
+        new = prior[None] + by_document(shares * einsum("pwk,pw->pk", factors, block.counts / totals))
         # A document that has settled stays, so its result does not depend on the others in its block.
-        taken, moving, old = state
-        new = jnp.where(moving[:, None], sweep(old), old)
-        return taken + 1, jnp.abs(new - old).mean(1) > _SETTLED, new
+        new = jnp.where(moving[:, None], new, old)
+        return left - 1, jnp.abs(new - old).mean(1) > _SETTLED, new
+
+    def climbed(start: Array, sweeps: Array) -> tuple[Array, Array, Array]:
+        first = sweeps, block.starts, start
+        *_, found = jax.lax.while_loop(lambda state: any_lane((state[0] > 0) & state[1].any()), turn, first)
+        log_shares = expected_logs(found)
+        _, totals, log_scales = weighed(log_shares)
+        logs = jnp.log(totals) + lexicon.log_scales[block.words] + log_scales[:, None]
+        divergences = dirichlet_divergence(found, jnp.broadcast_to(prior[None], found.shape))
+        return found, log_shares, by_document(inner(block.counts, logs, 1)) - divergences
 
     even = prior[None] + by_document(block.counts.sum(1))[:, None] / len(prior)
-    first = jnp.int32(0), block.starts, even
-    found = jax.lax.while_loop(lambda state: any_lane((state[0] < sweeps) & state[1].any()), turn, first)[2]
-    best = bounds(found)
-    if block.memory is not None:
-        kept = sweep(jnp.maximum(block.memory, prior.min()))
-        is_better = (other := bounds(kept)) > best
-        found, best = jnp.where(is_better[:, None], kept, found), jnp.where(is_better, other, best)
-    shares, totals, _ = weighed(found)
-    return Inferred(found, best, factors * shares[:, None] * (block.counts / totals)[:, :, None])
+    if block.memory is None:
+        found, log_shares, bounds = climbed(even, jnp.int32(sweeps))
+    else:
+        # In a loop, as the special functions take long to compile.
+        starts = jnp.stack([even, jnp.maximum(block.memory, prior.min())]), jnp.array([sweeps, 1], jnp.int32)
+        both = jax.lax.map(lambda start: climbed(*start), starts)
+        fresh, kept = take(both, 0), take(both, 1)
+        found, log_shares, bounds = select(kept[2] > fresh[2], kept, fresh)
+    shares, totals, _ = weighed(log_shares)
+    assigned = factors * shares[:, None] * (block.counts / totals)[:, :, None]
+    return Inferred(found, log_shares, bounds, assigned)
 
 
 def expect(
@@ -114,12 +118,10 @@ def expect(
         statistics = Statistics(
             count + weights.sum(),
             assigned.at[block.words].add(found.assigned * block.weights[:, None, None]),
-            log_shares + einsum("p,pk->k", weights, expected_logs(found.concentrations)),
+            log_shares + einsum("p,pk->k", weights, found.log_shares),
         )
-        return (
-            bound + inner(weights, found.bounds, 0),
-            statistics,
-        ), None if memory is None else found.concentrations
+        remembered = None if memory is None else found.concentrations
+        return (bound + inner(weights, found.bounds, 0), statistics), remembered
 
     def add_many(running: tuple[Any, Any], blocks: Block) -> tuple[tuple[Any, Any], Any]:
         totals, remembered = jax.lax.scan(add, zeros, blocks)
@@ -142,7 +144,7 @@ def over_documents(function: Callable[[Block], Any], rows: Rows, k: int, slots: 
 
 def in_blocks(rows: Rows, k: int) -> Block:
     """With two more leading axes: sums that are compensated, and the blocks in each."""
-    tracks: Tracks = tracks_of(rows)
+    tracks = tracks_of(rows)
     steps = len(rows.weights) // tracks.count
     per_block = max((2**18 if on_cpu() else 2**26) // (steps * PIECE * k), 1)
     n_blocks = -(-tracks.count // per_block)
@@ -164,7 +166,3 @@ def in_blocks(rows: Rows, k: int) -> Block:
 def _scaled(logs: Float[Array, "n k"]) -> tuple[Float[Array, "n k"], Float[Array, "n"]]:
     top = logs.max(1)
     return jnp.exp(jnp.maximum(logs - top[:, None], _LEAST_LOG)), top
-
-
-def _digamma(x: Array) -> Array:
-    return jnp.log(x) + digamma_minus_log(x)

@@ -41,10 +41,11 @@ from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.pytree import resolved, static
 
 _MOST_TOPICS = 2**12
-# In a fit, a document's memory carries on from one step to the next.
-_FITTING_SWEEPS, _SCORING_SWEEPS = 25, 200
+# An E-step needs fewer sweeps where a document's memory carries on from the step before.
+_SWEEPS_WITH_MEMORY, _SWEEPS_WITHOUT_MEMORY, _SCORING_SWEEPS = 25, 100, 200
+# The mean length of the documents that a model draws before it is fitted.
 _USUAL_LENGTH = 100.0
-_START_SHAPE = 100.0
+_START_SPREAD = 0.1
 
 
 class LDAParams(NamedTuple):
@@ -96,7 +97,7 @@ class LDA(Model):
     _vocabulary: Names = resolved(is_static=True)
     _piece_words: Float[Array, ""] = resolved()
     _document_words: Float[Array, ""] = resolved()
-    """The mean count of each."""
+    """The mean number of words in a piece, and in a document."""
 
     _has_components: ClassVar[bool] = False
     _has_fast_kernel: ClassVar[bool] = False
@@ -146,11 +147,13 @@ class LDA(Model):
         return [[names[word] for word in words] for words in order]
 
     def _score(self, params: LDAParams, x: Any) -> tuple[Array, Array, Array]:
+        """Each document's shares and bound, and the total count of words."""
         params, _ = self._checked_params(params, "params")
         pieces, lengths, n_words, _ = as_corpus(x, self._vocabulary)
         _check_words(n_words, params.topics.shape[1])
         if not len(lengths):
-            return jnp.zeros((0, self.k), params.topics.dtype), *jnp.zeros((2, 0), params.topics.dtype)  # type: ignore[return-value]
+            no_shares = jnp.zeros((0, self.k), params.topics.dtype)
+            return no_shares, no_shares[:, 0], no_shares.sum()
         folding = fold(lengths, len(pieces), self._pace(1))
         return _scored(params, cast(pieces, params.topics.dtype), folding, np.cumsum(lengths) - lengths)
 
@@ -199,7 +202,7 @@ class LDA(Model):
 
     def _cost(self, n_columns: int) -> Cost:
         size = self.k * (self._n_words or 1)
-        return Cost(size, 8 * _FITTING_SWEEPS * PIECE * self.k, 200 * size, held=PIECE * self.k)
+        return Cost(size, 8 * _SWEEPS_WITH_MEMORY * PIECE * self.k, 200 * size, held=PIECE * self.k)
 
     def _parameter_counts(self, params: LDAParams, n_columns: int) -> dict[str, Any]:
         return {}
@@ -207,9 +210,8 @@ class LDA(Model):
     def _as_params(self, params: Any, path: str) -> tuple[LDAParams, None]:
         check_type(params, LDAParams, path)
         shapes = zip(params, [(self.k, "words"), (self.k,), (self.k,)], params._fields, strict=True)
-        return LDAParams(
-            *(parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in shapes)
-        ), None
+        arrays = (parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in shapes)
+        return LDAParams(*arrays), None
 
     def _check_values(self, params: LDAParams, path: str) -> None:
         check_probabilities(params.topics, f"{path}.topics")
@@ -256,7 +258,7 @@ class LDA(Model):
         if "topics" in fixed:
             return base
         noise = jax.random.normal(draw.key, base.topics.shape, base.topics.dtype)
-        return base._replace(topics=jnp.exp(noise * _START_SHAPE**-0.5))
+        return base._replace(topics=jnp.exp(noise * _START_SPREAD))
 
     def _remembering(self, params: _Working, rows: Rows) -> _Working:
         shape = jax.eval_shape(partial(inference.in_blocks, k=self.k), rows).starts.shape
@@ -264,13 +266,12 @@ class LDA(Model):
 
     def _expect(self, params: _Working, rows: Rows, fast: bool) -> tuple[Array, Statistics]:
         lexicon = Lexicon.of(expected_logs(params.topics))
-        sweeps = _SCORING_SWEEPS // 2 if params.memory is None else _FITTING_SWEEPS
+        sweeps = _SWEEPS_WITHOUT_MEMORY if params.memory is None else _SWEEPS_WITH_MEMORY
         return inference.expect(lexicon, params.concentration, rows, params.memory, sweeps)
 
     def _penalty(self, params: _Working) -> Array:
-        return -dirichlet_divergence(
-            params.topics, self._prior(self.topic_concentration, params.topics)
-        ).sum()
+        prior = self._prior(self.topic_concentration, params.topics)
+        return -dirichlet_divergence(params.topics, prior).sum()
 
     def _recentred(self, statistics: Statistics, old: _Working, new: _Working) -> Statistics:
         return statistics
