@@ -6,19 +6,19 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
 from latentmix.data.survey import broken_rows
-from latentmix.families.base import Evaluation, Kernel
+from latentmix.families.base import Change, Evaluation, Kernel
 from latentmix.families.passes import log_densities, sum_statistics
 from latentmix.models.base import Draw
 from latentmix.models.emitting import Emitting, within_labels
 from latentmix.models.independent import Independent
 from latentmix.models.objective import Joint
 from latentmix.models.scoring import Scorer
-from latentmix.numerics.linalg import inner
+from latentmix.numerics.linalg import inner, tiny
 from latentmix.numerics.probability import inverse_cdf, normalise
 
 
@@ -76,3 +76,9 @@ class Mixing(Emitting, Independent):
         label_key, row_key = jax.random.split(key)
         labels = inverse_cdf(weights, jax.random.uniform(label_key, (n,), weights.dtype))
         return self._emission.sample(row_key, components, labels, covariates), labels
+
+
+def weights_change(old: Float[Array, "k"], new: Float[Array, "k"]) -> Change:
+    """Each weight's change in proportion to itself, which counts for its own share of the rows."""
+    larger = jnp.maximum(jnp.maximum(old, new), tiny(new))
+    return Change((new - old) / larger, larger)

@@ -26,11 +26,10 @@ from latentmix.families.priors import Dirichlet, StickBreaking, check_prior, spr
 from latentmix.models.base import MOST_COMPONENTS
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.emitting import among, check_bounded_priors, checked_family, mixed_moments
-from latentmix.models.mixing import Mixing, MixtureParams
+from latentmix.models.mixing import Mixing, MixtureParams, weights_change
 from latentmix.models.sized import Sized
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
-from latentmix.numerics.linalg import tiny
 from latentmix.numerics.probability import log, proportions
 from latentmix.numerics.pytree import resolved, static
 
@@ -239,10 +238,10 @@ class Mixture(Sized, Mixing):
         return proportions(counts, jnp.where(self._used, spread_like(self.min_weight, counts), 0))
 
     def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
-        larger = jnp.maximum(jnp.maximum(old.weights, new.weights), tiny(new.weights))
+        weights = weights_change(old.weights, new.weights)
         # A drop changes the objective itself, however small the component was.
         dropped = self._active(old.weights) & ~self._active(new.weights)
-        weights = Change((new.weights - old.weights) / larger, jnp.where(dropped, 1, larger))
+        weights = weights._replace(shares=jnp.where(dropped, 1, weights.shares))
         return [weights, *self.family.changes(old.components, new.components, new.weights)]
 
     def _check_smooth(self, method: str) -> None:

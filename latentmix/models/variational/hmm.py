@@ -9,7 +9,7 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import check_range, check_type, parameter_array
+from latentmix.data.parameters import check_range, check_type
 from latentmix.data.rows import Data
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import is_held
@@ -23,6 +23,7 @@ from latentmix.models.hmm.scoring import Scoring
 from latentmix.models.sequential import mean_length
 from latentmix.models.variational.base import Variational
 from latentmix.models.variational.emitting import VariationalEmitting
+from latentmix.models.variational.weights import as_dirichlet, checked_dirichlet
 from latentmix.numerics.coordinates import Cursor, Steps
 
 _CHAIN = "initial", "transitions"
@@ -64,14 +65,10 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
 
     def _as_params(self, params: Any, path: str) -> tuple[HMMParams, int | None]:
         check_type(params, HMMParams, path)
-        tables = []
-        for axes, name in enumerate(_CHAIN, 1):
-            check_type(posterior := getattr(params, name), Dirichlet, f"{path}.{name}")
-            tables.append(
-                parameter_array(posterior.concentration, (self.k,) * axes, f"{path}.{name}.concentration")
-            )
+        initial = checked_dirichlet(params.initial, (self.k,), f"{path}.initial")
+        transitions = checked_dirichlet(params.transitions, (self.k, self.k), f"{path}.transitions")
         emissions, n_columns = self._emission.as_params(params.emissions, self.k, f"{path}.emissions")
-        return HMMParams(_published(tables[0]), _published(tables[1]), emissions), n_columns
+        return HMMParams(initial, transitions, emissions), n_columns
 
     def _check_values(self, params: HMMParams, path: str) -> None:
         for name in _CHAIN:
@@ -95,15 +92,14 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
 
     def _publish(self, params: HMMParams) -> HMMParams:
         emissions = self._emission.publish(params.emissions)
-        return HMMParams(_published(params.initial), _published(params.transitions), emissions)
+        return HMMParams(as_dirichlet(params.initial), as_dirichlet(params.transitions), emissions)
 
     def _neutral(self, dtype: Any) -> HMMParams:
         return HMMParams(*self._priors(dtype), self._emission.neutral(self.k))
 
     def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
-        for name, prior, counts in zip(
-            _CHAIN, self._priors(initial.dtype), (initial, transitions), strict=True
-        ):
+        priors = self._priors(initial.dtype)
+        for name, prior, counts in zip(_CHAIN, priors, (initial, transitions), strict=True):
             if not is_held(fixed.under(name), f'"{name}"'):
                 params = params._replace(**{name: jnp.where(getattr(params, name) > 0, prior + counts, 0)})
         return params
@@ -116,12 +112,10 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         steps = Steps(cursor, total_weight * self._shares(params), total_weight / self.k)
         for name in _CHAIN:
             if not is_held(fixed.under(name), f'"{name}"'):
-                params = params._replace(
-                    **{name: divergences.moved_concentrations(getattr(params, name), steps)}
-                )
-        return params._replace(
-            emissions=self._emission.moved(params.emissions, steps, fixed.under("emissions"))
-        )
+                moved = divergences.moved_concentrations(getattr(params, name), steps)
+                params = params._replace(**{name: moved})
+        emissions = self._emission.moved(params.emissions, steps, fixed.under("emissions"))
+        return params._replace(emissions=emissions)
 
     def _mean(self, params: HMMParams) -> HMMParams:
         return HMMParams(*self._mean_chain(params), self._emission.mean(params.emissions))
@@ -135,13 +129,8 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         initial, transitions = among(published[:2], index)
         check_successors(transitions.concentration, "pruning")
         pruned = self._replace(model=self.model._of_components(index))
-        return pruned, HMMParams(
-            initial, transitions, self._emission.kept(published.emissions, index, self.k)
-        )
-
-
-def _published(table: Array) -> Dirichlet:
-    return Dirichlet()._replace(concentration=table)
+        emissions = self._emission.kept(published.emissions, index, self.k)
+        return pruned, HMMParams(initial, transitions, emissions)
 
 
 Variational._for_model[HMM] = VariationalHMM

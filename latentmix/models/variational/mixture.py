@@ -15,7 +15,7 @@ from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import is_held
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.priors import Dirichlet, StickBreaking
-from latentmix.models.mixing import Mixing, MixtureParams
+from latentmix.models.mixing import Mixing, MixtureParams, weights_change
 from latentmix.models.mixture import Mixture
 from latentmix.models.scoring import Scorer
 from latentmix.models.variational.base import Variational
@@ -23,7 +23,6 @@ from latentmix.models.variational.emitting import VariationalEmitting
 from latentmix.models.variational.weights import Weights, weights_of
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Cursor, Steps
-from latentmix.numerics.linalg import tiny
 
 # Components whose counts nearly tie would otherwise change places at every step.
 _LEAST_SORTING_GAIN = 1e-3
@@ -68,12 +67,16 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         return MixtureParams(self._weights.given(jnp.zeros(self.k, dtype)), self._emission.neutral(self.k))
 
     def _log_weights(self, params: MixtureParams) -> Array:
-        return jnp.where(
-            self._used, self._weights.compose(divergences.expected_logs(params.weights)), -jnp.inf
-        )
+        return jnp.where(self._used, self._expected_logs(params.weights), -jnp.inf)
+
+    def _expected_logs(self, table: Array) -> Float[Array, "k"]:
+        return self._weights.compose(divergences.expected_logs(table))
 
     def _log_mean_weights(self, params: MixtureParams) -> Float[Array, "k"]:
         return jnp.where(self._used, self._weights.compose(divergences.log_means(params.weights)), -jnp.inf)
+
+    def _mean_weights(self, params: MixtureParams) -> Float[Array, "k"]:
+        return jnp.exp(self._log_mean_weights(params))
 
     def _penalty(self, params: MixtureParams) -> Array:
         return self._emission.log_prior(params.components, self._all) - self._divergence(params.weights)
@@ -96,9 +99,7 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
 
         def bound(counts: Array) -> Array:
             table = self._weights.given(counts)
-            return (
-                counts * self._weights.compose(divergences.expected_logs(table))
-            ).sum() - self._divergence(table)
+            return (counts * self._expected_logs(table)).sum() - self._divergence(table)
 
         order = jnp.argsort(-counts)
         before, after = jax.vmap(bound)(jnp.stack([counts, counts[order]]))
@@ -107,17 +108,13 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         return select(after > before + _LEAST_SORTING_GAIN, sorted_params, params)
 
     def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
-        before, after = (jnp.exp(self._log_mean_weights(params)) for params in (old, new))
-        larger = jnp.maximum(jnp.maximum(before, after), tiny(after))
-        return [
-            Change((after - before) / larger, larger),
-            *self._emission.changes(old.components, new.components, after),
-        ]
+        before, after = self._mean_weights(old), self._mean_weights(new)
+        return [weights_change(before, after), *self._emission.changes(old.components, new.components, after)]
 
     def _moved(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
     ) -> MixtureParams:
-        steps = Steps(cursor, total_weight * jnp.exp(self._log_mean_weights(params)), total_weight / self.k)
+        steps = Steps(cursor, total_weight * self._mean_weights(params), total_weight / self.k)
         held = is_held(fixed.under("weights"), '"weights"')
         return MixtureParams(
             params.weights if held else divergences.moved_concentrations(params.weights, steps),
@@ -131,12 +128,10 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
     def _sample(
         self, key: Array, params: MixtureParams, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
-        return self._draw_rows(
-            key, jnp.exp(self._log_mean_weights(params)), params.components, len(firsts), covariates
-        )
+        return self._draw_rows(key, self._mean_weights(params), params.components, len(firsts), covariates)
 
     def _mean(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(jnp.exp(self._log_mean_weights(params)), self._emission.mean(params.components))
+        return MixtureParams(self._mean_weights(params), self._emission.mean(params.components))
 
     def _draw(self, key: Array, params: MixtureParams) -> MixtureParams:
         weights_key, components_key = jax.random.split(key)

@@ -49,14 +49,13 @@ class _Exchangeable(Weights):
         return logs
 
     def as_params(self, params: Any, k: int, path: str) -> Dirichlet:
-        check_type(params, Dirichlet, path)
-        return self.publish(parameter_array(params.concentration, (k,), f"{path}.concentration"))
+        return checked_dirichlet(params, (k,), path)
 
     def to_working(self, params: Dirichlet) -> Concentrations:
         return params.concentration
 
     def publish(self, table: Concentrations) -> Dirichlet:
-        return Dirichlet()._replace(concentration=table)
+        return as_dirichlet(table)
 
 
 @final
@@ -86,3 +85,13 @@ class _Sticks(Weights):
 
 def weights_of(prior: Dirichlet | StickBreaking, n_used: Any) -> Weights:
     return (_Sticks if isinstance(prior, StickBreaking) else _Exchangeable)(prior, n_used)
+
+
+def as_dirichlet(table: Concentrations) -> Dirichlet:
+    """Without the constructor's checks, which refuse the zero that marks what cannot happen."""
+    return Dirichlet()._replace(concentration=table)
+
+
+def checked_dirichlet(params: Any, shape: tuple[int, ...], path: str) -> Dirichlet:
+    check_type(params, Dirichlet, path)
+    return as_dirichlet(parameter_array(params.concentration, shape, f"{path}.concentration"))
