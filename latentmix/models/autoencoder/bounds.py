@@ -68,10 +68,8 @@ class Coder(NamedTuple):
         if block.gaps:
             # The encoder takes the filled cells for observed ones, so it is too sure.
             share = observed.mean(1, keepdims=True)
-            mean, log_variance = (
-                jnp.where(share > 0, mean, 0),
-                -jnp.log(1 - share + share * jnp.exp(-log_variance)),
-            )
+            mean = jnp.where(share > 0, mean, 0)
+            log_variance = -jnp.log(1 - share + share * jnp.exp(-log_variance))
         return Coded(x, observed, mean, log_variance, jax.vmap(jax.random.fold_in, (None, 0))(key, seeds))
 
     def _encoded(self, x: Cells) -> tuple[Array, Array]:

@@ -73,9 +73,8 @@ class _Gaussian(Likelihood):
         return -(white**2) / 2 - jnp.log(deviations) - LOG_ROOT_2PI
 
     def draw(self, key: Array, params: VAEParams, means: Cells) -> Cells:
-        return means + jnp.sqrt(params.noise).reshape(1, -1) * jax.random.normal(
-            key, means.shape, means.dtype
-        )
+        white = jax.random.normal(key, means.shape, means.dtype)
+        return means + jnp.sqrt(params.noise).reshape(1, -1) * white
 
 
 class _Bernoulli(Likelihood):

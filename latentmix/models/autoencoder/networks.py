@@ -1,6 +1,7 @@
 """Networks as pairs of functions, so that any library can supply them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,28 +15,34 @@ from latentmix.numerics.linalg import einsum
 _LAST_LAYER_SCALE = 0.1
 
 
+@contextmanager
+def _for_users_code() -> Iterator[None]:
+    """Its products would otherwise be TF32 on a GPU, and it may rely on JAX's usual promotions."""
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
 class Network(NamedTuple):
     init: Callable[[Array, Array], Any]
     """From a key and one input to a pytree of arrays."""
     apply: Callable[[Any, Array], Array]
     """From that and one input to one output."""
 
-    # A user's products would otherwise be TF32 on a GPU.
-    @jax.default_matmul_precision("highest")
+    @_for_users_code()
     def drawn(self, key: Array, n_inputs: int, dtype: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return jax.tree.map(
-                lambda leaf: jnp.asarray(leaf, dtype), self.init(key, jnp.zeros(n_inputs, dtype))
-            )
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self.init(key, jnp.zeros(n_inputs, dtype)))
 
-    @jax.default_matmul_precision("highest")
+    @_for_users_code()
     def __call__(self, params: Any, inputs: Float[Array, "rows m"]) -> Float[Array, "rows n"]:
         def one(row: Array) -> Array:
             outputs = self.apply(params, row)
             return jnp.concatenate(outputs) if isinstance(outputs, tuple) else outputs
 
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return jax.vmap(one)(inputs).astype(inputs.dtype)
+        return jax.vmap(one)(inputs).astype(inputs.dtype)
 
 
 def checked_network(network: Any, argument: str) -> Network | None:
@@ -62,10 +69,8 @@ def perceptron(hidden: tuple[int, ...], n_outputs: int) -> Network:
 
     def apply(layers: list[dict[str, Array]], values: Array) -> Array:
         for index, layer in enumerate(layers):
-            values = (
-                einsum("m,mn->n", jax.nn.silu(values) if index else values, layer["weights"])
-                + layer["biases"]
-            )
+            inputs = jax.nn.silu(values) if index else values
+            values = einsum("m,mn->n", inputs, layer["weights"]) + layer["biases"]
         return values
 
     return Network(init, apply)

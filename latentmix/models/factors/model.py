@@ -52,6 +52,8 @@ class FactorParams(NamedTuple):
 
 
 class Factorial(Continuous):
+    """What `FactorAnalysis` and `PPCA` share. The work is done by a `Gaussian` family with one component."""
+
     rank: int = static()
     _columns: Columns = resolved()
     _kind: ClassVar[type[LowRank]]
@@ -144,10 +146,11 @@ class Factorial(Continuous):
             stretches = jnp.exp(jax.random.normal(scale_key, scales.shape, scales.dtype))
             scales = jnp.where(draw.number == 0, scales, scales * stretches)
         loadings, left = principal_components(key, sample, mean, scales, self.rank)
+        floors = self._structure.floors(self._columns)
         if self._kind._is_spherical:
-            noise = left.sum() / (len(left) - self.rank) + self._structure.floors(self._columns)[0]
+            noise = left.sum() / (len(left) - self.rank) + floors[0]
         else:
-            noise = left + _START_NOISE * (loadings**2).sum(1) + self._structure.floors(self._columns)
+            noise = left + _START_NOISE * (loadings**2).sum(1) + floors
         return self._to_working(fixed.restore(given, FactorParams(mean, loadings, noise)))
 
     def _expect(self, params: Factored, rows: Rows, fast: bool) -> tuple[Array, factors.Sums]:
@@ -245,12 +248,12 @@ class FactorAnalysis(Factorial):
         if "noise" in fixed:
             return []
         shares, deviations = self._own_shares(params), params.factors.deviations
-        narrowed = []
+        probes = []
         for is_chosen in shares == shares.min(), shares < _DOUBTFUL_SHARE:
             by = jnp.where(is_chosen & (shares > _HEYWOOD_SHARE**2), _NARROWING, 1).astype(deviations.dtype)
-            factors = params.factors._replace(deviations=by * deviations)
-            narrowed.append(params._replace(factors=factors, whiteners=self._structure.invert(factors)))
-        return narrowed
+            narrow = params.factors._replace(deviations=by * deviations)
+            probes.append(params._replace(factors=narrow, whiteners=self._structure.invert(narrow)))
+        return probes
 
 
 @final

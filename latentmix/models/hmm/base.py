@@ -18,7 +18,7 @@ from latentmix.models.base import Assignment, Draw
 from latentmix.models.emitting import Emitting, among, within_labels
 from latentmix.models.hmm import starts
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, smooth
-from latentmix.models.hmm.trellis import Smoothed, Trellis
+from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts
 from latentmix.models.kmeans import lloyd
 from latentmix.models.objective import Terms, Totals
 from latentmix.models.partitions import N_KINDS, class_means
@@ -28,6 +28,7 @@ from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import log, one_hot
 
 _STEP_OPERATIONS = 100
+# How many arrays of states by steps an E-step holds.
 _GRIDS = 4
 _MOST_DOUBLINGS = 20
 # The share of a start's transitions that ignores the partition, as EM is slow to leave a zero.
@@ -101,37 +102,36 @@ class Chained(Emitting):
         return log(self._shares(params))
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
-        (key, index, parent), k, dtype = draw, self._n_components, sample.x.dtype
+        (key, number, parent), k, dtype = draw, self._n_components, sample.x.dtype
         may_start, allowed = (probs > 0 for probs in self._mean_chain(base))
         labels = self._partition(draw, sample, fixed)
         if rows.labels is None and (self._plain.allowed is not None or {"initial", "transitions"} & fixed):
             centres = class_means(self._start_coordinates(sample), labels, k).centers
             members = one_hot(lloyd.labels_of(centres, self._start_coordinates(rows)), k, dtype)
             members = jnp.where(rows.weights[None] > 0, members, 0)
-            labels = starts.states_of_parts(tracks_of(rows), members, may_start, allowed, index % 2 == 1)[
-                labels
-            ]
+            states = starts.states_of_parts(tracks_of(rows), members, may_start, allowed, number % 2 == 1)
+            labels = states[labels]
         if rows.labels is None:
-            is_by_time = (index % N_KINDS == N_KINDS - 1) & (parent is None or ~parent.is_known)
-            labels = jnp.where(
-                is_by_time, starts.stretches(key, index // N_KINDS, sample, self._n_used), labels
-            )
+            # These take the place of the last kind of partition, the random one.
+            stretches = starts.stretches(key, number // N_KINDS, sample, self._n_used)
+            is_by_time = (number % N_KINDS == N_KINDS - 1) & (parent is None or ~parent.is_known)
+            labels = jnp.where(is_by_time, stretches, labels)
         params = super()._from_partition(key, base, sample._replace(tracks=None, partition=labels), fixed)
         each = sample.weights.sum() / k
         initial = jnp.full(k, each / self._plain._mean_length)
-        return self._with_chain(params, initial, each * starts.sticky(index, allowed, dtype), fixed)
+        return self._with_chain(params, initial, each * starts.sticky(number, allowed, dtype), fixed)
 
     def _from_partition(
         self, key: Array, base: HMMParams, rows: Data, fixed: Fixed, settle: bool = False
     ) -> HMMParams:
-        def chain_counts(part: Rows) -> tuple[Array, Array]:
+        def count_chain(part: Rows) -> tuple[Array, Array]:
             members = one_hot(part.starting_labels, self._n_components, part.x.dtype)
-            return starts.chain_counts(tracks_of(part), jnp.where(part.weights[None] > 0, members, 0))
+            return chain_counts(tracks_of(part), jnp.where(part.weights[None] > 0, members, 0))
 
         unordered = rows.mapped(lambda part: part._replace(tracks=None))
         params = super()._from_partition(key, base, unordered, fixed, settle)
         initial, transitions = (
-            counts + _BLUR * counts.mean(-1, keepdims=True) for counts in rows.total(chain_counts)
+            counts + _BLUR * counts.mean(-1, keepdims=True) for counts in rows.total(count_chain)
         )
         return self._with_chain(params, initial, transitions, fixed)
 
@@ -168,7 +168,7 @@ class Chained(Emitting):
         emissions = super()._collect(params, rows, assign, per_row)
         if rows.tracks is None:
             return Counts(emissions.counts, None, None, emissions)
-        return Counts(emissions.counts, *starts.chain_counts(rows.tracks, assign(per_row)), emissions)
+        return Counts(emissions.counts, *chain_counts(rows.tracks, assign(per_row)), emissions)
 
     def _recentred(self, statistics: Counts, old: HMMParams, new: HMMParams) -> Counts:
         return statistics._replace(emissions=super()._recentred(statistics.emissions, old, new))
@@ -190,9 +190,8 @@ class Chained(Emitting):
 
         def double(turn: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
             shares, power = carried
-            later = jnp.where(
-                2**turn < self._plain._mean_length.astype(jnp.int32), einsum("i,ij->j", shares, power), 0
-            )
+            is_within = 2**turn < self._plain._mean_length.astype(jnp.int32)
+            later = jnp.where(is_within, einsum("i,ij->j", shares, power), 0)
             return shares + later, einsum("ij,jm->im", power, power)
 
         shares, _ = jax.lax.fori_loop(
@@ -226,7 +225,7 @@ class Chained(Emitting):
             expected = _expectation(trellis, smoothed.marginals, smoothed.transitions)
             return Terms(expected, best - expected, jnp.zeros_like(best))
         given = jnp.where(tracks.weights[None] > 0, given, 0)
-        expected = _expectation(trellis, given, starts.chain_counts(tracks, given)[1])
+        expected = _expectation(trellis, given, chain_counts(tracks, given)[1])
         entropy = -inner(given * log(given, at_zero=0), tracks.weights[None], (0, 1))
         return Terms(expected, entropy, best - expected - entropy)
 

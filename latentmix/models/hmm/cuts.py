@@ -72,9 +72,8 @@ def running(combine: Callable[[Any, Any], Any], items: Any, reverse: bool = Fals
         others = jax.tree.map(lambda leaf: jnp.roll(leaf, -reach if reverse else reach, axis=-1), items)
         joined = combine(items, others) if reverse else combine(others, items)
         has_other = place < n - reach if reverse else place >= reach
-        return jax.tree.map(
-            lambda a, b: jnp.where(jnp.broadcast_to(has_other, a.shape), a, b), joined, items
-        ), None
+        new = jax.tree.map(lambda a, b: jnp.where(jnp.broadcast_to(has_other, a.shape), a, b), joined, items)
+        return new, None
 
     return jax.lax.scan(double, items, 2 ** jnp.arange((n - 1).bit_length(), dtype=jnp.int32))[0]
 

@@ -99,10 +99,8 @@ def advance(
 
 def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
     course = Course.of(trellis)
-    step, steps = (
-        partial(advance, trellis, reduction),
-        (course.grid(trellis.evidence), course.grid(trellis.tracks.starts)),
-    )
+    step = partial(advance, trellis, reduction)
+    steps = course.grid(trellis.evidence), course.grid(trellis.tracks.starts)
     first, across = jnp.zeros_like(steps[0][0]), None
     if course.is_cut:
         certain = jnp.where(jnp.eye(len(first), dtype=bool), 0, IMPOSSIBLE).astype(first.dtype)

@@ -219,10 +219,8 @@ class HMM(Sized, Scoring):
 
     def _moved(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
         initial, transitions, emissions = params
-        steps, floor = (
-            Steps(cursor, total_weight * self._shares(params), total_weight / self.k),
-            rate_floor(initial),
-        )
+        steps = Steps(cursor, total_weight * self._shares(params), total_weight / self.k)
+        floor = rate_floor(initial)
         if "initial" not in fixed:
             unit = first_step_unit(self._mean_length / self.k)
             initial = on_simplex(initial, floor, initial > 0, unit * cursor.take(self.k))

@@ -98,9 +98,8 @@ class Scoring(Chained, Sequential):
             probs = probs / probs.sum(1, keepdims=True)
             return probs, probs
 
-        probs = jax.lax.scan(advance, jnp.exp(timeline.at_ends(forward.after)), length=steps)[1].swapaxes(
-            0, 1
-        )
+        last = jnp.exp(timeline.at_ends(forward.after))
+        probs = jax.lax.scan(advance, last, length=steps)[1].swapaxes(0, 1)
         try:
             means, covariances = self._plain.family.moments(emissions)
         except UndefinedMoments:

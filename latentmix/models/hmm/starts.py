@@ -8,21 +8,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.rows import Rows
 from latentmix.data.tracks import Tracks
+from latentmix.models.hmm.trellis import chain_counts
 from latentmix.models.sequential import tracks_of
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import safe_counts
 
-# Five, so that they meet each of the four kinds of partition.
+# The chance of staying in a state, from start to start. Five meet each of the four kinds of partition.
 _STAYING = 0.9, 0.5, 0.98, 0.0, 0.8
-
-
-def chain_counts(tracks: Tracks, resp: Float[Array, "k slots"]) -> tuple[Array, Array]:
-    """The counts of first states and of transitions, if the steps have these independent distributions."""
-    last = jnp.roll(resp[:, -tracks.count :], 1, axis=1)
-    before = jnp.concatenate([last, resp[:, : -tracks.count]], axis=1)
-    return inner(resp, tracks.first_weights[None], 1), einsum(
-        "in,jn->ij", before, resp * tracks.pair_weights[None]
-    )
 
 
 def stretches(key: Array, turn: Int[Array, ""], sample: Rows, k: Any) -> Int[Array, "rows"]:
@@ -36,9 +28,9 @@ def stretches(key: Array, turn: Int[Array, ""], sample: Rows, k: Any) -> Int[Arr
     return (jnp.asarray(k, laps.dtype) * laps).astype(jnp.int32) % k
 
 
-def sticky(index: Int[Array, ""], allowed: Bool[Array, "k k"], dtype: jnp.dtype) -> Float[Array, "k k"]:
-    """Transitions for start number `index`, in rows that need not sum to one."""
-    staying = jnp.array(_STAYING, dtype)[index % len(_STAYING)]
+def sticky(number: Int[Array, ""], allowed: Bool[Array, "k k"], dtype: jnp.dtype) -> Float[Array, "k k"]:
+    """Transitions for this start, in rows that need not sum to one."""
+    staying = jnp.array(_STAYING, dtype)[number % len(_STAYING)]
     moves = allowed.astype(dtype) / allowed.sum(1, keepdims=True).astype(dtype)
     return (1 - staying) * moves + jnp.where(allowed & jnp.eye(len(allowed), dtype=bool), staying, 0)
 

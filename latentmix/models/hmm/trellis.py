@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.tracks import Tracks
 from latentmix.families.discrete import IMPOSSIBLE, ruled_out
+from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.reducing import highest, total
 
 Message = Float[Array, "k tracks"]
@@ -48,6 +49,14 @@ class Smoothed(NamedTuple):
     marginals: Float[Array, "k slots"]
     transitions: Float[Array, "k k"]
     """Weighted counts."""
+
+
+def chain_counts(tracks: Tracks, resp: Float[Array, "k slots"]) -> tuple[Array, Array]:
+    """The counts of first states and of transitions, if the steps have these independent distributions."""
+    last = jnp.roll(resp[:, -tracks.count :], 1, axis=1)
+    before = jnp.concatenate([last, resp[:, : -tracks.count]], axis=1)
+    transitions = einsum("in,jn->ij", before, resp * tracks.pair_weights[None])
+    return inner(resp, tracks.first_weights[None], 1), transitions
 
 
 def bounded(logs: Array) -> Array:

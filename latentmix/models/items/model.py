@@ -32,11 +32,13 @@ from latentmix.numerics.pytree import resolved, static
 
 _KINDS = "rasch", "2pl", "graded"
 _MOST_CATEGORIES, _MOST_NODES = 32, 4096
+# The grid's reach in standard deviations, and its nodes: for the likelihood, and to measure a step.
 _REACH, _FEWEST_NODES, _CHANGE_NODES = 6, 61, 37
 # Nodes this many posterior deviations apart miss a row's log-likelihood by up to 0.002.
 _COARSE_SPACING = 1.7
 # A logistic curve is close to a normal one that is this much steeper.
 _LOGISTIC_SCALE = 1.7
+# Of an answer: about what one row tells of an item's slope.
 _USUAL_VARIANCE = 0.2
 _FLAT_SLOPE = 0.1
 
@@ -124,18 +126,24 @@ class ItemResponse(Continuous):
         return _information(self, params, values.reshape(-1))
 
     @property
-    def _size(self) -> int | None:
+    def _n_answers(self) -> int | None:
+        """None for a graded model that has seen neither data nor parameters."""
         return self.n_categories if self.kind == "graded" else 2
 
     def _n_nodes(self, n_columns: int) -> int:
         """A posterior narrows with the root of the number of items."""
         return self.nodes or max(_FEWEST_NODES, 2 * _REACH * math.isqrt(n_columns - 1) + 2 * _REACH + 1)
 
+    @property
+    def _held_at_one(self) -> str:
+        """The parameter that sets the unit of ability."""
+        return "slopes" if self.kind == "rasch" else "latent_variance"
+
     def _held(self, fixed: Fixed) -> Fixed:
-        return Fixed({*fixed, "slopes" if self.kind == "rasch" else "latent_variance"})
+        return Fixed({*fixed, self._held_at_one})
 
     def _cost(self, n_columns: int) -> Cost:
-        size, nodes = self._size or 2, self._n_nodes(n_columns)
+        size, nodes = self._n_answers or 2, self._n_nodes(n_columns)
         table = n_columns * size * nodes
         return Cost(table, 4 * table + 40 * nodes, 200 * size * table)
 
@@ -145,12 +153,12 @@ class ItemResponse(Continuous):
         return {"intercepts": others.sum(-1), **shared}
 
     def _n_outcomes(self, n_columns: int) -> float:
-        return float(min((self._size or 2) ** min(n_columns, 64), 2**64))
+        return float(min((self._n_answers or 2) ** min(n_columns, 64), 2**64))
 
     def _as_params(self, params: Any, path: str) -> tuple[ItemResponseParams, int]:
         check_type(params, ItemResponseParams, path)
         slopes = parameter_array(params.slopes, (None,), f"{path}.slopes")
-        shape = len(slopes), "thresholds" if self._size is None else self._size - 1
+        shape = len(slopes), "thresholds" if self._n_answers is None else self._n_answers - 1
         intercepts = parameter_array(params.intercepts, shape, f"{path}.intercepts")
         variance = parameter_array(params.latent_variance, (), f"{path}.latent_variance")
         return ItemResponseParams(slopes, intercepts, variance), len(slopes)
@@ -166,22 +174,19 @@ class ItemResponse(Continuous):
         return [Takes.ORDERED] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
-        size = self._size or _MOST_CATEGORIES
+        size = self._n_answers or _MOST_CATEGORIES
         remedy = "recode the item" if self.kind == "graded" else 'recode the item, or use "graded"'
         rule = f"{self} takes whole answers from 0 to {size - 1}, and NaN for none, so {remedy}"
         return [Violation((x < 0) | (namespace(x).floor(x) < x) | (x >= size), rule)]
 
     def _inspect(self, data: Inspection, params: ItemResponseParams | None) -> Self:
-        name = "slopes" if self.kind == "rasch" else "latent_variance"
-        if (
-            params is not None
-            and not is_traced(held := getattr(params, name))
-            and np.any(np.asarray(held) != 1)
-        ):
+        name = self._held_at_one
+        held = 1 if params is None else getattr(params, name)
+        if not is_traced(held) and np.any(np.asarray(held) != 1):
             raise ValueError(
                 f'a "{self.kind}" model holds {name} at one, but other values were given; reset them.'
             )
-        if self._size is not None:
+        if self._n_answers is not None:
             return self
         if params is not None:
             return self._replace(n_categories=params.intercepts.shape[1] + 1)
@@ -193,7 +198,7 @@ class ItemResponse(Continuous):
         return self._replace(_given=self._tallies(jax.lax.stop_gradient(rows)) > 0)
 
     def _tallies(self, rows: Data) -> Float[Array, "d categories"]:
-        size = self._size or 2
+        size = self._n_answers or 2
         return rows.sum(
             lambda block: einsum("dcn,n->dc", _indicators(block, size), block.weights),
             per_lane=0,
@@ -318,9 +323,8 @@ class ItemResponse(Continuous):
     def _sample(self, key: Array, params: Items, firsts: Array, covariates: Any) -> tuple[Array, Array]:
         (ability_key, key), dtype = jax.random.split(key), params.slopes.dtype
         abilities = params.deviation * jax.random.normal(ability_key, (len(firsts), 1), dtype)
-        pulls = abilities * params.slopes[None] + jax.random.logistic(
-            key, (len(firsts), len(params.slopes)), dtype
-        )
+        noise = jax.random.logistic(key, (len(firsts), len(params.slopes)), dtype)
+        pulls = abilities * params.slopes[None] + noise
         return (pulls[:, :, None] + params.intercepts[None] > 0).sum(2).astype(dtype), abilities
 
 

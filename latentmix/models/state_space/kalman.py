@@ -29,9 +29,12 @@ class Rooted(NamedTuple):
     mean: Vectors
     root: Matrices
 
+    def at(self, noise: Vectors) -> Vectors:
+        return self.mean + apply(self.root, noise)
+
     def of(self, noise: "Rooted") -> "Rooted":
         """The same vector, once its noise is known to be distributed so."""
-        return Rooted(self.mean + apply(self.root, noise.mean), compose(self.root, noise.root))
+        return Rooted(self.at(noise.mean), compose(self.root, noise.root))
 
 
 class Link(NamedTuple):
@@ -90,7 +93,8 @@ def advance(
 def forward(system: System, rows: Rows) -> Link:
     """Each leaf of the result has a leading axis of steps."""
     tracks, white = tracks_of(rows), whiten(system, rows)
-    varying = {name: tracks.grid(getattr(white, name)) for name in white._fields[: 3 if rows.gaps else 1]}
+    names = ["values", "matrix", "log_normalisers"] if rows.gaps else ["values"]
+    varying = {name: tracks.grid(getattr(white, name)) for name in names}
 
     @partial(jax.checkpoint, prevent_cse=False)
     def step(before: Rooted, given: Any) -> tuple[Rooted, Link]:
@@ -124,10 +128,8 @@ def draw(links: Link, key: Array) -> Float[Array, "steps n tracks"]:
 
     def step(u: Vectors, given: tuple[Link, Vectors]) -> tuple[Vectors, Vectors]:
         link, noise = given
-        v = link.update.mean + apply(link.update.root, u)
-        return apply(link.back, v) + apply(link.rest, noise), link.filtered.mean + apply(
-            link.filtered.root, u
-        )
+        v = link.update.at(u)
+        return apply(link.back, v) + apply(link.rest, noise), link.filtered.at(u)
 
     return jax.lax.scan(step, noise[-1, :n], (links, noise[:-1]), reverse=True)[1]
 

@@ -17,7 +17,7 @@ from latentmix.models.sequential import tracks_of
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply, compose
 from latentmix.models.state_space.observations import whiten_block
-from latentmix.models.state_space.parameters import System, covariance_of
+from latentmix.models.state_space.parameters import System, root_of
 from latentmix.numerics import linalg
 from latentmix.numerics.blocks import sum_blocks
 from latentmix.numerics.linalg import einsum, epsilon, inner
@@ -123,13 +123,14 @@ def recentred(found: Statistics, old: System, new: System) -> Statistics:
 
 
 def calibrated(system: System, found: Statistics) -> System:
+    """The system with the `centre` and `spread` of the states that were summed."""
     d, sums = len(system.emission_root), found.emissions
     covariance = sums.square[d:, d:] - jnp.outer(sums.mean[d:], sums.mean[d:])
-    return system._replace(centre=(system.centre + found.drift) + sums.mean[d:], spread=_root(covariance))
+    return system._replace(centre=(system.centre + found.drift) + sums.mean[d:], spread=root_of(covariance))
 
 
 def maximize(system: System, found: Statistics, fixed: Fixed, floors: Float[Array, "d"]) -> System:
-    """`fixed` has "emission_offset" if there is none."""
+    """For a model without an offset, `fixed` must hold "emission_offset"."""
     system = _with_emissions(calibrated(system, found), found.emissions, fixed, floors)
     if "initial_mean" in fixed:
         covariance = found.initial.square
@@ -138,7 +139,7 @@ def maximize(system: System, found: Statistics, fixed: Fixed, floors: Float[Arra
         covariance = _less(found.initial.square, jnp.outer(shift, shift))
         system = system._replace(initial_mean=system.initial_mean + shift)
     if "initial_covariance" not in fixed:
-        system = system._replace(initial_root=_root(covariance))
+        system = system._replace(initial_root=root_of(covariance))
 
     n, square = len(system.centre), found.transitions.square
     covariance = square[:n, :n]
@@ -147,7 +148,7 @@ def maximize(system: System, found: Statistics, fixed: Fixed, floors: Float[Arra
         system = system._replace(transition_matrix=system.transition_matrix + change)
     if "transition_covariance" not in fixed:
         # Sequences of one step say nothing of it.
-        root = jnp.where(has_weight(found.transitions.weight), _root(covariance), system.transition_root)
+        root = jnp.where(has_weight(found.transitions.weight), root_of(covariance), system.transition_root)
         system = system._replace(transition_root=root)
     return system
 
@@ -172,7 +173,7 @@ def _with_emissions(system: System, sums: Sums, fixed: Fixed, floors: Array) -> 
     system = system._replace(emission_matrix=system.emission_matrix + einsum("de,en->dn", root, change))
     if "emission_covariance" in fixed:
         return system
-    covariance = covariance + covariance_of(system.whitener * jnp.sqrt(ridge(system, floors))[None])
+    covariance = covariance + system.whitened(ridge(system, floors))
     (step,) = linalg.cholesky(covariance[None], jnp.diagonal(sums.square)[None, :d])
     return system._replace(emission_root=einsum("de,ef->df", root, step))
 
@@ -191,7 +192,3 @@ def _regress(square: Float[Array, "size size"], d: int) -> tuple[Array, Array]:
 def _less(square: Array, explained: Array) -> Array:
     """A long step cancels digits. Err on the wide side; the next step is exact."""
     return square - explained + jnp.diag(4 * epsilon(square) * jnp.abs(jnp.diagonal(explained)))
-
-
-def _root(covariance: Array) -> Array:
-    return linalg.semidefinite_roots(covariance[None])[0]

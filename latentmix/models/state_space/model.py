@@ -86,15 +86,8 @@ class LinearGaussianSSM(Scoring):
 
     def _parameter_counts(self, params: LinearGaussianSSMParams, n_columns: int) -> dict[str, Any]:
         n, d = self.state_dim, n_columns
-        sizes = (
-            n,
-            n * (n + 1) // 2,
-            n * n,
-            n * (n + 1) // 2,
-            d * n,
-            d * (d + 1) // 2,
-            d * bool(self._has_offset),
-        )
+        of_states, of_noise = n * (n + 1) // 2, d * (d + 1) // 2
+        sizes = n, of_states, n * n, of_states, d * n, of_noise, d * bool(self._has_offset)
         return dict(zip(params._fields, sizes, strict=True))
 
     def _n_redundant(self, fixed: Fixed) -> int:
@@ -149,7 +142,7 @@ class LinearGaussianSSM(Scoring):
 
     def _expect(self, params: System, rows: Rows, fast: bool) -> tuple[Array, learning.Statistics]:
         links = kalman.forward(params, rows)
-        return _total(links, rows), learning.statistics(params, rows, links)
+        return _log_likelihood(links, rows), learning.statistics(params, rows, links)
 
     def _recentred(self, statistics: Any, old: System, new: System) -> learning.Statistics:
         return learning.recentred(statistics, old, new)
@@ -158,14 +151,14 @@ class LinearGaussianSSM(Scoring):
         return learning.maximize(params, statistics, self._held(fixed), self._floors)
 
     def _changes(self, old: System, new: System) -> list[Change]:
-        moves = jax.tree.map(jnp.subtract, new, old)
-        states = jnp.concatenate([new.centre[:, None], new.spread], axis=1)
+        moves, states = jax.tree.map(jnp.subtract, new, old), new.state_root
         emitted = einsum("dn,nm->dm", moves.emission_matrix, states).at[:, 0].add(moves.emission_offset)
-        pushed, one = einsum("an,nm->am", moves.transition_matrix, states), jnp.ones_like(self._mean_length)
+        pushed, shifted = einsum("an,nm->am", moves.transition_matrix, states), moves.initial_mean[:, None]
+        one = jnp.ones_like(self._mean_length)
         return [
-            *_changes(old.initial_root, new.initial_root, moves.initial_mean[:, None], 1 / self._mean_length),
-            *_changes(old.transition_root, new.transition_root, pushed, one),
-            *_changes(old.emission_root, new.emission_root, emitted, one),
+            *_normal_changes(old.initial_root, new.initial_root, shifted, 1 / self._mean_length),
+            *_normal_changes(old.transition_root, new.transition_root, pushed, one),
+            *_normal_changes(old.emission_root, new.emission_root, emitted, one),
         ]
 
     def _diagnose(self, params: System, counts: Array, row_weight: Array) -> Diagnostics:
@@ -176,12 +169,11 @@ class LinearGaussianSSM(Scoring):
         return Diagnostics._without_components(counts, collapsed, columns.constant, imprecise)
 
     def _objective(self, params: System, rows: Rows) -> Totals:
-        return Totals(_total(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
+        return Totals(_log_likelihood(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
 
     def _probes(self, params: System, fixed: Fixed) -> list[System]:
         """EM raises a small variance by a share that shrinks with it, and soon looks like convergence."""
-        free = [name for name in _ROOTS if name.replace("root", "covariance") not in fixed]
-        return [params._replace(**{name: _WIDENING * getattr(params, name)}) for name in free]
+        return [params._replace(**{name: _WIDENING * getattr(params, name)}) for name in _free_roots(fixed)]
 
     def _extrapolated(self, params: System, by: System) -> System:
         return jax.tree.map(jnp.add, params, by)._replace(
@@ -195,42 +187,38 @@ class LinearGaussianSSM(Scoring):
 
     def _moved(self, params: System, cursor: Cursor, total_weight: Array, fixed: Fixed) -> System:
         (d, n), fixed, frozen = params.emission_matrix.shape, self._held(fixed), jax.lax.stop_gradient(params)
-        steps, first_unit = (
-            Steps(cursor, total_weight[None], total_weight),
-            first_step_unit(self._mean_length),
-        )
-        states = jnp.concatenate([frozen.centre[:, None], frozen.spread], axis=1)
         changes: dict[str, Array] = {}
 
         def slopes(root: Array, states: Array) -> Array:
             return einsum("ab,bm,mn->an", root, cursor.take(len(root), n), _whitener(states))
 
         if "initial_mean" not in fixed:
-            changes["initial_mean"] = first_unit * einsum("ab,b->a", frozen.initial_root, cursor.take(n))
+            unit = first_step_unit(self._mean_length)
+            changes["initial_mean"] = unit * einsum("ab,b->a", frozen.initial_root, cursor.take(n))
         if "transition_matrix" not in fixed:
-            changes["transition_matrix"] = slopes(frozen.transition_root, states)
+            changes["transition_matrix"] = slopes(frozen.transition_root, frozen.state_root)
         if "emission_matrix" not in fixed:
-            about = states if "emission_offset" in fixed else frozen.spread
+            about = frozen.state_root if "emission_offset" in fixed else frozen.spread
             changes["emission_matrix"] = slopes(frozen.emission_root, about)
         if "emission_offset" not in fixed:
-            turned = einsum(
-                "dn,n->d", changes.get("emission_matrix", 0 * frozen.emission_matrix), frozen.centre
-            )
+            of_matrix = changes.get("emission_matrix", 0 * frozen.emission_matrix)
+            turned = einsum("dn,n->d", of_matrix, frozen.centre)
             changes["emission_offset"] = einsum("de,e->d", frozen.emission_root, cursor.take(d)) - turned
         params = params._replace(**{name: getattr(params, name) + change for name, change in changes.items()})
 
-        floor = covariance_of(frozen.whitener * jnp.sqrt(self._floors)[None])
-        for part in "initial", "transition", "emission":
-            if f"{part}_covariance" not in fixed:
-                root = getattr(params, f"{part}_root")
-                least = floor if part == "emission" else jnp.zeros_like(root)
-                params = params._replace(
-                    **{f"{part}_root": moved_factors(_FREE, root[None], least[None], steps)[0]}
-                )
+        steps = Steps(cursor, total_weight[None], total_weight)
+        for name in _free_roots(fixed)[::-1]:
+            root = getattr(params, name)
+            least = frozen.whitened(self._floors) if name == "emission_root" else jnp.zeros_like(root)
+            params = params._replace(**{name: moved_factors(_FREE, root[None], least[None], steps)[0]})
         return params
 
 
-def _total(links: kalman.Link, rows: Rows) -> Array:
+def _free_roots(fixed: Fixed) -> list[str]:
+    return [name for name in _ROOTS if name.replace("root", "covariance") not in fixed]
+
+
+def _log_likelihood(links: kalman.Link, rows: Rows) -> Array:
     return inner(tracks_of(rows).grid(rows.weights), links.log_prob, (0, 1))
 
 
@@ -242,8 +230,8 @@ def _whitener(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
     return linalg.invert_lower(linalg.cholesky(widened[None], sizes[None]))[0]
 
 
-def _changes(old: Array, new: Array, mean_moves: Array, share: Array) -> list[Change]:
-    """Of a Gaussian, from its two roots and the moves of its mean."""
+def _normal_changes(old: Array, new: Array, mean_moves: Array, share: Array) -> list[Change]:
+    """From the old and the new root of its covariance, and the moves of its mean."""
     whitener = _whitener(old)
     strain = einsum("ab,bm,cm->ac", whitener, new - old, einsum("cb,bm->cm", whitener, new + old))
     return [

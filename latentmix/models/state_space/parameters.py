@@ -76,6 +76,20 @@ class System(NamedTuple):
     def whitener(self) -> Float[Array, "d d"]:
         return linalg.invert_lower(self.emission_root[None])[0]
 
+    @property
+    def state_root(self) -> Float[Array, "n n+1"]:
+        """A root of the states' second moment about zero."""
+        return jnp.concatenate([self.centre[:, None], self.spread], axis=1)
+
+    def whitened(self, variances: Float[Array, "d"]) -> Float[Array, "d d"]:
+        """The covariance with this diagonal, in units of the observations' noise."""
+        return covariance_of(self.whitener * jnp.sqrt(variances)[None])
+
+
+def root_of(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The covariance may be singular."""
+    return linalg.semidefinite_roots(covariance[None])[0]
+
 
 def covariance_of(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
     return linalg.gram(root[None])[0]
@@ -100,10 +114,8 @@ def check_values(params: LinearGaussianSSMParams, path: str) -> None:
             continue
         scales = np.sqrt(np.where(np.diagonal(values) == 0, 1, np.abs(np.diagonal(values))))
         correlations = values / np.outer(scales, scales)
-        least, is_symmetric = (
-            np.linalg.eigvalsh(correlations)[0],
-            abs(correlations - correlations.T).max() < _ROUNDING,
-        )
+        least = np.linalg.eigvalsh(correlations)[0]
+        is_symmetric = abs(correlations - correlations.T).max() < _ROUNDING
         if not is_symmetric or least < -_ROUNDING:
             raise ValueError(f"{path}.{name} is not symmetric and positive semi-definite; make it so.")
         if name == "emission_covariance" and least <= 0:

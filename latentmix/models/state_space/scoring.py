@@ -49,13 +49,9 @@ class Scoring(Sequential):
             return None
         if not isinstance(belief, NormalBelief):
             raise TypeError(f"belief must be None or the first result of filter_step, not {belief!r:.60}.")
-        shapes = (self.state_dim,), (self.state_dim,) * 2
-        return Rooted(
-            *(
-                cast(parameter_array(a, shape, "belief"), dtype)
-                for a, shape in zip(belief, shapes, strict=True)
-            )
-        )
+        mean = parameter_array(belief.mean, (self.state_dim,), "belief")
+        root = parameter_array(belief.root, (self.state_dim, self.state_dim), "belief")
+        return Rooted(cast(mean, dtype), cast(root, dtype))
 
     def _log_prob(self, system: System, timeline: Timeline) -> Array:
         return timeline.totals(kalman.forward(system, timeline.rows).log_prob.ravel())
@@ -84,10 +80,7 @@ class Scoring(Sequential):
         states = tracks.flat(kalman.smooth(links).mean)
         # The noise of a missing cell is correlated with that of the observed ones.
         noise = jnp.where(rows.weights[None] > 0, white.values - apply(white.matrix, states), 0)
-        guesses = einsum("dn,nr->dr", system.emission_matrix, states) + einsum(
-            "de,er->dr", system.emission_root, noise
-        )
-        guesses = _per_row(timeline, links, tracks.grid(guesses + system.emission_offset[:, None]))
+        guesses = _per_row(timeline, links, tracks.grid(_emitted(system, states, noise)))
         x = timeline.x[timeline.slots]
         return jnp.where(jnp.isnan(x), guesses, x)
 
@@ -105,15 +98,10 @@ class Scoring(Sequential):
             mean, covariance = through(system.emission_matrix, state, system.emission_root)
             return state, Forecast(state, mean + system.emission_offset[None], covariance)
 
-        _, forecast = jax.lax.scan(
-            advance,
-            _normal(jax.tree.map(timeline.at_ends, jax.tree.map(Tracks.flat, links.filtered))),
-            length=steps,
-        )
-        return or_undefined(
-            timeline.is_defined(links.log_prob.ravel()),
-            jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), forecast),
-        )
+        last = _normal(jax.tree.map(lambda grid: timeline.at_ends(Tracks.flat(grid)), links.filtered))
+        _, by_step = jax.lax.scan(advance, last, length=steps)
+        forecast = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_step)
+        return or_undefined(timeline.is_defined(links.log_prob.ravel()), forecast)
 
     def _filter_step(self, system: System, timeline: Timeline, belief: Any) -> tuple[NormalBelief, Array]:
         row = timeline.rows.take(timeline.slots[:1])
@@ -142,10 +130,12 @@ class Scoring(Sequential):
             return state, state
 
         _, states = jax.lax.scan(advance, system.initial_mean, (firsts, pushes))
-        x = einsum("dn,tn->td", system.emission_matrix, states) + einsum(
-            "de,te->td", system.emission_root, noise
-        )
-        return x + system.emission_offset[None], states
+        return _emitted(system, states.T, noise.T).T, states
+
+
+def _emitted(system: System, states: Float[Array, "n rows"], noise: Float[Array, "d rows"]) -> Array:
+    signal = einsum("dn,nr->dr", system.emission_matrix, states)
+    return signal + einsum("de,er->dr", system.emission_root, noise) + system.emission_offset[:, None]
 
 
 def _normal(states: Rooted) -> Normal:

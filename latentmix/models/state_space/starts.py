@@ -7,8 +7,7 @@ from jaxtyping import Array, Float
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
 from latentmix.models.sequential import tracks_of
-from latentmix.models.state_space.parameters import System, covariance_of
-from latentmix.numerics import linalg
+from latentmix.models.state_space.parameters import System, covariance_of, root_of
 from latentmix.numerics.linalg import einsum, epsilon, inner
 from latentmix.numerics.probability import safe_counts
 
@@ -20,7 +19,7 @@ _LEAST_NOISE = 0.1
 
 
 def draw(
-    key: Array, index: Array, rows: Rows, base: System, fixed: Fixed, floors: Float[Array, "d"]
+    key: Array, number: Array, rows: Rows, base: System, fixed: Fixed, floors: Float[Array, "d"]
 ) -> System:
     """From `base`, which holds the fixed values and the offset."""
     seen = jnp.where(rows.missing | (rows.weights == 0)[None], 0, rows.x - base.emission_offset[:, None])
@@ -30,12 +29,12 @@ def draw(
     if "emission_matrix" in fixed:
         start = _from_scales(key, base, scales)
     else:
-        start = _from_lags(key, index, rows, base, seen / scales[:, None], scales)
+        start = _from_lags(key, number, rows, base, seen / scales[:, None], scales)
     held = {name.replace("covariance", "root") for name in fixed}
     return start._replace(**{name: getattr(base, name) for name in held & set(System._fields)})
 
 
-def _from_lags(key: Array, index: Array, rows: Rows, base: System, standard: Array, scales: Array) -> System:
+def _from_lags(key: Array, number: Array, rows: Rows, base: System, standard: Array, scales: Array) -> System:
     """Take the principal components of the last few steps for the states, and regress on them."""
     tracks, n, d, dtype = tracks_of(rows), len(base.centre), len(standard), standard.dtype
 
@@ -47,9 +46,11 @@ def _from_lags(key: Array, index: Array, rows: Rows, base: System, standard: Arr
     square = einsum("an,bn->ab", lagged * (tracks.weights / rows.weights.sum())[None], lagged)
     now, crossed = square[:-d, :-d], square[:-d, d:]
 
-    decay = jnp.array(_DECAYS, dtype)[index % len(_DECAYS)]
+    decay = jnp.array(_DECAYS, dtype)[number % len(_DECAYS)]
     emphasis = jnp.repeat(decay ** jnp.arange(depth, dtype=dtype), d)
-    emphasis = emphasis * jnp.exp(jnp.where(index == 0, 0, jax.random.normal(key, emphasis.shape, dtype) / 2))
+    emphasis = emphasis * jnp.exp(
+        jnp.where(number == 0, 0, jax.random.normal(key, emphasis.shape, dtype) / 2)
+    )
     sizes, axes = jnp.linalg.eigh(emphasis[:, None] * now * emphasis[None])
     sizes = jnp.maximum(sizes[-n:], epsilon(sizes) ** 0.5 * jnp.maximum(sizes[-1], 1))
     to_states = (axes[:, -n:] * emphasis[:, None] * jax.lax.rsqrt(sizes)[None])[:, ::-1]
@@ -61,7 +62,7 @@ def _from_lags(key: Array, index: Array, rows: Rows, base: System, standard: Arr
     unexplained = jnp.maximum(1 - (emission**2).sum(1), _LEAST_NOISE)
     return base._replace(
         transition_matrix=transition,
-        transition_root=linalg.semidefinite_roots(pushes[None])[0],
+        transition_root=root_of(pushes),
         emission_matrix=scales[:, None] * emission,
         emission_root=jnp.diag(scales * jnp.sqrt(unexplained)),
     )
