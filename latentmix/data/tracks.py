@@ -105,7 +105,7 @@ def common_grid(groups: list[Any], rows: int, pace: Pace) -> Grid:
     is_cut = pace.cutting <= 0 or pace.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
     if is_cut:
         count, steps = cut_count, cut_steps
-    return Grid(count, -(-bucket(count * steps) // count), -(-n // count), bool(is_cut))
+    return Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))
 
 
 def fold_into(lengths: Any, rows: int, grid: Grid) -> Folding:

@@ -15,7 +15,7 @@ from latentmix.estimators import inputs, scores
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import check_model
 from latentmix.models.continuous import Continuous
-from latentmix.models.factors.model import Factorial
+from latentmix.models.factors.model import FactorModel
 from latentmix.models.independent import Independent
 from latentmix.models.kmeans.model import KMeans
 from latentmix.models.sequential import Sequential
@@ -218,7 +218,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
                 accept_sparse=isinstance(self.model, LDA) and "csr",
                 ensure_all_finite="allow-nan" if _takes_gaps(self.model) else True,
                 ensure_min_samples=2 if reset else 1,
-                ensure_min_features=2 if reset and isinstance(self.model, Factorial) else 1,
+                ensure_min_features=2 if reset and isinstance(self.model, FactorModel) else 1,
             )
         # The fit matches a later frame's columns by name, in any order.
         return validate_data(self, given, skip_check_array=True) if reset else given

@@ -15,7 +15,7 @@ from latentmix.fitting.scoring import Scoring
 from latentmix.fitting.summary import fit_as_html, fit_as_text
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.factors.model import Factorial
+from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import Abilities, ItemResponse, as_abilities
 from latentmix.models.mixture import Mixture, MixtureMoments, MixtureParams, given_row
 from latentmix.models.sequential import Forecast, Sequential, as_step
@@ -176,7 +176,7 @@ class Fit(Scoring, repr=False, eq=False):
         Args:
             normalize: give every column an equal say, as Kaiser did. The turn is then free of their units.
         """
-        model = self._model_of(Factorial, "varimax is for lm.FactorAnalysis and lm.PPCA.")
+        model = self._model_of(FactorModel, "varimax is for lm.FactorAnalysis and lm.PPCA.")
         params, statistics = model._turned(self.params, self._statistics, bool(normalize))
         return self._replace(params=params, _statistics=statistics)
 

@@ -7,8 +7,6 @@ import numpy as np
 
 from latentmix.fitting.markup import html_table
 from latentmix.fitting.trouble import degeneracies
-from latentmix.models.topics.model import LDA
-from latentmix.models.variational.base import Variational
 from latentmix.numerics.batching import is_traced
 
 _MOST_LISTED = 10
@@ -37,11 +35,7 @@ def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
 
 
 def _facts(fit: Any) -> dict[str, str]:
-    total_weight = fit._total_weight
-    rows = {"data": f"total weight {float(total_weight):,.7g}, {_count(fit._n_columns, 'column')}"}
-    if isinstance(fit.model, LDA):
-        words = float(total_weight * fit.model._piece_words)
-        rows["data"] = f"about {words:,.0f} words, from a vocabulary of {fit.model._n_words:,}"
+    rows = {"data": fit.model._described(float(fit._total_weight), fit._n_columns)}
     if fit._is_updated:
         rows["latest rows"] = f"objective {_number(fit.objective)}, before they were taken in"
     elif fit.model._is_bound:
@@ -63,7 +57,7 @@ def _facts(fit: Any) -> dict[str, str]:
     if fit.model._has_components:
         rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
     if dropped := int(np.sum(fit.diagnostics.inactive)):
-        rows["unused" if isinstance(fit.model, Variational) else "dropped"] = (
+        rows["unused" if fit.model._is_posterior else "dropped"] = (
             f"{dropped:,} of {_count(len(counts), fit.model._noun)}"
         )
     return rows

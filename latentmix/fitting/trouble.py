@@ -10,7 +10,6 @@ import numpy as np
 from latentmix.data.findings import X64_REMEDY
 from latentmix.data.header import column_label
 from latentmix.methods.base import Method
-from latentmix.models.variational.base import Variational
 
 _MOST_LISTED = 8
 # With fewer, even an optimum that half of all starts reach is often reached only once.
@@ -101,7 +100,7 @@ def misspellings(fit: Any) -> Iterator[Trouble]:
 
 
 def degeneracies(fit: Any) -> Iterator[Trouble]:
-    found, is_variational = jax.device_get(fit.diagnostics), isinstance(fit.model, Variational)
+    found, is_variational = jax.device_get(fit.diagnostics), fit.model._is_posterior
     words, has_components = fit.model._words, fit.model._has_components
 
     def columns(flags: np.ndarray) -> str:

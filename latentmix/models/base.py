@@ -64,6 +64,8 @@ class Model(Intake):
     """If not, the latent variable is continuous, and the driver counts it as one component."""
     _is_bound: ClassVar[bool] = False
     """Whether the objective is an ELBO, with no likelihood beside it."""
+    _is_posterior: ClassVar[bool] = False
+    """Whether the parameters are distributions over those of another model."""
     _is_noisy: ClassVar[bool] = False
     """Whether the objective is estimated from random draws, which `_reseeded` renews."""
     _noun: ClassVar[str] = "component"

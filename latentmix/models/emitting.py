@@ -161,6 +161,14 @@ class Emitting(Model):
         entered = self._emission.entered(self._of_family(params), fixed.under(self._branch))
         return self._with_family(params, entered)
 
+    def _calibrated(self, params: Any, sample: Rows) -> Any:
+        if self._has_update:
+            return params
+        # The sample has no order, so even a chain's rows are weighed as a mixture's would be.
+        joint = self._as_mixture(params)
+        resp = jax.lax.stop_gradient(joint.assign(joint.scores(sample))[0])
+        return self._with_family(params, self._emission.calibrated(self._of_family(params), sample, resp))
+
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         empty = counts < _EMPTY_ROWS * row_weight
         rows = jnp.where(empty, 0, counts / row_weight)

@@ -70,6 +70,10 @@ class Intake(Record, ABC):
         """The first look at `x`: what the driver is to fit, and the model with what that no longer shows."""
         return self, x, lengths
 
+    def _described(self, total_weight: float, n_columns: int) -> str:
+        """What was fitted, in the user's terms."""
+        return f"total weight {total_weight:,.7g}, {n_columns:,} column{'s' * (n_columns != 1)}"
+
     def _as_table(self, x: Any, lengths: Any) -> tuple[Any, Header | None, Any]:
         """Rows to be fitted as one matrix, with their header and the lengths of any sequences."""
         if self._is_sequential:

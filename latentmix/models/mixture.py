@@ -256,13 +256,6 @@ class Mixture(Sized, Mixing):
             weights = (1 - _CLEARANCE) * self._best_weights(weights) + _CLEARANCE / self.k
         return super()._entered(params._replace(weights=weights), fixed)
 
-    def _calibrated(self, params: MixtureParams, sample: Rows) -> MixtureParams:
-        if self._has_update:
-            return params
-        joint = self._joint(params)
-        resp = jax.lax.stop_gradient(joint.assign(joint.scores(sample))[0])
-        return params._replace(components=self.family.calibrated(params.components, sample, resp))
-
     def _moved(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
     ) -> MixtureParams:

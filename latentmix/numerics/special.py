@@ -32,21 +32,22 @@ def stirling_error(x: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 @partial(jax.jit, static_argnums=0)
 def _stirling_derivative(order: int, x: Array) -> Array:
-    """In closed form: XLA takes many seconds to compile the derivatives of its own lgamma."""
+    """In closed form: XLA is slow to compile its own lgamma, and takes many seconds for its derivatives."""
     least = (4 if order else 2) if epsilon(x) > 1e-10 else (16 if order else 10)
     large = x >= least
     small = jnp.where(large, 1, x)
     inverse = 1 / jnp.where(large, x, small + least)
     terms = [c * math.perm(2 * j + order, order) * (-1) ** order for j, c in enumerate(_STIRLING)]
     series = inverse ** (order + 1) * polynomial(terms, inverse**2)
+    # Small arguments come from Gamma(x + 1) = x Gamma(x), taken `least` times.
     if not order:
-        direct = gammaln(small) - ((small - 0.5) * jnp.log(small) - small + 0.5 * math.log(2 * math.pi))
-        return jnp.where(large, series, direct)
+        rising = math.prod((small + j) / (small + least) for j in range(1, least))
+        lowered = (small + 0.5) * (jnp.log(small + least) - jnp.log(small)) - jnp.log(rising) - least
+        return series + jnp.where(large, 0, lowered)
 
     def of_log(n: int, z: Array) -> Array:
         return (-1) ** (n - 1) * math.factorial(n - 1) * (1 / z) ** n if n else jnp.log(z)
 
-    # From Gamma(x + 1) = x Gamma(x), taken `least` times.
     above, below = (of_log(order - 1, z) - of_log(order, z) / 2 for z in (small + least, small))
     return series + jnp.where(large, 0, above - below - sum(of_log(order, small + j) for j in range(least)))
 

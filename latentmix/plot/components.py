@@ -20,7 +20,7 @@ from latentmix.families.student_t import StudentT
 from latentmix.families.von_mises_fisher import VonMisesFisher
 from latentmix.fitting.result import Fit
 from latentmix.models.emitting import Emitting
-from latentmix.models.factors.model import Factorial
+from latentmix.models.factors.model import FactorModel
 from latentmix.models.kmeans.model import Centroids
 from latentmix.models.mixing import Mixing, MixtureParams
 from latentmix.models.mixture import Mixture
@@ -115,7 +115,7 @@ def _parts(fit: Fit) -> list[Part]:
         return [Part("point", params.centers, at=everywhere)]
     if isinstance(model, LDA):
         return [Part("share", params.topics, at=tuple(range(params.topics.shape[1])))]
-    if isinstance(model, Factorial):
+    if isinstance(model, FactorModel):
         noise: Any = np.broadcast_to(params.noise, (1, len(params.mean)))
         scales = LowRankCovariances(params.loadings[None], noise)
         return [_elliptical(params.mean[None], scales, np.inf)._replace(at=everywhere)]

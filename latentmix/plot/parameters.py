@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from latentmix.data.arrays import checked_count
 from latentmix.fitting.result import Fit
-from latentmix.models.factors.model import Factorial
+from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import ItemResponse
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.plot import style
@@ -92,7 +92,7 @@ def images(fit: Fit, shape: tuple[int, int] | None = None, *, ax: Axes | None = 
     components, columns = subject.components, subject.usable
     height, width = _checked_shape(shape, len(columns))
     kinds = {components.place(column)[0].kind for column in columns}
-    if isinstance(fit.model, Factorial):
+    if isinstance(fit.model, FactorModel):
         pixels = np.asarray(fit.params.loadings, float).T
         titles, quantity = [f"factor {j}" for j in range(len(pixels))], "loading"
         colors = _about_zero(np.abs(pixels).max())

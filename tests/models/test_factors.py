@@ -102,13 +102,13 @@ def test_ppca_gives_the_principal_axes(scales):
     )
 
 
-@pytest.mark.parametrize("normalise", [True, False])
-def test_varimax_matches_statsmodels(normalise):
+@pytest.mark.parametrize("normalize", [True, False])
+def test_varimax_matches_statsmodels(normalize):
     loadings = np.kron(np.eye(3), np.ones((3, 1))) * np.arange(1, 10)[:, None] + RNG.normal(size=(9, 3))
     params = lm.FactorParams(np.zeros(9), loadings @ np.linalg.qr(RNG.normal(size=(3, 3)))[0], np.ones(9))
-    lengths = np.linalg.norm(loadings, axis=1, keepdims=True) if normalise else loadings.max()
+    lengths = np.linalg.norm(loadings, axis=1, keepdims=True) if normalize else loadings.max()
     expected = rotate_factors(loadings / lengths, "varimax", tol=1e-7)[0] * lengths
-    turned = lm.FactorAnalysis(3).varimax(params, normalise=normalise)
+    turned = lm.FactorAnalysis(3).varimax(params, normalize=normalize)
     assert_close(np.sort(np.abs(turned.loadings)), np.sort(np.abs(expected)), 1e-3, 1e-3)
     assert_close(covariance(turned), covariance(params), 1e-4, 1e-4)
 

@@ -100,7 +100,7 @@ class Gaussian(Emission):
 
     @property
     def _structure(self) -> Structure:
-        return self.covariance if isinstance(self.covariance, LowRank) else self._rooted
+        return self.covariance._structure if isinstance(self.covariance, LowRank) else self._rooted
 
     @property
     def _rooted(self) -> Rooted:

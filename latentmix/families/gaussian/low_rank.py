@@ -45,7 +45,7 @@ class _Factors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LowRank(Structure):
+class LowRank:
     """A `covariance` for many columns: `rank` factors, plus noise of each column's own.
 
     Each component has its own loadings and noise, which makes a mixture of factor analysers
@@ -56,10 +56,29 @@ class LowRank(Structure):
     """
 
     rank: int
-    _is_spherical: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         vars(self)["rank"] = checked_count(self.rank, "rank", 1, 2**12)
+
+    @property
+    def _structure(self) -> "LowRankStructure":
+        return LowRankStructure(self.rank)
+
+
+@final
+@dataclass(frozen=True)
+class SphericalLowRank(LowRank):
+    """With the same noise in every column."""
+
+    @property
+    def _structure(self) -> "LowRankStructure":
+        return _SphericalStructure(self.rank)
+
+
+@dataclass(frozen=True)
+class LowRankStructure(Structure):
+    rank: int
+    is_spherical: ClassVar[bool] = False
 
     def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
         # Rotations change nothing, and no covariance has more freedom than a full one.
@@ -179,7 +198,7 @@ class LowRank(Structure):
         return self._pooled(super().held_up(params, counts, columns) + rounding)
 
     def _pooled(self, variances: Float[Array, "k d"]) -> Float[Array, "k d"]:
-        if not self._is_spherical:
+        if not self.is_spherical:
             return variances
         return jnp.broadcast_to(variances.mean(1, keepdims=True), variances.shape)
 
@@ -211,7 +230,7 @@ class LowRank(Structure):
             # Noise that vanishes beside the factors has an effect that does not.
             precisions = jnp.maximum(self.precisions(params.whiteners), 1 / self.variances(params.factors))
             units = jax.lax.stop_gradient(jax.lax.rsqrt(2 * self._pooled(precisions)))
-            growth = steps.each(1) * d**-0.5 if self._is_spherical else steps.each(d)
+            growth = steps.each(1) * d**-0.5 if self.is_spherical else steps.each(d)
             noise = above(deviations**2, floors, units * growth)
             factors = factors._replace(deviations=jnp.sqrt(noise))
         return self.with_factors(params, factors)
@@ -239,15 +258,13 @@ class LowRank(Structure):
         covariances = infer(params, row)[2][..., 0]
         root = linalg.cholesky(covariances, linalg.diagonal(covariances))
         loadings, deviations = (leaf[:, np.array(kept)] for leaf in params.factors)
-        return self, LowRankCovariances(einsum("kdr,krs->kds", loadings, root), deviations**2)
+        return LowRank(self.rank), LowRankCovariances(einsum("kdr,krs->kds", loadings, root), deviations**2)
 
 
 @final
 @dataclass(frozen=True)
-class SphericalLowRank(LowRank):
-    """With the same noise in every column."""
-
-    _is_spherical: ClassVar[bool] = True
+class _SphericalStructure(LowRankStructure):
+    is_spherical: ClassVar[bool] = True
 
     def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
         loadings = d * self.rank - self.rank * (self.rank - 1) // 2

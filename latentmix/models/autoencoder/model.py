@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from latentmix.data.arrays import as_matrix, cast, checked_count, numeric_array
+from latentmix.data.arrays import as_matrix, cast, checked_choice, checked_count, numeric_array
 from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed, path_text
@@ -77,8 +77,7 @@ class VAE(Continuous):
     }
 
     def __post_init__(self) -> None:
-        if not isinstance(self.likelihood, str) or self.likelihood not in LIKELIHOODS:
-            raise ValueError(f"likelihood must be one of {list(LIKELIHOODS)}, not {self.likelihood!r:.60}.")
+        checked_choice(self.likelihood, "likelihood", LIKELIHOODS)
         widths = self.hidden if isinstance(self.hidden, tuple | list) else [self.hidden]
         vars(self).update(
             latent_dim=checked_count(self.latent_dim, "latent_dim", 1, 2**12),

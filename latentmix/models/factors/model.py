@@ -17,7 +17,12 @@ from latentmix.families.base import Change, Cost
 from latentmix.families.degeneracy import COLLAPSED_SHARE
 from latentmix.families.gaussian import factors
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
-from latentmix.families.gaussian.low_rank import LowRank, LowRankCovariances, SphericalLowRank
+from latentmix.families.gaussian.low_rank import (
+    LowRank,
+    LowRankCovariances,
+    LowRankStructure,
+    SphericalLowRank,
+)
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.passes import sum_statistics
 from latentmix.models.base import Draw, Words
@@ -51,7 +56,7 @@ class FactorParams(NamedTuple):
     noise: Any
 
 
-class Factorial(Continuous):
+class FactorModel(Continuous):
     """What `FactorAnalysis` and `PPCA` share. The work is done by a `Gaussian` family with one component."""
 
     rank: int = static()
@@ -61,28 +66,28 @@ class Factorial(Continuous):
     def __post_init__(self) -> None:
         vars(self)["rank"] = self._structure.rank
 
-    def varimax(self, params: FactorParams, *, normalise: bool = True) -> FactorParams:
+    def varimax(self, params: FactorParams, *, normalize: bool = True) -> FactorParams:
         """The same distribution, with the factors turned so that each column loads on few of them.
 
         Args:
             params: the parameters.
-            normalise: give every column an equal say, as Kaiser did. The turn is then free of their units.
+            normalize: give every column an equal say, as Kaiser did. The turn is then free of their units.
         """
-        return self._turned(self._checked_params(params, "params")[0], None, bool(normalise))[0]
+        return self._turned(self._checked_params(params, "params")[0], None, bool(normalize))[0]
 
-    def _turned(self, params: FactorParams, sums: Any, normalise: bool) -> tuple[FactorParams, Any]:
+    def _turned(self, params: FactorParams, sums: Any, normalize: bool) -> tuple[FactorParams, Any]:
         """By varimax, with any statistics of the factors."""
-        turn = _varimax_turn(params, normalise)
+        turn = _varimax_turn(params, normalize)
         params = params._replace(loadings=einsum("dr,rs->ds", params.loadings, turn))
         return params, sums and sums._replace(regression=sums.regression.turned(turn))
 
     @property
-    def _structure(self) -> LowRank:
-        return self._kind(self.rank)
+    def _structure(self) -> LowRankStructure:
+        return self._kind(self.rank)._structure
 
     @property
     def _family(self) -> Gaussian:
-        return Gaussian(self._structure)._replace(_columns=self._columns)
+        return Gaussian(self._kind(self.rank))._replace(_columns=self._columns)
 
     def _cost(self, n_columns: int) -> Cost:
         return self._structure.cost(1, n_columns)
@@ -95,7 +100,9 @@ class Factorial(Continuous):
         check_type(params, FactorParams, path)
         mean = parameter_array(params.mean, (None,), f"{path}.mean")
         loadings = parameter_array(params.loadings, (len(mean), self.rank), f"{path}.loadings")
-        noise = parameter_array(params.noise, () if self._kind._is_spherical else mean.shape, f"{path}.noise")
+        noise = parameter_array(
+            params.noise, () if self._structure.is_spherical else mean.shape, f"{path}.noise"
+        )
         self._check_rank(len(mean))
         return FactorParams(mean, loadings, noise), len(mean)
 
@@ -125,7 +132,7 @@ class Factorial(Continuous):
 
     def _publish(self, params: Factored) -> FactorParams:
         means, (loadings, noise) = self._family.publish(params)
-        return FactorParams(means[0], loadings[0], noise[0, 0] if self._kind._is_spherical else noise[0])
+        return FactorParams(means[0], loadings[0], noise[0, 0] if self._structure.is_spherical else noise[0])
 
     def _canonical(self, published: FactorParams) -> FactorParams:
         turn = rotation.principal(published.loadings / jnp.sqrt(published.noise).reshape(-1, 1))
@@ -142,12 +149,12 @@ class Factorial(Continuous):
         (scale_key, key), given = jax.random.split(draw.key), self._publish(base)
         mean = given.mean if "mean" in fixed else sample.means()
         scales = self._start_scales(self._columns)
-        if not self._kind._is_spherical:
+        if not self._structure.is_spherical:
             stretches = jnp.exp(jax.random.normal(scale_key, scales.shape, scales.dtype))
             scales = jnp.where(draw.number == 0, scales, scales * stretches)
         loadings, left = principal_components(key, sample, mean, scales, self.rank)
         floors = self._structure.floors(self._columns)
-        if self._kind._is_spherical:
+        if self._structure.is_spherical:
             noise = left.sum() / (len(left) - self.rank) + floors[0]
         else:
             noise = left + _START_NOISE * (loadings**2).sum(1) + floors
@@ -184,7 +191,7 @@ class Factorial(Continuous):
         portrait = self._family.portrait(params, counts / row_weight)
         held_up = self._structure.held_up(params, counts, self._columns) / params.factors.deviations**2
         collapsed, constant = held_up[0] > COLLAPSED_SHARE, portrait.constant
-        if self._kind._is_spherical:
+        if self._structure.is_spherical:
             collapsed, constant = jnp.broadcast_to(collapsed.any(), collapsed.shape), jnp.zeros_like(constant)
         else:
             collapsed = (collapsed | (self._own_shares(params)[0] < _HEYWOOD_SHARE)) & ~constant
@@ -213,7 +220,7 @@ class Factorial(Continuous):
 
 
 @final
-class FactorAnalysis(Factorial):
+class FactorAnalysis(FactorModel):
     """A few standard normal factors, plus noise of each column's own. See `FactorParams`.
 
     Args:
@@ -257,7 +264,7 @@ class FactorAnalysis(Factorial):
 
 
 @final
-class PPCA(Factorial):
+class PPCA(FactorModel):
     """Probabilistic PCA (Tipping and Bishop, 1999): factor analysis with one noise variance for all columns.
 
     The fitted loadings are the principal axes, largest first. See `FactorParams`.
@@ -277,10 +284,10 @@ class PPCA(Factorial):
 
 
 @partial(jax.jit, static_argnums=1)
-def _varimax_turn(params: FactorParams, normalise: bool) -> Float[Array, "rank rank"]:
+def _varimax_turn(params: FactorParams, normalize: bool) -> Float[Array, "rank rank"]:
     """It is ordered by the share of each column's variance that a factor explains."""
     deviations = jnp.sqrt((params.loadings**2).sum(1) + params.noise)[:, None]
-    return rotation.varimax(params.loadings / deviations if normalise else params.loadings, normalise)
+    return rotation.varimax(params.loadings / deviations if normalize else params.loadings, normalize)
 
 
 def _of_family(fixed: Fixed) -> Fixed:

@@ -14,13 +14,13 @@ def principal(loadings: Float[Array, "d rank"]) -> Float[Array, "rank rank"]:
     return _ordered(loadings, jnp.linalg.svd(loadings, full_matrices=False)[2].T)
 
 
-def varimax(loadings: Float[Array, "d rank"], normalise: bool) -> Float[Array, "rank rank"]:
+def varimax(loadings: Float[Array, "d rank"], normalize: bool) -> Float[Array, "rank rank"]:
     """The turn that most spreads the squared loadings of each factor (Kaiser, 1958).
 
     Each pair of factors in turn takes its best angle, which is known in closed form.
     """
     (d, rank), lengths = loadings.shape, jnp.sqrt((loadings**2).sum(1, keepdims=True))
-    rows = loadings / jnp.maximum(lengths if normalise else lengths.max(), tiny(lengths))
+    rows = loadings / jnp.maximum(lengths if normalize else lengths.max(), tiny(lengths))
 
     def turn_pair(carried: tuple[Array, Array], pair: Array) -> tuple[tuple[Array, Array], Array]:
         a, b = carried[0][:, pair].T

@@ -12,7 +12,7 @@ from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
-from latentmix.data.rows import Data, Rows
+from latentmix.data.rows import Data
 from latentmix.data.sequences import sequence_of_rows
 from latentmix.families.base import Emission
 from latentmix.families.discrete import rate_floor
@@ -26,7 +26,7 @@ from latentmix.models.sequential import first_step_unit, mean_length
 from latentmix.models.sized import Sized
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
-from latentmix.numerics.probability import has_weight, log, normalise, safe_counts
+from latentmix.numerics.probability import has_weight, log, safe_counts
 from latentmix.numerics.pytree import resolved, static
 
 _MOST_STATES = 2**12
@@ -208,14 +208,6 @@ class HMM(Sized, Scoring):
 
     def _check_smooth(self, method: str) -> None:
         check_bounded_priors(self, method)
-
-    def _calibrated(self, params: HMMParams, sample: Rows) -> HMMParams:
-        if self._has_update:
-            return params
-        # The sample has no order, so its rows are weighed as a mixture's would be.
-        scores = self._log_likelihoods(params, sample, False) + self._log_weights(params)[:, None]
-        resp = jax.lax.stop_gradient(normalise(scores)[0])
-        return params._replace(emissions=self.family.calibrated(params.emissions, sample, resp))
 
     def _moved(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
         initial, transitions, emissions = params

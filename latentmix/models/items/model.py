@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from latentmix.data.arrays import cast, checked_count, numeric_array
+from latentmix.data.arrays import cast, checked_choice, checked_count, numeric_array
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import Fixed
@@ -107,8 +107,7 @@ class ItemResponse(Continuous):
     }
 
     def __post_init__(self) -> None:
-        if not isinstance(self.kind, str) or self.kind not in _KINDS:
-            raise ValueError(f"kind must be one of {list(_KINDS)}, not {self.kind!r:.60}.")
+        checked_choice(self.kind, "kind", _KINDS)
         if self.n_categories is not None:
             most = _MOST_CATEGORIES if self.kind == "graded" else 2
             vars(self)["n_categories"] = checked_count(self.n_categories, "n_categories", 2, most)

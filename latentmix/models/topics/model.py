@@ -173,6 +173,10 @@ class LDA(Model):
     def _end_to_end(self, x: Any, lengths: Any) -> tuple[Any, Any]:
         return x, lengths
 
+    def _described(self, total_weight: float, n_columns: int) -> str:
+        words = total_weight * float(self._piece_words)
+        return f"about {words:,.0f} words, from a vocabulary of {self._n_words:,}"
+
     def _require_point_estimate(self, member: str) -> None:
         raise ValueError(
             f"{member} is undefined for LDA, whose objective is a bound; compare held-out perplexity."

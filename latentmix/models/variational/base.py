@@ -45,6 +45,7 @@ class Variational(Model):
 
     model: Any
     _is_bound: ClassVar[bool] = True
+    _is_posterior: ClassVar[bool] = True
     _for_model: ClassVar[dict[type, type["Variational"]]] = {}
 
     def __new__(cls, model: Any = None) -> Any:
