@@ -51,7 +51,7 @@ class Case(NamedTuple):
     def draw(self, rows=ROWS, missing=0.0, seed=0):
         """The rows, their components, and the keyword arguments that go with them."""
         rng = np.random.default_rng(seed)
-        extra = {"covariates": exact32(rng.normal(3, 2, (rows, 2)))} if self.family.uses_covariates else {}
+        extra = {"covariates": exact32(rng.normal(3, 2, (rows, 2)))} if self.family._uses_covariates else {}
         x, labels = self.model.sample(jax.random.key(seed), self.params, rows, **extra)
         gaps = rng.random((rows, 1 if self.whole_rows else 4)) < missing
         return np.where(gaps, np.nan, np.float64(x)), np.asarray(labels), extra

@@ -1,6 +1,7 @@
 """The shape of the package, and its installation."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,15 @@ def test_every_public_name_is_documented():
     for name in lm.__all__:
         assert getattr(lm, name).__doc__
         assert f"`{name}" in manual
+
+
+def test_every_member_of_a_public_class_is_documented():
+    """Whatever has no underscore is kept for good."""
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    for kind in map(vars(lm).get, lm.__all__):
+        if isinstance(kind, type) and not issubclass(kind, tuple | Warning):
+            for member in (name for name in dir(kind) if not name.startswith("_")):
+                assert re.search(rf"[`.(]{member}\b|\b{member}[:,=]", manual + kind.__doc__), (kind, member)
 
 
 def test_importing_leaves_jax_alone_and_loads_no_peer():

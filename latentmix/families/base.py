@@ -2,7 +2,8 @@
 
 A family has two forms of parameters. The *published* form is what users see. The *working* form is
 whatever keeps a fit accurate and cheap, such as Cholesky factors for covariances. Methods take the
-working form unless they say otherwise, and all are batched over the k components.
+working form unless they say otherwise, and all are batched over the k components. They are internal, as
+their underscores say.
 """
 
 from abc import ABC, abstractmethod
@@ -49,7 +50,7 @@ class Kernel(NamedTuple, Generic[_Result]):
     shared: int
     """Temporaries per row, as in `Rows.sum`."""
     statistics: Callable[[Any], Any] = lambda sums: sums
-    """From the total of `sums` to what `update` takes: additive, with a field `counts`."""
+    """From the total of `sums` to what `_update` takes: additive, with a field `counts`."""
 
 
 class Change(NamedTuple):
@@ -84,191 +85,191 @@ class Emission(Record, ABC):
     # Description
 
     @abstractmethod
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         """The free parameters of each published leaf, by its path. `k` may be an array."""
 
     @abstractmethod
-    def cost(self, k: int, n_columns: int) -> Cost: ...
+    def _cost(self, k: int, n_columns: int) -> Cost: ...
 
     @property
-    def has_update(self) -> bool:
-        """Whether `update` is an M-step. If not, only an optimizer can improve the parameters."""
+    def _has_update(self) -> bool:
+        """Whether `_update` is an M-step. If not, only an optimizer can improve the parameters."""
         return True
 
     @property
-    def is_rough(self) -> bool:
+    def _is_rough(self) -> bool:
         """Whether a climb creeps on without end, as that of a neural network does."""
         return False
 
-    def n_outcomes(self, n_columns: int) -> float:
+    def _n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
         return float("inf")
 
     # Input
 
     @abstractmethod
-    def as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
         """Published parameters as arrays of the right shapes, and their number of columns if they show it."""
 
     @abstractmethod
-    def check_values(self, params: Any, path: str) -> None:
+    def _check_values(self, params: Any, path: str) -> None:
         """Refuse published parameters outside their domain, where their values are known."""
 
     @property
-    def uses_covariates(self) -> bool:
+    def _uses_covariates(self) -> bool:
         return False
 
-    def n_covariates(self, params: Any) -> int | None:
+    def _covariate_width(self, params: Any) -> int | None:
         """How many covariates published parameters are for, if they show it."""
         return 0
 
     @property
-    def column_names(self) -> Names:
+    def _column_names(self) -> Names:
         """The columns that the family asks of a data frame, if it names any."""
         return None
 
-    def takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[Takes]:
         """What each column of a data frame may hold."""
         return [Takes.NUMBERS] * n_columns
 
     @property
-    def takes_categories(self) -> bool:
-        return self.takes(1) != [Takes.NUMBERS]
+    def _takes_categories(self) -> bool:
+        return self._takes(1) != [Takes.NUMBERS]
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         """The cells of a (columns, rows) array, of NumPy or JAX, that lie outside the support."""
         return []
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
         """The family with its shapes settled, from the data and any published parameters to start from."""
         return self
 
     @abstractmethod
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         """The family with the scales of the data and default priors. Scoring works without.
 
-        For an exchangeable family with an `update`, `k` may be traced.
+        For an exchangeable family with an `_update`, `k` may be traced.
         """
 
     # Forms
 
-    def to_working(self, params: Any) -> Any:
+    def _to_working(self, params: Any) -> Any:
         return params
 
-    def publish(self, params: Any) -> Any:
+    def _publish(self, params: Any) -> Any:
         return params
 
-    def n_columns(self, params: Any) -> int:
+    def _width(self, params: Any) -> int:
         return jax.tree.leaves(params)[0].shape[1]
 
     @property
-    def is_exchangeable(self) -> bool:
+    def _is_exchangeable(self) -> bool:
         """Whether no setting tells one component from another."""
         return True
 
-    def of_components(self, index: Int[Array, "m"]) -> Self:
+    def _of_components(self, index: Int[Array, "m"]) -> Self:
         """The family with the settings of some of its components."""
         return self
 
-    def kept(self, published: Any, index: Int[Array, "m"], k: int) -> Any:
+    def _kept(self, published: Any, index: Int[Array, "m"], k: int) -> Any:
         """The published parameters of some of the k components, in this order."""
         return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == (k,) else leaf, published)
 
     # Starts
 
     @abstractmethod
-    def neutral(self, k: int) -> Any:
+    def _neutral_params(self, k: int) -> Any:
         """Parameters that know nothing of the components, about which to take first statistics."""
 
     @abstractmethod
-    def start_coordinates(self, rows: Rows) -> Float[Array, "coordinates rows"]:
+    def _start_coordinates(self, rows: Rows) -> Float[Array, "coordinates rows"]:
         """Rows in coordinates where Euclidean distance suits the family, with NaN where unknown."""
 
-    def seed(self, key: Array, params: Any, rows: Rows, resp: Float[Array, "k rows"], fixed: Fixed) -> Any:
-        """For a family with no `update`: parameters for a partition, from the rows themselves."""
+    def _seed(self, key: Array, params: Any, rows: Rows, resp: Float[Array, "k rows"], fixed: Fixed) -> Any:
+        """For a family with no `_update`: parameters for a partition, from the rows themselves."""
         return params
 
-    def start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
+    def _start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
         """The M-step for a partition, which may keep away from boundaries that EM is slow to leave."""
-        return self.update(params, statistics, fixed, active)
+        return self._update(params, statistics, fixed, active)
 
     # Steps
 
     @abstractmethod
-    def kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
         """A kernel for rows with at most `gaps` missing cells.
 
         An exact one is accurate at any parameters. A fast one may be two matrix products, accurate
-        where `fast_error` is small, and leaves `fast_constant` out of its log-densities.
+        where `_fast_error` is small, and leaves `_fast_constant` out of its log-densities.
         """
 
-    def fast_error(self, params: Any) -> Float[Array, ""]:
+    def _fast_error(self, params: Any) -> Float[Array, ""]:
         """An estimate of the fast kernel's error in a log-density: none, if the exact one serves for both."""
         return jnp.zeros((), jax.tree.leaves(params)[0].dtype)
 
-    def fast_constant(self, rows: Rows) -> Float[Array, ""]:
+    def _fast_constant(self, rows: Rows) -> Float[Array, ""]:
         """The weighted total of terms that depend on no parameter, and are costly to repeat."""
         return jnp.zeros((), rows.x.dtype)
 
     @abstractmethod
-    def update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
+    def _update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
         """The M-step. A component with no weight keeps its parameters."""
 
-    def recentred(self, statistics: Any, old: Any, new: Any) -> Any:
-        """Statistics that were taken about `old`, as `update` needs them at `new`. Tallies stay."""
+    def _recentred(self, statistics: Any, old: Any, new: Any) -> Any:
+        """Statistics that were taken about `old`, as `_update` needs them at `new`. Tallies stay."""
         return statistics
 
-    def log_prior(self, params: Any, active: Active) -> Float[Array, ""] | float:
+    def _log_prior(self, params: Any, active: Active) -> Float[Array, ""] | float:
         return 0.0
 
-    def unranked(self, params: Any, active: Active) -> Float[Array, ""] | float:
-        """The part of `log_prior` that is left out when starts are compared."""
+    def _unranked(self, params: Any, active: Active) -> Float[Array, ""] | float:
+        """The part of `_log_prior` that is left out when starts are compared."""
         return 0.0
 
     @abstractmethod
-    def changes(self, old: Any, new: Any, shares: Float[Array, "k"]) -> list[Change]: ...
+    def _changes(self, old: Any, new: Any, shares: Float[Array, "k"]) -> list[Change]: ...
 
     @abstractmethod
-    def portrait(self, params: Any, rows: Float[Array, "k"]) -> Portrait:
+    def _portrait(self, params: Any, rows: Float[Array, "k"]) -> Portrait:
         """What is needed to judge components that hold these effective numbers of rows."""
 
     # Unconstrained coordinates
 
     @abstractmethod
-    def moved(self, params: Any, steps: Steps, fixed: Fixed) -> Any:
+    def _moved(self, params: Any, steps: Steps, fixed: Fixed) -> Any:
         """The parameters after a step from `params`. Only the free ones have coordinates."""
 
-    def extrapolated(self, params: Any, by: Any) -> Any:
+    def _extrapolated(self, params: Any, by: Any) -> Any:
         """About `params + by`, as far as an E-step can be taken there. By default all leaves are positive.
 
         An M-step always follows, so the result need not keep to constraints, nor sum to one.
         """
         return jax.tree.map(grown, params, by)
 
-    def entered(self, params: Any, fixed: Fixed) -> Any:
+    def _entered(self, params: Any, fixed: Fixed) -> Any:
         """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""
         return params
 
-    def calibrated(self, params: Any, rows: Rows, resp: Float[Array, "k rows"]) -> Any:
-        """For a family with no `update`: the same parameters, with coordinates scaled to these rows."""
+    def _calibrated(self, params: Any, rows: Rows, resp: Float[Array, "k rows"]) -> Any:
+        """For a family with no `_update`: the same parameters, with coordinates scaled to these rows."""
         return params
 
     # Inference
 
     @abstractmethod
-    def sample(
+    def _sample(
         self, key: Array, params: Any, labels: Int[Array, "n"], covariates: Float[Array, "n p"] | None
     ) -> Float[Array, "n columns"]: ...
 
     @abstractmethod
-    def fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Float[Array, "columns rows"]:
+    def _fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Float[Array, "columns rows"]:
         """The best guess of each missing cell. What it gives for an observed cell is not used."""
 
-    def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
+    def _condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
         """The family and published parameters of the `kept` columns, which are missing in `row`."""
         raise ValueError(f"{self} cannot be conditioned on some of its columns; give all or none.")
 
-    def moments(self, params: Any) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
+    def _moments(self, params: Any) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
         """Each component's mean and covariance."""
         raise UndefinedMoments(
             f"moments are undefined for {self}; take them from a sample, or of other columns."

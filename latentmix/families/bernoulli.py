@@ -50,53 +50,53 @@ class Bernoulli(Emission):
     def __post_init__(self) -> None:
         check_prior(self.prior, Beta)
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {"probs": k * n_columns}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * n_columns, 8 * k * n_columns)
 
-    def n_outcomes(self, n_columns: int) -> float:
+    def _n_outcomes(self, n_columns: int) -> float:
         return 2.0 ** min(n_columns, 1000)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[BernoulliParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[BernoulliParams, int]:
         check_type(params, BernoulliParams, path)
         probs = parameter_array(params.probs, (k, None), f"{path}.probs")
         return BernoulliParams(probs), probs.shape[1]
 
-    def check_values(self, params: BernoulliParams, path: str) -> None:
+    def _check_values(self, params: BernoulliParams, path: str) -> None:
         check_range(params.probs, f"{path}.probs", 0, 1)
 
-    def takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.CATEGORIES] * n_columns
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         cells = (x != 0) & (x != 1) & (x == x)
         return [Violation(cells, "Bernoulli takes 0 and 1, so recode the column or use lm.Categorical")]
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
         _check_two_categories(data)
         if self.prior is not None:
             check_setting_shape(self.prior.a, (len(data.columns),), "the prior's a")
             check_setting_shape(self.prior.b, (len(data.columns),), "the prior's b")
         return self
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
-    def neutral(self, k: int) -> BernoulliParams:
+    def _neutral_params(self, k: int) -> BernoulliParams:
         return BernoulliParams(jnp.tile(jnp.full_like(self._columns.centre, 0.5)[None], (k, 1)))
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         return rows.x
 
-    def start(
+    def _start(
         self, params: BernoulliParams, statistics: Tallies, fixed: Fixed, active: Active
     ) -> BernoulliParams:
         outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(1, keepdims=True))
-        return self.update(params, statistics._replace(outcomes=outcomes), fixed, active)
+        return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
-    def kernel(self, params: BernoulliParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: BernoulliParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         (k, d), probs = params.probs.shape, params.probs
         if fast and not gaps:
             return _fast_kernel(probs)
@@ -113,11 +113,11 @@ class Bernoulli(Emission):
 
         return Kernel(evaluate, 2 * k, 2 * d)
 
-    def fast_error(self, params: BernoulliParams) -> Array:
+    def _fast_error(self, params: BernoulliParams) -> Array:
         probs = params.probs
         return jnp.where(probs.min() > 0, -epsilon(probs) * jnp.log1p(-probs).sum(1).min(), jnp.inf)
 
-    def update(
+    def _update(
         self, params: BernoulliParams, statistics: Tallies, fixed: Fixed, active: Active
     ) -> BernoulliParams:
         if "probs" in fixed:
@@ -131,37 +131,39 @@ class Bernoulli(Emission):
         )
         return BernoulliParams(jnp.clip(probs, epsilon(probs), 1 - epsilon(probs)))
 
-    def log_prior(self, params: BernoulliParams, active: Active) -> Array | float:
+    def _log_prior(self, params: BernoulliParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
         densities = self.prior._log_density(params.probs, floor=epsilon(params.probs))
         return jnp.where(active[:, None], densities, 0).sum()
 
-    def changes(self, old: BernoulliParams, new: BernoulliParams, shares: Array) -> list[Change]:
+    def _changes(self, old: BernoulliParams, new: BernoulliParams, shares: Array) -> list[Change]:
         return [relative_change(_both(old.probs), _both(new.probs), shares[:, None, None])]
 
-    def moved(self, params: BernoulliParams, steps: Steps, fixed: Fixed) -> BernoulliParams:
+    def _moved(self, params: BernoulliParams, steps: Steps, fixed: Fixed) -> BernoulliParams:
         if "probs" in fixed:
             return params
         probs = params.probs
         return BernoulliParams(between(probs, epsilon(probs), 1 - epsilon(probs), steps.each(probs.shape[1])))
 
-    def extrapolated(self, params: BernoulliParams, by: BernoulliParams) -> BernoulliParams:
+    def _extrapolated(self, params: BernoulliParams, by: BernoulliParams) -> BernoulliParams:
         return BernoulliParams(jnp.clip(params.probs + by.probs, params.probs / 2, (1 + params.probs) / 2))
 
-    def portrait(self, params: BernoulliParams, rows: Array) -> Portrait:
+    def _portrait(self, params: BernoulliParams, rows: Array) -> Portrait:
         return Portrait.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)
 
-    def sample(self, key: Array, params: BernoulliParams, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: BernoulliParams, labels: Array, covariates: Array | None) -> Array:
         return jax.random.bernoulli(key, params.probs[labels], mode="high").astype(params.probs.dtype)
 
-    def fill(self, params: BernoulliParams, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: BernoulliParams, block: Rows, resp: Array) -> Array:
         return einsum("kd,kn->dn", params.probs, resp)
 
-    def condition(self, params: BernoulliParams, row: Rows, kept: tuple[int, ...]) -> tuple["Bernoulli", Any]:
+    def _condition(
+        self, params: BernoulliParams, row: Rows, kept: tuple[int, ...]
+    ) -> tuple["Bernoulli", Any]:
         return Bernoulli(), BernoulliParams(params.probs[:, np.array(kept)])
 
-    def moments(self, params: BernoulliParams) -> tuple[Array, Array]:
+    def _moments(self, params: BernoulliParams) -> tuple[Array, Array]:
         return params.probs, diagonal_matrices(params.probs * (1 - params.probs))
 
 

@@ -71,19 +71,19 @@ class Categorical(Emission):
             sizes = tuple(checked_count(size, "n_categories", 1, MOST_CATEGORIES) for size in given)
             vars(self)["n_categories"] = sizes[0] if one else sizes
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         if self._seen is not None and self._n_seen is None:
             return {"probs": k * (self._seen.sum((-2, -1)) - n_columns)}
         return {"probs": k * (sum(self._n_seen or self._sizes(n_columns)) - n_columns)}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         sizes = self._sizes(n_columns)
         return Cost(k * n_columns * max(sizes), 4 * k * sum(sizes))
 
-    def n_outcomes(self, n_columns: int) -> float:
+    def _n_outcomes(self, n_columns: int) -> float:
         return float(min(math.prod(self._n_seen or self._sizes(n_columns)), 2**1000))
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[CategoricalParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[CategoricalParams, int]:
         check_type(params, CategoricalParams, path)
         probs = parameter_array(params.probs, (k, None, "categories"), f"{path}.probs")
         d = probs.shape[1]
@@ -91,17 +91,17 @@ class Categorical(Emission):
             probs = parameter_array(probs, (k, d, max(self._sizes(d))), f"{path}.probs")
         return CategoricalParams(probs), d
 
-    def check_values(self, params: CategoricalParams, path: str) -> None:
+    def _check_values(self, params: CategoricalParams, path: str) -> None:
         check_probabilities(params.probs, f"{path}.probs")
         if self.n_categories is None or is_traced(params):
             return
         if np.asarray(params.probs)[:, ~_has_code(self._sizes_in(params.probs))].any():
             raise ValueError(f"{path}.probs is not zero past a column's n_categories; pad it with zeros.")
 
-    def takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.CATEGORIES] * n_columns
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         xp = namespace(x)
         codes = f"Categorical takes the codes 0 to {MOST_CATEGORIES - 1:,}, and NaN for a missing cell"
         remedy = "so recode the column, or drop it if it is an identifier"
@@ -117,7 +117,7 @@ class Categorical(Emission):
             found.append(Violation(unknown, rule))
         return found
 
-    def inspect(self, data: Inspection, params: CategoricalParams | None) -> Self:
+    def _inspect(self, data: Inspection, params: CategoricalParams | None) -> Self:
         family: Self = self
         if params is not None and not is_traced(params):
             data.check_codes((np.asarray(params.probs) > 0).any(0).cumsum(1).argmax(1) + 1)
@@ -134,33 +134,33 @@ class Categorical(Emission):
             check_setting_shape(self.prior.concentration, (size,), "the prior's concentration")
         return family
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
-    def neutral(self, k: int) -> CategoricalParams:
+    def _neutral_params(self, k: int) -> CategoricalParams:
         d, dtype = len(self._columns.centre), self._columns.centre.dtype
         allowed = jnp.asarray(_has_code(self._sizes(d)) if self._seen is None else self._seen, dtype)
         return CategoricalParams(jnp.tile((allowed / allowed.sum(1, keepdims=True))[None], (k, 1, 1)))
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         columns, codes = _outcomes_of(self._sizes(len(rows.x)))
         return jnp.where(rows.missing[columns], jnp.nan, _indicators_of(rows, columns, codes))
 
-    def start(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
+    def _start(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(2, keepdims=True))
-        return self.update(params, statistics._replace(outcomes=outcomes), fixed, active)
+        return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
-    def kernel(self, params: CategoricalParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: CategoricalParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         sizes = self._sizes_in(params.probs)
         if fast and not gaps:
             return _fast_kernel(params.probs, sizes)
         return outcome_kernel(log(params.probs, at_zero=IMPOSSIBLE), sizes, self.n_categories is None)
 
-    def fast_error(self, params: CategoricalParams) -> Array:
+    def _fast_error(self, params: CategoricalParams) -> Array:
         last = _of_last(params.probs, self._sizes_in(params.probs))
         return -epsilon(last) * jnp.log(last).sum(1).min()
 
-    def update(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
+    def _update(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         if "probs" in fixed:
             return params
         tallies, possible = statistics.outcomes, params.probs > 0
@@ -171,25 +171,27 @@ class Categorical(Emission):
         least = epsilon(tallies) * possible.astype(tallies.dtype)
         return CategoricalParams(proportions(jnp.where(informed, tallies, params.probs), least))
 
-    def log_prior(self, params: CategoricalParams, active: Active) -> Array | float:
+    def _log_prior(self, params: CategoricalParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
         densities = self.prior._log_density(params.probs, params.probs > 0, floor=epsilon(params.probs))
         return jnp.where(active[:, None], densities, 0).sum()
 
-    def changes(self, old: CategoricalParams, new: CategoricalParams, shares: Array) -> list[Change]:
+    def _changes(self, old: CategoricalParams, new: CategoricalParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None, None])]
 
-    def moved(self, params: CategoricalParams, steps: Steps, fixed: Fixed) -> CategoricalParams:
+    def _moved(self, params: CategoricalParams, steps: Steps, fixed: Fixed) -> CategoricalParams:
         if "probs" in fixed:
             return params
         probs = params.probs
         return CategoricalParams(on_simplex(probs, epsilon(probs), probs > 0, steps.each(*probs.shape[1:])))
 
-    def portrait(self, params: CategoricalParams, rows: Array) -> Portrait:
+    def _portrait(self, params: CategoricalParams, rows: Array) -> Portrait:
         return Portrait.of_bounded(hellinger(params.probs), len(rows), self._columns)
 
-    def sample(self, key: Array, params: CategoricalParams, labels: Array, covariates: Array | None) -> Array:
+    def _sample(
+        self, key: Array, params: CategoricalParams, labels: Array, covariates: Array | None
+    ) -> Array:
         def draw(block: tuple[Array, Array]) -> Array:
             quantiles, labels = block
             return jax.vmap(jax.vmap(inverse_cdf))(params.probs[labels], quantiles)[:, :, 0]
@@ -197,10 +199,10 @@ class Categorical(Emission):
         quantiles = jax.random.uniform(key, (len(labels), params.probs.shape[1], 1), params.probs.dtype)
         return map_blocks(draw, (quantiles, labels), 2 * params.probs[0].size).astype(params.probs.dtype)
 
-    def fill(self, params: CategoricalParams, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: CategoricalParams, block: Rows, resp: Array) -> Array:
         return einsum("kdc,kn->dcn", params.probs, resp).argmax(1).astype(resp.dtype)
 
-    def condition(
+    def _condition(
         self, params: CategoricalParams, row: Rows, kept: tuple[int, ...]
     ) -> tuple["Categorical", Any]:
         return Categorical(), CategoricalParams(params.probs[:, np.array(kept)])

@@ -65,24 +65,24 @@ class Multinomial(Emission):
         if self.trials is not None:
             vars(self)["trials"] = checked_count(self.trials, "trials", 1, 2**24)
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {"probs": k * (n_columns - 1)}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * n_columns, 16 * k * n_columns)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[MultinomialParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[MultinomialParams, int]:
         check_type(params, MultinomialParams, path)
         probs = parameter_array(params.probs, (k, None), f"{path}.probs")
         return MultinomialParams(probs), probs.shape[1]
 
-    def check_values(self, params: MultinomialParams, path: str) -> None:
+    def _check_values(self, params: MultinomialParams, path: str) -> None:
         check_probabilities(params.probs, f"{path}.probs")
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         return [not_counts(x, "Multinomial"), partly_missing(x, "Multinomial")]
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
         if len(data.columns) < 2:
             raise ValueError(
                 "Multinomial needs two columns or more; for one column of counts, use lm.Poisson."
@@ -91,21 +91,21 @@ class Multinomial(Emission):
             check_setting_shape(self.prior.concentration, (len(data.columns),), "the prior's concentration")
         return self
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns, _means=rows.means())
 
-    def neutral(self, k: int) -> MultinomialParams:
+    def _neutral_params(self, k: int) -> MultinomialParams:
         return MultinomialParams(jnp.tile(jnp.full_like(self._means, 1 / len(self._means))[None], (k, 1)))
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         # Hellinger's distance, which a row's length does not sway. A row of zeros is nowhere.
         return jnp.sqrt(rows.x / rows.x.sum(0, keepdims=True))
 
-    def start(self, params: MultinomialParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
+    def _start(self, params: MultinomialParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         outcomes = off_zero(statistics.outcomes, 10 * statistics.counts[:, None] * self._means[None])
-        return self.update(params, statistics._replace(outcomes=outcomes), fixed, active)
+        return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
-    def kernel(self, params: MultinomialParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: MultinomialParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         k, d = params.probs.shape
         deviances = None if fast else count_deviances(params.probs)
 
@@ -122,19 +122,19 @@ class Multinomial(Emission):
 
         return Kernel(evaluate, 2 * k if fast else 6 * k + 3 * d, 2 * d)
 
-    def fast_error(self, params: MultinomialParams) -> Array:
+    def _fast_error(self, params: MultinomialParams) -> Array:
         probs = params.probs
         terms = self._means.sum() * (1 - xlogy(probs, probs).sum(1).min())
         return jnp.where(probs.min() > 0, epsilon(probs) * terms, jnp.inf)
 
-    def fast_constant(self, rows: Rows) -> Array:
+    def _fast_constant(self, rows: Rows) -> Array:
         def on_block(block: Rows) -> Array:
             x = block.filled()
             return (block.weights * (log_factorial(x.sum(0)) - log_factorial(x).sum(0))).sum()
 
         return rows.sum(on_block, per_lane=0, shared=2 * len(rows.x))
 
-    def update(self, params: MultinomialParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
+    def _update(self, params: MultinomialParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         if "probs" in fixed:
             return params
         tallies = statistics.outcomes
@@ -144,33 +144,35 @@ class Multinomial(Emission):
         probs = jnp.where(has_weight(totals) & active[:, None], tallies / safe_counts(totals), params.probs)
         return MultinomialParams(jnp.maximum(probs, rate_floor(probs)))
 
-    def log_prior(self, params: MultinomialParams, active: Active) -> Array | float:
+    def _log_prior(self, params: MultinomialParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
         densities = self.prior._log_density(params.probs, params.probs > 0, floor=rate_floor(params.probs))
         return jnp.where(active, densities, 0).sum()
 
-    def changes(self, old: MultinomialParams, new: MultinomialParams, shares: Array) -> list[Change]:
+    def _changes(self, old: MultinomialParams, new: MultinomialParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None] * self._means.sum())]
 
-    def moved(self, params: MultinomialParams, steps: Steps, fixed: Fixed) -> MultinomialParams:
+    def _moved(self, params: MultinomialParams, steps: Steps, fixed: Fixed) -> MultinomialParams:
         if "probs" in fixed:
             return params
         probs, steps = params.probs, steps._replace(counts=steps.counts * self._means.sum())
         possible = jnp.ones(probs.shape, bool)
         return MultinomialParams(on_simplex(probs, rate_floor(probs), possible, steps.each(probs.shape[1])))
 
-    def portrait(self, params: MultinomialParams, rows: Array) -> Portrait:
+    def _portrait(self, params: MultinomialParams, rows: Array) -> Portrait:
         return Portrait.of_bounded(hellinger(params.probs, self._means.sum()), len(rows), self._columns)
 
-    def sample(self, key: Array, params: MultinomialParams, labels: Array, covariates: Array | None) -> Array:
+    def _sample(
+        self, key: Array, params: MultinomialParams, labels: Array, covariates: Array | None
+    ) -> Array:
         trials = jnp.full(len(labels), self._trials(), params.probs.dtype)
         return jax.random.multinomial(key, trials, params.probs[labels], dtype=params.probs.dtype)
 
-    def fill(self, params: MultinomialParams, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: MultinomialParams, block: Rows, resp: Array) -> Array:
         return self._trials() * einsum("kd,kn->dn", params.probs, resp)
 
-    def moments(self, params: MultinomialParams) -> tuple[Array, Array]:
+    def _moments(self, params: MultinomialParams) -> tuple[Array, Array]:
         probs, trials = params.probs, self._trials()
         return trials * probs, trials * (diagonal_matrices(probs) - probs[:, :, None] * probs[:, None])
 

@@ -28,14 +28,14 @@ def sum_statistics(
         value, resp = respond(log_prob, block, *given)
         return value, sums(resp)
 
-    whole = family.kernel(params, fast, 0)
+    whole = family._kernel(params, fast, 0)
     if not rows.gaps:
         value, sums = rows.sum(
             partial(on_block, whole), *per_row, per_lane=whole.per_lane, shared=whole.shared
         )
         return value, whole.statistics(sums)
 
-    holed = family.kernel(params, fast, rows.gaps)
+    holed = family._kernel(params, fast, rows.gaps)
 
     @jax.jit
     def on_whole(block: Rows, given: tuple[Array, ...]) -> tuple[Any, Any]:

@@ -69,30 +69,30 @@ class Poisson(Emission):
     def __post_init__(self) -> None:
         check_prior(self.prior, Gamma)
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {"rates": k * n_columns}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * n_columns, 16 * k * n_columns)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[PoissonParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[PoissonParams, int]:
         check_type(params, PoissonParams, path)
         rates = parameter_array(params.rates, (k, None), f"{path}.rates")
         return PoissonParams(rates), rates.shape[1]
 
-    def check_values(self, params: PoissonParams, path: str) -> None:
+    def _check_values(self, params: PoissonParams, path: str) -> None:
         check_range(params.rates, f"{path}.rates", 0)
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         return [not_counts(x, "Poisson")]
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
         if self.prior is not None:
             check_setting_shape(self.prior.shape, (len(data.columns),), "the prior's shape")
             check_setting_shape(self.prior.rate, (len(data.columns),), "the prior's rate")
         return self
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         # A column of zeros counts as half an event.
         means, prior = rows.means(), self.prior
         means = jnp.where(means > 0, means, 0.5 / jnp.maximum(rows.outline.weights.sum(), 1))
@@ -101,19 +101,19 @@ class Poisson(Emission):
             prior = prior._replace(rate=jnp.where(shape > 1, shape - 1, shape) / means)
         return self._replace(prior=prior, _columns=columns, _means=means)
 
-    def neutral(self, k: int) -> PoissonParams:
+    def _neutral_params(self, k: int) -> PoissonParams:
         return PoissonParams(jnp.tile(self._means[None], (k, 1)))
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         # The root of a count has about the same variance at any rate.
         return jnp.sqrt(rows.x + 3 / 8)
 
-    def start(self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active) -> PoissonParams:
+    def _start(self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active) -> PoissonParams:
         events = off_zero(statistics.events, statistics.exposures * self._means[None])
         lifted = statistics._replace(events=events, excess=statistics.excess + (events - statistics.events))
-        return self.update(params, lifted, fixed, active)
+        return self._update(params, lifted, fixed, active)
 
-    def kernel(self, params: PoissonParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: PoissonParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         (k, d), rates = params.rates.shape, params.rates
 
         def totals(block: Rows, resp: Array) -> tuple[Array, Array, Array]:
@@ -153,18 +153,20 @@ class Poisson(Emission):
             return Kernel(evaluate_holed, 2 * k * (d + 1), 2 * d)
         return Kernel(partial(evaluate_whole, count_deviances(rates)), 6 * k + 3 * d, 2 * d)
 
-    def fast_error(self, params: PoissonParams) -> Array:
+    def _fast_error(self, params: PoissonParams) -> Array:
         rates = params.rates
         terms = (rates + jnp.abs(xlogy(rates, rates))).sum(1).max()
         return jnp.where(rates.min() > 0, epsilon(rates) * terms, jnp.inf)
 
-    def fast_constant(self, rows: Rows) -> Array:
+    def _fast_constant(self, rows: Rows) -> Array:
         def on_block(block: Rows) -> Array:
             return -(block.weights * log_factorial(block.filled()).sum(0)).sum()
 
         return rows.sum(on_block, per_lane=0, shared=2 * len(rows.x))
 
-    def update(self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active) -> PoissonParams:
+    def _update(
+        self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active
+    ) -> PoissonParams:
         if "rates" in fixed:
             return params
         old, (_, exposures, events, excess) = params.rates, statistics
@@ -177,36 +179,36 @@ class Poisson(Emission):
         rates = jnp.where(has_weight(exposures) & active[:, None], rates, old)
         return PoissonParams(jnp.maximum(rates, rate_floor(rates)))
 
-    def recentred(self, statistics: _Sums, old: PoissonParams, new: PoissonParams) -> _Sums:
+    def _recentred(self, statistics: _Sums, old: PoissonParams, new: PoissonParams) -> _Sums:
         return statistics._replace(excess=statistics.excess + statistics.exposures * (old.rates - new.rates))
 
-    def log_prior(self, params: PoissonParams, active: Active) -> Array | float:
+    def _log_prior(self, params: PoissonParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
         densities = self.prior._log_density(params.rates, floor=rate_floor(params.rates))
         return jnp.where(active[:, None], densities, 0).sum()
 
-    def changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
+    def _changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
         return [relative_change(old.rates, new.rates, shares[:, None])]
 
-    def moved(self, params: PoissonParams, steps: Steps, fixed: Fixed) -> PoissonParams:
+    def _moved(self, params: PoissonParams, steps: Steps, fixed: Fixed) -> PoissonParams:
         if "rates" in fixed:
             return params
         rates = params.rates
         return PoissonParams(above(rates, rate_floor(rates), steps.each(rates.shape[1]) / 2))
 
-    def portrait(self, params: PoissonParams, rows: Array) -> Portrait:
+    def _portrait(self, params: PoissonParams, rows: Array) -> Portrait:
         portrait = Portrait.of_bounded(hellinger(params.rates), len(rows), self._columns)
         return portrait._replace(imprecise=is_coarse(params.rates, params.rates))
 
-    def sample(self, key: Array, params: PoissonParams, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: PoissonParams, labels: Array, covariates: Array | None) -> Array:
         return draw_counts(key, params.rates[labels])
 
-    def fill(self, params: PoissonParams, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: PoissonParams, block: Rows, resp: Array) -> Array:
         return einsum("kd,kn->dn", params.rates, resp)
 
-    def condition(self, params: PoissonParams, row: Rows, kept: tuple[int, ...]) -> tuple["Poisson", Any]:
+    def _condition(self, params: PoissonParams, row: Rows, kept: tuple[int, ...]) -> tuple["Poisson", Any]:
         return Poisson(), PoissonParams(params.rates[:, np.array(kept)])
 
-    def moments(self, params: PoissonParams) -> tuple[Array, Array]:
+    def _moments(self, params: PoissonParams) -> tuple[Array, Array]:
         return params.rates, diagonal_matrices(params.rates)

@@ -57,49 +57,49 @@ class Product(Emission):
         return f"Product({list(self.parts)})"
 
     @property
-    def column_names(self) -> Names:
+    def _column_names(self) -> Names:
         return tuple(name for part in self.parts for name in part.names or ()) or None
 
     @property
-    def uses_covariates(self) -> bool:
-        return any(part.family.uses_covariates for part in self.parts)
+    def _uses_covariates(self) -> bool:
+        return any(part.family._uses_covariates for part in self.parts)
 
     @property
-    def has_update(self) -> bool:
-        return all(part.family.has_update for part in self.parts)
+    def _has_update(self) -> bool:
+        return all(part.family._has_update for part in self.parts)
 
     @property
-    def is_rough(self) -> bool:
-        return any(part.family.is_rough for part in self.parts)
+    def _is_rough(self) -> bool:
+        return any(part.family._is_rough for part in self.parts)
 
-    def n_covariates(self, params: Any) -> int | None:
-        counts = {count for family, own in self._with(params) if (count := family.n_covariates(own))}
+    def _covariate_width(self, params: Any) -> int | None:
+        counts = {count for family, own in self._with(params) if (count := family._covariate_width(own))}
         if len(counts) > 1:
             raise ValueError(f"the parts' parameters are for {sorted(counts)} covariates; make them agree.")
         return max(counts, default=None)
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {
             f"{index}.{path}": count
             for index, (family, at) in enumerate(self._placed(n_columns))
-            for path, count in family.parameter_counts(k, len(at)).items()
+            for path, count in family._parameter_counts(k, len(at)).items()
         }
 
-    def cost(self, k: int, n_columns: int) -> Cost:
-        costs = [family.cost(k, len(at)) for family, at in self._placed(n_columns)]
+    def _cost(self, k: int, n_columns: int) -> Cost:
+        costs = [family._cost(k, len(at)) for family, at in self._placed(n_columns)]
         parameters, operations, update, passes, _ = zip(*costs, strict=True)
         return Cost(sum(parameters), sum(operations), sum(update), max(passes))
 
-    def n_outcomes(self, n_columns: int) -> float:
-        return math.prod(family.n_outcomes(len(at)) for family, at in self._placed(n_columns))
+    def _n_outcomes(self, n_columns: int) -> float:
+        return math.prod(family._n_outcomes(len(at)) for family, at in self._placed(n_columns))
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[tuple[Any, ...], int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[tuple[Any, ...], int]:
         if type(params) not in (tuple, list) or len(params) != len(self.parts):
             raise TypeError(
                 f"{path} must be a tuple with the parameters of each of the {len(self.parts)} part(s)."
             )
         checked = [
-            family.as_params(own, k, f"{path}.{i}") for i, (family, own) in enumerate(self._with(params))
+            family._as_params(own, k, f"{path}.{i}") for i, (family, own) in enumerate(self._with(params))
         ]
         arrays, widths = zip(*checked, strict=True)
         for index, (_, at) in enumerate(self._placed(sum(widths))):
@@ -109,94 +109,94 @@ class Product(Emission):
                 )
         return arrays, sum(widths)
 
-    def check_values(self, params: Any, path: str) -> None:
+    def _check_values(self, params: Any, path: str) -> None:
         for index, (family, own) in enumerate(self._with(params)):
-            family.check_values(own, f"{path}.{index}")
+            family._check_values(own, f"{path}.{index}")
 
     @property
-    def takes_categories(self) -> bool:
-        return any(part.family.takes_categories for part in self.parts)
+    def _takes_categories(self) -> bool:
+        return any(part.family._takes_categories for part in self.parts)
 
-    def takes(self, n_columns: int) -> list[Takes]:
-        kinds = [kind for family, at in self._placed(n_columns) for kind in family.takes(len(at))]
+    def _takes(self, n_columns: int) -> list[Takes]:
+        kinds = [kind for family, at in self._placed(n_columns) for kind in family._takes(len(at))]
         return [kinds[at] for at in self._order(n_columns)]
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         return [
             found._replace(columns=at if found.columns is None else tuple(at[i] for i in found.columns))
             for family, at in self._placed(len(x))
-            for found in family.violations(take_columns(x, at))
+            for found in family._violations(take_columns(x, at))
         ]
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
-        if self.column_names and not self.parts[0].is_placed:
-            if names_of(data.given.header) != self.column_names:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        if self._column_names and not self.parts[0].is_placed:
+            if names_of(data.given.header) != self._column_names:
                 raise ValueError(
-                    f"Product names the column {self.column_names[0]!r}, but x has no names; "
+                    f"Product names the column {self._column_names[0]!r}, but x has no names; "
                     "pass a data frame, or give the columns by position."
                 )
             placed = tuple(part._replace(is_placed=True) for part in self.parts)
-            return self._replace(parts=placed).inspect(data, params)
+            return self._replace(parts=placed)._inspect(data, params)
         pairs = zip(self._placed(len(data.columns)), params or [None] * len(self.parts), strict=True)
-        return self._of([family.inspect(data.of_columns(at), own) for (family, at), own in pairs])
+        return self._of([family._inspect(data.of_columns(at), own) for (family, at), own in pairs])
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         families = [
-            family.resolve(Columns(*(take_columns(field, at) for field in columns)), rows.of_columns(at), k)
+            family._resolve(Columns(*(take_columns(field, at) for field in columns)), rows.of_columns(at), k)
             for family, at in self._placed(len(columns.centre))
         ]
         return self._of(families)
 
-    def to_working(self, params: Any) -> tuple[Any, ...]:
-        return tuple(family.to_working(own) for family, own in self._with(params))
+    def _to_working(self, params: Any) -> tuple[Any, ...]:
+        return tuple(family._to_working(own) for family, own in self._with(params))
 
-    def publish(self, params: Any) -> tuple[Any, ...]:
-        return tuple(family.publish(own) for family, own in self._with(params))
+    def _publish(self, params: Any) -> tuple[Any, ...]:
+        return tuple(family._publish(own) for family, own in self._with(params))
 
-    def n_columns(self, params: Any) -> int:
-        return sum(family.n_columns(own) for family, own in self._with(params))
+    def _width(self, params: Any) -> int:
+        return sum(family._width(own) for family, own in self._with(params))
 
     @property
-    def is_exchangeable(self) -> bool:
-        return all(part.family.is_exchangeable for part in self.parts)
+    def _is_exchangeable(self) -> bool:
+        return all(part.family._is_exchangeable for part in self.parts)
 
-    def of_components(self, index: Any) -> Self:
-        return self._of([part.family.of_components(index) for part in self.parts])
+    def _of_components(self, index: Any) -> Self:
+        return self._of([part.family._of_components(index) for part in self.parts])
 
-    def kept(self, published: Any, index: Any, k: int) -> tuple[Any, ...]:
-        return tuple(family.kept(own, index, k) for family, own in self._with(published))
+    def _kept(self, published: Any, index: Any, k: int) -> tuple[Any, ...]:
+        return tuple(family._kept(own, index, k) for family, own in self._with(published))
 
-    def neutral(self, k: int) -> tuple[Any, ...]:
-        return tuple(part.family.neutral(k) for part in self.parts)
+    def _neutral_params(self, k: int) -> tuple[Any, ...]:
+        return tuple(part.family._neutral_params(k) for part in self.parts)
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         """Each part's own, scaled to a variance of one for each of its columns."""
         scaled = []
         for family, at in self._placed(len(rows.x)):
-            own = Rows(family.start_coordinates(rows.of_columns(at)), rows.weights, gaps=1)
+            own = Rows(family._start_coordinates(rows.of_columns(at)), rows.weights, gaps=1)
             centred = own._replace(x=own.x - own.means()[:, None])
             variance = centred._replace(x=centred.x**2).means().sum() / len(at)
             scaled.append(centred.x / jnp.sqrt(jnp.where(variance > 0, variance, 1)))
         return jnp.concatenate(scaled)
 
-    def seed(self, key: Array, params: Any, rows: Rows, resp: Array, fixed: Fixed) -> tuple[Any, ...]:
+    def _seed(self, key: Array, params: Any, rows: Rows, resp: Array, fixed: Fixed) -> tuple[Any, ...]:
         parts = enumerate(self._with(params, self._split(rows), self._held(fixed)))
         return tuple(
-            family.seed(jax.random.fold_in(key, i), own, own_rows, resp, held)
+            family._seed(jax.random.fold_in(key, i), own, own_rows, resp, held)
             for i, (family, own, own_rows, held) in parts
         )
 
-    def start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
+    def _start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
         parts = self._with(params, statistics, self._held(fixed))
-        return tuple(family.start(own, sums, held, active) for family, own, sums, held in parts)
+        return tuple(family._start(own, sums, held, active) for family, own, sums, held in parts)
 
-    def kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
-        return self._combined(params, gaps, lambda family, own, gaps: family.kernel(own, fast, gaps))
+    def _kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        return self._combined(params, gaps, lambda family, own, gaps: family._kernel(own, fast, gaps))
 
     def _combined(
         self, params: Any, gaps: int, kernel_of: Callable[[Any, Any, int], Kernel[Evaluation]]
     ) -> Kernel[Evaluation]:
-        positions = positions_of(self.parts, self.n_columns(params))
+        positions = positions_of(self.parts, self._width(params))
         kernels = [
             kernel_of(family, own, min(gaps, len(at))) for family, own, at in self._with(params, positions)
         ]
@@ -213,44 +213,46 @@ class Product(Emission):
 
         return Kernel(evaluate, sum(k.per_lane for k in kernels), sum(k.shared for k in kernels), statistics)
 
-    def fast_error(self, params: Any) -> Array:
-        return jnp.stack([family.fast_error(own) for family, own in self._with(params)]).sum()
+    def _fast_error(self, params: Any) -> Array:
+        return jnp.stack([family._fast_error(own) for family, own in self._with(params)]).sum()
 
-    def fast_constant(self, rows: Rows) -> Array:
-        return jnp.stack([family.fast_constant(own) for family, own in self._with(self._split(rows))]).sum()
+    def _fast_constant(self, rows: Rows) -> Array:
+        return jnp.stack([family._fast_constant(own) for family, own in self._with(self._split(rows))]).sum()
 
-    def update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
+    def _update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
         parts = self._with(params, statistics, self._held(fixed))
-        return tuple(family.update(own, sums, held, active) for family, own, sums, held in parts)
+        return tuple(family._update(own, sums, held, active) for family, own, sums, held in parts)
 
-    def recentred(self, statistics: Any, old: Any, new: Any) -> _Statistics:
-        return _Statistics(family.recentred(*own) for family, *own in self._with(statistics, old, new))
+    def _recentred(self, statistics: Any, old: Any, new: Any) -> _Statistics:
+        return _Statistics(family._recentred(*own) for family, *own in self._with(statistics, old, new))
 
-    def log_prior(self, params: Any, active: Active) -> Array | float:
-        return sum(family.log_prior(own, active) for family, own in self._with(params))
+    def _log_prior(self, params: Any, active: Active) -> Array | float:
+        return sum(family._log_prior(own, active) for family, own in self._with(params))
 
-    def unranked(self, params: Any, active: Active) -> Array | float:
-        return sum(family.unranked(own, active) for family, own in self._with(params))
+    def _unranked(self, params: Any, active: Active) -> Array | float:
+        return sum(family._unranked(own, active) for family, own in self._with(params))
 
-    def changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
-        return [change for family, a, b in self._with(old, new) for change in family.changes(a, b, shares)]
+    def _changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
+        return [change for family, a, b in self._with(old, new) for change in family._changes(a, b, shares)]
 
-    def moved(self, params: Any, steps: Steps, fixed: Fixed) -> tuple[Any, ...]:
+    def _moved(self, params: Any, steps: Steps, fixed: Fixed) -> tuple[Any, ...]:
         parts = self._with(params, self._held(fixed))
-        return tuple(family.moved(own, steps, held) for family, own, held in parts)
+        return tuple(family._moved(own, steps, held) for family, own, held in parts)
 
-    def extrapolated(self, params: Any, by: Any) -> tuple[Any, ...]:
-        return tuple(family.extrapolated(own, change) for family, own, change in self._with(params, by))
+    def _extrapolated(self, params: Any, by: Any) -> tuple[Any, ...]:
+        return tuple(family._extrapolated(own, change) for family, own, change in self._with(params, by))
 
-    def entered(self, params: Any, fixed: Fixed) -> tuple[Any, ...]:
-        return tuple(family.entered(own, held) for family, own, held in self._with(params, self._held(fixed)))
+    def _entered(self, params: Any, fixed: Fixed) -> tuple[Any, ...]:
+        return tuple(
+            family._entered(own, held) for family, own, held in self._with(params, self._held(fixed))
+        )
 
-    def calibrated(self, params: Any, rows: Rows, resp: Array) -> tuple[Any, ...]:
+    def _calibrated(self, params: Any, rows: Rows, resp: Array) -> tuple[Any, ...]:
         parts = self._with(params, self._split(rows))
-        return tuple(family.calibrated(own, own_rows, resp) for family, own, own_rows in parts)
+        return tuple(family._calibrated(own, own_rows, resp) for family, own, own_rows in parts)
 
-    def portrait(self, params: Any, rows: Array) -> Portrait:
-        parts = [family.portrait(own, rows) for family, own in self._with(params)]
+    def _portrait(self, params: Any, rows: Array) -> Portrait:
+        parts = [family._portrait(own, rows) for family, own in self._with(params)]
 
         def relate(hosts: Array) -> Relation:
             return jax.tree.map(lambda *terms: sum(terms), *(part.relate(hosts) for part in parts))
@@ -264,29 +266,29 @@ class Product(Emission):
             imprecise=self._joined([part.imprecise for part in parts], 1),
         )
 
-    def sample(self, key: Array, params: Any, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: Any, labels: Array, covariates: Array | None) -> Array:
         parts = self._with(params, jax.random.split(key, len(self.parts)))
-        drawn = [family.sample(own_key, own, labels, covariates) for family, own, own_key in parts]
+        drawn = [family._sample(own_key, own, labels, covariates) for family, own, own_key in parts]
         return self._joined(drawn, 1)
 
-    def fill(self, params: Any, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: Any, block: Rows, resp: Array) -> Array:
         parts = self._with(params, self._split(block))
-        return self._joined([family.fill(own, own_rows, resp) for family, own, own_rows in parts], 0)
+        return self._joined([family._fill(own, own_rows, resp) for family, own, own_rows in parts], 0)
 
-    def condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Product", tuple[Any, ...]]:
+    def _condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Product", tuple[Any, ...]]:
         parts, published = [], []
         for family, own, at in self._with(params, positions_of(self.parts, len(row.x))):
             if local := tuple(i for i, position in enumerate(at) if position in kept):
                 if len(local) == len(at):
-                    own = family.publish(own)
+                    own = family._publish(own)
                 else:
-                    family, own = family.condition(own, row.of_columns(at), local)
+                    family, own = family._condition(own, row.of_columns(at), local)
                 parts.append(([kept.index(at[i]) for i in local], family))
                 published.append(own)
         return Product(parts), tuple(published)
 
-    def moments(self, params: Any) -> tuple[Array, Array]:
-        means, covariances = zip(*(family.moments(own) for family, own in self._with(params)), strict=True)
+    def _moments(self, params: Any) -> tuple[Array, Array]:
+        means, covariances = zip(*(family._moments(own) for family, own in self._with(params)), strict=True)
         blocks = jax.vmap(jax.scipy.linalg.block_diag)(*covariances)
         order = self._order(blocks.shape[1])
         return self._joined(means, 1), blocks[:, order][:, :, order]

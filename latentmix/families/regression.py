@@ -69,21 +69,21 @@ class LinearRegression(Emission):
     _inputs: Columns = resolved()
 
     @property
-    def uses_covariates(self) -> bool:
+    def _uses_covariates(self) -> bool:
         return True
 
-    def n_covariates(self, params: LinearRegressionParams) -> int:
+    def _covariate_width(self, params: LinearRegressionParams) -> int:
         return params.coefficients.shape[2]
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         each = k * n_columns
         return {"intercepts": each, "coefficients": each * self._n_covariates, "variances": each}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         p = self._n_covariates + 1
         return Cost(k * p * (n_columns + p), 4 * k * p * (n_columns + p), 16 * k * p**3, start_passes=3)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[LinearRegressionParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[LinearRegressionParams, int]:
         check_type(params, LinearRegressionParams, path)
         intercepts = parameter_array(params.intercepts, (k, None), f"{path}.intercepts")
         d = intercepts.shape[1]
@@ -91,50 +91,50 @@ class LinearRegression(Emission):
         variances = parameter_array(params.variances, (k, d), f"{path}.variances")
         return LinearRegressionParams(intercepts, coefficients, variances), d
 
-    def check_values(self, params: LinearRegressionParams, path: str) -> None:
+    def _check_values(self, params: LinearRegressionParams, path: str) -> None:
         finite_values(params.intercepts, f"{path}.intercepts")
         finite_values(params.coefficients, f"{path}.coefficients")
         check_range(params.variances, f"{path}.variances", 0, strict=True)
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
         if not is_traced((data.given.covariates, data.given.weights)):
             _check_independent(data)
         return self._replace(_n_covariates=data.given.covariates.shape[1])
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         inputs = rows.mapped(Rows.of_covariates)
         return self._replace(
             _columns=columns, _inputs=summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
         )
 
-    def to_working(self, params: LinearRegressionParams) -> _Lines:
+    def _to_working(self, params: LinearRegressionParams) -> _Lines:
         intercepts, slopes, variances = params
         zeros = jnp.zeros_like(slopes[:, 0])
         return _Lines(intercepts, zeros, slopes, jnp.sqrt(variances), zeros)
 
-    def publish(self, params: _Lines) -> LinearRegressionParams:
+    def _publish(self, params: _Lines) -> LinearRegressionParams:
         return LinearRegressionParams(
             params.at(jnp.zeros_like(params.origins)), params.slopes, params.deviations**2
         )
 
-    def neutral(self, k: int) -> _Lines:
+    def _neutral_params(self, k: int) -> _Lines:
         columns, inputs = self._columns, self._inputs
         slopes = jnp.zeros((len(columns.centre), len(inputs.centre)), columns.centre.dtype)
         line = _Lines(columns.centre, inputs.centre, slopes, columns.spread, inputs.spread)
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (k, *leaf.shape)), line)
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         """Each row's pull on one line through them all: it parts parallel lines, and crossing ones."""
 
         def refit(_: Array, line: _Lines) -> _Lines:
-            sums = self.kernel(line, False, rows.gaps).evaluate(rows).sums(rows.weights[None])
-            return self.update(line, sums, NOTHING, jnp.ones(1, bool))
+            sums = self._kernel(line, False, rows.gaps).evaluate(rows).sums(rows.weights[None])
+            return self._update(line, sums, NOTHING, jnp.ones(1, bool))
 
-        residuals, inputs = self._whiten(jax.lax.fori_loop(0, 2, refit, self.neutral(1)), rows)
+        residuals, inputs = self._whiten(jax.lax.fori_loop(0, 2, refit, self._neutral_params(1)), rows)
         pulls = residuals[0][:, None] * jnp.tanh(inputs) / inputs.shape[1] ** 0.5
         return jnp.concatenate([residuals[0], 2 * pulls.reshape(-1, len(rows.weights))])
 
-    def kernel(self, params: _Lines, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Lines, fast: bool, gaps: int) -> Kernel[Evaluation]:
         """The residual of a missing cell is one more latent variable, independent of all else."""
         k, d, p = params.slopes.shape
         by_cell = -(jnp.log(params.deviations) + LOG_ROOT_2PI)[:, :, None]
@@ -152,7 +152,7 @@ class LinearRegression(Emission):
 
         return Kernel(evaluate, 2 * k * (d + p + 1), d + p)
 
-    def update(self, params: _Lines, statistics: Regression, fixed: Fixed, active: Active) -> _Lines:
+    def _update(self, params: _Lines, statistics: Regression, fixed: Fixed, active: Active) -> _Lines:
         spread, counts = self._inputs.spread[None], safe_counts(statistics.counts)[:, None]
         pinned = "intercepts" in fixed
         # A line with a fixed intercept turns about zero.
@@ -171,7 +171,7 @@ class LinearRegression(Emission):
             new = new._replace(deviations=jnp.sqrt(variances))
         return select(has_weight(statistics.counts), new, params)
 
-    def recentred(self, statistics: Regression, old: _Lines, new: _Lines) -> Regression:
+    def _recentred(self, statistics: Regression, old: _Lines, new: _Lines) -> Regression:
         spread, scales = self._inputs.spread[None], 1 / new.deviations
         return statistics.shifted((old.origins - new.origins) / spread).corrected(
             scales * old.deviations,
@@ -179,7 +179,7 @@ class LinearRegression(Emission):
             scales[:, :, None] * (old.slopes - new.slopes) * spread[:, None],
         )
 
-    def changes(self, old: _Lines, new: _Lines, shares: Array) -> list[Change]:
+    def _changes(self, old: _Lines, new: _Lines, shares: Array) -> list[Change]:
         turns = (new.slopes - old.slopes) * new.reach[:, None] / old.deviations[:, :, None]
         return [
             Change((new.levels - old.at(new.origins)) / old.deviations, shares[:, None]),
@@ -187,13 +187,13 @@ class LinearRegression(Emission):
             Change(new.deviations / old.deviations - 1, 2 * shares[:, None]),
         ]
 
-    def extrapolated(self, params: _Lines, by: _Lines) -> _Lines:
+    def _extrapolated(self, params: _Lines, by: _Lines) -> _Lines:
         # Each line is shifted at its own origin, where it then stays.
         levels = params.levels + by.levels - (params.slopes * by.origins[:, None]).sum(2)
         deviations = grown(params.deviations, by.deviations)
         return params._replace(levels=levels, slopes=params.slopes + by.slopes, deviations=deviations)
 
-    def moved(self, params: _Lines, steps: Steps, fixed: Fixed) -> _Lines:
+    def _moved(self, params: _Lines, steps: Steps, fixed: Fixed) -> _Lines:
         levels, origins, slopes, deviations, _ = params
         (_, d, p), (pivots, reach) = slopes.shape, self._placed(params)
         if "intercepts" in fixed:
@@ -208,11 +208,11 @@ class LinearRegression(Emission):
             deviations = jnp.sqrt(above(deviations**2, floors, deviations * steps.each(d) * 2**-0.5))
         return params._replace(levels=levels, slopes=slopes, deviations=deviations)
 
-    def entered(self, params: _Lines, fixed: Fixed) -> _Lines:
+    def _entered(self, params: _Lines, fixed: Fixed) -> _Lines:
         origins, reach = self._placed(params)
         return params._replace(levels=params.at(origins), origins=origins, reach=reach)
 
-    def portrait(self, params: _Lines, rows: Array) -> Portrait:
+    def _portrait(self, params: _Lines, rows: Array) -> Portrait:
         (_, d, p), variances = params.slopes.shape, params.deviations**2
 
         def relate(hosts: Array) -> Relation:
@@ -230,16 +230,16 @@ class LinearRegression(Emission):
         imprecise = loses_detail(_magnitudes(params), variances, floors, self._columns)
         return Portrait(relate, d, 2 * (p + 1), floors / variances, self._columns.constant, imprecise)
 
-    def sample(self, key: Array, params: _Lines, labels: Array, covariates: Any) -> Array:
+    def _sample(self, key: Array, params: _Lines, labels: Array, covariates: Any) -> Array:
         lines = jax.tree.map(lambda leaf: leaf[labels], params)
         noise = jax.random.normal(key, lines.levels.shape, lines.levels.dtype)
         return lines.at(covariates) + lines.deviations * noise
 
-    def fill(self, params: _Lines, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: _Lines, block: Rows, resp: Array) -> Array:
         return inner(resp[:, None], params.levels[:, :, None] + _rises(params, block), 0)
 
-    def condition(self, params: _Lines, row: Rows, kept: tuple[int, ...]) -> tuple["LinearRegression", Any]:
-        return LinearRegression(), jax.tree.map(lambda leaf: leaf[:, np.array(kept)], self.publish(params))
+    def _condition(self, params: _Lines, row: Rows, kept: tuple[int, ...]) -> tuple["LinearRegression", Any]:
+        return LinearRegression(), jax.tree.map(lambda leaf: leaf[:, np.array(kept)], self._publish(params))
 
     def _placed(self, params: _Lines) -> tuple[Float[Array, "k p"], Float[Array, "k p"]]:
         """Where each component's covariates lie, and how widely. Published parameters do not say."""

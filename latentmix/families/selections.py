@@ -105,7 +105,7 @@ def _part(columns: Any, family: Any, n_named: int) -> Part:
             f"a part's columns must be names, or positions like [0, 1] or slice(2, 5), not {columns!r:.60}."
         )
     family = adapted(family)
-    if family.column_names:
+    if family._column_names:
         raise TypeError("a Product inside another cannot name columns; move its parts to the outer one.")
     if isinstance(family, Custom):
         # Its parameters need not show how many columns they are for.

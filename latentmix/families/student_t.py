@@ -94,22 +94,22 @@ class StudentT(Emission):
     def _core(self) -> Gaussian:
         return Gaussian(self.covariance)._replace(min_variance=self.min_variance, _columns=self._columns)
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         scales = self._core._structure.parameter_counts(k, n_columns, "scales")
         return {"locations": k * n_columns, **scales, "df": k if self.df is None else 0}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
-        cost = self._core.cost(k, n_columns)
+    def _cost(self, k: int, n_columns: int) -> Cost:
+        cost = self._core._cost(k, n_columns)
         return cost._replace(operations=cost.operations + 100 * k, start_passes=cost.start_passes + 2)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[StudentTParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[StudentTParams, int]:
         check_type(params, StudentTParams, path)
         locations = parameter_array(params.locations, (k, None), f"{path}.locations")
         d = locations.shape[1]
         scales = self._core._structure.as_covariances(params.scales, k, d, f"{path}.scales")
         return StudentTParams(locations, scales, parameter_array(params.df, (k,), f"{path}.df")), d
 
-    def check_values(self, params: StudentTParams, path: str) -> None:
+    def _check_values(self, params: StudentTParams, path: str) -> None:
         finite_values(params.locations, f"{path}.locations")
         self._core._structure.check_values(params.scales, f"{path}.scales")
         check_range(params.df, f"{path}.df", 0, strict=True)
@@ -121,44 +121,44 @@ class StudentT(Emission):
                     f"{path}.df is {given}, but the family holds df at {stated}; make them agree."
                 )
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
-        self._core.inspect(data, None)
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        self._core._inspect(data, None)
         return self
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         check_setting_shape(self.df, (k,), "df")
         return self._replace(_columns=columns)
 
-    def to_working(self, params: StudentTParams) -> _Working:
-        return _Working(self._core.to_working(GaussianParams(params.locations, params.scales)), params.df)
+    def _to_working(self, params: StudentTParams) -> _Working:
+        return _Working(self._core._to_working(GaussianParams(params.locations, params.scales)), params.df)
 
-    def publish(self, params: _Working) -> StudentTParams:
-        return StudentTParams(*self._core.publish(params.core), params.df)
+    def _publish(self, params: _Working) -> StudentTParams:
+        return StudentTParams(*self._core._publish(params.core), params.df)
 
     @property
-    def is_exchangeable(self) -> bool:
+    def _is_exchangeable(self) -> bool:
         return np.ndim(self.df) == 0
 
-    def of_components(self, index: Any) -> Self:
-        return self if self.is_exchangeable else self._replace(df=self.df[index])
+    def _of_components(self, index: Any) -> Self:
+        return self if self._is_exchangeable else self._replace(df=self.df[index])
 
-    def kept(self, published: StudentTParams, index: Any, k: int) -> StudentTParams:
-        locations, scales = self._core.kept(GaussianParams(*published[:2]), index, k)
+    def _kept(self, published: StudentTParams, index: Any, k: int) -> StudentTParams:
+        locations, scales = self._core._kept(GaussianParams(*published[:2]), index, k)
         return StudentTParams(locations, scales, published.df[index])
 
-    def neutral(self, k: int) -> _Working:
-        core = self._core.neutral(k)
+    def _neutral_params(self, k: int) -> _Working:
+        core = self._core._neutral_params(k)
         return _Working(core, spread_like(_FIRST_DF if self.df is None else self.df, core.means[:, 0]))
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         # Seeding by squared distance would spend its seeds on the outliers that this family discounts.
-        return 3 * jnp.arcsinh(self._core.start_coordinates(rows) / 3)
+        return 3 * jnp.arcsinh(self._core._start_coordinates(rows) / 3)
 
-    def start(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
-        return self.update(params, statistics, Fixed(fixed | {"df"}), active)
+    def _start(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
+        return self._update(params, statistics, Fixed(fixed | {"df"}), active)
 
-    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
-        kernel, d = self._core.distances(params.core, fast, gaps), params.core.means.shape[1]
+    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        kernel, d = self._core._distances(params.core, fast, gaps), params.core.means.shape[1]
         df = params.df[:, None]
         # What depends on df and on the number of observed cells alone, for each such number.
         halves = jnp.arange(d - gaps, d + 1, dtype=df.dtype)[None] / 2
@@ -191,37 +191,37 @@ class StudentT(Emission):
 
         return Kernel(evaluate, kernel.per_lane + 4 * len(df), kernel.shared, statistics)
 
-    def fast_error(self, params: _Working) -> Array:
-        return self._core.fast_error(params.core) * (1 + params.core.means.shape[1] / params.df.min()) ** 0.5
+    def _fast_error(self, params: _Working) -> Array:
+        return self._core._fast_error(params.core) * (1 + params.core.means.shape[1] / params.df.min()) ** 0.5
 
-    def update(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
+    def _update(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
         core = statistics.core
         if not any(path.startswith("scales") for path in fixed) and self.min_variance is None:
             core = core._replace(counts=self._expanded_counts(params, statistics))
         df = params.df if self.df is not None or "df" in fixed else _improved_df(params.df, statistics)
-        return _Working(self._core.update(params.core, core, _of_core(fixed), active), df)
+        return _Working(self._core._update(params.core, core, _of_core(fixed), active), df)
 
     def _expanded_counts(self, params: _Working, statistics: _Statistics) -> Array:
         """Dividing by the mass, not the count, has the same fixed points and reaches them much sooner
         (Kent, Tyler and Vardi, 1994). That holds only while no floor keeps a scale from shrinking."""
         counts, mass = statistics.counts, statistics.mass
-        floored = has_weight(counts) & (self._core.ridge_shares(params.core, counts).sum(1) > _FLOORED_SHARE)
+        floored = has_weight(counts) & (self._core._ridge_shares(params.core, counts).sum(1) > _FLOORED_SHARE)
         if self._core._structure.equal_volumes:
             # One factor serves all, and a component's precisions tell of it in proportion to its df.
             return counts * jnp.where(floored.any(), 1, (params.df * mass).sum() / (params.df * counts).sum())
         return jnp.where(floored, counts, mass)
 
-    def recentred(self, statistics: _Statistics, old: _Working, new: _Working) -> _Statistics:
+    def _recentred(self, statistics: _Statistics, old: _Working, new: _Working) -> _Statistics:
         return statistics._replace(
-            core=self._core.recentred(statistics.core, old.core, new.core),
+            core=self._core._recentred(statistics.core, old.core, new.core),
             slope=statistics.slope + statistics.curvature * jnp.log(new.df / old.df),
         )
 
-    def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
+    def _changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
         of_df = Change(jnp.log(new.df / old.df), shares * jnp.minimum(1 / new.df, 1))
-        return [*self._core.changes(old.core, new.core, shares), of_df]
+        return [*self._core._changes(old.core, new.core, shares), of_df]
 
-    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         df, d = params.df, params.core.means.shape[1]
         if self.df is not None:
             # Equal in value, but a gradient may be asked for the setting.
@@ -229,17 +229,17 @@ class StudentT(Emission):
         elif "df" not in fixed:
             turns = steps.each() * jax.lax.rsqrt(2 + 2 * jnp.minimum(df, d))
             df = 1 / between(1 / df, 1 / _DF_RANGE[1], 1 / _DF_RANGE[0], turns)
-        return _Working(self._core.moved(params.core, steps, _of_core(fixed)), df)
+        return _Working(self._core._moved(params.core, steps, _of_core(fixed)), df)
 
-    def extrapolated(self, params: _Working, by: _Working) -> _Working:
+    def _extrapolated(self, params: _Working, by: _Working) -> _Working:
         df = jnp.where(by.df == 0, params.df, jnp.clip(grown(params.df, by.df), *_DF_RANGE))
-        return _Working(self._core.extrapolated(params.core, by.core), df)
+        return _Working(self._core._extrapolated(params.core, by.core), df)
 
-    def entered(self, params: _Working, fixed: Fixed) -> _Working:
-        return params._replace(core=self._core.entered(params.core, _of_core(fixed)))
+    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
+        return params._replace(core=self._core._entered(params.core, _of_core(fixed)))
 
-    def portrait(self, params: _Working, rows: Array) -> Portrait:
-        portrait = self._core.portrait(params.core, rows)
+    def _portrait(self, params: _Working, rows: Array) -> Portrait:
+        portrait = self._core._portrait(params.core, rows)
 
         def relate(hosts: Array) -> Any:
             relation = portrait.relate(hosts)
@@ -249,30 +249,30 @@ class StudentT(Emission):
 
         return portrait._replace(relate=relate)
 
-    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         gaussian_key, precision_key = jax.random.split(key)
         half = params.df[labels][:, None] / 2
         log_precisions = jax.random.loggamma(precision_key, half, dtype=half.dtype) - jnp.log(half)
         offsets = self._core._structure.draw(gaussian_key, params.core, labels)
         return params.core.means[labels] + offsets * jnp.exp(-log_precisions / 2)
 
-    def fill(self, params: _Working, block: Rows, resp: Array) -> Array:
-        return self._core.fill(params.core, block, resp)
+    def _fill(self, params: _Working, block: Rows, resp: Array) -> Array:
+        return self._core._fill(params.core, block, resp)
 
-    def condition(
+    def _condition(
         self, params: _Working, row: Rows, kept: tuple[int, ...]
     ) -> tuple["StudentT", StudentTParams]:
-        gaussian, (locations, scales) = self._core.condition(params.core, row, kept)
+        gaussian, (locations, scales) = self._core._condition(params.core, row, kept)
         df = params.df + row.observed.sum()
-        squares = self._core.distances(params.core, False, row.gaps).evaluate(row).squares[:, 0]
+        squares = self._core._distances(params.core, False, row.gaps).evaluate(row).squares[:, 0]
         growth = (params.df + squares) / df
         structure = gaussian._structure
         factors = structure.factor(scales, len(kept))
         factors = jax.tree.map(lambda leaf: jax.vmap(jnp.multiply)(leaf, jnp.sqrt(growth)), factors)
         return StudentT(gaussian.covariance), StudentTParams(locations, structure.covariances(factors), df)
 
-    def moments(self, params: _Working) -> tuple[Array, Array]:
-        (means, scales), df = self._core.moments(params.core), params.df
+    def _moments(self, params: _Working) -> tuple[Array, Array]:
+        (means, scales), df = self._core._moments(params.core), params.df
         covariances = jnp.where((df > 2)[:, None, None], scales * (df / (df - 2))[:, None, None], jnp.inf)
         return jnp.where((df > 1)[:, None], means, jnp.nan), covariances
 

@@ -59,23 +59,23 @@ class VonMisesFisher(Emission):
 
     _columns: Columns = resolved()
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {"directions": k * (n_columns - 1), "concentrations": k}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * (n_columns + 1), 8 * k * n_columns)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[VonMisesFisherParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[VonMisesFisherParams, int]:
         check_type(params, VonMisesFisherParams, path)
         directions = parameter_array(params.directions, (k, None), f"{path}.directions")
         concentrations = parameter_array(params.concentrations, (k,), f"{path}.concentrations")
         return VonMisesFisherParams(directions, concentrations), directions.shape[1]
 
-    def check_values(self, params: VonMisesFisherParams, path: str) -> None:
+    def _check_values(self, params: VonMisesFisherParams, path: str) -> None:
         check_unit_length(params.directions, f"{path}.directions")
         check_range(params.concentrations, f"{path}.concentrations", 0)
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         squares = namespace(x).broadcast_to((x * x).sum(0, keepdims=True), x.shape)
         return [
             partly_missing(x, "VonMisesFisher"),
@@ -86,27 +86,27 @@ class VonMisesFisher(Emission):
             Violation(squares > _MOST_SQUARES, "the row is too long to be scaled to unit length; rescale it"),
         ]
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
         if len(data.columns) < 2:
             raise ValueError(
                 "VonMisesFisher needs two columns or more; for an angle, pass its cosine and sine."
             )
         return self
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
-    def to_working(self, params: VonMisesFisherParams) -> VonMisesFisherParams:
+    def _to_working(self, params: VonMisesFisherParams) -> VonMisesFisherParams:
         return params._replace(directions=unit_vectors(params.directions))
 
-    def neutral(self, k: int) -> VonMisesFisherParams:
+    def _neutral_params(self, k: int) -> VonMisesFisherParams:
         d, dtype = len(self._columns.centre), self._columns.centre.dtype
         return VonMisesFisherParams(jnp.full((k, d), d**-0.5, dtype), jnp.ones(k, dtype))
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         return unit_vectors(rows.x, axis=0)
 
-    def kernel(self, params: VonMisesFisherParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: VonMisesFisherParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
         (k, d), (directions, kappa) = params.directions.shape, params
         peaks = _log_peaks(params)[:, None]
         separations = None if fast else pairwise(lambda a, b: (a - b) ** 2, directions)
@@ -134,10 +134,10 @@ class VonMisesFisher(Emission):
 
         return Kernel(evaluate, 3 * k if fast else 6 * k + 2 * d, 2 * d)
 
-    def fast_error(self, params: VonMisesFisherParams) -> Array:
+    def _fast_error(self, params: VonMisesFisherParams) -> Array:
         return 2 * epsilon(params.concentrations) * params.concentrations.max()
 
-    def update(self, params: VonMisesFisherParams, statistics: _Sums, fixed: Fixed, active: Active) -> Any:
+    def _update(self, params: VonMisesFisherParams, statistics: _Sums, fixed: Fixed, active: Active) -> Any:
         (directions, kappa), mass = params, safe_counts(statistics.mass)
         shifts, squares = statistics.first / mass[:, None], statistics.squares / mass
         present = has_weight(statistics.mass)
@@ -153,21 +153,21 @@ class VonMisesFisher(Emission):
             kappa = jnp.where(present, _concentrations(length, shortfall, directions.shape[1]), kappa)
         return VonMisesFisherParams(directions, kappa)
 
-    def recentred(self, statistics: _Sums, old: VonMisesFisherParams, new: VonMisesFisherParams) -> _Sums:
+    def _recentred(self, statistics: _Sums, old: VonMisesFisherParams, new: VonMisesFisherParams) -> _Sums:
         by = old.directions - new.directions
         first = statistics.first + statistics.mass[:, None] * by
         return statistics._replace(
             first=first, squares=statistics.squares + (by * (statistics.first + first)).sum(1)
         )
 
-    def changes(self, old: VonMisesFisherParams, new: VonMisesFisherParams, shares: Array) -> list[Change]:
+    def _changes(self, old: VonMisesFisherParams, new: VonMisesFisherParams, shares: Array) -> list[Change]:
         kappa = jnp.maximum(old.concentrations, new.concentrations)
         of_direction, of_concentration = _root_information(kappa, old.directions.shape[1])
         turns = (new.directions - old.directions) * of_direction[:, None]
         growth = (new.concentrations - old.concentrations) * of_concentration
         return [Change(turns, shares[:, None]), Change(growth, shares)]
 
-    def moved(self, params: VonMisesFisherParams, steps: Steps, fixed: Fixed) -> VonMisesFisherParams:
+    def _moved(self, params: VonMisesFisherParams, steps: Steps, fixed: Fixed) -> VonMisesFisherParams:
         (directions, kappa), d = params, params.directions.shape[1]
         of_direction, of_concentration = _root_information(jax.lax.stop_gradient(kappa), d)
         if "directions" not in fixed:
@@ -179,11 +179,11 @@ class VonMisesFisher(Emission):
             kappa = 1 / above(spread, least, jnp.sqrt(spread) * growth / 2)
         return VonMisesFisherParams(directions, kappa)
 
-    def extrapolated(self, params: VonMisesFisherParams, by: VonMisesFisherParams) -> VonMisesFisherParams:
+    def _extrapolated(self, params: VonMisesFisherParams, by: VonMisesFisherParams) -> VonMisesFisherParams:
         directions = unit_vectors(params.directions + by.directions)
         return VonMisesFisherParams(directions, grown(params.concentrations, by.concentrations))
 
-    def portrait(self, params: VonMisesFisherParams, rows: Array) -> Portrait:
+    def _portrait(self, params: VonMisesFisherParams, rows: Array) -> Portrait:
         """A component is much like a spherical Gaussian in the plane that touches the sphere."""
         (k, d), (directions, kappa) = params.directions.shape, params
         means, precisions = directions * _bessel(params).ratio[:, None], kappa + d
@@ -200,7 +200,7 @@ class VonMisesFisher(Emission):
         shares = jnp.tile((kappa / _highest_concentration(kappa, d))[:, None] * (d - 1) / d, (1, d))
         return Portrait(relate, d - 1, 2, shares, never[0], never)
 
-    def sample(
+    def _sample(
         self, key: Array, params: VonMisesFisherParams, labels: Array, covariates: Array | None
     ) -> Array:
         depth_key, tangent_key = jax.random.split(key)
@@ -212,11 +212,11 @@ class VonMisesFisher(Emission):
             tangents = unit_vectors(tangents - directions * (tangents * directions).sum(1, keepdims=True))
         return (1 - depths) * directions + jnp.sqrt(depths * (2 - depths)) * tangents
 
-    def fill(self, params: VonMisesFisherParams, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: VonMisesFisherParams, block: Rows, resp: Array) -> Array:
         means = params.directions * _bessel(params).ratio[:, None]
         return unit_vectors(einsum("kd,kn->dn", means, resp), axis=0)
 
-    def moments(self, params: VonMisesFisherParams) -> tuple[Array, Array]:
+    def _moments(self, params: VonMisesFisherParams) -> tuple[Array, Array]:
         (directions, kappa), d = params, params.directions.shape[1]
         _, length, shortfall = _bessel(params)
         across = jnp.where(kappa > 0, length / kappa, 1 / d)

@@ -54,42 +54,42 @@ class Emitting(Model):
 
     @property
     def _has_update(self) -> bool:
-        return self._emission.has_update
+        return self._emission._has_update
 
     @property
     def _is_rough(self) -> bool:
-        return self._emission.is_rough
+        return self._emission._is_rough
 
     def _cost(self, n_columns: int) -> Cost:
         k = self._n_components
-        cost = self._emission.cost(k, n_columns)
+        cost = self._emission._cost(k, n_columns)
         return cost._replace(
             parameters=cost.parameters + k, operations=cost.operations + _SOFTMAX_OPERATIONS * k
         )
 
     @property
     def _column_names(self) -> Names:
-        return self._emission.column_names
+        return self._emission._column_names
 
     def _takes(self, n_columns: int) -> list[Takes]:
-        return self._emission.takes(n_columns)
+        return self._emission._takes(n_columns)
 
     @property
     def _takes_categories(self) -> bool:
-        return self._emission.takes_categories
+        return self._emission._takes_categories
 
     @property
     def _uses_covariates(self) -> bool:
-        return self._emission.uses_covariates
+        return self._emission._uses_covariates
 
     def _n_covariates(self, params: Any) -> int | None:
-        return self._emission.n_covariates(self._of_family(params))
+        return self._emission._covariate_width(self._of_family(params))
 
     def _violations(self, x: Any) -> list[Violation]:
-        return self._emission.violations(x)
+        return self._emission._violations(x)
 
     def _start_coordinates(self, rows: Rows) -> Rows:
-        coordinates = rows._replace(x=self._emission.start_coordinates(rows), covariates=None, gaps=1)
+        coordinates = rows._replace(x=self._emission._start_coordinates(rows), covariates=None, gaps=1)
         return coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
 
     def _partition(self, draw: Draw, sample: Rows, fixed: Fixed) -> Int[Array, "rows"]:
@@ -113,7 +113,7 @@ class Emitting(Model):
         """The log of each component's share, for a row of which nothing else is known."""
 
     def _as_mixture(self, params: Any) -> Joint:
-        kernel = partial(self._emission.kernel, self._of_family(params), False)
+        kernel = partial(self._emission._kernel, self._of_family(params), False)
         (of_components, floats_per_row), logs = log_densities(kernel), self._log_weights(params)[:, None]
         return Joint(
             lambda block: within_labels(of_components(block) + logs, block), normalise, floats_per_row
@@ -128,14 +128,14 @@ class Emitting(Model):
             return base
         members = one_hot(rows.starting_labels, self._n_components, rows.x.dtype)
         resp = jnp.maximum(members, _STRAY_SHARE) * rows.weights[None]
-        seeded = self._emission.seed(key, self._of_family(base), rows, resp, fixed.under(self._branch))
+        seeded = self._emission._seed(key, self._of_family(base), rows, resp, fixed.under(self._branch))
         return self._with_family(base, seeded)
 
     def _fast_error(self, params: Any) -> Array:
-        return self._emission.fast_error(self._of_family(params))
+        return self._emission._fast_error(self._of_family(params))
 
     def _fast_constant(self, rows: Rows) -> Array:
-        return self._emission.fast_constant(rows)
+        return self._emission._fast_constant(rows)
 
     def _collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any:
         return self._family_statistics(params, rows, False, assign, per_row)
@@ -149,16 +149,16 @@ class Emitting(Model):
         return sum_statistics(self._emission, self._of_family(params), rows, fast, respond, per_row)[1]
 
     def _recentred(self, statistics: Any, old: Any, new: Any) -> Any:
-        return self._emission.recentred(statistics, self._of_family(old), self._of_family(new))
+        return self._emission._recentred(statistics, self._of_family(old), self._of_family(new))
 
     def _extrapolated(self, params: Any, by: Any) -> Any:
         of_latents = jax.tree.map(grown, self._with_family(params, None), self._with_family(by, None))
         return self._with_family(
-            of_latents, self._emission.extrapolated(self._of_family(params), self._of_family(by))
+            of_latents, self._emission._extrapolated(self._of_family(params), self._of_family(by))
         )
 
     def _entered(self, params: Any, fixed: Fixed) -> Any:
-        entered = self._emission.entered(self._of_family(params), fixed.under(self._branch))
+        entered = self._emission._entered(self._of_family(params), fixed.under(self._branch))
         return self._with_family(params, entered)
 
     def _calibrated(self, params: Any, sample: Rows) -> Any:
@@ -167,12 +167,12 @@ class Emitting(Model):
         # The sample has no order, so even a chain's rows are weighed as a mixture's would be.
         joint = self._as_mixture(params)
         resp = jax.lax.stop_gradient(joint.assign(joint.scores(sample))[0])
-        return self._with_family(params, self._emission.calibrated(self._of_family(params), sample, resp))
+        return self._with_family(params, self._emission._calibrated(self._of_family(params), sample, resp))
 
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         empty = counts < _EMPTY_ROWS * row_weight
         rows = jnp.where(empty, 0, counts / row_weight)
-        degeneracy = judge(self._emission.portrait(self._of_family(params), rows), rows)
+        degeneracy = judge(self._emission._portrait(self._of_family(params), rows), rows)
         return Diagnostics(
             effective_counts=counts, inactive=~self._used, empty=empty & self._used, **degeneracy.flags()
         )._replace(_windfall=(counts * degeneracy.windfall).sum())

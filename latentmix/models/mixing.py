@@ -56,7 +56,7 @@ class Mixing(Emitting, Independent):
         return self._as_mixture(params)
 
     def _scorer(self, params: MixtureParams) -> Scorer:
-        kernel = partial(self._emission.kernel, params.components, False)
+        kernel = partial(self._emission._kernel, params.components, False)
         return self._scorer_of(params, kernel, self._log_weights(params))
 
     def _scorer_of(
@@ -68,14 +68,14 @@ class Mixing(Emitting, Independent):
             outside = broken_rows(self._violations(block.x), block.x)
             return jnp.where(outside[None], jnp.nan, of_components(block) + log_weights[:, None])
 
-        return Scorer(scores, normalise, partial(self._emission.fill, params.components), floats_per_row)
+        return Scorer(scores, normalise, partial(self._emission._fill, params.components), floats_per_row)
 
     def _draw_rows(
         self, key: Array, weights: Array, components: Any, n: int, covariates: Array | None
     ) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
         labels = inverse_cdf(weights, jax.random.uniform(label_key, (n,), weights.dtype))
-        return self._emission.sample(row_key, components, labels, covariates), labels
+        return self._emission._sample(row_key, components, labels, covariates), labels
 
 
 def weights_change(old: Float[Array, "k"], new: Float[Array, "k"]) -> Change:

@@ -111,26 +111,28 @@ class Mixture(Sized, Mixing):
         block = Rows.unweighted(
             row.T, covariates=None if covariates is None else covariates.T, gaps=n_columns
         )
-        family, components = self.family.condition(self.family.to_working(params.components), block, unknown)
+        family, components = self.family._condition(
+            self.family._to_working(params.components), block, unknown
+        )
         return Mixture(family, self.k), MixtureParams(weights, components)
 
     def moments(self, params: MixtureParams) -> MixtureMoments:
         """The mean and covariance of a row, with the covariance split within and between components."""
         weights, components = jax.tree.map(jnp.asarray, self._checked_params(params, "params")[0])
-        means, covariances = self.family.moments(self.family.to_working(components))
+        means, covariances = self.family._moments(self.family._to_working(components))
         mean, within, between = mixed_moments(means, covariances, weights)
         return MixtureMoments(mean, within + between, within, between)
 
     @property
     def _is_exchangeable(self) -> bool:
-        return self.family.is_exchangeable and not any(map(np.ndim, jax.tree.leaves(self.weights_prior)))
+        return self.family._is_exchangeable and not any(map(np.ndim, jax.tree.leaves(self.weights_prior)))
 
     def _of_components(self, index: Any) -> Self:
         settings = {name: among(getattr(self, name), index) for name in ("weights_prior", "_labelled")}
-        return self._replace(family=self.family.of_components(index), k=len(index), _size=None, **settings)
+        return self._replace(family=self.family._of_components(index), k=len(index), _size=None, **settings)
 
     def _kept(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
-        components = self.family.kept(published.components, index, self.k)
+        components = self.family._kept(published.components, index, self.k)
         return self._of_components(index), MixtureParams(published.weights[index], components)
 
     @property
@@ -142,53 +144,53 @@ class Mixture(Sized, Mixing):
 
     def _parameter_counts(self, params: MixtureParams, n_columns: int) -> dict[str, Any]:
         k = (params.weights > 0).sum(-1) if self._can_drop else self._n_used
-        counts = self.family.parameter_counts(k, n_columns)
+        counts = self.family._parameter_counts(k, n_columns)
         return {"weights": k - 1} | {f"components.{path}": count for path, count in counts.items()}
 
     def _n_outcomes(self, n_columns: int) -> float:
-        return self.family.n_outcomes(n_columns)
+        return self.family._n_outcomes(n_columns)
 
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
         check_type(params, MixtureParams, path)
         weights = parameter_array(params.weights, (self.k,), f"{path}.weights")
-        components, n_columns = self.family.as_params(params.components, self.k, f"{path}.components")
+        components, n_columns = self.family._as_params(params.components, self.k, f"{path}.components")
         return MixtureParams(weights, components), n_columns
 
     def _check_values(self, params: MixtureParams, path: str) -> None:
         check_probabilities(params.weights, f"{path}.weights")
-        self.family.check_values(params.components, f"{path}.components")
+        self.family._check_values(params.components, f"{path}.components")
 
     def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
         if isinstance(self.weights_prior, StickBreaking):
             raise ValueError(
                 "StickBreaking has no useful mode; fit lm.Variational(model), or use lm.Dirichlet."
             )
-        return self._replace(family=self.family.inspect(data, None if params is None else params.components))
+        return self._replace(family=self.family._inspect(data, None if params is None else params.components))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         labelled = None
         if rows.outline.labels is not None and self._can_drop:
             labelled = rows.total(self._label_counts) > 0
-        return self._replace(family=self.family.resolve(columns, rows, self._n_used), _labelled=labelled)
+        return self._replace(family=self.family._resolve(columns, rows, self._n_used), _labelled=labelled)
 
     def _label_counts(self, rows: Rows) -> Float[Array, "k"]:
         assert rows.labels is not None
         return jnp.zeros(self.k, rows.x.dtype).at[rows.labels].add(jnp.where(rows.labels >= 0, 1, 0))
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(params.weights, self.family.to_working(params.components))
+        return MixtureParams(params.weights, self.family._to_working(params.components))
 
     def _publish(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(params.weights, self.family.publish(params.components))
+        return MixtureParams(params.weights, self.family._publish(params.components))
 
     def _neutral(self, dtype: Any) -> MixtureParams:
-        return MixtureParams(jnp.full(self.k, 1 / self.k, dtype), self.family.neutral(self.k))
+        return MixtureParams(jnp.full(self.k, 1 / self.k, dtype), self.family._neutral_params(self.k))
 
     def _start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         # Every component gets its chance: dropping begins with the climb.
         weights = params.weights if "weights" in fixed else self._best_weights(statistics.counts)
         return MixtureParams(
-            weights, self.family.start(params.components, statistics, fixed.under("components"), self._all)
+            weights, self.family._start(params.components, statistics, fixed.under("components"), self._all)
         )
 
     def _penalty(self, params: MixtureParams) -> Array | float:
@@ -196,16 +198,16 @@ class Mixture(Sized, Mixing):
         of_weights = (
             0.0 if self.weights_prior is None else self.weights_prior._log_density(params.weights, active)
         )
-        return of_weights + self.family.log_prior(params.components, active)
+        return of_weights + self.family._log_prior(params.components, active)
 
     def _unranked(self, params: MixtureParams) -> Array | float:
-        return self.family.unranked(params.components, self._active(params.weights))
+        return self.family._unranked(params.components, self._active(params.weights))
 
     def _maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         weights = params.weights
         if "weights" not in fixed:
             weights = self._best_weights(self._support(statistics.counts, self._active(weights)))
-        components = self.family.update(
+        components = self.family._update(
             params.components, statistics, fixed.under("components"), self._active(weights)
         )
         return MixtureParams(weights, components)
@@ -242,7 +244,7 @@ class Mixture(Sized, Mixing):
         # A drop changes the objective itself, however small the component was.
         dropped = self._active(old.weights) & ~self._active(new.weights)
         weights = weights._replace(shares=jnp.where(dropped, 1, weights.shares))
-        return [weights, *self.family.changes(old.components, new.components, new.weights)]
+        return [weights, *self.family._changes(old.components, new.components, new.weights)]
 
     def _check_smooth(self, method: str) -> None:
         remedy = "use lm.EM()" if self._has_update else "leave it out"
@@ -264,7 +266,7 @@ class Mixture(Sized, Mixing):
         if "weights" not in fixed:
             least = spread_like(0 if self.min_weight is None else self.min_weight, weights)
             weights = on_simplex(weights, least, weights > 0, steps.pooled(self.k)[0])
-        return MixtureParams(weights, self.family.moved(params.components, steps, fixed.under("components")))
+        return MixtureParams(weights, self.family._moved(params.components, steps, fixed.under("components")))
 
     def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
         found, active = super()._diagnose(params, counts, row_weight), self._active(params.weights)

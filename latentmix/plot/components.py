@@ -152,7 +152,7 @@ def _point_estimate(family: Any, published: Any, n_columns: int, k: int) -> Part
         return _tabular(family, params.probs)
     if isinstance(family, VonMisesFisher):
         return Part("point", params.directions)
-    is_scored = n_columns == 1 and not family.uses_covariates
+    is_scored = n_columns == 1 and not family._uses_covariates
     return Part("unknown", marginal=(lambda _: _Scored(family, published, k)) if is_scored else None)
 
 

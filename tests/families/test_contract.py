@@ -131,7 +131,7 @@ def test_the_posterior_of_an_empty_row_is_the_weights(name):
 @pytest.mark.parametrize("name", CASES)
 def test_no_rows_give_no_results(name):
     case = CASES[name]
-    extra = {"covariates": np.zeros((0, 2))} if case.family.uses_covariates else {}
+    extra = {"covariates": np.zeros((0, 2))} if case.family._uses_covariates else {}
     model, params, x = case.model, case.params, np.zeros((0, 4))
 
     def results():

@@ -152,3 +152,8 @@ def test_more_parameters_than_outcomes_warns():
     fit, text = warned_fit(lm.Mixture(lm.Bernoulli(), 2), BITS[:, :2])
     assert fit.diagnostics.overparameterised
     assert "more parameters" in text
+
+
+def test_the_parts_of_a_product_unpack_as_they_were_given():
+    pairs = [([0, 3], lm.Gaussian()), (slice(1, 3), lm.Poisson())]
+    assert [tuple(part) for part in lm.Product(pairs).parts] == pairs

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from scipy.special import ive
 
 from latentmix.numerics import linalg
@@ -12,6 +13,7 @@ from latentmix.numerics.bessel import bessel
 from latentmix.numerics.blocks import block_rows, map_blocks, sum_blocks
 from latentmix.numerics.probability import first_minimum, inverse_cdf, normalise
 from latentmix.numerics.reducing import apart, lowest_row
+from latentmix.numerics.special import stirling_error
 
 WIDE = 2**20
 
@@ -79,3 +81,10 @@ def test_the_lowest_row_is_the_first_of_its_ties(k):
     values, offsets = rng.integers(k, size=(k, 200)), rng.integers(3, size=k)
     found = jax.jit(partial(apart, lowest_row))(np.float32(values), np.float32(offsets))
     np.testing.assert_array_equal(found, (values + offsets[:, None]).argmin(0))
+
+
+def test_stirling_error_matches_scipy():
+    x = np.geomspace(1e-6, 1e3, 200, dtype=np.float32)
+    wide = np.float64(x)
+    expected = scipy.special.gammaln(wide) - (wide - 0.5) * np.log(wide) + wide - np.log(2 * np.pi) / 2
+    np.testing.assert_allclose(stirling_error(jnp.asarray(x)), expected, rtol=1e-6, atol=1e-6)

@@ -1,7 +1,7 @@
 """A family seen through q(theta).
 
 Its parameters are the posterior's, its kernel gives expected log-densities, its M-step is the
-conjugate update, and its `log_prior` is minus the divergence of the posterior from the prior. So
+conjugate update, and its `_log_prior` is minus the divergence of the posterior from the prior. So
 whatever climbs a MAP objective climbs the ELBO.
 """
 
@@ -34,7 +34,7 @@ class Posterior(Emission):
     def draw(self, key: Array, params: Any) -> Any:
         """One draw, in the same form."""
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         raise TypeError("a posterior has no count of parameters.")
 
 
@@ -47,42 +47,42 @@ class Conjugate(Posterior):
     def typical(self, params: Any) -> Any:
         """Working parameters of the plain family, at the centre of the posterior."""
 
-    def cost(self, k: int, n_columns: int) -> Cost:
-        return self.family.cost(k, n_columns)
+    def _cost(self, k: int, n_columns: int) -> Cost:
+        return self.family._cost(k, n_columns)
 
-    def takes(self, n_columns: int) -> list[Takes]:
-        return self.family.takes(n_columns)
+    def _takes(self, n_columns: int) -> list[Takes]:
+        return self.family._takes(n_columns)
 
-    def violations(self, x: Any) -> list[Violation]:
-        return self.family.violations(x)
+    def _violations(self, x: Any) -> list[Violation]:
+        return self.family._violations(x)
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
-        return self._replace(family=self.family.resolve(columns, rows, k))
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+        return self._replace(family=self.family._resolve(columns, rows, k))
 
-    def start_coordinates(self, rows: Rows) -> Array:
-        return self.family.start_coordinates(rows)
+    def _start_coordinates(self, rows: Rows) -> Array:
+        return self.family._start_coordinates(rows)
 
-    def fast_error(self, params: Any) -> Array:
-        return self.family.fast_error(self.typical(params))
+    def _fast_error(self, params: Any) -> Array:
+        return self.family._fast_error(self.typical(params))
 
-    def fast_constant(self, rows: Rows) -> Array:
-        return self.family.fast_constant(rows)
+    def _fast_constant(self, rows: Rows) -> Array:
+        return self.family._fast_constant(rows)
 
-    def recentred(self, statistics: Any, old: Any, new: Any) -> Any:
-        return self.family.recentred(statistics, self.typical(old), self.typical(new))
+    def _recentred(self, statistics: Any, old: Any, new: Any) -> Any:
+        return self.family._recentred(statistics, self.typical(old), self.typical(new))
 
-    def changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
+    def _changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
         # How narrow the posterior is follows from the counts, whose change the weights show.
-        return self.family.changes(self.typical(old), self.typical(new), shares)
+        return self.family._changes(self.typical(old), self.typical(new), shares)
 
-    def portrait(self, params: Any, rows: Array) -> Portrait:
-        return self.family.portrait(self.typical(params), rows)
+    def _portrait(self, params: Any, rows: Array) -> Portrait:
+        return self.family._portrait(self.typical(params), rows)
 
-    def fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Array:
-        return self.family.fill(self.typical(params), block, resp)
+    def _fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Array:
+        return self.family._fill(self.typical(params), block, resp)
 
     def mean(self, params: Any) -> Any:
-        return self.family.publish(self.typical(params))
+        return self.family._publish(self.typical(params))
 
 
 def is_held(fixed: Fixed, path: str = "its components") -> bool:

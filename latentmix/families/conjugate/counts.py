@@ -27,35 +27,35 @@ class _Working(NamedTuple):
 
 @final
 class PoissonPosterior(Conjugate):
-    def as_params(self, params: Any, k: int, path: str) -> tuple[Gamma, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[Gamma, int]:
         check_type(params, Gamma, path)
         shape = parameter_array(params.shape, (k, None), f"{path}.shape")
         rate = parameter_array(params.rate, shape.shape, f"{path}.rate")
         return params._replace(shape=shape, rate=rate), shape.shape[1]
 
-    def check_values(self, params: Gamma, path: str) -> None:
+    def _check_values(self, params: Gamma, path: str) -> None:
         check_range(params.shape, f"{path}.shape", 0, strict=True)
         check_range(params.rate, f"{path}.rate", 0, strict=True)
 
-    def to_working(self, params: Gamma) -> _Working:
+    def _to_working(self, params: Gamma) -> _Working:
         return _Working(params.shape / params.rate, params.shape)
 
-    def publish(self, params: _Working) -> Gamma:
+    def _publish(self, params: _Working) -> Gamma:
         return Gamma()._replace(shape=params.shapes, rate=params.shapes / params.means)
 
     def typical(self, params: _Working) -> PoissonParams:
         return PoissonParams(params.means)
 
-    def neutral(self, k: int) -> _Working:
-        means = self.family.neutral(k).rates
+    def _neutral_params(self, k: int) -> _Working:
+        means = self.family._neutral_params(k).rates
         return _Working(means, spread_like(self.family.prior.shape, means))
 
-    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
         return with_shortfalls(
-            self.family.kernel(self.typical(params), fast, gaps), log_shortfall(params.shapes)
+            self.family._kernel(self.typical(params), fast, gaps), log_shortfall(params.shapes)
         )
 
-    def update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
+    def _update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
         if is_held(fixed):
             return params
         shapes = spread_like(self.family.prior.shape, params.means)
@@ -64,12 +64,12 @@ class PoissonPosterior(Conjugate):
         means = raised.update(self.typical(params), statistics, NOTHING, active).rates
         return _Working(means, shapes + statistics.events)
 
-    def log_prior(self, params: _Working, active: Active) -> Array:
+    def _log_prior(self, params: _Working, active: Active) -> Array:
         prior = self.family.prior
         shapes, rates = spread_like(prior.shape, params.means), spread_like(prior.rate, params.means)
         return -(shape_divergence(params.shapes, shapes) + deviance(shapes, rates * params.means)).sum()
 
-    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         if is_held(fixed):
             return params
         of_means, of_shapes = steps.given(params.shapes), steps.given(jnp.full_like(params.shapes, 0.5))
@@ -88,7 +88,7 @@ class PoissonPosterior(Conjugate):
         gammas = jax.random.gamma(key, params.shapes, dtype=params.shapes.dtype)
         return PoissonParams(params.means * (gammas / params.shapes))
 
-    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         own_key, row_key = jax.random.split(key)
         return draw_counts(row_key, self.draw(own_key, _Working(*(leaf[labels] for leaf in params))).rates)
 

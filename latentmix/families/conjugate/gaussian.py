@@ -65,7 +65,7 @@ class GaussianPosterior(Conjugate):
             return _Blocks(1, d, d)
         return _Blocks(1, 1, d) if code.shape == "I" else _Blocks(d, 1, 1)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[NormalInverseWishart, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[NormalInverseWishart, int]:
         check_type(params, NormalInverseWishart, path)
         mean = parameter_array(params.mean, (k, None), f"{path}.mean")
         d = mean.shape[1]
@@ -76,13 +76,13 @@ class GaussianPosterior(Conjugate):
             scale=self._structure.as_covariances(params.scale, k, d, f"{path}.scale"),
         ), d
 
-    def check_values(self, params: NormalInverseWishart, path: str) -> None:
+    def _check_values(self, params: NormalInverseWishart, path: str) -> None:
         finite_values(params.mean, f"{path}.mean")
         check_range(params.shrinkage, f"{path}.shrinkage", 0, strict=True)
         check_range(params.dof, f"{path}.dof", self._blocks(params.mean.shape[1]).size - 1, strict=True)
         self._structure.check_values(params.scale, f"{path}.scale")
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         """Defaults leave out far outliers, one of which would widen every component until all merged."""
 
         def near(part: Rows) -> Rows:
@@ -100,15 +100,15 @@ class GaussianPosterior(Conjugate):
         rows = rows.mapped(
             lambda part: part._replace(weights=jnp.where(suffice, near(part).weights, part.weights))
         )
-        return super().resolve(columns, rows, _NOMINAL_K)
+        return super()._resolve(columns, rows, _NOMINAL_K)
 
-    def to_working(self, params: NormalInverseWishart) -> _Working:
+    def _to_working(self, params: NormalInverseWishart) -> _Working:
         dof = jnp.broadcast_to(params.dof, params.shrinkage.shape)
-        core = self.family.to_working(GaussianParams(params.mean, self._times(params.scale, 1 / dof)))
+        core = self.family._to_working(GaussianParams(params.mean, self._times(params.scale, 1 / dof)))
         return _Working(core, params.shrinkage, dof)
 
-    def publish(self, params: _Working) -> NormalInverseWishart:
-        means, covariances = self.family.publish(params.core)
+    def _publish(self, params: _Working) -> NormalInverseWishart:
+        means, covariances = self.family._publish(params.core)
         return NormalInverseWishart()._replace(
             mean=means,
             shrinkage=params.shrinkage,
@@ -116,20 +116,20 @@ class GaussianPosterior(Conjugate):
             scale=self._times(covariances, params.dof),
         )
 
-    def kept(self, published: NormalInverseWishart, index: Any, k: int) -> NormalInverseWishart:
+    def _kept(self, published: NormalInverseWishart, index: Any, k: int) -> NormalInverseWishart:
         if self._structure.shared:
             return published._replace(mean=published.mean[index], shrinkage=published.shrinkage[index])
-        return super().kept(published, index, k)
+        return super()._kept(published, index, k)
 
     def typical(self, params: _Working) -> Factored:
         return params.core
 
-    def neutral(self, k: int) -> _Working:
+    def _neutral_params(self, k: int) -> _Working:
         prior = self.family.prior
-        return _Working(self.family.neutral(k), jnp.full(k, prior.shrinkage), jnp.full(k, prior.dof))
+        return _Working(self.family._neutral_params(k), jnp.full(k, prior.shrinkage), jnp.full(k, prior.dof))
 
-    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
-        kernel, d = self.family.kernel(params.core, fast, gaps), params.core.means.shape[1]
+    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        kernel, d = self.family._kernel(params.core, fast, gaps), params.core.means.shape[1]
         size = self._blocks(d).size
         constants = (d / size * log_shortfall(params.dof / 2, size) - d / params.shrinkage)[:, None] / 2
 
@@ -139,7 +139,7 @@ class GaussianPosterior(Conjugate):
 
         return kernel._replace(evaluate=evaluate)
 
-    def update(self, params: _Working, statistics: Moments, fixed: Fixed, active: Active) -> _Working:
+    def _update(self, params: _Working, statistics: Moments, fixed: Fixed, active: Active) -> _Working:
         if is_held(fixed):
             return params
         prior, counts, core = self.family.prior, statistics.counts, params.core
@@ -150,7 +150,7 @@ class GaussianPosterior(Conjugate):
         rows = counts if sharers == 1 else jnp.full_like(counts, counts.sum())
         return _Working(core, prior.shrinkage + counts, prior.dof + rate * rows)
 
-    def log_prior(self, params: _Working, active: Active) -> Array:
+    def _log_prior(self, params: _Working, active: Active) -> Array:
         prior, structure, core = self.family.prior, self._structure, params.core
         k, d = core.means.shape
         blocks, ratios = self._blocks(d), prior.shrinkage / params.shrinkage
@@ -165,21 +165,21 @@ class GaussianPosterior(Conjugate):
         of_covariances = prior.dof / (2 * blocks.dof_per_row) * stretch + blocks.number * of_dof
         return -(of_means + of_covariances / self._sharers(k)).sum()
 
-    def extrapolated(self, params: _Working, by: _Working) -> _Working:
+    def _extrapolated(self, params: _Working, by: _Working) -> _Working:
         least = self._blocks(params.core.means.shape[1]).size - 1
         return _Working(
-            self.family.extrapolated(params.core, by.core),
+            self.family._extrapolated(params.core, by.core),
             grown(params.shrinkage, by.shrinkage),
             least + grown(params.dof - least, by.dof),
         )
 
-    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         if is_held(fixed):
             return params
         (k, d), (core, shrinkage, dof) = params.core.means.shape, params
         blocks, sharers = self._blocks(d), self._sharers(k)
         rows = shrinkage + self.family.prior.dof / (blocks.dof_per_row * sharers)
-        core = self.family.moved(core, steps._replace(counts=jax.lax.stop_gradient(rows)), NOTHING)
+        core = self.family._moved(core, steps._replace(counts=jax.lax.stop_gradient(rows)), NOTHING)
         of_dof = jnp.full(k // sharers, blocks.number * blocks.size * (blocks.size + 1) / 4, dof.dtype)
         least = blocks.size - 1
         return _Working(
@@ -188,7 +188,7 @@ class GaussianPosterior(Conjugate):
             least + (dof - least) * jnp.exp(steps.given(of_dof)),
         )
 
-    def portrait(self, params: _Working, rows: Array) -> Portrait:
+    def _portrait(self, params: _Working, rows: Array) -> Portrait:
         """What holds a direction open is the prior, where even many rows add next to nothing to its scale."""
         prior, structure, (k, d) = self.family.prior, self._structure, params.core.means.shape
         whiteners = params.core.whiteners
@@ -208,19 +208,19 @@ class GaussianPosterior(Conjugate):
             shares = jnp.where(is_ruled[:, :, None], normals / normals.sum(2, keepdims=True), 0).sum(1)
         has_many = rows > jnp.maximum(prior.dof, _MANY_ROWS + 2 * d)
         ridge_shares = jnp.broadcast_to(jnp.where(has_many[:, None], shares, 0), (k, d))
-        return super().portrait(params, rows)._replace(ridge_shares=ridge_shares)
+        return super()._portrait(params, rows)._replace(ridge_shares=ridge_shares)
 
-    def entered(self, params: _Working, fixed: Fixed) -> _Working:
+    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
         if is_held(fixed) or self._sharers(len(params.dof)) == 1:
             return params
-        core = self.family.entered(params.core, NOTHING)
+        core = self.family._entered(params.core, NOTHING)
         return params._replace(core=core, dof=jnp.full_like(params.dof, params.dof.mean()))
 
     def predictive(self, params: _Working, gaps: int) -> Kernel[Evaluation]:
         """A Student-t for each block."""
         core, (k, d) = params.core, params.core.means.shape
         df, widening = self._tails(params)
-        distances = self.family.distances(core, False, gaps)
+        distances = self.family._distances(core, False, gaps)
 
         def log_density(log_normalisers: Array, squares: Array, observed: Array) -> Array:
             """Against the Gaussian's; the first axis is the components'."""
@@ -243,7 +243,7 @@ class GaussianPosterior(Conjugate):
             jointly if self._blocks(d).number == 1 else by_cell, distances.per_lane, distances.shared
         )
 
-    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         (df, widening), d = self._tails(params), params.core.means.shape[1]
         gaussian_key, precision_key = jax.random.split(key)
         precisions = _mean_one_gamma(precision_key, df[labels][:, None] / 2, self._blocks(d).number)
@@ -251,7 +251,7 @@ class GaussianPosterior(Conjugate):
         return params.core.means[labels] + offsets * jnp.sqrt(widening[labels][:, None] / precisions)
 
     def mean(self, params: _Working) -> GaussianParams:
-        means, covariances = self.family.publish(params.core)
+        means, covariances = self.family._publish(params.core)
         spare = params.dof - (self._blocks(means.shape[1]).size + 1)
         return GaussianParams(
             means, self._times(covariances, jnp.where(spare > 0, params.dof / spare, jnp.inf))

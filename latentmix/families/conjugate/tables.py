@@ -35,28 +35,28 @@ class _Table(Conjugate):
     def _prior(self, like: Array) -> Array:
         return spread_like(self.family.prior.concentration, like)
 
-    def to_working(self, params: Any) -> Array:
+    def _to_working(self, params: Any) -> Array:
         return params.concentration
 
-    def publish(self, params: Array) -> Any:
+    def _publish(self, params: Array) -> Any:
         return Dirichlet()._replace(concentration=params)
 
     def typical(self, params: Array) -> Any:
         return self._plain(divergences.means(params))
 
-    def neutral(self, k: int) -> Array:
-        probs = self.family.neutral(k).probs
+    def _neutral_params(self, k: int) -> Array:
+        probs = self.family._neutral_params(k).probs
         return jnp.where(probs > 0, self._prior(probs), 0)
 
-    def update(self, params: Array, statistics: Tallies, fixed: Fixed, active: Active) -> Array:
+    def _update(self, params: Array, statistics: Tallies, fixed: Fixed, active: Active) -> Array:
         if is_held(fixed):
             return params
         return jnp.where(params > 0, self._prior(params) + statistics.outcomes, 0)
 
-    def log_prior(self, params: Array, active: Active) -> Array:
+    def _log_prior(self, params: Array, active: Active) -> Array:
         return -divergences.dirichlet_divergence(params, self._prior(params)).sum()
 
-    def moved(self, params: Array, steps: Steps, fixed: Fixed) -> Array:
+    def _moved(self, params: Array, steps: Steps, fixed: Fixed) -> Array:
         return params if is_held(fixed) else divergences.moved_concentrations(params, steps)
 
     def draw(self, key: Array, params: Array) -> Any:
@@ -69,17 +69,17 @@ class _Outcomes(_Table):
     @abstractmethod
     def _sizes(self, params: Array) -> tuple[int, ...]: ...
 
-    def kernel(self, params: Array, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Array, fast: bool, gaps: int) -> Kernel[Evaluation]:
         return self._weighing(params, divergences.expected_logs(params))
 
     def predictive(self, params: Array, gaps: int) -> Kernel[Evaluation]:
         return self._weighing(params, divergences.log_means(params))
 
-    def fast_error(self, params: Array) -> Array:
+    def _fast_error(self, params: Array) -> Array:
         return jnp.zeros((), params.dtype)
 
-    def sample(self, key: Array, params: Array, labels: Array, covariates: Array | None) -> Array:
-        return self.family.sample(key, self.typical(params), labels, covariates)
+    def _sample(self, key: Array, params: Array, labels: Array, covariates: Array | None) -> Array:
+        return self.family._sample(key, self.typical(params), labels, covariates)
 
     def _weighing(self, params: Array, logs: Array) -> Kernel[Evaluation]:
         """In logarithms throughout: the exponential of an expected one can underflow."""
@@ -88,26 +88,26 @@ class _Outcomes(_Table):
 
 @final
 class BernoulliPosterior(_Outcomes):
-    def as_params(self, params: Any, k: int, path: str) -> tuple[Beta, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[Beta, int]:
         check_type(params, Beta, path)
         a = parameter_array(params.a, (k, None), f"{path}.a")
         return params._replace(a=a, b=parameter_array(params.b, a.shape, f"{path}.b")), a.shape[1]
 
-    def check_values(self, params: Beta, path: str) -> None:
+    def _check_values(self, params: Beta, path: str) -> None:
         check_range(params.a, f"{path}.a", 0, strict=True)
         check_range(params.b, f"{path}.b", 0, strict=True)
 
-    def to_working(self, params: Beta) -> Array:
+    def _to_working(self, params: Beta) -> Array:
         return jnp.stack([params.b, params.a], axis=2)
 
-    def publish(self, params: Array) -> Beta:
+    def _publish(self, params: Array) -> Beta:
         return Beta()._replace(a=params[:, :, 1], b=params[:, :, 0])
 
-    def neutral(self, k: int) -> Array:
-        return self._prior(jnp.stack([self.family.neutral(k).probs] * 2, axis=2))
+    def _neutral_params(self, k: int) -> Array:
+        return self._prior(jnp.stack([self.family._neutral_params(k).probs] * 2, axis=2))
 
     def _prior(self, like: Array) -> Array:
-        return self.to_working(
+        return self._to_working(
             jax.tree.map(lambda value: spread_like(value, like[:, :, 0]), self.family.prior)
         )
 
@@ -120,7 +120,7 @@ class BernoulliPosterior(_Outcomes):
 
 @final
 class CategoricalPosterior(_Outcomes):
-    def as_params(self, params: Any, k: int, path: str) -> tuple[Dirichlet, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[Dirichlet, int]:
         check_type(params, Dirichlet, path)
         alpha = parameter_array(params.concentration, (k, None, "categories"), f"{path}.concentration")
         if self.family.n_categories is not None:
@@ -128,12 +128,12 @@ class CategoricalPosterior(_Outcomes):
             alpha = parameter_array(alpha, shape, f"{path}.concentration")
         return params._replace(concentration=alpha), alpha.shape[1]
 
-    def check_values(self, params: Dirichlet, path: str) -> None:
+    def _check_values(self, params: Dirichlet, path: str) -> None:
         check_range(params.concentration, f"{path}.concentration", 0)
         if not is_traced(params):
             alpha = np.asarray(params.concentration)
             check_range(alpha.sum(2), f"a column's total in {path}.concentration", 0, strict=True)
-            self.family.check_values(self.typical(alpha), f"the mean of {path}")  # type: ignore[arg-type]
+            self.family._check_values(self.typical(alpha), f"the mean of {path}")  # type: ignore[arg-type]
 
     def _plain(self, probs: Array) -> CategoricalParams:
         return CategoricalParams(probs)
@@ -144,17 +144,17 @@ class CategoricalPosterior(_Outcomes):
 
 @final
 class MultinomialPosterior(_Table):
-    def as_params(self, params: Any, k: int, path: str) -> tuple[Dirichlet, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[Dirichlet, int]:
         check_type(params, Dirichlet, path)
         alpha = parameter_array(params.concentration, (k, None), f"{path}.concentration")
         return params._replace(concentration=alpha), alpha.shape[1]
 
-    def check_values(self, params: Dirichlet, path: str) -> None:
+    def _check_values(self, params: Dirichlet, path: str) -> None:
         check_range(params.concentration, f"{path}.concentration", 0, strict=True)
 
-    def kernel(self, params: Array, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Array, fast: bool, gaps: int) -> Kernel[Evaluation]:
         return with_shortfalls(
-            self.family.kernel(self.typical(params), fast, gaps), divergences.shortfalls(params)
+            self.family._kernel(self.typical(params), fast, gaps), divergences.shortfalls(params)
         )
 
     def predictive(self, params: Array, gaps: int) -> Kernel[Evaluation]:
@@ -171,9 +171,9 @@ class MultinomialPosterior(_Table):
 
         return Kernel(evaluate, 4 * params.size, params.shape[1])
 
-    def sample(self, key: Array, params: Array, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: Array, labels: Array, covariates: Array | None) -> Array:
         own_key, row_key = jax.random.split(key)
-        return self.family.sample(row_key, self.draw(own_key, params[labels]), jnp.arange(len(labels)), None)
+        return self.family._sample(row_key, self.draw(own_key, params[labels]), jnp.arange(len(labels)), None)
 
     def _plain(self, probs: Array) -> MultinomialParams:
         return MultinomialParams(probs)

@@ -57,27 +57,27 @@ class Custom(Emission):
         return getattr(self.definition, name)
 
     @property
-    def has_update(self) -> bool:
+    def _has_update(self) -> bool:
         return False
 
     @property
-    def uses_covariates(self) -> bool:
+    def _uses_covariates(self) -> bool:
         return self.definition.takes_covariates
 
-    def n_covariates(self, params: Any) -> int | None:
+    def _covariate_width(self, params: Any) -> int | None:
         return self._n_covariates
 
-    def n_columns(self, params: Any) -> int:
+    def _width(self, params: Any) -> int:
         assert self._n_columns is not None
         return self._n_columns
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return dict(self._n_free)
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(_TEMPORARIES * k * n_columns, _OPERATIONS * k * n_columns, start_passes=1)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
         names, structure = self._names(params)
         values = [numeric_array(value, path) for value in structure.flatten_up_to(params)]
         for (at, name), value in zip(names, values, strict=True):
@@ -86,34 +86,34 @@ class Custom(Emission):
                 raise ValueError(f"{path}.{path_text(at)} has shape {value.shape}, so it is no {name!r}.")
         return structure.unflatten(values), self._n_columns
 
-    def check_values(self, params: Any, path: str) -> None:
+    def _check_values(self, params: Any, path: str) -> None:
         for at, domain, value in self._described(params):
             domain.check(value, f"{path}.{at}")
 
-    def takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.ORDERED] * n_columns
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         rule = (
             f"{self._name} cannot take missing cells, so drop such rows, or handle them and set takes_missing"
         )
         return [] if self.definition.takes_missing else [Violation(x != x, rule)]
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
-        n_covariates = data.given.covariates.shape[1] if self.uses_covariates else 0
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        n_covariates = data.given.covariates.shape[1] if self._uses_covariates else 0
         return self._replace(_n_columns=len(data.columns), _n_covariates=n_covariates)
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         few = jax.lax.stop_gradient(rows.outline.take(representatives(rows.outline.weights, _PROBE_ROWS)))
         values = self._init(jax.random.key(0), few, jnp.ones((k, _PROBE_ROWS), few.x.dtype))
         shape = jax.eval_shape(self._log_prob, values, few).shape
         if shape[0] != k:
             raise ValueError(f"{self._name}.log_prob must give shape (rows, {k}), not (rows, {shape[0]}).")
         n_free = tuple((at, domain.n_free(value.shape)) for at, domain, value in self._described(values))
-        neutral = self.to_working(values)._replace(signatures=jnp.zeros(shape, few.x.dtype))
+        neutral = self._to_working(values)._replace(signatures=jnp.zeros(shape, few.x.dtype))
         return self._replace(_columns=columns, _neutral=neutral, _n_free=n_free)
 
-    def to_working(self, params: Any) -> _Working:
+    def _to_working(self, params: Any) -> _Working:
         signatures = None
         if self._neutral is not None:
             signatures = self._neutral.signatures
@@ -124,35 +124,35 @@ class Custom(Emission):
                 )
         return _Working(params, jax.tree.map(jnp.zeros_like, params), signatures)
 
-    def publish(self, params: _Working) -> Any:
+    def _publish(self, params: _Working) -> Any:
         return params.values
 
-    def neutral(self, k: int) -> _Working:
+    def _neutral_params(self, k: int) -> _Working:
         return self._neutral
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         return (rows.x - self._columns.centre[:, None]) / self._columns.spread[:, None]
 
-    def seed(self, key: Array, params: _Working, rows: Rows, resp: Array, fixed: Fixed) -> _Working:
+    def _seed(self, key: Array, params: _Working, rows: Rows, resp: Array, fixed: Fixed) -> _Working:
         return params._replace(values=fixed.restore(params.values, self._init(key, rows, resp)))
 
-    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
         def evaluate(block: Rows) -> Evaluation:
             return Evaluation(self._log_prob(params.values, block), lambda resp: _Counts(resp.sum(1)))
 
         size = sum(value.size for value in jax.tree.leaves(params.values))
         return Kernel(evaluate, _TEMPORARIES * max(size, 1), 0)
 
-    def update(self, params: _Working, statistics: _Counts, fixed: Fixed, active: Active) -> _Working:
+    def _update(self, params: _Working, statistics: _Counts, fixed: Fixed, active: Active) -> _Working:
         return params
 
-    def log_prior(self, params: _Working, active: Active) -> Array:
+    def _log_prior(self, params: _Working, active: Active) -> Array:
         return jnp.sum(jnp.asarray(self.definition.log_prior(params.values), params.signatures.dtype))
 
-    def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
+    def _changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
         return []
 
-    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         moves = zip(self._described(params.values), jax.tree.leaves(params.units), strict=True)
         values = [
             value if at in fixed else domain.moved(value, units * steps.cursor.take(*value.shape))
@@ -160,11 +160,11 @@ class Custom(Emission):
         ]
         return params._replace(values=_like(params.values, values))
 
-    def entered(self, params: _Working, fixed: Fixed) -> _Working:
+    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
         values = [v if at in fixed else domain.inside(v) for at, domain, v in self._described(params.values)]
         return params._replace(values=_like(params.values, values))
 
-    def calibrated(self, params: _Working, rows: Rows, resp: Array) -> _Working:
+    def _calibrated(self, params: _Working, rows: Rows, resp: Array) -> _Working:
         """The scale of a coordinate comes from the mean square of the rows' gradients along it."""
         frozen, values = jax.lax.stop_gradient((self, params.values))
         described = self._described(values)
@@ -182,7 +182,7 @@ class Custom(Emission):
             shares = block.weights * (len(resp) / rows.weights.sum())
             return [inner(slope**2, jnp.broadcast_to(shares, slope.shape), -1) for slope in slopes]
 
-        information = rows.sum(on_block, resp, per_lane=self.kernel(params, False, 0).per_lane)
+        information = rows.sum(on_block, resp, per_lane=self._kernel(params, False, 0).per_lane)
         units = [
             _step_unit(total, old, domain)
             for total, old, (_, domain, _) in zip(
@@ -192,19 +192,19 @@ class Custom(Emission):
         signatures = frozen._log_prob(values, rows.take(representatives(rows.weights, _PROBE_ROWS)))
         return _Working(params.values, _like(values, units), signatures)
 
-    def portrait(self, params: _Working, rows: Array) -> Portrait:
+    def _portrait(self, params: _Working, rows: Array) -> Portrait:
         def divergence(hosts: Array) -> Array:
             own, others = params.signatures, params.signatures[hosts]
             return jnp.minimum(jnp.where(own == others, 0, own - others) ** 2, 1e6).mean(1)
 
         return Portrait.of_bounded(divergence, len(rows), self._columns)
 
-    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
-        extra = {"covariates": covariates} if self.uses_covariates else {}
+    def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+        extra = {"covariates": covariates} if self._uses_covariates else {}
         rows = jnp.asarray(self.definition.sample(key, params.values, labels, **extra))
         return (rows[:, None] if rows.ndim == 1 else rows).astype(jax.tree.leaves(params.values)[0].dtype)
 
-    def fill(self, params: _Working, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: _Working, block: Rows, resp: Array) -> Array:
         if not self.definition.takes_missing:
             return block.x
         guesses = self.definition.impute(params.values, block.x.T, resp.T, **self._extra(block))
@@ -216,13 +216,13 @@ class Custom(Emission):
 
     def _extra(self, rows: Rows) -> dict[str, Any]:
         return (
-            {"covariates": rows.covariates.T} if self.uses_covariates and rows.covariates is not None else {}
+            {"covariates": rows.covariates.T} if self._uses_covariates and rows.covariates is not None else {}
         )
 
     @jax.default_matmul_precision("highest")
     def _init(self, key: Array, rows: Rows, resp: Array) -> Any:
         values = self.definition.init(key, rows.x.T, resp.T, **self._extra(rows))
-        values = self.as_params(values, len(resp), f"{self._name}.init(...)")[0]
+        values = self._as_params(values, len(resp), f"{self._name}.init(...)")[0]
         return jax.tree.map(lambda value: jnp.asarray(value, rows.x.dtype), values)
 
     @jax.default_matmul_precision("highest")

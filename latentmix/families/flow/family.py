@@ -94,7 +94,7 @@ class Flow(Emission):
 
     def _checked(self, params: FlowParams) -> FlowParams:
         check_type(params, FlowParams, "params")
-        params, _ = self.as_params(params, len(params.means), "params")
+        params, _ = self._as_params(params, len(params.means), "params")
         return FlowParams(*(cast(leaf, working_dtype(params.means)) for leaf in params))
 
     @property
@@ -106,13 +106,13 @@ class Flow(Emission):
         output = coupling.n_settings(self.bins), d - d // 2, self.hidden + 1
         return [(k, self.layers, *shape) for shape in (hidden, output)]
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         hidden, output = (k * math.prod(shape) for shape in self._shapes(1, n_columns))
-        of_gaussian = self._gaussian.parameter_counts(k, n_columns)
+        of_gaussian = self._gaussian._parameter_counts(k, n_columns)
         return {**of_gaussian, "hidden_weights": hidden, "output_weights": output}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
-        base = self._gaussian.cost(k, n_columns)
+    def _cost(self, k: int, n_columns: int) -> Cost:
+        base = self._gaussian._cost(k, n_columns)
         settings = k * self.layers * n_columns * coupling.n_settings(self.bins)
         return base._replace(
             parameters=base.parameters + settings * (self.hidden + 2),
@@ -120,56 +120,56 @@ class Flow(Emission):
         )
 
     @property
-    def has_update(self) -> bool:
+    def _has_update(self) -> bool:
         return False
 
     @property
-    def is_rough(self) -> bool:
+    def _is_rough(self) -> bool:
         return True
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[FlowParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[FlowParams, int]:
         check_type(params, FlowParams, path)
-        base, d = self._gaussian.as_params(GaussianParams(*params[:2]), k, path)
+        base, d = self._gaussian._as_params(GaussianParams(*params[:2]), k, path)
         named = zip(params[2:], self._shapes(k, d), params._fields[2:], strict=True)
         weights = (parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in named)
         return FlowParams(*base, *weights), d
 
-    def check_values(self, params: FlowParams, path: str) -> None:
-        self._gaussian.check_values(GaussianParams(*params[:2]), path)
+    def _check_values(self, params: FlowParams, path: str) -> None:
+        self._gaussian._check_values(GaussianParams(*params[:2]), path)
         finite_values(params.hidden_weights, f"{path}.hidden_weights")
         finite_values(params.output_weights, f"{path}.output_weights")
 
-    def violations(self, x: Any) -> list[Violation]:
+    def _violations(self, x: Any) -> list[Violation]:
         return [Violation(x != x, "Flow cannot sum over a missing cell, so drop such rows or fill them in")]
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
-    def to_working(self, params: FlowParams) -> _Working:
-        return _Working(self._gaussian.to_working(GaussianParams(*params[:2])), Layers(*params[2:]))
+    def _to_working(self, params: FlowParams) -> _Working:
+        return _Working(self._gaussian._to_working(GaussianParams(*params[:2])), Layers(*params[2:]))
 
-    def publish(self, params: _Working) -> FlowParams:
-        return FlowParams(*self._gaussian.publish(params.base), *params.layers)
+    def _publish(self, params: _Working) -> FlowParams:
+        return FlowParams(*self._gaussian._publish(params.base), *params.layers)
 
-    def neutral(self, k: int) -> _Working:
-        base = self._gaussian.neutral(k)
+    def _neutral_params(self, k: int) -> _Working:
+        base = self._gaussian._neutral_params(k)
         return _Working(
             base, Layers(*(jnp.zeros(shape, base.means.dtype) for shape in self._shapes(*base.means.shape)))
         )
 
-    def start_coordinates(self, rows: Rows) -> Array:
-        return self._gaussian.start_coordinates(rows)
+    def _start_coordinates(self, rows: Rows) -> Array:
+        return self._gaussian._start_coordinates(rows)
 
-    def seed(self, key: Array, params: _Working, rows: Rows, resp: Array, fixed: Fixed) -> _Working:
+    def _seed(self, key: Array, params: _Working, rows: Rows, resp: Array, fixed: Fixed) -> _Working:
         if "hidden_weights" in fixed:
             return params
         hidden = params.layers.hidden
         drawn = jax.random.normal(key, hidden.shape, hidden.dtype) * _hidden_scale(hidden)
         return params._replace(layers=params.layers._replace(hidden=drawn))
 
-    def kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
         """Its statistics are the Gaussian's, from which a start is made."""
-        base, (k, d) = self._gaussian.kernel(params.base, False, 0), params.base.means.shape
+        base, (k, d) = self._gaussian._kernel(params.base, False, 0), params.base.means.shape
         log_normalisers = self._gaussian._structure.log_normalisers(params.base.whiteners)[:, None]
 
         def evaluate(block: Rows) -> Evaluation:
@@ -182,31 +182,31 @@ class Flow(Emission):
         per_layer = k * (self.hidden + 4 * d * coupling.n_settings(self.bins))
         return base._replace(evaluate=evaluate, per_lane=base.per_lane + self.layers * per_layer)
 
-    def update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
-        return params._replace(base=self._gaussian.update(params.base, statistics, fixed, active))
+    def _update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
+        return params._replace(base=self._gaussian._update(params.base, statistics, fixed, active))
 
-    def log_prior(self, params: _Working, active: Active) -> Array:
+    def _log_prior(self, params: _Working, active: Active) -> Array:
         """Without its constant, which would swamp the likelihood in float32."""
         hidden, output = params.layers
         of_hidden = ((hidden / _hidden_scale(hidden)) ** 2).sum((1, 2, 3))
         of_output = (output**2).sum((1, 2, 3, 4)) / jnp.asarray(self.prior_scale, output.dtype) ** 2
         return -jnp.where(active, of_hidden + of_output, 0).sum() / 2
 
-    def changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
-        return self._gaussian.changes(old.base, new.base, shares)
+    def _changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
+        return self._gaussian._changes(old.base, new.base, shares)
 
-    def portrait(self, params: _Working, rows: Array) -> Portrait:
-        return self._gaussian.portrait(params.base, rows)
+    def _portrait(self, params: _Working, rows: Array) -> Portrait:
+        return self._gaussian._portrait(params.base, rows)
 
-    def moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         hidden, output = params.layers
         if "hidden_weights" not in fixed:
             hidden = hidden + _HIDDEN_UNIT * steps.each(*hidden.shape[1:])
         if "output_weights" not in fixed:
             output = output + steps.each(*output.shape[1:]) * self.hidden**-0.5
-        return _Working(self._gaussian.moved(params.base, steps, fixed), Layers(hidden, output))
+        return _Working(self._gaussian._moved(params.base, steps, fixed), Layers(hidden, output))
 
-    def sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         k, d = params.base.means.shape
 
         def draw(block: tuple[Array, Array]) -> Array:
@@ -214,9 +214,9 @@ class Flow(Emission):
             return _coloured(params, jnp.tile(z.T[None], (k, 1, 1)))[labels, :, jnp.arange(len(labels))]
 
         z = jax.random.normal(key, (len(labels), d), params.base.means.dtype)
-        return map_blocks(draw, (z, labels), self.kernel(params, False, 0).per_lane)
+        return map_blocks(draw, (z, labels), self._kernel(params, False, 0).per_lane)
 
-    def fill(self, params: _Working, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: _Working, block: Rows, resp: Array) -> Array:
         return block.x
 
 
@@ -236,7 +236,7 @@ def _coloured(params: _Working, z: Float[Array, "k d rows"]) -> Float[Array, "k 
 
 @jax.jit
 def _forward(family: Flow, published: FlowParams, x: Array) -> tuple[Array, Array]:
-    params = family.to_working(published)
+    params = family._to_working(published)
     z, log_determinants = coupling.forward(params.layers, _whitened(params, Rows.unweighted(x.T)))
     of_whitening = jnp.log(diagonal(params.base.whiteners)).sum(1, keepdims=True)
     return jnp.moveaxis(z, 2, 0), (log_determinants + of_whitening).T
@@ -244,4 +244,4 @@ def _forward(family: Flow, published: FlowParams, x: Array) -> tuple[Array, Arra
 
 @jax.jit
 def _inverse(family: Flow, published: FlowParams, z: Array) -> Array:
-    return jnp.moveaxis(_coloured(family.to_working(published), jnp.moveaxis(z, 0, 2)), 2, 0)
+    return jnp.moveaxis(_coloured(family._to_working(published), jnp.moveaxis(z, 0, 2)), 2, 0)

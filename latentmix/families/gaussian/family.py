@@ -106,24 +106,24 @@ class Gaussian(Emission):
     def _rooted(self) -> Rooted:
         return _ROOTED[str(self.covariance)]
 
-    def parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {"means": k * n_columns, **self._structure.parameter_counts(k, n_columns, "covariances")}
 
-    def cost(self, k: int, n_columns: int) -> Cost:
+    def _cost(self, k: int, n_columns: int) -> Cost:
         return self._structure.cost(k, n_columns)
 
-    def as_params(self, params: Any, k: int, path: str) -> tuple[GaussianParams, int]:
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[GaussianParams, int]:
         check_type(params, GaussianParams, path)
         means = parameter_array(params.means, (k, None), f"{path}.means")
         d = means.shape[1]
         covariances = self._structure.as_covariances(params.covariances, k, d, f"{path}.covariances")
         return GaussianParams(means, covariances), d
 
-    def check_values(self, params: GaussianParams, path: str) -> None:
+    def _check_values(self, params: GaussianParams, path: str) -> None:
         finite_values(params.means, f"{path}.means")
         self._structure.check_values(params.covariances, f"{path}.covariances")
 
-    def inspect(self, data: Inspection, params: Any) -> Self:
+    def _inspect(self, data: Inspection, params: Any) -> Self:
         d = len(data.columns)
         self._structure.check_fit(d)
         check_setting_shape(self.min_variance, (d,), "min_variance")
@@ -131,34 +131,34 @@ class Gaussian(Emission):
             self.prior._check_fit(self._rooted.code, d)
         return self
 
-    def resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         prior = None if self.prior is None else self.prior._resolve(self._rooted.code, columns, rows, k)
         return self._replace(_columns=columns, prior=prior)
 
-    def to_working(self, params: GaussianParams) -> Factored:
+    def _to_working(self, params: GaussianParams) -> Factored:
         return self._factored(params.means, self._structure.factor(params.covariances, params.means.shape[1]))
 
-    def publish(self, params: Factored) -> GaussianParams:
+    def _publish(self, params: Factored) -> GaussianParams:
         return GaussianParams(params.means, self._structure.covariances(params.factors))
 
-    def kept(self, published: GaussianParams, index: Any, k: int) -> GaussianParams:
+    def _kept(self, published: GaussianParams, index: Any, k: int) -> GaussianParams:
         means, covariances = published
         return GaussianParams(
             means[index], covariances if self._structure.shared else take(covariances, index)
         )
 
-    def neutral(self, k: int) -> Factored:
+    def _neutral_params(self, k: int) -> Factored:
         means = jnp.tile(self._columns.centre[None], (k, 1))
         return self._factored(means, self._structure.neutral(self._columns, k))
 
-    def start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Array:
         return (rows.x - self._columns.centre[:, None]) / self._structure.start_scales(self._columns)[:, None]
 
-    def distances(self, params: Factored, fast: bool, gaps: int) -> Kernel[Distances]:
+    def _distances(self, params: Factored, fast: bool, gaps: int) -> Kernel[Distances]:
         return self._structure.kernel(params, self._columns, fast, gaps)
 
-    def kernel(self, params: Factored, fast: bool, gaps: int) -> Kernel[Evaluation]:
-        kernel = self.distances(params, fast, gaps)
+    def _kernel(self, params: Factored, fast: bool, gaps: int) -> Kernel[Evaluation]:
+        kernel = self._distances(params, fast, gaps)
 
         def evaluate(block: Rows) -> Evaluation:
             log_normalisers, squares, sums = kernel.evaluate(block)
@@ -166,49 +166,49 @@ class Gaussian(Emission):
 
         return Kernel(evaluate, kernel.per_lane, kernel.shared, kernel.statistics)
 
-    def fast_error(self, params: Factored) -> Array:
+    def _fast_error(self, params: Factored) -> Array:
         return self._structure.fast_error(params, self._columns)
 
-    def update(self, params: Factored, statistics: Any, fixed: Fixed, active: Active) -> Factored:
+    def _update(self, params: Factored, statistics: Any, fixed: Fixed, active: Active) -> Factored:
         statistics = self._widened(params, statistics)
         if self.prior is not None:
             statistics = self.prior._add_to(statistics, self._rooted, params, active)
         return self._structure.improve(params, statistics, self._limits(params, fixed))
 
-    def recentred(self, statistics: Any, old: Factored, new: Factored) -> Any:
+    def _recentred(self, statistics: Any, old: Factored, new: Factored) -> Any:
         return self._structure.recentred(statistics, old, new)
 
-    def log_prior(self, params: Factored, active: Active) -> Array | float:
+    def _log_prior(self, params: Factored, active: Active) -> Array | float:
         return 0.0 if self.prior is None else self.prior._log_density(self._rooted, params, active)
 
-    def unranked(self, params: Factored, active: Active) -> Array | float:
+    def _unranked(self, params: Factored, active: Active) -> Array | float:
         # The prior's density is highest for a narrow component with no rows, so it would reward splinters.
-        return self.log_prior(params, active)
+        return self._log_prior(params, active)
 
-    def changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
+    def _changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         steps = self._structure.whiten(old.whiteners, new.less(old)[:, :, None])[:, :, 0]
         return [Change(steps, shares[:, None]), *self._structure.changes(old, new, shares)]
 
-    def moved(self, params: Factored, steps: Steps, fixed: Fixed) -> Factored:
+    def _moved(self, params: Factored, steps: Steps, fixed: Fixed) -> Factored:
         return self._structure.moved(params, steps, self._limits(params, fixed))
 
-    def extrapolated(self, params: Factored, by: Factored) -> Factored:
+    def _extrapolated(self, params: Factored, by: Factored) -> Factored:
         factors = self._structure.extrapolated(params.factors, by.factors)
         return self._structure.with_factors(params.moved(by.means + by.remainders), factors)
 
-    def entered(self, params: Factored, fixed: Fixed) -> Factored:
+    def _entered(self, params: Factored, fixed: Fixed) -> Factored:
         if "covariances" in fixed:
             return params
         return self._structure.entered(params, self._limits(params, fixed, margin=_CLEARANCE))
 
-    def ridge_shares(self, params: Factored, counts: Array) -> Float[Array, "k d"]:
+    def _ridge_shares(self, params: Factored, counts: Array) -> Float[Array, "k d"]:
         """Summed over columns, this counts the directions that only a floor holds open."""
         ridges = self._structure.held_up(params, counts, self._columns)
         if self._added_variance is not None:
             ridges = ridges + jnp.minimum(self._added_variance, _MERE_FLOOR * self._columns.spread**2)[None]
         return jnp.broadcast_to(ridges * self._structure.precisions(params.whiteners), params.means.shape)
 
-    def portrait(self, params: Factored, rows: Array) -> Portrait:
+    def _portrait(self, params: Factored, rows: Array) -> Portrait:
         structure, columns, d = self._structure, self._columns, params.means.shape[1]
         variances, ridges = structure.variances(params.factors), structure.held_up(params, rows, columns)
 
@@ -227,28 +227,28 @@ class Gaussian(Emission):
             relate=relate,
             dimensions=d,
             rows_needed=structure.rows_needed(d),
-            ridge_shares=self.ridge_shares(params, rows),
+            ridge_shares=self._ridge_shares(params, rows),
             constant=columns.constant,
             imprecise=loses_detail(params.means, variances, ridges, columns),
         )
 
-    def sample(self, key: Array, params: Factored, labels: Array, covariates: Array | None) -> Array:
+    def _sample(self, key: Array, params: Factored, labels: Array, covariates: Array | None) -> Array:
         return params.means[labels] + self._structure.draw(key, params, labels)
 
-    def fill(self, params: Factored, block: Rows, resp: Array) -> Array:
+    def _fill(self, params: Factored, block: Rows, resp: Array) -> Array:
         # About the likeliest mean, so that rounding in `resp` is not multiplied by an offset.
         base = params.means[resp.argmax(0)].T
         offsets = (params.means[:, :, None] - base[None]) + self._structure.expected_offsets(params, block)
         return base + inner(resp[:, None], offsets, 0)
 
-    def condition(
+    def _condition(
         self, params: Factored, row: Rows, kept: tuple[int, ...]
     ) -> tuple["Gaussian", GaussianParams]:
         means = params.means + self._structure.expected_offsets(params, row)[:, :, 0]
         covariance, covariances = self._structure.condition(params, row, kept)
         return Gaussian(covariance), GaussianParams(means[:, np.array(kept)], covariances)
 
-    def moments(self, params: Factored) -> tuple[Array, Array]:
+    def _moments(self, params: Factored) -> tuple[Array, Array]:
         k, d = params.means.shape
         return params.means, jnp.broadcast_to(self._structure.matrices(params.factors), (k, d, d))
 

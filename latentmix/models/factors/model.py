@@ -93,7 +93,7 @@ class FactorModel(Continuous):
         return self._structure.cost(1, n_columns)
 
     def _parameter_counts(self, params: FactorParams, n_columns: int) -> dict[str, Any]:
-        counts = self._family.parameter_counts(1, n_columns)
+        counts = self._family._parameter_counts(1, n_columns)
         return {name: counts[path] for name, path in _FAMILY_PATHS.items()}
 
     def _as_params(self, params: Any, path: str) -> tuple[FactorParams, int]:
@@ -128,10 +128,10 @@ class FactorModel(Continuous):
     def _to_working(self, params: FactorParams) -> Factored:
         noise = jnp.broadcast_to(params.noise, params.mean.shape)
         covariances = LowRankCovariances(params.loadings[None], noise[None])
-        return self._family.to_working(GaussianParams(params.mean[None], covariances))
+        return self._family._to_working(GaussianParams(params.mean[None], covariances))
 
     def _publish(self, params: Factored) -> FactorParams:
-        means, (loadings, noise) = self._family.publish(params)
+        means, (loadings, noise) = self._family._publish(params)
         return FactorParams(means[0], loadings[0], noise[0, 0] if self._structure.is_spherical else noise[0])
 
     def _canonical(self, published: FactorParams) -> FactorParams:
@@ -142,7 +142,7 @@ class FactorModel(Continuous):
         return self._structure.start_scales(columns)
 
     def _neutral(self, dtype: Any) -> Factored:
-        return self._family.neutral(1)
+        return self._family._neutral_params(1)
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: Factored, fixed: Fixed) -> Factored:
         """Optima differ in which columns the factors serve, so later starts stretch the columns at random."""
@@ -167,28 +167,28 @@ class FactorModel(Continuous):
         return sum_statistics(self._family, params, rows, fast, respond)
 
     def _fast_error(self, params: Factored) -> Array:
-        return self._family.fast_error(params)
+        return self._family._fast_error(params)
 
     def _recentred(self, statistics: factors.Sums, old: Factored, new: Factored) -> factors.Sums:
-        return self._family.recentred(statistics, old, new)
+        return self._family._recentred(statistics, old, new)
 
     def _maximize(self, params: Factored, statistics: factors.Sums, fixed: Fixed) -> Factored:
-        return self._family.update(params, statistics, _of_family(fixed), jnp.ones(1, bool))
+        return self._family._update(params, statistics, _of_family(fixed), jnp.ones(1, bool))
 
     def _changes(self, old: Factored, new: Factored) -> list[Change]:
-        return self._family.changes(old, new, jnp.ones(1, old.means.dtype))
+        return self._family._changes(old, new, jnp.ones(1, old.means.dtype))
 
     def _extrapolated(self, params: Factored, by: Factored) -> Factored:
-        return self._family.extrapolated(params, by)
+        return self._family._extrapolated(params, by)
 
     def _moved(self, params: Factored, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Factored:
-        return self._family.moved(params, Steps(cursor, total_weight[None], total_weight), _of_family(fixed))
+        return self._family._moved(params, Steps(cursor, total_weight[None], total_weight), _of_family(fixed))
 
     def _own_shares(self, params: Factored) -> Float[Array, "1 d"]:
         return self._structure.precisions(params.whiteners) * params.factors.deviations**2
 
     def _diagnose(self, params: Factored, counts: Array, row_weight: Array) -> Diagnostics:
-        portrait = self._family.portrait(params, counts / row_weight)
+        portrait = self._family._portrait(params, counts / row_weight)
         held_up = self._structure.held_up(params, counts, self._columns) / params.factors.deviations**2
         collapsed, constant = held_up[0] > COLLAPSED_SHARE, portrait.constant
         if self._structure.is_spherical:
@@ -198,7 +198,7 @@ class FactorModel(Continuous):
         return Diagnostics._without_components(counts, collapsed, constant, portrait.imprecise[0])
 
     def _inference(self, params: Factored, gaps: int) -> Inference:
-        kernel = self._family.kernel(params, False, gaps)
+        kernel = self._family._kernel(params, False, gaps)
 
         def infer(block: Rows) -> Inferred:
             if gaps:

@@ -138,11 +138,11 @@ class Chained(Emitting):
     def _start_step(self, params: HMMParams, statistics: Counts, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
         return params._replace(
-            emissions=self._emission.start(params.emissions, statistics.emissions, branch, self._all)
+            emissions=self._emission._start(params.emissions, statistics.emissions, branch, self._all)
         )
 
     def _log_likelihoods(self, params: HMMParams, rows: Rows, fast: bool) -> Float[Array, "k slots"]:
-        of_states, floats_per_row = log_densities(partial(self._emission.kernel, params.emissions, fast))
+        of_states, floats_per_row = log_densities(partial(self._emission._kernel, params.emissions, fast))
 
         @partial(jax.checkpoint, prevent_cse=False)
         def on_block(block: Rows) -> Array:
@@ -179,7 +179,7 @@ class Chained(Emitting):
 
     def _maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
-        emissions = self._emission.update(params.emissions, statistics.emissions, branch, self._with_prior)
+        emissions = self._emission._update(params.emissions, statistics.emissions, branch, self._with_prior)
         return self._with_chain(
             params._replace(emissions=emissions), statistics.initial, statistics.transitions, fixed
         )
@@ -204,7 +204,7 @@ class Chained(Emitting):
         return [
             relative_change(before[0], after[0], 1 / self._plain._mean_length),
             relative_change(before[1], after[1], shares[:, None]),
-            *self._emission.changes(old.emissions, new.emissions, shares),
+            *self._emission._changes(old.emissions, new.emissions, shares),
         ]
 
     def _objective(self, params: HMMParams, rows: Rows) -> Totals:

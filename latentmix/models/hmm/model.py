@@ -80,16 +80,16 @@ class HMM(Sized, Scoring):
     @property
     def _is_exchangeable(self) -> bool:
         settings = jax.tree.leaves((self.allowed, self.initial_prior, self.transitions_prior))
-        return self.family.is_exchangeable and not any(map(np.ndim, settings))
+        return self.family._is_exchangeable and not any(map(np.ndim, settings))
 
     def _of_components(self, index: Any) -> Self:
         names = "allowed", "initial_prior", "transitions_prior"
         settings = {name: among(getattr(self, name), index) for name in names}
-        return self._replace(family=self.family.of_components(index), k=len(index), _size=None, **settings)
+        return self._replace(family=self.family._of_components(index), k=len(index), _size=None, **settings)
 
     def _kept(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
         initial, transitions = among(published[:2], index)
-        emissions = self.family.kept(published.emissions, index, self.k)
+        emissions = self.family._kept(published.emissions, index, self.k)
         return self._of_components(index), HMMParams(initial, transitions, emissions)
 
     @property
@@ -119,7 +119,7 @@ class HMM(Sized, Scoring):
 
     def _parameter_counts(self, params: HMMParams, n_columns: int) -> dict[str, Any]:
         k = self._n_used
-        counts = self.family.parameter_counts(k, n_columns)
+        counts = self.family._parameter_counts(k, n_columns)
         return {
             "initial": (params.initial != 0).sum(-1) - 1,
             "transitions": (params.transitions[..., :k, :] != 0).sum((-2, -1)) - k,
@@ -129,14 +129,14 @@ class HMM(Sized, Scoring):
         check_type(params, HMMParams, path)
         initial = parameter_array(params.initial, (self.k,), f"{path}.initial")
         transitions = parameter_array(params.transitions, (self.k, self.k), f"{path}.transitions")
-        emissions, n_columns = self.family.as_params(params.emissions, self.k, f"{path}.emissions")
+        emissions, n_columns = self.family._as_params(params.emissions, self.k, f"{path}.emissions")
         return HMMParams(initial, transitions, emissions), n_columns
 
     def _check_values(self, params: HMMParams, path: str) -> None:
         check_probabilities(params.initial, f"{path}.initial")
         check_transitions(params.transitions, f"{path}.transitions")
         self._check_forbidden(params.transitions, f"{path}.transitions")
-        self.family.check_values(params.emissions, f"{path}.emissions")
+        self.family._check_values(params.emissions, f"{path}.emissions")
 
     def _check_forbidden(self, transitions: Any, path: str) -> None:
         if self.allowed is not None and not is_traced((transitions, self.allowed)):
@@ -163,24 +163,24 @@ class HMM(Sized, Scoring):
 
     def _inspect(self, data: Inspection, params: HMMParams | None) -> Self:
         self._check_labels(data)
-        return self._replace(family=self.family.inspect(data, None if params is None else params.emissions))
+        return self._replace(family=self.family._inspect(data, None if params is None else params.emissions))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         return self._replace(
-            family=self.family.resolve(columns, rows, self._n_used), _mean_length=mean_length(rows)
+            family=self.family._resolve(columns, rows, self._n_used), _mean_length=mean_length(rows)
         )
 
     def _to_working(self, params: HMMParams) -> HMMParams:
         transitions = jnp.where(self._allowed, params.transitions, 0)
-        return HMMParams(params.initial, transitions, self.family.to_working(params.emissions))
+        return HMMParams(params.initial, transitions, self.family._to_working(params.emissions))
 
     def _publish(self, params: HMMParams) -> HMMParams:
-        return params._replace(emissions=self.family.publish(params.emissions))
+        return params._replace(emissions=self.family._publish(params.emissions))
 
     def _neutral(self, dtype: Any) -> HMMParams:
         firsts, moves = self._used.astype(dtype), self._allowed.astype(dtype)
         return HMMParams(
-            firsts / firsts.sum(), moves / moves.sum(1, keepdims=True), self.family.neutral(self.k)
+            firsts / firsts.sum(), moves / moves.sum(1, keepdims=True), self.family._neutral_params(self.k)
         )
 
     def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
@@ -193,7 +193,7 @@ class HMM(Sized, Scoring):
         return params
 
     def _penalty(self, params: HMMParams) -> Array | float:
-        penalty = self.family.log_prior(params.emissions, self._used)
+        penalty = self.family._log_prior(params.emissions, self._used)
         for prior, probs, counted in (
             (self.initial_prior, params.initial, True),
             (self.transitions_prior, params.transitions, self._used),
@@ -204,7 +204,7 @@ class HMM(Sized, Scoring):
         return penalty
 
     def _unranked(self, params: HMMParams) -> Array | float:
-        return self.family.unranked(params.emissions, self._used)
+        return self.family._unranked(params.emissions, self._used)
 
     def _check_smooth(self, method: str) -> None:
         check_bounded_priors(self, method)
@@ -218,7 +218,7 @@ class HMM(Sized, Scoring):
             initial = on_simplex(initial, floor, initial > 0, unit * cursor.take(self.k))
         if "transitions" not in fixed:
             transitions = on_simplex(transitions, floor, transitions > 0, steps.each(self.k))
-        return HMMParams(initial, transitions, self.family.moved(emissions, steps, fixed.under("emissions")))
+        return HMMParams(initial, transitions, self.family._moved(emissions, steps, fixed.under("emissions")))
 
 
 def _mode(old: Array, counts: Array, prior: Dirichlet | None) -> Array:

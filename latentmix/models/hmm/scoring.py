@@ -82,9 +82,9 @@ class Scoring(Chained, Sequential):
     def _impute(self, params: HMMParams, timeline: Timeline) -> Array:
         trellis, rows = self._at_point(params, timeline), timeline.raw_rows
         family, emissions, smoothed = self._plain.family, self._point(params).emissions, smooth(trellis)
-        floats_per_row = family.kernel(emissions, False, rows.gaps).per_lane
+        floats_per_row = family._kernel(emissions, False, rows.gaps).per_lane
         arrays = rows, smoothed.marginals
-        guesses = map_blocks(lambda block: family.fill(emissions, *block), arrays, floats_per_row, axis=-1)
+        guesses = map_blocks(lambda block: family._fill(emissions, *block), arrays, floats_per_row, axis=-1)
         x = timeline.x[timeline.slots]
         guesses = inference.per_row(trellis, timeline, smoothed.normalisers, guesses)
         return jnp.where(jnp.isnan(x), guesses, x)
@@ -101,7 +101,7 @@ class Scoring(Chained, Sequential):
         last = jnp.exp(timeline.at_ends(forward.after))
         probs = jax.lax.scan(advance, last, length=steps)[1].swapaxes(0, 1)
         try:
-            means, covariances = self._plain.family.moments(emissions)
+            means, covariances = self._plain.family._moments(emissions)
         except UndefinedMoments:
             forecast = Forecast(probs, None, None)
         else:
@@ -129,4 +129,4 @@ class Scoring(Chained, Sequential):
 
         quantiles = jax.random.uniform(state_key, firsts.shape, initial.dtype)
         _, states = jax.lax.scan(advance, initial, (firsts, quantiles))
-        return self._plain.family.sample(row_key, emissions, states, covariates), states
+        return self._plain.family._sample(row_key, emissions, states, covariates), states

@@ -48,10 +48,10 @@ class VariationalEmitting(Variational, Emitting, repr=False):
     def _inspect(self, data: Inspection, params: Any) -> Self:
         with jax.ensure_compile_time_eval():
             plain = None if params is None else self._of_family(self.mean_params(params))
-        return self._replace(model=self.model._replace(family=self.model.family.inspect(data, plain)))
+        return self._replace(model=self.model._replace(family=self.model.family._inspect(data, plain)))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
-        family = plain_of(self._emission.resolve(columns, rows, self.k))
+        family = plain_of(self._emission._resolve(columns, rows, self.k))
         return self._replace(model=self.model._replace(family=family))
 
     def _start_size(self, index: Array) -> Array:
@@ -61,7 +61,7 @@ class VariationalEmitting(Variational, Emitting, repr=False):
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
         rows = jnp.where(unused, 0, counts / row_weight)
-        found = judge(self._emission.portrait(self._of_family(params), rows), rows)
+        found = judge(self._emission._portrait(self._of_family(params), rows), rows)
         # The bound is finite and charges for each component, so a small one has earned its place.
         never = jnp.zeros_like(unused)
         found = found._replace(small=never, spurious=never)

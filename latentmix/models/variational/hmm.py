@@ -67,14 +67,14 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         check_type(params, HMMParams, path)
         initial = checked_dirichlet(params.initial, (self.k,), f"{path}.initial")
         transitions = checked_dirichlet(params.transitions, (self.k, self.k), f"{path}.transitions")
-        emissions, n_columns = self._emission.as_params(params.emissions, self.k, f"{path}.emissions")
+        emissions, n_columns = self._emission._as_params(params.emissions, self.k, f"{path}.emissions")
         return HMMParams(initial, transitions, emissions), n_columns
 
     def _check_values(self, params: HMMParams, path: str) -> None:
         for name in _CHAIN:
             check_range(getattr(params, name).concentration, f"{path}.{name}", 0)
         check_successors(params.transitions.concentration, f"{path}.transitions")
-        self._emission.check_values(params.emissions, f"{path}.emissions")
+        self._emission._check_values(params.emissions, f"{path}.emissions")
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         self.model._check_labels(data)
@@ -87,15 +87,15 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
     def _to_working(self, params: HMMParams) -> HMMParams:
         transitions = jnp.where(self.model._allowed, params.transitions.concentration, 0)
         return HMMParams(
-            params.initial.concentration, transitions, self._emission.to_working(params.emissions)
+            params.initial.concentration, transitions, self._emission._to_working(params.emissions)
         )
 
     def _publish(self, params: HMMParams) -> HMMParams:
-        emissions = self._emission.publish(params.emissions)
+        emissions = self._emission._publish(params.emissions)
         return HMMParams(as_dirichlet(params.initial), as_dirichlet(params.transitions), emissions)
 
     def _neutral(self, dtype: Any) -> HMMParams:
-        return HMMParams(*self._priors(dtype), self._emission.neutral(self.k))
+        return HMMParams(*self._priors(dtype), self._emission._neutral_params(self.k))
 
     def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
         priors = self._priors(initial.dtype)
@@ -106,7 +106,7 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
 
     def _penalty(self, params: HMMParams) -> Array | float:
         of_chain = map(divergences.dirichlet_divergence, params[:2], self._priors(params.initial.dtype))
-        return self._emission.log_prior(params.emissions, self._all) - sum(part.sum() for part in of_chain)
+        return self._emission._log_prior(params.emissions, self._all) - sum(part.sum() for part in of_chain)
 
     def _moved(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
         steps = Steps(cursor, total_weight * self._shares(params), total_weight / self.k)
@@ -114,7 +114,7 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
             if not is_held(fixed.under(name), f'"{name}"'):
                 moved = divergences.moved_concentrations(getattr(params, name), steps)
                 params = params._replace(**{name: moved})
-        emissions = self._emission.moved(params.emissions, steps, fixed.under("emissions"))
+        emissions = self._emission._moved(params.emissions, steps, fixed.under("emissions"))
         return params._replace(emissions=emissions)
 
     def _mean(self, params: HMMParams) -> HMMParams:
@@ -129,7 +129,7 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         initial, transitions = among(published[:2], index)
         check_successors(transitions.concentration, "pruning")
         pruned = self._replace(model=self.model._of_components(index))
-        emissions = self._emission.kept(published.emissions, index, self.k)
+        emissions = self._emission._kept(published.emissions, index, self.k)
         return pruned, HMMParams(initial, transitions, emissions)
 
 

@@ -47,24 +47,28 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
         check_type(params, MixtureParams, path)
         weights = self._weights.as_params(params.weights, self.k, f"{path}.weights")
-        components, n_columns = self._emission.as_params(params.components, self.k, f"{path}.components")
+        components, n_columns = self._emission._as_params(params.components, self.k, f"{path}.components")
         return MixtureParams(weights, components), n_columns
 
     def _check_values(self, params: MixtureParams, path: str) -> None:
         for leaf in jax.tree.leaves(params.weights):
             check_range(leaf, f"{path}.weights", 0, strict=True)
-        self._emission.check_values(params.components, f"{path}.components")
+        self._emission._check_values(params.components, f"{path}.components")
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(
-            self._weights.to_working(params.weights), self._emission.to_working(params.components)
+            self._weights.to_working(params.weights), self._emission._to_working(params.components)
         )
 
     def _publish(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(self._weights.publish(params.weights), self._emission.publish(params.components))
+        return MixtureParams(
+            self._weights.publish(params.weights), self._emission._publish(params.components)
+        )
 
     def _neutral(self, dtype: Any) -> MixtureParams:
-        return MixtureParams(self._weights.given(jnp.zeros(self.k, dtype)), self._emission.neutral(self.k))
+        return MixtureParams(
+            self._weights.given(jnp.zeros(self.k, dtype)), self._emission._neutral_params(self.k)
+        )
 
     def _log_weights(self, params: MixtureParams) -> Array:
         return jnp.where(self._used, self._expected_logs(params.weights), -jnp.inf)
@@ -79,7 +83,7 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         return jnp.exp(self._log_mean_weights(params))
 
     def _penalty(self, params: MixtureParams) -> Array:
-        return self._emission.log_prior(params.components, self._all) - self._divergence(params.weights)
+        return self._emission._log_prior(params.components, self._all) - self._divergence(params.weights)
 
     def _divergence(self, table: Array) -> Array:
         prior = self._weights.given(jnp.zeros(self.k, table.dtype))
@@ -89,7 +93,7 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         held = is_held(fixed.under("weights"), '"weights"')
         return MixtureParams(
             params.weights if held else self._weights.given(statistics.counts),
-            self._emission.update(params.components, statistics, fixed.under("components"), self._all),
+            self._emission._update(params.components, statistics, fixed.under("components"), self._all),
         )
 
     def _rearrange(self, params: MixtureParams, counts: Array, sample: Rows, fixed: Fixed) -> MixtureParams:
@@ -109,7 +113,10 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
 
     def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
         before, after = self._mean_weights(old), self._mean_weights(new)
-        return [weights_change(before, after), *self._emission.changes(old.components, new.components, after)]
+        return [
+            weights_change(before, after),
+            *self._emission._changes(old.components, new.components, after),
+        ]
 
     def _moved(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
@@ -118,7 +125,7 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         held = is_held(fixed.under("weights"), '"weights"')
         return MixtureParams(
             params.weights if held else divergences.moved_concentrations(params.weights, steps),
-            self._emission.moved(params.components, steps, fixed.under("components")),
+            self._emission._moved(params.components, steps, fixed.under("components")),
         )
 
     def _predictive(self, params: MixtureParams) -> Scorer:
@@ -141,7 +148,7 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
     def _kept(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
         pruned = self._replace(model=self.model._of_components(index))
         weights = pruned._weights.publish(pruned._weights.given(counts))
-        return pruned, MixtureParams(weights, self._emission.kept(published.components, index, self.k))
+        return pruned, MixtureParams(weights, self._emission._kept(published.components, index, self.k))
 
 
 Variational._for_model[Mixture] = VariationalMixture
