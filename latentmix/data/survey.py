@@ -68,7 +68,9 @@ def _look_at_all(x: Any, present: np.ndarray, rules: Rules) -> Survey:
         with jax.ensure_compile_time_eval():
             return jax.device_get(_look_on_device(x, present, rules))
     with np.errstate(all="ignore"):
-        low, high, gaps, broken = zip(*(_look(*piece, rules) for piece in _pieces(x, present)), strict=True)
+        low, high, gaps, broken = zip(
+            *(_look_on_host(*piece, rules) for piece in _pieces(x, present)), strict=True
+        )
     return Survey(np.min(low, 0), np.max(high, 0), np.concatenate(gaps), np.concatenate(broken))
 
 
@@ -85,7 +87,9 @@ def gaps_of(x: Any, but_empty_rows: bool = False) -> int:
     if is_traced(x):
         return x.shape[1]
     with jax.ensure_compile_time_eval():
-        gaps = np.asarray((x != x).sum(1))
+        if not (missing := x != x).any():
+            return 0
+        gaps = np.asarray(missing.sum(1))
     return gap_bound(int((gaps % x.shape[1] if but_empty_rows else gaps).max(initial=0)), x.shape[1])
 
 
@@ -100,6 +104,14 @@ def _look(x: Any, present: Any, rules: Rules) -> Survey:
     low, high = xp.where(absent, np.inf, x).min(1), xp.where(absent, -np.inf, x).max(1)
     broken = broken_rows(_violations(x, rules), x)
     return Survey(low, high, xp.where(present, missing.sum(0, dtype=np.int32), 0), present & broken)
+
+
+def _look_on_host(x: np.ndarray, present: np.ndarray, rules: Rules) -> Survey:
+    """Most pieces are complete and finite, which their extremes show."""
+    low, high = x.min(1), x.max(1)
+    if not (present.all() and np.isfinite([low, high]).all()):
+        return _look(x, present, rules)
+    return Survey(low, high, np.zeros(len(present), np.int32), broken_rows(rules(x), x))
 
 
 @jax.jit

@@ -33,7 +33,7 @@ def block_rows(rows: int, floats_per_row: int) -> int:
     """How many rows a block gets, when a kernel holds `floats_per_row` temporaries for each."""
     # A CPU wants the block in cache, yet long enough for a matrix product to run well.
     # An accelerator wants few launches, yet sums short enough for float32.
-    budget, least, most = (2**19, 512, 2**13) if on_cpu() else (2**27, 1024, 2**18)
+    budget, least, most = (2**19, 512, 2**15) if on_cpu() else (2**27, 1024, 2**18)
     target = min(max(budget // floats_per_row, least), most)
     target = max(16, min(target, 2**27 // floats_per_row))
     if rows <= 1.5 * target:

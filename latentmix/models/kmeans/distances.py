@@ -11,8 +11,8 @@ from latentmix.numerics.linalg import einsum, epsilon
 from latentmix.numerics.probability import first_minimum
 from latentmix.numerics.reducing import highest
 
-# Below these, subtraction is about as fast as a product, and compiles sooner.
-_FEWEST_COLUMNS, _FEWEST_COORDINATES = 8, 512
+# With fewer differences, subtraction takes next to no time, and compiles sooner.
+_MOST_SUBTRACTED = 2**19
 _SETTLED_AT_ONCE = 1 / 64
 
 Labelling = Callable[[Float[Array, "d rows"]], Int[Array, "rows"]]
@@ -23,8 +23,13 @@ def squared_distances(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -
     return ((x[None] - centers[:, :, None]) ** 2).sum(1)
 
 
-def repays_products(k: int, d: int) -> bool:
-    return d >= _FEWEST_COLUMNS and k * d >= _FEWEST_COORDINATES
+def repays_products(k: int, x: Float[Array, "d rows"]) -> bool:
+    return k * x.size >= _MOST_SUBTRACTED
+
+
+def product_doubt(x: Float[Array, "d rows"]) -> float:
+    """A bound on the error of |z|^2 - 2 z.c + |c|^2, as a share of |z|^2 + |c|^2."""
+    return (8 + 2 * len(x) ** 0.5) * epsilon(x)
 
 
 def nearest(centers: Float[Array, "k d"], exactly: Labelling | None = None) -> tuple[Labelling, int]:
@@ -35,31 +40,35 @@ def nearest(centers: Float[Array, "k d"], exactly: Labelling | None = None) -> t
     """
     (k, d), centers = centers.shape, jax.lax.stop_gradient(centers)
     exactly = exactly or (lambda x: first_minimum(squared_distances(centers, x))[0])
-    if not repays_products(k, d):
-        return exactly, k * d
     origin = jnp.median(centers, 0)
     shifted = centers - origin[None]
-    norms, doubt = (shifted**2).sum(1, keepdims=True), (8 + 2 * d**0.5) * epsilon(centers)
+    norms, doubt = (shifted**2).sum(1, keepdims=True), product_doubt(centers.T)
     tallies = jnp.stack([jnp.ones(k, centers.dtype), jnp.arange(k, dtype=centers.dtype)])
 
     def labelling(x: Array) -> Array:
         x = jax.lax.stop_gradient(x)
+        if not repays_products(k, x):
+            return exactly(x)
         z = x - origin[:, None]
         products = einsum("kd,dn->kn", 2 * shifted, z)
         surely = highest(products - (1 + doubt) * norms) - 2 * doubt * (z * z).sum(0)
         is_ruled_out = products - (1 - doubt) * norms < surely[None]
         left, labels = einsum("tk,kn->tn", tallies, (~is_ruled_out).astype(x.dtype))
-        return _settled(exactly, x, labels.astype(jnp.int32), (left != 1) | ~jnp.isfinite(surely))
+        return settled(exactly, x, labels.astype(jnp.int32), (left != 1) | ~jnp.isfinite(surely))
 
     return labelling, 2 * (k + d) + int(k * d * _SETTLED_AT_ONCE)
 
 
-def _settled(exactly: Labelling, x: Array, labels: Array, is_open: Array) -> Int[Array, "rows"]:
-    size = max(int(len(labels) * _SETTLED_AT_ONCE), 1)
+def settled(
+    exactly: Callable[[Array], Array], x: Float[Array, "d rows"], rough: Array, is_open: Array
+) -> Array:
+    """One value for each row: `exactly` of those that are open, a few at a time, and else the rough one."""
+    size = max(int(len(rough) * _SETTLED_AT_ONCE), 1)
 
     def settle(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        labels, is_open = state
-        (rows,) = jnp.nonzero(is_open, size=size)
-        return labels.at[rows].set(exactly(x[:, rows])), is_open.at[rows].set(False)
+        values, is_open = state
+        # Spare places lie past the end, where nothing is written.
+        (rows,) = jnp.nonzero(is_open, size=size, fill_value=len(rough))
+        return values.at[rows].set(exactly(x[:, rows]), mode="drop"), is_open.at[rows].set(False, mode="drop")
 
-    return jax.lax.while_loop(lambda state: any_lane(state[1].any()), settle, (labels, is_open))[0]
+    return jax.lax.while_loop(lambda state: any_lane(state[1].any()), settle, (rough, is_open))[0]

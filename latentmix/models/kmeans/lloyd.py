@@ -53,7 +53,7 @@ def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
         offsets = block.x - einsum("kd,kn->dn", centers, members)
         return _multiplied_sums(members * block.weights[None], offsets, lowest)
 
-    if not repays_products(*centers.shape):
+    if not repays_products(len(centers), rows.x):
         return rows.sum(by_subtraction, per_lane=centers.size)
     labelling, floats_per_row = nearest(centers)
     return rows.sum(lambda block: hard_residuals(centers, block, labelling(block.x)), per_lane=floats_per_row)

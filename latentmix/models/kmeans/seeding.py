@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.rows import Rows
-from latentmix.models.kmeans.distances import repays_products, squared_distances
+from latentmix.models.kmeans.distances import product_doubt, repays_products, settled, squared_distances
 from latentmix.numerics.batching import take
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import inverse_cdf
+
+_CLEAR_OF_ROUNDING = 16
 
 
 def n_candidates(k: int) -> int:
@@ -45,7 +47,7 @@ def draw_seeds(
     candidate, drawn by weight alone among the rows that are not yet centres.
     """
     shares = rows.weights / rows.weights.sum()
-    choose = (_by_products if repays_products(len(quantiles), len(rows.x)) else _by_subtraction)(rows, shares)
+    choose = (_by_products if repays_products(len(quantiles), rows.x) else _by_subtraction)(rows, shares)
 
     def add_seed(distances: Array, step: tuple[Array, Array, Anchors | None]) -> tuple[Array, Array]:
         is_first, step_quantiles, anchor = step
@@ -74,17 +76,19 @@ def _by_subtraction(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
 
 
 def _by_products(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
-    """Only the choice rests on products, so their rounding can at worst make it that of plain k-means++."""
+    """Distances that rounding could hide are taken again by subtraction, for the chosen seed alone."""
     origin = einsum("dn,n->d", rows.x, shares)
     z = rows.x - origin[:, None]
     norms = (z * z).sum(0)
 
     def choose(candidates: Array, distances: Array, by_distance: Array) -> tuple[Array, Array]:
         shifted = candidates - origin[None]
-        rough = norms[None] + (shifted**2).sum(1, keepdims=True) - 2 * einsum("cd,dn->cn", shifted, z)
+        sizes = norms[None] + (shifted**2).sum(1, keepdims=True)
+        rough = sizes - 2 * einsum("cd,dn->cn", shifted, z)
         inertias = einsum("cn,n->c", jnp.minimum(distances[None], rough), shares)
-        seed = candidates[jnp.where(by_distance, inertias.argmin(), 0)]
-        exact = rows.map(partial(squared_distances, seed[None]), per_lane=len(seed))[0]
-        return jnp.minimum(distances, exact), seed
+        seed, rough, sizes = take((candidates, rough, sizes), jnp.where(by_distance, inertias.argmin(), 0))
+        is_open = ~(rough > _CLEAR_OF_ROUNDING * product_doubt(z) * sizes)
+        to_seed = settled(lambda x: squared_distances(seed[None], x)[0], rows.x, rough, is_open)
+        return jnp.minimum(distances, to_seed), seed
 
     return choose
