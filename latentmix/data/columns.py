@@ -36,7 +36,7 @@ def summarise(data: Data, merged: Bool[Array, "columns"]) -> Columns:
     (low, high), rows = data.limits(), data.outline
     drawn = rows.take(representatives(rows.weights, _SUMMARY_ROWS))
     # Missing cells sort last. They become the column's highest value, and the quartiles skip them.
-    ordered = jax.lax.sort(drawn.filled(jnp.inf), is_stable=False)
+    ordered = _sorted(drawn.filled(jnp.inf))
     n_observed = (~drawn.missing).sum(1, keepdims=True)
     ordered = jnp.minimum(ordered, high[:, None])
     lower, centre, upper = jnp.take_along_axis(ordered, jnp.arange(1, 4)[None] * n_observed // 4, axis=1).T
@@ -55,6 +55,16 @@ def summarise(data: Data, merged: Bool[Array, "columns"]) -> Columns:
     gaps = jnp.diff(ordered, axis=1)
     resolution = jnp.where(gaps > 0, gaps, extent[:, None]).min(1)
     return Columns(centre, spread, resolution, constant, merged)
+
+
+def _sorted(values: Float[Array, "columns rows"]) -> Float[Array, "columns rows"]:
+    """By their bits, once those of negative numbers are flipped: on a CPU, XLA sorts integers far faster."""
+
+    def flipped(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+    keys = flipped(values.view(f"int{8 * values.dtype.itemsize}"))
+    return flipped(jax.lax.sort(keys, is_stable=False)).view(values.dtype)
 
 
 def variance_floors(columns: Columns) -> Float[Array, "columns"]:

@@ -202,18 +202,25 @@ class Rows(Data):
         )
         return windows._replace(weights=windows.weights * factors, tracks=tracks)
 
-    def sum(self, function: Callable[..., Any], *per_row: Array, per_lane: int, shared: int = 0) -> Any:
+    def sum(
+        self,
+        function: Callable[..., Any],
+        *per_row: Array,
+        per_lane: int,
+        shared: int = 0,
+        is_light: bool = False,
+    ) -> Any:
         """Sum `function(block, *blocks_of_per_row)` over blocks.
 
         `per_lane` and `shared` count the temporaries of one row: those that each restart
-        needs for itself, and those that serve all.
+        needs for itself, and those that serve all. For `is_light`, see `block_rows`.
         """
 
         def on_block(arrays: Any, fresh: Array) -> Any:
             block, rest = arrays
             return function(block._replace(weights=jnp.where(fresh, block.weights, 0)), *rest)
 
-        return sum_blocks(on_block, (self, per_row), per_lane * self.lanes + shared)
+        return sum_blocks(on_block, (self, per_row), per_lane * self.lanes + shared, is_light)
 
     def map(self, function: Callable[[Array], Array], *, per_lane: int) -> Array:
         """`function(block.x)` over blocks, for results with rows on their last axis."""

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 
 from latentmix.numerics.batching import zeros_like_result
 
-_LARGEST_BUCKET = 2**16
+_LARGEST_BUCKET, _WIDEST_STEP = 2**16, 2**11
 
 
 def on_cpu() -> bool:
@@ -21,7 +21,7 @@ def bucket(rows: int) -> int:
     """Round a small row count up, by a quarter at most, so that similar sizes share a program."""
     if rows > _LARGEST_BUCKET:
         return rows
-    step = max(32, 2 ** (rows.bit_length() - 3))
+    step = min(max(32, 2 ** (rows.bit_length() - 3)), _WIDEST_STEP)
     return step * -(-rows // step)
 
 
@@ -29,11 +29,14 @@ def power_of_two_below(n: int) -> int:
     return 1 << max(n.bit_length() - 1, 0)
 
 
-def block_rows(rows: int, floats_per_row: int) -> int:
-    """How many rows a block gets, when a kernel holds `floats_per_row` temporaries for each."""
+def block_rows(rows: int, floats_per_row: int, is_light: bool = False) -> int:
+    """How many rows a block gets, when a kernel holds `floats_per_row` temporaries for each.
+
+    A light kernel does so little for a row that its calls count, and it repays longer blocks.
+    """
     # A CPU wants the block in cache, yet long enough for a matrix product to run well.
     # An accelerator wants few launches, yet sums short enough for float32.
-    budget, least, most = (2**19, 512, 2**15) if on_cpu() else (2**27, 1024, 2**18)
+    budget, least, most = (2**19, 512, 2**14 if is_light else 2**13) if on_cpu() else (2**27, 1024, 2**18)
     target = min(max(budget // floats_per_row, least), most)
     target = max(16, min(target, 2**27 // floats_per_row))
     if rows <= 1.5 * target:
@@ -55,14 +58,19 @@ def compensated_add(running: tuple[Any, Any], term: Any) -> tuple[Any, Any]:
     return new_total, jax.tree.map(lambda new, old, v: (new - old) - v, new_total, total, value)
 
 
-def sum_blocks(function: Callable[[Any, Bool[Array, "rows"]], Any], arrays: Any, floats_per_row: int) -> Any:
+def sum_blocks(
+    function: Callable[[Any, Bool[Array, "rows"]], Any],
+    arrays: Any,
+    floats_per_row: int,
+    is_light: bool = False,
+) -> Any:
     """The compensated sum of `function(block, fresh)` over blocks of the last axis of `arrays`.
 
     The last block overlaps the one before, which saves padding a copy of the data:
     `fresh` is false on the rows that were already counted.
     """
     rows = jax.tree.leaves(arrays)[0].shape[-1]
-    size = block_rows(rows, floats_per_row)
+    size = block_rows(rows, floats_per_row, is_light)
     if size == rows:
         return function(arrays, jnp.ones(rows, bool))
 

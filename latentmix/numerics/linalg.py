@@ -15,7 +15,8 @@ _TINY_SIDE, _NARROW_SIDE = 6, 3
 
 def einsum(subscripts: str, *operands: Array) -> Array:
     """Every product goes through here: the default on recent GPUs is TF32, with three digits."""
-    if _are_tiny_matrices(subscripts, operands) and on_cpu():
+    is_narrow = subscripts == "ked,kdn->ken" and max(operands[0].shape[1:]) <= _NARROW_SIDE
+    if (is_narrow or _are_tiny_matrices(subscripts, operands)) and on_cpu():
         return _as_sums(subscripts, *operands)
     if subscripts == "kdn,ken->kde" and max(side.shape[1] for side in operands) <= _NARROW_SIDE and on_cpu():
         # Likewise for the scatter matrices of very few columns.

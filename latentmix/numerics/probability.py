@@ -46,8 +46,8 @@ def inverse_cdf(masses: Float[Array, "n"], quantiles: Float[Array, "m"]) -> Int[
     """Indices drawn in proportion to `masses`. Entries of zero mass do not change which are drawn."""
     cdf = jnp.cumsum(masses)
     targets = jnp.minimum(quantiles, 1 - jnp.finfo(quantiles.dtype).eps) * cdf[-1]
-    # A small draw needs no search loop, which is slow to compile.
-    method = "compare_all" if len(quantiles) * len(masses) <= 2**20 else "scan"
+    # A few draws need no search loop, which is slow to compile.
+    method = "compare_all" if len(quantiles) <= 16 and len(masses) <= 2**14 else "scan"
     return jnp.minimum(jnp.searchsorted(cdf, targets, side="right", method=method), len(masses) - 1)
 
 

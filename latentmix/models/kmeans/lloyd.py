@@ -75,7 +75,9 @@ def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"
         )
         return _sums(labels, k, z, block.weights)
 
-    counts, linear, squares = rows.sum(on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d)
+    counts, linear, squares = rows.sum(
+        on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d, is_light=True
+    )
     first = linear - counts[:, None] * shifted
     return Residuals(counts, first, squares - (shifted * (linear + first)).sum(1))
 
