@@ -19,11 +19,11 @@ demo:
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal $(if $(CASES),--cases $(CASES))
 
 test:
-	$(PYTEST) -m "not slow and not calculus"
+	$(PYTEST) -m "not slow and not unoptimised"
 
 test-slow:
 	$(PYTEST) -m slow
-	$(PYTEST) -m calculus
+	$(PYTEST) -m unoptimised
 
 test-whole-system:
 	$(PYTEST) -m slow tests/test_package.py tests/test_reference.py tests/data/test_frames.py \

@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     """Less optimisation compiles sooner: five times, for the calculus. XLA reads this only once."""
-    level = {"calculus": 0, "slow": 1}.get(config.option.markexpr)
+    level = {"unoptimised": 0, "slow": 1}.get(config.option.markexpr)
     if level is not None:
         older_generator = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
         os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level={level}{older_generator}"

@@ -17,7 +17,7 @@ from latentmix.fitting.arguments import checked_method
 from tests.fitting.test_combinations import LINES, MESSAGES
 from tests.helpers import KEY, clusters, mixture, quiet_fit
 
-pytestmark = pytest.mark.calculus
+pytestmark = pytest.mark.unoptimised
 
 
 class Shifted(lm.Family):
