@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    """Less optimisation compiles sooner: five times, for the calculus. XLA reads this only once."""
+    """Less optimisation compiles sooner, by up to five times. XLA reads this only once."""
     level = {"unoptimised": 0, "slow": 1}.get(config.option.markexpr)
     if level is not None:
         older_generator = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
