@@ -56,7 +56,6 @@ bench:
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.large
-	$(BIN)/python -m benchmarks.figure
 
 # Test workers share the card, so none may reserve it.
 gpu:

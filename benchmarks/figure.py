@@ -1,79 +1,67 @@
-"""Draw every ratio to a peer, from the results that the other benchmarks have written."""
+"""Draw every ratio to a peer from the tables of the manual's page, so that the two cannot disagree."""
 
 import argparse
-import json
-import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks.common import RESULTS
-
+Row = dict[str, str]
 Ratios = list[tuple[str, float]]
+_PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _FASTER, _SLOWER = "#0072b2", "#d55e00"
-_TICKS = 0.01, 0.1, 1, 10, 100
+_TICKS = 0.1, 1, 10, 100
 
 
-def results(name: str) -> list[dict[str, Any]]:
-    return json.loads((RESULTS / f"{name}.json").read_text("utf-8"))["results"]
+def table(heading: str) -> list[Row]:
+    """The first under a heading."""
+    section = _PAGE.read_text("utf-8").split(f"## {heading}\n")[1].replace("`", "")
+    lines = re.findall(r"(?m)(?:^\|.*\n)+", section)[0].splitlines()
+    names, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def shape(row: dict[str, Any]) -> str:
-    rows = f"{row['rows']:,}" if "rows" in row else f"{row['sequences']} x {row['steps']:,}"
-    starts = f", {row['restarts']} starts" if row.get("restarts", 1) > 1 else ""
-    return f"{rows} x {row['columns']}, k={row['k']}{starts}"
+def ratios(heading: str, label: str, ours: str, *peers: str) -> Iterator[tuple[str, float]]:
+    """The fastest peer's time over ours, in rows that have a peer. `label` is a format of their cells."""
+    for row in table(heading):
+        own, *others = (float(row[name].replace(",", "")) for name in (ours, *peers) if row[name])
+        starts = "" if row.get("restarts", "1") == "1" else f", {row['restarts']} starts"
+        if others:
+            yield label.format_map(row) + starts, min(others) / own
 
 
 def steps() -> Ratios:
-    def best_peer(row: dict[str, Any], *names: str) -> float:
-        return min(row[name] for name in names if not math.isnan(row[name])) / row["ms"]
-
+    shape, length = "{rows} x {columns}, k={k}", "{sequences} x {steps} x {columns}, k={k}"
     return [
-        *(
-            (f"{r['model']}, {shape(r)}", best_peer(r, "sklearn_ms", "faiss_ms"))
-            for r in results("iteration")
-        ),
-        *((f"full, {r['data']}", r["times_faster"]) for r in results("real")),
-        *((f"variational, {shape(r)}", r["times_faster"]) for r in results("variational")),
-        *(
-            (f"{r['family']}, {shape(r)}", r["times_faster"])
-            for r in results("families")
-            if r["baseline"] == "StepMix"
-        ),
-        *((f"{r['model']}, {shape(r)}", best_peer(r, "peer_ms", "dynamax_ms")) for r in results("sequences")),
+        *ratios("Time per step", "{model}, " + shape, "ms", "scikit-learn, ms", "faiss, ms"),
+        *ratios("Real data", "full, {data}", "step, ms", "scikit-learn, ms"),
+        *ratios("Variational Bayes", "variational", "variational, ms", "BayesianGaussianMixture, ms"),
+        *ratios("Other families", "{family}, " + shape, "ms", "StepMix, ms"),
+        *ratios("Sequences", "{model}, " + length, "ms", "hmmlearn or statsmodels, ms", "dynamax, ms"),
     ]
 
 
 def calls() -> Ratios:
-    clustering = results("clustering")
+    fits, shape, search = "Whole k-means fits", "{rows} x {columns}, k={k}", "search against one start, "
     return [
-        *((f"{r['groups']:,} small fits", r["times_faster"]) for r in results("groups")),
-        *((f"factor analysis, {r['data']}", r["ratio"]) for r in results("factors")),
-        *((f"LDA, {r['data']}, against {r['sklearn_steps']} steps", r["ratio"]) for r in results("topics")),
-        *((f"k-means, one start, {shape(r)}", r["sklearn_s"] / r["one_start_s"]) for r in clustering),
-        *((f"k-means, predict, {shape(r)}", r["sklearn_predict_ms"] / r["predict_ms"]) for r in clustering),
-        *(
-            (f"k-means, search against one start, {shape(r)}", r["sklearn_s"] / r["search_s"])
-            for r in clustering
-        ),
-        *(
-            (f"full, search against one start, {r['data']}", r["sklearn_fit_s"] / r["fit_s"])
-            for r in results("real")
-        ),
-        *(
-            (f"small data, with import and compilation, k={r['k']}", 1 / r["times_as_long"])
-            for r in results("startup")
-        ),
+        *ratios("Many small fits", "{groups} small fits", "seconds", "scikit-learn"),
+        *ratios("Factors and topics", "{model}, {data}", "seconds", "scikit-learn"),
+        *ratios(fits, "k-means, one start, " + shape, "one start, s", "scikit-learn, s"),
+        *ratios(fits, "k-means, predict, " + shape, "predict, ms", "scikit-learn, ms"),
+        *ratios(fits, "k-means, " + search + shape, "search, s", "scikit-learn, s"),
+        *ratios("Real data", "full, " + search + "{data}", "fit, s", "scikit-learn, s"),
+        *ratios("A whole process", "small data, with import and compiling, k={k}", "seconds", "scikit-learn"),
     ]
 
 
-def draw(axes: Any, title: str, ratios: Ratios) -> None:
-    names, values = zip(*sorted(ratios, key=lambda pair: pair[1]), strict=True)
+def draw(axes: Any, title: str, pairs: Ratios) -> None:
+    names, values = zip(*sorted(pairs, key=lambda pair: pair[1]), strict=True)
     colours = [_FASTER if value >= 1 else _SLOWER for value in values]
     bars = axes.barh(names, [value - 1 for value in values], left=1, color=colours)
     axes.bar_label(bars, [f"{value:.2g}" if value < 10 else f"{value:.0f}" for value in values], padding=3)
-    axes.set(xscale="log", xlim=(_TICKS[0], 2 * _TICKS[-1]), ylim=(-0.7, len(names) - 0.3))
+    axes.set(xscale="log", xlim=(_TICKS[0] / 3, 3 * _TICKS[-1]), ylim=(-0.7, len(names) - 0.3))
     axes.set_title(title, loc="left", fontweight="bold")
     axes.set_xticks(_TICKS, [f"{tick:g}" for tick in _TICKS])
     axes.axvline(1, color="black", linewidth=0.8)
@@ -82,14 +70,14 @@ def draw(axes: Any, title: str, ratios: Ratios) -> None:
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--png", type=Path, default=RESULTS / "benchmarks.png")
+    arguments.add_argument("--png", type=Path, default=_PAGE.parent / "figures" / "benchmarks.png")
     path, panels = arguments.parse_args().png, {"One step": steps(), "A whole call": calls()}
-    heights = [len(ratios) for ratios in panels.values()]
+    heights = [len(pairs) for pairs in panels.values()]
     figure, axes = plt.subplots(
         2, figsize=(10, 0.22 * sum(heights) + 1.5), height_ratios=heights, layout="constrained"
     )
-    for own, (title, ratios) in zip(axes, panels.items(), strict=True):
-        draw(own, title, ratios)
+    for own, (title, pairs) in zip(axes, panels.items(), strict=True):
+        draw(own, title, pairs)
     axes[-1].set_xlabel("the fastest peer's time over ours: under 1, we lose")
     figure.savefig(path, dpi=100)
 
