@@ -61,7 +61,7 @@ class PoissonPosterior(Conjugate):
         shapes = spread_like(self.family.prior.shape, params.means)
         # The posterior's mean is the mode of one with a shape higher by one.
         raised = self.family._replace(prior=self.family.prior._replace(shape=shapes + 1))
-        means = raised.update(self.typical(params), statistics, NOTHING, active).rates
+        means = raised._update(self.typical(params), statistics, NOTHING, active).rates
         return _Working(means, shapes + statistics.events)
 
     def _log_prior(self, params: _Working, active: Active) -> Array:
