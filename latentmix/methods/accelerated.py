@@ -108,7 +108,9 @@ class AcceleratedEM(Method):
         accepts = (kind == _PLAIN) | ((kind == _LANDING) & is_sound & has_risen)
         goes_on = accepts | ((kind == _LEAP) & is_sound)
         slowest = (stride.step**2).sum() / (1 - SLOWEST_RATE)
-        gain = 0.5 * jnp.minimum(_CAUTION * (way[:size] * stride.step).sum(), slowest)
+        # The first few secants, as after a lost leap, may have met none of it.
+        foreseen = jnp.where(secants.is_full(), _CAUTION * (way[:size] * stride.step).sum(), jnp.inf)
+        gain = 0.5 * jnp.minimum(foreseen, slowest)
         remaining_gain = jnp.where(
             stride.is_noise & (kind == _PLAIN), 0, jnp.maximum(stride.remaining_gain, gain)
         )

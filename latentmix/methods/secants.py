@@ -10,7 +10,7 @@ Products read the first `size` entries, and sums carry the rest along.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.methods.strides import SLOWEST_RATE
 from latentmix.numerics.coordinates import Vector
@@ -28,6 +28,9 @@ class Secants(NamedTuple):
     @classmethod
     def none(cls, like: Vector) -> "Secants":
         return cls(*[jnp.zeros((_MEMORY, len(like)), like.dtype)] * 2)
+
+    def is_full(self) -> Bool[Array, ""]:
+        return (self.moves[0] != 0).any()
 
     def including(self, move: Vector, drop: Vector, size: int) -> "Secants":
         square = (move[:size] ** 2).sum()
