@@ -48,7 +48,7 @@ def sticks():
     return lm.fit(KEY, lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), X)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(["full", "product"], CONJUGATES))
 def test_one_component_gives_the_evidence_and_its_predictive(name):
     conjugate = CONJUGATES[name]
     x, _ = conjugate.draw(40)
