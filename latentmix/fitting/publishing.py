@@ -42,11 +42,11 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
         _covariate_header=given.covariate_header,
         _fixed=problem.fixed,
     )
-    is_loose = given.labels is None and inputs.model._is_overparameterised(
+    is_loose = given.labels is None and inputs.model._is_overparameterized(
         fit._count(), fit._n_columns, problem.fixed
     )
     diagnostics = diagnostics._replace(
-        overparameterised=xp.asarray(is_loose),
+        overparameterized=xp.asarray(is_loose),
         invalid_input=~valid,
         non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
     )

@@ -131,7 +131,7 @@ def degeneracies(fit: Any) -> Iterator[Trouble]:
             if is_variational
             else "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
         )
-    if found.overparameterised and "overparameterised" not in words:
+    if found.overparameterized and "overparameterized" not in words:
         yield Trouble(
             "the model has more parameters than its columns' joint outcomes can determine",
             "Many different parameters fit equally well. "

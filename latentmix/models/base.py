@@ -176,7 +176,7 @@ class Model(Intake):
         """How many different rows there can be."""
         return float("inf")
 
-    def _is_overparameterised(self, n_free: Any, n_columns: int, fixed: Fixed) -> Any:
+    def _is_overparameterized(self, n_free: Any, n_columns: int, fixed: Fixed) -> Any:
         return n_free > int(min(self._n_outcomes(n_columns) - 1, 2**31 - 1))
 
     # Settling

@@ -27,7 +27,7 @@ class Diagnostics(Record, repr=True):
         imprecise_columns: (columns,) has detail that the floating-point type cannot hold.
         coarse_grid: for an item response model, its nodes are too far apart for the posteriors. Else None.
         flat_latent: for an item response model, the abilities have next to no effect. Else None.
-        overparameterised: there are more parameters than the discrete outcomes or the covariances determine.
+        overparameterized: there are more parameters than the discrete outcomes or the covariances determine.
         invalid_input: traced input failed a check, and the result is NaN.
         non_finite: a step overflowed, and the fit stopped at the parameters before it.
         remaining_gain: the estimated gain per unit weight that further steps would bring.
@@ -48,7 +48,7 @@ class Diagnostics(Record, repr=True):
     imprecise_columns: Bool[Array, "columns"]
     coarse_grid: Bool[Array, ""] | None = resolved(shown=True)
     flat_latent: Bool[Array, ""] | None = resolved(shown=True)
-    overparameterised: Bool[Array, ""] = resolved(shown=True)
+    overparameterized: Bool[Array, ""] = resolved(shown=True)
     invalid_input: Bool[Array, ""] = resolved(shown=True)
     non_finite: Bool[Array, ""] = resolved(shown=True)
     remaining_gain: Float[Array, ""] = resolved(shown=True)

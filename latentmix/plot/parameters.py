@@ -132,7 +132,7 @@ def loadings(
     columns: Any = None,
     *,
     component: int = 0,
-    standardise: bool = True,
+    standardize: bool = True,
     names: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -143,7 +143,7 @@ def loadings(
             emission matrix, and an item response model its slopes, both as they are.
         columns: names or positions; by default all.
         component: whose loadings, in a mixture or an HMM.
-        standardise: divide by each column's fitted standard deviation, which gives correlations.
+        standardize: divide by each column's fitted standard deviation, which gives correlations.
         names: of all the columns, for a fit that has none.
         ax: where to draw; by default a new figure.
     """
@@ -155,8 +155,8 @@ def loadings(
     elif isinstance(fit.model, ItemResponse):
         table, noun, quantity = np.asarray(fit.params.slopes, float)[chosen, None], "ability", "slope"
     else:
-        table = _factor_table(subject.components, chosen, component, standardise)
-        quantity, limit = ("correlation with the factor", 1.0) if standardise else ("loading", None)
+        table = _factor_table(subject.components, chosen, component, standardize)
+        quantity, limit = ("correlation with the factor", 1.0) if standardize else ("loading", None)
     limit = limit or np.abs(table).max()
 
     n_rows, n_factors = table.shape
@@ -206,14 +206,14 @@ def _profile(subject: Subject, column: int) -> tuple[list[str], np.ndarray]:
 
 
 def _factor_table(
-    components: Components, columns: list[int], component: int, standardise: bool
+    components: Components, columns: list[int], component: int, standardize: bool
 ) -> np.ndarray:
     """The factors of different parts of a product stand side by side."""
     blocks = []
     for part in components.parts:
         if shown := [(row, i) for row, (own, i) in enumerate(map(components.place, columns)) if own is part]:
             rows, places = map(list, zip(*shown, strict=True))
-            spread = np.sqrt(variances(part.scales)[component, places, None]) if standardise else 1
+            spread = np.sqrt(variances(part.scales)[component, places, None]) if standardize else 1
             blocks.append(np.zeros((len(columns), part.scales.loadings.shape[2])))
             blocks[-1][rows] = part.scales.loadings[component, places] / spread
     return np.concatenate(blocks, 1)

@@ -24,7 +24,7 @@ def checked_fit(fit: Any) -> Fit:
     )
     of_starts = jax.ShapeDtypeStruct(starts, bool)
     diagnostics = outline.diagnostics._replace(
-        **dict.fromkeys(("overparameterised", "invalid_input", "non_finite"), FLAG),
+        **dict.fromkeys(("overparameterized", "invalid_input", "non_finite"), FLAG),
         **dict.fromkeys(("restart_converged", "restart_spurious", "restart_reached"), of_starts),
         remaining_gain=NUMBER,
         _windfall=None,

@@ -150,7 +150,7 @@ def test_the_pure_methods_give_nan_outside_the_support(name, rows):
 
 def test_more_parameters_than_outcomes_warns():
     fit, text = warned_fit(lm.Mixture(lm.Bernoulli(), 2), BITS[:, :2])
-    assert fit.diagnostics.overparameterised
+    assert fit.diagnostics.overparameterized
     assert "more parameters" in text
 
 

@@ -66,7 +66,7 @@ def test_standardised_loadings_are_the_correlations_of_columns_with_factors(fact
     np.testing.assert_allclose(ax.images[0].get_array(), correlations, atol=0.015)
     assert ax.images[0].get_clim() == (-1, 1)
     assert set(NAMES) <= rendered_text(ax)
-    raw = plot.loadings(fit, [5, 1], standardise=False)
+    raw = plot.loadings(fit, [5, 1], standardize=False)
     np.testing.assert_allclose(raw.images[0].get_array(), np.asarray(fit.params.loadings)[[5, 1]])
     assert ticks(raw.yaxis) == ["column 5", "column 1"]
 
@@ -74,7 +74,7 @@ def test_standardised_loadings_are_the_correlations_of_columns_with_factors(fact
 @pytest.mark.slow
 def test_loadings_of_one_component_and_of_items(frame):
     fit = quick_fit(mixture(lm.LowRank(1)), frame)
-    drawn = plot.loadings(fit, component=2, standardise=False).images[0].get_array()
+    drawn = plot.loadings(fit, component=2, standardize=False).images[0].get_array()
     np.testing.assert_allclose(drawn, fit.params.components.covariances.loadings[2])
     items = quick_fit(lm.ItemResponse("2pl"), 1 * (frame > frame.median()), restarts=1, max_iter=20)
     np.testing.assert_allclose(plot.loadings(items).images[0].get_array()[:, 0], items.params.slopes)

@@ -241,13 +241,13 @@ class FactorAnalysis(FactorModel):
             "the uniqueness is at zero (a Heywood case) for {}",
             "The factors reproduce such a column exactly. Lower the rank, drop collinear ones, or add rows",
         ),
-        "overparameterised": (
+        "overparameterized": (
             "the factors have more parameters than the covariances of the columns can determine",
             "Many different loadings fit equally well. Lower the rank",
         ),
     }
 
-    def _is_overparameterised(self, n_free: Any, n_columns: int, fixed: Fixed) -> bool:
+    def _is_overparameterized(self, n_free: Any, n_columns: int, fixed: Fixed) -> bool:
         return not fixed - {"mean"} and (n_columns - self.rank) ** 2 < n_columns + self.rank
 
     def _probes(self, params: Factored, fixed: Fixed) -> list[Factored]:
