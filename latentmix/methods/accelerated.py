@@ -108,7 +108,7 @@ class AcceleratedEM(Method):
         accepts = (kind == _PLAIN) | ((kind == _LANDING) & is_sound & has_risen)
         goes_on = accepts | ((kind == _LEAP) & is_sound)
         slowest = (stride.step**2).sum() / (1 - SLOWEST_RATE)
-        # The first few secants, as after a lost leap, may have met none of it.
+        # The first few secants, as after a lost leap, may have missed the slowest mode.
         foreseen = jnp.where(secants.is_full(), _CAUTION * (way[:size] * stride.step).sum(), jnp.inf)
         gain = 0.5 * jnp.minimum(foreseen, slowest)
         remaining_gain = jnp.where(
