@@ -60,14 +60,14 @@ def write(path: Path, content: Any, arrays: Arrays) -> None:
                 npy.write_array(member, array, version=(1, 0), allow_pickle=False)
 
 
-def read(file: IO[bytes]) -> tuple[Any, Arrays]:
-    """The content's description, and the arrays. A `ValueError` gives the reason for a refusal."""
+def read(file: IO[bytes]) -> tuple[Any, Arrays, int]:
+    """The content's description, the arrays and the version. A `ValueError` gives the reason for a refusal."""
     try:
         with zipfile.ZipFile(file) as archive:
             entries = _entries(archive, os.fstat(file.fileno()).st_size)
             # A newer format may hold arrays that this one refuses, so its version is read first.
-            content = _content(_array(archive, entries.pop(_DESCRIPTION)))
-            return content, {name: _array(archive, entry) for name, entry in entries.items()}
+            content, version = _content(_array(archive, entries.pop(_DESCRIPTION)))
+            return content, {name: _array(archive, entry) for name, entry in entries.items()}, version
     except (*_DAMAGE, UnicodeDecodeError) as error:
         raise ValueError(f"it is truncated, damaged or no .npz file ({error!s:.100})") from None
 
@@ -140,7 +140,7 @@ def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
         return npy.read_array(member, allow_pickle=False).astype(dtype.name, copy=False)
 
 
-def _content(description: np.ndarray) -> Any:
+def _content(description: np.ndarray) -> tuple[Any, int]:
     _check_counts(description.nbytes, 0)
     try:
         whole = json.loads(description.tobytes().decode("utf-8"))
@@ -158,7 +158,7 @@ def _content(description: np.ndarray) -> Any:
             f"it has the newer format version {version}, and this release reads up to {VERSION}; "
             "upgrade latentmix"
         )
-    return whole.get("content")
+    return whole.get("content"), version
 
 
 def _check_counts(description_bytes: int, n_arrays: int) -> None:

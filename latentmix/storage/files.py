@@ -15,11 +15,12 @@ from latentmix.fitting.state import State
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.meshes import apart_from_context
-from latentmix.storage import archive
+from latentmix.storage import archive, version1
 from latentmix.storage.description import decoded, encoded
 from latentmix.storage.fits import checked_fit
 from latentmix.storage.own_code import needs_model, with_own_code
 from latentmix.storage.states import checked_state
+from latentmix.storage.tags import VERSION
 
 _INCONSISTENT = "its content is inconsistent"
 
@@ -53,7 +54,7 @@ def save(path: str | os.PathLike[str], fit: Fit | State) -> None:
     content, arrays = encoded(fit)
     with _refusing("save", path):
         # Nothing takes the place of a good file unless it can be read back.
-        _restored(_tree(content, arrays), _model_of(fit))
+        _restored(_tree(content, arrays, VERSION), _model_of(fit))
         archive.write(target, content, arrays)
 
 
@@ -84,8 +85,10 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Any:
     return apart_from_context(lambda _: jax.device_put(tree), None) if isinstance(tree, Fit) else tree
 
 
-def _tree(content: Any, arrays: archive.Arrays) -> Fit | State:
+def _tree(content: Any, arrays: archive.Arrays, version: int) -> Fit | State:
     with _blaming(_INCONSISTENT):
+        if version == 1:
+            version1.migrate(content, arrays)
         tree = decoded(content, arrays)
         if not isinstance(tree, Fit | State):
             raise ValueError("it is neither a fit nor a state")

@@ -50,7 +50,7 @@ from latentmix.models.variational.hmm import VariationalHMM
 from latentmix.models.variational.mixture import VariationalMixture
 from latentmix.numerics import least_squares
 
-VERSION = 1
+VERSION = 2
 
 RECORDS: dict[str, type] = {
     "fit": result.Fit,
