@@ -45,6 +45,7 @@ bench:
 	$(BIN)/python -m benchmarks.clustering
 	$(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.real
+	$(BIN)/python -m benchmarks.guard
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.compilation
 	$(BIN)/python -m benchmarks.families

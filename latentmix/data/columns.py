@@ -1,9 +1,10 @@
 """Where each column lies and how finely it is measured. Nothing in a fit uses the data's units."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.rows import Data, representatives
@@ -25,6 +26,7 @@ class Columns(NamedTuple):
     resolution: Float[Array, "columns"]
     """The smallest gap between distinct values, or one for a constant column."""
     constant: Bool[Array, "columns"]
+    """Whether the column has one value, or `is_negligible`."""
     merged: Bool[Array, "columns"]
     """Whether the cast to the working type made distinct values equal."""
 
@@ -41,7 +43,7 @@ def summarise(data: Data, merged: Bool[Array, "columns"]) -> Columns:
     ordered = jnp.minimum(ordered, high[:, None])
     lower, centre, upper = jnp.take_along_axis(ordered, jnp.arange(1, 4)[None] * n_observed // 4, axis=1).T
     extent = high - low
-    constant = extent == 0
+    constant = (extent == 0) | is_negligible(extent / 2, extent.dtype)
     extent = jnp.where(constant, 1, extent)
 
     observed = jnp.arange(_SUMMARY_ROWS)[None] < n_observed
@@ -50,11 +52,22 @@ def summarise(data: Data, merged: Bool[Array, "columns"]) -> Columns:
         upper > lower, (upper - lower) / _NORMAL_IQR, extent * jnp.sqrt((deviations**2).mean(1))
     )
     # The bound keeps the square of every standardised value finite.
-    spread = jnp.where(spread > 0, jnp.maximum(spread, 1e-12 * extent), extent)
+    spread = jnp.where((spread > 0) & ~constant, jnp.maximum(spread, 1e-12 * extent), extent)
 
     gaps = jnp.diff(ordered, axis=1)
-    resolution = jnp.where(gaps > 0, gaps, extent[:, None]).min(1)
+    resolution = jnp.where((gaps > 0) & ~constant[:, None], gaps, extent[:, None]).min(1)
     return Columns(centre, spread, resolution, constant, merged)
+
+
+def is_too_narrow(half_extents: Any, dtype: np.dtype) -> Any:
+    """Whether a column varies, but so little that its variance would underflow."""
+    return (half_extents > 0) & (half_extents < 256 * float(np.finfo(dtype).tiny) ** 0.5)
+
+
+def is_negligible(half_extents: Any, dtype: np.dtype) -> Any:
+    """Whether a column is too narrow, and lost in the rounding of another, as an embedding's dead unit is."""
+    is_lost = half_extents < float(np.finfo(dtype).eps) * half_extents.max()
+    return is_too_narrow(half_extents, dtype) & is_lost
 
 
 def _sorted(values: Float[Array, "columns rows"]) -> Float[Array, "columns rows"]:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from latentmix.data.arrays import cast
+from latentmix.data.columns import is_negligible, is_too_narrow
 from latentmix.data.header import Header, column_label
 from latentmix.data.sequences import Sequences
 from latentmix.data.survey import Rules, Violation, gap_bound, gaps_of, survey
@@ -123,16 +124,20 @@ def without_empty_rows(given: Observations, empty: Any) -> Observations:
     return given._replace(weights=namespace((given.weights, empty)).where(empty, 0, given.weights))
 
 
-def extents_out_of_range(limits: Any, dtype: np.dtype) -> tuple[Any, Any]:
-    """Variances are reported in the data's units, so the working type must hold squared distances."""
+def extents_out_of_range(limits: Any, dtype: np.dtype, may_be_constant: bool) -> tuple[Any, Any]:
+    """Variances are reported in the data's units, so the working type must hold squared distances.
+
+    With `may_be_constant`, a negligible column passes, to be fitted as a constant one.
+    """
     (low, high), xp, info = limits, namespace(limits), np.finfo(dtype)
     half_extent = high / 2 - low / 2
     too_wide = xp.maximum(half_extent, float(info.eps) * xp.maximum(-low, high)) > float(info.max) ** 0.5 / 32
-    return too_wide, (half_extent > 0) & (half_extent < 256 * float(info.tiny) ** 0.5)
+    too_narrow = is_too_narrow(half_extent, dtype)
+    return too_wide, too_narrow & ~is_negligible(half_extent, dtype) if may_be_constant else too_narrow
 
 
 def _check_extents(limits: np.ndarray, dtype: np.dtype, argument: str, header: Header | None) -> None:
-    too_wide, too_narrow = extents_out_of_range(np.asarray(limits, float), dtype)
+    too_wide, too_narrow = extents_out_of_range(np.asarray(limits, float), dtype, argument == "x")
     if (too_wide | too_narrow).any():
         column = int((too_wide | too_narrow).argmax())
         low, high = limits[:, column]

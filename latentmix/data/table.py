@@ -75,7 +75,8 @@ def is_in_range(data: Data) -> Any:
     valid = (rows.weights.max() >= WEIGHT_RANGE[0]) & (rows.weights.max() <= WEIGHT_RANGE[1])
     if rows.covariates is not None:
         matrices.append(data.mapped(Rows.of_covariates))
-    for limits in (matrix.limits() for matrix in matrices):
-        too_wide, too_narrow = extents_out_of_range(limits, rows.x.dtype)
+    for matrix in matrices:
+        limits = matrix.limits()
+        too_wide, too_narrow = extents_out_of_range(limits, rows.x.dtype, may_be_constant=matrix is data)
         valid &= (jnp.isfinite(limits).all(0) & ~too_wide & ~too_narrow).all()
     return valid

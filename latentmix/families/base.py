@@ -53,6 +53,19 @@ class Kernel(NamedTuple, Generic[_Result]):
     """From the total of `sums` to what `_update` takes: additive, with a field `counts`."""
 
 
+class FastExcept(Record):
+    """Asks for the fast kernel, but for the first `count` of `components`, which need the exact one.
+
+    Only a family whose `_fast_error` is for each component need heed it. To the others it is simply true.
+    """
+
+    components: Int[Array, "most"]
+    count: Int[Array, ""]
+
+
+Fast = bool | FastExcept
+
+
 class Change(NamedTuple):
     """How far some parameters moved in a step, in units that do not depend on the data's.
 
@@ -196,15 +209,18 @@ class Emission(Record, ABC):
     # Steps
 
     @abstractmethod
-    def _kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Any, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         """A kernel for rows with at most `gaps` missing cells.
 
         An exact one is accurate at any parameters. A fast one may be two matrix products, accurate
         where `_fast_error` is small, and leaves `_fast_constant` out of its log-densities.
         """
 
-    def _fast_error(self, params: Any) -> Float[Array, ""]:
-        """An estimate of the fast kernel's error in a log-density: none, if the exact one serves for both."""
+    def _fast_error(self, params: Any) -> Float[Array, "*k"]:
+        """An estimate of the fast kernel's error in a log-density: zero, if the exact one serves for both.
+
+        It is one number, or one for each component if the kernel heeds `FastExcept`.
+        """
         return jnp.zeros((), jax.tree.leaves(params)[0].dtype)
 
     def _fast_constant(self, rows: Rows) -> Float[Array, ""]:

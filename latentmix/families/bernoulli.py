@@ -14,7 +14,7 @@ from latentmix.data.header import Takes, column_label
 from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import IMPOSSIBLE, Tallies, hellinger, off_zero, relative_change, ruled_out
 from latentmix.families.priors import Beta, check_prior, spread_like
@@ -96,7 +96,7 @@ class Bernoulli(Emission):
         outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(1, keepdims=True))
         return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
-    def _kernel(self, params: BernoulliParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: BernoulliParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         (k, d), probs = params.probs.shape, params.probs
         if fast and not gaps:
             return _fast_kernel(probs)

@@ -17,7 +17,7 @@ from latentmix.data.header import Takes, column_label
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import IMPOSSIBLE, Tallies, hellinger, off_zero, relative_change, ruled_out
 from latentmix.families.priors import Dirichlet, check_prior
@@ -150,7 +150,7 @@ class Categorical(Emission):
         outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(2, keepdims=True))
         return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
-    def _kernel(self, params: CategoricalParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: CategoricalParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         sizes = self._sizes_in(params.probs)
         if fast and not gaps:
             return _fast_kernel(params.probs, sizes)

@@ -14,7 +14,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import (
     Tallies,
@@ -105,7 +105,7 @@ class Multinomial(Emission):
         outcomes = off_zero(statistics.outcomes, 10 * statistics.counts[:, None] * self._means[None])
         return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
-    def _kernel(self, params: MultinomialParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: MultinomialParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         k, d = params.probs.shape
         deviances = None if fast else count_deviances(params.probs)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.rows import Rows
-from latentmix.families.base import Emission, Evaluation, Kernel
+from latentmix.families.base import Emission, Evaluation, Fast, Kernel
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.blocks import map_blocks
 
@@ -19,7 +19,7 @@ responsibilities that carry the row weights."""
 
 
 def sum_statistics(
-    family: Emission, params: Any, rows: Rows, fast: bool, respond: Respond, *per_row: Array
+    family: Emission, params: Any, rows: Rows, fast: Fast, respond: Respond, *per_row: Array
 ) -> tuple[Any, Any]:
     """The totals of the value that `respond` gives, and of the family's statistics."""
 

@@ -14,7 +14,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait, is_coarse
 from latentmix.families.discrete import (
     count_deviances,
@@ -113,7 +113,7 @@ class Poisson(Emission):
         lifted = statistics._replace(events=events, excess=statistics.excess + (events - statistics.events))
         return self._update(params, lifted, fixed, active)
 
-    def _kernel(self, params: PoissonParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: PoissonParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         (k, d), rates = params.rates.shape, params.rates
 
         def totals(block: Rows, resp: Array) -> tuple[Array, Array, Array]:

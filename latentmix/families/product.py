@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, Self
 
 import jax
@@ -15,7 +16,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.header import Names, Takes, names_of
 from latentmix.data.rows import Data, Rows, take_columns
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.selections import Positions, checked_parts, positions_of
 from latentmix.numerics.coordinates import Steps
@@ -190,7 +191,7 @@ class Product(Emission):
         parts = self._with(params, statistics, self._held(fixed))
         return tuple(family._start(own, sums, held, active) for family, own, sums, held in parts)
 
-    def _kernel(self, params: Any, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Any, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         return self._combined(params, gaps, lambda family, own, gaps: family._kernel(own, fast, gaps))
 
     def _combined(
@@ -214,7 +215,7 @@ class Product(Emission):
         return Kernel(evaluate, sum(k.per_lane for k in kernels), sum(k.shared for k in kernels), statistics)
 
     def _fast_error(self, params: Any) -> Array:
-        return jnp.stack([family._fast_error(own) for family, own in self._with(params)]).sum()
+        return reduce(jnp.add, [family._fast_error(own) for family, own in self._with(params)])
 
     def _fast_constant(self, rows: Rows) -> Array:
         return jnp.stack([family._fast_constant(own) for family, own in self._with(self._split(rows))]).sum()

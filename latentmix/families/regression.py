@@ -13,7 +13,7 @@ from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.header import column_label
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait, Relation, loses_detail
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.numerics.batching import is_traced, select
@@ -134,7 +134,7 @@ class LinearRegression(Emission):
         pulls = residuals[0][:, None] * jnp.tanh(inputs) / inputs.shape[1] ** 0.5
         return jnp.concatenate([residuals[0], 2 * pulls.reshape(-1, len(rows.weights))])
 
-    def _kernel(self, params: _Lines, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Lines, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         """The residual of a missing cell is one more latent variable, independent of all else."""
         k, d, p = params.slopes.shape
         by_cell = -(jnp.log(params.deviations) + LOG_ROOT_2PI)[:, :, None]

@@ -19,7 +19,7 @@ from latentmix.data.parameters import (
     parameter_array,
 )
 from latentmix.data.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank
@@ -157,7 +157,7 @@ class StudentT(Emission):
     def _start(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
         return self._update(params, statistics, Fixed(fixed | {"df"}), active)
 
-    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         kernel, d = self._core._distances(params.core, fast, gaps), params.core.means.shape[1]
         df = params.df[:, None]
         # What depends on df and on the number of observed cells alone, for each such number.
@@ -192,7 +192,7 @@ class StudentT(Emission):
         return Kernel(evaluate, kernel.per_lane + 4 * len(df), kernel.shared, statistics)
 
     def _fast_error(self, params: _Working) -> Array:
-        return self._core._fast_error(params.core) * (1 + params.core.means.shape[1] / params.df.min()) ** 0.5
+        return self._core._fast_error(params.core) * (1 + params.core.means.shape[1] / params.df) ** 0.5
 
     def _update(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
         core = statistics.core

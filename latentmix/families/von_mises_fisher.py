@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.discrete import partly_missing
 from latentmix.numerics.anchoring import Anchored, pairwise
@@ -106,7 +106,7 @@ class VonMisesFisher(Emission):
     def _start_coordinates(self, rows: Rows) -> Array:
         return unit_vectors(rows.x, axis=0)
 
-    def _kernel(self, params: VonMisesFisherParams, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: VonMisesFisherParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         (k, d), (directions, kappa) = params.directions.shape, params
         peaks = _log_peaks(params)[:, None]
         separations = None if fast else pairwise(lambda a, b: (a - b) ** 2, directions)

@@ -1,4 +1,4 @@
-"""A model bound to its data, and the guard that chooses between its two kernels."""
+"""A model bound to its data."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,16 +15,15 @@ from latentmix.data.rows import Data, Rows, row_weight
 from latentmix.data.survey import broken_rows
 from latentmix.data.table import Table, is_in_range
 from latentmix.families.base import Change
+from latentmix.fitting import guard
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.surface import Surface
 from latentmix.methods.base import Report, Update
 from latentmix.models.base import Model
-from latentmix.numerics.batching import any_lane, highest_lane, zeros_like_result
+from latentmix.numerics.batching import highest_lane
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import Record, static
 
-# The fast kernel's largest estimated error in a log-density.
-_FAST_ERROR_LIMIT = {jnp.dtype("float32"): 1e-3, jnp.dtype("float64"): 1e-8}
 # Samples are drawn from the stand-ins of the parts, which together hold this many times as much.
 _OVERSAMPLING = 4
 
@@ -78,8 +77,9 @@ class Problem(Record):
             fast_constant=self.model._fast_constant(rows) if self.try_fast else 0.0,
         )
 
-    def expect(self, params: Any, fast: bool) -> tuple[Float[Array, ""], Any]:
-        return self.rows.total(lambda part: self.model._expect(params, part, fast))
+    def expect(self, params: Any) -> tuple[Float[Array, ""], Any]:
+        """By the exact kernel."""
+        return self.rows.total(lambda part: self.model._expect(params, part, False))
 
     def update(self, params: Any) -> Update:
         update = self.blended_update(params, lambda statistics: statistics)
@@ -87,7 +87,20 @@ class Problem(Record):
 
     def blended_update(self, params: Any, blend: Callable[[Any], Any]) -> Update:
         """By the fast kernel where that is accurate for both the input and the output."""
-        return self._guarded(params, blend) if self.try_fast else self._pass(params, blend, fast=False)
+
+        def completed(objective: Array, statistics: Any) -> Update:
+            improved = self.model._maximize(params, blend(statistics), self.fixed)
+            return Update(objective + self.model._penalty(params), statistics, improved)
+
+        def step(exact: guard.Components) -> Update:
+            return completed(*guard.expect(self.model, params, self.rows, self.fast_constant, exact))
+
+        def needs_exact(params: Any) -> guard.Components:
+            return self.running & self.valid & guard.inaccurate(self.model, params)
+
+        if not self.try_fast:
+            return completed(*self.expect(params))
+        return guard.guarded_step(step, needs_exact, params)
 
     def recentred(self, statistics: Any, old: Any, new: Any) -> Any:
         return self.model._recentred(statistics, old, new)
@@ -144,28 +157,6 @@ class Problem(Record):
 
         # Downward, as parts fold their own numbers into the same key.
         return self.rows.over_batches(on_batch, (jnp.int32(2**31 - 1), carry), size, key)[1]
-
-    def _pass(self, params: Any, blend: Callable[[Any], Any], fast: bool) -> Update:
-        objective, statistics = self.expect(params, fast)
-        objective = objective + self.model._penalty(params) + (self.fast_constant if fast else 0)
-        return Update(objective, statistics, self.model._maximize(params, blend(statistics), self.fixed))
-
-    def _guarded(self, params: Any, blend: Callable[[Any], Any]) -> Update:
-        exact = jax.jit(partial(self._pass, blend=blend, fast=False))
-
-        def unsafe(params: Any) -> Array:
-            accurate = self.model._fast_error(params) < _FAST_ERROR_LIMIT[self.total_weight.dtype]
-            return any_lane(self.running & self.valid & ~accurate)
-
-        def attempt() -> tuple[Update, Array]:
-            update = self._pass(params, blend, fast=True)
-            return update, unsafe(update.params)
-
-        def decline() -> tuple[Update, Array]:
-            return zeros_like_result(exact, params), jnp.array(True)
-
-        update, redo = jax.lax.cond(unsafe(params), decline, attempt)
-        return jax.lax.cond(redo, lambda: exact(params), lambda: update)
 
 
 def resolved(model: Model, table: Table) -> tuple[Model, Columns]:

@@ -84,6 +84,6 @@ def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Publishe
     params = problem.fixed.restore(init, model._publish(working))
     params = model._canonical(params) if is_own else params
     working = model._to_working(params)
-    of_data, statistics = problem.expect(working, fast=False)
+    of_data, statistics = problem.expect(working)
     result = Published(params, of_data, of_data + model._penalty(working), statistics)
     return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), result)

@@ -20,7 +20,7 @@ from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Data, Rows
 from latentmix.data.tracks import Pace
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.intake import Intake
 from latentmix.models.moves import Parent
@@ -260,11 +260,11 @@ class Model(Intake):
         return self
 
     @abstractmethod
-    def _expect(self, params: Any, rows: Rows, fast: bool) -> tuple[Float[Array, ""], Any]:
+    def _expect(self, params: Any, rows: Rows, fast: Fast) -> tuple[Float[Array, ""], Any]:
         """The E-step: the data's part of the objective, and additive statistics with a field `counts`."""
 
-    def _fast_error(self, params: Any) -> Float[Array, ""]:
-        """An estimate of the error of `_expect(..., fast=True)` in the objective per unit weight."""
+    def _fast_error(self, params: Any) -> Float[Array, "*k"]:
+        """An estimate of the error of `_expect(..., fast=True)` in a log-density, overall or by component."""
         raise TypeError(f"{type(self).__name__} has no fast kernel.")
 
     def _fast_constant(self, rows: Rows) -> Float[Array, ""] | float:

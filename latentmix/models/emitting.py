@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.header import Names, Takes
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Cost, Emission
+from latentmix.families.base import Cost, Emission, Fast
 from latentmix.families.custom.adapter import adapted
 from latentmix.families.degeneracy import judge
 from latentmix.families.passes import log_densities, sum_statistics
@@ -141,7 +141,7 @@ class Emitting(Model):
         return self._family_statistics(params, rows, False, assign, per_row)
 
     def _family_statistics(
-        self, params: Any, rows: Rows, fast: bool, assign: Assignment, per_row: Array
+        self, params: Any, rows: Rows, fast: Fast, assign: Assignment, per_row: Array
     ) -> Any:
         def respond(_: Array, block: Rows, given: Array) -> tuple[None, Array]:
             return None, assign(given) * block.weights[None]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Rows
 from latentmix.data.survey import broken_rows
-from latentmix.families.base import Change, Evaluation, Kernel
+from latentmix.families.base import Change, Evaluation, Fast, Kernel
 from latentmix.families.passes import log_densities, sum_statistics
 from latentmix.models.base import Draw
 from latentmix.models.emitting import Emitting, within_labels
@@ -43,7 +43,7 @@ class Mixing(Emitting, Independent):
         parted = sample._replace(partition=self._partition(draw, sample, fixed))
         return self._from_partition(draw.key, base, parted, fixed)
 
-    def _expect(self, params: MixtureParams, rows: Rows, fast: bool) -> tuple[Array, Any]:
+    def _expect(self, params: MixtureParams, rows: Rows, fast: Fast) -> tuple[Array, Any]:
         log_weights = self._log_weights(params)[:, None]
 
         def respond(log_prob: Array, block: Rows) -> tuple[Array, Array]:

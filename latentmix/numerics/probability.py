@@ -43,12 +43,14 @@ def one_hot(labels: Int[Array, "rows"], k: int, dtype: DTypeLike) -> Float[Array
 
 
 def inverse_cdf(masses: Float[Array, "n"], quantiles: Float[Array, "m"]) -> Int[Array, "m"]:
-    """Indices drawn in proportion to `masses`. Entries of zero mass do not change which are drawn."""
-    cdf = jnp.cumsum(masses)
-    targets = jnp.minimum(quantiles, 1 - jnp.finfo(quantiles.dtype).eps) * cdf[-1]
+    """Indices drawn in proportion to `masses`. An entry of zero mass is never drawn."""
+    # A cumulative sum is taken as a tree, so rounding can make it fall, or rise at a zero.
+    cdf, n = jnp.where(masses > 0, jnp.cumsum(masses), 0), len(masses)
+    targets = jnp.minimum(quantiles, 1 - jnp.finfo(quantiles.dtype).eps) * cdf.max()
     # A few draws need no search loop, which is slow to compile.
-    method = "compare_all" if len(quantiles) <= 16 and len(masses) <= 2**14 else "scan"
-    return jnp.minimum(jnp.searchsorted(cdf, targets, side="right", method=method), len(masses) - 1)
+    if len(quantiles) <= 16 and n <= 2**14:
+        return jnp.where(cdf[None] > targets[:, None], jnp.arange(n, dtype=jnp.int32)[None], n - 1).min(1)
+    return jnp.minimum(jnp.searchsorted(jax.lax.cummax(cdf), targets, side="right", method="scan"), n - 1)
 
 
 def has_weight(counts: Array) -> Array:

@@ -4,14 +4,27 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import latentmix as lm
+from latentmix.data.rows import Rows
+from latentmix.fitting.guard import expect, inaccurate
 from latentmix.fitting.plan import make_plan
 from tests import helpers
 from tests.families.test_custom import Correlated
-from tests.helpers import COVARIANCES, KEY, assert_close, clusters, exact32, mixture, random_params
+from tests.helpers import (
+    COVARIANCES,
+    KEY,
+    assert_close,
+    clusters,
+    exact32,
+    mixture,
+    random_params,
+    slow_except,
+)
 
 ROWS = 250_003
 WEIGHTS = exact32(np.random.default_rng(0).uniform(0, 2, ROWS))
@@ -45,6 +58,79 @@ def test_a_step_that_becomes_unsafe_is_redone(covariance):
     assert_close(
         step(mixture(covariance), wide, x)[1], helpers.em_step(covariance, wide, x, WEIGHTS), 1e-4, 1e-4
     )
+
+
+def with_far_clusters(covariance, n_far):
+    """Seven clusters, of which the last few are too far out for the fast kernel. One has only five rows."""
+    rng = np.random.default_rng(0)
+    centres = 2 * rng.normal(size=(7, 3)) + 1e4 * np.arange(7)[:, None] * (np.arange(7) >= 7 - n_far)[:, None]
+    labels = np.where(np.arange(ROWS) < 5, 6, np.arange(ROWS) % 6)
+    x = exact32(centres[labels] + rng.normal(size=(ROWS, 3)))
+    params = random_params(covariance, k=7)
+    return x, params._replace(components=params.components._replace(means=exact32(centres + 0.25)))
+
+
+@pytest.mark.parametrize("covariance", slow_except(["tied", "diag"], COVARIANCES))
+def test_a_step_is_accurate_with_any_number_of_components_on_the_exact_kernel(covariance):
+    """Two of seven can be exceptions. With three, all take the exact kernel."""
+    for n_far in range(4):
+        x, params = with_far_clusters(covariance, n_far)
+        objective, stepped = step(mixture(covariance, 7), params, x)
+        assert objective == pytest.approx(WEIGHTS @ helpers.log_prob(covariance, params, x), rel=2e-6)
+        assert_close(stepped, helpers.em_step(covariance, params, x, WEIGHTS), 1e-4, 1e-4)
+
+
+def test_only_the_components_that_need_it_take_the_exact_kernel():
+    x, params = with_far_clusters("diag", 2)
+    fit = helpers.quiet_fit(mixture("diag", 7), x[:600], init=params, max_iter=1)
+    assert inaccurate(fit.model, fit.model._to_working(fit.params)).tolist() == [False] * 5 + [True] * 2
+
+
+FAMILIES = {
+    "low rank": lm.Gaussian(lm.LowRank(1)),
+    "student": lm.StudentT("diag"),
+    "product": lm.Product([([0, 1], lm.Gaussian()), (2, lm.Poisson())]),
+    "gaps": lm.Gaussian("diag"),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(["gaps"], FAMILIES))
+def test_each_restart_has_its_own_exceptions(name):
+    """The guarded E-step against the exact one, with the components in another order in each lane."""
+    model, (x, _) = lm.Mixture(FAMILIES[name], 7), with_far_clusters("diag", 2)
+    x = x[:3000]
+    x[:, 2] = np.random.default_rng(0).poisson(3, len(x))
+    if name == "gaps":
+        x[10::7, 1] = np.nan
+    labels = np.where(np.arange(3000) < 5, 6, np.arange(3000) % 6)
+    fit = helpers.quiet_fit(model, x, init_labels=labels, max_iter=1)
+    model, rows = fit.model, Rows.unweighted(jnp.asarray(x.T, "float32"), gaps=int(name == "gaps"))
+    orders = np.array([np.arange(7), np.arange(7)[::-1]])
+    lanes = jax.vmap(model._to_working)(jax.tree.map(lambda leaf: leaf[orders], fit.params))
+
+    def guarded(params):
+        exact = inaccurate(model, params)
+        return exact.sum(), expect(model, params, rows, model._fast_constant(rows), exact)
+
+    counts, found = jax.jit(jax.vmap(guarded))(lanes)
+    assert counts.tolist() == [2, 2]
+    assert_close(
+        found, jax.jit(jax.vmap(lambda params: model._expect(params, rows, False)))(lanes), 1e-4, 0.05
+    )
+
+
+def test_a_step_with_exceptions_has_a_gradient():
+    x, params = with_far_clusters("diag", 2)
+    means, variances = params.components
+
+    def objective(means):
+        return lm.e_step(
+            mixture("diag", 7), params._replace(components=lm.GaussianParams(means, variances)), x
+        )[0]
+
+    resp = softmax(helpers.log_joint("diag", params, x), axis=1)
+    expected = (resp.T @ x - resp.sum(0)[:, None] * means) / variances
+    assert_close(jax.grad(objective)(jnp.asarray(means, "float32")), expected, 1e-3, 0.1)
 
 
 @pytest.mark.parametrize(("gap", "k"), [(2, 8), (1e4, 8), (2, 67)])

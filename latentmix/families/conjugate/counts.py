@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.parameters import check_range, check_type, parameter_array
 from latentmix.data.rows import Rows
-from latentmix.families.base import Active, Evaluation, Kernel
+from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
 from latentmix.families.discrete import draw_counts
@@ -50,7 +50,7 @@ class PoissonPosterior(Conjugate):
         means = self.family._neutral_params(k).rates
         return _Working(means, spread_like(self.family.prior.shape, means))
 
-    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         return with_shortfalls(
             self.family._kernel(self.typical(params), fast, gaps), log_shortfall(params.shapes)
         )

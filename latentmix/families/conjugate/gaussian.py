@@ -14,7 +14,7 @@ from latentmix.data.columns import Columns
 from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
-from latentmix.families.base import Active, Evaluation, Kernel
+from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
 from latentmix.families.degeneracy import Portrait
@@ -128,7 +128,7 @@ class GaussianPosterior(Conjugate):
         prior = self.family.prior
         return _Working(self.family._neutral_params(k), jnp.full(k, prior.shrinkage), jnp.full(k, prior.dof))
 
-    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         kernel, d = self.family._kernel(params.core, fast, gaps), params.core.means.shape[1]
         size = self._blocks(d).size
         constants = (d / size * log_shortfall(params.dof / 2, size) - d / params.shrinkage)[:, None] / 2

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type, parameter_array
 from latentmix.data.rows import Rows
-from latentmix.families.base import Active, Evaluation, Kernel
+from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.bernoulli import BernoulliParams
 from latentmix.families.categorical import CategoricalParams, outcome_kernel
 from latentmix.families.conjugate import divergences
@@ -69,7 +69,7 @@ class _Outcomes(_Table):
     @abstractmethod
     def _sizes(self, params: Array) -> tuple[int, ...]: ...
 
-    def _kernel(self, params: Array, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         return self._weighing(params, divergences.expected_logs(params))
 
     def predictive(self, params: Array, gaps: int) -> Kernel[Evaluation]:
@@ -152,7 +152,7 @@ class MultinomialPosterior(_Table):
     def _check_values(self, params: Dirichlet, path: str) -> None:
         check_range(params.concentration, f"{path}.concentration", 0, strict=True)
 
-    def _kernel(self, params: Array, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         return with_shortfalls(
             self.family._kernel(self.typical(params), fast, gaps), divergences.shortfalls(params)
         )

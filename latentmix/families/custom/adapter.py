@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed, path_text
 from latentmix.data.header import Takes
 from latentmix.data.rows import Data, Rows, representatives
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.custom.domains import DOMAINS, Domain
 from latentmix.families.custom.family import Family
 from latentmix.families.degeneracy import Portrait
@@ -136,7 +136,7 @@ class Custom(Emission):
     def _seed(self, key: Array, params: _Working, rows: Rows, resp: Array, fixed: Fixed) -> _Working:
         return params._replace(values=fixed.restore(params.values, self._init(key, rows, resp)))
 
-    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         def evaluate(block: Rows) -> Evaluation:
             return Evaluation(self._log_prob(params.values, block), lambda resp: _Counts(resp.sum(1)))
 

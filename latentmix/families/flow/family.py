@@ -14,7 +14,7 @@ from latentmix.data.new_rows import check_width
 from latentmix.data.parameters import check_type, checked_setting, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.flow import coupling
 from latentmix.families.flow.coupling import Layers
@@ -167,7 +167,7 @@ class Flow(Emission):
         drawn = jax.random.normal(key, hidden.shape, hidden.dtype) * _hidden_scale(hidden)
         return params._replace(layers=params.layers._replace(hidden=drawn))
 
-    def _kernel(self, params: _Working, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         """Its statistics are the Gaussian's, from which a start is made."""
         base, (k, d) = self._gaussian._kernel(params.base, False, 0), params.base.means.shape
         log_normalisers = self._gaussian._structure.log_normalisers(params.base.whiteners)[:, None]

@@ -21,6 +21,8 @@ from latentmix.numerics.probability import has_weight, safe_counts
 
 @final
 class Diagonal(Rooted):
+    is_fast_with_gaps = True
+
     @property
     def spherical(self) -> bool:
         return self.code.shape == "I"

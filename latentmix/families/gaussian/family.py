@@ -17,11 +17,12 @@ from latentmix.data.parameters import (
     parameter_array,
 )
 from latentmix.data.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, FastExcept, Kernel
 from latentmix.families.degeneracy import Portrait, Relation, loses_detail
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
 from latentmix.families.gaussian.low_rank import LowRank
+from latentmix.families.gaussian.mostly_fast import mostly_fast_kernel
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Rooted
 from latentmix.families.gaussian.spectra import CODES, Code
@@ -154,10 +155,15 @@ class Gaussian(Emission):
     def _start_coordinates(self, rows: Rows) -> Array:
         return (rows.x - self._columns.centre[:, None]) / self._structure.start_scales(self._columns)[:, None]
 
-    def _distances(self, params: Factored, fast: bool, gaps: int) -> Kernel[Distances]:
-        return self._structure.kernel(params, self._columns, fast, gaps)
+    def _distances(self, params: Factored, fast: Fast, gaps: int) -> Kernel[Distances]:
+        structure = self._structure
+        if gaps and not structure.is_fast_with_gaps:
+            fast = False
+        if isinstance(fast, FastExcept):
+            return mostly_fast_kernel(structure, params, self._columns, fast, gaps)
+        return structure.kernel(params, self._columns, fast, gaps)
 
-    def _kernel(self, params: Factored, fast: bool, gaps: int) -> Kernel[Evaluation]:
+    def _kernel(self, params: Factored, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         kernel = self._distances(params, fast, gaps)
 
         def evaluate(block: Rows) -> Evaluation:

@@ -157,7 +157,7 @@ class LowRankStructure(Structure):
 
     def fast_error(self, params: Factored, columns: Columns) -> Array:
         reach = params.centred_means(columns) ** 2 + self.variances(params.factors)
-        return linalg.epsilon(reach) * (reach * params.whiteners.scales**2).sum(1).max()
+        return linalg.epsilon(reach) * (reach * params.whiteners.scales**2).sum(1)
 
     def improve(self, params: Factored, statistics: Sums, limits: Limits) -> Factored:
         free_means, free_loadings, free_noise = (

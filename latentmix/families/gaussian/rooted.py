@@ -119,7 +119,7 @@ class Rooted(Structure):
         """Epsilon times the size of the terms that cancel in a typical row's squared distance."""
         reach = jnp.abs(params.centred_means(columns)) + jnp.sqrt(self.variances(params.factors))
         terms = self.apply(jnp.abs(params.whiteners), reach[:, :, None])
-        return epsilon(terms) * (terms**2).sum(1).max()
+        return epsilon(terms) * (terms**2).sum((1, 2))
 
     def improve(self, params: Factored, statistics: Moments, limits: Limits) -> Factored:
         shifts, mass = jnp.zeros_like(statistics.first), statistics.mass[:, None]

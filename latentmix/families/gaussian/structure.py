@@ -81,6 +81,8 @@ class Structure(ABC):
     shared: bool = False
     """Whether the statistics and factors of all components are one."""
     equal_volumes: bool = False
+    is_fast_with_gaps: bool = False
+    """Whether the fast kernel takes rows with missing cells."""
 
     # Description
 
@@ -151,7 +153,7 @@ class Structure(ABC):
     def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]: ...
 
     @abstractmethod
-    def fast_error(self, params: Factored, columns: Columns) -> Float[Array, ""]: ...
+    def fast_error(self, params: Factored, columns: Columns) -> Float[Array, "k"]: ...
 
     @abstractmethod
     def improve(self, params: Factored, statistics: Any, limits: Limits) -> Factored:

@@ -15,7 +15,7 @@ from latentmix.data.new_rows import check_width
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
 from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
@@ -239,7 +239,7 @@ class VAE(Continuous):
     def _objective(self, params: VAEParams, rows: Rows) -> Totals:
         return self._bound(params, rows, _draws_for(rows) if self._key is None else 1)
 
-    def _expect(self, params: VAEParams, rows: Rows, fast: bool) -> tuple[Array, Totals]:
+    def _expect(self, params: VAEParams, rows: Rows, fast: Fast) -> tuple[Array, Totals]:
         totals = self._bound(params, rows, _FINAL_DRAWS * _draws_for(rows))
         return totals.objective, totals
 

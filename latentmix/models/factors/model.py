@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.degeneracy import COLLAPSED_SHARE
 from latentmix.families.gaussian import factors
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
@@ -160,7 +160,7 @@ class FactorModel(Continuous):
             noise = left + _START_NOISE * (loadings**2).sum(1) + floors
         return self._to_working(fixed.restore(given, FactorParams(mean, loadings, noise)))
 
-    def _expect(self, params: Factored, rows: Rows, fast: bool) -> tuple[Array, factors.Sums]:
+    def _expect(self, params: Factored, rows: Rows, fast: Fast) -> tuple[Array, factors.Sums]:
         def respond(log_prob: Array, block: Rows) -> tuple[Array, Array]:
             return inner(block.weights, log_prob[0], 0), block.weights[None]
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.discrete import relative_change, ruled_out
 from latentmix.families.passes import log_densities
 from latentmix.models.base import Assignment, Draw
@@ -141,7 +141,7 @@ class Chained(Emitting):
             emissions=self._emission._start(params.emissions, statistics.emissions, branch, self._all)
         )
 
-    def _log_likelihoods(self, params: HMMParams, rows: Rows, fast: bool) -> Float[Array, "k slots"]:
+    def _log_likelihoods(self, params: HMMParams, rows: Rows, fast: Fast) -> Float[Array, "k slots"]:
         of_states, floats_per_row = log_densities(partial(self._emission._kernel, params.emissions, fast))
 
         @partial(jax.checkpoint, prevent_cse=False)
@@ -150,12 +150,12 @@ class Chained(Emitting):
 
         return map_blocks(on_block, rows._replace(tracks=None), floats_per_row * rows.lanes, axis=-1)
 
-    def _trellis(self, params: HMMParams, rows: Rows, fast: bool = False) -> Trellis:
+    def _trellis(self, params: HMMParams, rows: Rows, fast: Fast = False) -> Trellis:
         return Trellis.of(
             *self._log_chain(params), self._log_likelihoods(params, rows, fast), tracks_of(rows)
         )
 
-    def _expect(self, params: HMMParams, rows: Rows, fast: bool) -> tuple[Array, Counts]:
+    def _expect(self, params: HMMParams, rows: Rows, fast: Fast) -> tuple[Array, Counts]:
         trellis = self._trellis(params, rows, fast)
         smoothed = smooth(trellis)
         emissions = self._family_statistics(params, rows, fast, lambda resp: resp, smoothed.marginals)

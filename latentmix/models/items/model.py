@@ -16,7 +16,7 @@ from latentmix.data.header import Takes
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.discrete import Tallies
 from latentmix.models.base import Draw, Words
 from latentmix.models.continuous import Continuous, Inference, Inferred
@@ -246,7 +246,7 @@ class ItemResponse(Continuous):
         nodes, log_weights = _grid(self._n_nodes(len(params.slopes)), params.slopes.dtype)
         return _Table(nodes, log_weights, params.log_probs(nodes))
 
-    def _expect(self, params: Items, rows: Rows, fast: bool) -> tuple[Array, Tallies]:
+    def _expect(self, params: Items, rows: Rows, fast: Fast) -> tuple[Array, Tallies]:
         table = self._table(params)
         d, size, nodes = table.log_probs.shape
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
+from latentmix.families.base import Fast
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.model import Centroids
 from latentmix.models.objective import Joint
@@ -30,7 +31,7 @@ class KMeansWithGaps(Centroids):
         sample = super()._stand_in(rows, columns, size)
         return sample._replace(x=sample.filled(columns.centre[:, None]), gaps=0)
 
-    def _expect(self, params: Any, rows: Rows, fast: bool) -> tuple[Array, Residuals]:
+    def _expect(self, params: Any, rows: Rows, fast: Fast) -> tuple[Array, Residuals]:
         def on_block(block: Rows) -> tuple[Residuals, Array]:
             offsets = _offsets(params.centers, block)
             labels, lowest = first_minimum((offsets**2).sum(1))

@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.models.base import MOST_COMPONENTS, Assignment, Draw
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.independent import Independent
@@ -135,7 +135,7 @@ class Centroids(Sized, Independent):
         centers = jax.lax.cond(any_lane(parent.is_known), lambda: swapped(parent.params), seeded)
         return self._to_working(KMeansParams(centers))
 
-    def _expect(self, params: _Clusters, rows: Rows, fast: bool) -> tuple[Array, Residuals]:
+    def _expect(self, params: _Clusters, rows: Rows, fast: Fast) -> tuple[Array, Residuals]:
         if fast:
             residuals = lloyd.fast_pass(params.centers, rows, self._columns.centre)
         else:

@@ -12,7 +12,7 @@ from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.degeneracy import COLLAPSED_SHARE, is_coarse
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
@@ -140,7 +140,7 @@ class LinearGaussianSSM(Scoring):
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: System, fixed: Fixed) -> System:
         return starts.draw(draw.key, draw.number, rows, base, fixed, self._floors)
 
-    def _expect(self, params: System, rows: Rows, fast: bool) -> tuple[Array, learning.Statistics]:
+    def _expect(self, params: System, rows: Rows, fast: Fast) -> tuple[Array, learning.Statistics]:
         links = kalman.forward(params, rows)
         return _log_likelihood(links, rows), learning.statistics(params, rows, links)
 

@@ -24,7 +24,7 @@ from latentmix.data.parameters import (
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.data.tracks import Folding, Pace, fold
-from latentmix.families.base import Change, Cost
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.conjugate.divergences import dirichlet_divergence, draw_logs, expected_logs, means
 from latentmix.families.discrete import draw_counts, not_counts, relative_change
 from latentmix.families.priors import spread_like
@@ -268,7 +268,7 @@ class LDA(Model):
         shape = jax.eval_shape(partial(inference.in_blocks, k=self.k), rows).starts.shape
         return params._replace(memory=jnp.ones((*shape, self.k), params.topics.dtype))
 
-    def _expect(self, params: _Working, rows: Rows, fast: bool) -> tuple[Array, Statistics]:
+    def _expect(self, params: _Working, rows: Rows, fast: Fast) -> tuple[Array, Statistics]:
         lexicon = Lexicon.of(expected_logs(params.topics))
         sweeps = _SWEEPS_WITHOUT_MEMORY if params.memory is None else _SWEEPS_WITH_MEMORY
         return inference.expect(lexicon, params.concentration, rows, params.memory, sweeps)
