@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from latentmix.data.arrays import cast, checked_count
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import checked_fixed
 from latentmix.data.frames import check_aligned
 from latentmix.data.packing import Appetite, evenly_divisible
@@ -20,7 +21,7 @@ from latentmix.fitting.result import Fit
 from latentmix.fitting.search import Position, Search
 from latentmix.fitting.starts import Setting, set_up
 from latentmix.fitting.state import State
-from latentmix.fitting.trouble import Trouble
+from latentmix.fitting.trouble import Trouble, doubts
 from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.pytree import blueprint
@@ -39,7 +40,14 @@ class Course:
     def result(self) -> tuple[Fit, list[Trouble]]:
         """After the last state: the fit in NumPy arrays and what to warn of, unless it is traced."""
         result = as_fit(self._search, self.state._position, self._inputs)
-        return result, [] if is_traced(result) else troubles_of(result, self._search)
+        if is_traced(result):
+            return result, []
+        troubles = troubles_of(result, self._search)
+        if not result.diagnostics.non_finite:
+            given, reader = self._inputs.given, self._inputs.reader
+            data = Inspection(given, tuple(range(given.x.shape[1])), reader and reader.combined)
+            troubles = [*doubts(result, data), *troubles]
+        return result, troubles
 
     def _states(self, most_at_once: int) -> Iterator[State]:
         for position in self._search.positions(self.state._position, most_at_once):

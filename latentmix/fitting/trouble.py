@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.findings import X64_REMEDY
+from latentmix.data.findings import X64_REMEDY, Inspection
 from latentmix.data.header import column_label
 from latentmix.methods.base import Method
 
@@ -99,6 +99,14 @@ def misspellings(fit: Any) -> Iterator[Trouble]:
         yield Trouble(finding, "If they are one, spell them alike")
 
 
+def doubts(fit: Any, data: Inspection) -> Iterator[Trouble]:
+    for flags, finding, advice in fit.model._doubts(data, fit.params, fit._fixed):
+        if flags.any():
+            # The user must mend each of these columns, so a long list is not cut as short as others.
+            columns = _listed(flags, lambda column: column_label(column, fit._header), 8 * _MOST_LISTED)
+            yield Trouble(finding.format(columns), advice)
+
+
 def degeneracies(fit: Any) -> Iterator[Trouble]:
     found, is_variational = jax.device_get(fit.diagnostics), fit.model._is_posterior
     words, has_components = fit.model._words, fit.model._has_components
@@ -179,7 +187,7 @@ def degeneracies(fit: Any) -> Iterator[Trouble]:
         )
 
 
-def _listed(flags: np.ndarray, describe: Callable[[int], str]) -> str:
+def _listed(flags: np.ndarray, describe: Callable[[int], str], most: int = _MOST_LISTED) -> str:
     indices = np.flatnonzero(flags)
-    rest = f" and {len(indices) - _MOST_LISTED} more" if len(indices) > _MOST_LISTED else ""
-    return ", ".join(describe(int(index)) for index in indices[:_MOST_LISTED]) + rest
+    rest = f" and {len(indices) - most} more" if len(indices) > most else ""
+    return ", ".join(describe(int(index)) for index in indices[:most]) + rest

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.arrays import checked_count, checked_key
@@ -39,6 +40,15 @@ Assignment = Callable[[Array], Float[Array, "k rows"]]
 
 Words = Mapping[str, tuple[str, str]]
 """From a field of the diagnostics to a finding, with a place for the columns, and advice."""
+
+
+class Doubt(NamedTuple):
+    """Something in the data that the user's choice of model goes against."""
+
+    columns: Bool[np.ndarray, "columns"]
+    finding: str
+    """With a place for the columns."""
+    advice: str
 
 
 class Draw(NamedTuple):
@@ -306,6 +316,10 @@ class Model(Intake):
     def _diagnose(self, params: Any, counts: Float[Array, "k"], row_weight: Float[Array, ""]) -> Diagnostics:
         """Judge the components, when a weight of `row_weight` counts as one row."""
 
+    def _doubts(self, data: Inspection, published: Any, fixed: Fixed) -> list[Doubt]:
+        """After a fit that is not traced: what only a look at the rows, on the host, can tell."""
+        return []
+
     def _margin(self, objective: Array, row_weight: Array, total_weight: Array) -> Float[Array, ""]:
         """Optima whose objectives differ by less are equally good."""
         return jnp.maximum(_MARGIN * row_weight, _MARGIN_PER_WEIGHT * total_weight)
@@ -356,6 +370,14 @@ class Model(Intake):
         return params
 
     # Inference
+
+    def _for_new_data(self, published: Any, statistics: Any, fixed: Fixed) -> Any:
+        """The parameters with which a fit meets new data, given the statistics of what it has seen."""
+        return published
+
+    def _expect_new(self, published: Any, statistics: Any, fixed: Fixed, rows: Rows) -> tuple[Array, Any]:
+        """The E-step of an update. Its statistics are about `published`, and add to the earlier ones."""
+        return self._expect(self._to_working(published), rows._replace(is_part=True), False)
 
     def _sample(
         self, key: Array, params: Any, firsts: Bool[Array, "n"], covariates: Array | None

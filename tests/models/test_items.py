@@ -154,3 +154,19 @@ def test_a_batch_under_jit_and_gradient_ascent_reach_the_same_rasch_fit():
 def test_answers_out_of_range_are_refused(kind, value, message):
     with pytest.raises(ValueError, match=f"row 1, column 2; .*{message}"):
         lm.fit(KEY, lm.ItemResponse(kind), [[0, 1, 0], [1, 0, value]])
+
+
+def test_an_answer_beyond_unused_codes_is_refused_unless_it_is_declared():
+    x, options = draw(), {"method": lm.EM(), "restarts": 1, "max_iter": 0}
+    x[7, 3] = 5
+    with pytest.raises(ValueError, match="answer 5 in column 3, but no item has any from 3 to 4"):
+        lm.fit(KEY, MODEL, x)
+    assert quiet_fit(lm.ItemResponse("graded", 6), x, **options).params.intercepts.shape == (5, 5)
+    assert quiet_fit(MODEL, x, weights=np.arange(600) != 7, **options).model.n_categories == 3
+
+
+@pytest.mark.parametrize("keys", [[1, 1, 1, 1, 1, 1], [1, -1, 1, 1, -1, 1]], ids=["alike", "reversed"])
+def test_the_reversed_items_of_a_rasch_model_are_named(keys):
+    x = draw(lm.ItemResponseParams(np.array(keys), np.zeros((6, 1)), 2.0))
+    text = warned_fit(lm.ItemResponse("rasch"), x, restarts=1)[1]
+    assert "items rise: column 1, column 4." in text if -1 in keys else not text

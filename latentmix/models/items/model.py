@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from latentmix.data.arrays import cast, checked_choice, checked_count, numeric_array
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection, Observations
+from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.header import Takes
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
@@ -18,11 +18,11 @@ from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.discrete import Tallies
-from latentmix.models.base import Draw, Words
+from latentmix.models.base import Doubt, Draw, Words
 from latentmix.models.continuous import Continuous, Inference, Inferred
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.factors.starts import principal_components
-from latentmix.models.items import learning
+from latentmix.models.items import coding, learning
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.coordinates import Cursor, Steps, grown
@@ -31,7 +31,7 @@ from latentmix.numerics.probability import log, normalise, safe_counts
 from latentmix.numerics.pytree import resolved, static
 
 _KINDS = "rasch", "2pl", "graded"
-_MOST_CATEGORIES, _MOST_NODES = 32, 4096
+_MOST_NODES = 4096
 # The grid's reach in standard deviations, and its nodes: for the likelihood, and to measure a step.
 _REACH, _FEWEST_NODES, _CHANGE_NODES = 6, 61, 37
 # Nodes this many posterior deviations apart miss a row's log-likelihood by up to 0.002.
@@ -109,7 +109,7 @@ class ItemResponse(Continuous):
     def __post_init__(self) -> None:
         checked_choice(self.kind, "kind", _KINDS)
         if self.n_categories is not None:
-            most = _MOST_CATEGORIES if self.kind == "graded" else 2
+            most = coding.MOST_CATEGORIES if self.kind == "graded" else 2
             vars(self)["n_categories"] = checked_count(self.n_categories, "n_categories", 2, most)
         if self.nodes is not None:
             vars(self)["nodes"] = checked_count(self.nodes, "nodes", 3, _MOST_NODES)
@@ -173,7 +173,7 @@ class ItemResponse(Continuous):
         return [Takes.ORDERED] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
-        size = self._n_answers or _MOST_CATEGORIES
+        size = self._n_answers or coding.MOST_CATEGORIES
         remedy = "recode the item" if self.kind == "graded" else 'recode the item, or use "graded"'
         rule = f"{self} takes whole answers from 0 to {size - 1}, and NaN for none, so {remedy}"
         return [Violation((x < 0) | (namespace(x).floor(x) < x) | (x >= size), rule)]
@@ -191,7 +191,7 @@ class ItemResponse(Continuous):
             return self._replace(n_categories=params.intercepts.shape[1] + 1)
         if is_traced(data.given.x):
             raise ValueError("the highest answer cannot be read from traced data; pass n_categories.")
-        return self._replace(n_categories=max(data.combined(_highest_answer, max), 1) + 1)
+        return self._replace(n_categories=coding.n_categories(data))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         return self._replace(_given=self._tallies(jax.lax.stop_gradient(rows)) > 0)
@@ -304,6 +304,17 @@ class ItemResponse(Continuous):
             flat_latent=jnp.abs(params.slopes * params.deviation).max() < _FLAT_SLOPE,
         )
 
+    def _doubts(self, data: Inspection, published: ItemResponseParams, fixed: Fixed) -> list[Doubt]:
+        if self.kind != "rasch":
+            return []
+        return [
+            Doubt(
+                coding.reversed_items(data),
+                "keyed the other way, with answers that fall as those of the other items rise: {}",
+                'A Rasch model cannot follow that, and its abilities shrink. Reverse them, or use "2pl"',
+            )
+        ]
+
     def _inference(self, params: Items, gaps: int) -> Inference:
         table = self._table(params)
         d, size, nodes = table.log_probs.shape
@@ -350,12 +361,6 @@ def _grid(size: int, dtype: Any) -> tuple[Array, Array]:
 def _indicators(block: Rows, size: int) -> Float[Array, "d categories rows"]:
     """All zero for a missing answer."""
     return (block.x[:, None] == jnp.arange(size, dtype=block.x.dtype)[None, :, None]).astype(block.x.dtype)
-
-
-def _highest_answer(given: Observations) -> int:
-    x = np.asarray(given.x)[slice(None) if is_traced(given.weights) else given.weights > 0]
-    # Under traced weights, rows that may be absent have not been checked.
-    return int(x.max(initial=0, where=x < _MOST_CATEGORIES))
 
 
 @jax.jit
