@@ -34,6 +34,10 @@ class Fit(Scoring, repr=False, eq=False):
     matched by name, and categories by value. Those that score rows also take data that is streamed or
     sharded, as `fit` does.
 
+    For a model of sequences they start each sequence from a wider distribution than the one in `params`:
+    the fitted first state, mixed with one more sequence's worth of the states that the training data
+    visited. A first state that was fixed, or a probability that was zero in `init`, stays as it is.
+
     Attributes:
         model: the model, with its shapes and default priors filled in.
         params: its parameters, in the data's own units.
@@ -100,7 +104,9 @@ class Fit(Scoring, repr=False, eq=False):
         A regression needs n rows of covariates.
         """
         self._require_single()
-        return self.model.sample(key, self.params, n, covariates=self._checked_covariates(covariates))
+        return self.model.sample(
+            key, self._scoring_params, n, covariates=self._checked_covariates(covariates)
+        )
 
     def update(
         self,
@@ -133,7 +139,8 @@ class Fit(Scoring, repr=False, eq=False):
         """For sequences: the belief after one more step, from None at first, and that step's log-density."""
         model, row = self._sequential("filter_step"), self._checked_rows(as_step(x, "x"))
         covariates = self._checked_covariates(as_step(covariates, "covariates"), row)
-        return model.filter_step(self.params, belief, row, covariates=covariates)
+        params = self._scoring_params if belief is None else self.params
+        return model.filter_step(params, belief, row, covariates=covariates)
 
     def sample_posterior(
         self, key: Array, x: Any, n: int, *, lengths: Any = None, covariates: Any = None
@@ -141,13 +148,13 @@ class Fit(Scoring, repr=False, eq=False):
         """For sequences: `n` paths of the state, drawn given the observations."""
         model = self._sequential("sample_posterior")
         matrix, options = self._checked_steps(x, lengths, covariates)
-        return model.sample_posterior(key, self.params, matrix, n, **options)
+        return model.sample_posterior(key, self._scoring_params, matrix, n, **options)
 
     def forecast(self, x: Any, steps: int, *, lengths: Any = None, covariates: Any = None) -> Forecast:
         """For sequences: the `latent` states, and the `mean` and `covariance`, of the steps after `x`."""
         model = self._sequential("forecast")
         matrix, options = self._checked_steps(x, lengths, covariates)
-        return model.forecast(self.params, matrix, steps, **options)
+        return model.forecast(self._scoring_params, matrix, steps, **options)
 
     def conditional(
         self, given: Mapping[Hashable, Any], *, covariates: Any = None
@@ -245,6 +252,10 @@ class Fit(Scoring, repr=False, eq=False):
 
     def _repr_html_(self) -> str:
         return fit_as_html(self)
+
+    @property
+    def _scoring_params(self) -> Any:
+        return self.model._for_new_data(self.params, self._statistics, self._fixed)
 
     @property
     def _n_free(self) -> Float[Array, ""]:

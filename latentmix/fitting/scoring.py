@@ -71,6 +71,11 @@ class Scoring(Record, repr=False, eq=False):
         return self._in_chunks("impute", x, lengths, covariates)
 
     @property
+    def _scoring_params(self) -> Any:
+        """`params`, but for a model of sequences with a wider first state."""
+        raise NotImplementedError
+
+    @property
     def _wanted(self) -> Header | None:
         """What later frames are brought to. A model that names its columns may have been given an array."""
         return self._header or (None if self.columns is None else Header.of_numbers(self.columns))
@@ -126,7 +131,7 @@ class Scoring(Record, repr=False, eq=False):
         self._require_single()
         method, (matrix, options) = getattr(self.model, member), self._checked_steps(x, lengths, covariates)
         if self.model._is_sequential:
-            return method(self.params, matrix, **options)
+            return method(self._scoring_params, matrix, **options)
         rows, covariates = len(matrix), options["covariates"]
         if is_traced((matrix, covariates)) or bucket(rows) == rows:
             return method(self.params, matrix, covariates=covariates)

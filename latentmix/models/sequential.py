@@ -7,16 +7,18 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.arrays import checked_count, checked_key, numeric_array
+from latentmix.data.fixed import Fixed
 from latentmix.data.frames import column_names
 from latentmix.data.rows import Data, Rows
 from latentmix.data.sequences import alongside, checked_lengths, end_to_end
 from latentmix.data.timeline import Timeline
 from latentmix.data.tracks import Pace, Tracks
+from latentmix.models import overflow
 from latentmix.models.base import Model
-from latentmix.numerics.batching import select, take
+from latentmix.numerics.batching import take
 
 MOST_RESULTS = 2**30
 _LONGEST_FIRST_UNIT = 32.0
@@ -40,6 +42,7 @@ class Sequential(Model):
     """`x` is one sequence, a list of them, or several end to end with their `lengths`.
 
     Results for steps are always end to end. A row of NaN is a missing step, through which time passes.
+    A step whose log-density overflows has no results of its own, and is missing for the others.
     """
 
     _is_sequential: ClassVar[bool] = True
@@ -127,6 +130,21 @@ class Sequential(Model):
         params, timeline, rows, _ = self._timeline(params, x, lengths, covariates)
         return trimmed(_infer(member, (), self, params, timeline), rows)
 
+    def _for_new_data(self, published: Any, statistics: Any, fixed: Fixed) -> Any:
+        return _widened(self, published, statistics, fixed)
+
+    def _expect_new(self, published: Any, statistics: Any, fixed: Fixed, rows: Rows) -> tuple[Array, Any]:
+        wide = self._for_new_data(published, statistics, fixed)
+        objective, found = super()._expect_new(wide, statistics, fixed, rows)
+        return objective, self._recentred(found, self._to_working(wide), self._to_working(published))
+
+    @abstractmethod
+    def _widen_first_state(self, published: Any, statistics: Any, fixed: Fixed) -> Any:
+        """Mix the fitted first state with one more sequence's worth of the states that were visited.
+
+        The estimate from one sequence is certain, and would force every new one to start where that did.
+        """
+
     @property
     @abstractmethod
     def _state_size(self) -> int:
@@ -137,6 +155,10 @@ class Sequential(Model):
 
     @abstractmethod
     def _checked_belief(self, belief: Any, dtype: Any) -> Any: ...
+
+    @abstractmethod
+    def _is_too_far(self, params: Any, rows: Rows) -> Bool[Array, "slots"]:
+        """The steps whose log-density is under `overflow.least_log_density`, whatever the state."""
 
     @abstractmethod
     def _log_prob(self, params: Any, timeline: Timeline) -> Array: ...
@@ -163,22 +185,38 @@ class Sequential(Model):
     def _filter_step(self, params: Any, timeline: Timeline, belief: Any) -> tuple[Any, Array]: ...
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _infer(member: str, sizes: tuple[int, ...], model: Sequential, params: Any, *arguments: Any) -> Any:
-    return getattr(model, member)(model._to_working(params), *arguments, *sizes)
+def _infer(
+    member: str, sizes: tuple[int, ...], model: Sequential, params: Any, timeline: Timeline, *others: Any
+) -> Any:
+    return _inferred(member, sizes, overflow.may_overflow(timeline), model, params, timeline, *others)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _inferred(
+    member: str,
+    sizes: tuple[int, ...],
+    may_overflow: bool,
+    model: Sequential,
+    params: Any,
+    timeline: Timeline,
+    *others: Any,
+) -> Any:
+    infer, working = getattr(model, member), model._to_working(params)
+    if not may_overflow:
+        return infer(working, timeline, *others, *sizes)
+    frozen_model, frozen, steps = jax.lax.stop_gradient((model, working, timeline))
+    is_lost = overflow.overflowing(steps, lambda: frozen_model._is_too_far(frozen, steps.rows))
+    result = infer(working, overflow.without_steps(timeline, is_lost), *others, *sizes)
+    return overflow.marked(member, result, timeline, is_lost)
+
+
+@partial(jax.jit, static_argnums=3)
+def _widened(model: Sequential, published: Any, statistics: Any, fixed: Fixed) -> Any:
+    return model._widen_first_state(published, statistics, fixed)
 
 
 def trimmed(results: Any, n: int) -> Any:
     return jax.tree.map(lambda leaf: leaf if len(leaf) == n else leaf[:n], results)
-
-
-def or_undefined(is_defined: Array, results: Any) -> Any:
-    """NaN along the leading axis where there is no result, or -1 for labels."""
-
-    def blank(leaf: Array) -> Array:
-        return jnp.full_like(leaf, jnp.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else -1)
-
-    return select(is_defined, results, jax.tree.map(blank, results))
 
 
 def as_step(value: Any, argument: str) -> Any:

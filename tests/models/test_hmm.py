@@ -84,7 +84,7 @@ def test_the_default_fit_is_as_good_as_one_from_the_truth():
     assert fit.converged
     assert fit.log_likelihood > fitted(init=TRUTH).log_likelihood - 0.01
     assert fit.n_parameters == 2 + 6 + 12
-    assert_close(fit.bic, -2 * fit.log_prob(X, lengths=LENGTHS).sum() + 20 * np.float32(np.log(400)))
+    assert_close(fit.bic, -2 * smoothed_normal(fit.params, X, LENGTHS).log_probs.sum() + 20 * np.log(400))
 
 
 def test_every_form_of_input_gives_the_same_fit():

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Data, Rows
@@ -25,7 +25,7 @@ from latentmix.models.partitions import N_KINDS, class_means
 from latentmix.models.sequential import tracks_of
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum, inner
-from latentmix.numerics.probability import log, one_hot
+from latentmix.numerics.probability import log, one_hot, safe_counts
 
 _STEP_OPERATIONS = 100
 # How many arrays of states by steps an E-step holds.
@@ -57,6 +57,11 @@ class Counts(NamedTuple):
     initial: Float[Array, "k"] | None
     transitions: Float[Array, "k k"] | None
     emissions: Any
+
+    def visited(self, may_start: Bool[Array, "k"]) -> Float[Array, "k"]:
+        """The share of the steps in each state, among the states that a sequence may start in."""
+        counts = jnp.where(may_start, self.counts, 0)
+        return counts / safe_counts(counts.sum())
 
 
 class Chained(Emitting):

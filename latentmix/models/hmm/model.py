@@ -192,6 +192,16 @@ class HMM(Sized, Scoring):
             )
         return params
 
+    def _widen_first_state(self, published: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
+        if "initial" in fixed:
+            return published
+        initial, sequences = published.initial, statistics.initial.sum()
+        if self.initial_prior is not None:
+            pseudo_counts = jnp.maximum(self.initial_prior._pseudo_counts(initial), 0)
+            sequences = sequences + jnp.where(initial > 0, pseudo_counts, 0).sum()
+        counts = sequences * initial + statistics.visited(initial > 0)
+        return published._replace(initial=counts / counts.sum())
+
     def _penalty(self, params: HMMParams) -> Array | float:
         penalty = self.family._log_prior(params.emissions, self._used)
         for prior, probs, counted in (

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.arrays import cast
 from latentmix.data.parameters import parameter_array
+from latentmix.data.rows import Rows
 from latentmix.data.survey import broken_rows
 from latentmix.data.timeline import Timeline
 from latentmix.data.tracks import Pace
@@ -19,7 +20,8 @@ from latentmix.models.hmm import inference, logs
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.smoothing import pace, smooth
 from latentmix.models.hmm.trellis import Trellis, log_total
-from latentmix.models.sequential import Forecast, Sequential, or_undefined
+from latentmix.models.overflow import least_log_density, or_undefined
+from latentmix.models.sequential import Forecast, Sequential
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import inverse_cdf
@@ -53,6 +55,10 @@ class Scoring(Chained, Sequential):
         if not isinstance(belief, StateBelief):
             raise TypeError(f"belief must be None or the first result of filter_step, not {belief!r:.60}.")
         return cast(parameter_array(belief.log_probs, (self._n_components,), "belief"), dtype)
+
+    def _is_too_far(self, params: HMMParams, rows: Rows) -> Bool[Array, "slots"]:
+        is_near = (self._log_likelihoods(params, rows, False) > least_log_density(rows.x)).any(0)
+        return ~is_near & ~broken_rows(self._violations(rows.x), rows.x)
 
     def _scored(self, params: HMMParams, timeline: Timeline) -> Trellis:
         """A step outside the family's support makes its sequence undefined."""

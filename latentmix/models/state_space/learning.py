@@ -122,11 +122,16 @@ def recentred(found: Statistics, old: System, new: System) -> Statistics:
     return Statistics(found.counts, initial, transitions, emissions, 0 * found.drift)
 
 
+def visited(found: Statistics) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:
+    """The mean of the states that were summed, less the system's centre, and their covariance."""
+    n, sums = len(found.drift), found.emissions
+    return found.drift + sums.mean[-n:], sums.square[-n:, -n:] - jnp.outer(sums.mean[-n:], sums.mean[-n:])
+
+
 def calibrated(system: System, found: Statistics) -> System:
     """The system with the `centre` and `spread` of the states that were summed."""
-    d, sums = len(system.emission_root), found.emissions
-    covariance = sums.square[d:, d:] - jnp.outer(sums.mean[d:], sums.mean[d:])
-    return system._replace(centre=(system.centre + found.drift) + sums.mean[d:], spread=root_of(covariance))
+    centre = (system.centre + found.drift) + found.emissions.mean[-len(found.drift) :]
+    return system._replace(centre=centre, spread=root_of(visited(found)[1]))
 
 
 def maximize(system: System, found: Statistics, fixed: Fixed, floors: Float[Array, "d"]) -> System:

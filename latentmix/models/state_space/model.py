@@ -16,11 +16,11 @@ from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.degeneracy import COLLAPSED_SHARE, is_coarse
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
-from latentmix.models.base import Draw, Words
+from latentmix.models.base import Doubt, Draw, Words
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.objective import Totals
 from latentmix.models.sequential import first_step_unit, mean_length, tracks_of
-from latentmix.models.state_space import kalman, learning, parameters, starts
+from latentmix.models.state_space import first_steps, kalman, learning, parameters, starts
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
 from latentmix.models.state_space.scoring import Scoring
 from latentmix.numerics import linalg
@@ -32,6 +32,7 @@ _MOST_STATE_DIM = 2**10
 _STEP_OPERATIONS = 4000
 _ROOTS = "emission_root", "transition_root", "initial_root"
 _WIDENING = 10
+_RIDGE_EPSILONS = 16
 _FREE = Code("V", "V", "V")
 
 
@@ -46,13 +47,13 @@ class LinearGaussianSSM(Scoring):
         state_dim: the number of entries in the state.
 
     Example:
-        A local level, whose two variances are free.
+        A local level, whose first state and two variances are free.
 
         >>> import jax, latentmix as lm
-        >>> level = lm.LinearGaussianSSMParams([0], [[1e4]], [[1]], [[1]], [[1]], [[1]])
+        >>> level = lm.LinearGaussianSSMParams([0], [[1]], [[1]], [[1]], [[1]], [[1]])
         >>> model = lm.LinearGaussianSSM(1)
         >>> x, _ = model.sample(jax.random.key(1), level, 2000)
-        >>> known = ["initial_mean", "initial_covariance", "transition_matrix", "emission_matrix"]
+        >>> known = ["transition_matrix", "emission_matrix"]
         >>> fit = lm.fit(jax.random.key(0), model, x, init=level, fixed=known)
         >>> round(float(fit.params.emission_covariance[0, 0]))
         1
@@ -150,6 +151,23 @@ class LinearGaussianSSM(Scoring):
     def _maximize(self, params: System, statistics: Any, fixed: Fixed) -> System:
         return learning.maximize(params, statistics, self._held(fixed), self._floors)
 
+    def _widen_first_state(
+        self, published: LinearGaussianSSMParams, statistics: Any, fixed: Fixed
+    ) -> LinearGaussianSSMParams:
+        """The Gaussian with that mixture's moments, or with its second moment about a fixed mean."""
+        if "initial_covariance" in fixed:
+            return published
+        offset, visited = learning.visited(statistics)
+        share = 1 / (1 + statistics.initial.weight)
+        shift = (0 if "initial_mean" in fixed else share) * offset
+        added = share * (visited + jnp.outer(offset, offset)) - jnp.outer(shift, shift)
+        # Rounding must not make the state certain across the direction of a trend.
+        added = added + jnp.diag(_RIDGE_EPSILONS * epsilon(added) * jnp.diagonal(added))
+        return published._replace(
+            initial_mean=published.initial_mean + shift,
+            initial_covariance=(1 - share) * published.initial_covariance + added,
+        )
+
     def _changes(self, old: System, new: System) -> list[Change]:
         moves, states = jax.tree.map(jnp.subtract, new, old), new.state_root
         emitted = einsum("dn,nm->dm", moves.emission_matrix, states).at[:, 0].add(moves.emission_offset)
@@ -167,6 +185,17 @@ class LinearGaussianSSM(Scoring):
         collapsed, reach = shares > COLLAPSED_SHARE, jnp.abs(columns.centre) + 2 * columns.spread
         imprecise = is_coarse(reach, 1 / precisions) & ~columns.constant & (~collapsed | columns.merged)
         return Diagnostics._without_components(counts, collapsed, columns.constant, imprecise)
+
+    def _doubts(self, data: Inspection, published: LinearGaussianSSMParams, fixed: Fixed) -> list[Doubt]:
+        if not {"initial_mean", "initial_covariance"} <= fixed:
+            return []
+        return [
+            Doubt(
+                first_steps.far_columns(data, published, self._columns.spread),
+                "the first step is far from the fixed first state in {}, which inflates the fitted noise",
+                'Leave "initial_mean" and "initial_covariance" out of fixed, or give them the units of x',
+            )
+        ]
 
     def _objective(self, params: System, rows: Rows) -> Totals:
         return Totals(_log_likelihood(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))

@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.arrays import cast
 from latentmix.data.parameters import parameter_array
+from latentmix.data.rows import Rows
 from latentmix.data.timeline import Timeline
 from latentmix.data.tracks import Pace, Tracks
 from latentmix.models.continuous import Normal
-from latentmix.models.sequential import Forecast, Sequential, or_undefined
+from latentmix.models.overflow import least_log_density, or_undefined
+from latentmix.models.sequential import Forecast, Sequential
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply
 from latentmix.models.state_space.observations import whiten
@@ -52,6 +54,13 @@ class Scoring(Sequential):
         mean = parameter_array(belief.mean, (self.state_dim,), "belief")
         root = parameter_array(belief.root, (self.state_dim, self.state_dim), "belief")
         return Rooted(cast(mean, dtype), cast(root, dtype))
+
+    def _is_too_far(self, system: System, rows: Rows) -> Bool[Array, "slots"]:
+        # The noise alone would be no measure for an almost exact sensor.
+        states = jnp.hstack([system.initial_root, system.transition_root])
+        roots = jnp.hstack([einsum("dn,nm->dm", system.emission_matrix, states), system.emission_root])
+        reach = (-2 * least_log_density(rows.x)) ** 0.5 * jnp.sqrt((roots**2).sum(1))
+        return (jnp.abs(rows.x - system.emission_offset[:, None]) > reach[:, None]).any(0)
 
     def _log_prob(self, system: System, timeline: Timeline) -> Array:
         return timeline.totals(kalman.forward(system, timeline.rows).log_prob.ravel())

@@ -104,6 +104,13 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
                 params = params._replace(**{name: jnp.where(getattr(params, name) > 0, prior + counts, 0)})
         return params
 
+    def _widen_first_state(self, published: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
+        """The default prior already gives every state a sequence's worth. A sparse one does not."""
+        if fixed.under("initial"):
+            return published
+        own = published.initial.concentration
+        return published._replace(initial=as_dirichlet(jnp.maximum(own, statistics.visited(own > 0))))
+
     def _penalty(self, params: HMMParams) -> Array | float:
         of_chain = map(divergences.dirichlet_divergence, params[:2], self._priors(params.initial.dtype))
         return self._emission._log_prior(params.emissions, self._all) - sum(part.sum() for part in of_chain)

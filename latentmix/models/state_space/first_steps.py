@@ -1,0 +1,44 @@
+"""Whether the data starts where a first state that the user fixed says that it does."""
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from latentmix.data.findings import Inspection, Observations
+from latentmix.models.state_space.parameters import LinearGaussianSSMParams
+
+# In standard deviations.
+_FAR = 5.0
+_MOST_STEPS = 256
+
+
+def far_columns(
+    data: Inspection, params: LinearGaussianSSMParams, spreads: Float[np.ndarray, "d"]
+) -> Bool[np.ndarray, "d"]:
+    """The columns in which the sequences' first observed cells are far from what the model expects.
+
+    A fit explains such a jump by more noise, so the noise counts only up to the column's robust spread.
+    """
+    mean, covariance, transition, pushes, emission, noise = (np.asarray(leaf, float) for leaf in params[:6])
+    offset = 0 if params.emission_offset is None else np.asarray(params.emission_offset, float)
+    noise = np.minimum(np.diagonal(noise), np.asarray(spreads, float) ** 2)
+
+    def sums(given: Observations) -> np.ndarray:
+        assert given.sequences is not None
+        x, weights, lengths = map(np.asarray, (given.x, given.weights, given.sequences.lengths))
+        rows, ends = np.cumsum(lengths) - lengths, np.cumsum(lengths)
+        state, spread, totals = mean, covariance, np.zeros((2, x.shape[1]))
+        for _ in range(_MOST_STEPS):
+            is_seen = weights[rows] > 0
+            variances = np.einsum("dn,nm,dm->d", emission, spread, emission) + noise
+            squares = (x[rows[is_seen]] - offset - emission @ state) ** 2 / variances
+            totals += weights[rows[is_seen]] @ np.stack([np.nan_to_num(squares), squares == squares])
+            waits = ~is_seen & (rows + 1 < ends)
+            if not waits.any():
+                break
+            rows, ends = rows[waits] + 1, ends[waits]
+            state, spread = transition @ state, transition @ spread @ transition.T + pushes
+        return totals
+
+    with np.errstate(all="ignore"):
+        squares, counts = data.combined(sums, np.add)
+    return squares > _FAR**2 * counts
