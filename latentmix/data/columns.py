@@ -1,5 +1,6 @@
 """Where each column lies and how finely it is measured. Nothing in a fit uses the data's units."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.rows import Data, representatives
+from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.linalg import tiny
 
 _SUMMARY_ROWS = 1024
@@ -31,14 +33,14 @@ class Columns(NamedTuple):
     """Whether the cast to the working type made distinct values equal."""
 
 
-@jax.jit
-def summarise(data: Data, merged: Bool[Array, "columns"]) -> Columns:
-    """Summarise the columns from a bounded sample. The result carries no gradient."""
-    data = jax.lax.stop_gradient(data)
+@partial(jax.jit, static_argnames="with_derivatives")
+def summarise(data: Data, merged: Bool[Array, "columns"], with_derivatives: bool = False) -> Columns:
+    """Summarise the columns from a bounded sample. By default the result is a constant."""
+    data = data if with_derivatives else jax.lax.stop_gradient(data)
     (low, high), rows = data.limits(), data.outline
     drawn = rows.take(representatives(rows.weights, _SUMMARY_ROWS))
     # Missing cells sort last. They become the column's highest value, and the quartiles skip them.
-    ordered = _sorted(drawn.filled(jnp.inf))
+    ordered = (jnp.sort if with_derivatives else _sorted)(drawn.filled(jnp.inf))
     n_observed = (~drawn.missing).sum(1, keepdims=True)
     ordered = jnp.minimum(ordered, high[:, None])
     lower, centre, upper = jnp.take_along_axis(ordered, jnp.arange(1, 4)[None] * n_observed // 4, axis=1).T
@@ -49,12 +51,12 @@ def summarise(data: Data, merged: Bool[Array, "columns"]) -> Columns:
     observed = jnp.arange(_SUMMARY_ROWS)[None] < n_observed
     deviations = jnp.where(observed, (ordered - centre[:, None]) / extent[:, None], 0)
     spread = jnp.where(
-        upper > lower, (upper - lower) / _NORMAL_IQR, extent * jnp.sqrt((deviations**2).mean(1))
+        upper > lower, (upper - lower) / _NORMAL_IQR, extent * safe_sqrt((deviations**2).mean(1))
     )
     # The bound keeps the square of every standardised value finite.
     spread = jnp.where((spread > 0) & ~constant, jnp.maximum(spread, 1e-12 * extent), extent)
 
-    gaps = jnp.diff(ordered, axis=1)
+    gaps = jnp.diff(jax.lax.stop_gradient(ordered), axis=1)
     resolution = jnp.where((gaps > 0) & ~constant[:, None], gaps, extent[:, None]).min(1)
     return Columns(centre, spread, resolution, constant, merged)
 

@@ -17,7 +17,7 @@ from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, 
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.discrete import partly_missing
 from latentmix.numerics.anchoring import Anchored, pairwise
-from latentmix.numerics.batching import any_lane, namespace
+from latentmix.numerics.batching import namespace
 from latentmix.numerics.bessel import Bessel, bessel
 from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny
@@ -26,6 +26,9 @@ from latentmix.numerics.pytree import resolved
 
 # Of a row's cells, so that float32 can scale it to unit length.
 _LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e36
+
+# Angles are drawn within this many standard deviations of their mode, from a table of 2**9 cells.
+_ANGLE_REACH, _ANGLE_BITS = 13, 9
 
 
 class VonMisesFisherParams(NamedTuple):
@@ -203,14 +206,14 @@ class VonMisesFisher(Emission):
     def _sample(
         self, key: Array, params: VonMisesFisherParams, labels: Array, covariates: Array | None
     ) -> Array:
-        depth_key, tangent_key = jax.random.split(key)
+        angle_key, tangent_key = jax.random.split(key)
         directions = params.directions[labels]
-        depths = _draw_depths(depth_key, params.concentrations[labels], directions.shape[1])[:, None]
+        angles = _draw_angles(angle_key, params.concentrations, labels, directions.shape[1])[:, None]
         tangents = jax.random.normal(tangent_key, directions.shape, directions.dtype)
         # Twice, for a draw that lay nearly along the direction.
         for _ in range(2):
             tangents = unit_vectors(tangents - directions * (tangents * directions).sum(1, keepdims=True))
-        return (1 - depths) * directions + jnp.sqrt(depths * (2 - depths)) * tangents
+        return jnp.cos(angles) * directions + jnp.sin(angles) * tangents
 
     def _fill(self, params: VonMisesFisherParams, block: Rows, resp: Array) -> Array:
         means = params.directions * _bessel(params).ratio[:, None]
@@ -278,22 +281,43 @@ def _concentrations(length: Array, shortfall: Array, d: int) -> Array:
     return jnp.minimum(jax.lax.fori_loop(0, 6 if epsilon(length) > 1e-10 else 14, refine, target), highest)
 
 
-def _draw_depths(key: Array, kappa: Float[Array, "n"], d: int) -> Float[Array, "n"]:
-    """One minus the cosine to the direction, by Wood's (1994) rejection, written so that nothing cancels."""
-    b = (d - 1) / (2 * kappa + jnp.hypot(2 * kappa, d - 1))
-    centre = 2 * b / (1 + b)
+def _draw_angles(key: Array, kappa: Float[Array, "k"], labels: Array, d: int) -> Float[Array, "n"]:
+    """Angles to the direction, by inverting their distribution function.
 
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        key, depths, done = state
-        key, gamma_key, uniform_key = jax.random.split(key, 3)
-        near, far = jax.random.gamma(gamma_key, (d - 1) / 2, (2, len(kappa)), kappa.dtype)
-        proposed = 2 * b * near / (far + b * near)
-        log_odds = kappa * (centre - proposed) + (d - 1) * jnp.log1p(
-            (1 - centre) * (proposed - centre) / (centre * (2 - centre))
-        )
-        # Written so that a NaN is accepted, and ends the loop.
-        rejected = jnp.log(jax.random.uniform(uniform_key, kappa.shape, kappa.dtype)) > log_odds
-        return key, jnp.where(done, depths, proposed), done | ~rejected
+    For one key a draw is smooth in the concentration, so its derivative is unbiased for that of an
+    expectation. The derivative of a draw by rejection is not.
+    """
+    frozen, across = jax.lax.stop_gradient(kappa)[:, None], d - 2
+    scale = jnp.maximum(across + jnp.hypot(across, 2 * frozen), epsilon(kappa))
+    mode = jnp.arctan2(jnp.sqrt(2 * across / scale), 2 * frozen / scale)
+    reach = _ANGLE_REACH * jax.lax.rsqrt(frozen * jnp.cos(mode) + scale / 2)
+    low, high = jnp.maximum(mode - reach, 0), jnp.minimum(mode + reach, np.pi)
 
-    start = key, jnp.zeros_like(kappa), jnp.zeros(kappa.shape, bool)
-    return jax.lax.while_loop(lambda state: any_lane(~state[2].all()), attempt, start)[1]
+    def density(angles: Array, kappa: Array, mode: Array) -> Array:
+        """Over that at the mode. The difference of the cosines is a product, so that nothing cancels."""
+        logs = -2 * kappa * jnp.sin((angles + mode) / 2) * jnp.sin((angles - mode) / 2)
+        return jnp.exp(logs + across * jnp.log(jnp.abs(jnp.sin(angles)) / jnp.sin(mode)) if across else logs)
+
+    def mass(left: Array, right: Array, *of: Array) -> Array:
+        """By Simpson's rule."""
+        heights = density(left, *of) + 4 * density((left + right) / 2, *of) + density(right, *of)
+        return (right - left) * heights / 6
+
+    edges = low + (high - low) * jnp.linspace(0, 1, 2**_ANGLE_BITS + 1, dtype=kappa.dtype)[None]
+    below = jnp.pad(mass(edges[:, :-1], edges[:, 1:], kappa[:, None], mode).cumsum(1), [(0, 0), (1, 0)])
+    wanted = jax.random.uniform(key, labels.shape, kappa.dtype) * below[labels, -1]
+    cells = jnp.zeros(labels.shape, jnp.int32)
+    for bit in reversed(range(_ANGLE_BITS)):
+        cells = jnp.where(below[labels, cells + 2**bit] < wanted, cells + 2**bit, cells)
+    left, right, of = edges[labels, cells], edges[labels, cells + 1], (kappa[labels], mode[labels, 0])
+
+    def newton_step(angles: Array) -> Array:
+        heights = jax.lax.stop_gradient(jnp.maximum(density(angles, *of), tiny(angles) ** 0.5))
+        return angles + (wanted - below[labels, cells] - mass(left, angles, *of)) / heights
+
+    def refine(_: Array, angles: Array) -> Array:
+        return jnp.clip(jax.lax.stop_gradient(newton_step(angles)), left + (right - left) / 64, right)
+
+    # From the root, one more step has the derivative that the implicit function theorem gives.
+    angles = newton_step(jax.lax.fori_loop(0, 3, refine, (left + right) / 2))
+    return jnp.clip(angles, low[labels, 0], high[labels, 0])

@@ -1,4 +1,4 @@
-"""Attach implicit derivatives to `fit`. Nothing of them is traced until JAX asks for one."""
+"""Attach derivatives to `fit`. Nothing of them is traced until JAX asks for one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,16 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.table import training_table
-from latentmix.fitting import implicit
-from latentmix.fitting.arguments import Arguments, Options, checked_method
+from latentmix.fitting import implicit, unrolled
+from latentmix.fitting.arguments import Arguments, Options, checked_method, default_tol
+from latentmix.fitting.inputs import Inputs, checked_inputs
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.result import Fit
+from latentmix.fitting.starts import Setting
+from latentmix.methods.base import Method
 from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.pytree import some_leaves
 
 
 def with_derivatives(run: Callable[[Arguments], Fit], options: Options, arguments: Arguments) -> Fit:
-    """`run(arguments)`, with the derivatives of its optimum.
+    """`run(arguments)`, with the derivatives of its optimum, or of its steps if their number is set.
 
     `arguments` may hold anything, such as a data frame. Only its tracers pass through JAX.
     """
@@ -34,7 +38,7 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
     def fit_and_tangents(primals: Any, tangents: Any) -> tuple[Fit, Fit]:
         result = fit(*primals)
         follow = _follower(options, filled(*primals), result)
-        _, moving = implicit.partial_jvp(lambda values: follow(filled(values)), *primals, *tangents)
+        _, moving = partial_jvp(lambda values: follow(filled(values)), *primals, *tangents)
         still = jax.tree.map(_zero_tangent, result)
         return result, still._replace(
             model=moving.model,
@@ -50,32 +54,58 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
 
 def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arguments], implicit.Outputs]:
     """The function of the arguments whose derivatives are those of `result`."""
-    if passed.model._is_rough:
+    method = checked_method(options.method, result.model, result._n_columns)
+    is_unrolled = _takes_set_steps(passed, method, result)
+    if passed.model._is_rough and not is_unrolled:
         raise ValueError(
             f"{passed.model} is not fitted to an optimum, so the fit has no gradient; differentiate log_prob."
         )
-    if getattr(options.method, "_batch_size", None):
+    if method._batch_size:
         raise ValueError(
             "a fit in minibatches does not reach an optimum, so it has no gradient; "
             "leave batch_size out, or use method=lm.EM()."
         )
     # Values that are known here are not in the function, where they are traced.
-    model, given, findings, init, *_ = passed.checked()
-    method = checked_method(options.method, model, given.x.shape[1])
+    model, given, findings, init, *_ = _checked(passed, is_unrolled)
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)
-    inputs = implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
-    optimum = implicit.polish(inputs, result.params, plan, held)
 
-    def follow(passed: Arguments) -> implicit.Outputs:
-        model, given, _, init, *_ = passed.checked()
+    def inputs_of(passed: Arguments) -> implicit.Inputs:
+        model, given, _, init, *_ = _checked(passed, is_unrolled)
         # A row of weight zero is absent, so its weight has no effect either.
         sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
         given = given._replace(weights=_present(given.weights), sequences=sequences)
-        table, _ = training_table(given, findings, plan.pace)
-        return implicit.follow(implicit.Inputs(model, table, init), optimum, plan, held)
+        return implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
 
-    return follow
+    def through_steps(passed: Arguments) -> implicit.Outputs:
+        model, table, init = inputs_of(passed)
+        setting, reached = Setting(passed.key, model, method, method, init), result.objective
+        return unrolled.follow(setting, table, reached, plan, held, int(options.max_iter))
+
+    if is_unrolled:
+        return through_steps
+    inputs = implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
+    optimum = implicit.polish(inputs, result.params, plan, held)
+    # Newton's method may find an optimum that the fit stopped short of, whose derivative is not the fit's.
+    has_arrived = result.converged | (result.diagnostics.remaining_gain < default_tol("objective", method))
+    optimum = optimum._replace(is_stationary=optimum.is_stationary & has_arrived)
+    return lambda passed: implicit.follow(inputs_of(passed), optimum, plan, held)
+
+
+def _takes_set_steps(passed: Arguments, method: Method, result: Fit) -> bool:
+    """Whether the fit is exactly `max_iter` steps of EM from one start.
+
+    An optimizer's steps are left out, as the scales of its coordinates carry no derivative.
+    """
+    never_stops = passed.tol is not None and not is_traced(passed.tol) and np.asarray(passed.tol) == 0
+    is_alone = result.restart_objectives.shape[-1] == 1
+    return bool(never_stops) and is_alone and not method._uses_gradients and not method._batch_size
+
+
+def _checked(passed: Arguments, with_partition: bool) -> Inputs:
+    beside = passed.beside if with_partition else passed.beside._replace(init_labels=None)
+    model, x, lengths = passed.model._read(passed.x, passed.lengths)
+    return checked_inputs(model, x, lengths, beside, passed.init, "init")
 
 
 def _present(weights: Any) -> Any:

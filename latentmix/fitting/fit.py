@@ -51,7 +51,8 @@ def fit(
     This is a pure function of its arguments. It also works under `jit` and `vmap`, where it cannot
     raise or warn about values and reports through `Fit.diagnostics` alone. Under `grad` and `jvp` it
     gives the derivatives of the optimum in `x`, `weights`, `covariates`, the model's numeric settings
-    and the `fixed` part of `init`.
+    and the `fixed` part of `init`, or NaN if the fit stopped short of it. With `tol=0` and one start it
+    gives those of its `max_iter` steps of EM instead, in all of `init`.
 
     Args:
         key: a JAX PRNG key. The same key gives the same fit.

@@ -22,8 +22,8 @@ from latentmix.numerics.batching import select
 from latentmix.numerics.compiling import program
 from latentmix.numerics.conjugate_gradients import solve
 from latentmix.numerics.coordinates import Vector
+from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.linalg import epsilon
-from latentmix.numerics.pytree import some_leaves
 
 _MOST_NEWTON_STEPS = 100
 _MOST_PRODUCTS = 1000
@@ -115,7 +115,7 @@ def _anchored(problem: Problem, params: Any, init: Any) -> Surface:
     model, rows = problem.model, problem.rows
     if problem.fixed:
         params = model._to_working(problem.fixed.restore(init, model._publish(params)))
-        params = model._calibrated(params, problem.sample)
+        params = model._calibrated(params, jax.lax.stop_gradient(problem.sample))
     return Surface(model, rows, params, problem.total_weight, problem.fixed)
 
 
@@ -153,14 +153,6 @@ def _optimal_objective_tangent(primals: Any, tangents: Any) -> tuple[Array, Arra
     point = _stationary_point(surface, is_stationary)
     _, tangent = partial_jvp(lambda surface: surface.loss(point)[1].objective, surface, tangents[0])
     return _optimal_objective(*primals), tangent * jnp.where(is_stationary, 1, jnp.nan).astype(tangent.dtype)
-
-
-def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """`jax.jvp` in those leaves alone whose tangents are not symbolic zeros."""
-    leaves, rebuilt = some_leaves(primals, lambda _: True)
-    moving, _ = some_leaves(tangents, lambda leaf: not isinstance(leaf, jax.custom_derivatives.SymbolicZero))
-    at = {index: leaves[index] for index in moving}
-    return jax.jvp(lambda values: function(rebuilt(leaves | values)), (at,), (moving,))
 
 
 def _damped(product: Callable[[Vector], Vector]) -> Callable[[Vector], Vector]:

@@ -85,7 +85,7 @@ def _advance(
     problem: Problem, method: Method, stopping: Stopping, passes: int, capacity: int, runs: Run
 ) -> tuple[Run, Array]:
     lanes = len(runs.running)
-    step = jax.vmap(partial(_step, problem.in_lanes(lanes), method, stopping))
+    step = jax.vmap(partial(step_run, problem.in_lanes(lanes), method, stopping))
 
     def unfinished(carry: tuple[Array, Run, Array]) -> Array:
         index, runs, _ = carry
@@ -105,7 +105,8 @@ def _advance(
     return runs, objectives.T
 
 
-def _step(problem: Problem, method: Method, stopping: Stopping, run: Run) -> Run:
+def step_run(problem: Problem, method: Method, stopping: Stopping, run: Run) -> Run:
+    """One step of one run, unless it has stopped."""
     state, report = method._step(problem._replace(running=run.running), run.state)
     # Parameters that are not finite show in their objective.
     accepted = run.running & jnp.isfinite(report.objective)

@@ -21,7 +21,8 @@ from latentmix.fitting.surface import Surface
 from latentmix.methods.base import Report, Update
 from latentmix.models.base import Model
 from latentmix.numerics.batching import highest_lane
-from latentmix.numerics.linalg import epsilon
+from latentmix.numerics.derivatives import constant_where
+from latentmix.numerics.linalg import epsilon, tiny
 from latentmix.numerics.pytree import Record, static
 
 # Samples are drawn from the stand-ins of the parts, which together hold this many times as much.
@@ -114,7 +115,11 @@ class Problem(Record):
         return gain / (self.total_weight * self.model._unit(params))
 
     def changes(self, old: Any, new: Any) -> list[Change]:
-        return self.model._changes(old, new)
+        # A relative change has no derivative where a probability stays at zero.
+        is_zero = jax.tree.map(
+            lambda a, b: jnp.maximum(abs(a), abs(b)) <= tiny(self.total_weight) ** 0.5, old, new
+        )
+        return self.model._changes(*(jax.tree.map(constant_where, is_zero, params) for params in (old, new)))
 
     def extrapolated(self, params: Any, by: Any) -> Any:
         return self.model._extrapolated(params, by)
@@ -183,7 +188,7 @@ def pose_resolved(
     problem = Problem(
         model=model,
         rows=table.rows,
-        sample=jax.lax.stop_gradient(model._stand_in(at_hand, columns, plan.sample_rows)),
+        sample=model._stand_in(at_hand, columns, plan.sample_rows),
         total_weight=weights[0],
         row_weight=row_weight(*weights),
         n_present=weights[1],

@@ -93,9 +93,7 @@ def _set_up(
         valid=problem.valid & (problem.n_present >= jnp.asarray(model._n_used, problem.n_present.dtype)),
         sample=problem.sample.without_partition(),
     )
-    base = model._neutral(at_hand.x.dtype)
-    if fixed:
-        base = model._to_working(fixed.restore(init, model._publish(base)))
+    base = neutral_base(model, init, fixed, at_hand.x.dtype)
     sampled = None
     if plan.sample_operations or plan.is_stochastic:
         sampled = problem.on_sample(at_hand.without_partition(), columns, plan.sample_rows)
@@ -105,6 +103,12 @@ def _set_up(
     return Posed(
         problem._replace(rows=None), sampled if plan.sample_operations else None, base, at_hand_apart
     )
+
+
+def neutral_base(model: Model, init: Any, fixed: Fixed, dtype: Any) -> Any:
+    """Neutral parameters that hold the fixed values."""
+    base = model._neutral(dtype)
+    return model._to_working(fixed.restore(init, model._publish(base))) if fixed else base
 
 
 def given_starts(setting: Setting, posed: Posed, plan: Plan) -> Run:

@@ -14,7 +14,8 @@ from latentmix.methods.strides import SLOWEST_RATE, measure, scaled_step
 from latentmix.models.base import Model
 from latentmix.numerics.batching import select, take
 from latentmix.numerics.coordinates import Vector
-from latentmix.numerics.linalg import tiny
+from latentmix.numerics.derivatives import constant_where, safe_sqrt
+from latentmix.numerics.linalg import epsilon
 
 _PLAIN, _LEAP, _LANDING = range(3)
 # In standard deviations. Early steps choose the basin, which a long leap might leave.
@@ -24,6 +25,8 @@ _SHORTENING, _LENGTHENING = 0.25, 2.0
 _WORTHWHILE = 0.5
 # The secants may have met only part of a slow mode.
 _CAUTION = 4
+# In roundings of a standard deviation.
+_CLEAR_STEP = 1000
 _PROBING_GAIN, _MOST_REPEATS = 1e-4, 10
 
 
@@ -99,7 +102,9 @@ class AcceleratedEM(Method):
         difference, unravel = ravel_pytree(jax.tree.map(jnp.subtract, stepped, params))
         size = len(move) - len(difference)
         stride = measure(problem.changes(params, stepped), last_step[:size])
-        step = jnp.concatenate([stride.step, difference])
+        # The derivative of a leap from secants that are mostly rounding would be noise, much enlarged.
+        is_rounding = _length(stride.step) < _CLEAR_STEP * epsilon(objective)
+        step = constant_where(is_rounding, jnp.concatenate([stride.step, difference]))
         secants = state.secants.including(move, last_step - step, size)
         way = secants.leap(step, size)
 
@@ -125,7 +130,7 @@ class AcceleratedEM(Method):
         reach = state.reach * jnp.where(kind == _LANDING, _LENGTHENING, 1)
         step_length, full_length = _length(stride.step), _length((way - step)[:size])
         length = jnp.minimum(full_length, jnp.maximum(jnp.minimum(reach, _LONGEST_REACH), step_length))
-        beyond = (way - step) * (length / jnp.maximum(full_length, tiny(length)))
+        beyond = constant_where(is_rounding, (way - step) * (length / jnp.where(length > 0, full_length, 1)))
         leaps = accepts & (length > _WORTHWHILE * step_length) & ~stride.is_noise
         plain = _Trial(stepped, jnp.where(kind == _LEAP, _LANDING, jnp.int32(_PLAIN)), step, step)
         leap = _Trial(
@@ -166,4 +171,4 @@ def _probing(state: _State, probes: list[Any], accepts: Array, goes_on: Array) -
 
 
 def _length(vector: Array) -> Array:
-    return jnp.sqrt((vector**2).sum())
+    return safe_sqrt((vector**2).sum())

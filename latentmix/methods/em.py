@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, final
 
+import jax
 from jaxtyping import Array
 
 from latentmix.methods.base import Method, Problem, Report
@@ -36,6 +37,6 @@ class EM(Method):
 
     def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
         objective, statistics, params = problem.update(state.params)
-        stride = measure(problem.changes(state.params, params), state.last_step)
+        stride = measure(problem.changes(*jax.lax.stop_gradient((state.params, params))), state.last_step)
         report = Report(state.params, objective, statistics.counts, stride.remaining_gain, stride.movement)
         return _State(params, stride.step), report

@@ -34,7 +34,8 @@ class Secants(NamedTuple):
 
     def including(self, move: Vector, drop: Vector, size: int) -> "Secants":
         square = (move[:size] ** 2).sum()
-        scale = jnp.where(square > tiny(move) ** 0.75, square**-0.5, 0)
+        has_moved = square > tiny(move) ** 0.75
+        scale = jnp.where(has_moved, jnp.where(has_moved, square, 1) ** -0.5, 0)
         curvature = (move[:size] * drop[:size]).sum() * scale**2
         # Where EM is leaving a saddle, the true curvature would lead back to it.
         drop = drop + (jnp.maximum(jnp.abs(curvature), 1 - SLOWEST_RATE) - curvature) * move

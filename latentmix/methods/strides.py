@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.families.base import Change
+from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.linalg import epsilon, tiny
 
 SLOWEST_RATE = 1 - 1e-4
@@ -22,7 +24,7 @@ class Stride(NamedTuple):
 
 
 def scaled_step(changes: list[Change]) -> Float[Array, "size"]:
-    return jnp.concatenate([(change.steps * jnp.sqrt(change.shares)).ravel() for change in changes])
+    return jnp.concatenate([(change.steps * safe_sqrt(change.shares)).ravel() for change in changes])
 
 
 def largest_step(changes: list[Change]) -> Float[Array, ""]:
@@ -30,7 +32,9 @@ def largest_step(changes: list[Change]) -> Float[Array, ""]:
 
 
 def measure(changes: list[Change], last_step: Float[Array, "size"]) -> Stride:
-    step = scaled_step(changes)
+    followed = scaled_step(changes)
+    # Only the step has a bearing on the parameters, so only it has a derivative.
+    step, last_step, changes = jax.lax.stop_gradient((followed, last_step, changes))
     # A projection, not a ratio of lengths: rounding noise has no direction, so its rate is zero.
     rate = (step * last_step).sum() / jnp.maximum((last_step**2).sum(), tiny(step))
     gain = 0.5 * (step**2).sum()
@@ -39,4 +43,6 @@ def measure(changes: list[Change], last_step: Float[Array, "size"]) -> Stride:
     is_noise = (rate < 0) & (gain < noise)
     rate = jnp.clip(rate, 0, SLOWEST_RATE)
     hidden = 0.5 * ((step - rate * last_step) ** 2).sum() * rate * _HIDDEN_STEPS
-    return Stride(step, jnp.where(is_noise, 0, gain / (1 - rate) + hidden), largest_step(changes), is_noise)
+    return Stride(
+        followed, jnp.where(is_noise, 0, gain / (1 - rate) + hidden), largest_step(changes), is_noise
+    )

@@ -254,11 +254,11 @@ class Model(Intake):
             gain = sum((change.shares * change.steps**2).sum() for change in self._changes(old, new))
             return taken + 1, (taken + 1 < passes) | (gain > _SETTLED), new
 
-        return jax.lax.while_loop(
-            lambda carried: any_lane(carried[1] & (carried[0] < _MOST_START_PASSES)),
-            measured_step,
-            (jnp.int32(0), jnp.array(True), seeded),
-        )[2]
+        def turn(_: Array, carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+            return jax.lax.cond(any_lane(carried[1]), measured_step, lambda carried: carried, carried)
+
+        # A loop of set length has a reverse derivative.
+        return jax.lax.fori_loop(0, _MOST_START_PASSES, turn, (jnp.int32(0), jnp.array(True), seeded))[2]
 
     def _remembering(self, params: Any, rows: Rows) -> Any:
         """A start with any state for each row, which a run carries if every step sees these same rows."""

@@ -249,4 +249,4 @@ def mean_length(rows: Data) -> Float[Array, ""]:
     steps, sequences = rows.total(
         lambda part: (tracks_of(part).weights.sum(), tracks_of(part).first_weights.sum())
     )
-    return jax.lax.stop_gradient(steps / sequences)
+    return steps / sequences

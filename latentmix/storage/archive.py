@@ -61,7 +61,7 @@ def write(path: Path, content: Any, arrays: Arrays) -> None:
 
 
 def read(file: IO[bytes]) -> tuple[Any, Arrays, int]:
-    """The content's description, the arrays and the version. A `ValueError` gives the reason for a refusal."""
+    """The content's description, the arrays and the version. A `ValueError` says why a file is refused."""
     try:
         with zipfile.ZipFile(file) as archive:
             entries = _entries(archive, os.fstat(file.fileno()).st_size)

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latentmix as lm
-from latentmix.storage.tags import RECORDS
+from latentmix.storage.tags import RECORDS, VERSION
 from tests.storage.cases import FITS, STATES, V1, assert_identical, load
 
 CASES = FITS | STATES
@@ -75,8 +75,8 @@ def test_another_programs_archive_is_refused(path):
 
 
 def test_a_newer_file_says_so_whatever_it_holds(path):
-    write(path, {"format": "latentmix", "version": 2}, {"text": np.array(["a"])})
-    assert_refused(path, "newer format version 2.*upgrade latentmix")
+    write(path, {"format": "latentmix", "version": VERSION + 1}, {"text": np.array(["a"])})
+    assert_refused(path, f"newer format version {VERSION + 1}.*upgrade latentmix")
 
 
 class Alarm:

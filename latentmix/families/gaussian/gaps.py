@@ -67,6 +67,7 @@ def _project_tangents(gaps: int, primals: Any, tangents: Any) -> Any:
     return outputs, (d_white - d_projection, (basis * moved).sum((0, 2)), d_basis)
 
 
+@jax.custom_jvp
 def conditional_scatter(
     basis: Basis, resp: Float[Array, "#k rows"], missing: Bool[Array, "d rows"]
 ) -> Float[Array, "#k d d"]:
@@ -79,6 +80,15 @@ def conditional_scatter(
 
     start = jnp.int32(0), jnp.zeros((k, d, d), resp.dtype)
     return jax.lax.while_loop(lambda state: any_lane(state[0] < most), add, start)[1]
+
+
+@conditional_scatter.defjvp
+def _conditional_scatter_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Over all of Q at once, as it is zero past the turns that the loop takes."""
+    (basis, resp, _), (d_basis, d_resp, _) = primals, tangents
+    weighted = resp[None, :, None] * d_basis + d_resp[None, :, None] * basis / 2
+    half = einsum("gkdn,gken->kde", weighted, jnp.broadcast_to(basis, weighted.shape))
+    return conditional_scatter(*primals), half + half.mT
 
 
 def _without(unit: Array, vectors: Array) -> Array:

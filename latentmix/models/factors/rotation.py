@@ -4,9 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from latentmix.numerics.derivatives import bounded_while_loop, safe_sqrt
 from latentmix.numerics.linalg import einsum, epsilon, tiny
 
 _MOST_SWEEPS = 200
+
+_Sweeps = tuple[Array, Array, tuple[Array, Array]]
+"""Their number, whether the last one still gained, and the turned loadings with their turn."""
 
 
 def principal(loadings: Float[Array, "d rank"]) -> Float[Array, "rank rank"]:
@@ -19,7 +23,7 @@ def varimax(loadings: Float[Array, "d rank"], normalize: bool) -> Float[Array, "
 
     Each pair of factors in turn takes its best angle, which is known in closed form.
     """
-    (d, rank), lengths = loadings.shape, jnp.sqrt((loadings**2).sum(1, keepdims=True))
+    (d, rank), lengths = loadings.shape, safe_sqrt((loadings**2).sum(1, keepdims=True))
     rows = loadings / jnp.maximum(lengths if normalize else lengths.max(), tiny(lengths))
 
     def turn_pair(carried: tuple[Array, Array], pair: Array) -> tuple[tuple[Array, Array], Array]:
@@ -31,13 +35,17 @@ def varimax(loadings: Float[Array, "d rank"], normalize: bool) -> Float[Array, "
         turned = jax.tree.map(lambda m: m.at[:, pair].set(einsum("da,ab->db", m[:, pair], plane)), carried)
         return turned, jnp.abs(angle) * jnp.hypot(sine, cosine)
 
-    def sweep(state: tuple[Array, Array, tuple[Array, Array]]) -> tuple[Array, Array, tuple[Array, Array]]:
+    def sweep(_: None, state: _Sweeps) -> _Sweeps:
         carried, slopes = jax.lax.scan(turn_pair, state[2], jnp.stack(jnp.triu_indices(rank, 1), axis=1))
-        return state[0] + 1, slopes.max(initial=0) > d * epsilon(rows), carried
+        return state[0] + 1, slopes.max(initial=0) > d * epsilon(slopes), carried
 
     first = jnp.array(0), jnp.array(rank > 1), (rows, jnp.eye(rank, dtype=rows.dtype))
-    last = first if rank == 1 else jax.lax.while_loop(lambda s: s[1] & (s[0] < _MOST_SWEEPS), sweep, first)
+    last = first if rank == 1 else bounded_while_loop(_goes_on, sweep, _MOST_SWEEPS, None, first)
     return _ordered(loadings, last[2][1])
+
+
+def _goes_on(state: _Sweeps) -> Array:
+    return state[1] & (state[0] < _MOST_SWEEPS)
 
 
 def _ordered(loadings: Array, turn: Array) -> Array:

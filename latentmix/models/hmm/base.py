@@ -191,17 +191,16 @@ class Chained(Emitting):
 
     def _shares(self, params: HMMParams) -> Float[Array, "k"]:
         """About the share of the steps in each state: its probability, averaged over a sequence."""
-        initial, transitions = jax.lax.stop_gradient(self._mean_chain(params))
+        initial, transitions = self._mean_chain(params)
 
-        def double(turn: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+        def double(carried: tuple[Array, Array], turn: Array) -> tuple[tuple[Array, Array], None]:
             shares, power = carried
             is_within = 2**turn < self._plain._mean_length.astype(jnp.int32)
             later = jnp.where(is_within, einsum("i,ij->j", shares, power), 0)
-            return shares + later, einsum("ij,jm->im", power, power)
+            return (shares + later, einsum("ij,jm->im", power, power)), None
 
-        shares, _ = jax.lax.fori_loop(
-            jnp.int32(0), jnp.int32(_MOST_DOUBLINGS), double, (initial, transitions)
-        )
+        turns = jnp.arange(_MOST_DOUBLINGS, dtype=jnp.int32)
+        (shares, _), _ = jax.lax.scan(double, (initial, transitions), turns)
         return shares / shares.sum()
 
     def _changes(self, old: HMMParams, new: HMMParams) -> list[Change]:

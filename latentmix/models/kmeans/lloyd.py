@@ -1,6 +1,6 @@
 """The passes of Lloyd's algorithm, on bare arrays."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -126,19 +126,24 @@ def relocate(centers: Float[Array, "k d"], counts: Float[Array, "k"], rows: Rows
     algorithm still terminates. Where every row lies on a centre, nothing moves.
     """
 
-    def move(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        centers, empty, distances = state
+    def move(x: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        targets, empty, distances = state
         cluster, row = empty.argmax(), distances.argmax()
         helps = empty[cluster] & (distances[row] > 0)
-        center = jnp.where(helps, rows.x[:, row], centers[cluster])
-        distances = jnp.minimum(distances, squared_distances(center[None], rows.x)[0])
-        return centers.at[cluster].set(center), empty.at[cluster].set(False) & helps, distances
+        targets = targets.at[cluster].set(jnp.where(helps, row.astype(jnp.int32), targets[cluster]))
+        distances = jnp.minimum(distances, squared_distances(x[None, :, row], x)[0])
+        return targets, empty.at[cluster].set(False) & helps, distances
 
     def move_all() -> Array:
-        def to_occupied(x: Array) -> Array:
-            return jnp.where(counts[:, None] > 0, squared_distances(centers, x), jnp.inf).min(0)
+        # The loop only chooses rows, so that it need not be differentiated.
+        old, sample = jax.lax.stop_gradient((centers, rows))
 
-        distances = jnp.where(rows.weights > 0, rows.map(to_occupied, per_lane=centers.size), 0)
-        return jax.lax.while_loop(lambda state: state[1].any(), move, (centers, counts == 0, distances))[0]
+        def to_occupied(x: Array) -> Array:
+            return jnp.where(counts[:, None] > 0, squared_distances(old, x), jnp.inf).min(0)
+
+        distances = jnp.where(sample.weights > 0, sample.map(to_occupied, per_lane=centers.size), 0)
+        start = jnp.full(len(centers), -1, jnp.int32), counts == 0, distances
+        targets = jax.lax.while_loop(lambda state: state[1].any(), partial(move, sample.x), start)[0]
+        return jnp.where(targets[:, None] < 0, centers, rows.x[:, targets].T)
 
     return jax.lax.cond(any_lane((counts == 0).any()), move_all, lambda: centers)

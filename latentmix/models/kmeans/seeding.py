@@ -77,18 +77,20 @@ def _by_subtraction(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
 
 def _by_products(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
     """Distances that rounding could hide are taken again by subtraction, for the chosen seed alone."""
+    rows, shares = jax.lax.stop_gradient((rows, shares))
     origin = einsum("dn,n->d", rows.x, shares)
     z = rows.x - origin[:, None]
     norms = (z * z).sum(0)
 
     def choose(candidates: Array, distances: Array, by_distance: Array) -> tuple[Array, Array]:
-        shifted = candidates - origin[None]
+        shifted = jax.lax.stop_gradient(candidates) - origin[None]
         sizes = norms[None] + (shifted**2).sum(1, keepdims=True)
         rough = sizes - 2 * einsum("cd,dn->cn", shifted, z)
         inertias = einsum("cn,n->c", jnp.minimum(distances[None], rough), shares)
         seed, rough, sizes = take((candidates, rough, sizes), jnp.where(by_distance, inertias.argmin(), 0))
         is_open = ~(rough > _CLEAR_OF_ROUNDING * product_doubt(z) * sizes)
-        to_seed = settled(lambda x: squared_distances(seed[None], x)[0], rows.x, rough, is_open)
+        frozen = jax.lax.stop_gradient(seed[None])
+        to_seed = settled(lambda x: squared_distances(frozen, x)[0], rows.x, rough, is_open)
         return jnp.minimum(distances, to_seed), seed
 
     return choose

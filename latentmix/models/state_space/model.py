@@ -109,8 +109,7 @@ class LinearGaussianSSM(Scoring):
         return self._replace(_has_offset=params is None or params.emission_offset is not None)
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
-        means = jax.lax.stop_gradient(rows.means())
-        return self._replace(_columns=columns, _means=means, _mean_length=mean_length(rows))
+        return self._replace(_columns=columns, _means=rows.means(), _mean_length=mean_length(rows))
 
     def _to_working(self, params: LinearGaussianSSMParams) -> System:
         return System.of(params)

@@ -17,6 +17,7 @@ from latentmix.models.sequential import tracks_of
 from latentmix.models.topics.concentration import digamma
 from latentmix.numerics.batching import any_lane, select, take
 from latentmix.numerics.blocks import compensated_add, on_cpu
+from latentmix.numerics.derivatives import bounded_while_loop
 from latentmix.numerics.linalg import einsum, inner
 
 # The product of two such factors is still a normal float32.
@@ -65,30 +66,46 @@ class Statistics(NamedTuple):
     memory: Any = None
 
 
-def infer(lexicon: Lexicon, prior: Float[Array, "k"], block: Block, sweeps: int) -> Inferred:
-    """From even shares. With a memory also from there, and the better is kept: so the bound cannot fall."""
-    size, factors = len(block.starts), lexicon.factors[block.words]
-    firsts = jax.lax.cummax(jnp.where(block.starts, jnp.arange(size), 0))
+class _Pieces(NamedTuple):
+    """What the sweeps over a block's documents read."""
 
-    def by_document(values: Array) -> Array:
-        return jax.ops.segment_sum(values, firsts, size, indices_are_sorted=True)
+    factors: Float[Array, "pieces piece k"]
+    counts: Float[Array, "pieces piece"]
+    firsts: Int[Array, "pieces"]
+    """The first piece of each piece's document."""
+    prior: Float[Array, "k"]
 
-    def weighed(log_shares: Array) -> tuple[Array, Array, Array]:
+    def by_document(self, values: Array) -> Array:
+        return jax.ops.segment_sum(values, self.firsts, len(self.firsts), indices_are_sorted=True)
+
+    def weighed(self, log_shares: Array) -> tuple[Array, Array, Array]:
         """For each piece: its document's scaled shares, its words' totals, and the log of the scale."""
-        shares, log_scales = take(_scaled(log_shares), firsts)
-        return shares, einsum("pwk,pk->pw", factors, shares), log_scales
+        shares, log_scales = take(_scaled(log_shares), self.firsts)
+        return shares, einsum("pwk,pk->pw", self.factors, shares), log_scales
 
-    def turn(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def sweep(self, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         left, moving, old = state
-        shares, totals, _ = weighed(digamma(old))
-        new = prior[None] + by_document(shares * einsum("pwk,pw->pk", factors, block.counts / totals))
+        shares, totals, _ = self.weighed(digamma(old))
+        assigned = shares * einsum("pwk,pw->pk", self.factors, self.counts / totals)
         # A document that has settled stays, so its result does not depend on the others in its block.
-        new = jnp.where(moving[:, None], new, old)
+        new = jnp.where(moving[:, None], self.prior[None] + self.by_document(assigned), old)
         return left - 1, jnp.abs(new - old).mean(1) > _SETTLED, new
 
-    def climbed(start: Array, sweeps: Array) -> tuple[Array, Array, Array]:
-        first = sweeps, block.starts, start
-        *_, found = jax.lax.while_loop(lambda state: any_lane((state[0] > 0) & state[1].any()), turn, first)
+
+def _is_unsettled(state: tuple[Array, Array, Array]) -> Array:
+    left, moving, _ = state
+    return any_lane((left > 0) & moving.any())
+
+
+def infer(lexicon: Lexicon, prior: Float[Array, "k"], block: Block, sweeps: int) -> Inferred:
+    """From even shares. With a memory also from there, and the better is kept: so the bound cannot fall."""
+    firsts = jax.lax.cummax(jnp.where(block.starts, jnp.arange(len(block.starts)), 0))
+    pieces = _Pieces(lexicon.factors[block.words], block.counts, firsts, prior)
+    factors, by_document, weighed = pieces.factors, pieces.by_document, pieces.weighed
+
+    def climbed(start: Array, allowed: Array) -> tuple[Array, Array, Array]:
+        first = allowed, block.starts, start
+        *_, found = bounded_while_loop(_is_unsettled, _Pieces.sweep, sweeps, pieces, first)
         log_shares = expected_logs(found)
         _, totals, log_scales = weighed(log_shares)
         logs = jnp.log(totals) + lexicon.log_scales[block.words] + log_scales[:, None]
