@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.methods import probing
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.em import EM
 from latentmix.methods.secants import Secants
 from latentmix.methods.strides import SLOWEST_RATE, measure, scaled_step
 from latentmix.models.base import Model
-from latentmix.numerics.batching import select, take
+from latentmix.models.probes import Probes
+from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import constant_where, safe_sqrt
 from latentmix.numerics.linalg import epsilon
@@ -27,7 +29,11 @@ _WORTHWHILE = 0.5
 _CAUTION = 4
 # In roundings of a standard deviation.
 _CLEAR_STEP = 1000
-_PROBING_GAIN, _MOST_REPEATS = 1e-4, 10
+# Per unit weight: the remaining gain under which probes begin, and the gain that earns them another round.
+_PROBING_GAIN, _REPROBING_GAIN = 1e-4, 2e-4
+# A climb is level after this many passes that together gain less than this, per unit weight.
+_LEVEL_PASSES, _LEVEL_GAIN = 100, 1e-4
+_NOISE_DECAY = 0.99
 
 
 class _Trial(NamedTuple):
@@ -48,8 +54,16 @@ class _State(NamedTuple):
     secants: Secants
     reach: Float[Array, ""]
     probed: Int[Array, ""]
-    """Each of the model's probes has `_MOST_REPEATS` of these counts."""
+    """How far the model's probes have got, as `probing` counts it. All that follows is for such a model."""
     is_probing: Bool[Array, ""]
+    probed_from: Float[Array, ""]
+    """The objective when this round of probes began."""
+    noise: Float[Array, ""]
+    """The largest recent fall in a plain step, which only rounding can cause."""
+    mark: Float[Array, ""]
+    """The objective when the climb was last found not to be level."""
+    level_passes: Int[Array, ""]
+    """Since then."""
 
 
 @final
@@ -86,14 +100,18 @@ class AcceleratedEM(Method):
         zeros = jnp.zeros(step.size + sum(leaf.size for leaf in jax.tree.leaves(params)), step.dtype)
         trial, reach = _Trial(params, jnp.int32(_PLAIN), zeros, zeros), jnp.array(_FIRST_REACH, step.dtype)
         return _State(
-            trial,
-            trial,
-            unknown,
-            unknown.objective,
-            Secants.none(zeros),
-            reach,
-            jnp.int32(0),
-            jnp.array(False),
+            trial=trial,
+            fallback=trial,
+            accepted=unknown,
+            highest=unknown.objective,
+            secants=Secants.none(zeros),
+            reach=reach,
+            probed=jnp.int32(0),
+            is_probing=jnp.array(False),
+            probed_from=unknown.objective,
+            noise=jnp.zeros_like(unknown.objective),
+            mark=unknown.objective,
+            level_passes=jnp.int32(0),
         )
 
     def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
@@ -109,7 +127,7 @@ class AcceleratedEM(Method):
         way = secants.leap(step, size)
 
         is_sound = jnp.isfinite(objective) & jnp.isfinite(step).all()
-        has_risen = objective >= state.highest - problem.rounding(objective)
+        has_risen = objective >= state.highest - jnp.maximum(problem.rounding(objective), state.noise)
         accepts = (kind == _PLAIN) | ((kind == _LANDING) & is_sound & has_risen)
         goes_on = accepts | ((kind == _LEAP) & is_sound)
         slowest = (stride.step**2).sum() / (1 - SLOWEST_RATE)
@@ -136,7 +154,7 @@ class AcceleratedEM(Method):
         leap = _Trial(
             problem.extrapolated(stepped, unravel(beyond[size:])), jnp.int32(_LEAP), step + beyond, step
         )
-        onward = _State(
+        onward = state._replace(
             trial=select(goes_on, select(leaps, leap, plain), state.fallback),
             fallback=select(accepts, plain, state.fallback),
             accepted=report,
@@ -144,30 +162,62 @@ class AcceleratedEM(Method):
             # What misled one leap would mislead the next.
             secants=select(goes_on, secants, Secants.none(step)),
             reach=jnp.where(goes_on, jnp.where(leaps, length, reach), _SHORTENING * state.reach),
-            probed=state.probed,
-            is_probing=state.is_probing,
         )
         if probes := problem.probes(stepped):
-            return _probing(onward, probes, accepts, goes_on)
+            return _probing(problem, state, _levelled(problem, state, onward), probes, accepts, goes_on)
         return onward, report
 
 
-def _probing(state: _State, probes: list[Any], accepts: Array, goes_on: Array) -> tuple[_State, Report]:
-    """Near the end, leap by each probe until that loses. Until then, nothing is known of the gain."""
-    next_probe = (state.probed + _MOST_REPEATS - 1) // _MOST_REPEATS * _MOST_REPEATS
-    probed = jnp.where(state.is_probing & ~goes_on, next_probe, state.probed)
-    is_left = probed < _MOST_REPEATS * len(probes)
-    is_near = is_left & (state.accepted.remaining_gain < _PROBING_GAIN)
-    leaps, zeros = accepts & is_near, jnp.zeros_like(state.trial.move)
-    params = take(jax.tree.map(lambda *leaves: jnp.stack(leaves), *probes), probed // _MOST_REPEATS)
-    is_probing = leaps | (state.is_probing & goes_on & ~accepts)
-    infinity = jnp.full_like(state.highest, jnp.inf)
-    unknown = state.accepted._replace(remaining_gain=infinity, movement=infinity)
+def _levelled(problem: Problem, old: _State, state: _State) -> _State:
+    """Judge a noisy climb that has become level by its mean gain in a pass.
+
+    Near a singular covariance, or on a steep trend, the steps are mostly rounding and never become small.
+    """
+    accepted = state.accepted
+    fall = jnp.where(old.trial.kind == _PLAIN, old.accepted.objective - accepted.objective, 0)
+    noise = jnp.maximum(_NOISE_DECAY * state.noise, jax.lax.stop_gradient(fall))
+    gained = problem.per_unit_weight(accepted.objective - state.mark - noise, accepted.params)
+    passes = jnp.where(gained > _LEVEL_GAIN, 0, state.level_passes + 1)
+    is_level = (passes >= _LEVEL_PASSES) & (noise > problem.rounding(accepted.objective))
+    mean_gain = jnp.maximum(gained, 0) / jnp.maximum(passes, 1).astype(gained.dtype)
+    remaining_gain = jnp.minimum(accepted.remaining_gain, jnp.where(is_level, mean_gain, jnp.inf))
     return state._replace(
-        trial=select(leaps, _Trial(params, jnp.int32(_LEAP), zeros, zeros), state.trial),
-        probed=jnp.where(leaps, probed + 1, probed),
+        accepted=accepted._replace(remaining_gain=remaining_gain),
+        noise=noise,
+        mark=jnp.where(passes == 0, accepted.objective, state.mark),
+        level_passes=passes,
+    )
+
+
+def _probing(
+    problem: Problem, old: _State, state: _State, probes: list[Probes], accepts: Array, goes_on: Array
+) -> tuple[_State, Report]:
+    """Near the end, leap by each probe until that loses. Until then, nothing is known of the gain."""
+    accepted, trial = state.accepted, state.trial
+    is_landing = old.is_probing & (trial.kind == _LANDING)
+    landing = probing.landing(probes, old.probed, old.fallback.params, trial.params)
+    trial = trial._replace(params=select(is_landing, landing, trial.params))
+
+    probed = jnp.where(old.is_probing & ~goes_on, probing.after_loss(old.probed), old.probed)
+    # What one round of probes has gained can leave room for the next.
+    gained = problem.per_unit_weight(accepted.objective - state.probed_from - state.noise, accepted.params)
+    begins = ~probing.next_useful(probes, probed)[1] & ~old.is_probing & (gained > _REPROBING_GAIN)
+    probed = jnp.where(begins, 0, probed)
+    upcoming, is_left = probing.next_useful(probes, probed)
+    is_near = is_left & (accepted.remaining_gain < _PROBING_GAIN)
+    leaps, zeros = accepts & is_near, jnp.zeros_like(trial.move)
+    params, after = probing.leap(probes, upcoming, trial.params, leaps)
+    is_probing = leaps | is_landing
+    infinity = jnp.full_like(state.highest, jnp.inf)
+    unknown = accepted._replace(remaining_gain=infinity, movement=infinity)
+    return state._replace(
+        trial=select(leaps, _Trial(params, jnp.int32(_LEAP), zeros, zeros), trial),
+        # A lost probe says nothing of how far the secants can be trusted.
+        reach=jnp.where(old.is_probing, old.reach, state.reach),
+        probed=jnp.where(leaps, after, probed),
         is_probing=is_probing,
-    ), select(is_near | is_probing, unknown, state.accepted)
+        probed_from=jnp.where(probed == 0, accepted.objective, state.probed_from),
+    ), select(is_near | is_probing, unknown, accepted)
 
 
 def _length(vector: Array) -> Array:

@@ -26,6 +26,7 @@ from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.intake import Intake
 from latentmix.models.moves import Parent
 from latentmix.models.objective import Terms, Totals
+from latentmix.models.probes import Probes
 from latentmix.numerics.batching import any_lane, select
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.probability import one_hot
@@ -346,8 +347,8 @@ class Model(Intake):
         """About `params + by`, as far as an E-step can be taken there. An M-step always follows."""
         raise TypeError(f"{type(self).__name__} cannot be extrapolated.")
 
-    def _probes(self, params: Any, fixed: Fixed) -> list[Any]:
-        """Leaps that are worth trying, each again and again, before a climb is taken for finished."""
+    def _probes(self, params: Any, fixed: Fixed) -> list[Probes]:
+        """Leaps that are worth trying before a climb is taken for finished."""
         return []
 
     def _unit(self, params: Any) -> Float[Array, ""] | float:

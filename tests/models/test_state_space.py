@@ -242,3 +242,33 @@ def test_gradient_ascent_reaches_the_optimum_of_em():
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         lm.fit(KEY, MODEL, track(), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "narrow"),
+    [
+        ("transition_covariance", np.diag([1.0, 0])),
+        ("emission_covariance", np.ones((2, 2)) + 1e-5 * np.eye(2)),
+        ("emission_covariance", np.diag([1, 1e-8])),
+    ],
+)
+def test_a_fit_leaves_one_narrow_direction(name, narrow):
+    rng, eye = np.random.default_rng(1), np.eye(2)
+    x = exact32(np.cumsum(rng.normal(size=(100, 2)), 0) + 2 * rng.normal(size=(100, 2)))
+    truth = lm.LinearGaussianSSMParams(np.zeros(2), eye, eye, eye, eye, 4 * eye)
+    fit = lm.fit(KEY, MODEL, x, init=truth._replace(**{name: narrow}), fixed=KNOWN)
+    assert kalman_log_prob(fit.params, x) > kalman_log_prob(truth, x)
+    assert_close(fit.log_likelihood, lm.fit(KEY, MODEL, x, init=truth, fixed=KNOWN).log_likelihood, atol=0.01)
+
+
+@pytest.mark.parametrize("slope", [0.5, 20])
+def test_a_straight_line_converges_to_least_squares(slope):
+    times = np.arange(200)
+    x = exact32(100 + slope * times + np.random.default_rng(1).normal(size=200))
+    start = TRACKING._replace(
+        initial_covariance=np.eye(2), transition_covariance=np.eye(2), emission_covariance=np.eye(1)
+    )
+    fit = lm.fit(KEY, MODEL, x, init=start, fixed=["transition_matrix", "emission_matrix"])
+    variance = np.var(x - np.polyval(np.polyfit(times, x, 1), times))
+    assert fit.converged
+    assert kalman_log_prob(fit.params, x[:, None]) > -100 * (np.log(2 * np.pi * variance) + 1) - 0.2

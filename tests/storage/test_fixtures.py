@@ -9,6 +9,7 @@ import pytest
 
 import latentmix as lm
 from latentmix.models.base import Model
+from latentmix.models.sequential import Sequential
 from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
 from tests.helpers import slow_except
 from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, V1, assert_identical, load
@@ -19,6 +20,17 @@ EXPECTED = json.loads((V1 / "expected.json").read_text())
 def assert_as_recorded(found, name, tolerance=1e-4):
     for member, values in found.items():
         np.testing.assert_allclose(values, EXPECTED[name][member], tolerance, tolerance, err_msg=member)
+
+
+@pytest.fixture
+def first_states_as_fitted(name, monkeypatch):
+    """The release that recorded these values did not widen the first state of a new sequence."""
+    is_sequential = FITS[name].model._is_sequential
+    if is_sequential:
+        monkeypatch.setattr(Sequential, "_for_new_data", Model._for_new_data)
+    yield
+    if is_sequential:
+        jax.clear_caches()
 
 
 def test_the_saved_fields_are_those_of_this_version_of_the_format():
@@ -49,12 +61,12 @@ def test_a_fixture_opens_and_survives_another_save_and_pickle(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", slow_except(["kmeans", "gaussian", "frame", "hmm", "own_family"], FITS))
-def test_a_fixture_scores_as_it_did(name):
+def test_a_fixture_scores_as_it_did(name, first_states_as_fitted):
     assert_as_recorded(FITS[name].results(load(name)), name)
 
 
 @pytest.mark.parametrize("name", slow_except(["poisson"], [n for n in FITS if "updated" in EXPECTED[n]]))
-def test_a_fixture_updates_as_it_did(name):
+def test_a_fixture_updates_as_it_did(name, first_states_as_fitted):
     assert_as_recorded({"updated": FITS[name].updated(load(name))}, name, 1e-3)
 
 

@@ -30,6 +30,7 @@ from latentmix.models.continuous import Continuous, Inference, Inferred
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.factors import rotation
 from latentmix.models.factors.starts import principal_components
+from latentmix.models.probes import Probes
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Cursor, Steps
 from latentmix.numerics.linalg import einsum, inner
@@ -250,17 +251,17 @@ class FactorAnalysis(FactorModel):
     def _is_overparameterized(self, n_free: Any, n_columns: int, fixed: Fixed) -> bool:
         return not fixed - {"mean"} and (n_columns - self.rank) ** 2 < n_columns + self.rank
 
-    def _probes(self, params: Factored, fixed: Fixed) -> list[Factored]:
+    def _probes(self, params: Factored, fixed: Fixed) -> list[Probes]:
         """EM nears a uniqueness of zero ever more slowly, and soon looks like convergence."""
-        if "noise" in fixed:
-            return []
         shares, deviations = self._own_shares(params), params.factors.deviations
-        probes = []
-        for is_chosen in shares == shares.min(), shares < _DOUBTFUL_SHARE:
+
+        def narrowed(number: Array) -> Factored:
+            is_chosen = jnp.where(number == 0, shares == shares.min(), shares < _DOUBTFUL_SHARE)
             by = jnp.where(is_chosen & (shares > _HEYWOOD_SHARE**2), _NARROWING, 1).astype(deviations.dtype)
             narrow = params.factors._replace(deviations=by * deviations)
-            probes.append(params._replace(factors=narrow, whiteners=self._structure.invert(narrow)))
-        return probes
+            return params._replace(factors=narrow, whiteners=self._structure.invert(narrow))
+
+        return [] if "noise" in fixed else [Probes(jnp.ones(2, bool), narrowed)]
 
 
 @final

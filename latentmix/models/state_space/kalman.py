@@ -134,6 +134,11 @@ def draw(links: Link, key: Array) -> Float[Array, "steps n tracks"]:
     return jax.lax.scan(step, noise[-1, :n], (links, noise[:-1]), reverse=True)[1]
 
 
+def lower_root(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
+    """The triangular root of the same covariance, which may be singular."""
+    return _orthogonalised(root[:, :, None], len(root))[0][:, :, 0]
+
+
 def _white_noise(n: int, tracks: int, dtype: Any) -> Rooted:
     return Rooted(
         jnp.zeros((n, tracks), dtype), jnp.tile(jnp.eye(n, dtype=dtype)[:, :, None], (1, 1, tracks))

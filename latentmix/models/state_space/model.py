@@ -19,8 +19,9 @@ from latentmix.families.gaussian.spectra import Code
 from latentmix.models.base import Doubt, Draw, Words
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.objective import Totals
+from latentmix.models.probes import Probes
 from latentmix.models.sequential import first_step_unit, mean_length, tracks_of
-from latentmix.models.state_space import first_steps, kalman, learning, parameters, starts
+from latentmix.models.state_space import first_steps, kalman, learning, parameters, probes, starts
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
 from latentmix.models.state_space.scoring import Scoring
 from latentmix.numerics import linalg
@@ -31,7 +32,6 @@ from latentmix.numerics.pytree import resolved
 _MOST_STATE_DIM = 2**10
 _STEP_OPERATIONS = 4000
 _ROOTS = "emission_root", "transition_root", "initial_root"
-_WIDENING = 10
 _RIDGE_EPSILONS = 16
 _FREE = Code("V", "V", "V")
 
@@ -199,9 +199,8 @@ class LinearGaussianSSM(Scoring):
     def _objective(self, params: System, rows: Rows) -> Totals:
         return Totals(_log_likelihood(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
 
-    def _probes(self, params: System, fixed: Fixed) -> list[System]:
-        """EM raises a small variance by a share that shrinks with it, and soon looks like convergence."""
-        return [params._replace(**{name: _WIDENING * getattr(params, name)}) for name in _free_roots(fixed)]
+    def _probes(self, params: System, fixed: Fixed) -> list[Probes]:
+        return probes.probes(params, fixed)
 
     def _extrapolated(self, params: System, by: System) -> System:
         return jax.tree.map(jnp.add, params, by)._replace(

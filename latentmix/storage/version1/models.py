@@ -1,5 +1,20 @@
-"""What changed since version 1 in models and their parameters."""
+"""What changed since version 1 in models, their parameters and their probes."""
 
-from latentmix.storage.version1.nodes import Migration
+import numpy as np
 
-MIGRATIONS: dict[str, Migration] = {}
+from latentmix.storage.archive import Arrays
+from latentmix.storage.version1.nodes import Fields, Migration, array_of, new_node
+
+
+def _with_level_climbs(fields: Fields, arrays: Arrays) -> None:
+    """The run has seen no noise, and tries the probes from the first, as their numbers have changed."""
+    highest, probed = (array_of(fields[name], arrays) for name in ("highest", "probed"))
+    arrays[fields["probed"]["array"]] = np.zeros_like(probed)
+    arrays[fields["is_probing"]["array"]] = np.zeros(probed.shape, bool)
+    for name in "probed_from", "mark":
+        fields[name] = new_node(np.full_like(highest, -np.inf), arrays)
+    fields["noise"] = new_node(np.zeros_like(highest), arrays)
+    fields["level_passes"] = new_node(np.zeros_like(probed), arrays)
+
+
+MIGRATIONS: dict[str, Migration] = {"accelerated_em.state": _with_level_climbs}
