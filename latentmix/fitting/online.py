@@ -47,7 +47,7 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
 @jax.jit
 def _stepped(fit: Any, rows: Rows, kept: Array) -> Any:
     model, old = fit.model, fit.model._to_working(fit.params)
-    of_rows, statistics = model._expect(old, rows._replace(is_part=True), False)
+    of_rows, statistics = model._expect_new(fit.params, fit._statistics, fit._fixed, rows)
     remembered = model._recentred(fit._statistics, old, old)
     statistics = jax.tree.map(lambda earlier, new: kept * earlier + new, remembered, statistics)
     params = fit._fixed.restore(fit.params, model._publish(model._maximize(old, statistics, fit._fixed)))
