@@ -27,7 +27,7 @@ from latentmix.families.discrete import (
 )
 from latentmix.families.priors import Gamma, check_prior, spread_like
 from latentmix.numerics.coordinates import Steps, above
-from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, observed_totals
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 from latentmix.numerics.special import deviance, log_factorial, log_poisson_peak
@@ -124,7 +124,7 @@ class Poisson(Emission):
             return counts, exposures, einsum("kn,dn->kd", resp, block.filled())
 
         def evaluate_fast(block: Rows) -> Evaluation:
-            expected = einsum("kd,dn->kn", rates, block.observed) if gaps else rates.sum(1, keepdims=True)
+            expected = observed_totals(rates, block.observed) if gaps else rates.sum(1, keepdims=True)
             log_prob = einsum("kd,dn->kn", jnp.log(rates), block.filled()) - expected
             return Evaluation(log_prob, lambda resp: totals(block, resp))
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from latentmix.numerics.blocks import on_cpu
 
 _TINY_SIDE, _NARROW_SIDE = 6, 3
+_LONGEST_PLAIN_SUM = 256
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
@@ -51,6 +52,21 @@ def inner(a: Array, b: Array, axis: int | tuple[int, ...], keepdims: bool = Fals
     """
     products = a * b
     return jnp.where(jnp.isnan(products), jnp.nan, products).sum(axis, keepdims=keepdims)
+
+
+def observed_totals(
+    by_column: Float[Array, "k d"], observed: Float[Array, "d rows"]
+) -> Float[Array, "k rows"]:
+    """The sum of each component's terms over each row's observed columns.
+
+    A product adds its terms one by one, and thousands of like ones all round the same way. So it sums only
+    their differences from the mean, and the count, which is exact.
+    """
+    if len(observed) <= _LONGEST_PLAIN_SUM:
+        return einsum("kd,dn->kn", by_column, observed)
+    means = jax.lax.stop_gradient(by_column).mean(1, keepdims=True)
+    sums = einsum("kd,dn->kn", jnp.vstack([by_column - means, jnp.ones_like(by_column[:1])]), observed)
+    return sums[:-1] + means * sums[-1:]
 
 
 def epsilon(array: Array) -> float:

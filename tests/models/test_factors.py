@@ -6,7 +6,7 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, norm
 from statsmodels.multivariate.factor_rotation import rotate_factors
 
 import latentmix as lm
@@ -166,3 +166,16 @@ def test_jit_and_vmap_equal_eager_and_keep_what_is_fixed():
 def test_bad_input_is_refused(model, options, message):
     with pytest.raises(ValueError, match=message):
         lm.fit(KEY, model, draw(), **options)
+
+
+@pytest.mark.parametrize("family", ["diag", "low rank", "ppca"])
+def test_a_sum_over_many_columns_with_gaps_keeps_its_digits(family):
+    rng, d, noise = np.random.default_rng(0), 20_000, np.float32(0.93)
+    x = np.where(rng.random((4, d)) < 0.2, np.nan, exact32(rng.normal(size=(4, d))))
+    mean, loadings, noises = np.zeros((1, d)), np.zeros((1, d, 1)), np.full((1, d), noise)
+    model, params = lm.PPCA(1), lm.FactorParams(mean[0], loadings[0], noise)
+    if family != "ppca":
+        model = lm.Mixture(lm.Gaussian("diag" if family == "diag" else lm.LowRank(1)), 1)
+        covariances = noises if family == "diag" else lm.LowRankCovariances(loadings, noises)
+        params = lm.MixtureParams([1.0], lm.GaussianParams(mean, covariances))
+    assert_close(model.log_prob(params, x), np.nansum(norm.logpdf(x, 0, float(noise) ** 0.5), 1), 5e-7, 0)

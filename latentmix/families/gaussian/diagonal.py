@@ -15,7 +15,7 @@ from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import fit_spectra
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
 from latentmix.numerics.coordinates import Steps, grown
-from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, observed_totals
 from latentmix.numerics.probability import has_weight, safe_counts
 
 
@@ -123,7 +123,7 @@ class Diagonal(Rooted):
                 moments = self.moments(white, resp, scaled)
                 return moments._replace(second=moments.second + einsum("kn,dn->kd", resp, 1 - block.observed))
 
-            return Distances(einsum("kd,dn->kn", by_cell, block.observed), (white**2).sum(1), sums)
+            return Distances(observed_totals(by_cell, block.observed), (white**2).sum(1), sums)
 
         return Kernel(evaluate, per_lane=2 * k * (d + 1), shared=3 * d)
 

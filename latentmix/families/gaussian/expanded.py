@@ -17,7 +17,7 @@ from latentmix.data.rows import Rows
 from latentmix.families.base import Kernel
 from latentmix.families.gaussian.rooted import Moments
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored
-from latentmix.numerics.linalg import einsum
+from latentmix.numerics.linalg import einsum, observed_totals
 
 
 def quadratic_kernel(
@@ -85,7 +85,7 @@ def diagonal_kernel(params: Factored, columns: Columns, gaps: int) -> Kernel[Dis
 
     def evaluate_holed(block: Rows) -> Distances:
         z = _standardise(block.filled(columns.centre[:, None]), columns)
-        log_normalisers = einsum("kd,dn->kn", by_cell, block.observed)
+        log_normalisers = observed_totals(by_cell, block.observed)
         distances = _two_products(log_normalisers, form, jnp.concatenate([block.observed, z, z * z]))
 
         def sums(resp: Array, scaled: Array) -> tuple[Array, ...]:

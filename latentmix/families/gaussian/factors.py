@@ -15,7 +15,7 @@ from latentmix.families.base import Kernel
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored
 from latentmix.numerics import linalg
 from latentmix.numerics.least_squares import Regression
-from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.linalg import einsum, inner, observed_totals
 
 
 class Whiteners(NamedTuple):
@@ -126,7 +126,7 @@ def gap_kernel(params: Factored) -> Kernel[Distances]:
             ee = sums.ee + (cross * slopes).sum(2) + unseen
             return Sums(resp.sum(1), sums._replace(vv=sums.vv + weighted.sum(3), ev=sums.ev - cross, ee=ee))
 
-        log_normalisers = einsum("kd,dn->kn", by_cell, block.observed) - log_determinants / 2
+        log_normalisers = observed_totals(by_cell, block.observed) - log_determinants / 2
         return Distances(log_normalisers, (residuals**2).sum(1) + (z**2).sum(1), sums)
 
     return Kernel(evaluate, 3 * k * (d + slopes.shape[2] ** 2), 3 * d)
