@@ -56,16 +56,20 @@ def _held_out(trial: Trial) -> Iterator[float]:
             # A stretch is scored given the steps around it, which were fitted.
             rest = data._replace(x=np.where(fold[:, None], np.float32("nan"), data.x))
             fit = trial.refit(rest)
-            yield data.log_likelihood(fit) - rest.log_likelihood(fit)
+            yield data.earned_log_likelihood(fit) - rest.earned_log_likelihood(fit)
         else:
             fit = trial.refit(data._replace(weights=data.weights - fold.astype(data.weights.dtype)))
-            yield data._replace(weights=fold).log_likelihood(fit)
+            yield data._replace(weights=fold).earned_log_likelihood(fit)
 
 
 def _icl(trial: Trial) -> float:
     entropies = np.asarray(trial.fit.entropy(trial.data.x, **trial.data.options), float)
     is_observed = ~np.isnan(trial.data.x).all(1)
     return float(trial.fit.bic) + 2 * float(entropies @ (trial.data.row_weights * is_observed))
+
+
+def _elbo(trial: Trial) -> float:
+    return float(trial.fit.objective - trial.fit.diagnostics._total_spurious_gain)
 
 
 def _silhouette(trial: Trial) -> float:
@@ -82,7 +86,7 @@ CRITERIA = {
     "bic": Criterion(lambda trial: float(trial.fit.bic), True, _is_point_estimate),
     "aic": Criterion(lambda trial: float(trial.fit.aic), True, _is_point_estimate),
     "icl": Criterion(_icl, True, lambda model: _is_point_estimate(model) and model._has_components),
-    "elbo": Criterion(lambda trial: float(trial.fit.objective), False, lambda model: model._is_bound),
+    "elbo": Criterion(_elbo, False, lambda model: model._is_bound),
     "cv": Criterion(lambda trial: float(sum(_held_out(trial))), False, lambda model: model._has_likelihood),
     "silhouette": Criterion(_silhouette, False, lambda model: model._has_components),
 }

@@ -9,10 +9,11 @@ from jaxtyping import Array
 from latentmix.analysis.arguments import check_concrete, check_fit
 from latentmix.data.arrays import cast, read, read_for, working_dtype
 from latentmix.data.frames import check_aligned, header_of_numbers
-from latentmix.data.header import Header, Names, named, names_of, recoded
+from latentmix.data.header import Header, Names, column_label, named, names_of, recoded
 from latentmix.data.labels import checked_labels
 from latentmix.data.sequences import alongside, checked_lengths, with_columns
 from latentmix.data.weights import checked_weights
+from latentmix.families.base import Measure
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
 from latentmix.numerics.batching import take
@@ -113,7 +114,14 @@ class Dataset(NamedTuple):
 
     def log_likelihood(self, fit: Fit) -> float:
         """The weighted total, in float64."""
-        scores, present = np.asarray(fit.log_prob(self.x, **self.options), float), self.weights > 0
+        return self._total(np.asarray(fit.log_prob(self.x, **self.options), float))
+
+    def earned_log_likelihood(self, fit: Fit) -> float:
+        """The same, without any `spurious_gain`."""
+        return self._total(fit._earned_log_prob(self.x, **self.options))
+
+    def _total(self, scores: np.ndarray) -> float:
+        present = self.weights > 0
         return float(self.weights[present] @ scores[present])
 
     def present(self) -> "Dataset":
@@ -164,6 +172,23 @@ def check_refittable(model: Model) -> None:
         raise ValueError(
             f"{model} cannot be selected or resampled; call fit, and compare held-out perplexity."
         )
+
+
+def check_comparable(models: list[Model], data: Dataset) -> None:
+    """A density changes with the column's units, so it can be above or below any probability."""
+    first: dict[str, tuple[Measure, Model]] = {}
+    for model in models:
+        own = data.for_model(model)
+        for index, measure in enumerate(model._measures(own.x.shape[1])):
+            if measure is Measure.UNKNOWN:
+                continue
+            column = column_label(index, own.header)
+            expected, other = first.setdefault(column, (measure, model))
+            if measure is not expected:
+                raise ValueError(
+                    f"for {column}, {other} gives {expected.value} and {model} gives {measure.value}, "
+                    "so their scores do not compare; take each kind in turn."
+                )
 
 
 def host_generator(key: Array) -> np.random.Generator:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis import refitting
-from latentmix.analysis.dataset import Dataset
+from latentmix.analysis.dataset import Dataset, check_comparable
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import check_model
@@ -85,7 +85,8 @@ def likelihood_ratio_test(
         fit(fit_key, model, data.named[0], method=method, restarts=restarts, **data.for_model(model).options)
         for model in (smaller, larger)
     )
-    statistic = 2 * (float(alternative.log_likelihood) - float(null.log_likelihood))
+    check_comparable([null.model, alternative.model], data)
+    statistic = 2 * (float(alternative._earned_log_likelihood) - float(null._earned_log_likelihood))
     if null.n_parameters >= alternative.n_parameters:
         raise ValueError(
             f"smaller has {null.n_parameters} parameters, and larger {alternative.n_parameters}; "

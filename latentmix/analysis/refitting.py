@@ -161,11 +161,9 @@ def _refit(key: Array, job: Job, batch: Variant) -> Refit:
             fixed=[path.rstrip(".") for path in job.fixed],
         )
         found, overlaps = fit.diagnostics, job.probe.overlaps(fit) if job.probe else None
-        is_unbounded = (found.spurious | found.collapsed).any()
-        is_sound = fit.converged & ~is_unbounded & ~found.empty.any()
-        return Refit(
-            fit.params, fit._log_likelihood, is_sound, is_unbounded, found.effective_counts, overlaps
-        )
+        is_unbounded, earned = found.spurious.any(), fit._log_likelihood - found._total_spurious_gain
+        is_sound = fit.converged & ~is_unbounded & ~(found.empty | found.collapsed).any()
+        return Refit(fit.params, earned, is_sound, is_unbounded, found.effective_counts, overlaps)
 
     is_simulated = batch.x.ndim == 3
     keys = jax.random.split(key, len(batch.x if is_simulated else batch.weights))

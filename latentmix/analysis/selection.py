@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
-from latentmix.analysis.dataset import Dataset, check_refittable, host_generator
+from latentmix.analysis.dataset import Dataset, check_comparable, check_refittable, host_generator
 from latentmix.analysis.table import Table
 from latentmix.data.arrays import checked_choice, checked_count, checked_key
 from latentmix.fitting import arguments
@@ -32,7 +32,7 @@ _PADDING_OPERATIONS = 2**26
 # The rounds of short search that the models share, and how many then get the search of `fit`.
 _SHARED_ROUNDS, _LEADERS = 64, 3
 _SMALL_CELLS = 2**20
-_DEGENERATE = "spurious", "collapsed", "empty", "duplicate"
+_DEGENERATE = "spurious", "empty", "duplicate"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -80,7 +80,8 @@ class _Entry(NamedTuple):
     def status(self) -> str:
         if self.flaws or self.fit is None:
             return ", ".join(self.flaws)
-        notes = {"not converged": not self.fit.converged, "small": np.any(self.fit.diagnostics.small)}
+        notes = {"not converged": not self.fit.converged}
+        notes |= {flag: getattr(self.fit.diagnostics, flag).any() for flag in ("collapsed", "small")}
         return ", ".join(["ok", *(note for note, holds in notes.items() if holds)])
 
 
@@ -125,8 +126,11 @@ def select(
 ) -> Selection:
     """Fit each model, and choose among those that are sound.
 
-    A model that fails or degenerates is marked in the table. Models that differ only in k share their
-    compiled programs. Under `restarts="auto"` each gets a short search, and the leading three a long one.
+    A model that fails or degenerates is marked in the table. A collapsed component competes, but gains
+    nothing by its floor. Densities and probabilities of the same column are not compared.
+
+    Models that differ only in k share their compiled programs. Under `restarts="auto"` each gets a short
+    search, and the leading three a long one.
 
     Args:
         key: a JAX PRNG key.
@@ -156,7 +160,10 @@ def select(
     drawn = draw_folds(host_generator(key), data, n_folds) if criterion == "cv" else np.empty(0)
     options = Options(method, restarts, (), max_iter, "objective")
     contest = _Contest(key, data, options, tol, CRITERIA[criterion], drawn)
-    groups = _groups(key, models, data, method)
+    settled = [_settled(key, model, data) for model in models]
+    if criterion != "silhouette":
+        check_comparable([model for model in settled if model is not None], data)
+    groups = _groups(models, settled, data, method)
 
     padded = {index: model for group in groups for index, model in group.items()}
     is_race = isinstance(restarts, str) and len(models) > _LEADERS
@@ -196,18 +203,27 @@ def _arguments(key: Array, model: Model, data: Dataset) -> Arguments:
     return Arguments(key, model, x, data.weights, data.lengths, covariates=covariates)
 
 
-def _groups(key: Array, models: list[Model], data: Dataset, method: Any) -> list[dict[int, Model]]:
+def _settled(key: Array, model: Model, data: Dataset) -> Model | None:
+    """The model with its shapes settled. If it refuses the data, its fit will too, and be marked."""
+    try:
+        return _arguments(key, model, data).checked().model
+    except ValueError:
+        return None
+
+
+def _groups(
+    models: list[Model], settled: list[Model | None], data: Dataset, method: Any
+) -> list[dict[int, Model]]:
     """Models by their positions. Those of a group are padded to one k, and share their programs."""
     (rows, n_columns), groups = data.x.shape, []
     widest: dict[Any, tuple[Model, dict[int, Model]]] = {}
     for index in sorted(range(len(models)), key=lambda index: -models[index]._n_components):
+        model = settled[index] or models[index]
         try:
-            model = _arguments(key, models[index], data).checked().model
             is_plain = not arguments.checked_method(method, model, n_columns)._uses_gradients
         except ValueError:
-            # Its fit will fail likewise, and be marked.
-            model, is_plain = models[index], False
-        if not (is_plain and model._is_exchangeable):
+            is_plain = False
+        if not (settled[index] and is_plain and model._is_exchangeable):
             groups.append({index: model})
             continue
         kind = blueprint(model._padded(0))

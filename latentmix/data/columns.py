@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.rows import Data, representatives
 from latentmix.numerics.derivatives import safe_sqrt
@@ -37,12 +37,7 @@ class Columns(NamedTuple):
 def summarise(data: Data, merged: Bool[Array, "columns"], with_derivatives: bool = False) -> Columns:
     """Summarise the columns from a bounded sample. By default the result is a constant."""
     data = data if with_derivatives else jax.lax.stop_gradient(data)
-    (low, high), rows = data.limits(), data.outline
-    drawn = rows.take(representatives(rows.weights, _SUMMARY_ROWS))
-    # Missing cells sort last. They become the column's highest value, and the quartiles skip them.
-    ordered = (jnp.sort if with_derivatives else _sorted)(drawn.filled(jnp.inf))
-    n_observed = (~drawn.missing).sum(1, keepdims=True)
-    ordered = jnp.minimum(ordered, high[:, None])
+    (low, high), (ordered, n_observed) = data.limits(), sorted_sample(data, with_derivatives)
     lower, centre, upper = jnp.take_along_axis(ordered, jnp.arange(1, 4)[None] * n_observed // 4, axis=1).T
     extent = high - low
     constant = (extent == 0) | is_negligible(extent / 2, extent.dtype)
@@ -59,6 +54,19 @@ def summarise(data: Data, merged: Bool[Array, "columns"], with_derivatives: bool
     gaps = jnp.diff(jax.lax.stop_gradient(ordered), axis=1)
     resolution = jnp.where((gaps > 0) & ~constant[:, None], gaps, extent[:, None]).min(1)
     return Columns(centre, spread, resolution, constant, merged)
+
+
+def sorted_sample(
+    data: Data, with_derivatives: bool = False
+) -> tuple[Float[Array, "columns rows"], Int[Array, "columns 1"]]:
+    """Each column of a bounded sample in order, and how many of its cells are observed.
+
+    Missing cells come last, and hold the column's highest value.
+    """
+    rows = data.outline
+    drawn = rows.take(representatives(rows.weights, _SUMMARY_ROWS))
+    ordered = (jnp.sort if with_derivatives else _sorted)(drawn.filled(jnp.inf))
+    return jnp.minimum(ordered, data.limits()[1][:, None]), (~drawn.missing).sum(1, keepdims=True)
 
 
 def is_too_narrow(half_extents: Any, dtype: np.dtype) -> Any:

@@ -146,7 +146,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
         return self.covariance_type in DENSE
 
     def _family(self, prior: NormalInverseWishart | None = None) -> Gaussian:
-        added = inputs.checked_number(self.reg_covar, "reg_covar") or None
+        added = inputs.checked_number(self.reg_covar, "reg_covar")
         return Gaussian(self.covariance_type, prior)._replace(_added_variance=added)
 
     def _plain(self) -> tuple[Mixture, MixtureParams]:

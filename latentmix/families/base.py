@@ -8,6 +8,7 @@ their underscores say.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from enum import Enum
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -32,6 +33,16 @@ _Result = TypeVar("_Result")
 
 class UndefinedMoments(ValueError):
     """A family has no mean and covariance to give."""
+
+
+class Measure(Enum):
+    """What a likelihood gives for a column. Scores compare only where it is the same."""
+
+    DENSITY = "a density"
+    SPHERE = "a density on the sphere"
+    PROBABILITY = "a probability"
+    GIVEN_TOTAL = "a probability given the row's total"
+    UNKNOWN = "whatever a user's family gives"
 
 
 class Evaluation(NamedTuple):
@@ -117,6 +128,9 @@ class Emission(Record, ABC):
     def _n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
         return float("inf")
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.DENSITY] * n_columns
 
     # Input
 

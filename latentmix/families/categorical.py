@@ -17,7 +17,7 @@ from latentmix.data.header import Takes, column_label
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import IMPOSSIBLE, Tallies, hellinger, off_zero, relative_change, ruled_out
 from latentmix.families.priors import Dirichlet, check_prior
@@ -100,6 +100,9 @@ class Categorical(Emission):
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.CATEGORIES] * n_columns
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.PROBABILITY] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         xp = namespace(x)

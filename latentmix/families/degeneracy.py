@@ -8,18 +8,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
+from latentmix.families.collapse import Widths, floor_gains
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import epsilon
 
 _FEWEST_ROWS = 5
-# A ridge that is this share of a direction's variance costs 0.003 in log-likelihood per row.
-COLLAPSED_SHARE = 0.1
 # Rows that line up by chance are this much thinner than their surroundings, and are never many.
 _THIN_VARIANCE_RATIO = 1e-3
 _CHANCE_ROWS_FACTOR = 3
 # Rounding a mean by this many standard deviations costs 0.001 in log-likelihood per row.
 _COARSE_SPACING = 0.1
 _DUPLICATE_DIVERGENCE = 1e-4
+# The normal quantiles of all but 1e-5, and of 95%: a host's whole mass, and its core.
+_WHOLE, _CORE = 4.265, 1.645
 
 
 class Relation(NamedTuple):
@@ -53,8 +54,9 @@ class Portrait(NamedTuple):
     dimensions: int
     """In how many directions a component can shrink without bound."""
     rows_needed: int
+    widths: Widths
     ridge_shares: Float[Array, "k columns"]
-    """Summed over columns, this counts the directions that only a floor holds open."""
+    """How much each column takes part in the directions that only a ridge holds open."""
     constant: Bool[Array, "columns"]
     imprecise: Bool[Array, "k columns"]
 
@@ -67,7 +69,7 @@ class Portrait(NamedTuple):
             divergences = divergence(hosts)
             return Relation(-divergences / 2, divergences)
 
-        return cls(relate, 0, 0, zeros, zeros[0] > 0, zeros > 0)
+        return cls(relate, 0, 0, Widths.without_floors(zeros), zeros, zeros[0] > 0, zeros > 0)
 
 
 class Degeneracy(NamedTuple):
@@ -80,12 +82,7 @@ class Degeneracy(NamedTuple):
     collapsed_columns: Bool[Array, "k columns"]
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
-    windfall: Float[Array, "k"]
-    """What each row of a tiny component gains by being far thinner than its host: so few cannot earn it."""
-
-    def flags(self) -> dict[str, Array]:
-        """The fields that go into `Diagnostics`."""
-        return {name: value for name, value in self._asdict().items() if name != "windfall"}
+    spurious_gain: Float[Array, "k"]
 
 
 def is_coarse(values: Array, variances: Array) -> Array:
@@ -110,39 +107,42 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
     needed = max(portrait.rows_needed, _FEWEST_ROWS)
     small = present & (rows < needed)
 
-    ridge_shares = jnp.where(
-        present[:, None] & ~portrait.constant[None], jnp.minimum(portrait.ridge_shares, 1), 0
-    )
-    flat_directions = ridge_shares.sum(1)
-    collapsed = flat_directions > COLLAPSED_SHARE
-    collapsed_columns = collapsed[:, None] & (ridge_shares > 0.05 * ridge_shares.max(1, keepdims=True))
+    is_flat = present[:, None] & portrait.widths.is_collapsed
+    flat_directions, collapsed = is_flat.sum(1), is_flat.any(1)
+    involved = jnp.where(portrait.constant[None], 0, jnp.minimum(portrait.ridge_shares, 1))
+    involved = jnp.where(portrait.widths.is_tied, 1, involved)
+    collapsed_columns = collapsed[:, None] & (involved > 0.05 * involved.max(1, keepdims=True))
 
     affinity = jax.vmap(lambda host: portrait.relate(host[None]).affinity)
-    affinities = map_blocks(affinity, jnp.arange(k), 4 * ridge_shares.size)
+    affinities = map_blocks(affinity, jnp.arange(k), 4 * involved.size)
     scores = jnp.where(jnp.eye(k, dtype=bool), -jnp.inf, affinities + jnp.log(rows)[:, None])
     host = scores.argmax(0)
     has_host = present & jnp.isfinite(scores.max(0))
     _, divergence, distance, width, thinness, peak = portrait.relate(host)
     # Outliers on opposite sides of a host have their mean inside it, but not their spread.
-    inside = has_host & (distance < _chi_square_bound(d)) & (width < 10 * _chi_square_bound(d))
+    inside = has_host & (distance < _chi_square(d, _WHOLE)) & (width < 10 * _chi_square(d, _WHOLE))
     are_few = rows < _CHANCE_ROWS_FACTOR * needed
     by_chance = (thinness > d / _THIN_VARIANCE_RATIO) & are_few
     # A collapse that the host shares, as with collinear columns, belongs to the data.
-    flatter = flat_directions > flat_directions[host] + 0.5
+    flatter = flat_directions > flat_directions[host]
+    # Many tied rows in a host's tail are a class of their own, such as the zeros of a positive column.
+    is_spike = flatter & (are_few | (distance < _chi_square(d, _CORE)))
+    # So few rows cannot earn a density far above their host's.
     excess = jnp.maximum(portrait.relate(jnp.arange(k)).peak - peak, 0)
+    by_luck = jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype)
     return Degeneracy(
         small=small,
         collapsed=collapsed,
-        spurious=inside & (small | by_chance | flatter),
+        spurious=inside & (small | by_chance | is_spike),
         duplicate=has_host & (divergence < _DUPLICATE_DIVERGENCE),
         collapsed_columns=collapsed_columns,
         constant_columns=portrait.constant,
         imprecise_columns=(present[:, None] & portrait.imprecise).any(0),
-        windfall=jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype),
+        spurious_gain=jnp.maximum(floor_gains(portrait.widths, rows), by_luck),
     )
 
 
-def _chi_square_bound(d: int) -> float:
-    """The squared distance that one Gaussian row in 100,000 exceeds (Wilson and Hilferty)."""
+def _chi_square(d: int, normal_quantile: float) -> float:
+    """A quantile of a Gaussian row's squared distance, from that of a normal (Wilson and Hilferty)."""
     variance = 2 / (9 * max(d, 1))
-    return d * (1 - variance + 4.265 * variance**0.5) ** 3
+    return d * (1 - variance + normal_quantile * variance**0.5) ** 3

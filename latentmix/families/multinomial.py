@@ -14,7 +14,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.discrete import (
     Tallies,
@@ -78,6 +78,9 @@ class Multinomial(Emission):
 
     def _check_values(self, params: MultinomialParams, path: str) -> None:
         check_probabilities(params.probs, f"{path}.probs")
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.GIVEN_TOTAL] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         return [not_counts(x, "Multinomial"), partly_missing(x, "Multinomial")]

@@ -14,7 +14,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_setting_shape, check_type, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.degeneracy import Portrait, is_coarse
 from latentmix.families.discrete import (
     count_deviances,
@@ -82,6 +82,9 @@ class Poisson(Emission):
 
     def _check_values(self, params: PoissonParams, path: str) -> None:
         check_range(params.rates, f"{path}.rates", 0)
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.PROBABILITY] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         return [not_counts(x, "Poisson")]

@@ -16,7 +16,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.header import Names, Takes, names_of
 from latentmix.data.rows import Data, Rows, take_columns
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.selections import Positions, checked_parts, positions_of
 from latentmix.numerics.coordinates import Steps
@@ -120,6 +120,10 @@ class Product(Emission):
 
     def _takes(self, n_columns: int) -> list[Takes]:
         kinds = [kind for family, at in self._placed(n_columns) for kind in family._takes(len(at))]
+        return [kinds[at] for at in self._order(n_columns)]
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        kinds = [kind for family, at in self._placed(n_columns) for kind in family._measures(len(at))]
         return [kinds[at] for at in self._order(n_columns)]
 
     def _violations(self, x: Any) -> list[Violation]:
@@ -262,6 +266,7 @@ class Product(Emission):
             relate=relate,
             dimensions=sum(part.dimensions for part in parts),
             rows_needed=max(part.rows_needed for part in parts),
+            widths=jax.tree.map(lambda *own: self._joined(list(own), 1), *(part.widths for part in parts)),
             ridge_shares=self._joined([part.ridge_shares for part in parts], 1),
             constant=self._joined([part.constant for part in parts], 0),
             imprecise=self._joined([part.imprecise for part in parts], 1),

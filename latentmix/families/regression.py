@@ -12,10 +12,12 @@ from latentmix.data.findings import Inspection, Observations
 from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.header import column_label
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.rounding import Rounding, find_rounding, no_rounding
 from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.collapse import Widths
 from latentmix.families.degeneracy import Portrait, Relation, loses_detail
-from latentmix.families.gaussian.structure import LOG_ROOT_2PI
+from latentmix.families.gaussian.structure import CLEARANCE, LOG_ROOT_2PI, is_on_floor
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import Regression, correct
@@ -67,6 +69,7 @@ class LinearRegression(Emission):
     _n_covariates: int = resolved(is_static=True)
     _columns: Columns = resolved()
     _inputs: Columns = resolved()
+    _rounding: Rounding = resolved()
 
     @property
     def _uses_covariates(self) -> bool:
@@ -103,9 +106,10 @@ class LinearRegression(Emission):
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         inputs = rows.mapped(Rows.of_covariates)
-        return self._replace(
-            _columns=columns, _inputs=summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
-        )
+        # One regression stays that of least squares.
+        rounding = no_rounding(columns) if (k > 1) is False else find_rounding(rows, columns).only_if(k > 1)
+        summary = summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
+        return self._replace(_columns=columns, _inputs=summary, _rounding=rounding)
 
     def _to_working(self, params: LinearRegressionParams) -> _Lines:
         intercepts, slopes, variances = params
@@ -210,6 +214,9 @@ class LinearRegression(Emission):
 
     def _entered(self, params: _Lines, fixed: Fixed) -> _Lines:
         origins, reach = self._placed(params)
+        if "variances" not in fixed:
+            clear = jnp.sqrt(CLEARANCE * self._rounding.variance)[None]
+            params = params._replace(deviations=jnp.maximum(params.deviations, clear))
         return params._replace(levels=params.at(origins), origins=origins, reach=reach)
 
     def _portrait(self, params: _Lines, rows: Array) -> Portrait:
@@ -226,9 +233,16 @@ class LinearRegression(Emission):
             )
             return relation._replace(divergence=relation.divergence + (turns**2).sum((1, 2)))
 
-        floors = self._floors(params)
-        imprecise = loses_detail(_magnitudes(params), variances, floors, self._columns)
-        return Portrait(relate, d, 2 * (p + 1), floors / variances, self._columns.constant, imprecise)
+        columns, floors = self._columns, self._rounding.variance[None]
+        # A line that rises across its rows does not sit on one rounded value.
+        scatter = self._rounding.least_scatter(params.levels, columns)
+        scatter = scatter + ((params.slopes * params.reach[:, None]) ** 2).sum(2)
+        lifts = jnp.where(is_on_floor(variances, floors), jnp.maximum(floors - scatter, 0), 0)
+        widths = Widths.of(
+            params.levels, variances, self._ridges(params) / variances, lifts / variances, columns
+        )
+        imprecise = loses_detail(_magnitudes(params), variances, self._floors(params), columns)
+        return Portrait(relate, d, 2 * (p + 1), widths, widths.ridge_shares, columns.constant, imprecise)
 
     def _sample(self, key: Array, params: _Lines, labels: Array, covariates: Any) -> Array:
         lines = jax.tree.map(lambda leaf: leaf[labels], params)
@@ -255,6 +269,9 @@ class LinearRegression(Emission):
         return _residuals(params, block), inputs
 
     def _floors(self, params: _Lines) -> Float[Array, "k d"]:
+        return jnp.maximum(self._ridges(params), self._rounding.variance[None])
+
+    def _ridges(self, params: _Lines) -> Float[Array, "k d"]:
         """A line must still cover its rows once its published parameters are rounded."""
         rounding = (epsilon(params.levels) / 2 * _magnitudes(params)) ** 2
         return jnp.maximum(variance_floors(self._columns)[None], rounding)

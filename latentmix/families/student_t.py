@@ -18,6 +18,7 @@ from latentmix.data.parameters import (
     finite_values,
     parameter_array,
 )
+from latentmix.data.rounding import Rounding
 from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.degeneracy import Portrait
@@ -84,6 +85,7 @@ class StudentT(Emission):
     df: Any = None
     min_variance: Any = None
     _columns: Columns = resolved()
+    _rounding: Rounding | None = resolved()
 
     def __post_init__(self) -> None:
         vars(self)["min_variance"] = Gaussian(self.covariance, min_variance=self.min_variance).min_variance
@@ -92,7 +94,9 @@ class StudentT(Emission):
 
     @property
     def _core(self) -> Gaussian:
-        return Gaussian(self.covariance)._replace(min_variance=self.min_variance, _columns=self._columns)
+        return Gaussian(self.covariance)._replace(
+            min_variance=self.min_variance, _columns=self._columns, _rounding=self._rounding
+        )
 
     def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         scales = self._core._structure.parameter_counts(k, n_columns, "scales")
@@ -127,7 +131,8 @@ class StudentT(Emission):
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         check_setting_shape(self.df, (k,), "df")
-        return self._replace(_columns=columns)
+        # Heavy tails let even a single component shrink onto a column's commonest value.
+        return self._replace(_columns=columns, _rounding=self._core._find_rounding(columns, rows, True))
 
     def _to_working(self, params: StudentTParams) -> _Working:
         return _Working(self._core._to_working(GaussianParams(params.locations, params.scales)), params.df)
@@ -204,9 +209,11 @@ class StudentT(Emission):
     def _expanded_counts(self, params: _Working, statistics: _Statistics) -> Array:
         """Dividing by the mass, not the count, has the same fixed points and reaches them much sooner
         (Kent, Tyler and Vardi, 1994). That holds only while no floor keeps a scale from shrinking."""
-        counts, mass = statistics.counts, statistics.mass
-        floored = has_weight(counts) & (self._core._ridge_shares(params.core, counts).sum(1) > _FLOORED_SHARE)
-        if self._core._structure.equal_volumes:
+        counts, mass, core = statistics.counts, statistics.mass, self._core
+        on_ridge = core._ridge_shares(params.core, counts).sum(1) > _FLOORED_SHARE
+        on_floor = core._structure.is_on_floor(params.core, core._rounding_floors).any(1)
+        floored = has_weight(counts) & (on_ridge | on_floor)
+        if core._structure.equal_volumes:
             # One factor serves all, and a component's precisions tell of it in proportion to its df.
             return counts * jnp.where(floored.any(), 1, (params.df * mass).sum() / (params.df * counts).sum())
         return jnp.where(floored, counts, mass)

@@ -13,7 +13,8 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
+from latentmix.families.collapse import Widths
 from latentmix.families.degeneracy import Portrait, Relation
 from latentmix.families.discrete import partly_missing
 from latentmix.numerics.anchoring import Anchored, pairwise
@@ -26,6 +27,8 @@ from latentmix.numerics.pytree import resolved
 
 # Of a row's cells, so that float32 can scale it to unit length.
 _LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e36
+# If every component sits on one direction, each is credited as if its rows were this far off, squared.
+_NOMINAL_VARIANCE = 1e-4
 
 # Angles are drawn within this many standard deviations of their mode, from a table of 2**9 cells.
 _ANGLE_REACH, _ANGLE_BITS = 13, 9
@@ -77,6 +80,9 @@ class VonMisesFisher(Emission):
     def _check_values(self, params: VonMisesFisherParams, path: str) -> None:
         check_unit_length(params.directions, f"{path}.directions")
         check_range(params.concentrations, f"{path}.concentrations", 0)
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.SPHERE] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         squares = namespace(x).broadcast_to((x * x).sum(0, keepdims=True), x.shape)
@@ -200,8 +206,11 @@ class VonMisesFisher(Emission):
             )
 
         never = jnp.zeros((k, d), bool)
-        shares = jnp.tile((kappa / _highest_concentration(kappa, d))[:, None] * (d - 1) / d, (1, d))
-        return Portrait(relate, d - 1, 2, shares, never[0], never)
+        # There are d - 1 directions to collapse in, so the first column stands for none.
+        shares = jnp.tile((kappa / _highest_concentration(kappa, d))[:, None], (1, d))
+        variances, zeros = jnp.tile(1 / precisions[:, None], (1, d)), jnp.zeros_like(shares)
+        widths = Widths(means, variances, shares.at[:, 0].set(0), zeros, zeros + _NOMINAL_VARIANCE / d)
+        return Portrait(relate, d - 1, 2, widths, shares, never[0], never)
 
     def _sample(
         self, key: Array, params: VonMisesFisherParams, labels: Array, covariates: Array | None

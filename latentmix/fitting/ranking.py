@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.rows import Rows
 from latentmix.fitting.groups import in_groups
@@ -41,16 +41,24 @@ class Judged(NamedTuple):
 
     def order(self, last: Any = False) -> Any:
         """Best first, and those marked `last` after all others."""
-        keys = -self.merits, self.unsound, self.runs.failed, self.unsound & False | last
+        n_idle = self._n_idle(self.diagnostics.collapsed.any())
+        keys = -self.merits, n_idle, self.unsound, self.runs.failed, self.unsound & False | last
         return namespace(keys).lexsort(keys)
 
     def beats(self, other: "Judged", must_settle: bool) -> Bool[Array, "runs"]:
         """Run by run. With `must_settle`, one that may yet collapse never displaces a converged one."""
         mine, theirs = (self.unsound | self.runs.failed), (other.unsound | other.runs.failed)
-        is_higher = self.merits > other.merits
+        xp, has_collapse = namespace(mine), (self.diagnostics.collapsed | other.diagnostics.collapsed).any(1)
+        my_idle, their_idle = self._n_idle(has_collapse), other._n_idle(has_collapse)
+        is_higher = xp.where(my_idle == their_idle, self.merits > other.merits, my_idle < their_idle)
         if must_settle:
             is_higher = is_higher & (self.runs.converged | ~other.runs.converged)
-        return ~self.runs.failed & namespace(mine).where(mine == theirs, is_higher, theirs)
+        return ~self.runs.failed & xp.where(mine == theirs, is_higher, theirs)
+
+    def _n_idle(self, has_collapse: Any) -> Int[Array, "runs"]:
+        """A collapse is credited so little that a run could otherwise win by leaving components unused."""
+        idle = self.diagnostics.empty | self.diagnostics.duplicate
+        return namespace(idle).where(has_collapse, idle.sum(1), 0)
 
 
 def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
@@ -81,12 +89,7 @@ def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
 def _judge(reports: Report, model: Model, row_weight: Array, total_weight: Array) -> Any:
     def one(report: Report) -> tuple[Diagnostics, Array, Array]:
         found = model._diagnose(report.params, report.counts, row_weight)
-        merit = report.objective - model._unranked(report.params)
-        merit = merit if found._windfall is None else merit - found._windfall
-        return (
-            found._replace(_windfall=None),
-            merit,
-            model._margin(report.objective, row_weight, total_weight),
-        )
+        merit = report.objective - model._unranked(report.params) - found._total_spurious_gain
+        return found, merit, model._margin(report.objective, row_weight, total_weight)
 
     return jax.vmap(one)(reports)

@@ -79,17 +79,18 @@ class Fit(Scoring, repr=False, eq=False):
 
     @property
     def aic(self) -> Float[Array, ""]:
-        """-2 log_likelihood + 2 n_parameters. Lower is better."""
+        """-2 log_likelihood + 2 n_parameters, without any `spurious_gain`. Lower is better."""
         self.model._require_likelihood("aic")
         self.model._require_point_estimate("aic")
-        return -2 * self.log_likelihood + 2 * self._n_free
+        return -2 * self._earned_log_likelihood + 2 * self._n_free
 
     @property
     def bic(self) -> Float[Array, ""]:
-        """-2 log_likelihood + n_parameters log(total weight, or observed steps). Lower is better."""
+        """-2 log_likelihood + n_parameters log(rows), without any `spurious_gain`. Lower is better."""
         self.model._require_likelihood("bic")
         self.model._require_point_estimate("bic")
-        return -2 * self.log_likelihood + self._n_free * namespace(self._total_weight).log(self._total_weight)
+        log_rows = namespace(self._total_weight).log(self._total_weight)
+        return -2 * self._earned_log_likelihood + self._n_free * log_rows
 
     @property
     def n_best_starts(self) -> Int[Array, ""]:
@@ -256,6 +257,27 @@ class Fit(Scoring, repr=False, eq=False):
     @property
     def _scoring_params(self) -> Any:
         return self.model._for_new_data(self.params, self._statistics, self._fixed)
+
+    @property
+    def _earned_log_likelihood(self) -> Float[Array, ""]:
+        return self.log_likelihood - self.diagnostics._total_spurious_gain
+
+    def _earned_log_prob(self, x: Any, **options: Any) -> np.ndarray:
+        return np.asarray(self.log_prob(x, **options), float) - self._spurious_gains(x, **options)
+
+    def _spurious_gains(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+        """The part of each row's or sequence's `log_prob` that it owes to a floor or to chance."""
+        gains = np.asarray(self.diagnostics.spurious_gain, float)
+        if not gains.any():
+            return 0.0
+        if self.model._has_components:
+            gains = np.asarray(self.posterior(x, lengths=lengths, covariates=covariates)) @ gains
+        matrix, options = self._checked_steps(x, lengths, covariates)
+        gains = np.where(np.isnan(matrix).all(1), 0, gains)
+        if not self.model._is_sequential:
+            return gains
+        lengths = np.asarray([len(matrix)] if options["lengths"] is None else options["lengths"])
+        return np.add.reduceat(gains, np.cumsum(lengths) - lengths)
 
     @property
     def _n_free(self) -> Float[Array, ""]:

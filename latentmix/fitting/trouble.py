@@ -175,8 +175,8 @@ def degeneracies(fit: Any) -> Iterator[Trouble]:
         yield Trouble(
             f"collapsed, with a rank-deficient covariance: {components(collapsed)}; "
             f"along {columns(found.collapsed_columns[collapsed].any(0))}",
-            "A floor holds up the variance and inflates the log-likelihood. Look for outliers, "
-            "repeated values, collinear columns or more columns than rows, "
+            "A floor holds up the variance and inflates the log-likelihood, though not bic or aic. "
+            "Look for outliers, repeated values, collinear columns or more columns than rows, "
             'and consider a prior, min_variance, or lm.Gaussian("diag") or "tied"',
         )
     if (small := found.small & ~found.spurious & ~found.collapsed).any():

@@ -21,7 +21,7 @@ from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Data, Rows
 from latentmix.data.tracks import Pace
-from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.intake import Intake
 from latentmix.models.moves import Parent
@@ -186,6 +186,9 @@ class Model(Intake):
     def _n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
         return float("inf")
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.DENSITY] * n_columns
 
     def _is_overparameterized(self, n_free: Any, n_columns: int, fixed: Fixed) -> Any:
         return n_free > int(min(self._n_outcomes(n_columns) - 1, 2**31 - 1))

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.numerics.pytree import Record, resolved
 
 _FLAGS = "inactive", "empty", "small", "collapsed", "spurious", "duplicate"
-_BY_COMPONENT = "effective_counts", *_FLAGS, "collapsed_columns"
+_BY_COMPONENT = "effective_counts", *_FLAGS, "spurious_gain", "collapsed_columns"
 
 
 class Diagnostics(Record, repr=True):
@@ -22,6 +22,8 @@ class Diagnostics(Record, repr=True):
         collapsed: (k,) has a direction without variance, other than a constant column.
         spurious: (k,) is small or collapsed, and lies inside another component's mass.
         duplicate: (k,) has the same distribution as another component.
+        spurious_gain: (k,) the log-likelihood that each of its rows owes to a floor or to chance.
+            The search, `bic`, `aic` and `select` leave that out.
         collapsed_columns: (k, columns) the columns involved in each collapse.
         constant_columns: (columns,) has one value, to which the model gave a floor variance.
         imprecise_columns: (columns,) has detail that the floating-point type cannot hold.
@@ -43,6 +45,7 @@ class Diagnostics(Record, repr=True):
     collapsed: Bool[Array, "k"]
     spurious: Bool[Array, "k"]
     duplicate: Bool[Array, "k"]
+    spurious_gain: Float[Array, "k"]
     collapsed_columns: Bool[Array, "k columns"]
     constant_columns: Bool[Array, "columns"]
     imprecise_columns: Bool[Array, "columns"]
@@ -55,8 +58,6 @@ class Diagnostics(Record, repr=True):
     restart_converged: Bool[Array, "restarts"] = resolved(shown=True)
     restart_spurious: Bool[Array, "restarts"] = resolved(shown=True)
     restart_reached: Bool[Array, "restarts"] = resolved(shown=True)
-    _windfall: Float[Array, ""] | None = resolved()
-    """The part of the objective that is left out when starts are compared."""
 
     @classmethod
     def _without_components(
@@ -69,7 +70,11 @@ class Diagnostics(Record, repr=True):
             "constant_columns": constant,
             "imprecise_columns": imprecise,
         }
-        return cls(counts, **flags, **of_columns)
+        return cls(counts, spurious_gain=jnp.zeros_like(counts), **flags, **of_columns)
+
+    @property
+    def _total_spurious_gain(self) -> Float[Array, ""]:
+        return (self.effective_counts * self.spurious_gain).sum(-1)
 
     def _with_components(self, found: "Diagnostics") -> "Diagnostics":
         names = *_BY_COMPONENT, "constant_columns", "coarse_grid", "flat_latent"

@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.header import Names, Takes
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Cost, Emission, Fast
+from latentmix.families.base import Cost, Emission, Fast, Measure
 from latentmix.families.custom.adapter import adapted
 from latentmix.families.degeneracy import judge
 from latentmix.families.passes import log_densities, sum_statistics
@@ -84,6 +84,9 @@ class Emitting(Model):
 
     def _n_covariates(self, params: Any) -> int | None:
         return self._emission._covariate_width(self._of_family(params))
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return self._emission._measures(n_columns)
 
     def _violations(self, x: Any) -> list[Violation]:
         return self._emission._violations(x)
@@ -174,8 +177,8 @@ class Emitting(Model):
         rows = jnp.where(empty, 0, counts / row_weight)
         degeneracy = judge(self._emission._portrait(self._of_family(params), rows), rows)
         return Diagnostics(
-            effective_counts=counts, inactive=~self._used, empty=empty & self._used, **degeneracy.flags()
-        )._replace(_windfall=(counts * degeneracy.windfall).sum())
+            effective_counts=counts, inactive=~self._used, empty=empty & self._used, **degeneracy._asdict()
+        )
 
 
 def checked_family(family: Any) -> Emission:

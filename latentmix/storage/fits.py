@@ -27,7 +27,6 @@ def checked_fit(fit: Any) -> Fit:
         **dict.fromkeys(("overparameterized", "invalid_input", "non_finite"), FLAG),
         **dict.fromkeys(("restart_converged", "restart_spurious", "restart_reached"), of_starts),
         remaining_gain=NUMBER,
-        _windfall=None,
     )
     like = fit._replace(
         **dict.fromkeys(("objective", "_log_likelihood", "_total_weight"), NUMBER),

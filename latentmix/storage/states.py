@@ -123,7 +123,7 @@ class _Runs:
         return Explored(*explored)._replace(starts=starts, finalists=finalists)
 
     def _judged(self, judged: Judged, count: int, method: Method | None, where: str) -> Judged:
-        like = Judged(None, self._outline.diagnostics._replace(_windfall=None), NUMBER, NUMBER, FLAG)  # type: ignore[arg-type]
+        like = Judged(None, self._outline.diagnostics, NUMBER, NUMBER, FLAG)  # type: ignore[arg-type]
         conformed(judged._replace(runs=None), like, where, (count,))  # type: ignore[arg-type]
         return judged._replace(runs=self._runs(judged.runs, count, method, f"{where}.runs"))
 

@@ -7,6 +7,7 @@ import dataclasses
 
 from latentmix.data.columns import Columns
 from latentmix.data.header import Header
+from latentmix.data.rounding import Rounding
 from latentmix.families import (
     bernoulli,
     categorical,
@@ -56,6 +57,7 @@ RECORDS: dict[str, type] = {
     "fit": result.Fit,
     "diagnostics": diagnostics.Diagnostics,
     "columns": Columns,
+    "rounding": Rounding,
     "header": Header,
     # Models
     "kmeans": kmeans.KMeans,

@@ -15,7 +15,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.header import Takes
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel
+from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel, Measure
 from latentmix.families.degeneracy import Portrait
 
 
@@ -52,6 +52,9 @@ class Conjugate(Posterior):
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return self.family._takes(n_columns)
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return self.family._measures(n_columns)
 
     def _violations(self, x: Any) -> list[Violation]:
         return self.family._violations(x)

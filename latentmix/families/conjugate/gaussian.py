@@ -190,12 +190,12 @@ class GaussianPosterior(Conjugate):
 
     def _portrait(self, params: _Working, rows: Array) -> Portrait:
         """What holds a direction open is the prior, where even many rows add next to nothing to its scale."""
-        prior, structure, (k, d) = self.family.prior, self._structure, params.core.means.shape
+        prior, structure, d = self.family.prior, self._structure, params.core.means.shape[1]
         whiteners = params.core.whiteners
         root = structure.compose(whiteners, prior._form().root)
         if structure.code.orientation == "I":
             shares = root**2 * (self._blocks(d).dof_per_row / params.dof[:, None])
-            shares = jnp.where(shares > _RULING_SHARE, 1, 0 * shares)
+            shares = ruled = jnp.where(shares > _RULING_SHARE, 1, 0 * shares)
         else:
             # Constant columns are reported as such.
             varying = ~self.family._columns.constant[None, None]
@@ -206,9 +206,14 @@ class GaussianPosterior(Conjugate):
                 * structure.variances(params.core.factors)[:, None]
             )
             shares = jnp.where(is_ruled[:, :, None], normals / normals.sum(2, keepdims=True), 0).sum(1)
-        has_many = rows > jnp.maximum(prior.dof, _MANY_ROWS + 2 * d)
-        ridge_shares = jnp.broadcast_to(jnp.where(has_many[:, None], shares, 0), (k, d))
-        return super()._portrait(params, rows)._replace(ridge_shares=ridge_shares)
+            # Each such direction is counted at the last column that takes part in it.
+            of_prior = (jnp.where(varying, root, 0) ** 2).sum(2) / params.dof[: len(root), None]
+            places = jnp.argsort(jnp.argsort(-of_prior, axis=1), axis=1)
+            ruled = (places < is_ruled.sum(1, keepdims=True)).astype(shares.dtype)
+        has_many = (rows > jnp.maximum(prior.dof, _MANY_ROWS + 2 * d))[:, None]
+        portrait, is_varying = super()._portrait(params, rows), ~self.family._columns.constant[None]
+        widths = portrait.widths._replace(ridge_shares=jnp.where(has_many & is_varying, ruled, 0))
+        return portrait._replace(widths=widths, ridge_shares=jnp.where(has_many, shares, 0))
 
     def _entered(self, params: _Working, fixed: Fixed) -> _Working:
         if is_held(fixed) or self._sharers(len(params.dof)) == 1:

@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed, path_text
 from latentmix.data.header import Takes
 from latentmix.data.rows import Data, Rows, representatives
 from latentmix.data.survey import Violation
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.custom.domains import DOMAINS, Domain
 from latentmix.families.custom.family import Family
 from latentmix.families.degeneracy import Portrait
@@ -92,6 +92,9 @@ class Custom(Emission):
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.ORDERED] * n_columns
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.UNKNOWN] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         rule = (

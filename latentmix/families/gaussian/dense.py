@@ -82,6 +82,12 @@ class Dense(Rooted):
     def precisions(self, whiteners: Array) -> Array:
         return (whiteners**2).sum(1)
 
+    def conditional_variances(self, params: Factored) -> Array:
+        return linalg.diagonal(params.factors) ** 2
+
+    def conditional_shares(self, params: Factored, added: Array) -> Array:
+        return ((params.whiteners * jnp.sqrt(added)[:, None]) ** 2).sum(2)
+
     def second_moments(self, weighted: Array, white: Array) -> Array:
         if self.shared:
             return einsum("kdn,ken->de", weighted, white)[None]
@@ -101,7 +107,10 @@ class Dense(Rooted):
             scatter = _at_least(scatter, _whitened(params, limits.min_variance[None]), second)
 
         variances = jnp.maximum((self.compose(params.factors, scatter) * params.factors).sum(2), 0)
-        added = _whitened(params, self.ridge(params, variances, moments.counts, limits.columns))
+        ridge = self.ridge(params, variances, moments.counts, limits.columns)
+        if limits.rounding is not None:
+            ridge = jnp.maximum(ridge, limits.rounding[None] - variances)
+        added = _whitened(params, ridge)
         # Near a fixed point this matrix is the identity, however ill-conditioned the covariance.
         step = linalg.cholesky(scatter + added, linalg.diagonal(scatter + moved + added))
         free = jnp.where(

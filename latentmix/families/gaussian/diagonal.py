@@ -84,8 +84,12 @@ class Diagonal(Rooted):
         # A long move of the mean cancels digits. Err on the wide side; the next step is exact.
         variances = (jnp.maximum(second - moved, 0) + 4 * epsilon(moved) * moved) * current
         variances = variances + self.ridge(params, variances, counts, limits.columns)
+        rounding = 0 if limits.rounding is None else limits.rounding[None]
         free = jnp.where(has_weight(counts)[:, None], variances, current)
-        variances = fit_spectra(self.code, free, current, counts)
+        if self.code.is_mixed:
+            variances = fit_spectra(self.code, jnp.maximum(free, rounding), current, counts)
+        else:
+            variances = jnp.maximum(fit_spectra(self.code, free, current, counts), rounding)
         if (least := limits.min_variance) is not None:
             variances = jnp.maximum(variances, least.max() if self.spherical else least[None])
         return jnp.sqrt(variances)
@@ -102,6 +106,11 @@ class Diagonal(Rooted):
     def floors(self, columns: Columns) -> Array:
         floors = super().floors(columns)
         return jnp.full_like(floors, floors.min()) if self.spherical else floors
+
+    def rounding_floors(self, variances: Array, columns: Columns) -> Array:
+        if not self.spherical:
+            return variances
+        return jnp.full_like(variances, jnp.where(columns.constant, variances.max(), variances).min())
 
     def start_scales(self, columns: Columns) -> Array:
         return jnp.full_like(columns.spread, common_spread(columns)) if self.spherical else columns.spread

@@ -16,8 +16,10 @@ from latentmix.data.parameters import (
     finite_values,
     parameter_array,
 )
+from latentmix.data.rounding import Rounding, find_rounding, no_rounding
 from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, FastExcept, Kernel
+from latentmix.families.collapse import Widths
 from latentmix.families.degeneracy import Portrait, Relation, loses_detail
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
@@ -26,7 +28,7 @@ from latentmix.families.gaussian.mostly_fast import mostly_fast_kernel
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Rooted
 from latentmix.families.gaussian.spectra import CODES, Code
-from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure
+from latentmix.families.gaussian.structure import CLEARANCE, Distances, Factored, Limits, Structure
 from latentmix.families.priors import check_prior, spread_like
 from latentmix.numerics.batching import take
 from latentmix.numerics.coordinates import Steps
@@ -38,8 +40,6 @@ _ROOTED: dict[str, Rooted] = {
     name: (Diagonal if code.endswith("I") else Dense)(Code(*code))
     for name, code in (_ALIASES | {code: code for code in CODES}).items()
 }
-# An optimizer starts this factor above `min_variance`.
-_CLEARANCE = 1.1
 # An added variance above this share of a column's own is meant to smooth, and hides no collapse.
 _MERE_FLOOR = 1e-4
 
@@ -67,7 +67,8 @@ class Gaussian(Emission):
             14 codes such as `"VEV"`, or `LowRank(rank)`.
         prior: a `NormalInverseWishart`, which makes the fit MAP. `LowRank` takes none.
         min_variance: a floor in the data's units: one number, or one for each column. It holds in
-            every direction. For `LowRank` it is a floor on the noise.
+            every direction. For `LowRank` it is a floor on the noise. It replaces the default floor of
+            a rounded column, which is the lesser of its step squared over 12 and its own variance.
 
     Example:
         >>> import latentmix as lm
@@ -79,6 +80,8 @@ class Gaussian(Emission):
     prior: NormalInverseWishart | None = None
     min_variance: Any = None
     _columns: Columns = resolved()
+    _rounding: Rounding | None = resolved()
+    """None where the user chose a floor, and in a factor model, whose noise may rightly vanish."""
     _added_variance: Any = resolved()
     """What each M-step adds to every variance. Only the estimators set it, for `reg_covar`."""
 
@@ -134,7 +137,15 @@ class Gaussian(Emission):
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         prior = None if self.prior is None else self.prior._resolve(self._rooted.code, columns, rows, k)
-        return self._replace(_columns=columns, prior=prior)
+        # One component has the columns' own variances, which no floor of theirs exceeds.
+        return self._replace(
+            _columns=columns, _rounding=self._find_rounding(columns, rows, k > 1), prior=prior
+        )
+
+    def _find_rounding(self, columns: Columns, rows: Data, is_needed: Any) -> Rounding | None:
+        if self.min_variance is not None or self._added_variance is not None:
+            return None
+        return no_rounding(columns) if is_needed is False else find_rounding(rows, columns).only_if(is_needed)
 
     def _to_working(self, params: GaussianParams) -> Factored:
         return self._factored(params.means, self._structure.factor(params.covariances, params.means.shape[1]))
@@ -205,18 +216,43 @@ class Gaussian(Emission):
     def _entered(self, params: Factored, fixed: Fixed) -> Factored:
         if "covariances" in fixed:
             return params
-        return self._structure.entered(params, self._limits(params, fixed, margin=_CLEARANCE))
+        return self._structure.entered(params, self._limits(params, fixed, margin=CLEARANCE))
+
+    def _ridges(self, params: Factored, counts: Array) -> Float[Array, "#k d"]:
+        """The most that is added to each variance against numerical collapse."""
+        ridges = self._structure.held_up(params, counts, self._columns)
+        if self._added_variance is None:
+            return ridges
+        return ridges + jnp.minimum(self._added_variance, _MERE_FLOOR * self._columns.spread**2)[None]
 
     def _ridge_shares(self, params: Factored, counts: Array) -> Float[Array, "k d"]:
-        """Summed over columns, this counts the directions that only a floor holds open."""
-        ridges = self._structure.held_up(params, counts, self._columns)
-        if self._added_variance is not None:
-            ridges = ridges + jnp.minimum(self._added_variance, _MERE_FLOOR * self._columns.spread**2)[None]
-        return jnp.broadcast_to(ridges * self._structure.precisions(params.whiteners), params.means.shape)
+        """Summed over columns, this counts the directions that only a ridge holds open."""
+        shares = self._ridges(params, counts) * self._structure.precisions(params.whiteners)
+        return jnp.broadcast_to(shares, params.means.shape)
+
+    @property
+    def _rounding_floors(self) -> Float[Array, "d"]:
+        if self._rounding is None:
+            return jnp.zeros_like(self._columns.centre)
+        return self._structure.rounding_floors(self._rounding.variance, self._columns)
+
+    def _widths(self, params: Factored, rows: Array) -> Widths:
+        structure, floors = self._structure, self._rounding_floors
+        scatter = (self._rounding or no_rounding(self._columns)).least_scatter(params.means, self._columns)
+        if structure.shared:
+            scatter = (rows[:, None] * scatter).sum(0, keepdims=True) / rows.sum()
+        lifts = jnp.where(structure.is_on_floor(params, floors), jnp.maximum(floors[None] - scatter, 0), 0)
+        return Widths.of(
+            params.means,
+            structure.conditional_variances(params),
+            structure.conditional_shares(params, self._ridges(params, rows)),
+            structure.conditional_shares(params, lifts),
+            self._columns,
+        )
 
     def _portrait(self, params: Factored, rows: Array) -> Portrait:
         structure, columns, d = self._structure, self._columns, params.means.shape[1]
-        variances, ridges = structure.variances(params.factors), structure.held_up(params, rows, columns)
+        floors = structure.held_up(params, rows, columns) + self._rounding_floors[None]
 
         def relate(hosts: Array) -> Relation:
             own = params.factors, params.whiteners
@@ -233,9 +269,10 @@ class Gaussian(Emission):
             relate=relate,
             dimensions=d,
             rows_needed=structure.rows_needed(d),
+            widths=self._widths(params, rows),
             ridge_shares=self._ridge_shares(params, rows),
             constant=columns.constant,
-            imprecise=loses_detail(params.means, variances, ridges, columns),
+            imprecise=loses_detail(params.means, structure.variances(params.factors), floors, columns),
         )
 
     def _sample(self, key: Array, params: Factored, labels: Array, covariates: Array | None) -> Array:
@@ -271,7 +308,8 @@ class Gaussian(Emission):
         least = (
             None if self.min_variance is None else margin * spread_like(self.min_variance, params.means[0])
         )
-        return Limits(fixed, self._columns, least)
+        rounding = None if self._rounding is None else margin * self._rounding_floors
+        return Limits(fixed, self._columns, least, rounding)
 
     def _factored(self, means: Array, factors: Any) -> Factored:
         return Factored(means, jnp.zeros_like(means), factors, self._structure.invert(factors))

@@ -177,9 +177,11 @@ class LowRankStructure(Structure):
         present = has_weight(counts)
         params = params.moved(jnp.where(present[:, None], steps, 0))
         if free_noise:
-            least = _rounding_floors(loadings)
+            least = _precision_floors(loadings)
             if limits.min_variance is not None:
                 least = jnp.maximum(least, limits.min_variance[None])
+            if limits.rounding is not None:
+                least = jnp.maximum(least, _left_to_noise(limits.rounding, loadings))
             noise = self._pooled(deviations**2 * squares / divisors)
             noise = self._pooled(noise + self.ridge(params, noise, counts, limits.columns))
             deviations = jnp.sqrt(jnp.maximum(noise, self._pooled(least)))
@@ -194,7 +196,7 @@ class LowRankStructure(Structure):
         )
 
     def held_up(self, params: Factored, counts: Array, columns: Columns) -> Array:
-        rounding = _rounding_floors(params.factors.loadings)
+        rounding = _precision_floors(params.factors.loadings)
         return self._pooled(super().held_up(params, counts, columns) + rounding)
 
     def _pooled(self, variances: Float[Array, "k d"]) -> Float[Array, "k d"]:
@@ -215,6 +217,8 @@ class LowRankStructure(Structure):
     def moved(self, params: Factored, steps: Steps, limits: Limits) -> Factored:
         (loadings, deviations), d = params.factors, params.means.shape[1]
         floors = self.least_variances(params, steps.counts, limits)
+        if limits.rounding is not None:
+            floors = jnp.maximum(floors, jax.lax.stop_gradient(_left_to_noise(limits.rounding, loadings)))
 
         def coloured(width: int) -> Float[Array, "k d width"]:
             """Steps with the components' own covariances."""
@@ -236,9 +240,13 @@ class LowRankStructure(Structure):
         return self.with_factors(params, factors)
 
     def entered(self, params: Factored, limits: Limits) -> Factored:
-        if limits.min_variance is None or "covariances.noise" in limits.fixed:
+        loadings, deviations = params.factors
+        if "covariances.noise" in limits.fixed or (limits.min_variance is None and limits.rounding is None):
             return params
-        deviations = jnp.maximum(params.factors.deviations, jnp.sqrt(limits.min_variance)[None])
+        if limits.min_variance is not None:
+            deviations = jnp.maximum(deviations, jnp.sqrt(limits.min_variance)[None])
+        if limits.rounding is not None:
+            deviations = jnp.sqrt(jnp.maximum(deviations**2, _left_to_noise(limits.rounding, loadings)))
         return self.with_factors(params, params.factors._replace(deviations=deviations))
 
     def draw(self, key: Array, params: Factored, labels: Array) -> Array:
@@ -278,6 +286,11 @@ class _SphericalStructure(LowRankStructure):
         return jnp.full_like(columns.spread, common_spread(columns))
 
 
-def _rounding_floors(loadings: Float[Array, "k d rank"]) -> Float[Array, "k d"]:
+def _left_to_noise(variances: Float[Array, "d"], loadings: Float[Array, "k d rank"]) -> Float[Array, "k d"]:
+    """The noise at which each column has this variance in all."""
+    return variances[None] - (loadings**2).sum(2)
+
+
+def _precision_floors(loadings: Float[Array, "k d rank"]) -> Float[Array, "k d"]:
     """Under this, the noise would be lost in the rounding of the factors' part."""
     return 16 * linalg.epsilon(loadings) * (loadings**2).sum(2)

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.parameters import finite_values, parameter_array
 from latentmix.data.rows import Rows
 from latentmix.families.base import Kernel
 from latentmix.families.gaussian.spectra import Code
-from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure
+from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure, is_on_floor
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, above
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
+
+# A constraint that is partly common to the components lifts some of them this far off a floor.
+_MIXED_FLOOR_REACH = 2
 
 
 class Moments(NamedTuple):
@@ -128,7 +131,21 @@ class Rooted(Structure):
             params = params.moved(self.apply(params.factors, shifts[:, :, None])[:, :, 0])
         if "covariances" in limits.fixed:
             return params
-        return self.with_factors(params, self.refactor(params, statistics, shifts, limits))
+        factors = self.refactor(params, statistics, shifts, limits)
+        if self.code.is_mixed and limits.rounding is not None:
+            factors = self._lifted(factors, limits.rounding, has_weight(statistics.counts))
+        return self.with_factors(params, factors)
+
+    def _lifted(self, factors: Array, floors: Float[Array, "d"], present: Bool[Array, "k"]) -> Array:
+        """All components widened alike, which keeps the constraint, until none is under a floor."""
+        ratios = jnp.where(present[:, None], floors[None] / self.variances(factors), 0)
+        ratios = ratios.max(0 if self.code.is_scale_free else None, keepdims=True)
+        return _scaled(factors, jnp.sqrt(jnp.maximum(ratios, 1)))
+
+    def is_on_floor(self, params: Factored, floors: Array) -> Array:
+        if not self.code.is_mixed:
+            return super().is_on_floor(params, floors)
+        return is_on_floor(self.variances(params.factors), floors[None], _MIXED_FLOOR_REACH)
 
     def recentred(self, statistics: Moments, old: Factored, new: Factored) -> Moments:
         """A whitened row w becomes turn @ w + offsets."""
@@ -148,6 +165,12 @@ class Rooted(Structure):
         if "covariances" in limits.fixed:
             return moved
         factors = self.moved_factors(params, self.least_variances(params, steps.counts, limits), steps)
+        if limits.rounding is not None and not self.code.is_mixed:
+            # The step in each standard deviation becomes one in the root of the excess over the floor.
+            old, new = self.variances(jax.lax.stop_gradient(params.factors)), self.variances(factors)
+            floors = limits.rounding[None]
+            floored = above(old, floors, jnp.sqrt(new) - jnp.sqrt(old))
+            factors = _scaled(factors, jnp.sqrt(jnp.where(floors > 0, floored / new, 1)))
         return self.with_factors(moved, factors)
 
     def entered(self, params: Factored, limits: Limits) -> Factored:
@@ -155,7 +178,10 @@ class Rooted(Structure):
         (k, d), ones = params.means.shape, jnp.ones_like(params.means[:, 0])
         shape_is_constraint = self.shared or "E" not in self.code
         if shape_is_constraint and limits.min_variance is None:
-            return params
+            if limits.rounding is None:
+                return params
+            growth = jnp.sqrt(jnp.maximum(limits.rounding[None] / self.variances(params.factors), 1))
+            return self.with_factors(params, _scaled(params.factors, growth))
         white = jnp.broadcast_to(jnp.eye(d, dtype=ones.dtype), (k, d, d))
         moments = Moments(ones, ones, jnp.zeros_like(params.means), self.second_moments(white, white))
         return self.improve(params, moments, limits)
@@ -168,3 +194,8 @@ class Rooted(Structure):
 
         noise = jax.random.normal(key, (len(labels), params.means.shape[1]), params.means.dtype)
         return map_blocks(colour, (noise, labels), params.factors[0].size)
+
+
+def _scaled(factors: Array, growth: Float[Array, "#k #d"]) -> Array:
+    """The factors of columns that are each multiplied by a number."""
+    return factors * growth.reshape(*growth.shape, *[1] * (factors.ndim - 2))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.fixed import Fixed
@@ -17,6 +17,10 @@ from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import epsilon
 
 LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
+# An optimizer only comes near a floor, so a variance counts as on it within this factor.
+_FLOOR_REACH = 1.05
+# An optimizer starts this factor above a floor, where its gradient would be zero.
+CLEARANCE = 1.1
 
 
 class Factored(NamedTuple):
@@ -70,6 +74,14 @@ class Limits(NamedTuple):
     """Of "means" and "covariances"."""
     columns: Columns
     min_variance: Float[Array, "d"] | None
+    """A floor in every direction."""
+    rounding: Float[Array, "d"] | None
+    """A floor on each column's own variance, which is zero unless the column is rounded."""
+
+
+def is_on_floor(variances: Array, floors: Array, reach: float = _FLOOR_REACH) -> Array:
+    """A variance well under its floor is one that the user fixed."""
+    return (floors < _FLOOR_REACH * variances) & (variances < reach * floors)
 
 
 class Structure(ABC):
@@ -219,6 +231,21 @@ class Structure(ABC):
         """The most that regularisation adds to each variance."""
         rounding = self.rounding_ridge(params.remainders, self.variances(params.factors), counts)
         return self.floors(columns)[None] + rounding
+
+    def rounding_floors(self, variances: Float[Array, "d"], columns: Columns) -> Float[Array, "d"]:
+        """The floors of rounded columns, as this structure can keep to them."""
+        return variances
+
+    def is_on_floor(self, params: Factored, floors: Float[Array, "d"]) -> Bool[Array, "#k d"]:
+        return is_on_floor(self.variances(params.factors), floors[None])
+
+    def conditional_variances(self, params: Factored) -> Float[Array, "#k d"]:
+        """Variances along one direction for each column, which vanish as the component collapses."""
+        return 1 / self.precisions(params.whiteners)
+
+    def conditional_shares(self, params: Factored, added: Float[Array, "#k d"]) -> Float[Array, "#k d"]:
+        """The share of `conditional_variances` that comes of these additions to the diagonal."""
+        return added * self.precisions(params.whiteners)
 
     def least_variances(self, params: Factored, counts: Array, limits: Limits) -> Float[Array, "#k d"]:
         """The floor for an optimizer, which has no M-step to add a ridge."""

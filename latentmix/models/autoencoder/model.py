@@ -15,7 +15,7 @@ from latentmix.data.new_rows import check_width
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.families.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
 from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
@@ -169,6 +169,9 @@ class VAE(Continuous):
             finite_values(leaf, f"{path}.{path_text(at)}")
         for name in ("scale", "noise") if self._is_gaussian else ():
             check_range(getattr(params, name), f"{path}.{name}", 0, strict=True)
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.DENSITY if self._is_gaussian else Measure.PROBABILITY] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         return LIKELIHOODS[self.likelihood].violations(x)

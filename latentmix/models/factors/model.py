@@ -14,7 +14,7 @@ from latentmix.data.parameters import check_range, check_type, finite_values, pa
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost, Fast
-from latentmix.families.degeneracy import COLLAPSED_SHARE
+from latentmix.families.collapse import COLLAPSED_SHARE, floor_gains
 from latentmix.families.gaussian import factors
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import (
@@ -196,7 +196,9 @@ class FactorModel(Continuous):
             collapsed, constant = jnp.broadcast_to(collapsed.any(), collapsed.shape), jnp.zeros_like(constant)
         else:
             collapsed = (collapsed | (self._own_shares(params)[0] < _HEYWOOD_SHARE)) & ~constant
-        return Diagnostics._without_components(counts, collapsed, constant, portrait.imprecise[0])
+        found = Diagnostics._without_components(counts, collapsed, constant, portrait.imprecise[0])
+        # In a Heywood case the factors keep the column wide, so it gains nothing by its floor.
+        return found._replace(spurious_gain=floor_gains(portrait.widths, counts))
 
     def _inference(self, params: Factored, gaps: int) -> Inference:
         kernel = self._family._kernel(params, False, gaps)

@@ -16,7 +16,7 @@ from latentmix.data.header import Takes
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.families.discrete import Tallies
 from latentmix.models.base import Doubt, Draw, Words
 from latentmix.models.continuous import Continuous, Inference, Inferred
@@ -171,6 +171,9 @@ class ItemResponse(Continuous):
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.ORDERED] * n_columns
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.PROBABILITY] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         size = self._n_answers or coding.MOST_CATEGORIES

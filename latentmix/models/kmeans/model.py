@@ -221,6 +221,7 @@ class Centroids(Sized, Independent):
             collapsed=never[:, 0],
             spurious=never[:, 0],
             duplicate=never[:, 0],
+            spurious_gain=jnp.zeros_like(counts),
             collapsed_columns=never,
             constant_columns=never[0],
             imprecise_columns=((counts > 0)[:, None] & coarse & has_detail).any(0),

@@ -13,7 +13,8 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
 from latentmix.families.base import Change, Cost, Fast
-from latentmix.families.degeneracy import COLLAPSED_SHARE, is_coarse
+from latentmix.families.collapse import COLLAPSED_SHARE
+from latentmix.families.degeneracy import is_coarse
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
 from latentmix.models.base import Doubt, Draw, Words

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns
 from latentmix.data.findings import Inspection
 from latentmix.data.rows import Data
+from latentmix.families.collapse import floor_gains
 from latentmix.families.conjugate.base import Posterior
 from latentmix.families.conjugate.views import plain_of, posterior_of
 from latentmix.families.degeneracy import judge
@@ -61,8 +62,9 @@ class VariationalEmitting(Variational, Emitting, repr=False):
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
         rows = jnp.where(unused, 0, counts / row_weight)
-        found = judge(self._emission._portrait(self._of_family(params), rows), rows)
+        portrait = self._emission._portrait(self._of_family(params), rows)
         # The bound is finite and charges for each component, so a small one has earned its place.
         never = jnp.zeros_like(unused)
-        found = found._replace(small=never, spurious=never)
-        return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found.flags())
+        gains = floor_gains(portrait.widths, rows)
+        found = judge(portrait, rows)._replace(small=never, spurious=never, spurious_gain=gains)
+        return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())
