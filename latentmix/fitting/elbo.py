@@ -12,7 +12,7 @@ from latentmix.data.table import Table
 from latentmix.fitting.inputs import check_model
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import pose
-from latentmix.fitting.steps import checked_step
+from latentmix.fitting.steps import Responsibilities, checked_step
 from latentmix.models.base import Model
 
 
@@ -67,10 +67,10 @@ def elbo(
 
 
 @partial(jax.jit, static_argnames="plan")
-def _evaluate(model: Model, params: Any, table: Table, responsibilities: Array | None, plan: Plan) -> Bound:
+def _evaluate(model: Model, params: Any, table: Table, given: Responsibilities | None, plan: Plan) -> Bound:
     problem = pose(model, table, plan._replace(try_fast=False), NOTHING)
     model, working = problem.model, problem.model._to_working(params)
-    expected, entropy, latent_kl = model._terms(working, problem.rows.outline, responsibilities)
+    expected, entropy, latent_kl = model._terms(working, problem.rows.outline, given and given.marginals)
     penalty, zero = model._penalty(working) + jnp.zeros_like(entropy), jnp.zeros_like(entropy)
     of_parameters = (-penalty, zero) if model._is_bound else (zero, penalty)
     bound = Bound(expected + entropy + penalty, expected, entropy, *of_parameters, latent_kl)

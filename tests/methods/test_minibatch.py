@@ -47,7 +47,8 @@ def test_statistics_give_the_same_step_about_any_parameters(name):
         again = model._maximize(new, model._recentred(sums, old, new), NOTHING)
         return model._publish(new), model._publish(again)
 
-    once, twice = both_steps(found._model, found._params, found._sums)
+    model = lm.fitting.steps._with_constant_flipped(found._context.mean().model)
+    once, twice = both_steps(model, model._to_working(found._context.mean().params), found._sums)
     if name in ("t", "t low rank"):
         # Its M-step is one of Newton's.
         once, twice = (params._replace(components=params.components[:2]) for params in (once, twice))

@@ -189,6 +189,27 @@ def test_the_steps_and_the_bound():
         assert_close(bound.value + bound.latent_kl, logsumexp(scores))
 
 
+def test_soft_responsibilities_need_their_pairs_and_a_path_does_not():
+    x, path = X[:6], np.array([0, 0, 1, 1, 2, 0])
+    paths, scores = every_path(*START[:2], normal_log_likelihoods(START.emissions, x))
+    members, probs = np.eye(3)[paths], np.exp(scores - logsumexp(scores))
+    resp = np.tensordot(probs, members, 1)
+    pairs = np.einsum("p,pti,ptj->tij", probs, np.roll(members, 1, axis=1), members)
+
+    def stepped(resp, pairs=None):
+        statistics = lm.e_step(MODEL, START, x, responsibilities=resp, pair_responsibilities=pairs)[1]
+        return lm.m_step(MODEL, statistics)
+
+    counts = pairs[1:].sum(0)
+    assert_close(stepped(resp, pairs).transitions, counts / counts.sum(1, keepdims=True))
+    assert_close(stepped(np.eye(3)[path]).transitions, np.array([[0.5, 0.5, 0], [0, 0.5, 0.5], [1, 0, 0]]))
+    with pytest.raises(ValueError, match="pass pair_responsibilities too"):
+        stepped(resp)
+    with pytest.raises(ValueError, match="pair_responsibilities at row 1"):
+        stepped(resp, pairs.mT)
+    assert np.isnan(jax.jit(stepped)(resp).emissions.means).all()
+
+
 def test_the_online_filter_and_the_forecast():
     fit, x, belief, total = fitted(), X[:20].copy(), None, 0.0
     x[7] = np.nan
