@@ -61,6 +61,8 @@ class Fit(Scoring, repr=False, eq=False):
     """Of all the rows so far, about `params`."""
     _is_updated: Bool[Array, ""]
     _fixed: Fixed = static()
+    _online: Any = None
+    """What else `update` carries from one call to the next: an `online.Memory`."""
 
     @property
     def log_likelihood(self) -> Float[Array, ""]:
@@ -186,7 +188,7 @@ class Fit(Scoring, repr=False, eq=False):
         """
         model = self._model_of(FactorModel, "varimax is for lm.FactorAnalysis and lm.PPCA.")
         params, statistics = model._turned(self.params, self._statistics, bool(normalize))
-        return self._replace(params=params, _statistics=statistics)
+        return self._replace(params=params)._with_statistics(statistics)
 
     def abilities(self, x: Any) -> Abilities:
         """For an item response model: each row's posterior `mean` ability, and its `standard_error`."""
@@ -289,7 +291,11 @@ class Fit(Scoring, repr=False, eq=False):
         model, params = fit.model._kept(fit.params, index, fit.diagnostics.effective_counts[index])
         diagnostics = fit.diagnostics._of_components(index)
         statistics = fit.model._statistics_of(fit._statistics, index)
-        return fit._replace(model=model, params=params, diagnostics=diagnostics, _statistics=statistics)
+        return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)
+
+    def _with_statistics(self, statistics: Any) -> "Fit":
+        online = self._online and self._online.restarted(statistics)
+        return self._replace(_statistics=statistics, _online=online)
 
     def _count(self) -> Any:
         counts = self.model._parameter_counts(to_host(self.params), self._n_columns)

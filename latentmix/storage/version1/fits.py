@@ -26,5 +26,6 @@ def _family_with_variances(fields: Fields, arrays: Arrays) -> None:
 
 MIGRATIONS: dict[str, Migration] = {
     "diagnostics": _diagnostics,
+    "fit": lambda fields, _: fields.update(online=None),
     **dict.fromkeys(("gaussian", "student_t", "regression"), _family_with_variances),
 }
