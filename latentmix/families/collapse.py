@@ -1,5 +1,6 @@
 """Measure what a component's log-likelihood owes to the floors under its variances."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -33,7 +34,9 @@ class Widths(NamedTuple):
     def of(
         cls, means: Array, variances: Array, ridge_shares: Array, rounding_shares: Array, columns: Columns
     ) -> "Widths":
-        nominal = jnp.maximum(columns.resolution**2 / 12, _NOMINAL_SHARE * columns.spread**2)[None]
+        # At this variance, tied rows are credited with a probability of one over the gap between values.
+        certain = columns.resolution**2 / (2 * math.pi * math.e)
+        nominal = jnp.maximum(certain, _NOMINAL_SHARE * columns.spread**2)[None]
         shares = (jnp.where(columns.constant[None], 0, part) for part in (ridge_shares, rounding_shares))
         return cls(*jnp.broadcast_arrays(means - columns.centre[None], variances, *shares, nominal))
 
@@ -68,8 +71,9 @@ def floor_gains(widths: Widths, rows: Float[Array, "k"]) -> Float[Array, "k"]:
     open_share = jnp.maximum(weights.sum(0, keepdims=True), tiny(shares))
     # If most rows are on the floor, it is the data that are narrow, and a few others do not set the width.
     others = _log_variance(widths, weights / open_share) + jnp.log(jnp.minimum(2 * open_share, 1))
-    narrowness = jnp.maximum(jnp.maximum(others, jnp.log(widths.nominal)) - jnp.log(widths.variances), 0)
-    return jnp.where((rows > 0)[:, None] & (shares > 0), shares * (narrowness + 1) / 2, 0).sum(1)
+    narrowness = jnp.maximum(others, jnp.log(widths.nominal)) - jnp.log(widths.variances)
+    gains = shares * jnp.maximum(narrowness + 1, 0) / 2
+    return jnp.where((rows > 0)[:, None] & (shares > 0), gains, 0).sum(1)
 
 
 def _log_variance(widths: Widths, weights: Float[Array, "k columns"]) -> Float[Array, "1 columns"]:
