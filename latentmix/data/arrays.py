@@ -1,5 +1,6 @@
 """Turn what users hold into numeric arrays, or say why not."""
 
+import math
 import numbers
 from collections.abc import Callable, Collection
 from os import PathLike
@@ -12,6 +13,8 @@ import numpy as np
 from latentmix.data.frames import MISSING_TYPES, REAL_TYPES, encoded, is_column, named_columns
 from latentmix.data.header import Header, NamedMatrix, Names, Takes, TextError, recoded
 from latentmix.numerics.batching import is_traced
+
+_ALIGNMENT, _WORTH_ALIGNING = 64, 2**14
 
 Taking = Callable[[int], list[Takes]]
 """From the number of columns to what a model takes in each."""
@@ -43,10 +46,8 @@ def numeric_array(value: Any, argument: str) -> Any:
     elif isinstance(frame := encoded(value, argument), NamedMatrix):
         array = recoded(frame.matrix, frame.header, None, argument)
         array = array[:, 0] if is_column(value) else array
-    elif isinstance(value, np.ma.MaskedArray):
-        array = np.where(np.ma.getmaskarray(value), np.nan, numeric_array(value.data, argument))
     else:
-        array = _from_host(frame, argument)
+        array = unmasked(_from_host(frame, argument), argument)
     if array.dtype == object:
         return _from_objects(array, argument)
     is_real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
@@ -56,9 +57,26 @@ def numeric_array(value: Any, argument: str) -> Any:
     return array
 
 
+def unmasked(array: Any, argument: str) -> Any:
+    """A plain array, with NaN in any masked cell."""
+    if not isinstance(array, np.ma.MaskedArray):
+        return np.asarray(array) if isinstance(array, np.ndarray) else array
+    mask = np.ma.getmaskarray(array)
+    if array.dtype == object:
+        return np.where(mask, np.array(None), array.data)
+    return np.where(mask, np.nan, numeric_array(array.data, argument))
+
+
+def has_mask(value: Any) -> bool:
+    """Whether this is a masked array, or a list of rows of which any is one."""
+    kinds = set(map(type, value)) if isinstance(value, list | tuple) else {type(value)}
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
+
+
 def _from_host(value: Any, argument: str) -> Any:
     try:
-        return np.asarray(value)
+        is_list = isinstance(value, list | tuple)
+        return np.ma.stack(value) if is_list and has_mask(value) else np.asanyarray(value)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     except ValueError as error:
@@ -115,9 +133,29 @@ def working_dtype(array: Any) -> np.dtype:
 
 
 def cast(array: Any, dtype: np.dtype) -> Any:
+    """For a NumPy array, always a copy: JAX may read it after the call has returned to its owner."""
+    if not isinstance(array, np.ndarray):
+        return array.astype(dtype)
+    copy = aligned_empty(array.shape, np.dtype(dtype))
     # Only rows of zero weight can still hold values that do not fit.
     with np.errstate(over="ignore", invalid="ignore"):
-        return array.astype(dtype, copy=False)
+        np.copyto(copy, array, casting="unsafe")
+    return copy
+
+
+def cast_if_needed(array: Any, dtype: np.dtype) -> Any:
+    """For an array that is used up before the call returns."""
+    return array if array.dtype == dtype else cast(array, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX's CPU back end adopts an aligned buffer, and would copy any other."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
 
 
 def is_integer(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Write imputed cells back into the kind of frame that they came from."""
 
 import json
+from decimal import Context, Decimal
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -17,6 +18,21 @@ from latentmix.data.frames import (
     named_columns,
 )
 from latentmix.data.header import Categories, Header
+
+# More digits than any frame's decimal type has.
+_WIDE = Context(prec=100)
+
+
+def with_observed_cells(x: Any, filled: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """The imputed array of `x`: of floats, unless those would change an observed cell."""
+    if not isinstance(x, np.ndarray) or x.dtype.kind not in "iuO" or x.shape != filled.shape:
+        return filled
+    cells = np.array(x)
+    doubtful = cells[~missing & ((x.dtype == object) | (np.abs(filled) >= 2**53))]
+    if not any(map(_is_changed_by_float, doubtful)):
+        return filled
+    cells[missing] = filled[missing] if x.dtype == object else np.rint(filled[missing])
+    return cells
 
 
 def filled_frame(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None) -> Any:
@@ -65,7 +81,8 @@ def _filled(series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, ca
     cells, declared, new = series.to_list(), declared_categories(series), guesses[missing].astype(float)
     observed = [cell for cell, is_missing in zip(cells, missing, strict=True) if not is_missing]
     is_boolean = {type(cell) for cell in observed} in ({bool}, {np.bool_}) or series.dtype == nw.Boolean
-    if series.dtype.is_integer() and any(float(cell) != int(cell) for cell in observed):
+    is_typed = series.dtype.is_integer() or (declared is not None and categories is None)
+    if is_typed and any(map(_is_changed_by_float, observed)):
         # Floats would change the observed cells.
         new = np.rint(new)
     is_whole = bool((new % 1 == 0).all())
@@ -90,10 +107,33 @@ def _filled(series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, ca
         added = [value for value in dict.fromkeys(values) if value not in original]
         return _with_categories(series, cells, declared + added)
     if categories is None and not is_boolean:
+        if series.dtype == nw.Decimal or any(isinstance(cell, Decimal) for cell in observed):
+            return _like(series, _with_decimals(series, cells, missing))
+        if series.dtype == nw.Object and any(map(_is_changed_by_float, observed)):
+            return _like(series, cells)
         if series.dtype.is_float() or (series.dtype.is_integer() and _holds(series, values)):
             return _like(series, cells)
         return _of_floats(series, cells)
     return _like(series, cells, infers_type=not observed and series.dtype not in (nw.String, nw.Boolean))
+
+
+def _is_changed_by_float(cell: Any) -> bool:
+    return bool(float(cell) != (int(cell) if isinstance(cell, np.integer) else cell))
+
+
+def _with_decimals(series: nw.Series[Any], cells: list[Any], missing: np.ndarray) -> list[Any]:
+    """With the imputed cells rounded to the column's scale, if its type has one."""
+    native = series.to_native()
+    kind = native.type if series.implementation.is_pyarrow() else native.dtype
+    scale = getattr(getattr(kind, "pyarrow_dtype", kind), "scale", None)
+
+    def as_decimal(value: float) -> Decimal | None:
+        if not np.isfinite(value):
+            return None
+        exact = Decimal(repr(value))
+        return exact if scale is None else exact.quantize(Decimal(1).scaleb(-scale), context=_WIDE)
+
+    return [as_decimal(cell) if is_new else cell for cell, is_new in zip(cells, missing, strict=True)]
 
 
 def _holds(series: nw.Series[Any], values: list[Any]) -> bool:

@@ -5,7 +5,7 @@ import numbers
 from collections import Counter
 from collections.abc import Hashable
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -73,17 +73,37 @@ def named_columns(x: Any, wanted: Names, argument: str) -> Any:
     return getattr(x, "iloc", x)[:, [places[name] for name in wanted]]
 
 
+def in_order_of(x: Any, header: Header | None) -> Any:
+    """A frame that has just the header's columns, in the header's order. Anything else is left as it is."""
+    names = column_names(x)
+    if header is None or names is None or Counter(names) != Counter(header.names):
+        return x
+    return named_columns(x, header.names, "x")
+
+
 def check_aligned(x: Any, **beside: Any) -> None:
     """Rows go by position, where pandas' users expect them to go by the index."""
     for argument, value in beside.items():
         are_lists = isinstance(x, list | tuple) and isinstance(value, list | tuple) and len(x) == len(value)
         pairs = zip(x, value, strict=True) if are_lists and x and _has_index(x[0]) else [(x, value)]
         for own, other in ((a.index, b.index) for a, b in pairs if _has_index(a) and _has_index(b)):
-            if len(own) == len(other) and not own.equals(other) and own.isin(other).all():
-                raise ValueError(
-                    f"{argument} has the index of x in another order; pass {argument}.loc[x.index], "
-                    f"or {argument}.to_numpy() to go by position."
+            if _is_reordering(own, other):
+                remedy = (
+                    f"pass {argument}.loc[x.index]" if own.is_unique else "put its rows in the order of x"
                 )
+                raise ValueError(
+                    f"{argument} has the index of x in another order; {remedy}, "
+                    f"or pass {argument}.to_numpy() to go by position."
+                )
+
+
+def _is_reordering(own: Any, other: Any) -> bool:
+    """Whether two pandas indexes have the same labels, each as often, in different orders."""
+    if len(own) != len(other) or own.nlevels != other.nlevels or own.equals(other):
+        return False
+    codes, _ = own.append(other).factorize(use_na_sentinel=False)
+    first, second = codes[: len(own)], codes[len(own) :]
+    return not np.array_equal(first, second) and np.array_equal(np.sort(first), np.sort(second))
 
 
 def check_unique(names: Any, argument: str) -> None:
@@ -114,10 +134,11 @@ def encoded(x: Any, argument: str) -> Any:
         return x
     if not columns:
         return np.zeros((len(x), 0))
-    arrays, categories, ordered = zip(
+    arrays, categories, ordered, declared = zip(
         *(_read(series, name, argument) for name, series in columns.items()), strict=True
     )
-    return NamedMatrix(np.stack(arrays).T, Header(tuple(columns), categories, ordered))
+    header = Header(tuple(columns), categories, ordered)
+    return NamedMatrix(np.stack(arrays).T, header._replace(declared=declared if any(declared) else None))
 
 
 def category_of(cell: Any) -> Any:
@@ -160,27 +181,36 @@ def _in_its_library(series: nw.Series[Any]) -> nw.Series[Any]:
     )
 
 
-def _read(series: nw.Series[Any], name: Hashable, argument: str) -> tuple[np.ndarray, Categories, bool]:
+class _Column(NamedTuple):
+    cells: np.ndarray
+    categories: Categories = None
+    is_ordered: bool = False
+    declared: frozenset[Any] = frozenset()
+
+
+def _read(series: nw.Series[Any], name: Hashable, argument: str) -> _Column:
     if series.dtype == nw.Boolean or (
         series.dtype.is_numeric() and series.dtype not in (nw.Int128, nw.UInt128)
     ):
         array = series.to_numpy()
         if array.dtype != object:
-            return array, None, False
+            return _Column(array)
     cells, declared = series.to_list(), declared_categories(series)
     distinct = _distinct(cells, name, argument) if declared is None else [*declared, *set(cells)]
     # A cell may equal its declared category and yet print otherwise.
     plain = {cell: category_of(cell) for cell in dict.fromkeys(distinct)}
     values = tuple(dict.fromkeys(value for value in plain.values() if value is not None))
     is_text = any(isinstance(value, str) for value in values)
+    listed = frozenset(() if declared is None else values)
     if not is_text and (declared is None or _are_codes(values)):
-        return np.array([plain[cell] for cell in cells], float), None, False
+        return _Column(np.array([plain[cell] for cell in cells], float), declared=listed)
     categories = in_order(values) if declared is None else values
     _check_categories(categories, name, argument)
     code_of = {value: code for code, value in enumerate(categories)}
     codes = {cell: code_of.get(value, np.nan) for cell, value in plain.items()}
     is_ordered = declared is not None and nw.is_ordered_categorical(_in_its_library(series))
-    return np.fromiter(map(codes.__getitem__, cells), np.float32, len(cells)), categories, is_ordered
+    coded = np.fromiter(map(codes.__getitem__, cells), np.float32, len(cells))
+    return _Column(coded, categories, is_ordered, listed)
 
 
 def _distinct(cells: list[Any], name: Hashable, argument: str) -> list[Any]:

@@ -3,11 +3,11 @@
 import enum
 import unicodedata
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from latentmix.numerics.pytree import Record, static
+from latentmix.numerics.pytree import Record, static, unsaved
 
 Names = tuple[Hashable, ...] | None
 Categories = tuple[str | float, ...] | None
@@ -27,6 +27,8 @@ class Header(Record):
     categories: tuple[Categories, ...] = static()
     ordered: tuple[bool, ...] = static()
     """Whether the frame declared that the order of the categories has a meaning."""
+    declared: tuple[frozenset[Any], ...] | None = unsaved()
+    """For each column, the values that its type lists, whether or not a row has them. A fit keeps none."""
 
     @classmethod
     def of_numbers(cls, names: Sequence[Hashable]) -> Self:
@@ -35,6 +37,16 @@ class Header(Record):
     @property
     def has_categories(self) -> bool:
         return any(categories is not None for categories in self.categories)
+
+    def declared_codes(self, column: int) -> tuple[int, ...]:
+        values, categories = self._declared[column], self.categories[column]
+        if categories is not None:
+            return tuple(code for code, value in enumerate(categories) if value in values)
+        return tuple(sorted(map(int, values)))
+
+    @property
+    def _declared(self) -> tuple[frozenset[Any], ...]:
+        return self.declared or (frozenset(),) * len(self.names)
 
     def lookalikes(self) -> Iterator[tuple[Hashable, str, str]]:
         """For each column that has some, two categories that may be one, spelled in two ways."""
@@ -49,16 +61,18 @@ class Header(Record):
                     break
 
     def of_columns(self, positions: Sequence[int]) -> "Header":
-        fields: tuple[Any, ...] = self.names, self.categories, self.ordered
-        return Header(*(tuple(field[at] for at in positions) for field in fields))
+        fields: tuple[Any, ...] = self.names, self.categories, self.ordered, self._declared
+        names, categories, ordered, declared = (tuple(field[at] for at in positions) for field in fields)
+        return Header(names, categories, ordered)._replace(declared=declared)
 
     def joined(self, other: "Header") -> "Header":
         """With the categories of more rows of the same columns."""
-        if len(other.names) != len(self.names) or not other.has_categories:
+        if len(other.names) != len(self.names) or not (other.has_categories or other.declared):
             return self
         pairs = map(_joined, self.categories, self.ordered, other.categories, other.ordered)
         categories, ordered = zip(*pairs, strict=True)
-        return Header(self.names, categories, ordered)
+        declared = tuple(map(frozenset.union, self._declared, other._declared))
+        return self._replace(categories=categories, ordered=ordered, declared=declared)
 
     def taken(self, takes: Sequence[Takes]) -> "Header":
         """Without the categories of those columns in which a model needs numbers."""
@@ -67,7 +81,18 @@ class Header(Record):
             for kind, is_ordered in zip(takes, self.ordered, strict=True)
         ]
         categories = tuple(own if keep else None for own, keep in zip(self.categories, kept, strict=True))
-        return self._replace(categories=categories)
+        declared = tuple(
+            frozenset() if own and not keep else values
+            for own, keep, values in zip(self.categories, kept, self._declared, strict=True)
+        )
+        return self._replace(categories=categories, declared=self.declared and declared)
+
+
+class Headers(NamedTuple):
+    """Those of the frames that a model was fitted to."""
+
+    x: Header | None = None
+    covariates: Header | None = None
 
 
 class NamedMatrix:
@@ -111,7 +136,9 @@ def recoded(
     # Another width is the caller's to refuse.
     if own.categories == targets or len(targets) != len(own.names):
         return matrix
-    result = np.array(matrix, np.promote_types(matrix.dtype, np.float32))
+    # Float32 holds every code, but not every number that a category may be.
+    has_numbers = any(source and not target for source, target in zip(own.categories, targets, strict=True))
+    result = np.array(matrix, np.promote_types(matrix.dtype, np.float64 if has_numbers else np.float32))
     for column, (source, target) in enumerate(zip(own.categories, targets, strict=True)):
         if source == target:
             continue

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from latentmix.data.arrays import aligned_empty
 from latentmix.data.rows import Rows
 from latentmix.numerics.batching import is_traced
 
-_ALIGNMENT = 64
 _CELLS_PER_PIECE = 2**16
 
 
@@ -58,11 +58,8 @@ def _on_device(x: Array, weights: Array) -> Array:
 
 
 def _on_host(x: np.ndarray, dtype: np.dtype, rows: int) -> np.ndarray:
-    """JAX's CPU back end adopts an aligned buffer, and would copy any other."""
-    size = x.shape[1] * rows * dtype.itemsize
-    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    laid_out = buffer[start : start + size].view(dtype).reshape(x.shape[1], rows)
+    laid_out = aligned_empty((x.shape[1], rows), dtype)
+    laid_out[:, len(x) :] = 0
     # Pieces that fit the cache transpose several times faster.
     step = max(_CELLS_PER_PIECE // x.shape[1], 16)
     with np.errstate(over="ignore", invalid="ignore"):

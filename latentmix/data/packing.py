@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from latentmix.data.arrays import cast
+from latentmix.data.arrays import cast_if_needed
 from latentmix.data.feed import Feed
 from latentmix.data.findings import Findings, Observations
 from latentmix.data.layout import laid_out
@@ -134,7 +134,7 @@ def _part(given: Observations, lengths: Any, findings: Findings, cuts: _Cuts) ->
     sequences = given.sequences and given.sequences._replace(lengths=lengths)
     rows, _ = arrange(given._replace(sequences=sequences), findings.gaps, cuts.shape)
     x, covariates = jax.tree.map(
-        lambda matrix: pad_rows(cast(matrix, rows.weights.dtype), len(rows.weights)),
+        lambda matrix: pad_rows(cast_if_needed(matrix, rows.weights.dtype), len(rows.weights)),
         (rows.x, rows.covariates),
     )
     return rows._replace(x=x, covariates=covariates)

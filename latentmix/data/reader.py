@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from latentmix.data.arrays import as_matrix, cast, working_dtype
+from latentmix.data.arrays import as_matrix, cast, cast_if_needed, working_dtype
 from latentmix.data.findings import Findings, Observations, surveyed, without_empty_rows
 from latentmix.data.frames import header_of_numbers
 from latentmix.data.header import Header
@@ -66,6 +66,17 @@ class Reader:
         self._dtype: Any = None
         self._covariate_header: Header | None = None
         in_unison(mesh, lambda: self._take_arguments(beside, lengths))
+
+    def leave_out_absent_categories(self) -> None:
+        weights = self._beside.weights
+
+        def is_present(place: slice) -> np.ndarray:
+            if self.lengths is None:
+                return taken(weights, [place]) > 0
+            return self._sequences(place, np.dtype(float)).weights > 0
+
+        if weights is not None and len(weights.shape) == 1:
+            in_unison(self.mesh, lambda: self.source.leave_out_absent(is_present))
 
     def survey(self, rules: Rules) -> tuple[Observations, Findings]:
         """Check every chunk in every process. Give one row that counts, and the findings on all."""
@@ -169,7 +180,7 @@ class Reader:
         if not self.source.is_streamed:
             return _Print(len(given.x), 0, 0)
         matrices = (matrix for matrix in (given.x, given.covariates) if matrix is not None)
-        sums = np.hstack([_bit_sums(cast(matrix, given.weights.dtype)) for matrix in matrices])
+        sums = np.hstack([_bit_sums(cast_if_needed(matrix, given.weights.dtype)) for matrix in matrices])
         by_column = sums.sum(0, dtype=np.uint32) * (2 * np.arange(sums.shape[1], dtype=np.uint32) + 1)
         return _Print(len(given.x), int(by_column.sum(dtype=np.uint32)), zlib.crc32(sums.tobytes()))
 

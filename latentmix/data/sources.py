@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from contextlib import contextmanager
 from itertools import count, pairwise
 from typing import Any, NamedTuple
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.arrays import Taking, numeric_array, read, read_for
+from latentmix.data.absent import without_absent_categories
+from latentmix.data.arrays import Taking, numeric_array, read, read_for, unmasked
 from latentmix.data.frames import check_is_eager, column_names
-from latentmix.data.header import Header, Names, names_of, recoded
+from latentmix.data.header import Header, Names, named, names_of, recoded
 from latentmix.data.sequences import end_to_end, with_columns
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.numerics.blocks import streamed_rows
@@ -75,21 +76,34 @@ class Source:
         self._x, self.is_sequential, self.is_streamed = x, is_sequential, is_streamed
         self._header, self._names, self._n_columns, self._is_whole = header, names_of(header), 0, False
         self._takes: Taking | None = None
-        self._is_gathering = False
+        self._is_gathering, self._has_own_codes = False, header is None
+        self._is_present: Callable[[slice], np.ndarray] | None = None
 
     @classmethod
-    def of_whole(cls, matrix: Any, is_sequential: bool, header: Header | None) -> "Source":
-        source = cls([matrix], is_sequential, header, is_streamed=False)
-        source._is_whole = True
+    def of_whole(
+        cls, matrix: Any, is_sequential: bool, own: Header | None, header: Header | None
+    ) -> "Source":
+        source = cls([named(matrix, own)], is_sequential, own and header, is_streamed=False)
+        source._header, source._is_whole = source._header or own, True
         return source
 
     def prepare(self, names: Names, takes: Taking, takes_categories: bool) -> None:
         """For a fit. Codes must be settled before its first pass, so it may take one more to gather them."""
         self._names, self._takes = names or self._names, takes
-        if takes_categories and self.is_streamed and not is_on_disk(self._x):
-            self._is_gathering = True
-            deque(self.chunks(), maxlen=0)
-            self._is_gathering = False
+        if takes_categories and self.is_streamed and self._has_own_codes and not is_on_disk(self._x):
+            self._gather()
+
+    def leave_out_absent(self, is_present: Callable[[slice], np.ndarray]) -> None:
+        """From now on, a category that only absent rows have is a missing cell."""
+        self._is_present = is_present
+        if self._has_own_codes and self._header is not None and self._header.has_categories:
+            self._header = None
+            self._gather()
+
+    def _gather(self) -> None:
+        self._is_gathering = True
+        deque(self.chunks(), maxlen=0)
+        self._is_gathering = False
 
     @property
     def has_had_rows(self) -> bool:
@@ -114,7 +128,7 @@ class Source:
                 value, lengths = piece.x, None
                 if self.is_sequential:
                     value, lengths = end_to_end(with_columns(value, self._names, "x"), None)
-                matrix = self._matrix(value, piece.is_borrowed)
+                matrix = self._matrix(value, first, piece.is_borrowed)
             if lengths is None and self.is_sequential:
                 lengths = [len(matrix)] if piece.lengths is None else piece.lengths
             places = piece.places or [slice(first, first + len(matrix))]
@@ -140,7 +154,7 @@ class Source:
                 continue
             step = streamed_rows(math.prod(item.shape[1:]))
             for first in range(0, max(item.shape[0], 1), step):
-                yield _Piece(np.asarray(item[first : first + step]), () if first else item.shape[:1])
+                yield _Piece(taken(item, [slice(first, first + step)]), () if first else item.shape[:1])
 
     def _slabs(self) -> Iterator["_Piece"]:
         x, rows = self._x, self._x.shape[0]
@@ -150,7 +164,7 @@ class Source:
         for number in range(n_chunks):
             yield _Piece(taken(x, slabs[number::n_chunks]), places=slabs[number::n_chunks])
 
-    def _matrix(self, value: Any, is_borrowed: bool) -> Any:
+    def _matrix(self, value: Any, first: int, is_borrowed: bool) -> Any:
         if isinstance(value, tuple) and len(value) > 0 and np.ndim(value[0]) > 1:
             raise TypeError("x is a tuple of arrays; give the rows alone, and pass the others as arguments.")
         if is_borrowed and not self.is_sequential and column_names(value) is None and np.ndim(value) == 1:
@@ -164,7 +178,12 @@ class Source:
             return matrix
         if matrix.shape[1] != (width := self._n_columns or matrix.shape[1]):
             raise ValueError(f"x has {matrix.shape[1]} column(s), but had {width}; make them agree.")
-        if own is not None and self._takes is not None and (self._header is None or self._is_gathering):
+        if own is not None and own.has_categories and self._is_present is not None:
+            present = self._is_present(slice(first, first + len(matrix)))
+            # Weights that end too soon are the reader's to refuse.
+            if len(present) == len(matrix):
+                matrix, own = without_absent_categories(matrix, own, present)
+        if own is not None and (self._is_gathering or (self._takes is not None and self._header is None)):
             self._header, self._names = (self._header or own).joined(own), self._names or own.names
         self._n_columns, matrix = width, recoded(matrix, own, self._header, "x")
         return np.array(matrix, copy=is_borrowed or None) if self.is_streamed else matrix
@@ -180,7 +199,7 @@ class _Piece(NamedTuple):
 
 
 def taken(array: Any, places: list[slice]) -> np.ndarray:
-    pieces = [np.asanyarray(array[place]) for place in places]
+    pieces = [unmasked(np.asanyarray(array[place]), "x") for place in places]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 

@@ -10,6 +10,7 @@ from latentmix.estimators import inputs
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.mixture import BaseMixture
 from latentmix.estimators.starts import Groups
+from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.priors import Beta, Dirichlet, StickBreaking
 from latentmix.fitting.result import Fit
@@ -106,7 +107,9 @@ class BayesianGaussianMixture(BaseMixture):
 
     def _copies(self) -> int:
         """What shares a variance. scikit-learn averages over those, so its prior counts for each."""
-        return {"tied": self.n_components, "spherical": self.n_features_in_}.get(self.covariance_type, 1)
+        if self.covariance_type == "spherical":
+            return getattr(self, "n_features_in_", None) or np.shape(self.means_)[1]
+        return self.n_components if self.covariance_type == "tied" else 1
 
     def _data_covariance(self, data: Training) -> np.ndarray:
         total, variances = data.weights.sum(), data.variances()
@@ -170,4 +173,20 @@ class BayesianGaussianMixture(BaseMixture):
         return weights.astype(dtype), posterior.mean, (posterior.scale.T / dof).T
 
     def _fitted(self) -> tuple[Any, MixtureParams]:
-        return self.fit_.model, self.fit_.params
+        """From the attributes that scikit-learn predicts from, which users reorder and assign."""
+        means = np.asarray(self.means_)
+        dof = self._copies() * np.asarray(self.degrees_of_freedom_)
+        components = NormalInverseWishart()._replace(
+            mean=means,
+            shrinkage=np.asarray(self.mean_precision_),
+            dof=dof,
+            scale=(self._covariances().T * dof).T,
+        )
+        weights: Beta | Dirichlet
+        if np.ndim(self.weight_concentration_) == 1:
+            weights, prior = Dirichlet()._replace(concentration=np.asarray(self.weight_concentration_)), None
+        else:
+            a, b = np.asarray(self.weight_concentration_)[:, :-1]
+            weights, prior = Beta()._replace(a=a, b=b), StickBreaking()
+        model = Variational(Mixture(Gaussian(self.covariance_type), len(means), prior))  # type: ignore[abstract]
+        return model, MixtureParams(weights, components)

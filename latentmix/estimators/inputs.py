@@ -9,7 +9,7 @@ from jaxtyping import Array
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from latentmix.data.arrays import checked_count, numeric_array
+from latentmix.data.arrays import checked_count, has_mask, numeric_array
 from latentmix.data.frames import is_frame
 from latentmix.data.header import Header
 from latentmix.families.gaussian.dense import is_positive_definite
@@ -67,10 +67,15 @@ def new_rows(estimator: Any, given: Any) -> np.ndarray:
 def _validated(estimator: Any, given: Any, is_fitting: bool, fewest: int) -> np.ndarray:
     rules = {"dtype": FLOATS, "ensure_all_finite": "allow-nan", "ensure_min_samples": fewest}
     if not is_frame(given):
-        return validate_data(estimator, given, reset=is_fitting, **rules)
+        return validate_data(estimator, with_gaps_as_nan(given), reset=is_fitting, **rules)
     # Our reading names the column of a bad cell, and takes every kind of missing one.
     validate_data(estimator, given, reset=is_fitting, skip_check_array=True)
     return check_array(numeric_array(given, "X"), estimator=estimator, input_name="X", **rules)
+
+
+def with_gaps_as_nan(given: Any) -> Any:
+    """scikit-learn's checks would read the values under a mask."""
+    return numeric_array(given, "X") if has_mask(given) else given
 
 
 def checked_sample_weight(sample_weight: Any, rows: int) -> np.ndarray:

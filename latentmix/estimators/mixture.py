@@ -27,6 +27,8 @@ from latentmix.models.mixture import Mixture
 from latentmix.numerics.blocks import bucket
 
 _FORMS = ("full", "tied", "diag", "spherical")
+# Where several were assigned, the first counts. It is the one that scikit-learn predicts from.
+_SPREADS = ("precisions_cholesky_", "covariances_", "precisions_")
 
 
 class BaseMixture(DensityMixin, BaseEstimator, ABC):
@@ -81,6 +83,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
         self.lower_bounds_ = bounds
         self.weights_, self.means_, self.covariances_ = map(np.array, self._published(fit))
         self.precisions_cholesky_, self.precisions_ = _precisions(self.covariances_, self._is_dense)
+        self._spreads_as_fitted = {name: getattr(self, name).copy() for name in _SPREADS}
         return self
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
@@ -151,8 +154,22 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
 
     def _plain(self) -> tuple[Mixture, MixtureParams]:
         """From the attributes, which users reorder and assign."""
-        params = MixtureParams(self.weights_, GaussianParams(self.means_, self.covariances_))
+        params = MixtureParams(self.weights_, GaussianParams(self.means_, self._covariances()))
         return Mixture(Gaussian(self.covariance_type), len(self.weights_)), params
+
+    def _covariances(self) -> np.ndarray:
+        """From whichever of the three equivalent attributes has been assigned or edited since the fit."""
+        fitted = getattr(self, "_spreads_as_fitted", {})
+        present = [name for name in _SPREADS if hasattr(self, name)]
+        changed = [name for name in present if not np.array_equal(getattr(self, name), fitted.get(name, ()))]
+        name = changed[0] if changed else "covariances_"
+        given = np.asarray(getattr(self, name))
+        if name == "covariances_":
+            return given
+        inverses = np.linalg.inv(given.astype(float)) if self._is_dense else 1 / given.astype(float)
+        if name == "precisions_cholesky_":
+            inverses = inverses.mT @ inverses if self._is_dense else inverses**2
+        return inverses.astype(np.promote_types(given.dtype, np.float32))
 
     def _drawn(self, kind: str, data: Training, n: int, rng: np.random.RandomState) -> Iterator[Groups]:
         for _ in range(n):

@@ -14,6 +14,7 @@ from latentmix.data.frames import column_names
 from latentmix.estimators import inputs, scores
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import check_model
+from latentmix.fitting.result import Fit
 from latentmix.models.continuous import Continuous
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.independent import Independent
@@ -68,7 +69,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     Attributes:
         fit_: the `lm.Fit`.
-        params_: its parameters, in NumPy arrays.
+        params_: its parameters, in NumPy arrays. The methods use these, so they may be assigned.
         converged_: whether the best start met `tol`.
         n_iter_: its steps.
         n_features_in_: the number of columns.
@@ -179,14 +180,14 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         """`X` with its missing cells filled in, as by `Fit.impute`."""
         x = self._rows(X)
         with jax.enable_x64(True):
-            return self.fit_.impute(x, covariates=covariates)
+            return self._fit.impute(x, covariates=covariates)
 
     @_if_model(_has_density)
     def sample(self, n_samples: int = 1, *, covariates: Any = None) -> tuple[Any, np.ndarray]:
         """Rows and their latent variables, in random order. `random_state` seeds them."""
         check_is_fitted(self)
         with jax.enable_x64(True):
-            drawn = self.fit_.sample(inputs.drawn_key(self.random_state), n_samples, covariates=covariates)
+            drawn = self._fit.sample(inputs.drawn_key(self.random_state), n_samples, covariates=covariates)
             return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, jax.Array) else leaf, drawn)
 
     def set_params(self, **params: Any) -> Self:
@@ -207,13 +208,17 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags.transformer_tags = tags.transformer_tags if _has_transform(self.model) else None
         return tags
 
+    @property
+    def _fit(self) -> Fit:
+        return self.fit_._replace(params=self.params_)
+
     def _rows(self, given: Any, reset: bool = False) -> Any:
         if not reset:
             check_is_fitted(self)
         if column_names(given) is None:
             return validate_data(
                 self,
-                given,
+                inputs.with_gaps_as_nan(given),
                 reset=reset,
                 dtype=inputs.FLOATS,
                 accept_sparse=isinstance(self.model, LDA) and "csr",
@@ -231,7 +236,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def _call(self, member: str, x: Any, covariates: Any = None) -> np.ndarray:
         with jax.enable_x64(True):
-            return np.array(getattr(self.fit_, member)(x, covariates=covariates))
+            return np.array(getattr(self._fit, member)(x, covariates=covariates))
 
     def _transformed(self, x: Any) -> np.ndarray:
         return self._call("posterior" if isinstance(self.model, LDA) else "predict", x)

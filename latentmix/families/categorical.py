@@ -51,7 +51,8 @@ class Categorical(Emission):
 
     Args:
         n_categories: one number, or one for each column. With None, a column's categories are the
-            codes that occur in it, which must be known: under `jit`, give this or `init`.
+            codes that occur in it or that its type declares. They must be known: under `jit`, give
+            this or `init`.
         prior: a `Dirichlet` on each column's probabilities, which makes the fit MAP.
     """
 
@@ -61,6 +62,8 @@ class Categorical(Emission):
     """Which codes are categories, if they were read from the data or from `init`."""
     _n_seen: tuple[int, ...] | None = resolved(is_static=True)
     """How many each column has, unless that was traced."""
+    _n_unobserved: int | None = resolved(is_static=True)
+    """How many of those were only declared. They stay at the floor, so they are no free parameters."""
     _columns: Columns = resolved()
 
     def __post_init__(self) -> None:
@@ -74,7 +77,8 @@ class Categorical(Emission):
     def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         if self._seen is not None and self._n_seen is None:
             return {"probs": k * (self._seen.sum((-2, -1)) - n_columns)}
-        return {"probs": k * (sum(self._n_seen or self._sizes(n_columns)) - n_columns)}
+        n_fixed = n_columns + (self._n_unobserved or 0)
+        return {"probs": k * (sum(self._n_seen or self._sizes(n_columns)) - n_fixed)}
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         sizes = self._sizes(n_columns)
@@ -130,8 +134,10 @@ class Categorical(Emission):
             family = self._replace(n_categories=(size,) * d)._with_seen((probs > 0).any(0))
         elif self.n_categories is None:
             seen = _seen_codes(data)
-            sizes = tuple(int(np.flatnonzero(column)[-1]) + 1 for column in seen)
-            family = self._replace(n_categories=sizes)._with_seen(seen)
+            allowed = _with_declared(seen, data)
+            sizes = tuple(int(np.flatnonzero(column)[-1]) + 1 for column in allowed)
+            family = self._replace(n_categories=sizes)._with_seen(allowed)
+            family = family._replace(_n_unobserved=int(allowed.sum() - seen.sum()) or None)
         if self.prior is not None:
             size = max(family._sizes(len(data.columns)))
             check_setting_shape(self.prior.concentration, (size,), "the prior's concentration")
@@ -310,6 +316,13 @@ def _seen_codes(data: Inspection) -> np.ndarray:
                 "so it is an identifier and not a category; drop the column."
             )
     return tallies > 0
+
+
+def _with_declared(seen: Bool[np.ndarray, "d categories"], data: Inspection) -> Any:
+    if (header := data.given.header) is None:
+        return seen
+    declared = [np.array(header.declared_codes(column), np.intp) for column in data.columns]
+    return _stacked([seen, _stacked([np.bincount(codes, minlength=1) for codes in declared])]).any(0)
 
 
 def _stacked(tallies: Any) -> np.ndarray:

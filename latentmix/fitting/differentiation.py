@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from latentmix.data.header import named
 from latentmix.data.table import training_table
 from latentmix.fitting import implicit, unrolled
 from latentmix.fitting.arguments import Arguments, Options, checked_method, default_tol
@@ -41,7 +42,7 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
         _, moving = partial_jvp(lambda values: follow(filled(values)), *primals, *tangents)
         still = jax.tree.map(_zero_tangent, result)
         return result, still._replace(
-            model=moving.model,
+            model=moving.model._with_headers(result.model._fitted_headers),
             params=moving.params,
             objective=moving.objective,
             diagnostics=still.diagnostics._replace(effective_counts=moving.counts),
@@ -69,8 +70,15 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
     model, given, findings, init, *_ = _checked(passed, is_unrolled)
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)
+    # A frame's codes depend on which weights are zero.
+    frame, lengths = (
+        given.header and named(given.x, given.header),
+        given.sequences and given.sequences.lengths,
+    )
 
     def inputs_of(passed: Arguments) -> implicit.Inputs:
+        if frame is not None:
+            passed = passed._replace(x=frame, lengths=lengths)
         model, given, _, init, *_ = _checked(passed, is_unrolled)
         # A row of weight zero is absent, so its weight has no effect either.
         sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))

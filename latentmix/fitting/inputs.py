@@ -8,23 +8,24 @@ import numpy as np
 from jax.sharding import Mesh
 
 from latentmix.data import packing
+from latentmix.data.absent import without_absent_categories
 from latentmix.data.arrays import working_dtype
 from latentmix.data.findings import Findings, Inspection, Observations, surveyed
-from latentmix.data.frames import header_of_numbers
-from latentmix.data.header import Header
+from latentmix.data.frames import header_of_numbers, in_order_of
+from latentmix.data.header import Header, NamedMatrix, names_of, recoded
 from latentmix.data.labels import checked_labels, checked_partition
 from latentmix.data.layout import laid_out
 from latentmix.data.parts import Parts
 from latentmix.data.processes import in_unison
 from latentmix.data.reader import Beside, Reader
 from latentmix.data.rows import Rows
-from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step
+from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step, with_columns
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.data.sources import Source, is_streamed
 from latentmix.data.table import Table, training_table
 from latentmix.data.weights import checked_weights
 from latentmix.models.base import Model
-from latentmix.numerics.batching import is_tracing
+from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.pytree import blueprint
 
 
@@ -66,10 +67,14 @@ def checked_inputs(
     check_arguments(model, beside)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
+    # Refits of one table with other weights must share its codes.
+    has_own_codes = not isinstance(x, NamedMatrix)
+    model, x, beside, wanted = _matched_by_name(model, x, beside, params)
     matrix, header, lengths = model._as_table(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     n_columns, dtype = matrix.shape[1], working_dtype(matrix)
     params = _checked_params(model, params, argument, n_columns, dtype)
-    given, findings = surveyed(observed(model, matrix, header, lengths, beside, dtype, params), model._rules)
+    given = observed(model, matrix, header, lengths, beside, dtype, params)
+    given, findings = surveyed(_in_final_codes(given, wanted, has_own_codes), model._rules)
     findings.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and blueprint(settled) != blueprint(model):
@@ -112,16 +117,19 @@ def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any,
     if not streams and mesh is None:
         return checked_inputs(model, x, lengths, beside, init, "init")
 
+    model, x, beside, wanted = _matched_by_name(model, x, beside, init, streams)
     if streams or is_sharded(x):
         model._end_to_end(None, lengths)
-        source = Source(x if streams else row_shards(x), model._is_sequential, is_streamed=streams)
+        chunks = x if streams else row_shards(x)
+        source = Source(chunks, model._is_sequential, wanted, is_streamed=streams)
         in_unison(mesh, lambda: source.prepare(model._column_names, model._takes, model._takes_categories))
         # Shards are no sequences.
         lengths = source.lengths_of_whole() if lengths is None and not streams else lengths
     else:
         matrix, header, lengths = model._as_table(x, lengths)
-        source = Source.of_whole(matrix, model._is_sequential, header)
+        source = Source.of_whole(matrix, model._is_sequential, header, wanted)
     reader = Reader(source, beside, lengths, model._n_components, mesh)
+    reader.leave_out_absent_categories()
     row, findings = reader.survey(model._rules)
     n_columns = row.x.shape[1]
     init = _checked_params(model, init, "init", n_columns, row.weights.dtype)
@@ -145,6 +153,35 @@ def check_arguments(model: Any, beside: Beside) -> None:
         model._require_components("labels")
     if beside.init_labels is not None:
         model._require_components("init_labels")
+
+
+def _matched_by_name(
+    model: Model, x: Any, beside: Beside, params: Any, streams: bool = False
+) -> tuple[Model, Any, Beside, Header | None]:
+    """For a fit's model: frames in the order of that fit's columns, and the codes that `params` are for.
+
+    Without `params` the model may be meant for other data, so only the same columns are put in order.
+    """
+    headers, model = model._fitted_headers, model._with_headers(None)
+    if params is None:
+        covariates = in_order_of(beside.covariates, headers.covariates)
+        return model, in_order_of(x, headers.x), beside._replace(covariates=covariates), None
+    covariates = with_columns(beside.covariates, names_of(headers.covariates), "covariates")
+    if headers.x is not None and not streams:
+        x = with_columns(x, headers.x.names, "x")
+    return model, x, beside._replace(covariates=covariates), headers.x
+
+
+def _in_final_codes(given: Observations, wanted: Header | None, has_own_codes: bool) -> Observations:
+    x, header = given.x, given.header
+    if header is None:
+        return given
+    if has_own_codes and not is_traced(given.weights):
+        x, header = without_absent_categories(x, header, given.weights > 0)
+    if wanted is not None and len(wanted.names) == len(header.names):
+        x = recoded(x, header, wanted, "x")
+        header = header._replace(categories=wanted.categories, ordered=wanted.ordered)
+    return given._replace(x=x, header=header)
 
 
 def _checked_params(model: Model, params: Any, argument: str, n_columns: int, dtype: Any) -> Any:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from latentmix.data.header import Headers
 from latentmix.fitting.arguments import default_tol
 from latentmix.fitting.inputs import Inputs
 from latentmix.fitting.problem import Problem
@@ -24,8 +25,9 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
         held = init if problem.fixed else None
         published = to_host(publish(problem, winner.report.params, held, init is None))
     valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
+    headers = Headers(given.header and given.header._replace(declared=None), given.covariate_header)
     fit = Fit(
-        model=problem.model,
+        model=problem.model._with_headers(headers),
         params=published.params,
         objective=objective,
         trace=trace,
@@ -38,8 +40,8 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
         _statistics=published.statistics,
         _is_updated=xp.asarray(False),
         _n_columns=given.x.shape[1],
-        _header=given.header,
-        _covariate_header=given.covariate_header,
+        _header=headers.x,
+        _covariate_header=headers.covariates,
         _fixed=problem.fixed,
     )
     is_loose = given.labels is None and inputs.model._is_overparameterized(

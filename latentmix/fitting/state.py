@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.fixed import Fixed
 from latentmix.fitting.foreign import abstract, conformed, has_foreign
 from latentmix.fitting.loop import Run
+from latentmix.fitting.row_state import with_row_state, without_row_state
 from latentmix.fitting.search import Position, Search
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
@@ -20,7 +21,7 @@ _SAME_WEIGHT = 1e-4
 
 @final
 class State(Record, repr=False, eq=False):
-    """A fit under way, as `iterate` gives it. It is a pytree, and holds none of the data.
+    """A fit under way, as `iterate` gives it. It is a pytree, and holds no row of the data.
 
     Pass it as `resume=` to `fit` or `iterate`, with the other arguments as before. Its members describe the
     start whose objective is highest so far.
@@ -63,6 +64,12 @@ class State(Record, repr=False, eq=False):
             return f"State of {self._model}"
         return f"State of {self._model} after {self.n_iter} step(s), with objective {self.objective:,.7g}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self._for_file())
+
+    def _for_file(self) -> "State":
+        return self._replace(_position=without_row_state(self._position))
+
     @property
     def _runs(self) -> Run:
         explored, runs = self._position[:2]
@@ -91,6 +98,11 @@ class State(Record, repr=False, eq=False):
                 "with its columns in the same order, or start on other data with init=state.params."
             )
         position = _with_optimizers(jax.tree.map(np.asarray, self._position), search)
+        (_, _, method, explorer, _), posed = search.setting, search.posed
+        position = position._replace(
+            explored=with_row_state(position.explored, posed.sampled or posed.whole, explorer),
+            runs=with_row_state(position.runs, posed.whole, method),
+        )
         if (runs := position.runs) is None:
             return position
         was_cut_short = (runs.n_iter >= self._max_iter) & ~runs.converged & ~runs.failed

@@ -34,7 +34,9 @@ class Independent(Model):
 
     def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
         params, matrix, covariates = self._checked_rows(params, x, covariates)
-        return scoring.score_blocks(function, gaps_of(matrix), self, params, matrix, covariates)
+        return scoring.score_blocks(
+            function, gaps_of(matrix), self._with_headers(None), params, matrix, covariates
+        )
 
     @abstractmethod
     def _joint(self, params: Any) -> objective.Joint: ...

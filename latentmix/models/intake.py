@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from latentmix.data.arrays import as_matrix, cast, read_for, working_dtype
-from latentmix.data.frames import named_columns
-from latentmix.data.header import Header, Names, Takes
+from latentmix.data.frames import in_order_of, named_columns
+from latentmix.data.header import Header, Headers, Names, Takes
 from latentmix.data.new_rows import check_width
 from latentmix.data.sequences import with_columns
 from latentmix.data.survey import Rules, Violation
 from latentmix.numerics.meshes import unrepeated
-from latentmix.numerics.pytree import Record
+from latentmix.numerics.pytree import Record, unsaved
 
 
 class Intake(Record, ABC):
+    _headers: Headers | None = unsaved()
+    """Set in a fit's model, so that a frame that is passed with it is matched to the parameters by name."""
     _is_sequential: ClassVar[bool] = False
     _reads_x: ClassVar[bool] = False
     """Whether `_read` changes the form of `x`. The public methods then check it themselves."""
@@ -34,6 +36,14 @@ class Intake(Record, ABC):
     def _column_names(self) -> Names:
         """The columns that the model asks of a data frame, if it names any."""
         return None
+
+    @property
+    def _fitted_headers(self) -> Headers:
+        return self._headers or Headers()
+
+    def _with_headers(self, headers: Headers | None) -> Self:
+        """Compiled programs get the model without any, so that other names do not compile them again."""
+        return self._replace(_headers=None if headers == Headers() else headers)
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.NUMBERS] * n_columns
@@ -60,7 +70,7 @@ class Intake(Record, ABC):
     def _checked_rows(self, params: Any, x: Any, covariates: Any) -> tuple[Any, Any, Any]:
         """The arguments of a pure method, in one type and with shapes that agree."""
         params, n_columns = self._checked_params(params, "params")
-        matrix = as_matrix(named_columns(x, self._column_names, "x"))
+        matrix = as_matrix(named_columns(in_order_of(x, self._fitted_headers.x), self._column_names, "x"))
         check_width(matrix, n_columns)
         covariates = self._checked_covariates(covariates, len(matrix), params)
         with jax.ensure_compile_time_eval():
@@ -98,7 +108,7 @@ class Intake(Record, ABC):
         self._check_covariates_given(covariates)
         if covariates is None:
             return None
-        matrix = as_matrix(covariates, "covariates")
+        matrix = as_matrix(in_order_of(covariates, self._fitted_headers.covariates), "covariates")
         if len(matrix) != rows:
             raise ValueError(
                 f"covariates has {len(matrix)} row(s), but must have {rows}, one for each row of x."

@@ -19,7 +19,13 @@ def resolved(*, is_static: bool = False, shown: bool = False, init: Literal[Fals
     return dataclasses.field(default=None, init=init, repr=shown, compare=False, metadata=metadata)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static, resolved, dataclasses.field))
+def unsaved(*, init: Literal[False] = False) -> Any:
+    """Mark a static field that is `resolved`, and that files leave out."""
+    metadata = {"static": True, "unsaved": True}
+    return dataclasses.field(default=None, init=init, repr=False, compare=False, metadata=metadata)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, resolved, unsaved, dataclasses.field))
 class Record:
     """A frozen dataclass and a pytree.
 

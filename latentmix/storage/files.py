@@ -51,7 +51,7 @@ def save(path: str | os.PathLike[str], fit: Fit | State) -> None:
         raise TypeError(f"fit must be a Fit, or a State from lm.iterate, not {fit!r:.60}.")
     if is_traced(fit):
         raise TypeError("fit is traced, so it has no values yet; save it outside jit, vmap and grad.")
-    content, arrays = encoded(fit)
+    content, arrays = encoded(fit._for_file() if isinstance(fit, State) else fit)
     with _refusing("save", path):
         # Nothing takes the place of a good file unless it can be read back.
         _restored(_tree(content, arrays, VERSION), _model_of(fit))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from latentmix.data.fixed import Fixed, checked_fixed, path_text
-from latentmix.data.header import Header, Takes
+from latentmix.data.header import Header, Headers, Takes
 from latentmix.fitting.foreign import conformed
 from latentmix.fitting.result import Fit
 from latentmix.storage.outline import DataForm, made_up_rows, n_covariates, outline_of
@@ -50,7 +50,7 @@ def checked_fit(fit: Any) -> Fit:
     _check_header(fit._covariate_header, [Takes.NUMBERS] * n_covariates(fit.model), "covariate_header")
     if fit._header is not None and fit.model._column_names not in (None, fit.columns):
         raise ValueError("the header and the model name different columns")
-    return fit
+    return fit._replace(model=fit.model._with_headers(Headers(fit._header, fit._covariate_header)))
 
 
 def check_precision(tree: Any, dtype: np.dtype) -> None:
@@ -67,7 +67,7 @@ def check_fixed(fixed: Any, params: Any) -> None:
 def _check_header(header: Any, takes: list[Takes], where: str) -> None:
     if header is None:
         return
-    fields = vars(header).values() if isinstance(header, Header) else [None]
+    fields: Any = (header.names, header.categories, header.ordered) if isinstance(header, Header) else [None]
     if not all(type(field) is tuple and len(field) == len(takes) for field in fields):
         raise ValueError(f"{where} must describe {len(takes)} column(s)")
     for values in header.names, *(values for values in header.categories if values is not None):

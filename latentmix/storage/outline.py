@@ -100,6 +100,8 @@ def _check_kept(model: Model, n_columns: int) -> None:
             seen, counts = np.asarray(part._seen), part._n_seen
             if seen.dtype != bool or not all(counts in (None, tuple(own)) for own in _lanes(seen.sum(-1))):
                 raise ValueError("seen must be flags, and n_seen must count them")
+            if part._n_unobserved not in (None, *range(1, seen.size)):
+                raise ValueError("n_unobserved must count some of the categories")
         if isinstance(part, Part) and (type(part.is_slice) is not bool or part.is_placed not in (None, True)):
             raise ValueError("is_slice and is_placed must be flags")
 

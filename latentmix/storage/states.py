@@ -130,7 +130,7 @@ class _Runs:
     def _runs(self, runs: Run, count: int, method: Method | None, where: str) -> Run:
         model, working = self._outline.model, self._outline.working
         if isinstance(model, LDA):
-            # Its shape follows from the documents, which a state does not hold.
+            # Version 1 saved it, in a shape that follows from the documents.
             working = working._replace(memory=abstract(runs.report.params.memory, (count,)))
         like = Run(*_begun.eval_shape(model, working, method, self._form, self._fixed), *_COUNTERS)
         without_optimizer = jax.tree.map(

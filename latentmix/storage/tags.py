@@ -86,7 +86,7 @@ RECORDS: dict[str, type] = {
     "lda": topics.LDA,
     "lda.params": topics.LDAParams,
     "lda.statistics": inference.Statistics,
-    "lda.working": topics._Working,
+    "lda.working": topics.Working,
     "vae": VAE,
     "vae.params": VAEParams,
     "vae.statistics": objective.Totals,
@@ -174,4 +174,5 @@ def fields_of(kind: type) -> dict[str, tuple[str, bool]]:
     return {
         field.name.lstrip("_"): (field.name, field.metadata.get("static", kind is low_rank.LowRank))
         for field in dataclasses.fields(kind)
+        if not field.metadata.get("unsaved")
     }

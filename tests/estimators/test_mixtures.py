@@ -139,6 +139,18 @@ def test_no_start_uses_a_row_of_zero_weight(kind):
     assert fitted.means_.max() < 10
 
 
+@pytest.mark.parametrize("form", FORMS[::-1])
+@pytest.mark.parametrize("kind", [GaussianMixture, BayesianGaussianMixture])
+def test_what_is_assigned_predicts_as_in_scikit_learn(kind, form):
+    arguments = FINITE if kind is BayesianGaussianMixture else {}
+    pair = both(kind, covariance_type=form, tol=0, max_iter=5, **arguments)
+    for own in pair:
+        own.means_, own.precisions_cholesky_ = own.means_[::-1] + 0.1, own.precisions_cholesky_ / 3
+    # The expectations of an axis-aligned posterior differ a little from scikit-learn's.
+    tolerance = 0.02 if arguments and form in ("diag", "spherical") else 1e-6
+    assert_allclose(*(own.predict_proba(X) for own in pair), atol=tolerance)
+
+
 def test_attributes_are_what_scores_and_samples():
     fitted, _ = both(GaussianMixture)
     labels, order = fitted.predict(X), [2, 0, 1]

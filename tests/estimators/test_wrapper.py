@@ -87,6 +87,14 @@ def test_it_gives_the_results_of_fit_in_numpy():
     assert fitted.feature_names_in_.tolist() == list("abcd")
 
 
+def test_assigned_parameters_are_what_predicts():
+    x = np.array([[0.0], [1], [10], [11]])
+    estimator = Estimator(lm.KMeans(2), restarts=1, random_state=0).fit(x)
+    for centers, labels in ([[0.0], [10]], [0, 0, 1, 1]), ([[10.0], [0]], [1, 1, 0, 0]):
+        estimator.params_ = lm.KMeansParams(np.array(centers))
+        assert estimator.predict(x).tolist() == labels
+
+
 def test_a_weight_repeats_a_row_in_every_score_and_zero_removes_it():
     x, weights = X.astype(np.float32), np.arange(150) % 3
     fitted = Estimator(MIXTURE, **QUICK).fit(x)

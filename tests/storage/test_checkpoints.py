@@ -11,7 +11,7 @@ import pytest
 import latentmix as lm
 from latentmix.storage.description import encoded
 from latentmix.storage.outline import DataForm, outline_of
-from tests.helpers import KEY, quiet_fit, slow_except
+from tests.helpers import KEY, assert_close, quiet_fit, slow_except
 from tests.storage.cases import ADAM, COUNTS, FITS, STATES, assert_identical, load, mixture
 
 HELD = {"init": lm.MixtureParams([0.5, 0.5], lm.PoissonParams(COUNTS[[0, -1]] + 1)), "fixed": ["weights"]}
@@ -23,7 +23,6 @@ CASES = STATES | {
     "fixed": FITS["poisson"]._replace(options=HELD),
     "scheduled": FITS["poisson"]._replace(options={"method": lm.Gradient(SCHEDULED, 16), "restarts": 2}),
     "search": FITS["poisson"]._replace(options={"method": lm.Gradient(ADAM), "restarts": "auto"}),
-    "lda": FITS["lda"],
     "state_space": FITS["state_space"],
 }
 
@@ -37,6 +36,20 @@ def test_every_state_resumes_to_the_identical_fit(name, tmp_path):
         for loaded in case.load(path), pickle.loads(pickle.dumps(state)):
             assert_identical((loaded.params, loaded.n_iter), (state.params, state.n_iter))
             assert_identical(case.fit(resume=loaded), expected)
+
+
+@pytest.mark.parametrize("restarts", slow_except([1], ["auto", 1]))
+def test_a_checkpoint_of_topics_holds_nothing_of_each_document_and_resumes(restarts, tmp_path):
+    case = FITS["lda"]._replace(options={"restarts": restarts, "max_iter": 300, "tol": 1e-6})
+    expected, state = case.fit(), case.state(1)
+    lm.save(tmp_path / "state.npz", state)
+    for loaded in lm.load(tmp_path / "state.npz"), pickle.loads(pickle.dumps(state)):
+        assert max(np.size(leaf) for leaf in jax.tree.leaves(loaded._runs.report)) < len(case.x)
+        assert max(np.size(leaf) for leaf in jax.tree.leaves(loaded._runs.state[0])) < len(case.x)
+        resumed = case.fit(resume=loaded)
+        assert_close(resumed.objective, expected.objective)
+        assert np.diff(resumed.trace).min() > -1e-3
+    assert_identical(case.fit(resume=state), expected)
 
 
 @pytest.mark.slow

@@ -20,7 +20,6 @@ import pytest
 import latentmix as lm
 from latentmix import estimators
 from latentmix.data.header import Header
-from latentmix.storage.tags import VERSION
 from tests.helpers import KEY, quiet_fit
 from tests.storage.cases import (
     FITS,
@@ -68,7 +67,7 @@ def test_numpy_alone_reads_the_file():
         np.testing.assert_array_equal(
             file["params.components.means"], load("gaussian").params.components.means
         )
-    assert (description["format"], description["version"]) == ("latentmix", VERSION)
+    assert (description["format"], description["version"]) == ("latentmix", 1)
     assert "latentmix" not in json.dumps(description["content"])
 
 

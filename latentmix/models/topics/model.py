@@ -62,11 +62,12 @@ class LDAParams(NamedTuple):
     concentration: Any
 
 
-class _Working(NamedTuple):
+class Working(NamedTuple):
     topics: Float[Array, "k words"]
     """Concentrations."""
     concentration: Float[Array, "k"]
     memory: Array | None = None
+    """Each document's concentrations after the last E-step."""
 
 
 @final
@@ -240,10 +241,10 @@ class LDA(Model):
         words, pieces, documents = rows.total(sums)
         return self._replace(_piece_words=words / pieces, _document_words=words / documents)
 
-    def _to_working(self, params: LDAParams) -> _Working:
-        return _Working(params.topics * params.sizes[:, None], params.concentration)
+    def _to_working(self, params: LDAParams) -> Working:
+        return Working(params.topics * params.sizes[:, None], params.concentration)
 
-    def _publish(self, params: _Working) -> LDAParams:
+    def _publish(self, params: Working) -> LDAParams:
         return LDAParams(means(params.topics), params.topics.sum(1), params.concentration)
 
     def _stand_in(self, rows: Rows, columns: Columns, size: int) -> Rows:
@@ -253,34 +254,39 @@ class LDA(Model):
     def _prior(self, value: Any, like: Array) -> Array:
         return spread_like(1 / self.k if value is None else value, like)
 
-    def _neutral(self, dtype: Any) -> _Working:
+    def _neutral(self, dtype: Any) -> Working:
         topics = jnp.ones((self.k, self._n_words or 1), dtype)
-        return _Working(topics, self._prior(self.concentration, topics[:, 0]))
+        return Working(topics, self._prior(self.concentration, topics[:, 0]))
 
-    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: _Working, fixed: Fixed) -> _Working:
+    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: Working, fixed: Fixed) -> Working:
         """Topics that barely differ, so that the data decides how they part."""
         if "topics" in fixed:
             return base
         noise = jax.random.normal(draw.key, base.topics.shape, base.topics.dtype)
         return base._replace(topics=jnp.exp(noise * _START_SPREAD))
 
-    def _remembering(self, params: _Working, rows: Rows) -> _Working:
+    def _remembering(self, params: Working, rows: Rows) -> Working:
         shape = jax.eval_shape(partial(inference.in_blocks, k=self.k), rows).starts.shape
         return params._replace(memory=jnp.ones((*shape, self.k), params.topics.dtype))
 
-    def _expect(self, params: _Working, rows: Rows, fast: Fast) -> tuple[Array, Statistics]:
+    def _with_inferred_memory(self, params: Working, rows: Rows) -> Working:
+        lexicon, blank = Lexicon.of(expected_logs(params.topics)), self._remembering(params, rows).memory
+        _, statistics = inference.expect(lexicon, params.concentration, rows, blank, _SCORING_SWEEPS)
+        return params._replace(memory=statistics.memory)
+
+    def _expect(self, params: Working, rows: Rows, fast: Fast) -> tuple[Array, Statistics]:
         lexicon = Lexicon.of(expected_logs(params.topics))
         sweeps = _SWEEPS_WITHOUT_MEMORY if params.memory is None else _SWEEPS_WITH_MEMORY
         return inference.expect(lexicon, params.concentration, rows, params.memory, sweeps)
 
-    def _penalty(self, params: _Working) -> Array:
+    def _penalty(self, params: Working) -> Array:
         prior = self._prior(self.topic_concentration, params.topics)
         return -dirichlet_divergence(params.topics, prior).sum()
 
-    def _recentred(self, statistics: Statistics, old: _Working, new: _Working) -> Statistics:
+    def _recentred(self, statistics: Statistics, old: Working, new: Working) -> Statistics:
         return statistics
 
-    def _maximize(self, params: _Working, statistics: Statistics, fixed: Fixed) -> _Working:
+    def _maximize(self, params: Working, statistics: Statistics, fixed: Fixed) -> Working:
         topics, concentration, _ = params
         if "sizes" in fixed and "topics" not in fixed:
             raise ValueError('sizes follow from the topics, so they cannot be fixed alone; fix "topics" too.')
@@ -288,16 +294,16 @@ class LDA(Model):
             topics = self._prior(self.topic_concentration, topics) + statistics.assigned.T
         if self.learn_concentration and "concentration" not in fixed and self.k > 1:
             concentration = best_concentration(concentration, statistics.log_shares / statistics.counts)
-        return _Working(topics, concentration, statistics.memory)
+        return Working(topics, concentration, statistics.memory)
 
-    def _unit(self, params: _Working) -> Array:
+    def _unit(self, params: Working) -> Array:
         return self._piece_words
 
-    def _changes(self, old: _Working, new: _Working) -> list[Change]:
+    def _changes(self, old: Working, new: Working) -> list[Change]:
         shares = means(new.topics.sum(1))[:, None] * self._piece_words
         return [relative_change(means(old.topics), means(new.topics), shares)]
 
-    def _diagnose(self, params: _Working, counts: Array, row_weight: Array) -> Diagnostics:
+    def _diagnose(self, params: Working, counts: Array, row_weight: Array) -> Diagnostics:
         none = jnp.zeros(0, bool)
         return Diagnostics._without_components(counts, none, none, none)
 
@@ -305,17 +311,17 @@ class LDA(Model):
         """A corpus has a great many optima. These differ by a hundredth in perplexity."""
         return 0.01 * total_weight * self._piece_words
 
-    def _objective(self, params: _Working, rows: Rows) -> Totals:
+    def _objective(self, params: Working, rows: Rows) -> Totals:
         bound, statistics = self._expect(params, rows, False)
         return Totals(bound, statistics.counts)
 
-    def _terms(self, params: _Working, rows: Rows, given: Array | None) -> Terms:
+    def _terms(self, params: Working, rows: Rows, given: Array | None) -> Terms:
         raise ValueError("elbo has no parts for LDA; the first result of lm.e_step is the bound.")
 
-    def _moved(self, params: _Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Working:
+    def _moved(self, params: Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Working:
         raise TypeError("LDA has no unconstrained coordinates.")
 
-    def _sample(self, key: Array, params: _Working, firsts: Array, covariates: Any) -> tuple[Array, Array]:
+    def _sample(self, key: Array, params: Working, firsts: Array, covariates: Any) -> tuple[Array, Array]:
         share_key, key = jax.random.split(key)
         shares = jnp.exp(draw_logs(share_key, jnp.tile(params.concentration[None], (len(firsts), 1))))
         length = _USUAL_LENGTH if self._document_words is None else self._document_words.astype(shares.dtype)

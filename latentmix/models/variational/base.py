@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.data.arrays import checked_count, checked_key
+from latentmix.data.header import Headers
 from latentmix.data.parameters import checked_setting
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced
@@ -81,6 +82,13 @@ class Variational(Model):
         if not is_traced(level) and level >= 1:
             raise ValueError(f"level must be a probability such as 0.95, not {level:g}.")
         return _quantiles(self.sample_params(jax.random.key(0), params, draws), level)
+
+    @property
+    def _fitted_headers(self) -> Headers:
+        return self.model._fitted_headers
+
+    def _with_headers(self, headers: Headers | None) -> Self:
+        return self._replace(model=self.model._with_headers(headers))
 
     def _require_point_estimate(self, member: str) -> None:
         raise ValueError(

@@ -25,6 +25,7 @@ def _family_with_variances(fields: Fields, arrays: Arrays) -> None:
 
 
 MIGRATIONS: dict[str, Migration] = {
+    "categorical": lambda fields, _: fields.update(n_unobserved=None),
     "diagnostics": _diagnostics,
     "fit": lambda fields, _: fields.update(online=None),
     **dict.fromkeys(("gaussian", "student_t", "regression"), _family_with_variances),

@@ -12,6 +12,8 @@ Migration = Callable[[Fields, Arrays], None]
 
 
 def array_of(node: Any, arrays: Arrays) -> np.ndarray:
+    if node["array"] not in arrays:
+        raise ValueError(f"the array {node['array']!r:.60} is missing")
     return arrays[node["array"]]
 
 
