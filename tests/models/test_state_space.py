@@ -6,6 +6,7 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import latentmix as lm
 from tests.helpers import KEY, assert_close, exact32, quiet_fit, warned_fit
@@ -272,3 +273,12 @@ def test_a_straight_line_converges_to_least_squares(slope):
     variance = np.var(x - np.polyval(np.polyfit(times, x, 1), times))
     assert fit.converged
     assert kalman_log_prob(fit.params, x[:, None]) > -100 * (np.log(2 * np.pi * variance) + 1) - 0.2
+
+
+def test_a_first_step_that_is_met_with_no_noise_earns_nothing_by_it():
+    x, model = exact32(np.cumsum(np.random.default_rng(0).normal(size=200))), lm.LinearGaussianSSM(1)
+    spike = lm.LinearGaussianSSMParams(x[:1], [[0]], [[1]], [[1]], [[1]], [[1e-10]])
+    fit, text = warned_fit(model, x, init=spike, max_iter=0)
+    assert "noise of the observations has collapsed" in text
+    as_a_later_step = stats.norm.logpdf(np.diff(x, prepend=x[0])).sum()
+    assert_close(fit.aic, -2 * as_a_later_step + 2 * fit.n_parameters)

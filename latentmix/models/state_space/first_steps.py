@@ -1,14 +1,38 @@
-"""Whether the data starts where a first state that the user fixed says that it does."""
+"""What goes wrong in the first steps of a sequence, under a first state that is too certain."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.findings import Inspection, Observations
-from latentmix.models.state_space.parameters import LinearGaussianSSMParams
+from latentmix.data.rows import Rows
+from latentmix.models.state_space import kalman
+from latentmix.models.state_space.observations import whiten
+from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System
 
 # In standard deviations.
 _FAR = 5.0
 _MOST_STEPS = 256
+
+
+def spurious_gain(system: System) -> Float[Array, ""]:
+    """How much higher the densities of the first steps peak than those of later ones.
+
+    The likelihood has no bound: a certain first state can meet as many observations as it has entries,
+    with no noise. The peaks follow from the covariances, so the filter runs on observations of zero.
+    """
+    n, zeros = len(system.centre), jnp.zeros_like(system.emission_offset)
+    system = system._replace(initial_mean=0 * system.initial_mean, emission_offset=zeros)
+    seen, yes = whiten(system, Rows.unweighted(zeros[:, None])), jnp.ones(1, bool)
+
+    def step(before: kalman.Rooted, number: Array) -> tuple[kalman.Rooted, Array]:
+        link = kalman.advance(system, before, yes & (number == 0), yes, seen)
+        return link.filtered, link.log_prob[0]
+
+    first = kalman.Rooted(system.initial_mean[:, None], system.initial_root[:, :, None])
+    peaks = jax.lax.scan(step, first, jnp.arange(2 * n + 1))[1]
+    return jnp.maximum(peaks[:n] - peaks[-1], 0).sum()
 
 
 def far_columns(

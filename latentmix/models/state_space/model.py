@@ -28,12 +28,15 @@ from latentmix.models.state_space.scoring import Scoring
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Cursor, Steps, grown_triangles
 from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
+from latentmix.numerics.probability import safe_counts
 from latentmix.numerics.pytree import resolved
 
 _MOST_STATE_DIM = 2**10
 _STEP_OPERATIONS = 4000
 _ROOTS = "emission_root", "transition_root", "initial_root"
 _RIDGE_EPSILONS = 16
+# The noise has collapsed if it is this small beside the state's, and the first steps gain this much by it.
+_VANISHED_SHARE, _SPIKE_GAIN = 1e-5, 8.0
 _FREE = Code("V", "V", "V")
 
 
@@ -183,8 +186,12 @@ class LinearGaussianSSM(Scoring):
         columns, precisions = self._columns, (params.whitener**2).sum(0)
         shares = jnp.where(columns.constant, 0, learning.ridge(params, self._floors) * precisions)
         collapsed, reach = shares > COLLAPSED_SHARE, jnp.abs(columns.centre) + 2 * columns.spread
+        gain, of_noise = first_steps.spurious_gain(params), params.noise_shares(params.recent_pushes)
+        collapsed |= (gain > _SPIKE_GAIN) & (of_noise < _VANISHED_SHARE) & ~columns.constant
         imprecise = is_coarse(reach, 1 / precisions) & ~columns.constant & (~collapsed | columns.merged)
-        return Diagnostics._without_components(counts, collapsed, columns.constant, imprecise)
+        gain = jnp.where(collapsed.any(), row_weight * gain, 0)
+        found = Diagnostics._without_components(counts, collapsed, columns.constant, imprecise)
+        return found._replace(spurious_gain=gain / safe_counts(counts))
 
     def _doubts(self, data: Inspection, published: LinearGaussianSSMParams, fixed: Fixed) -> list[Doubt]:
         if not {"initial_mean", "initial_covariance"} <= fixed:

@@ -81,6 +81,20 @@ class System(NamedTuple):
         """A root of the states' second moment about zero."""
         return jnp.concatenate([self.centre[:, None], self.spread], axis=1)
 
+    @property
+    def recent_pushes(self) -> Float[Array, "n 2*n"]:
+        """A root of the noise that the last two transitions have put into the state."""
+        earlier = linalg.einsum("an,nm->am", self.transition_matrix, self.transition_root)
+        return jnp.hstack([self.transition_root, earlier])
+
+    def noise_shares(self, states: Float[Array, "n m"]) -> Float[Array, "d"]:
+        """The noise's share of each column's variance given the other columns, for states of this root."""
+        whitener = self.whitener
+        slopes = linalg.einsum("de,en,nm->dm", whitener, self.emission_matrix, states)
+        stacked = jnp.vstack([slopes, jnp.eye(slopes.shape[1], dtype=slopes.dtype)])
+        basis = linalg.qr(stacked[None])[0][0, : len(slopes)]
+        return 1 - (linalg.einsum("dn,de->ne", basis, whitener) ** 2).sum(0) / (whitener**2).sum(0)
+
     def whitened(self, variances: Float[Array, "d"]) -> Float[Array, "d d"]:
         """The covariance with this diagonal, in units of the observations' noise."""
         return covariance_of(self.whitener * jnp.sqrt(variances)[None])

@@ -12,7 +12,6 @@ from latentmix.data.fixed import Fixed
 from latentmix.models.probes import Probes
 from latentmix.models.state_space.kalman import lower_root
 from latentmix.models.state_space.parameters import System
-from latentmix.numerics import linalg
 from latentmix.numerics.linalg import einsum, epsilon
 
 # All of these are ratios of standard deviations.
@@ -28,7 +27,7 @@ def probes(system: System, fixed: Fixed) -> list[Probes]:
     if "initial_mean" not in fixed:
         found.append(_freed_mean(system, _VAGUE * sizes))
     if "emission_covariance" not in fixed:
-        is_narrow = _own_shares(frozen) < _NARROW**2
+        is_narrow = frozen.noise_shares(frozen.spread) < _NARROW**2
         found += [_lifted_noise(system, frozen), _widened(system, "emission_root", is_narrow, 0.0)]
     for name, least in (
         ("transition_root", rounding),
@@ -52,9 +51,7 @@ def _freed_mean(system: System, vague: Float[Array, "n"]) -> Probes:
 
 def _lifted_noise(system: System, frozen: System) -> Probes:
     """One long leap. Short ones lose where a certain first state meets its observation with no noise."""
-    pushes = frozen.transition_root
-    pushes = jnp.hstack([pushes, einsum("an,nm->am", frozen.transition_matrix, pushes)])
-    lifts = _NARROW * _deviations(einsum("dn,nm->dm", frozen.emission_matrix, pushes))
+    lifts = _NARROW * _deviations(einsum("dn,nm->dm", frozen.emission_matrix, frozen.recent_pushes))
     is_low = jnp.abs(jnp.diagonal(frozen.emission_root)) < lifts / _WIDENING
     return Probes(
         is_low.any(keepdims=True),
@@ -75,14 +72,6 @@ def _widened(system: System, name: str, is_narrow: Bool[Array, "size"], least: A
 
 def _with_noise(system: System, name: str, deviations: Float[Array, "size"]) -> System:
     return system._replace(**{name: lower_root(jnp.hstack([getattr(system, name), jnp.diag(deviations)]))})
-
-
-def _own_shares(system: System) -> Float[Array, "d"]:
-    """Of each column's variance given the other columns, the share that is noise."""
-    slopes = einsum("de,en,nm->dm", system.whitener, system.emission_matrix, system.spread)
-    stacked = jnp.vstack([slopes, jnp.eye(slopes.shape[1], dtype=slopes.dtype)])
-    basis = linalg.qr(stacked[None])[0][0, : len(slopes)]
-    return 1 - (einsum("dn,de->ne", basis, system.whitener) ** 2).sum(0) / (system.whitener**2).sum(0)
 
 
 def _deviations(root: Float[Array, "n m"]) -> Float[Array, "n"]:
