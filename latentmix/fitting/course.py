@@ -122,6 +122,15 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
 
 
 def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
+    """A fit whose grid turns out too coarse is made again on a finer one."""
+    fit, troubles = _on_one_grid(options, passed)
+    while not is_traced(fit) and (finer := fit.model._finer(fit.params)) is not fit.model:
+        passed = passed._replace(model=passed.model._on_grid_of(finer))
+        fit, troubles = _on_one_grid(options._replace(resume=None), passed)
+    return fit, troubles
+
+
+def _on_one_grid(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
     inputs, restart_mesh = placed(options, passed)
     if inputs.mesh is None:
         return _finished(options, passed, inputs, restart_mesh)

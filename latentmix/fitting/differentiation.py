@@ -38,8 +38,13 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
     @partial(fit.defjvp, symbolic_zeros=True)
     def fit_and_tangents(primals: Any, tangents: Any) -> tuple[Fit, Fit]:
         result = fit(*primals)
-        follow = _follower(options, filled(*primals), result)
-        _, moving = partial_jvp(lambda values: follow(filled(values)), *primals, *tangents)
+
+        def as_fitted(values: dict[int, Any]) -> Arguments:
+            passed = filled(values)
+            return passed._replace(model=passed.model._on_grid_of(result.model))
+
+        follow = _follower(options, as_fitted(*primals), result)
+        _, moving = partial_jvp(lambda values: follow(as_fitted(values)), *primals, *tangents)
         still = jax.tree.map(_zero_tangent, result)
         return result, still._replace(
             model=moving.model._with_headers(result.model._fitted_headers),

@@ -212,6 +212,13 @@ class Model(Intake):
         """Of the parameters that give the same distribution, those that a fit from its own starts reports."""
         return published
 
+    def _finer(self, published: Any) -> Self:
+        """This very model, unless it sums over a grid that is too coarse for these known parameters."""
+        return self
+
+    def _on_grid_of(self, other: Self) -> Self:
+        return self
+
     # Starts
 
     def _start_scales(self, columns: Columns) -> Float[Array, "columns"]:

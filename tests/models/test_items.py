@@ -110,6 +110,28 @@ def test_a_long_test_gets_a_finer_grid_and_a_coarse_one_warns():
     assert "too coarse" in warned_fit(lm.ItemResponse("2pl", nodes=21), x, init=fit.params, max_iter=0)[1]
 
 
+def test_the_grid_refines_itself_for_steep_items(tmp_path):
+    truth = lm.ItemResponseParams(np.full(16, 6.0), np.linspace(-2, 2, 16)[:, None] + [2, -2])
+    x = draw(truth, missing=0, rows=200)
+    fit = quiet_fit(MODEL, x, init=truth, method=lm.EM(), max_iter=3)
+    assert not fit.diagnostics.coarse_grid
+    assert fit.log_likelihood == pytest.approx(log_likelihood(fit.params, x), abs=0.01)
+
+    lm.save(tmp_path / "fit.npz", fit)
+    posterior = softmax(log_joint(fit.params, x), axis=1)
+    errors = np.sqrt(posterior @ GRID**2 - (posterior @ GRID) ** 2)
+    for found in MODEL.abilities(fit.params, x), jax.jit(lm.load(tmp_path / "fit.npz").abilities)(x):
+        assert_close(found.standard_error, errors, 1e-3)
+
+    def first_slope(weights):
+        return quiet_fit(
+            MODEL, x, weights=weights, init=truth, method=lm.EM(), max_iter=1, tol=0
+        ).params.slopes[0]
+
+    # Only the weights' ratios matter.
+    assert abs(jax.grad(first_slope)(np.ones(200, np.float32)).sum()) < 1e-3
+
+
 @pytest.mark.slow
 def test_an_update_takes_in_new_answers_and_a_rasch_model_keeps_to_its_form():
     model, x = (

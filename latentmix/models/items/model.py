@@ -1,6 +1,7 @@
 """Item response models, by EM over a grid of abilities."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, final
 
 import jax
@@ -24,7 +25,7 @@ from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.factors.starts import principal_components
 from latentmix.models.items import coding, learning
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items
-from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.batching import is_traced, is_tracing, namespace
 from latentmix.numerics.coordinates import Cursor, Steps, grown
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import log, normalise, safe_counts
@@ -36,6 +37,8 @@ _MOST_NODES = 4096
 _REACH, _FEWEST_NODES, _CHANGE_NODES = 6, 61, 37
 # Nodes this many posterior deviations apart miss a row's log-likelihood by up to 0.002.
 _COARSE_SPACING = 1.7
+# A finer grid leaves room, as the slopes on a coarse one come out too low.
+_FINE_SPACING = 1.2
 # A logistic curve is close to a normal one that is this much steeper.
 _LOGISTIC_SCALE = 1.7
 # Of an answer: about what one row tells of an item's slope.
@@ -72,7 +75,7 @@ class ItemResponse(Continuous):
         kind: `"rasch"` or `"2pl"` for the answers 0 and 1, or `"graded"` for ordered ones.
         n_categories: for `"graded"`, one more than the highest answer. Under `jit`, give this or `init`.
         nodes: how many abilities, evenly spread over six standard deviations each way, stand for all.
-            By default 61, and more for over 25 items.
+            By default 61, more for over 25 items, and outside `jit` as many more as the items need.
 
     Example:
         >>> import jax, numpy as np, latentmix as lm
@@ -87,6 +90,8 @@ class ItemResponse(Continuous):
     nodes: int | None = static(default=None)
     _given: Bool[Array, "d categories"] = resolved()
     """The answers that occur."""
+    _least_nodes: int | None = resolved(is_static=True)
+    """As many as the items were found to need."""
 
     _has_fast_kernel: ClassVar[bool] = False
     _most_starts: ClassVar[int] = 4
@@ -131,7 +136,26 @@ class ItemResponse(Continuous):
 
     def _n_nodes(self, n_columns: int) -> int:
         """A posterior narrows with the root of the number of items."""
-        return self.nodes or max(_FEWEST_NODES, 2 * _REACH * math.isqrt(n_columns - 1) + 2 * _REACH + 1)
+        usual = 2 * _REACH * math.isqrt(n_columns - 1) + 2 * _REACH + 1
+        return self.nodes or max(_FEWEST_NODES, usual, self._least_nodes or 0)
+
+    def _finer(self, published: ItemResponseParams) -> Self:
+        nodes = self._n_nodes(len(published.slopes))
+        if self.nodes is not None or nodes >= _MOST_NODES or is_tracing(published):
+            return self
+        spacing = float(_published_spacing(published, nodes))
+        if not _COARSE_SPACING < spacing < math.inf:
+            return self
+        # By doublings, so that similar items share a program.
+        doublings = math.ceil(math.log2(spacing / _FINE_SPACING))
+        return self._replace(_least_nodes=min((nodes - 1) * 2**doublings + 1, _MOST_NODES))
+
+    def _on_grid_of(self, other: Self) -> Self:
+        return self._replace(_least_nodes=other._least_nodes)
+
+    def _infer(self, parts: tuple[str, ...], params: Any, x: ArrayLike, covariates: Any) -> list[Array]:
+        finer = self._finer(self._checked_params(params, "params")[0])
+        return Continuous._infer(finer, parts, params, x, covariates)
 
     @property
     def _held_at_one(self) -> str:
@@ -298,12 +322,11 @@ class ItemResponse(Continuous):
 
     def _diagnose(self, params: Items, counts: Array, row_weight: Array) -> Diagnostics:
         # An update can bring answers that the first fit never saw.
-        nodes, constant = self._table(params).nodes, (self._given | params.is_possible).sum(1) == 1
+        constant = (self._given | params.is_possible).sum(1) == 1
         steepest = (jnp.abs(params.slopes) * params.deviation > 0.99 * STEEPEST) & ~constant
-        sharpness = jnp.sqrt(1 + params.information(nodes).sum(0).max())
         found = Diagnostics._without_components(counts, steepest, constant, jnp.zeros_like(constant))
         return found._replace(
-            coarse_grid=(nodes[1] - nodes[0]) * sharpness > _COARSE_SPACING,
+            coarse_grid=_spacing(params, self._n_nodes(len(constant))) > _COARSE_SPACING,
             flat_latent=jnp.abs(params.slopes * params.deviation).max() < _FLAT_SLOPE,
         )
 
@@ -359,6 +382,17 @@ def _grid(size: int, dtype: Any) -> tuple[Array, Array]:
     nodes = np.linspace(-_REACH, _REACH, size)
     log_weights = -(nodes**2) / 2 - np.log(np.exp(-(nodes**2) / 2).sum())
     return jnp.asarray(nodes, dtype), jnp.asarray(log_weights, dtype)
+
+
+def _spacing(items: Items, size: int) -> Float[Array, ""]:
+    """Of a grid's nodes, in standard deviations of the narrowest posterior."""
+    nodes, _ = _grid(size, items.slopes.dtype)
+    return (nodes[1] - nodes[0]) * jnp.sqrt(1 + items.information(nodes).sum(0).max())
+
+
+@partial(jax.jit, static_argnums=1)
+def _published_spacing(params: ItemResponseParams, size: int) -> Float[Array, ""]:
+    return _spacing(Items.of(params.slopes, params.intercepts, jnp.sqrt(params.latent_variance)), size)
 
 
 def _indicators(block: Rows, size: int) -> Float[Array, "d categories rows"]:

@@ -17,4 +17,7 @@ def _with_level_climbs(fields: Fields, arrays: Arrays) -> None:
     fields["level_passes"] = new_node(np.zeros_like(probed), arrays)
 
 
-MIGRATIONS: dict[str, Migration] = {"accelerated_em.state": _with_level_climbs}
+MIGRATIONS: dict[str, Migration] = {
+    "accelerated_em.state": _with_level_climbs,
+    "item_response": lambda fields, _: fields.update(least_nodes=None),
+}
