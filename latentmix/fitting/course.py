@@ -45,7 +45,7 @@ class Course:
         troubles = troubles_of(result, self._search)
         if not result.diagnostics.non_finite:
             given, reader = self._inputs.given, self._inputs.reader
-            data = Inspection(given, tuple(range(given.x.shape[1])), reader and reader.combined)
+            data = Inspection(given, tuple(range(given.x.shape[1])), reader.combined if reader else None)
             troubles = [*doubts(result, data), *troubles]
         return result, troubles
 

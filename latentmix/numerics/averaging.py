@@ -42,7 +42,7 @@ class Averaged(Record, eq=False):
             return (value if _is_float(dtype) else jnp.round(value)).astype(dtype)
 
         uppers, structure = jax.tree.flatten(self.upper)
-        return structure.unflatten(map(restored, uppers, jax.tree.leaves(self.lower), self.dtypes))
+        return jax.tree.unflatten(structure, map(restored, uppers, jax.tree.leaves(self.lower), self.dtypes))
 
 
 def _is_float(dtype: Any) -> bool:

@@ -36,7 +36,7 @@ def spurious_gain(system: System) -> Float[Array, ""]:
 
 
 def far_columns(
-    data: Inspection, params: LinearGaussianSSMParams, spreads: Float[np.ndarray, "d"]
+    data: Inspection, params: LinearGaussianSSMParams, spreads: Float[Array, "d"]
 ) -> Bool[np.ndarray, "d"]:
     """The columns in which the sequences' first observed cells are far from what the model expects.
 
