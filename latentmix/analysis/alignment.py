@@ -8,10 +8,12 @@ import numpy as np
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.dataset import Dataset
 from latentmix.fitting.result import Fit
+from latentmix.numerics.precision import in_own_precision
 
 _ROUNDING = 1e-2
 
 
+@in_own_precision
 def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> Fit:
     """The same fit, with its components or states numbered as those of `reference`.
 

@@ -18,6 +18,7 @@ from latentmix.fitting.result import Fit
 from latentmix.fitting.trouble import Trouble, warn
 from latentmix.methods.base import Method
 from latentmix.numerics.batching import take
+from latentmix.numerics.precision import in_own_precision
 
 # Up to this share of unsound refits leaves a 95% interval as it is.
 _TOLERATED_SHARE = 0.025
@@ -59,6 +60,7 @@ class Bootstrap:
         return f"Bootstrap of {len(self.sound):,} refits to {kind} data, {self.sound.sum():,} of them sound"
 
 
+@in_own_precision
 def bootstrap(
     key: Array,
     fit: Fit,

@@ -65,11 +65,14 @@ def _held_out(trial: Trial) -> Iterator[float]:
 def _icl(trial: Trial) -> float:
     entropies = np.asarray(trial.fit.entropy(trial.data.x, **trial.data.options), float)
     is_observed = ~np.isnan(trial.data.x).all(1)
-    return float(trial.fit.bic) + 2 * float(entropies @ (trial.data.row_weights * is_observed))
+    entropy = entropies @ (trial.data.row_weights * is_observed) * float(trial.fit._weighting.scale)
+    return float(trial.fit.bic) + 2 * float(entropy)
 
 
 def _elbo(trial: Trial) -> float:
-    return float(trial.fit.objective - trial.fit.diagnostics._total_spurious_gain)
+    fit = trial.fit
+    in_rows = fit.objective * fit.model._objective_scale(fit._weighting)
+    return float(in_rows - fit.diagnostics._total_spurious_gain * fit._weighting.scale)
 
 
 def _silhouette(trial: Trial) -> float:

@@ -12,7 +12,7 @@ from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.header import Header, Names, column_label, named, names_of, recoded
 from latentmix.data.labels import checked_labels
 from latentmix.data.sequences import alongside, checked_lengths, with_columns
-from latentmix.data.weights import checked_weights
+from latentmix.data.weights import UNWEIGHTED, WeightingChoice, WeightSums, checked_weights, valid_weights
 from latentmix.families.base import Measure
 from latentmix.fitting.result import Fit
 from latentmix.models.base import Model
@@ -34,9 +34,13 @@ class Dataset(NamedTuple):
     labels: np.ndarray | None = None
     header: Header | None = None
     covariate_header: Header | None = None
+    is_relative: bool = False
+    """Whether the weights are relative, or else counts."""
 
     @classmethod
-    def of(cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any) -> "Dataset":
+    def of(
+        cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any, weighting: Any = "auto"
+    ) -> "Dataset":
         """For models that all take rows, or all sequences. Some may do without the covariates."""
         check_concrete(models, x, weights, lengths, covariates)
         check_aligned(x, weights=weights, covariates=covariates)
@@ -53,9 +57,13 @@ class Dataset(NamedTuple):
         covariate_header = header_of_numbers(covariates)
         covariates = model._checked_covariates(covariates, len(matrix), None)
         n_units, unit = (len(matrix), "row") if lengths is None else (len(lengths), "sequence")
+        sums = UNWEIGHTED if weights is None else WeightSums.of(valid_weights(weights, n_units, unit))
         weights = checked_weights(weights, n_units, working_dtype(matrix), unit)
         arrays = jax.tree.map(np.asarray, (matrix, weights, lengths, covariates))
-        return cls(*arrays)._replace(header=header, covariate_header=covariate_header)
+        is_relative = bool(sums.weighting(weighting, weights.dtype).is_relative)
+        return cls(*arrays)._replace(
+            header=header, covariate_header=covariate_header, is_relative=is_relative
+        )
 
     @classmethod
     def for_fit(
@@ -77,7 +85,8 @@ class Dataset(NamedTuple):
             labels = alongside(labels, data.lengths, "labels")
             labels = np.asarray(checked_labels(labels, data.row_weights, fit.model._n_components))
         dtype = fit.objective.dtype
-        return cls(cast(x, dtype), cast(data.weights, dtype), data.lengths, covariates, labels)
+        data = cls(cast(x, dtype), cast(data.weights, dtype), data.lengths, covariates, labels)
+        return data._replace(is_relative=weights is not None and bool(fit._weighting.is_relative))
 
     def for_model(self, model: Model) -> "Dataset":
         """With the columns and codes that a fit of this model has."""
@@ -110,7 +119,11 @@ class Dataset(NamedTuple):
 
     @property
     def are_frequencies(self) -> bool:
-        return bool((self.weights == np.round(self.weights)).all())
+        return not self.is_relative and bool((self.weights == np.round(self.weights)).all())
+
+    @property
+    def weighting(self) -> WeightingChoice:
+        return "relative" if self.is_relative else "counts"
 
     def log_likelihood(self, fit: Fit) -> float:
         """The weighted total, in float64."""
@@ -143,17 +156,17 @@ class Dataset(NamedTuple):
         """With each unit as often as its weight says."""
         if not self.are_frequencies or self.row_weights.sum(dtype=float) * self.x.shape[1] > _MOST_CELLS:
             raise ValueError(
-                f"{purpose} simulates a row for each unit of weight, so weights must be whole numbers, "
+                f"{purpose} simulates a row for each unit of weight, so weights must be whole counts, "
                 f"for at most {_MOST_CELLS:,} cells in all; leave them out."
             )
         repeated = self._taken(np.repeat(np.arange(len(self.weights)), self.weights.astype(int)))
         return repeated._replace(weights=np.ones_like(repeated.weights))
 
     def resampled_weights(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        """(n, units). Frequencies are resampled as the units that they stand for."""
-        draws = self.weights.astype(float) if self.are_frequencies else (self.weights > 0).astype(float)
-        counts = rng.multinomial(int(draws.sum()), draws / draws.sum(), n)
-        return (counts if self.are_frequencies else counts * self.weights).astype(self.weights.dtype)
+        """(n, units). Counts are resampled as the units that they stand for."""
+        draws = (self.weights > 0 if self.is_relative else self.weights).astype(float)
+        counts = rng.multinomial(max(round(draws.sum()), 1), draws / draws.sum(), n)
+        return (counts * self.weights if self.is_relative else counts).astype(self.weights.dtype)
 
     def _taken(self, units: np.ndarray) -> "Dataset":
         rows, lengths = units, None
@@ -162,8 +175,8 @@ class Dataset(NamedTuple):
             shifts = np.cumsum(self.lengths)[units] - np.cumsum(lengths)
             rows = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
         x, covariates, labels = take((self.x, self.covariates, self.labels), rows)
-        return Dataset(
-            x, self.weights[units], lengths, covariates, labels, self.header, self.covariate_header
+        return self._replace(
+            x=x, weights=self.weights[units], lengths=lengths, covariates=covariates, labels=labels
         )
 
 

@@ -15,6 +15,7 @@ from latentmix.fitting.inputs import check_model
 from latentmix.fitting.trouble import Trouble, warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
+from latentmix.numerics.precision import in_precision
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -92,16 +93,23 @@ def likelihood_ratio_test(
             f"smaller has {null.n_parameters} parameters, and larger {alternative.n_parameters}; "
             "pass the model with fewer first."
         )
-    data = data._replace(x=data.x.astype(null.objective.dtype))
+    dtype = np.result_type(null._dtype, alternative._dtype)
+    data = data._replace(x=data.x.astype(dtype), weights=data.weights.astype(dtype))
+    # Both models are refitted in the wider of their types.
+    null = jax.tree.map(lambda leaf: _widened(leaf, dtype), null)
     size = refitting.batch_size(alternative.model, data, restarts, n)
 
     def refits(model: Model) -> refitting.Refit:
         variants = refitting.simulated(draw_key, null, data.for_model(smaller), n, size)
         return refitting.Job.of(model, data.for_model(model), method, restarts).run(fit_key, variants, n)
 
-    low, high = refits(null.model), refits(alternative.model)
+    low, high = in_precision(dtype, lambda: (refits(null.model), refits(alternative.model)))
     simulated = 2 * (high.log_likelihood.astype(float) - low.log_likelihood)
     if (unbounded := int((high.is_unbounded | low.is_unbounded).sum())) > n / 20:
         finding = f"{unbounded:,} of {n:,} simulations had no sound fit, which makes the p-value too large"
         warn([Trouble(finding, "Use more restarts, constrain the covariance, or add a prior")], stacklevel=2)
     return LikelihoodRatio(statistic, simulated)
+
+
+def _widened(leaf: Any, dtype: np.dtype) -> Any:
+    return np.asarray(leaf, dtype) if dtype == np.float64 and np.result_type(leaf) == np.float32 else leaf

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from latentmix.analysis.dataset import Dataset, host_generator
 from latentmix.data.arrays import checked_count
 from latentmix.data.fixed import NOTHING, Fixed
+from latentmix.data.weights import WeightingChoice
 from latentmix.fitting.fit import fit as fit_model
 from latentmix.fitting.result import Fit
 from latentmix.methods.base import Method
@@ -79,6 +80,7 @@ class Job(Record):
     lengths: tuple[int, ...] | None = static()
     restarts: int = static()
     fixed: Fixed = static()
+    weighting: WeightingChoice = static()
 
     @classmethod
     def of(
@@ -92,7 +94,7 @@ class Job(Record):
     ) -> "Job":
         lengths = None if data.lengths is None else tuple(data.lengths.tolist())
         init, fixed = (None, NOTHING) if start is None else (start.params, start._fixed)
-        return cls(model, method, init, data.covariates, probe, lengths, restarts, fixed)
+        return cls(model, method, init, data.covariates, probe, lengths, restarts, fixed, data.weighting)
 
     def run(self, key: Array, variants: Iterator[Variant], n: int) -> Refit:
         """The first n refits, with a leading axis."""
@@ -155,6 +157,7 @@ def _refit(key: Array, job: Job, batch: Variant) -> Refit:
             restarts=job.restarts,
             init=job.init,
             weights=weights,
+            weighting=job.weighting,
             lengths=None if job.lengths is None else np.array(job.lengths),
             labels=labels,
             covariates=job.covariates,

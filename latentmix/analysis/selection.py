@@ -24,6 +24,7 @@ from latentmix.fitting.result import Fit
 from latentmix.fitting.trouble import Trouble, warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
+from latentmix.numerics.precision import has_x64, on_device
 from latentmix.numerics.pytree import blueprint
 
 _MOST_MODELS, _MOST_FOLDS, _MOST_THREADS = 10_000, 1000, 4
@@ -119,6 +120,7 @@ def select(
     method: Method | None = None,
     restarts: int | Literal["auto"] = "auto",
     weights: Any = None,
+    weighting: Literal["auto", "counts", "relative"] = "auto",
     lengths: Any = None,
     covariates: Any = None,
     max_iter: int = 1000,
@@ -135,7 +137,7 @@ def select(
     Args:
         key: a JAX PRNG key.
         models: the candidates.
-        x, method, restarts, weights, lengths, covariates, max_iter, tol: as for `fit`.
+        x, method, restarts, weights, weighting, lengths, covariates, max_iter, tol: as for `fit`.
         criterion: lower is better for "bic", "aic" and "icl", which is BIC plus twice the classification
             entropy. Higher is better for "cv", the total held-out log-likelihood; "elbo", for variational
             models; and "silhouette", which k-means needs.
@@ -155,10 +157,10 @@ def select(
         2
     """
     models, key = _checked_models(models, criterion), checked_key(key)
-    data = Dataset.of(models, x, weights, lengths, covariates).present()
+    data = Dataset.of(models, x, weights, lengths, covariates, weighting).present()
     n_folds = checked_count(folds, "folds", 2, _MOST_FOLDS)
     drawn = draw_folds(host_generator(key), data, n_folds) if criterion == "cv" else np.empty(0)
-    options = Options(method, restarts, (), max_iter, "objective")
+    options = Options(method, restarts, (), max_iter, "objective", weighting=data.weighting)
     contest = _Contest(key, data, options, tol, CRITERIA[criterion], drawn)
     settled = [_settled(key, model, data) for model in models]
     if criterion != "silhouette":
@@ -178,7 +180,7 @@ def select(
     unsound = Trouble("every model degenerated, so their scores do not compare", "See the table's status")
     warn([unsound] * bool(best.flaws) + best.troubles, stacklevel=2)
     table = _table(criterion, order, models, entries)
-    fits = jax.device_put([entries[index].fit for index in range(len(models))])
+    fits = [on_device(entries[index].fit) for index in range(len(models))]
     return Selection(fits[order[0]], table, fits)
 
 
@@ -238,7 +240,7 @@ def _groups(
 
 def _in_threads(contest: _Contest, groups: list[dict[int, Model]], rounds: int | None) -> dict[int, _Entry]:
     """Compiling, and running small programs, each keep only one core busy."""
-    x64, device = jax.config.values["jax_enable_x64"], jax.config.values["jax_default_device"]
+    x64, device = has_x64(), jax.config.values["jax_default_device"]
 
     def run(group: dict[int, Model]) -> dict[int, _Entry]:
         # JAX's settings belong to a thread.

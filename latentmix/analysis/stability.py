@@ -11,8 +11,10 @@ from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.fitting.result import Fit
 from latentmix.methods.base import Method
+from latentmix.numerics.precision import in_own_precision
 
 
+@in_own_precision
 def stability(
     key: Array,
     fit: Fit,

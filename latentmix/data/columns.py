@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.rows import Data, representatives
 from latentmix.numerics.derivatives import safe_sqrt
-from latentmix.numerics.linalg import tiny
+from latentmix.numerics.linalg import epsilon, tiny
 
 _SUMMARY_ROWS = 1024
 _NORMAL_IQR = 1.349
@@ -34,8 +34,11 @@ class Columns(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="with_derivatives")
-def summarise(data: Data, merged: Bool[Array, "columns"], with_derivatives: bool = False) -> Columns:
-    """Summarise the columns from a bounded sample. By default the result is a constant."""
+def summarise(data: Data, merged: Bool[Array, "columns"] | None, with_derivatives: bool = False) -> Columns:
+    """Summarise the columns from a bounded sample. By default the result is a constant.
+
+    `merged` is None for traced input, which was cast before it came.
+    """
     data = data if with_derivatives else jax.lax.stop_gradient(data)
     (low, high), (ordered, n_observed) = data.limits(), sorted_sample(data, with_derivatives)
     lower, centre, upper = jnp.take_along_axis(ordered, jnp.arange(1, 4)[None] * n_observed // 4, axis=1).T
@@ -53,7 +56,15 @@ def summarise(data: Data, merged: Bool[Array, "columns"], with_derivatives: bool
 
     gaps = jnp.diff(jax.lax.stop_gradient(ordered), axis=1)
     resolution = jnp.where((gaps > 0) & ~constant[:, None], gaps, extent[:, None]).min(1)
+    merged = _may_be_merged(ordered, gaps) if merged is None else merged
     return Columns(centre, spread, resolution, constant, merged)
+
+
+def _may_be_merged(ordered: Float[Array, "columns rows"], gaps: Array) -> Bool[Array, "columns"]:
+    """Whether many of a column's values are adjacent floats, or most are past the exact whole numbers."""
+    spacings = epsilon(ordered) * jnp.abs(ordered)
+    n_adjacent = ((gaps > 0) & (gaps <= spacings[:, 1:])).sum(1)
+    return (4 * n_adjacent > (gaps > 0).sum(1)) | (2 * (spacings > 2).sum(1) > ordered.shape[1])
 
 
 def sorted_sample(

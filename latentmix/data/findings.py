@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.arrays import cast
 from latentmix.data.columns import is_negligible, is_too_narrow
+from latentmix.data.digits import GivenRows
 from latentmix.data.header import Header, column_label
 from latentmix.data.sequences import Sequences
 from latentmix.data.survey import Rules, Violation, gap_bound, gaps_of, survey
 from latentmix.numerics.batching import is_traced, namespace
 
 X64_REMEDY = 'turn on float64 with jax.config.update("jax_enable_x64", True) and pass float64 data'
-
-_PROBE_ROWS = 2048
 
 
 class Observations(NamedTuple):
@@ -30,6 +28,11 @@ class Observations(NamedTuple):
     sequences: Sequences | None
     partition: Any = None
 
+    def scaled(self, factor: Any) -> "Observations":
+        """With every weight multiplied."""
+        sequences = self.sequences and self.sequences._replace(weights=self.sequences.weights * factor)
+        return self._replace(weights=self.weights * factor, sequences=sequences)
+
 
 class Findings(NamedTuple):
     """What is known of some rows as a whole."""
@@ -39,8 +42,8 @@ class Findings(NamedTuple):
     covariate_limits: Any
     gaps: int
     """A bound on the missing cells of a row."""
-    merged: np.ndarray
-    """Per column, whether the cast to the working type makes distinct values equal."""
+    given_rows: GivenRows | None
+    """None if the input has no more digits than float32, or is traced."""
     n_rows: int
     n_present: int
     """The rows with an observed cell and positive weight."""
@@ -50,7 +53,15 @@ class Findings(NamedTuple):
             lambda a, b: np.stack([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])]), self[:2], other[:2]
         )
         counts = self.n_rows + other.n_rows, self.n_present + other.n_present
-        return Findings(limits[0], limits[1], max(self.gaps, other.gaps), self.merged | other.merged, *counts)
+        own, others = self.given_rows, other.given_rows
+        given_rows = own.joined(others) if own and others else own or others
+        return Findings(limits[0], limits[1], max(self.gaps, other.gaps), given_rows, *counts)
+
+    def merged(self, given: Observations) -> np.ndarray:
+        """Per column, whether the cast to the working type makes distinct values equal."""
+        if self.given_rows is None or given.weights.dtype == np.float64:
+            return np.zeros(given.x.shape[1], bool)
+        return self.given_rows.merged_by(given.weights.dtype)
 
     def check(self, given: Observations) -> None:
         dtype = given.weights.dtype
@@ -101,19 +112,20 @@ def surveyed(given: Observations, rules: Rules) -> tuple[Observations, Findings]
     """Refuse bad cells, and give rows with nothing observed no weight."""
     x, (rows, n_columns) = given.x, given.x.shape
     if is_traced((x, given.weights)):
-        unknown = Findings(None, None, gaps_of(x), np.zeros(n_columns, bool), rows, rows)
+        unknown = Findings(None, None, gaps_of(x), None, rows, rows)
         return without_empty_rows(given, (x != x).all(1)), unknown
     low, high, gaps, _ = survey(x, given.weights > 0, rules, "x", given.header)
     given, covariate_limits = without_empty_rows(given, gaps == n_columns), None
     if is_traced(given.weights):
-        return given, Findings(np.stack([low, high]), None, gaps_of(x), np.zeros(n_columns, bool), rows, rows)
+        return given, Findings(np.stack([low, high]), None, gaps_of(x), None, rows, rows)
     present = given.weights > 0
     if given.covariates is not None and not is_traced(given.covariates):
         found = survey(given.covariates, present, COVARIATE_RULES, "covariates", given.covariate_header)
         covariate_limits = np.stack(found[:2])
     bound = gap_bound(int(gaps.max(initial=0, where=present)), n_columns)
-    merged = _merged_by_cast(x, present, given.weights.dtype)
-    return given, Findings(np.stack([low, high]), covariate_limits, bound, merged, rows, int(present.sum()))
+    given_rows = GivenRows.of(x, None if covariate_limits is None else given.covariates, present)
+    limits = np.stack([low, high])
+    return given, Findings(limits, covariate_limits, bound, given_rows, rows, int(present.sum()))
 
 
 def without_empty_rows(given: Observations, empty: Any) -> Observations:
@@ -147,13 +159,3 @@ def _check_extents(limits: np.ndarray, dtype: np.dtype, argument: str, header: H
             f"and {dtype} cannot hold the square of that; {remedy}"
             + (f", or {X64_REMEDY}." if dtype == np.float32 else ".")
         )
-
-
-def _merged_by_cast(x: Any, present: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if x.dtype == dtype or not present.any():
-        return np.zeros(x.shape[1], bool)
-    rows = np.flatnonzero(present)
-    with jax.ensure_compile_time_eval():
-        ordered = np.sort(np.asarray(x[rows[np.arange(_PROBE_ROWS) * len(rows) // _PROBE_ROWS]]), axis=0)
-    rounded = cast(ordered, dtype)
-    return ((ordered[1:] != ordered[:-1]) & (rounded[1:] == rounded[:-1])).any(0)

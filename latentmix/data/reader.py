@@ -17,7 +17,7 @@ from latentmix.data.processes import in_unison
 from latentmix.data.sequences import Sequences, alongside, checked_lengths
 from latentmix.data.sources import REPLAY_REMEDY, Chunk, Source, sliceable, taken
 from latentmix.data.survey import Rules
-from latentmix.data.weights import check_largest_weight, valid_weights
+from latentmix.data.weights import UNWEIGHTED, WeightSums, check_largest_weight, valid_weights
 
 _STRIDE = 64
 
@@ -41,10 +41,12 @@ class _Tally(NamedTuple):
     """The first that counts."""
     largest_weight: float
     parts: set[int]
+    weight_sums: WeightSums
 
     def joined(self, other: "_Tally") -> "_Tally":
         largest, parts = max(self.largest_weight, other.largest_weight), self.parts | other.parts
-        return _Tally(self.findings.joined(other.findings), self.row or other.row, largest, parts)
+        findings, sums = self.findings.joined(other.findings), self.weight_sums.joined(other.weight_sums)
+        return _Tally(findings, self.row or other.row, largest, parts, sums)
 
 
 class _Print(NamedTuple):
@@ -59,11 +61,16 @@ class _Print(NamedTuple):
 class Reader:
     """This process's rows. `survey` comes first, and later passes must find the same rows."""
 
-    def __init__(self, source: Source, beside: Beside, lengths: Any, k: int, mesh: Mesh | None) -> None:
+    def __init__(
+        self, source: Source, beside: Beside, lengths: Any, k: int, mesh: Mesh | None, dtype: Any
+    ) -> None:
         self.source, self.mesh, self._k = source, mesh, k
         self.lengths: Any = None
         self.sizes: list[int] = []
-        self._dtype: Any = None
+        self.weight_sums = UNWEIGHTED
+        self.scale: Any = 1
+        """What every weight is multiplied by."""
+        self._dtype = dtype
         self._covariate_header: Header | None = None
         in_unison(mesh, lambda: self._take_arguments(beside, lengths))
 
@@ -85,7 +92,7 @@ class Reader:
         if not tallies:
             raise ValueError(_ended(0) if self.source.has_had_rows else "x has no rows; pass at least one.")
         _check_alike([tally.row for tally in tallies if tally.row is not None])
-        findings, row, largest_weight, parts = reduce(_Tally.joined, tallies)
+        findings, row, largest_weight, parts, self.weight_sums = reduce(_Tally.joined, tallies)
         check_largest_weight(largest_weight, "row" if self.lengths is None else "sequence")
         if row is None:
             raise ValueError("x has no observed value in column 0, nor in any other; pass some.")
@@ -137,7 +144,8 @@ class Reader:
             parts = set() if given.partition is None else set(np.unique(given.partition[present]).tolist())
             is_first = present.any() and (total is None or total.row is None)
             row = rows_of(given, present.argmax(), present.argmax() + 1, np.array) if is_first else None
-            tally = _Tally(findings, row, float(raw.weights.max()), parts)
+            sums = self._weight_sums(chunk, present)
+            tally = _Tally(findings, row, float(raw.weights.max()), parts, sums)
             total = tally if total is None else total.joined(tally)
         self._checked.update(self._prints)
         if self.lengths is not None and self.lengths.sum() != sum(self.sizes):
@@ -148,6 +156,15 @@ class Reader:
                     f"{name} has shape {value.shape}, but x has {sum(self.sizes)} row(s); make them agree."
                 )
         return total
+
+    def _weight_sums(self, chunk: Chunk, present: np.ndarray) -> WeightSums:
+        """A sequence counts in the chunk where it ends."""
+        weights, place = self._beside.weights, chunk.places[0]
+        if weights is None:
+            return UNWEIGHTED
+        if self.lengths is None:
+            return WeightSums.of(valid_weights(taken(weights, chunk.places), len(present), "row"), present)
+        return WeightSums.of(weights[slice(*np.searchsorted(self._ends, [place.start, place.stop], "right"))])
 
     def _replayed(self, scattered: bool) -> Iterator[tuple[Chunk, Observations]]:
         """The chunks may come in another order, unless something runs beside them."""
@@ -206,7 +223,7 @@ class Reader:
             sequences = self._sequences(chunk.places[0], dtype)
             weights = sequences.weights
         elif "weights" in own:
-            weights = cast(valid_weights(own["weights"], rows, "row"), dtype)
+            weights = cast(valid_weights(own["weights"], rows, "row"), dtype) * self.scale
         labels, covariates, partition = own.get("labels"), own.get("covariates"), own.get("init_labels")
         return Observations(
             chunk.x,
@@ -228,7 +245,7 @@ class Reader:
         weights = (
             np.ones(len(lengths)) if self._beside.weights is None else self._beside.weights[first : last + 1]
         )
-        return Sequences(lengths, np.repeat(cast(weights, dtype), lengths))
+        return Sequences(lengths, np.repeat(cast(weights, dtype) * self.scale, lengths))
 
 
 _SAME_ROWS = "each pass must give the same rows, and in the same order if other arguments go by row."

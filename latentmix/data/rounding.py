@@ -77,7 +77,10 @@ def _proposed_steps(
     error = 2 * n_stretches * float_error / jnp.where(span > 0, span, 1)
     step = jnp.where(fits, span / jnp.maximum(n_steps, 1), 0)
     is_whole = (ordered == jnp.round(ordered)).all(1) & (float_error < 1)
-    steps = jnp.where(columns.constant[None], 0, jnp.stack([step, is_whole.astype(step.dtype)]))
+    # Where the cast merged values, any steps are its own.
+    steps = jnp.where(
+        (columns.constant | columns.merged)[None], 0, jnp.stack([step, is_whole.astype(step.dtype)])
+    )
     return steps, jnp.stack([error, jnp.zeros_like(error)])
 
 

@@ -40,7 +40,7 @@ def training_table(
     if given.sequences is not None and pace is not None:
         shape = common_grid([given.sequences.lengths], len(given.x), pace)
     rows, arranged = arrange(given, findings.gaps, shape)
-    return Table(laid_out(rows), findings.merged, not is_traced(given)), arranged
+    return Table(laid_out(rows), findings.merged(given), not is_traced(given)), arranged
 
 
 def arrange(given: Observations, gaps: int, shape: int | Grid) -> tuple[Rows, Callable[[Any], Any]]:

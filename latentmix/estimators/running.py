@@ -62,7 +62,9 @@ class Runner(NamedTuple):
         level = int(self.verbose) if isinstance(self.verbose, bool | np.bool_) else self.verbose
         is_verbose = checked_count(level, "verbose", 0, 2**31 - 1) > 0
         interval = checked_count(self.verbose_interval, "verbose_interval", 1, 2**31 - 1)
-        options = Options(method, restarts, (), self.max_iter, "objective", progress=is_verbose)
+        options = Options(
+            method, restarts, (), self.max_iter, "objective", progress=is_verbose, weighting="counts"
+        )
         tol = None if self.stopping is None else self.stopping.tol
         x, weights, header = self.data
         passed = Arguments(key, self.model, named(x, header), weights, init=init, tol=tol)

@@ -116,7 +116,16 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         key, model = inputs.drawn_key(options.pop("random_state")), options.pop("model")
         weights = inputs.checked_sample_weight(sample_weight, x.shape[0])
         with jax.enable_x64(True):
-            result = fit(key, model, x, weights=weights, labels=labels, covariates=covariates, **options)
+            result = fit(
+                key,
+                model,
+                x,
+                weights=weights,
+                weighting="counts",
+                labels=labels,
+                covariates=covariates,
+                **options,
+            )
             self.fit_ = to_host(result)
         self.params_ = self.fit_.params
         self.converged_, self.n_iter_ = bool(self.fit_.converged), int(self.fit_.n_iter)

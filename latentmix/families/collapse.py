@@ -15,12 +15,16 @@ COLLAPSED_SHARE = 0.1
 _TIED_SHARE = 0.9
 # Of a column's variance: the width for which a direction is credited if it has collapsed in every component.
 _NOMINAL_SHARE = 1e-4
+# Of a column's own variance, less than this is left to it by those that it is collinear with.
+_COLLINEAR_SHARE = 0.5
 
 
 class Widths(NamedTuple):
     """Each component's variance along independent directions, one for each column."""
 
     means: Float[Array, "k columns"]
+    marginals: Float[Array, "k columns"]
+    """Each column's own variance."""
     variances: Float[Array, "k columns"]
     """With correlations, that of a column given those before it."""
     ridge_shares: Float[Array, "k columns"]
@@ -32,17 +36,25 @@ class Widths(NamedTuple):
 
     @classmethod
     def of(
-        cls, means: Array, variances: Array, ridge_shares: Array, rounding_shares: Array, columns: Columns
+        cls,
+        means: Array,
+        marginals: Array,
+        variances: Array,
+        ridge_shares: Array,
+        rounding_shares: Array,
+        columns: Columns,
     ) -> "Widths":
         # At this variance, tied rows are credited with a probability of one over the gap between values.
         certain = columns.resolution**2 / (2 * math.pi * math.e)
         nominal = jnp.maximum(certain, _NOMINAL_SHARE * columns.spread**2)[None]
         shares = (jnp.where(columns.constant[None], 0, part) for part in (ridge_shares, rounding_shares))
-        return cls(*jnp.broadcast_arrays(means - columns.centre[None], variances, *shares, nominal))
+        return cls(
+            *jnp.broadcast_arrays(means - columns.centre[None], marginals, variances, *shares, nominal)
+        )
 
     @classmethod
     def without_floors(cls, zeros: Float[Array, "k columns"]) -> "Widths":
-        return cls(zeros, zeros + 1, zeros, zeros, zeros + 1)
+        return cls(zeros, zeros + 1, zeros + 1, zeros, zeros, zeros + 1)
 
     @property
     def is_tied(self) -> Bool[Array, "k columns"]:
@@ -52,6 +64,11 @@ class Widths(NamedTuple):
     @property
     def is_collapsed(self) -> Bool[Array, "k columns"]:
         return (self.ridge_shares > COLLAPSED_SHARE) | self.is_tied
+
+    @property
+    def is_collinear(self) -> Bool[Array, "k columns"]:
+        """Where a column varies, but collapses given the others."""
+        return (self.ridge_shares > COLLAPSED_SHARE) & (self.variances < _COLLINEAR_SHARE * self.marginals)
 
     @property
     def floor_shares(self) -> Float[Array, "k columns"]:

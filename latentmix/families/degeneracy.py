@@ -77,6 +77,7 @@ class Degeneracy(NamedTuple):
 
     small: Bool[Array, "k"]
     collapsed: Bool[Array, "k"]
+    collinear: Bool[Array, "k"]
     spurious: Bool[Array, "k"]
     duplicate: Bool[Array, "k"]
     collapsed_columns: Bool[Array, "k columns"]
@@ -97,8 +98,8 @@ def loses_detail(
     columns: Columns,
 ) -> Bool[Array, "k d"]:
     """Where floats are coarse. A component on one value has no detail to lose, unless the cast took it."""
-    has_detail = (variances > 1.1 * floors) & ~columns.constant[None] | columns.merged[None]
-    return is_coarse(values, variances) & has_detail
+    is_floored, merged = (variances < 1.1 * floors) | columns.constant[None], columns.merged[None]
+    return jnp.where(is_floored, merged, is_coarse(values, variances))
 
 
 def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
@@ -133,6 +134,7 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
     return Degeneracy(
         small=small,
         collapsed=collapsed,
+        collinear=present & ~small & portrait.widths.is_collinear.any(1),
         spurious=inside & (small | by_chance | is_spike),
         duplicate=has_host & (divergence < _DUPLICATE_DIVERGENCE),
         collapsed_columns=collapsed_columns,

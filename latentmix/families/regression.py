@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns, summarise, variance_floors
 from latentmix.data.findings import Inspection, Observations
@@ -13,10 +13,10 @@ from latentmix.data.fixed import NOTHING, Fixed
 from latentmix.data.header import column_label
 from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.rounding import Rounding, find_rounding, no_rounding
-from latentmix.data.rows import Data, Rows
+from latentmix.data.rows import Data, Rows, representatives
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.collapse import Widths
-from latentmix.families.degeneracy import Portrait, Relation, loses_detail
+from latentmix.families.degeneracy import Portrait, Relation, is_coarse, loses_detail
 from latentmix.families.gaussian.structure import CLEARANCE, LOG_ROOT_2PI, is_on_floor
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.coordinates import Steps, above, grown
@@ -29,6 +29,9 @@ from latentmix.numerics.pytree import resolved
 _COLLINEAR_SHARE = 1e-6
 # A component may take in rows beyond those it started with.
 _LEAST_REACH = 0.3
+# The normal equations lose a direction whose variance is under this many epsilons.
+_BLURRED_EPSILONS = 10
+_CHECKED_ROWS = 4096
 
 
 class LinearRegressionParams(NamedTuple):
@@ -109,6 +112,7 @@ class LinearRegression(Emission):
         # One regression stays that of least squares.
         rounding = no_rounding(columns) if (k > 1) is False else find_rounding(rows, columns).only_if(k > 1)
         summary = summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
+        summary = summary._replace(merged=summary.merged | _are_blurred(inputs.outline, summary))
         return self._replace(_columns=columns, _inputs=summary, _rounding=rounding)
 
     def _to_working(self, params: LinearRegressionParams) -> _Lines:
@@ -235,13 +239,19 @@ class LinearRegression(Emission):
 
         columns, floors = self._columns, self._rounding.variance[None]
         # A line that rises across its rows does not sit on one rounded value.
-        scatter = self._rounding.least_scatter(params.levels, columns)
-        scatter = scatter + ((params.slopes * params.reach[:, None]) ** 2).sum(2)
+        explained = ((params.slopes * params.reach[:, None]) ** 2).sum(2)
+        scatter = self._rounding.least_scatter(params.levels, columns) + explained
         lifts = jnp.where(is_on_floor(variances, floors), jnp.maximum(floors - scatter, 0), 0)
         widths = Widths.of(
-            params.levels, variances, self._ridges(params) / variances, lifts / variances, columns
+            params.levels,
+            variances + explained,
+            variances,
+            self._ridges(params) / variances,
+            lifts / variances,
+            columns,
         )
         imprecise = loses_detail(_magnitudes(params), variances, self._floors(params), columns)
+        imprecise |= self._inputs.merged.any()
         return Portrait(relate, d, 2 * (p + 1), widths, widths.ridge_shares, columns.constant, imprecise)
 
     def _sample(self, key: Array, params: _Lines, labels: Array, covariates: Any) -> Array:
@@ -296,6 +306,20 @@ def _magnitudes(params: _Lines) -> Float[Array, "k d"]:
     """The size of the terms in a prediction from the published parameters."""
     farthest = jnp.abs(params.origins) + params.reach
     return jnp.abs(params.levels) + (jnp.abs(params.slopes) * farthest[:, None]).sum(2)
+
+
+def _are_blurred(covariates: Rows, summary: Columns) -> Bool[Array, ""]:
+    """Whether the covariates are too coarse or too nearly collinear for their floating-point type."""
+    drawn = jax.lax.stop_gradient(covariates.x[:, representatives(covariates.weights, _CHECKED_ROWS)])
+    centred = (drawn - summary.centre[:, None]) / summary.spread[:, None]
+    centred = centred - centred.mean(1, keepdims=True)
+    # A rare covariate can be constant in a sample. It then gets an axis of its own.
+    is_varying = drawn.max(1) > drawn.min(1)
+    units = jnp.where(is_varying[:, None], centred / jnp.linalg.norm(centred, axis=1, keepdims=True), 0)
+    units = jnp.concatenate([units, jnp.diag(~is_varying).astype(units.dtype)], axis=1)
+    narrowest = jnp.linalg.svd(units, compute_uv=False)[-1] ** 2
+    is_collinear = narrowest < _BLURRED_EPSILONS * epsilon(units)
+    return is_collinear | is_coarse(summary.centre, summary.spread**2).any()
 
 
 def _check_independent(data: Inspection) -> None:

@@ -209,7 +209,9 @@ class VonMisesFisher(Emission):
         # There are d - 1 directions to collapse in, so the first column stands for none.
         shares = jnp.tile((kappa / _highest_concentration(kappa, d))[:, None], (1, d))
         variances, zeros = jnp.tile(1 / precisions[:, None], (1, d)), jnp.zeros_like(shares)
-        widths = Widths(means, variances, shares.at[:, 0].set(0), zeros, zeros + _NOMINAL_VARIANCE / d)
+        widths = Widths(
+            means, variances, variances, shares.at[:, 0].set(0), zeros, zeros + _NOMINAL_VARIANCE / d
+        )
         return Portrait(relate, d - 1, 2, widths, shares, never[0], never)
 
     def _sample(

@@ -67,6 +67,9 @@ class Options(NamedTuple):
     progress: Any = False
     narrow_rounds: int | None = None
     """For a search among many: a narrower one than usual, of at most this many rounds."""
+    weighting: Any = "auto"
+    keeps_type: bool = False
+    """Whether the result must be in the type of the input, as that of a traced call must."""
 
 
 def checked_method(method: Any, model: Model, n_columns: int) -> Method:

@@ -4,17 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import jax
+import numpy as np
+
 from latentmix.data.arrays import cast, checked_count
 from latentmix.data.findings import Inspection
 from latentmix.data.fixed import checked_fixed
 from latentmix.data.frames import check_aligned
 from latentmix.data.packing import Appetite, evenly_divisible
 from latentmix.data.rows import Rows
+from latentmix.data.weights import checked_weighting
 from latentmix.fitting import arguments
 from latentmix.fitting.arguments import Arguments, Options
 from latentmix.fitting.inputs import Inputs, training_inputs
 from latentmix.fitting.placement import checked_placement
 from latentmix.fitting.plan import make_plan
+from latentmix.fitting.precision import lost_digits
 from latentmix.fitting.progress import checked_progress, shown
 from latentmix.fitting.publishing import as_fit, troubles_of
 from latentmix.fitting.result import Fit
@@ -24,6 +29,7 @@ from latentmix.fitting.state import State
 from latentmix.fitting.trouble import Trouble, doubts
 from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import on_each_device
+from latentmix.numerics.precision import in_precision
 from latentmix.numerics.pytree import blueprint
 
 
@@ -55,7 +61,7 @@ class Course:
             yield self.state
 
 
-def placed(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
+def placed(options: Options, passed: Arguments, dtype: Any) -> tuple[Inputs, Any]:
     """The checked input, and the mesh of the restarts if there is one."""
     checked_count(options.max_iter, "max_iter", 0, arguments.MOST_ITERATIONS)
     checked_progress(options.progress)
@@ -64,7 +70,27 @@ def placed(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
     check_aligned(passed.x, **passed.beside._asdict())
     model, x, lengths = passed.model._read(passed.x, passed.lengths)
     x, row_mesh, restart_mesh = checked_placement(model, x, options.mesh, options.shard)
-    return training_inputs(model, x, lengths, passed.beside, passed.init, row_mesh), restart_mesh
+    inputs = training_inputs(model, x, lengths, passed.beside, passed.init, row_mesh, dtype)
+    choice = checked_weighting(options.weighting)
+    if choice == "auto" and options.resume is not None:
+        choice = options.resume._weighting.choice
+    return inputs.weighted(passed.weights, choice), restart_mesh
+
+
+def placed_precisely(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
+    """In float64 if float32 plainly cannot resolve the input. A fit that resumes keeps its type."""
+    if isinstance(options.resume, State) and options.resume._dtype == np.float64:
+        return _placed_in_float64(options, passed)
+    inputs, restart_mesh = placed(options, passed, None)
+    rows, is_settled = inputs.findings.given_rows, options.keeps_type or options.resume is not None
+    if rows is None or is_settled or inputs.given.weights.dtype == np.float64 or not rows.need_float64:
+        return inputs, restart_mesh
+    return _placed_in_float64(options, passed)
+
+
+def _placed_in_float64(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
+    with jax.enable_x64(True):
+        return placed(options, passed, np.dtype(np.float64))
 
 
 @contextmanager
@@ -103,6 +129,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
             init if held else None,
             posed.whole.total_weight,
             None if findings.limits is None else cast(findings.limits, given.weights.dtype),
+            inputs.weighting,  # type: ignore[arg-type]
             stopping.max_iter,  # type: ignore[arg-type]
             restarts,
             held,
@@ -131,17 +158,30 @@ def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
 
 
 def _on_one_grid(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
-    inputs, restart_mesh = placed(options, passed)
+    """A float32 fit that turns out too coarse for its input is made again in float64."""
+    inputs, restart_mesh = placed_precisely(options, passed)
+    fit, troubles = _fitted(options, passed, inputs, restart_mesh)
+    if options.keeps_type or is_traced(fit) or not lost_digits(fit, inputs.findings.given_rows):
+        return fit, troubles
+    options = options._replace(resume=None)
+    return _fitted(options, passed, *_placed_in_float64(options, passed))
+
+
+def _fitted(
+    options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any
+) -> tuple[Fit, list[Trouble]]:
     if inputs.mesh is None:
-        return _finished(options, passed, inputs, restart_mesh)
+        return in_precision(
+            inputs.given.weights.dtype, lambda: _finished(options, passed, inputs, restart_mesh)
+        )
 
     def on_device(own: Rows, shared: Any) -> Fit:
-        options, key, tol, model, init = shared
-        at_hand = inputs._replace(model=model, params=init, own=own)
+        options, key, tol, model, init, weighting = shared
+        at_hand = inputs._replace(model=model, params=init, own=own, weighting=weighting)
         return _finished(options, passed._replace(key=key, tol=tol), at_hand, None)[0]
 
     rows = evenly_divisible(inputs.given, inputs.findings, inputs.mesh.size)
-    shared = options, passed.key, passed.tol, inputs.model, inputs.params
+    shared = options, passed.key, passed.tol, inputs.model, inputs.params, inputs.weighting
     return on_each_device(on_device, inputs.mesh, rows, shared), []
 
 

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from latentmix.data.header import named
 from latentmix.data.table import training_table
+from latentmix.data.weights import Weighting
 from latentmix.fitting import implicit, unrolled
 from latentmix.fitting.arguments import Arguments, Options, checked_method, default_tol
 from latentmix.fitting.inputs import Inputs, checked_inputs
@@ -44,7 +46,14 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
             return passed._replace(model=passed.model._on_grid_of(result.model))
 
         follow = _follower(options, as_fitted(*primals), result)
-        _, moving = partial_jvp(lambda values: follow(as_fitted(values)), *primals, *tangents)
+
+        def reported(values: dict[int, Any]) -> tuple[implicit.Outputs, Array]:
+            passed = as_fitted(values)
+            weighting = _checked(options, passed, False).weighting
+            assert weighting is not None
+            return _as_given(follow(passed), weighting), jnp.asarray(weighting.scale)
+
+        _, (moving, of_scale) = partial_jvp(reported, *primals, *tangents)
         still = jax.tree.map(_zero_tangent, result)
         return result, still._replace(
             model=moving.model._with_headers(result.model._fitted_headers),
@@ -53,6 +62,7 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
             diagnostics=still.diagnostics._replace(effective_counts=moving.counts),
             _log_likelihood=moving.log_likelihood,
             _total_weight=moving.total_weight,
+            _weighting=still._weighting._replace(scale=of_scale),
         )
 
     return fit(traced)
@@ -72,7 +82,7 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
             "leave batch_size out, or use method=lm.EM()."
         )
     # Values that are known here are not in the function, where they are traced.
-    model, given, findings, init, *_ = _checked(passed, is_unrolled)
+    model, given, findings, init, *_ = _checked(options, passed, is_unrolled)
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)
     # A frame's codes depend on which weights are zero.
@@ -84,7 +94,7 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
     def inputs_of(passed: Arguments) -> implicit.Inputs:
         if frame is not None:
             passed = passed._replace(x=frame, lengths=lengths)
-        model, given, _, init, *_ = _checked(passed, is_unrolled)
+        model, given, _, init, *_ = _checked(options, passed, is_unrolled)
         # A row of weight zero is absent, so its weight has no effect either.
         sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
         given = given._replace(weights=_present(given.weights), sequences=sequences)
@@ -115,10 +125,21 @@ def _takes_set_steps(passed: Arguments, method: Method, result: Fit) -> bool:
     return bool(never_stops) and is_alone and not method._uses_gradients and not method._batch_size
 
 
-def _checked(passed: Arguments, with_partition: bool) -> Inputs:
+def _as_given(outputs: implicit.Outputs, weighting: Weighting) -> implicit.Outputs:
+    """With totals for the weights that the user passed."""
+    return outputs._replace(
+        objective=outputs.objective / outputs.model._objective_scale(weighting),
+        log_likelihood=outputs.log_likelihood / weighting.scale,
+        counts=outputs.counts / weighting.scale,
+    )
+
+
+def _checked(options: Options, passed: Arguments, with_partition: bool) -> Inputs:
     beside = passed.beside if with_partition else passed.beside._replace(init_labels=None)
     model, x, lengths = passed.model._read(passed.x, passed.lengths)
-    return checked_inputs(model, x, lengths, beside, passed.init, "init")
+    return checked_inputs(model, x, lengths, beside, passed.init, "init").weighted(
+        passed.weights, options.weighting
+    )
 
 
 def _present(weights: Any) -> Any:

@@ -14,6 +14,7 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import pose
 from latentmix.fitting.steps import Responsibilities, checked_step
 from latentmix.models.base import Model
+from latentmix.numerics.precision import in_own_precision
 
 
 class Bound(NamedTuple):
@@ -35,6 +36,7 @@ class Bound(NamedTuple):
     latent_kl: Float[Array, ""]
 
 
+@in_own_precision
 def elbo(
     model: Model,
     params: Any,

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Literal
 
-import jax
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike
 
@@ -20,8 +19,9 @@ from latentmix.fitting.state import State
 from latentmix.fitting.trouble import warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import apart_from_context
+from latentmix.numerics.precision import on_device
 
 
 def fit(
@@ -34,6 +34,7 @@ def fit(
     init: Any = None,
     init_labels: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    weighting: Literal["auto", "counts", "relative"] = "auto",
     lengths: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
@@ -58,7 +59,8 @@ def fit(
         key: a JAX PRNG key. The same key gives the same fit.
         model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
         x: (rows, columns), or 1-D for one column, with NaN in missing cells. The fit is in float32,
-            unless x64 is on and `x` is not float32. A model of sequences also takes a list of those.
+            unless `x` has more digits and either needs them or x64 is on. A model of sequences also
+            takes a list of those.
             An array on disk, or chunks that can be replayed, are streamed. A sharded array stays so.
         method: `AcceleratedEM()`, `EM()`, `GeneralizedEM(optimizer)`, `Gradient(optimizer)` or
             `MinibatchEM(batch_size)`. None chooses the first of these that the model can take.
@@ -68,6 +70,9 @@ def fit(
         init_labels: (rows,) or a partition into 0, ..., k - 1 to start one run from.
         weights: (rows,) a weight of 2 counts a row twice, and a row of weight zero is absent,
             whatever it holds. A model of sequences takes one for each sequence.
+        weighting: "counts" takes a unit of weight as a row. "relative" takes the weights to stand for
+            sum(w)**2 / sum(w**2) rows in criteria, priors and errors, so that their scale changes nothing.
+            "auto" takes whole numbers as counts, and any others as relative.
         lengths: (sequences,) for a model of sequences, when `x` holds several end to end.
         labels: (rows,) each row's known component, or -1. The likelihood is then that of the rows
             and their known labels together.
@@ -107,6 +112,7 @@ def fit(
     given = Arguments(
         checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
     )
+    options = options._replace(weighting=weighting, keeps_type=is_tracing(given))
     run = partial(with_derivatives, partial(_fit, options), options)
     return apart_from_context(run, given)
 
@@ -114,4 +120,4 @@ def fit(
 def _fit(options: Options, passed: Arguments) -> Fit:
     result, troubles = quiet_fit(options, passed)
     warn(troubles, stacklevel=5)
-    return result if is_traced(result) else jax.device_put(result)
+    return result if is_traced(result) else on_device(result)

@@ -9,12 +9,13 @@ from jax.sharding import Mesh
 
 from latentmix.data import packing
 from latentmix.data.absent import without_absent_categories
-from latentmix.data.arrays import working_dtype
+from latentmix.data.arrays import numeric_array, working_dtype
 from latentmix.data.findings import Findings, Inspection, Observations, surveyed
 from latentmix.data.frames import header_of_numbers, in_order_of
 from latentmix.data.header import Header, NamedMatrix, names_of, recoded
 from latentmix.data.labels import checked_labels, checked_partition
 from latentmix.data.layout import laid_out
+from latentmix.data.new_rows import check_width
 from latentmix.data.parts import Parts
 from latentmix.data.processes import in_unison
 from latentmix.data.reader import Beside, Reader
@@ -23,9 +24,9 @@ from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_
 from latentmix.data.shards import is_sharded, row_shards
 from latentmix.data.sources import Source, is_streamed
 from latentmix.data.table import Table, training_table
-from latentmix.data.weights import checked_weights
+from latentmix.data.weights import UNWEIGHTED, Weighting, WeightSums, checked_weights
 from latentmix.models.base import Model
-from latentmix.numerics.batching import is_traced, is_tracing
+from latentmix.numerics.batching import is_traced, is_tracing, to_host
 from latentmix.numerics.pytree import blueprint
 
 
@@ -41,6 +42,22 @@ class Inputs(NamedTuple):
     """Over which traced rows are to be sharded."""
     own: Rows | None = None
     """Those of one device, seen from inside it."""
+    weighting: Weighting | None = None
+    """For a fit: what has been applied to the weights."""
+
+    def weighted(self, weights: Any, choice: Any) -> "Inputs":
+        """With the weights in rows. `weights` are those that the user passed."""
+        given, dtype = self.given, self.given.weights.dtype
+        if self.reader is not None:
+            weighting = self.reader.weight_sums.weighting(choice, dtype)
+            self.reader.scale = weighting.scale
+            return self._replace(weighting=weighting)
+        if weights is None:
+            return self._replace(weighting=UNWEIGHTED.weighting(choice, dtype))
+        weights = numeric_array(weights, "weights")
+        present = given.weights > 0 if given.sequences is None else True
+        weighting = WeightSums.of(to_host(weights), present).weighting(choice, dtype)
+        return self._replace(given=given.scaled(weighting.scale), weighting=weighting)
 
     def per_step(self, value: Any, argument: str) -> Any:
         """An argument that assigns rows to components, end to end."""
@@ -52,18 +69,25 @@ class Inputs(NamedTuple):
         """In a list, from which a caller can take it and let it go."""
         if self.reader is not None:
             with packing.packed(self.reader, self.given, self.findings, appetite) as parts:
-                yield [Table(parts, self.findings.merged, True)]
+                yield [Table(parts, self.findings.merged(self.given), True)]
         elif self.own is not None:
             parts = Parts(laid_out(self.own), self.mesh, is_on_device=True)
-            yield [Table(parts.outlined(), self.findings.merged, False)]
+            yield [Table(parts.outlined(), self.findings.merged(self.given), False)]
         else:
             yield [training_table(self.given, self.findings, appetite.pace)[0]]
 
 
 def checked_inputs(
-    model: Any, x: Any, lengths: Any, beside: Beside, params: Any, argument: str, mesh: Mesh | None = None
+    model: Any,
+    x: Any,
+    lengths: Any,
+    beside: Beside,
+    params: Any,
+    argument: str,
+    mesh: Mesh | None = None,
+    dtype: Any = None,
 ) -> Inputs:
-    """For data in memory. `argument` is what the caller calls `params`."""
+    """For data in memory. `argument` is what the caller calls `params`. By default `x` sets the type."""
     check_arguments(model, beside)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
@@ -71,7 +95,7 @@ def checked_inputs(
     has_own_codes = not isinstance(x, NamedMatrix)
     model, x, beside, wanted = _matched_by_name(model, x, beside, params)
     matrix, header, lengths = model._as_table(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
-    n_columns, dtype = matrix.shape[1], working_dtype(matrix)
+    n_columns, dtype = matrix.shape[1], working_dtype(matrix) if dtype is None else dtype
     params = _checked_params(model, params, argument, n_columns, dtype)
     given = observed(model, matrix, header, lengths, beside, dtype, params)
     given, findings = surveyed(_in_final_codes(given, wanted, has_own_codes), model._rules)
@@ -99,23 +123,28 @@ def observed(
     else:
         weights = checked_weights(beside.weights, rows, dtype)
     labels = None if beside.labels is None else checked_labels(beside.labels, weights, model._n_components)
+    # They are kept in their own type, whose digits the fit may turn out to need.
     covariates = (
-        model._checked_covariates(beside.covariates, rows, params),
+        model._checked_covariates(beside.covariates, rows, None),
         header_of_numbers(beside.covariates),
     )
+    if covariates[0] is not None and params is not None:
+        check_width(covariates[0], model._n_covariates(params), "covariates")
     return Observations(matrix, weights, header, *covariates, labels, sequences, beside.init_labels)
 
 
-def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any, mesh: Mesh | None) -> Inputs:
+def training_inputs(
+    model: Any, x: Any, lengths: Any, beside: Beside, init: Any, mesh: Mesh | None, dtype: Any
+) -> Inputs:
     """For data anywhere. With a mesh, `x` is this process's rows, or an array that is sharded."""
     check_arguments(model, beside)
     streams = is_streamed(x, model._is_sequential)
     if is_tracing((model, x, lengths, beside, init)):
         if streams:
             raise TypeError("x is streamed, which cannot be traced; fit outside jit, or load it by np.array.")
-        return checked_inputs(model, x, lengths, beside, init, "init", mesh)
+        return checked_inputs(model, x, lengths, beside, init, "init", mesh, dtype)
     if not streams and mesh is None:
-        return checked_inputs(model, x, lengths, beside, init, "init")
+        return checked_inputs(model, x, lengths, beside, init, "init", dtype=dtype)
 
     model, x, beside, wanted = _matched_by_name(model, x, beside, init, streams)
     if streams or is_sharded(x):
@@ -128,7 +157,7 @@ def training_inputs(model: Any, x: Any, lengths: Any, beside: Beside, init: Any,
     else:
         matrix, header, lengths = model._as_table(x, lengths)
         source = Source.of_whole(matrix, model._is_sequential, header, wanted)
-    reader = Reader(source, beside, lengths, model._n_components, mesh)
+    reader = Reader(source, beside, lengths, model._n_components, mesh, dtype)
     reader.leave_out_absent_categories()
     row, findings = reader.survey(model._rules)
     n_columns = row.x.shape[1]

@@ -10,14 +10,15 @@ from jaxtyping import Array, ArrayLike
 from latentmix.data.arrays import checked_key
 from latentmix.data.sources import replayable
 from latentmix.fitting.arguments import Arguments, Options
-from latentmix.fitting.course import opened, placed
-from latentmix.fitting.inputs import check_model
+from latentmix.fitting.course import opened, placed_precisely
+from latentmix.fitting.inputs import Inputs, check_model
 from latentmix.fitting.placement import chosen_mesh
 from latentmix.fitting.state import State
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_tracing
-from latentmix.numerics.meshes import apart_from_context
+from latentmix.numerics.meshes import apart_from_context, unrepeated
+from latentmix.numerics.precision import in_precision
 
 
 def iterate(
@@ -30,6 +31,7 @@ def iterate(
     init: Any = None,
     init_labels: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    weighting: Literal["auto", "counts", "relative"] = "auto",
     lengths: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
@@ -59,21 +61,28 @@ def iterate(
     """
     check_model(model)
     mesh = chosen_mesh(model, x, mesh)
-    options = Options(method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress)
+    options = Options(
+        method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress, weighting=weighting
+    )
     passed = Arguments(
         checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
     )
     if is_tracing(passed):
         raise TypeError("iterate is a Python loop, so it cannot be traced; use fit, or e_step and m_step.")
-    states = apart_from_context(partial(_states, options), passed)
-    # The caller's mesh may be set again between the steps.
-    step = partial(apart_from_context, lambda _: next(states, None), None)
+    inputs, restart_mesh = apart_from_context(partial(placed_precisely, options), passed)
+    states = _states(options, unrepeated(passed), inputs, restart_mesh)
+
+    def step() -> State | None:
+        # The caller's mesh and precision hold again between the steps.
+        advance = partial(apart_from_context, lambda _: next(states, None), None)
+        return in_precision(inputs.given.weights.dtype, advance)
+
     # Bad input is refused now, and not at the first step.
     step()
     return iter(step, None)
 
 
-def _states(options: Options, passed: Arguments) -> Iterator[State]:
-    with opened(options, passed, *placed(options, passed)) as course:
+def _states(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any) -> Iterator[State]:
+    with opened(options, passed, inputs, restart_mesh) as course:
         yield course.state
         yield from course.states(1)

@@ -37,6 +37,7 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     beside = Beside(weights, labels, options["covariates"], None)
     check_arguments(model, beside)
     given = observed(model, matrix, None, options["lengths"], beside, dtype, None)
+    given = given if weights is None else given.scaled(fit._weighting.scale)
     table, _ = training_table(*surveyed(given, model._rules), model._pace(1))
     result = _stepped(fit, table.rows, namespace(forget).asarray(1 - forget, dtype))
     if not is_traced(result):
@@ -53,9 +54,10 @@ def _stepped(fit: Any, rows: Rows, kept: Array) -> Any:
     params = fit._fixed.restore(fit.params, model._publish(model._maximize(old, statistics, fit._fixed)))
     new = model._to_working(params)
     found = model._diagnose(new, statistics.counts, rows.row_weight)
+    found = found._replace(effective_counts=found.effective_counts / fit._weighting.scale)
     stepped = fit._replace(
         params=params,
-        objective=of_rows,
+        objective=of_rows / model._objective_scale(fit._weighting),
         diagnostics=fit.diagnostics._with_components(found),
         _log_likelihood=jnp.full_like(of_rows, jnp.nan),
         _total_weight=kept * fit._total_weight + rows.weights.sum(),

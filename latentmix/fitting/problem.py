@@ -165,7 +165,7 @@ class Problem(Record):
 
 
 def resolved(model: Model, table: Table) -> tuple[Model, Columns]:
-    columns = summarise(table.rows, jnp.asarray(table.merged))
+    columns = summarise(table.rows, jnp.asarray(table.merged) if table.is_checked else None)
     return model._resolve(columns, table.rows), columns
 
 

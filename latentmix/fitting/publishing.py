@@ -13,7 +13,7 @@ from latentmix.fitting.problem import Problem
 from latentmix.fitting.result import Fit
 from latentmix.fitting.search import Position, Search
 from latentmix.fitting.trouble import Trouble, degeneracies, misspellings, uncertainty, unfinished, unmixed
-from latentmix.numerics.batching import namespace, to_host
+from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.compiling import program
 
 
@@ -26,17 +26,20 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
         published = to_host(publish(problem, winner.report.params, held, init is None))
     valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
     headers = Headers(given.header and given.header._replace(declared=None), given.covariate_header)
+    assert inputs.weighting is not None
+    scale, of_objective = inputs.weighting.scale, problem.model._objective_scale(inputs.weighting)
     fit = Fit(
         model=problem.model._with_headers(headers),
         params=published.params,
-        objective=objective,
-        trace=trace,
+        objective=objective / of_objective,
+        trace=trace / of_objective,
         n_iter=xp.maximum(winner.n_iter, 0),
         converged=winner.converged & xp.isfinite(objective),
-        restart_objectives=restart_objectives,
+        restart_objectives=restart_objectives / of_objective,
         diagnostics=diagnostics,
-        _log_likelihood=published.log_likelihood,
+        _log_likelihood=published.log_likelihood / scale,
         _total_weight=problem.total_weight,
+        _weighting=inputs.weighting,
         _statistics=published.statistics,
         _is_updated=xp.asarray(False),
         _n_columns=given.x.shape[1],
@@ -47,7 +50,12 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
     is_loose = given.labels is None and inputs.model._is_overparameterized(
         fit._count(), fit._n_columns, problem.fixed
     )
+    if is_traced(published):
+        # Only the input's own digits could tell columns that are collinear from those that nearly are.
+        collinear = (diagnostics.collinear[:, None] & diagnostics.collapsed_columns).any(0)
+        diagnostics = diagnostics._replace(imprecise_columns=diagnostics.imprecise_columns | collinear)
     diagnostics = diagnostics._replace(
+        effective_counts=diagnostics.effective_counts / scale,
         overparameterized=xp.asarray(is_loose),
         invalid_input=~valid,
         non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),

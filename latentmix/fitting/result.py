@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.fixed import Fixed
 from latentmix.data.frames import coded_cell
 from latentmix.data.parameters import checked_setting
+from latentmix.data.weights import Weighting
 from latentmix.fitting.online import updated
 from latentmix.fitting.scoring import Scoring
 from latentmix.fitting.summary import fit_as_html, fit_as_text
@@ -22,10 +23,12 @@ from latentmix.models.sequential import Forecast, Sequential, as_step
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational.base import Variational
 from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.precision import in_own_precision, with_methods_in_own_precision
 from latentmix.numerics.pytree import static
 
 
 @final
+@with_methods_in_own_precision
 class Fit(Scoring, repr=False, eq=False):
     """A fitted model, as returned by `fit`. It is a pytree.
 
@@ -57,6 +60,8 @@ class Fit(Scoring, repr=False, eq=False):
     diagnostics: Diagnostics
     _log_likelihood: Float[Array, ""]
     _total_weight: Float[Array, ""]
+    """In rows, as are the statistics."""
+    _weighting: Weighting
     _statistics: Any
     """Of all the rows so far, about `params`."""
     _is_updated: Bool[Array, ""]
@@ -127,7 +132,8 @@ class Fit(Scoring, repr=False, eq=False):
         without any prior; `log_likelihood`, `aic` and `bic` raise; and `trace` is still the first fit's.
 
         Args:
-            x, weights, lengths, labels, covariates: as for `fit`, in memory.
+            x, weights, lengths, labels, covariates: as for `fit`, in memory. Weights are read as the first
+                fit read its own, and on the same scale. Without them, each row counts as one.
             forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
         """
         self._require_single()
@@ -262,7 +268,8 @@ class Fit(Scoring, repr=False, eq=False):
 
     @property
     def _earned_log_likelihood(self) -> Float[Array, ""]:
-        return self.log_likelihood - self.diagnostics._total_spurious_gain
+        """With the weights in rows, and without what floors give."""
+        return (self.log_likelihood - self.diagnostics._total_spurious_gain) * self._weighting.scale
 
     def _earned_log_prob(self, x: Any, **options: Any) -> np.ndarray:
         return np.asarray(self.log_prob(x, **options), float) - self._spurious_gains(x, **options)
@@ -285,10 +292,12 @@ class Fit(Scoring, repr=False, eq=False):
     def _n_free(self) -> Float[Array, ""]:
         return namespace(self.objective).asarray(self.n_parameters, self.objective.dtype)
 
+    @in_own_precision
     def _of_components(self, index: Any) -> "Fit":
         """Some of the components, in this order and in NumPy arrays."""
         fit = to_host(self)
-        model, params = fit.model._kept(fit.params, index, fit.diagnostics.effective_counts[index])
+        counts = fit.diagnostics.effective_counts[index] * fit._weighting.scale
+        model, params = fit.model._kept(fit.params, index, counts)
         diagnostics = fit.diagnostics._of_components(index)
         statistics = fit.model._statistics_of(fit._statistics, index)
         return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)

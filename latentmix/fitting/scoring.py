@@ -22,9 +22,11 @@ from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, take, to_host
 from latentmix.numerics.blocks import bucket
 from latentmix.numerics.meshes import apart_from_context
+from latentmix.numerics.precision import with_methods_in_own_precision
 from latentmix.numerics.pytree import Record, static
 
 
+@with_methods_in_own_precision
 class Scoring(Record, repr=False, eq=False):
     model: Model
     params: Any
@@ -69,6 +71,10 @@ class Scoring(Record, repr=False, eq=False):
         """
         self.model._require_likelihood("impute")
         return self._in_chunks("impute", x, lengths, covariates)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self.objective.dtype
 
     @property
     def _scoring_params(self) -> Any:

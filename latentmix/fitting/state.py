@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.fixed import Fixed
+from latentmix.data.weights import Weighting
 from latentmix.fitting.foreign import abstract, conformed, has_foreign
 from latentmix.fitting.loop import Run
 from latentmix.fitting.row_state import with_row_state, without_row_state
@@ -14,6 +15,7 @@ from latentmix.fitting.search import Position, Search
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
 from latentmix.numerics.batching import namespace, take
+from latentmix.numerics.precision import in_precision
 from latentmix.numerics.pytree import Record, static
 
 _SAME_WEIGHT = 1e-4
@@ -33,6 +35,7 @@ class State(Record, repr=False, eq=False):
     _total_weight: Float[Array, ""]
     _limits: Float[Array, "2 columns"] | None
     """Of the data, however it is held."""
+    _weighting: Weighting
     _max_iter: Int[Array, ""]
     _restarts: int | None = static()
     _fixed: Fixed = static()
@@ -42,12 +45,13 @@ class State(Record, repr=False, eq=False):
     @property
     def params(self) -> Any:
         """The parameters, as in a `Fit`."""
-        return self._fixed.restore(self._init, _published(self._model, self._best.report.params))
+        published = in_precision(self._dtype, lambda: _published(self._model, self._best.report.params))
+        return self._fixed.restore(self._init, published)
 
     @property
     def objective(self) -> Float[Array, ""]:
         """The objective at `params`. It is an estimate under `MinibatchEM`, or while a sample is searched."""
-        return self._best.report.objective
+        return self._best.report.objective / self._model._objective_scale(self._weighting)
 
     @property
     def n_iter(self) -> Int[Array, ""]:
@@ -69,6 +73,10 @@ class State(Record, repr=False, eq=False):
 
     def _for_file(self) -> "State":
         return self._replace(_position=without_row_state(self._position))
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self._total_weight.dtype
 
     @property
     def _runs(self) -> Run:

@@ -25,6 +25,7 @@ from latentmix.models.hmm.trellis import chain_counts
 from latentmix.numerics.averaging import Averaged
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.linalg import inner
+from latentmix.numerics.precision import in_own_precision
 from latentmix.numerics.pytree import Record, blueprint, static
 
 _CERTAIN = 1e-6
@@ -62,7 +63,12 @@ class Statistics(Record, repr=False, eq=False):
         """The weight that each component holds."""
         return self._sums.counts
 
+    @property
+    def _dtype(self) -> np.dtype:
+        return self._sums.counts.dtype
 
+
+@in_own_precision
 def e_step(
     model: Model,
     params: Any,
@@ -81,7 +87,7 @@ def e_step(
         model: the model.
         params: its current parameters.
         x: (rows, columns), or 1-D for one column.
-        weights, lengths, labels, covariates: as for `fit`.
+        weights, lengths, labels, covariates: as for `fit`, but weights are always taken as counts.
         responsibilities: (rows, k) to use in place of the posterior, as in hard or annealed EM.
         pair_responsibilities: (rows, k, k) for an HMM whose `responsibilities` are not all 0 or 1: the joint
             probability of the state before each step and the state at it. A first step's is not read.
@@ -116,6 +122,7 @@ def e_step(
     return objective, statistics._replace(_blueprint=blueprint(model))
 
 
+@in_own_precision
 def m_step(model: Model, statistics: Statistics, *, fixed: Iterable[str] = ()) -> Any:
     """The parameters that best fit the statistics of an `e_step`. It is pure, like `e_step`.
 

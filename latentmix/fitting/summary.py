@@ -35,7 +35,7 @@ def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
 
 
 def _facts(fit: Any) -> dict[str, str]:
-    rows = {"data": fit.model._described(float(fit._total_weight), fit._n_columns)}
+    rows = {"data": fit.model._described(float(fit._total_weight / fit._weighting.scale), fit._n_columns)}
     if fit._is_updated:
         rows["latest rows"] = f"objective {_number(fit.objective)}, before they were taken in"
     elif fit.model._is_bound:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.findings import X64_REMEDY, Inspection
+from latentmix.data.findings import Inspection
 from latentmix.data.header import column_label
 from latentmix.methods.base import Method
 
@@ -126,8 +126,8 @@ def degeneracies(fit: Any) -> Iterator[Trouble]:
         dtype = found.effective_counts.dtype
         yield Trouble(
             f"{dtype} cannot hold the detail of {columns(found.imprecise_columns)}, "
-            "whose values are large beside the spread of a component",
-            "Subtract an offset before fitting" + (f", or {X64_REMEDY}" if dtype == np.float32 else ""),
+            "whose values or covariates are large beside the spread of a component, or nearly collinear",
+            "Subtract an offset before fitting" + (", or pass float64 data" if dtype == np.float32 else ""),
         )
     for field, (finding, advice) in words.items():
         if (flags := getattr(found, field).ravel()).any():

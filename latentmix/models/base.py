@@ -21,6 +21,7 @@ from latentmix.data.findings import Inspection
 from latentmix.data.fixed import Fixed
 from latentmix.data.rows import Data, Rows
 from latentmix.data.tracks import Pace
+from latentmix.data.weights import Weighting
 from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.intake import Intake
@@ -186,6 +187,10 @@ class Model(Intake):
     def _n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
         return float("inf")
+
+    def _objective_scale(self, weighting: Weighting) -> Any:
+        """What the objective is divided by, to be for the weights as given. A log evidence is for rows."""
+        return 1 if self._is_posterior else weighting.scale
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.DENSITY] * n_columns

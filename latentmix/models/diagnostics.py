@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.numerics.pytree import Record, resolved
 
-_FLAGS = "inactive", "empty", "small", "collapsed", "spurious", "duplicate"
+_FLAGS = "inactive", "empty", "small", "collapsed", "collinear", "spurious", "duplicate"
 _BY_COMPONENT = "effective_counts", *_FLAGS, "spurious_gain", "collapsed_columns"
 
 
@@ -20,6 +20,7 @@ class Diagnostics(Record, repr=True):
         empty: (k,) holds next to no weight.
         small: (k,) holds too few rows to determine its parameters.
         collapsed: (k,) has a direction without variance, other than a constant column.
+        collinear: (k,) has collapsed along a combination of columns that each vary, and is not small.
         spurious: (k,) is small or collapsed, and lies inside another component's mass.
         duplicate: (k,) has the same distribution as another component.
         spurious_gain: (k,) the log-likelihood that each of its rows owes to a floor or to chance.
@@ -43,6 +44,7 @@ class Diagnostics(Record, repr=True):
     empty: Bool[Array, "k"]
     small: Bool[Array, "k"]
     collapsed: Bool[Array, "k"]
+    collinear: Bool[Array, "k"]
     spurious: Bool[Array, "k"]
     duplicate: Bool[Array, "k"]
     spurious_gain: Float[Array, "k"]

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from latentmix.data.arrays import as_matrix, cast, read_for, working_dtype
+from latentmix.data.columns import Columns
 from latentmix.data.frames import in_order_of, named_columns
 from latentmix.data.header import Header, Headers, Names, Takes
 from latentmix.data.new_rows import check_width
 from latentmix.data.sequences import with_columns
 from latentmix.data.survey import Rules, Violation
 from latentmix.numerics.meshes import unrepeated
+from latentmix.numerics.precision import with_methods_in_own_precision
 from latentmix.numerics.pytree import Record, unsaved
 
 
@@ -23,6 +25,16 @@ class Intake(Record, ABC):
     _reads_x: ClassVar[bool] = False
     """Whether `_read` changes the form of `x`. The public methods then check it themselves."""
     _sequence_noun: ClassVar[str] = "sequence"
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        with_methods_in_own_precision(cls)
+
+    @property
+    def _dtype(self) -> Any:
+        """The type that this model was fitted in, or None."""
+        nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Columns))
+        return next((node.centre.dtype for node in nodes if isinstance(node, Columns)), None)
 
     @abstractmethod
     def _as_params(self, params: Any, path: str) -> tuple[Any, int | None]:

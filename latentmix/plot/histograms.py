@@ -9,6 +9,7 @@ from latentmix.data.arrays import checked_count
 from latentmix.data.sequences import checked_lengths
 from latentmix.data.weights import valid_weights
 from latentmix.fitting.result import Fit
+from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import Components
 from latentmix.plot.subject import Subject
@@ -20,6 +21,7 @@ _FARTHEST = 3.0
 _MARGIN, _TAIL = 0.15, 1e-4
 
 
+@in_own_precision
 def density(
     fit: Fit,
     x: Any,

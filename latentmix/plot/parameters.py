@@ -12,6 +12,7 @@ from latentmix.fitting.result import Fit
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import ItemResponse
 from latentmix.models.state_space.model import LinearGaussianSSM
+from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import Components, variances
 from latentmix.plot.subject import Subject
@@ -28,6 +29,7 @@ _QUANTITIES = {
 _MOST_IMAGES, _MOST_TITLED, _MOST_WRITTEN = 1024, 64, 200
 
 
+@in_own_precision
 def profiles(fit: Fit, columns: Any = None, *, names: Any = None, ax: Axes | None = None) -> Axes:
     """Draw each component as a line across the columns: its probabilities, its rates or its centre.
 
@@ -78,6 +80,7 @@ def profiles(fit: Fit, columns: Any = None, *, names: Any = None, ax: Axes | Non
     return ax
 
 
+@in_own_precision
 def images(fit: Fit, shape: tuple[int, int] | None = None, *, ax: Axes | None = None) -> Axes:
     """Draw each component as an image, for columns that are pixels in rows.
 
@@ -127,6 +130,7 @@ def images(fit: Fit, shape: tuple[int, int] | None = None, *, ax: Axes | None = 
     return ax
 
 
+@in_own_precision
 def loadings(
     fit: Fit,
     columns: Any = None,

@@ -13,6 +13,7 @@ from scipy.special import exprel
 from latentmix.analysis.arguments import checked_level
 from latentmix.data.arrays import checked_count
 from latentmix.fitting.result import Fit
+from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import Components
 from latentmix.plot.histograms import bin_edges, draw_density
@@ -35,6 +36,7 @@ class _Cloud(NamedTuple):
     """The probability that a row's label is wrong."""
 
 
+@in_own_precision
 def clusters(
     fit: Fit,
     x: Any,
@@ -76,6 +78,7 @@ def clusters(
     return ax
 
 
+@in_own_precision
 def pairs(
     fit: Fit,
     x: Any,

@@ -11,6 +11,7 @@ from scipy import stats
 from latentmix.analysis.arguments import checked_level
 from latentmix.data.arrays import checked_count
 from latentmix.fitting.result import Fit
+from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import Components
 from latentmix.plot.subject import Subject
@@ -24,6 +25,7 @@ _LEAST_HISTORY, _MOST_AHEAD = 100, 10_000
 _MOST_HALVINGS, _TOLERANCE = 200, 1e-6
 
 
+@in_own_precision
 def states(
     fit: Fit,
     x: Any,
@@ -70,6 +72,7 @@ def states(
     return ax
 
 
+@in_own_precision
 def forecast(
     fit: Fit,
     x: Any,

@@ -15,6 +15,7 @@ from latentmix.fitting.state import State
 from latentmix.models.base import Model
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.meshes import apart_from_context
+from latentmix.numerics.precision import has_x64, on_device
 from latentmix.storage import archive, version1
 from latentmix.storage.description import decoded, encoded
 from latentmix.storage.fits import checked_fit
@@ -67,22 +68,16 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Any:
             networks, whose code it supplies. All numbers come from the file.
 
     Raises:
-        ValueError: if the file is damaged, foreign, of a newer format or past a limit; if `model` is needed
-            or does not match; or if the file is in float64 and x64 is off.
+        ValueError: if the file is damaged, foreign, of a newer format or past a limit; or if `model` is
+            needed or does not match.
     """
     source = _checked_path(path)
     if model is not None:
         check_model(model)
     with open(source, "rb") as file, _refusing("load", path):
-        tree = _tree(*archive.read(file))
-        if _dtype_of(tree) != jax.dtypes.canonicalize_dtype(_dtype_of(tree)):
-            raise ValueError(
-                "it is in float64, whose digits JAX would drop; "
-                'first call jax.config.update("jax_enable_x64", True)'
-            )
-        tree = _restored(tree, model)
+        tree = _restored(_tree(*archive.read(file)), model)
     # As `fit` and `iterate` give them.
-    return apart_from_context(lambda _: jax.device_put(tree), None) if isinstance(tree, Fit) else tree
+    return apart_from_context(lambda _: on_device(tree), None) if isinstance(tree, Fit) else tree
 
 
 def _tree(content: Any, arrays: archive.Arrays, version: int) -> Fit | State:
@@ -92,8 +87,8 @@ def _tree(content: Any, arrays: archive.Arrays, version: int) -> Fit | State:
         tree = decoded(content, arrays)
         if not isinstance(tree, Fit | State):
             raise ValueError("it is neither a fit nor a state")
-        if _dtype_of(tree) not in (np.float32, np.float64):
-            raise ValueError(f"it is in {_dtype_of(tree)}")
+        if tree._dtype not in (np.float32, np.float64):
+            raise ValueError(f"it is in {tree._dtype}")
         if not isinstance(_model_of(tree), Model):
             raise ValueError("it has no model")
     return tree
@@ -111,7 +106,7 @@ def _restored(tree: Any, model: Model | None) -> Fit | State:
             "pass the model that was fitted, as in lm.load(path, model=model)"
         )
     fault = f"model= does not match, or {_INCONSISTENT}" if is_needed else _INCONSISTENT
-    with _blaming(fault), jax.enable_x64(bool(jax.config.jax_enable_x64) or _dtype_of(tree) == np.float64):  # type: ignore[attr-defined]
+    with _blaming(fault), jax.enable_x64(has_x64() or tree._dtype == np.float64):
         if isinstance(tree, Fit):
             return checked_fit(tree._replace(model=saved))
         return checked_state(tree._replace(_model=saved))
@@ -119,10 +114,6 @@ def _restored(tree: Any, model: Model | None) -> Fit | State:
 
 def _model_of(tree: Fit | State) -> Model:
     return tree.model if isinstance(tree, Fit) else tree._model
-
-
-def _dtype_of(tree: Fit | State) -> np.dtype:
-    return tree._total_weight.dtype
 
 
 def _checked_path(path: Any) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 
 from latentmix.data.fixed import Fixed, checked_fixed, path_text
 from latentmix.data.header import Header, Headers, Takes
+from latentmix.data.weights import Weighting
 from latentmix.fitting.foreign import conformed
 from latentmix.fitting.result import Fit
 from latentmix.storage.outline import DataForm, made_up_rows, n_covariates, outline_of
@@ -39,6 +40,7 @@ def checked_fit(fit: Any) -> Fit:
         diagnostics=diagnostics,
         _statistics=None,
         _is_updated=FLAG,
+        _weighting=Weighting(FLAG, NUMBER),
     )
     statistics, fit = fit._statistics, conformed(fit._replace(_statistics=None), like, "fit", batch)
     like = _statistics.eval_shape(outline.model, outline.working, form)

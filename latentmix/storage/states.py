@@ -9,6 +9,7 @@ from jax import ShapeDtypeStruct
 
 from latentmix.data.arrays import checked_count
 from latentmix.data.fixed import Fixed
+from latentmix.data.weights import Weighting
 from latentmix.fitting import arguments
 from latentmix.fitting.exploring import Explored
 from latentmix.fitting.foreign import abstract, conformed
@@ -64,6 +65,7 @@ def checked_state(state: Any) -> State:
         _position=None,
         _init=outline.params if state._fixed else None,
         _total_weight=NUMBER,
+        _weighting=Weighting(FLAG, NUMBER),
         _limits=None if state._limits is None else ShapeDtypeStruct((2, form.n_columns), form.dtype),
         _max_iter=COUNT,
     )

@@ -8,6 +8,7 @@ import dataclasses
 from latentmix.data.columns import Columns
 from latentmix.data.header import Header
 from latentmix.data.rounding import Rounding
+from latentmix.data.weights import Weighting
 from latentmix.families import (
     bernoulli,
     categorical,
@@ -58,6 +59,7 @@ RECORDS: dict[str, type] = {
     "diagnostics": diagnostics.Diagnostics,
     "columns": Columns,
     "rounding": Rounding,
+    "weighting": Weighting,
     "header": Header,
     # Models
     "kmeans": kmeans.KMeans,

@@ -244,6 +244,7 @@ class Gaussian(Emission):
         lifts = jnp.where(structure.is_on_floor(params, floors), jnp.maximum(floors[None] - scatter, 0), 0)
         return Widths.of(
             params.means,
+            structure.variances(params.factors),
             structure.conditional_variances(params),
             structure.conditional_shares(params, self._ridges(params, rows)),
             structure.conditional_shares(params, lifts),

@@ -198,7 +198,8 @@ class FactorModel(Continuous):
             collapsed = (collapsed | (self._own_shares(params)[0] < _HEYWOOD_SHARE)) & ~constant
         found = Diagnostics._without_components(counts, collapsed, constant, portrait.imprecise[0])
         # In a Heywood case the factors keep the column wide, so it gains nothing by its floor.
-        return found._replace(spurious_gain=floor_gains(portrait.widths, counts))
+        gain, is_collinear = floor_gains(portrait.widths, counts), portrait.widths.is_collinear.any(1)
+        return found._replace(spurious_gain=gain, collinear=is_collinear & found.collapsed)
 
     def _inference(self, params: Factored, gaps: int) -> Inference:
         kernel = self._family._kernel(params, False, gaps)

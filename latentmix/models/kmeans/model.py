@@ -219,6 +219,7 @@ class Centroids(Sized, Independent):
             empty=(counts == 0) & self._used,
             small=never[:, 0],
             collapsed=never[:, 0],
+            collinear=never[:, 0],
             spurious=never[:, 0],
             duplicate=never[:, 0],
             spurious_gain=jnp.zeros_like(counts),

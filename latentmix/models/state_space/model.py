@@ -191,7 +191,9 @@ class LinearGaussianSSM(Scoring):
         imprecise = is_coarse(reach, 1 / precisions) & ~columns.constant & (~collapsed | columns.merged)
         gain = jnp.where(collapsed.any(), row_weight * gain, 0)
         found = Diagnostics._without_components(counts, collapsed, columns.constant, imprecise)
-        return found._replace(spurious_gain=gain / safe_counts(counts))
+        return found._replace(
+            spurious_gain=gain / safe_counts(counts), collinear=collapsed.sum(keepdims=True) > 1
+        )
 
     def _doubts(self, data: Inspection, published: LinearGaussianSSMParams, fixed: Fixed) -> list[Doubt]:
         if not {"initial_mean", "initial_covariance"} <= fixed:
