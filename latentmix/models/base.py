@@ -34,6 +34,8 @@ from latentmix.numerics.probability import one_hot
 
 MOST_COMPONENTS = 2**20
 _MARGIN, _MARGIN_PER_WEIGHT = 0.5, 1e-4
+# A climb that creeps stops about this far from its end.
+_ROUGH_MARGIN_PER_WEIGHT = 0.01
 _SETTLED, _MOST_START_PASSES = 1e-8, 20
 _ROWS_PER_PARAMETER, _ROWS_PER_COMPONENT = 4, 64
 
@@ -338,7 +340,8 @@ class Model(Intake):
 
     def _margin(self, objective: Array, row_weight: Array, total_weight: Array) -> Float[Array, ""]:
         """Optima whose objectives differ by less are equally good."""
-        return jnp.maximum(_MARGIN * row_weight, _MARGIN_PER_WEIGHT * total_weight)
+        per_weight = _ROUGH_MARGIN_PER_WEIGHT if self._is_rough else _MARGIN_PER_WEIGHT
+        return jnp.maximum(_MARGIN * row_weight, per_weight * total_weight)
 
     # Unconstrained coordinates
 

@@ -60,6 +60,16 @@ def test_two_flows_beat_two_gaussians_on_curved_clusters(kind):
     assert fit.log_prob(x[500:]).sum() / 1000 > gaussians.score(x[500:]) + 0.4
 
 
+@pytest.mark.slow
+def test_a_few_normal_rows_stay_normal_beside_an_outlier():
+    x = np.random.default_rng(1).normal(size=(1060, 4))
+    expected = multivariate_normal(x[1:60].mean(0), np.cov(x[1:60].T)).logpdf(x[60:]).mean()
+    for first in 0, -9999:
+        x[0, 2] = first
+        fit = lm.fit(KEY, lm.Mixture(FLOW, 1), x[:60], restarts=1)
+        assert fit.log_prob(x[60:]).mean() > expected - 0.25
+
+
 def test_missing_cells_are_refused_by_name():
     with pytest.raises(ValueError, match="row 1, column 0; Flow cannot sum over a missing cell"):
         lm.fit(KEY, lm.Mixture(FLOW, 1), [[0, 1], [np.nan, 2]])

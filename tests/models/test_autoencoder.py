@@ -71,6 +71,35 @@ def test_a_linear_one_reaches_the_likelihood_of_ppca():
 
 
 @pytest.mark.slow
+def test_a_few_wide_rows_are_not_memorised_and_an_outlier_is_left_out():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(480, 3)) @ rng.normal(size=(3, 20)) + rng.normal(size=(480, 20))
+    independent = stats.norm.logpdf(x[80:], x[:80].mean(0), x[:80].std(0)).sum(1).mean()
+    halfway = (independent + PCA(3).fit(x[:80]).score(x[80:])) / 2
+    assert lm.fit(KEY, lm.VAE(3), x[:80]).log_prob(x[80:]).mean() > halfway
+
+    x[7, 4] = 9999
+    with pytest.warns(lm.FitWarning, match=r"column 4 were left out of the fit \(the first is row 7\)"):
+        fit = lm.fit(KEY, lm.VAE(3), x[:80])
+    assert fit.log_prob(x[80:]).mean() > halfway
+    assert_close(fit.params.scale, np.delete(x[:80], 7, 0).std(0))
+
+
+def test_heavy_tails_sparse_columns_and_large_clusters_are_no_outliers():
+    rng = np.random.default_rng(0)
+    x = np.c_[
+        rng.lognormal(size=1000),
+        rng.standard_t(4, 1000),
+        rng.random(1000) < 0.002,
+        rng.poisson(0.1, 1000),
+        rng.normal(1000 * (np.arange(1000) < 100)),
+        rng.normal(size=1000),
+    ]
+    fit = quiet_fit(lm.VAE(2, hidden=(), shared_noise=True), x, max_iter=0)
+    assert_close(fit.params.scale, x.std(0))
+
+
+@pytest.mark.slow
 def test_repeated_rows_do_not_share_their_draws():
     x = 1.0 * (RNG.logistic(size=(2000, 4)) + 2 * RNG.normal(size=(2000, 1)) > -2)
     counts, fit = np.unique(x, axis=0, return_counts=True)[1], lm.fit(KEY, lm.VAE(2, "bernoulli", 32), x)

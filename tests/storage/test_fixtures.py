@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import latentmix as lm
+from latentmix.models.autoencoder import roles
 from latentmix.models.base import Model
 from latentmix.models.sequential import Sequential
 from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
@@ -30,6 +31,15 @@ def first_states_as_fitted(name, monkeypatch):
         monkeypatch.setattr(Sequential, "_for_new_data", Model._for_new_data)
     yield
     if is_sequential:
+        jax.clear_caches()
+
+
+@pytest.fixture
+def no_rows_held_out(name, monkeypatch):
+    """The release that recorded these values trained a VAE on all its rows."""
+    monkeypatch.setattr(roles, "_HELD_SHARE", 0.0)
+    yield
+    if isinstance(STATES[name].model, lm.VAE):
         jax.clear_caches()
 
 
@@ -71,7 +81,7 @@ def test_a_fixture_updates_as_it_did(name, first_states_as_fitted):
 
 
 @pytest.mark.parametrize("name", slow_except(["state_em"], STATES))
-def test_a_fixture_resumes_as_it_did(name):
+def test_a_fixture_resumes_as_it_did(name, no_rows_held_out):
     case = STATES[name]
     assert_as_recorded(case.results(case.fit(resume=load(name))), name, 1e-3)
 

@@ -12,6 +12,9 @@ from latentmix.numerics.linalg import einsum
 
 # One layer may scale a column by at most this, in logs.
 _MOST_SCALING = 2.0
+# Past this many standard deviations, a last map is logarithmic. Under normal tails, one outlier would
+# outweigh all the other rows.
+_TAIL = 6.0
 
 
 class Layers(NamedTuple):
@@ -35,7 +38,8 @@ def forward(layers: Layers, x: Float[Array, "k d rows"]) -> tuple[Array, Float[A
         return jnp.concatenate([kept, y], axis=1)[:, turn[2]], (log_slopes + log_scale).sum(1)
 
     z, log_determinants = jax.lax.scan(through, x, _in_turn(layers, x.shape[1]))
-    return z, log_determinants.sum(0)
+    excess = jnp.log1p(jnp.maximum(jnp.abs(z) - _TAIL, 0))
+    return jnp.clip(z, -_TAIL, _TAIL) + jnp.sign(z) * excess, log_determinants.sum(0) - excess.sum(1)
 
 
 def inverse(layers: Layers, z: Float[Array, "k d rows"]) -> Float[Array, "k d rows"]:
@@ -44,6 +48,7 @@ def inverse(layers: Layers, z: Float[Array, "k d rows"]) -> Float[Array, "k d ro
         x = splines.inverse(settings, bent) * jnp.exp(-log_scale) + shift
         return jnp.concatenate([kept, x], axis=1)[:, turn[2]], None
 
+    z = jnp.clip(z, -_TAIL, _TAIL) + jnp.sign(z) * jnp.expm1(jnp.maximum(jnp.abs(z) - _TAIL, 0))
     return jax.lax.scan(back, z, _in_turn(layers, z.shape[1]), reverse=True)[0]
 
 

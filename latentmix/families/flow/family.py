@@ -22,13 +22,16 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.structure import Factored
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps
-from latentmix.numerics.linalg import diagonal, einsum, inner
+from latentmix.numerics.linalg import diagonal, einsum, inner, tiny
 from latentmix.numerics.pytree import resolved, static
 
 # A hidden weight moves the density far less than an output weight does.
 _HIDDEN_UNIT = 2.0
 # The time that a spline takes for each of its settings, as a `Cost` counts it.
 _SETTING_OPERATIONS = 500
+_WIDEST_PRIOR = 0.3
+# A start discounts rows beyond this many robust standard deviations, up to this many times as far.
+_FAR, _FARTHEST = 10.0, 1e7
 
 
 class FlowParams(NamedTuple):
@@ -39,7 +42,8 @@ class FlowParams(NamedTuple):
         covariances: (k, d, d), by which a row is whitened before the layers. They are not its moments.
         hidden_weights: (k, layers, hidden, d // 2 + 1), and
         output_weights: (k, layers, 2 * bins + 1, d - d // 2, hidden + 1), of each layer's network.
-            The biases come last. With output weights of zero, a component is that Gaussian.
+            The biases come last. With output weights of zero, a component is that Gaussian, out to
+            six standard deviations.
     """
 
     means: Any
@@ -64,18 +68,20 @@ class Flow(Emission):
         hidden: the units in each layer's network.
         bins: the pieces of each spline.
         prior_scale: the standard deviation of the prior on the output weights. Lower is nearer a Gaussian.
+            By default it falls with the columns and the layers, and rises slowly with the rows.
     """
 
     layers: int = static(default=4)
     hidden: int = static(default=8)
     bins: int = static(default=4)
-    prior_scale: Any = 0.3
+    prior_scale: Any = None
     _columns: Columns = resolved()
 
     def __post_init__(self) -> None:
         for name, least, most in ("layers", 1, 256), ("hidden", 1, 4096), ("bins", 2, 32):
             vars(self)[name] = checked_count(getattr(self, name), name, least, most)
-        vars(self)["prior_scale"] = checked_setting(self.prior_scale, "prior_scale")
+        if self.prior_scale is not None:
+            vars(self)["prior_scale"] = checked_setting(self.prior_scale, "prior_scale")
 
     def forward(
         self, params: FlowParams, x: ArrayLike
@@ -143,7 +149,13 @@ class Flow(Emission):
         return [Violation(x != x, "Flow cannot sum over a missing cell, so drop such rows or fill them in")]
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
-        return self._replace(_columns=columns)
+        if self.prior_scale is not None:
+            return self._replace(_columns=columns)
+        weight = jax.lax.stop_gradient(rows.total(lambda part: part.weights.sum()))
+        each = weight / jnp.asarray(k, weight.dtype)
+        # Chosen by held-out likelihood, on normal, curved and skewed rows of 2 to 16 columns.
+        scale = 0.6 / (len(columns.centre) * self.layers**0.5) * (each / 100) ** 0.2
+        return self._replace(_columns=columns, prior_scale=jnp.minimum(scale, _WIDEST_PRIOR))
 
     def _to_working(self, params: FlowParams) -> _Working:
         return _Working(self._gaussian._to_working(GaussianParams(*params[:2])), Layers(*params[2:]))
@@ -168,19 +180,27 @@ class Flow(Emission):
         return params._replace(layers=params.layers._replace(hidden=drawn))
 
     def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
-        """Its statistics are the Gaussian's, from which a start is made."""
+        """Its statistics are the Gaussian's less any outliers, from which a start is made."""
         base, (k, d) = self._gaussian._kernel(params.base, False, 0), params.base.means.shape
         log_normalisers = self._gaussian._structure.log_normalisers(params.base.whiteners)[:, None]
 
         def evaluate(block: Rows) -> Evaluation:
             block = block._replace(gaps=0)
             z, log_determinants = coupling.forward(params.layers, _whitened(params, block))
+            sums = base.evaluate(block).sums
             return Evaluation(
-                log_normalisers + log_determinants - inner(z, z, 1) / 2, base.evaluate(block).sums
+                log_normalisers + log_determinants - inner(z, z, 1) / 2,
+                lambda resp: sums(self._without_outliers(block, resp)),
             )
 
         per_layer = k * (self.hidden + 4 * d * coupling.n_settings(self.bins))
         return base._replace(evaluate=evaluate, per_lane=base.per_lane + self.layers * per_layer)
+
+    def _without_outliers(self, block: Rows, resp: Float[Array, "k rows"]) -> Float[Array, "k rows"]:
+        """Each component's weight, moved to its nearer rows. A cluster that is all far keeps its rows."""
+        distances = jnp.abs(block.x - self._columns.centre[:, None]) / self._columns.spread[:, None]
+        near = resp / (1 + jnp.minimum(distances.max(0, keepdims=True) / _FAR, _FARTHEST) ** 4)
+        return near * (resp.sum(1) / jnp.maximum(near.sum(1), tiny(near)))[:, None]
 
     def _update(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
         return params._replace(base=self._gaussian._update(params.base, statistics, fixed, active))

@@ -57,7 +57,7 @@ class Coder(NamedTuple):
     def encode(self, key: Array, block: Rows, by_place: bool) -> Coded:
         """A row's draws follow from its values. In a total also from its place, so that repeats differ."""
         x, observed = block.filled(self.params.mean[:, None]).T, block.observed.T
-        seeds = _hashes(x) + jnp.arange(len(x), dtype=jnp.uint32) * jnp.uint32(by_place)
+        seeds = hashes(x) + jnp.arange(len(x), dtype=jnp.uint32) * jnp.uint32(by_place)
         filled = x
         if block.gaps:
             frozen = self._replace(params=jax.lax.stop_gradient(self.params))
@@ -117,7 +117,7 @@ class Coder(NamedTuple):
         return total - jnp.log(jnp.asarray(draws, total.dtype)), means
 
 
-def _hashes(x: Cells) -> Array:
+def hashes(x: Cells) -> Array:
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
     factors = jax.random.bits(jax.random.key(0), (1, x.shape[1]), jnp.uint32) | jnp.uint32(1)
     return ((bits ^ (bits >> jnp.uint32(16))) * factors).sum(1, dtype=jnp.uint32)

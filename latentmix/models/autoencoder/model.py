@@ -1,10 +1,12 @@
 """The variational autoencoder, as the driver fits it."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.arrays import as_matrix, cast, checked_choice, checked_count, numeric_array
@@ -20,7 +22,8 @@ from latentmix.families.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
 from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
 from latentmix.models.autoencoder.networks import Network, checked_network, perceptron
-from latentmix.models.base import Draw, Words
+from latentmix.models.autoencoder.roles import Roles
+from latentmix.models.base import Doubt, Draw, Words
 from latentmix.models.continuous import Continuous, Inference, Inferred
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.objective import Terms, Totals
@@ -32,14 +35,15 @@ from latentmix.numerics.pytree import resolved, static
 _FINAL_DRAWS, _FEWEST_DRAWS = 16, 2048
 # The noise has far to go in logs, at a learning rate that suits the weights.
 _NOISE_UNIT = 4.0
-_START_NOISE, _LEAST_NOISE = 0.25, 1e-6
+_LEAST_NOISE = 1e-6
 
 
 @final
 class VAE(Continuous):
     """A variational autoencoder (Kingma and Welling, 2014), with a standard normal latent variable.
 
-    It is fitted by `Gradient` in minibatches, and its objective is the ELBO. See `VAEParams`.
+    It is fitted by `Gradient` in minibatches, and its objective is the ELBO. It stops early, on rows that
+    it holds out, and leaves out gross outliers with a warning. See `VAEParams`.
 
     Args:
         latent_dim: the number of entries in the latent variable.
@@ -62,6 +66,10 @@ class VAE(Continuous):
     _columns: Columns = resolved()
     _means: Float[Array, "d"] = resolved()
     _scales: Float[Array, "d"] = resolved()
+    _limits: Float[Array, "d"] = resolved()
+    _cut: Float[Array, ""] = resolved()
+    _held_share: Float[Array, ""] = resolved()
+    """These three are the `Roles` of the rows."""
     _key: Array | None = resolved()
     """Of a minibatch. All else is scored with the same draws, so that steps and starts compare."""
 
@@ -191,15 +199,27 @@ class VAE(Continuous):
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         rows = jax.lax.stop_gradient(rows)
+        roles = Roles.of(rows, columns, not self._is_gaussian)
 
         def standardised(part: Rows) -> Rows:
             return part._replace(x=(part.x - columns.centre[:, None]) / columns.spread[:, None])
 
-        outline = standardised(rows.outline)
+        outline = standardised(roles.without_outliers(rows.outline, columns))
         means = outline.means()
         variances = outline._replace(x=(outline.x - means[:, None]) ** 2).means()
         scales = columns.spread * jnp.sqrt(jnp.where(variances > 0, variances, 1))
-        return self._replace(_columns=columns, _means=columns.centre + columns.spread * means, _scales=scales)
+        return self._replace(
+            _columns=columns,
+            _means=columns.centre + columns.spread * means,
+            _scales=scales,
+            _limits=roles.limits,
+            _cut=roles.cut,
+            _held_share=roles.held_share,
+        )
+
+    @property
+    def _roles(self) -> Roles:
+        return Roles(self._limits, self._cut, self._held_share)
 
     @property
     def _floors(self) -> Array:
@@ -218,7 +238,8 @@ class VAE(Continuous):
         )
         if not self._is_gaussian:
             return VAEParams(encoder, decoder, self._means)
-        noise = _START_NOISE * self._scales**2
+        # The start is then independent columns, and an epoch is kept only if it does better.
+        noise = self._scales**2
         return VAEParams(
             encoder, decoder, self._means, self._scales, noise.mean() if self.shared_noise else noise
         )
@@ -230,20 +251,23 @@ class VAE(Continuous):
     def _unit(self, params: VAEParams) -> float:
         return float(len(params.mean))
 
-    def _bound(self, params: VAEParams, rows: Rows, draws: int) -> Totals:
+    def _bound(self, params: VAEParams, rows: Rows, draws: int, weighed: Callable[[Rows], Rows]) -> Totals:
         coder, key = self._coder(params), jax.random.key(0) if self._key is None else self._key
 
         def on_block(block: Rows) -> Totals:
+            block = self._roles.without_outliers(block, self._columns)
             bounds = coder.elbo(coder.encode(key, block, by_place=True), draws)
-            return Totals(inner(block.weights, bounds, 0), block.weights.sum(keepdims=True))
+            return Totals(inner(weighed(block).weights, bounds, 0), block.weights.sum(keepdims=True))
 
         return rows.sum(on_block, per_lane=self._floats_per_row(params))
 
     def _objective(self, params: VAEParams, rows: Rows) -> Totals:
-        return self._bound(params, rows, _draws_for(rows) if self._key is None else 1)
+        if self._key is None:
+            return self._bound(params, rows, _draws_for(rows), self._roles.for_judging)
+        return self._bound(params, rows, 1, self._roles.for_training)
 
     def _expect(self, params: VAEParams, rows: Rows, fast: Fast) -> tuple[Array, Totals]:
-        totals = self._bound(params, rows, _FINAL_DRAWS * _draws_for(rows))
+        totals = self._bound(params, rows, _FINAL_DRAWS * _draws_for(rows), lambda block: block)
         return totals.objective, totals
 
     def _terms(self, params: VAEParams, rows: Rows, given: Array | None) -> Terms:
@@ -286,6 +310,15 @@ class VAE(Continuous):
         collapsed = (no | (params.noise < 2 * self._floors)) & ~constant
         imprecise = is_coarse(params.mean, jnp.broadcast_to(params.noise, no.shape)) & ~self._columns.constant
         return Diagnostics._without_components(counts, collapsed, constant, imprecise)
+
+    def _doubts(self, data: Inspection, published: VAEParams, fixed: Fixed) -> list[Doubt]:
+        centre, limits = np.asarray(self._columns.centre), np.asarray(self._limits)
+        columns, where = limits < np.finfo(limits.dtype).max, ""
+        if columns.any() and data.over_chunks is None:
+            is_far = (np.abs(np.asarray(data.given.x) - centre) > limits).any(1)
+            where = f" (the first is row {np.argmax(is_far & (np.asarray(data.given.weights) > 0))})"
+        finding = f"rows with a value far beyond all others in {{}} were left out of the fit{where}"
+        return [Doubt(columns, finding, "If such values stand for missing ones, replace them with NaN")]
 
     def _inference(self, params: VAEParams, gaps: int) -> Inference:
         coder = self._coder(params)

@@ -17,7 +17,18 @@ def _with_level_climbs(fields: Fields, arrays: Arrays) -> None:
     fields["level_passes"] = new_node(np.zeros_like(probed), arrays)
 
 
+def _with_roles(fields: Fields, arrays: Arrays) -> None:
+    """No row was held out, and none was an outlier."""
+    if fields["means"] is None:
+        fields.update(limits=None, cut=None, held_share=None)
+        return
+    means = array_of(fields["means"], arrays)
+    fields["limits"] = new_node(np.full_like(means, np.finfo(means.dtype).max), arrays)
+    fields.update({name: new_node(np.zeros_like(means[..., 0]), arrays) for name in ("cut", "held_share")})
+
+
 MIGRATIONS: dict[str, Migration] = {
     "accelerated_em.state": _with_level_climbs,
+    "vae": _with_roles,
     "item_response": lambda fields, _: fields.update(least_nodes=None),
 }
