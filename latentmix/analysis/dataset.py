@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis.arguments import check_concrete, check_fit
+from latentmix.data.absent import without_absent_categories
 from latentmix.data.arrays import cast, read, read_for, working_dtype
 from latentmix.data.frames import check_aligned, header_of_numbers
 from latentmix.data.header import Header, Names, column_label, named, names_of, recoded
@@ -59,6 +60,9 @@ class Dataset(NamedTuple):
         n_units, unit = (len(matrix), "row") if lengths is None else (len(lengths), "sequence")
         sums = UNWEIGHTED if weights is None else WeightSums.of(valid_weights(weights, n_units, unit))
         weights = checked_weights(weights, n_units, working_dtype(matrix), unit)
+        if header is not None:
+            present = weights > 0 if lengths is None else np.repeat(weights > 0, lengths)
+            matrix, header = without_absent_categories(matrix, header, present)
         arrays = jax.tree.map(np.asarray, (matrix, weights, lengths, covariates))
         is_relative = bool(sums.weighting(weighting, weights.dtype).is_relative)
         return cls(*arrays)._replace(

@@ -303,7 +303,7 @@ class Fit(Scoring, repr=False, eq=False):
         return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)
 
     def _with_statistics(self, statistics: Any) -> "Fit":
-        online = self._online and self._online.restarted(statistics)
+        online = self._online and self._online.restarted(self.params, statistics)
         return self._replace(_statistics=statistics, _online=online)
 
     def _count(self) -> Any:

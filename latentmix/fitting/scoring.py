@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.arrays import numeric_array
-from latentmix.data.filling import filled_frame, filled_frames
+from latentmix.data.filling import filled_frame, filled_frames, with_observed_cells
 from latentmix.data.frames import check_aligned, is_column, is_frame
 from latentmix.data.header import Header, NamedMatrix, Names, names_of
 from latentmix.data.new_rows import scoring_matrix
@@ -131,11 +131,13 @@ class Scoring(Record, repr=False, eq=False):
         given = self._checked_rows(x) if is_named else numeric_array(x, "x")
         filled = filled if isinstance(given, jax.Array) else to_host(filled)
         dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
-        return namespace(filled).where(given != given, filled.reshape(given.shape), given.astype(dtype))
+        filled = namespace(filled).where(given != given, filled.reshape(given.shape), given.astype(dtype))
+        return with_observed_cells(x, filled, given != given) if isinstance(filled, np.ndarray) else filled
 
     def _score(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         self._require_single()
-        method, (matrix, options) = getattr(self.model, member), self._checked_steps(x, lengths, covariates)
+        method = getattr(self.model._with_headers(None), member)
+        matrix, options = self._checked_steps(x, lengths, covariates)
         if self.model._is_sequential:
             return method(self._scoring_params, matrix, **options)
         rows, covariates = len(matrix), options["covariates"]

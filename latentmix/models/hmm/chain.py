@@ -48,8 +48,10 @@ class MarkovChain(Record):
     parallel: bool | None = static(default=None)
 
     def __post_init__(self) -> None:
-        vars(self)["initial"] = parameter_array(self.initial, ("k",), "initial")
-        vars(self)["transitions"] = parameter_array(self.transitions, 2 * self.initial.shape, "transitions")
+        vars(self)["initial"] = parameter_array(self.initial, ("k",), "initial").copy()
+        transitions = parameter_array(self.transitions, 2 * self.initial.shape, "transitions")
+        # JAX reads its arguments after a call has returned, when the caller may have changed them.
+        vars(self)["transitions"] = transitions.copy()
         vars(self)["parallel"] = checked_parallel(self.parallel)
         check_probabilities(self.initial, "initial")
         check_transitions(self.transitions, "transitions")

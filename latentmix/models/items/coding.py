@@ -21,7 +21,8 @@ def n_categories(data: Inspection) -> int:
     """One more than the highest answer. A code far beyond the others is refused, unless it is declared."""
     used = data.combined(_used_codes, np.logical_or)
     header, codes = data.given.header, np.flatnonzero(used.any(0))
-    is_declared = np.array([header is not None and header.categories[j] is not None for j in data.columns])
+    declared = [() if header is None else header.declared_codes(column) for column in data.columns]
+    is_declared = np.array([bool(own) for own in declared])
     for below, code in pairwise(codes):
         columns = np.flatnonzero(used[:, code:].any(1) & ~is_declared)
         if code - below > _UNUSED_CODES and len(columns):
@@ -31,7 +32,8 @@ def n_categories(data: Inspection) -> int:
                 f'from {below + 1} to {code - 1}. If {answer} stands for "don\'t know" or no answer, replace '
                 f"it with NaN; if it is on the scale, pass n_categories={codes[-1] + 1}."
             )
-    return max(int(codes.max(initial=0)), 1) + 1
+    possible = [code for own in declared for code in own if code < MOST_CATEGORIES]
+    return max([1, *codes.tolist(), *possible]) + 1
 
 
 def reversed_items(data: Inspection) -> Bool[np.ndarray, "d"]:
