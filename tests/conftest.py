@@ -16,17 +16,28 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+NOT_QUICK = "slow", "unoptimised"
+
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="run only the last so many cases of each parametrised test")
+    parser.addoption("--without-quick", action="store_true", help="leave out tests that have a quick case")
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     """Nearly every case compiles its own programs, so together they take longer than CI may."""
+    with_quick_case = {_function(item) for item in items if not any(map(item.get_closest_marker, NOT_QUICK))}
+    # The cases are selected by their marks in here.
+    yield
+    if config.getoption("without_quick"):
+        items[:] = [item for item in items if _function(item) not in with_quick_case]
     if most := config.getoption("cases"):
-        functions = groupby(items, lambda item: (item.path, item.originalname))
-        items[:] = [item for _, cases in functions for item in list(cases)[-most:]]
+        items[:] = [item for _, cases in groupby(items, _function) for item in list(cases)[-most:]]
+
+
+def _function(item):
+    return item.path, item.originalname
 
 
 def pytest_configure(config):

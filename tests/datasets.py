@@ -53,7 +53,8 @@ def airquality():
 
 
 def deaths():
-    return np.repeat(*outside("death_notices.csv").to_numpy().T)
+    """Death notices a day in the London Times (Hasselblad, 1969)."""
+    return np.repeat(np.arange(10), [162, 267, 271, 185, 111, 61, 27, 8, 3, 1])
 
 
 def earthquakes():

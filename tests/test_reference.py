@@ -1,7 +1,10 @@
 """The default call against the best known fits of real data, from mclust, poLCA, flexmix and others."""
 
 import jax
+import numpy as np
 import pytest
+from scipy.optimize import minimize
+from scipy.stats import norm
 from sklearn.mixture import GaussianMixture
 
 import latentmix as lm
@@ -14,6 +17,8 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "covariance", "k", "log_likelihood", "n_parameters"),
     [
+        ("banknote", "full", 2, -718.395919, 55),
+        ("banknote", "tied", 2, -793.641609, 34),
         ("iris", "full", 3, -180.185477, 44),
         ("iris", "diag", 3, -306.860461, 26),
         ("iris", "spherical", 3, -384.314095, 17),
@@ -38,8 +43,6 @@ pytestmark = pytest.mark.slow
         ("penguins", "diag", 3, -5344.023675, 26),
         ("penguins", "spherical", 3, -9099.933885, 17),
         ("penguins", "tied", 3, -5190.146404, 24),
-        ("banknote", "full", 2, -718.395919, 55),
-        ("banknote", "tied", 2, -793.641609, 34),
     ],
 )
 def test_gaussian_mixtures(name, covariance, k, log_likelihood, n_parameters):
@@ -53,6 +56,9 @@ def test_gaussian_mixtures(name, covariance, k, log_likelihood, n_parameters):
 @pytest.mark.parametrize(
     ("name", "family", "k", "log_likelihood", "n_parameters"),
     [
+        ("household", lm.VonMisesFisher(), 1, -10.993118, 3),
+        ("household", lm.VonMisesFisher(), 2, 11.838298, 7),
+        ("household", lm.VonMisesFisher(), 3, 24.822366, 11),
         ("iris", lm.Gaussian(prior=lm.NormalInverseWishart()), 3, -192.695284, 44),
         ("faithful", lm.Gaussian(prior=lm.NormalInverseWishart()), 2, -1130.509264, 11),
         ("airquality", lm.Gaussian(), 1, -2326.697383, 14),
@@ -66,9 +72,6 @@ def test_gaussian_mixtures(name, covariance, k, log_likelihood, n_parameters):
         ("faithful", lm.StudentT(df=4), 2, -1140.533004, 11),
         ("banknote", lm.StudentT(), 2, -711.545664, 57),
         ("sp500", lm.StudentT(), 1, -3608.523718, 3),
-        ("household", lm.VonMisesFisher(), 1, -10.993118, 3),
-        ("household", lm.VonMisesFisher(), 2, 11.838298, 7),
-        ("household", lm.VonMisesFisher(), 3, 24.822366, 11),
     ],
     ids=str,
 )
@@ -100,12 +103,12 @@ def test_hidden_markov_models(name, family, k, log_likelihood, n_parameters):
 @pytest.mark.parametrize(
     ("name", "model", "log_likelihood", "n_parameters"),
     [
+        ("science", lm.ItemResponse("graded"), -1608.869411, 16),
         ("personality", lm.FactorAnalysis(5), -98506.951084, 165),
         ("iris", lm.PPCA(2), -404.96278, 12),
         ("digits", lm.PPCA(10), -287508.734969, 660),
         ("lsat", lm.ItemResponse("rasch"), -2466.9376, 6),
         ("lsat", lm.ItemResponse("2pl"), -2466.653377, 10),
-        ("science", lm.ItemResponse("graded"), -1608.869411, 16),
     ],
     ids=str,
 )
@@ -128,11 +131,31 @@ def test_the_local_level_of_the_nile(variance):
     assert fit.n_parameters == 2
 
 
-def test_the_narrow_line_of_the_tone_data_is_found():
-    tones, model = datasets.outside("tonedata.csv"), lm.Mixture(lm.LinearRegression(), 2)
+def tones():
+    table = datasets.outside("tonedata.csv")
+    return table["tuned"], table["stretchratio"], 145.416848
+
+
+def crossing_lines():
+    """With the log-likelihood that Nelder and Mead's method reaches from the true parameters."""
+    rng = np.random.default_rng(0)
+    u, is_narrow = rng.uniform(1, 3, 150), np.arange(150) % 3 == 0
+    y = np.where(is_narrow, u + rng.normal(0, 0.005, 150), 1.5 + 0.25 * u + rng.normal(0, 0.2, 150))
+
+    def loss(values):
+        share, (a, b, s, c, d, t) = values[0], values[1:]
+        return -np.log(share * norm.pdf(y, a + b * u, s) + (1 - share) * norm.pdf(y, c + d * u, t)).sum()
+
+    start = [1 / 3, 1e-3, 1, 0.005, 1.5, 0.25, 0.2]
+    return y, u, -minimize(loss, start, method="Nelder-Mead", options={"maxfev": 20_000, "fatol": 1e-7}).fun
+
+
+@pytest.mark.parametrize("data", [tones, crossing_lines])
+def test_a_narrow_line_is_found(data):
+    y, covariates, log_likelihood = data()
     for seed in range(5):
-        fit = lm.fit(jax.random.key(seed), model, tones["tuned"], covariates=tones["stretchratio"])
-        assert float(fit.log_likelihood) == pytest.approx(145.416848, abs=0.002)
+        fit = lm.fit(jax.random.key(seed), lm.Mixture(lm.LinearRegression(), 2), y, covariates=covariates)
+        assert float(fit.log_likelihood) == pytest.approx(log_likelihood, abs=0.002)
         assert fit.n_parameters == 7
 
 

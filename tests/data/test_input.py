@@ -96,7 +96,7 @@ def test_frames_are_matched_by_column_name():
         ({"fixed": ["components.mean"], "init": PARAMS}, ValueError, "unknown path.*components.means"),
         ({"x": changed(X, (3, 0), "3,5")}, TypeError, r"'3,5' at row 3, column 0"),
         ({"x": changed(X, (3, 1), 1e30)}, ValueError, r"column 1.*sentinel"),
-        ({"x": X * [1, 1, 1e-25]}, ValueError, r"column 2.*rescale"),
+        ({"x": X * 1e-25}, ValueError, r"column 0.*rescale"),
         ({"x": X + 1j}, TypeError, "complex"),
         ({"x": X.astype("datetime64[s]")}, TypeError, "datetime"),
         ({"x": scipy.sparse.csr_array(X)}, TypeError, "toarray"),

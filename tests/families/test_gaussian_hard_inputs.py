@@ -120,6 +120,17 @@ def test_a_repeated_row_is_kept_and_flagged(covariance):
     assert f"component {component}" in text
 
 
+@pytest.mark.parametrize("is_traced", slow_except([False], [True, False]))
+@pytest.mark.parametrize("covariance", slow_except(["full"], ["diag", "full"]))
+def test_a_dead_column_is_fitted_as_a_constant_one(covariance, is_traced):
+    x, labels = clusters()
+    call = partial(quiet_fit, mixture(covariance))
+    dead, zero = ((jax.jit(call) if is_traced else call)(x * [1, 1, size]) for size in (1e-32, 0))
+    assert dead.diagnostics.constant_columns.tolist() == [False, False, True]
+    assert same_partition(dead.predict(x * [1, 1, 1e-32]), labels)
+    np.testing.assert_allclose(dead.log_likelihood, zero.log_likelihood, rtol=1e-5)
+
+
 @every_covariance
 def test_fewer_distinct_rows_than_components(covariance):
     labels = clusters()[1] % 2

@@ -65,6 +65,15 @@ def test_inverse_cdf_never_draws_zero_mass():
     assert drawn.tolist() == [1, 1, 3, 3]
 
 
+def test_inverse_cdf_never_draws_zero_mass_from_a_long_rounded_sum():
+    rng = np.random.default_rng(0)
+    masses = np.float32(rng.random(1_000_000) * (rng.random(1_000_000) < 0.5))
+    quantiles = np.float32(rng.random(200_000))
+    drawn = np.asarray(inverse_cdf(jnp.asarray(masses), jnp.asarray(quantiles)))
+    assert masses[drawn].min() > 0
+    np.testing.assert_allclose(np.cumsum(masses, dtype=float)[drawn] / masses.sum(), quantiles, atol=1e-5)
+
+
 @pytest.mark.parametrize("order", [0, 0.5, 5.5, 6, 30])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_bessel_functions_hold_to_rounding(order, dtype, x64):

@@ -153,8 +153,8 @@ STATES = {
 }
 
 
-def load(name):
-    return (FITS | STATES)[name].load(V1 / f"{name}.npz")
+def load(name, version=1):
+    return (FITS | STATES)[name].load(FIXTURES / f"v{version}" / f"{name}.npz")
 
 
 def assert_identical(tree, expected):

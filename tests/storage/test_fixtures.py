@@ -15,18 +15,25 @@ from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
 from tests.helpers import slow_except
 from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, V1, assert_identical, load
 
-EXPECTED = json.loads((V1 / "expected.json").read_text())
+VERSIONS = range(1, VERSION + 1)
+RECORDED = {
+    version: json.loads((FIXTURES / f"v{version}" / "expected.json").read_text()) for version in VERSIONS
+}
+EXPECTED = RECORDED[1]
+every_version = pytest.mark.parametrize("version", VERSIONS)
 
 
-def assert_as_recorded(found, name, tolerance=1e-4):
+def assert_as_recorded(found, name, version, tolerance=1e-4):
     for member, values in found.items():
-        np.testing.assert_allclose(values, EXPECTED[name][member], tolerance, tolerance, err_msg=member)
+        np.testing.assert_allclose(
+            values, RECORDED[version][name][member], tolerance, tolerance, err_msg=member
+        )
 
 
 @pytest.fixture
-def first_states_as_fitted(name, monkeypatch):
-    """The release that recorded these values did not widen the first state of a new sequence."""
-    is_sequential = FITS[name].model._is_sequential
+def first_states_as_fitted(name, version, monkeypatch):
+    """The release of version 1 did not widen the first state of a new sequence."""
+    is_sequential = version == 1 and FITS[name].model._is_sequential
     if is_sequential:
         monkeypatch.setattr(Sequential, "_for_new_data", Model._for_new_data)
     yield
@@ -35,11 +42,13 @@ def first_states_as_fitted(name, monkeypatch):
 
 
 @pytest.fixture
-def no_rows_held_out(name, monkeypatch):
-    """The release that recorded these values trained a VAE on all its rows."""
-    monkeypatch.setattr(roles, "_HELD_SHARE", 0.0)
+def no_rows_held_out(name, version, monkeypatch):
+    """The release of version 1 trained a VAE on all its rows."""
+    is_autoencoder = version == 1 and isinstance(STATES[name].model, lm.VAE)
+    if is_autoencoder:
+        monkeypatch.setattr(roles, "_HELD_SHARE", 0.0)
     yield
-    if isinstance(STATES[name].model, lm.VAE):
+    if is_autoencoder:
         jax.clear_caches()
 
 
@@ -60,9 +69,10 @@ def test_every_model_and_family_has_a_fixture():
             assert any(issubclass(own, kind) for own in found), kind
 
 
+@every_version
 @pytest.mark.parametrize("name", FITS | STATES)
-def test_a_fixture_opens_and_survives_another_save_and_pickle(name, tmp_path):
-    case, loaded = (FITS | STATES)[name], load(name)
+def test_a_fixture_opens_and_survives_another_save_and_pickle(name, version, tmp_path):
+    case, loaded = (FITS | STATES)[name], load(name, version)
     assert isinstance(loaded, lm.Fit if name in FITS else lm.State)
     assert repr(case.model).split("(")[0] in repr(loaded)
     lm.save(tmp_path / "again.npz", loaded)
@@ -70,20 +80,23 @@ def test_a_fixture_opens_and_survives_another_save_and_pickle(name, tmp_path):
     assert_identical(pickle.loads(pickle.dumps(loaded)), loaded)
 
 
+@every_version
 @pytest.mark.parametrize("name", slow_except(["kmeans", "gaussian", "frame", "hmm", "own_family"], FITS))
-def test_a_fixture_scores_as_it_did(name, first_states_as_fitted):
-    assert_as_recorded(FITS[name].results(load(name)), name)
+def test_a_fixture_scores_as_it_did(name, version, first_states_as_fitted):
+    assert_as_recorded(FITS[name].results(load(name, version)), name, version)
 
 
+@every_version
 @pytest.mark.parametrize("name", slow_except(["poisson"], [n for n in FITS if "updated" in EXPECTED[n]]))
-def test_a_fixture_updates_as_it_did(name, first_states_as_fitted):
-    assert_as_recorded({"updated": FITS[name].updated(load(name))}, name, 1e-3)
+def test_a_fixture_updates_as_it_did(name, version, first_states_as_fitted):
+    assert_as_recorded({"updated": FITS[name].updated(load(name, version))}, name, version, 1e-3)
 
 
+@every_version
 @pytest.mark.parametrize("name", slow_except(["state_em"], STATES))
-def test_a_fixture_resumes_as_it_did(name, no_rows_held_out):
+def test_a_fixture_resumes_as_it_did(name, version, no_rows_held_out):
     case = STATES[name]
-    assert_as_recorded(case.results(case.fit(resume=load(name))), name, 1e-3)
+    assert_as_recorded(case.results(case.fit(resume=load(name, version))), name, version, 1e-3)
 
 
 def test_a_fit_on_a_frame_keeps_its_names_and_categories():
