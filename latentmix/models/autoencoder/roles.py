@@ -94,7 +94,8 @@ def _limits(rows: Data, columns: Columns) -> Float[Array, "d"]:
             count = jnp.where((distances > limit) & (weights > 0), jnp.ones_like(distances), 0).sum(1)
             return count, inner(jnp.where(distances > limit, 0, distances**2), weights, 1)
 
-        return *jax.lax.map(beyond, ladder), inner(distances**2, weights, 1)
+        counts, near = jax.lax.map(beyond, ladder)
+        return counts, near, inner(distances**2, weights, 1)
 
     counts, near, squares = rows.sum(on_block, per_lane=0, shared=3 * len(columns.centre))
     n_rows = rows.total(Rows.weight_sums)[1]
