@@ -8,7 +8,9 @@ from jaxtyping import Array, Float
 
 from latentmix.data.header import Headers
 from latentmix.fitting.arguments import default_tol
+from latentmix.fitting.drift import Watch
 from latentmix.fitting.inputs import Inputs
+from latentmix.fitting.online import Memory
 from latentmix.fitting.problem import Problem
 from latentmix.fitting.result import Fit
 from latentmix.fitting.search import Position, Search
@@ -46,6 +48,9 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
         _header=headers.x,
         _covariate_header=headers.covariates,
         _fixed=problem.fixed,
+        _online=Memory.of(
+            published.params, to_host(problem.total_weight), published.statistics, published.watch
+        ),
     )
     is_loose = given.labels is None and inputs.model._is_overparameterized(
         fit._count(), fit._n_columns, problem.fixed
@@ -85,6 +90,7 @@ class Published(NamedTuple):
     log_likelihood: Float[Array, ""]
     objective: Float[Array, ""]
     statistics: Any
+    watch: Watch
 
 
 @program("is_own", is_brief=True)
@@ -95,5 +101,6 @@ def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Publishe
     params = model._canonical(params) if is_own else params
     working = model._to_working(params)
     of_data, statistics = problem.expect(working)
-    result = Published(params, of_data, of_data + model._penalty(working), statistics)
-    return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), result)
+    results = params, of_data, of_data + model._penalty(working), statistics
+    results = jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results)
+    return Published(*results, Watch.of(problem.sample, problem.total_weight / problem.row_weight))

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from latentmix.fitting.inputs import check_model
+from latentmix.fitting.online import Memory
 from latentmix.fitting.result import Fit
 from latentmix.fitting.state import State
 from latentmix.models.base import Model
@@ -52,7 +53,7 @@ def save(path: str | os.PathLike[str], fit: Fit | State) -> None:
         raise TypeError(f"fit must be a Fit, or a State from lm.iterate, not {fit!r:.60}.")
     if is_traced(fit):
         raise TypeError("fit is traced, so it has no values yet; save it outside jit, vmap and grad.")
-    content, arrays = encoded(fit._for_file() if isinstance(fit, State) else fit)
+    content, arrays = encoded(_for_file(fit))
     with _refusing("save", path):
         # Nothing takes the place of a good file unless it can be read back.
         _restored(_tree(content, arrays, VERSION), _model_of(fit))
@@ -78,6 +79,15 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Any:
         tree = _restored(_tree(*archive.read(file)), model)
     # As `fit` and `iterate` give them.
     return apart_from_context(lambda _: on_device(tree), None) if isinstance(tree, Fit) else tree
+
+
+def _for_file(tree: Fit | State) -> Fit | State:
+    """Without what loading or resuming makes again."""
+    if isinstance(tree, State):
+        return tree._for_file()
+    if np.any(tree._is_updated):
+        return tree
+    return tree._replace(_online=Memory._make([tree._online.guide._replace(average=None), None]))
 
 
 def _tree(content: Any, arrays: archive.Arrays, version: int) -> Fit | State:

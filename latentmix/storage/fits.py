@@ -9,7 +9,10 @@ import numpy as np
 from latentmix.data.fixed import Fixed, checked_fixed, path_text
 from latentmix.data.header import Header, Headers, Takes
 from latentmix.data.weights import Weighting
+from latentmix.fitting.drift import Watch
 from latentmix.fitting.foreign import conformed
+from latentmix.fitting.guide import Guide
+from latentmix.fitting.online import Memory, Sums
 from latentmix.fitting.result import Fit
 from latentmix.storage.outline import DataForm, made_up_rows, n_covariates, outline_of
 
@@ -39,20 +42,41 @@ def checked_fit(fit: Any) -> Fit:
         restart_objectives=jax.ShapeDtypeStruct(starts, form.dtype),
         diagnostics=diagnostics,
         _statistics=None,
+        _online=None,
         _is_updated=FLAG,
         _weighting=Weighting(FLAG, NUMBER),
     )
-    statistics, fit = fit._statistics, conformed(fit._replace(_statistics=None), like, "fit", batch)
-    like = _statistics.eval_shape(outline.model, outline.working, form)
-    fit = fit._replace(_statistics=conformed(statistics, like, "fit.statistics", batch))
+    statistics, memory = fit._statistics, fit._online
+    fit = conformed(fit._replace(_statistics=None, _online=None), like, "fit", batch)
+    sums = _statistics.eval_shape(outline.model, outline.working, form)
+    fit = fit._replace(_statistics=conformed(statistics, sums, "fit.statistics", batch))
+    fit = fit._replace(_online=_checked_memory(memory, fit, outline.params, sums))
     computed_with = {"objective": fit.objective, "params": fit.params, "statistics": fit._statistics}
-    check_precision(computed_with, form.dtype)
+    check_precision(computed_with | {"online": fit._online}, form.dtype)
     check_fixed(fit._fixed, fit.params)
     _check_header(fit._header, fit.model._takes(form.n_columns), "header")
     _check_header(fit._covariate_header, [Takes.NUMBERS] * n_covariates(fit.model), "covariate_header")
     if fit._header is not None and fit.model._column_names not in (None, fit.columns):
         raise ValueError("the header and the model name different columns")
     return fit._replace(model=fit.model._with_headers(Headers(fit._header, fit._covariate_header)))
+
+
+def _checked_memory(memory: Any, fit: Fit, params: Any, sums: Any) -> Memory:
+    batch, dtype = fit.objective.shape, fit._total_weight.dtype
+    column = jax.ShapeDtypeStruct((fit._n_columns + n_covariates(fit.model),), dtype)
+    pair = jax.ShapeDtypeStruct((2, *column.shape), dtype)
+    watch: Any = Watch._make([column, column, pair, pair, NUMBER, pair, FLAG])
+    if memory is None:
+        # Version 1 kept nothing to tell a drift by, so one is assumed.
+        ones = Watch._make(np.ones((*batch, *leaf.shape), dtype) for leaf in watch)
+        ones = ones._replace(has_drifted=np.ones(batch, bool))  # type: ignore[arg-type]
+        memory = Memory.of(fit.params, fit._total_weight, fit._statistics, ones)
+    if memory.sums is None:
+        memory = Memory.of(fit.params, fit._total_weight, fit._statistics, memory.guide.watch)
+    like = Memory(
+        Guide._make([NUMBER, sums, watch]), Sums._make([params, (NUMBER, sums), (NUMBER, sums), sums.counts])
+    )
+    return conformed(memory, like, "fit.online", batch)
 
 
 def check_precision(tree: Any, dtype: np.dtype) -> None:

@@ -29,7 +29,7 @@ from latentmix.families.flow import coupling
 from latentmix.families.flow import family as flow
 from latentmix.families.gaussian import factors, low_rank, prior, rooted, structure
 from latentmix.families.gaussian import family as gaussian
-from latentmix.fitting import exploring, loop, ranking, result, search, state
+from latentmix.fitting import drift, exploring, guide, loop, online, ranking, result, search, state
 from latentmix.methods import accelerated, em, generalized_em, gradient, minibatch, secants
 from latentmix.methods.base import Report
 from latentmix.models import diagnostics, mixing, mixture, objective
@@ -56,6 +56,10 @@ VERSION = 2
 
 RECORDS: dict[str, type] = {
     "fit": result.Fit,
+    "fit.online": online.Memory,
+    "fit.sums": online.Sums,
+    "fit.guide": guide.Guide,
+    "fit.watch": drift.Watch,
     "diagnostics": diagnostics.Diagnostics,
     "columns": Columns,
     "rounding": Rounding,
