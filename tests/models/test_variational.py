@@ -193,6 +193,42 @@ def test_an_outlier_does_not_merge_the_clusters():
     assert same_partition(fit.predict(x), [*LABELS[:-1], 3])
 
 
+def far_apart(gap, columns=2):
+    rng, labels = np.random.default_rng(0), np.arange(600) % 6
+    return gap * rng.normal(size=(6, columns))[labels] + rng.normal(size=(600, columns)), labels
+
+
+@pytest.mark.parametrize("gap", [30, 1000])
+@pytest.mark.parametrize("covariance", slow_except(["full"], ["full", "tied", "diag", "spherical"]))
+def test_the_default_prior_does_not_widen_clusters_by_their_gaps(covariance, gap):
+    x, labels = far_apart(gap)
+    fit = lm.fit(KEY, lm.Variational(mixture(covariance, 6)), x, init_labels=labels)
+    found = np.asarray(fit.mean_params().components.covariances)
+    variances = np.diagonal(found, axis1=-2, axis2=-1) if covariance in ("full", "tied") else found
+    assert abs(variances.mean() - np.mean([x[labels == j].var(0) for j in range(6)])) < 0.05
+
+
+@pytest.mark.slow
+def test_the_prior_of_far_clusters_is_the_same_at_every_k():
+    x, _ = far_apart(100)
+    fits = [quiet_fit(lm.Variational(mixture("diag", k)), x, restarts=8) for k in (5, 6, 7)]
+    for fit in fits[1:]:
+        assert_close(fit.model.model.family.prior, fits[0].model.model.family.prior)
+    assert fits[0].objective < fits[1].objective > fits[2].objective
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("covariance", ["spherical", "EEI", "diag"])
+def test_an_axis_aligned_prior_does_not_shrink_wide_data(covariance):
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2
+    x = rng.normal(size=(2, 1000))[labels] + rng.normal(size=(200, 1000))
+    model = lm.Mixture(lm.Gaussian(covariance, prior=lm.NormalInverseWishart()), 2)
+    mode = lm.fit(KEY, model, x, init_labels=labels).params
+    mean = lm.fit(KEY, lm.Variational(model), x, init_labels=labels).mean_params()
+    for params in mode, mean:
+        assert 0.9 < np.median(params.components.covariances) < 1.05
+
+
 @pytest.mark.slow
 def test_a_column_that_varies_in_one_row_has_a_proper_prior():
     x = np.c_[X[:, 0], np.arange(600) == 0]

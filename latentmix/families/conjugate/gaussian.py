@@ -17,6 +17,7 @@ from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
+from latentmix.families.conjugate.groups import Groups, separated_groups
 from latentmix.families.degeneracy import Portrait
 from latentmix.families.gaussian.family import GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
@@ -30,6 +31,8 @@ from latentmix.numerics.special import log_gamma_ratio
 _NOMINAL_K = 4
 # A row more robust standard deviations out than this has no say in a default prior.
 _FARTHEST = 20
+# The scale of the whole table serves while it is under about this many times that within its groups.
+_WIDEST_PRIOR = 8
 # A direction has collapsed if the prior gives this share of its variance, though the rows are many.
 _RULING_SHARE, _MANY_ROWS = 0.9, 20
 
@@ -97,10 +100,36 @@ class GaussianPosterior(Conjugate):
         # In a column that is nearly constant, the far rows are all the spread there is.
         majority, varying = rows.total(tally)
         suffice = (majority > 0) & ((varying > 0) | columns.constant).all()
-        rows = rows.mapped(
+        typical = rows.mapped(
             lambda part: part._replace(weights=jnp.where(suffice, near(part).weights, part.weights))
         )
-        return super()._resolve(columns, rows, _NOMINAL_K)
+        family = super()._resolve(columns, typical, _NOMINAL_K).family
+        if self.family.prior.scale is None:
+            groups = separated_groups(rows, columns, family.prior.scale.ndim == 2)
+            family = family._replace(prior=self._within(groups, family.prior))
+        return self._replace(family=family)
+
+    def _within(self, groups: Groups, prior: NormalInverseWishart) -> NormalInverseWishart:
+        """The prior at the scale of the groups, if the gaps between them would make it far too wide.
+
+        The mean's prior adds its own distance to a component's scatter, so it widens with the gaps.
+        """
+        offsets = jnp.where(groups.is_used[:, None], groups.centres - prior.mean[None], 0)
+        has_groups = (groups.is_used.sum() > 1) & jnp.isfinite(groups.within).all()
+        scale = jnp.where(
+            has_groups, groups.within if prior.scale.ndim else groups.within.mean(), prior.scale
+        )
+        if scale.ndim == 2:
+            root = linalg.cholesky(scale[None], jnp.diagonal(scale)[None])
+            squares = (linalg.einsum("de,ge->gd", linalg.invert_lower(root)[0], offsets) ** 2).sum(1)
+        else:
+            squares = offsets**2 / scale[None] if scale.ndim else (offsets**2).mean(1) / scale
+        farthest = squares.max()
+        are_apart = has_groups & (farthest > _WIDEST_PRIOR * _NOMINAL_K ** (2 / offsets.shape[1]))
+        prior = prior._replace(scale=jnp.where(are_apart, scale, prior.scale))
+        if self.family.prior.shrinkage is not None:
+            return prior
+        return prior._replace(shrinkage=jnp.minimum(prior.shrinkage, 1 / jnp.where(are_apart, farthest, 1)))
 
     def _to_working(self, params: NormalInverseWishart) -> _Working:
         dof = jnp.broadcast_to(params.dof, params.shrinkage.shape)

@@ -41,14 +41,16 @@ class NormalInverseWishart(Record):
 
     covariance ~ inverse-Wishart(dof, scale), and mean ~ N(mean, covariance / shrinkage). Each variance
     of an axis-aligned or spherical covariance is inverse-gamma(dof / 2, scale / 2) instead. The
-    defaults are those of Fraley and Raftery (2007).
+    defaults are those of Fraley and Raftery (2007), except for `dof` in that case.
 
     Args:
         mean: a number or (d,). By default, the columns' means.
         shrinkage: how many rows the prior mean is worth. By default, 0.01.
-        dof: by default, d + 2.
+        dof: by default, d + 2, or 3 for an axis-aligned or spherical covariance: each of its variances has
+            the prior of a single column.
         scale: a number, (d,) variances or a (d, d) matrix. By default, the data's covariance over
-            k ** (2 / d), or its diagonal if the columns are collinear. `Variational` takes k as 4.
+            k ** (2 / d), or its diagonal if the columns are collinear. `Variational` takes k as 4,
+            and follows the spread within any groups of rows that lie far apart.
     """
 
     mean: Any = None
@@ -100,7 +102,7 @@ class NormalInverseWishart(Record):
         return self._replace(
             mean=means if self.mean is None else spread_like(self.mean, means),
             shrinkage=jnp.asarray(_DEFAULT_SHRINKAGE if self.shrinkage is None else self.shrinkage, dtype),
-            dof=jnp.asarray(d + 2 if self.dof is None else self.dof, dtype),
+            dof=jnp.asarray(((d if is_dense else 1) + 2) if self.dof is None else self.dof, dtype),
             scale=scale,
         )
 
@@ -165,10 +167,13 @@ def _covariance(rows: Data, means: Array, columns: Columns, is_dense: bool) -> A
     variances = (
         jnp.where(columns.constant, 1, squares / jnp.maximum(counts - 1, counts / 2)) * columns.spread**2
     )
-    if not is_dense:
-        return variances
-    norms = jnp.sqrt(jnp.where(columns.constant, 1, squares))
-    identity = jnp.eye(len(means), dtype=means.dtype)
+    return with_correlations(variances, products, columns) if is_dense else variances
+
+
+def with_correlations(variances: Array, products: Array, columns: Columns) -> Array:
+    """A covariance with the correlations of a scatter matrix, or with none if its columns are collinear."""
+    norms = jnp.sqrt(jnp.where(columns.constant, 1, jnp.diagonal(products)))
+    identity = jnp.eye(len(variances), dtype=variances.dtype)
     varying = ~columns.constant[:, None] & ~columns.constant[None]
     correlations = jnp.where(varying, products / norms[:, None] / norms[None], identity)
     independent = (jnp.diagonal(jnp.linalg.cholesky(correlations)) ** 2 > _COLLINEAR_SHARE).all()

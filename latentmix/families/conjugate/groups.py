@@ -1,0 +1,146 @@
+"""Find groups of rows that wide gaps keep apart, and the covariance within them, without knowing k.
+
+A default prior that is scaled to the whole table would widen every component by a share of those gaps.
+A sample only tells the groups apart. Their moments come from all the rows, so that clear groups give the
+same prior however the rows are ordered, weighted or held.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.data.columns import Columns
+from latentmix.data.rows import Data, Rows, representatives
+from latentmix.families.gaussian.prior import with_correlations
+from latentmix.numerics import linalg
+from latentmix.numerics.batching import any_lane, zeros_like_result
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.derivatives import safe_sqrt
+from latentmix.numerics.probability import first_minimum, one_hot, safe_counts
+
+_SAMPLE_ROWS, _MOST_GROUPS = 512, 64
+# A point is linked to this many neighbours, unless it is this many times farther than their own third.
+_NEIGHBOURS, _REACH = 5, 8
+# A column's local scale is from the distance between values this many places apart in order.
+_SPACING = 8
+# A row this many local scales from the centre of its group is an outlier.
+_FARTHEST = 50
+
+
+class Groups(NamedTuple):
+    centres: Float[Array, "groups d"]
+    is_used: Bool[Array, "groups"]
+    """Whether a group has enough distinct points to show a width."""
+    within: Array
+    """(d, d), or (d,) variances. It is scaled to the narrow groups, to which a prior does most harm."""
+
+
+def separated_groups(rows: Data, columns: Columns, is_dense: bool) -> Groups:
+    """With fewer than two groups in use, the other fields mean nothing."""
+    sample, frozen = jax.lax.stop_gradient((rows.outline, columns))
+    centres, sizes, scales = _sampled_groups(sample, frozen)
+    is_used = sizes > _NEIGHBOURS
+
+    def measured() -> Groups:
+        return _measured(rows, frozen, centres, sizes, scales, is_dense)
+
+    if rows.is_streamed:
+        return measured()
+    return jax.lax.cond(any_lane(is_used.sum() > 1), measured, lambda: zeros_like_result(measured))
+
+
+@jax.jit
+def _sampled_groups(rows: Rows, columns: Columns) -> tuple[Array, Int[Array, "groups"], Float[Array, "d"]]:
+    """The centres and sizes of the components of a neighbour graph on complete rows, and its units."""
+    weights = jnp.where(rows.missing.any(0), 0, rows.weights)
+    x, counts = rows.filled(columns.centre[:, None]), weights > 0
+    if len(weights) > _SAMPLE_ROWS:
+        drawn = representatives(weights, _SAMPLE_ROWS)
+        x, counts = x[:, drawn], counts[drawn]
+    order = jnp.arange(len(counts), dtype=jnp.int32)
+    # Repeated rows count once, or each would be a group.
+    is_same = _squared_distances(*[(x - columns.centre[:, None]) / columns.spread[:, None]] * 2) == 0
+    counts &= ~(is_same & counts[None] & (order[None] < order[:, None])).any(1)
+    scales = _local_scales(x, counts, columns)
+    z = (x - columns.centre[:, None]) / scales[:, None]
+    labels = _components(
+        jnp.where(counts[:, None] & counts[None] & ~is_same, _squared_distances(z, z), jnp.inf)
+    )
+
+    members = (labels[None] == order[:, None]) & counts[None]
+    sizes, largest = jax.lax.top_k(members.sum(1, dtype=jnp.int32), min(_MOST_GROUPS, len(order)))
+    shares = members[largest].astype(x.dtype) / jnp.maximum(sizes, 1).astype(x.dtype)[:, None]
+    return columns.centre[None] + scales[None] * linalg.einsum("gn,dn->gd", shares, z), sizes, scales
+
+
+def _local_scales(x: Float[Array, "d n"], counts: Bool[Array, "n"], columns: Columns) -> Float[Array, "d"]:
+    """About the spread that each column would have without its gaps, so that those stand out among many."""
+    n, ordered = counts.sum(dtype=jnp.int32), jnp.sort(jnp.where(counts[None], x, jnp.inf), axis=1)
+    places = min(_SPACING, len(counts) - 1)
+    spacings = ordered[:, places:] - ordered[:, : len(counts) - places]
+    spacings = jnp.sort(jnp.where(jnp.isfinite(spacings), spacings, jnp.inf), axis=1)
+    # The median spacing of n normal values is about 3 / n.
+    scales = spacings[:, jnp.maximum(n - places, 0) // 2] * n.astype(x.dtype) / (3 * max(places, 1))
+    return jnp.where((scales > 1e-6 * columns.spread) & (scales < columns.spread), scales, columns.spread)
+
+
+def _squared_distances(a: Float[Array, "d m"], b: Float[Array, "d n"]) -> Float[Array, "m n"]:
+    """By subtraction, as a product would lose a group's width beside the gaps."""
+    return map_blocks(lambda own: ((own[:, :, None] - b[None]) ** 2).sum(1), a.T, 8 * b.size)
+
+
+def _components(squares: Float[Array, "n n"]) -> Int[Array, "n"]:
+    """For each point, the lowest one that its links lead to."""
+    order = jnp.arange(len(squares), dtype=jnp.int32)
+
+    def nearest(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        index, lowest = first_minimum(left)
+        return jnp.where(order[:, None] == index[None], jnp.inf, left), (index.astype(jnp.int32), lowest)
+
+    neighbours, lengths = jax.lax.scan(nearest, squares, length=_NEIGHBOURS)[1]
+    is_linked = jnp.isfinite(lengths) & (lengths <= _REACH**2 * lengths[2][neighbours])
+    links = jnp.where(is_linked, neighbours, order[None])
+
+    def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, old = state
+        new = jnp.minimum(old, old[links].min(0))
+        new = new.at[links].min(jnp.broadcast_to(new[None], links.shape))
+        return (new != old).any(), new[new]
+
+    return jax.lax.while_loop(lambda state: state[0], spread, (jnp.array(True), order))[1]
+
+
+def _measured(
+    rows: Data, columns: Columns, centres: Array, sizes: Array, scales: Array, is_dense: bool
+) -> Groups:
+    """Each row goes to the nearest centre, and is measured from there so that nothing cancels."""
+    (n_groups, d), is_used = centres.shape, sizes > _NEIGHBOURS
+
+    def on_block(block: Rows) -> tuple[Array, ...]:
+        x, seen = jax.lax.stop_gradient(block.filled()), block.observed
+        squares = (((x[None] - centres[:, :, None]) * (seen / scales[:, None])[None]) ** 2).sum(1)
+        labels, _ = first_minimum(jnp.where(sizes[:, None] > 0, squares, jnp.inf))
+        z = seen * (block.filled() - centres[labels].T) / scales[:, None]
+        weights = jnp.where(is_used[labels] & (jnp.abs(z) < _FARTHEST).all(0), block.weights, 0)
+        members, weighted = one_hot(labels, n_groups, z.dtype) * weights[None], z * weights[None]
+        products = linalg.einsum("dn,en->de", weighted, z) if is_dense else linalg.inner(weighted, z, 1)
+        return *(linalg.einsum("gn,dn->gd", members, cells) for cells in (seen, z, z * z)), products
+
+    counts, sums, squares, products = rows.sum(on_block, per_lane=0, shared=n_groups * (d + 2))
+    shifts = sums / safe_counts(counts)
+    # No group is narrower than a column's rounding: the two values of a flag are no two groups.
+    rounding = (jnp.where(columns.constant, 0, columns.resolution) / (2 * scales)) ** 2
+    own = (squares - sums * shifts) / safe_counts(counts) + rounding[None]
+    pooled = (counts * own).sum(0) / safe_counts(counts.sum(0))
+    widths = jnp.where(columns.constant[None], 0, own / safe_counts(pooled)[None]).sum(1)
+    widths = widths / jnp.maximum((~columns.constant).sum(), 1).astype(widths.dtype)
+    weights = jnp.where(widths > linalg.epsilon(widths), counts.sum(1), 0)
+    narrowing = weights.sum() / safe_counts((weights / jnp.where(weights > 0, widths, 1)).sum())
+
+    within = jnp.where(columns.constant, 1, narrowing * pooled) * scales**2
+    if is_dense:
+        scatter = products - linalg.gram((safe_sqrt(counts) * shifts).T[None])[0]
+        within = with_correlations(within, scatter + jnp.diag(counts.sum(0) * rounding), columns)
+    return Groups(centres + scales[None] * shifts, is_used, within)
