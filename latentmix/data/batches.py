@@ -26,33 +26,47 @@ def over_batches(
     share: Any = 1.0,
     agreed: Callable[[Array], Array] = jnp.asarray,
 ) -> Any:
-    """One epoch over rows that are some `share` of the data. Devices take an `agreed` number of turns.
+    """One epoch over rows that are some `share` of the data. Devices take an `agreed` number of turns."""
+    turns, batch = _epoch(rows, size, key, agreed)
+    share = share / turns.astype(rows.x.dtype)
+    return jax.lax.fori_loop(
+        jnp.int32(0), turns, lambda number, carry: function(carry, batch(number, 1 / share), share), carry
+    )
+
+
+def one_batch(rows: "Rows", size: int, key: Array) -> "Rows":
+    """A batch that is weighted to stand for these rows."""
+    turns, batch = _epoch(rows, size, key, lambda turns: jnp.maximum(turns, 1))
+    return batch(jnp.int32(0), turns.astype(rows.x.dtype))
+
+
+def _epoch(
+    rows: "Rows", size: int, key: Array, agreed: Callable[[Array], Array]
+) -> tuple[Array, Callable[[Array, Array], "Rows"]]:
+    """How many batches there are, and a function from a batch's number and a factor on its weights to it.
 
     A batch has one row from each of `size` runs of rows, so that a table sorted by cluster is covered evenly.
     An epoch goes once round each run, from a random place in it. That takes no shuffle, and its errors
     cancel over the epoch as those of independent draws would not.
     """
-    tracks, dtype = rows.tracks, rows.x.dtype
+    tracks = rows.tracks
     is_present = rows.weights > 0 if tracks is None else tracks.grid(tracks.weights > 0).any(0)
     (present,), n_present = jnp.nonzero(is_present, size=len(is_present)), is_present.sum(dtype=jnp.int32)
     size = min(size if tracks is None else -(-size // tracks.depth), len(present))
     turns, runs = agreed(-(-n_present // size)), jnp.arange(size, dtype=jnp.int32)
     length, longer = jnp.divmod(n_present, size)
     firsts = jax.random.randint(key, (size,), 0, turns, jnp.int32)
-    share = share / turns.astype(dtype)
 
-    def turn(number: Array, carry: Any) -> Any:
+    def batch(number: Array, factor: Array) -> "Rows":
         places = (firsts + number) % turns
         is_inside = places < jnp.where(runs < longer, length + 1, length)
         drawn = present[jnp.where(is_inside, runs * length + jnp.minimum(runs, longer) + places, 0)]
-        factors = jnp.where(is_inside, 1 / share, 0)
+        factors = jnp.where(is_inside, factor, 0)
         if tracks is not None:
             drawn = tracks.grid(jnp.arange(len(rows.weights)))[:, drawn].ravel()
             factors = jnp.tile(factors, len(drawn) // size)
-        batch = rows.take(drawn)
-        own = batch.tracks and batch.tracks._replace(weights=batch.tracks.weights * factors, count=size)
-        return function(
-            carry, batch._replace(weights=batch.weights * factors, tracks=own, is_part=True), share
-        )
+        taken = rows.take(drawn)
+        own = taken.tracks and taken.tracks._replace(weights=taken.tracks.weights * factors, count=size)
+        return taken._replace(weights=taken.weights * factors, tracks=own, is_part=True)
 
-    return jax.lax.fori_loop(jnp.int32(0), turns, turn, carry)
+    return turns, batch

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from latentmix.data.arrays import cast_if_needed
 from latentmix.data.feed import Feed
 from latentmix.data.findings import Findings, Observations
+from latentmix.data.homogeneity import are_alike
 from latentmix.data.layout import laid_out
 from latentmix.data.parts import Parts
 from latentmix.data.processes import in_unison
@@ -52,7 +53,9 @@ def packed(reader: Reader, row: Observations, findings: Findings, appetite: Appe
     empty = _empty(row, findings, cuts)
     feed = Feed(lambda: _packed(reader.replay(scattered), findings, cuts), empty, cuts.turns, reader.mesh)
     with feed.opened() as stream:
-        yield Parts(stream, reader.mesh).outlined()
+        parts = Parts(stream, reader.mesh).outlined()
+        has_batches_in_turn = appetite.batch_size is not None and cuts.turns > 1
+        yield parts._replace(are_alike=not has_batches_in_turn or are_alike(parts.outline, parts.n_parts))
 
 
 def evenly_divisible(given: Observations, findings: Findings, devices: int) -> Rows:

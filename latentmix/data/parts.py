@@ -6,12 +6,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from latentmix.data.batches import OnBatch, over_batches
+from latentmix.data.batches import OnBatch, one_batch, over_batches
 from latentmix.data.feed import Stream
 from latentmix.data.processes import in_unison
 from latentmix.data.rows import Data, Rows, representatives
@@ -22,7 +21,8 @@ from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import static
 
 _OUTLINE_ROWS, _FEWEST_FROM_A_PART = 2**13, 32
-_UNMIXED_SHARE = 0.2
+# An epoch over parts that differ holds this many parts' worth of rows, drawn from all of them.
+_MIXED_PARTS = 8
 
 
 class Parts(Data):
@@ -36,6 +36,8 @@ class Parts(Data):
     view: Callable[[Rows], Rows] | None = static(default=None)
     is_on_device: bool = static(default=False)
     """Whether this is seen from inside `shard_map`."""
+    are_alike: bool = static(default=True)
+    """Whether minibatches may be drawn from one streamed part after another."""
 
     @property
     def is_streamed(self) -> bool:
@@ -65,16 +67,9 @@ class Parts(Data):
         leaves, structure = jax.tree.flatten(tree)
         return jax.tree.unflatten(structure, in_unison(self.mesh, lambda: leaves)[0])
 
-    def is_mixed(self) -> bool:
-        """Whether the parts are alike, by how much of each column's variance lies between them."""
-        x, weights = (np.asarray(leaf, float) for leaf in (self.sampled.x, self.sampled.weights))
-        weights = np.where(np.isnan(x), 0, weights).reshape(len(x), self.n_parts, -1)
-        x = np.nan_to_num(x).reshape(weights.shape)
-        x = x - (weights * x).sum((1, 2), keepdims=True) / np.maximum(
-            weights.sum((1, 2), keepdims=True), 1e-300
-        )
-        between = ((weights * x).sum(2) ** 2 / np.maximum(weights.sum(2), 1e-300)).sum(1)
-        return bool((between <= _UNMIXED_SHARE * (weights * x**2).sum((1, 2))).all())
+    @property
+    def has_whole_epochs(self) -> bool:
+        return self.are_alike or self.n_parts <= _MIXED_PARTS
 
     def limits(self) -> Array:
         return self.extremes.limits()
@@ -102,7 +97,10 @@ class Parts(Data):
         return total, _joined(stand_ins)
 
     def over_batches(self, function: OnBatch, carry: Any, size: int, key: Array) -> Any:
-        """Each device draws its share of a batch from its own part."""
+        """Each device draws its share of a batch from its own part, if the parts are alike."""
+        if not self.are_alike:
+            drawing, key = jax.random.split(key)
+            return self._mixed(drawing).over_batches(function, carry, size, key)
         total_weight, devices = self.sampled.weights.sum(), self.mesh.size if self.mesh else 1
 
         def on_device(inside: Parts) -> Any:
@@ -123,6 +121,15 @@ class Parts(Data):
             )
 
         return self._on_devices(on_device)
+
+    def _mixed(self, key: Array) -> Rows:
+        """In one pass, the same random share of every part: all of it, unless there are many."""
+
+        def on_part(part: Rows) -> tuple[None, Rows]:
+            units = len(part.weights) if part.tracks is None else part.tracks.count * part.tracks.depth
+            return None, one_batch(part, -(-units * _MIXED_PARTS // self.n_parts), key)
+
+        return _joined(self._reduced(on_part)[1])._replace(lanes=self.lanes)
 
     def _reduced(self, function: Callable[[Rows], tuple[Any, Any]]) -> tuple[Any, Any]:
         """The total of the first results, and the second ones stacked."""

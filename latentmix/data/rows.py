@@ -65,8 +65,9 @@ class Data(Record, ABC):
         """What the first process has, where several share the data."""
         return tree
 
-    def is_mixed(self) -> bool:
-        """Whether each part is like the whole."""
+    @property
+    def has_whole_epochs(self) -> bool:
+        """Whether an epoch's minibatches hold every row, rather than a random share of them."""
         return True
 
     def sorted_by_gaps(self) -> Self:

@@ -65,6 +65,13 @@ class Problem(Record):
     def telling_share(self) -> Float[Array, ""]:
         return float(self.model._telling_rows(len(self.sample.x))) / self.n_present
 
+    @property
+    def has_whole_epochs(self) -> bool:
+        return self.rows.has_whole_epochs
+
+    def objective(self, params: Any) -> Float[Array, ""]:
+        return self.expect(params)[0] + self.model._penalty(params)
+
     def on_sample(self, at_hand: Rows, columns: Columns, size: int) -> "Problem":
         """The same problem on a stand-in of about this many rows."""
         rows = self.sample if at_hand.tracks is None else at_hand.in_windows(size)

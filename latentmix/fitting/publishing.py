@@ -14,7 +14,7 @@ from latentmix.fitting.online import Memory
 from latentmix.fitting.problem import Problem
 from latentmix.fitting.result import Fit
 from latentmix.fitting.search import Position, Search
-from latentmix.fitting.trouble import Trouble, degeneracies, misspellings, uncertainty, unfinished, unmixed
+from latentmix.fitting.trouble import Trouble, degeneracies, misspellings, uncertainty, unfinished
 from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.compiling import program
 
@@ -69,7 +69,7 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
 
 
 def troubles_of(fit: Fit, search: Search) -> list[Trouble]:
-    method, rows = search.setting.method, search.posed.whole.rows
+    method = search.setting.method
     if fit.diagnostics.non_finite:
         return [unfinished(fit, method)]
     troubles = [*misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
@@ -79,8 +79,6 @@ def troubles_of(fit: Fit, search: Search) -> list[Trouble]:
     )
     if not (fit.converged or has_arrived):
         troubles.append(unfinished(fit, method))
-    if method._batch_size and rows.is_streamed and not rows.is_mixed():
-        troubles.append(unmixed())
     return troubles
 
 

@@ -72,13 +72,6 @@ def unfinished(fit: Any, method: Method) -> Trouble:
     return _NON_FINITE
 
 
-def unmixed() -> Trouble:
-    return Trouble(
-        "the chunks of x differ widely, as those of a sorted file do, so the fit leans toward the last ones",
-        "Shuffle the rows, pass one array that slices by rows, or leave method out for exact EM",
-    )
-
-
 def uncertainty(fit: Any) -> Iterator[Trouble]:
     """An optimum that one start alone has found may not be the last that is rare."""
     found = jax.device_get(fit.diagnostics)

@@ -80,6 +80,13 @@ class Problem(Protocol):
     ) -> Any:
         """An epoch. Each batch is weighted to stand for all the data, and comes with its share of that."""
 
+    @property
+    def has_whole_epochs(self) -> bool:
+        """Whether an epoch's batches hold every row, rather than a random share of them."""
+
+    def objective(self, params: Any) -> Float[Array, ""]:
+        """On all the rows, by the exact kernel."""
+
     def blended_update(self, params: Any, blend: Callable[[Any], Any]) -> Update:
         """An M-step from what `blend` makes of the statistics, with no rearranging."""
 

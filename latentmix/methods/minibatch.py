@@ -118,6 +118,9 @@ class MinibatchEM(Method):
         # The mean step that the batches asked for, which a low rate does not shorten.
         changes = problem.changes(before.params, memory.params)
         gain = _STEPS_TO_COME * 0.5 * ((scaled_step(changes) / totals.rates) ** 2).sum()
+        if not problem.has_whole_epochs:
+            # Each epoch draws other rows, so its mean step and its batches' sum are too noisy to stop by.
+            gain, totals = zero, totals._replace(objective=problem.objective(memory.params))
         risen = problem.per_unit_weight(jnp.abs(totals.objective - before.objective), memory.params)
         objective = jnp.where(is_free_of_nan(memory.params), totals.objective, jnp.nan)
         return memory, Report(

@@ -1,5 +1,8 @@
 """Inputs of the kinds that break EM in float32."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
 
@@ -13,6 +16,7 @@ from tests.helpers import (
     clusters,
     exact32,
     mixture,
+    quiet_fit,
     same_partition,
     slow_except,
     warned_fit,

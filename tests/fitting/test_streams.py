@@ -9,11 +9,14 @@ from functools import partial
 import h5py
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
 import latentmix as lm
+from latentmix.data.homogeneity import are_alike
+from latentmix.data.rows import Rows
 from tests.cases import CASES
 from tests.helpers import KEY, assert_close, clusters, inertia, quiet_fit, same_partition
 from tests.spread import (
@@ -225,8 +228,55 @@ def test_a_search_copes_with_a_file_sorted_by_cluster(monkeypatch, tmp_path):
         fit = lm.fit(KEY, lm.KMeans(4), on_disk(x, tmp_path), method=method)
         assert same_partition(fit.predict(x), labels)
         assert -fit.objective < 1.002 * best
-    with pytest.warns(lm.FitWarning, match="chunks of x differ widely"):
-        lm.fit(KEY, lm.KMeans(4), np.array_split(x, 9), method=lm.MinibatchEM(512), init=fit.params)
+
+
+@pytest.mark.parametrize(
+    ("method", "part_rows"),
+    [
+        (lm.MinibatchEM(256), 2048),
+        pytest.param(lm.MinibatchEM(256), 16_384, marks=pytest.mark.slow),
+        pytest.param(lm.Gradient(optax.adam(0.02), 256), 2048, marks=pytest.mark.slow),
+    ],
+    ids=["some rows", "all rows", "gradient"],
+)
+def test_minibatches_are_right_on_chunks_sorted_by_cluster(method, part_rows, monkeypatch):
+    in_small_parts(monkeypatch, part_rows)
+    labels, centres = np.repeat([0, 1, 2], [30_000, 20_000, 10_000]), np.array([[0, 0], [4, 0], [0, 4.0]])
+    x = np.random.default_rng(0).normal(size=(60_000, 2)) + centres[labels]
+    fit = quiet_fit(MODEL, lambda: np.array_split(x, 9), method=method, init_labels=labels, tol=0, max_iter=5)
+    assert np.abs(fit.params.weights - np.array([3, 2, 1]) / 6).max() < 0.02
+    assert np.abs(fit.params.components.means - centres).max() < 0.1
+
+
+@pytest.mark.slow
+def test_minibatches_are_right_on_sequences_that_drift(monkeypatch):
+    in_small_parts(monkeypatch, 1024)
+    rng, switching = np.random.default_rng(0), np.repeat([0.02, 0.4], 150)
+    states = np.cumsum(rng.random((300, 60)) < switching[:, None], axis=1) % 2
+    x = (6.0 * states + rng.normal(size=states.shape) + np.linspace(0, 0.5, 300)[:, None])[..., None]
+    model = lm.HMM(lm.Gaussian("diag"), 2)
+    fit = lm.fit(
+        KEY, model, lambda: np.array_split(x, 10), method=lm.MinibatchEM(16), restarts=1, max_iter=20
+    )
+    assert (
+        abs(fit.params.transitions[0, 1] - (np.diff(states) > 0).sum() / (states[:, :-1] == 0).sum()) < 0.03
+    )
+
+
+@pytest.mark.parametrize("difference", ["none", "share", "spread", "correlation", "gaps"])
+def test_parts_are_told_apart_by_more_than_their_means(difference):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3, 8192))
+    last = x[:, -2048:]
+    if difference == "share":
+        x[0] += 5 * (rng.random(8192) < np.linspace(0.4, 0.6, 8192))
+    elif difference == "spread":
+        last *= 1.3
+    elif difference == "correlation":
+        last[1] = 0.8 * last[0] + 0.6 * last[1]
+    elif difference == "gaps":
+        last[2, ::3] = np.nan
+    assert are_alike(Rows(x, np.ones(8192)), 4) == (difference == "none")
 
 
 @pytest.mark.slow

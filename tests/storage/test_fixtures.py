@@ -13,7 +13,7 @@ from latentmix.models.base import Model
 from latentmix.models.sequential import Sequential
 from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
 from tests.helpers import slow_except
-from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, V1, assert_identical, load
+from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, assert_identical, load
 
 VERSIONS = range(1, VERSION + 1)
 RECORDED = {
