@@ -21,12 +21,14 @@ from latentmix.models.variational import Variational
 _WEIGHT_PRIORS = {"dirichlet_process": StickBreaking, "dirichlet_distribution": Dirichlet}
 # In units of epsilon times the number of columns: the least eigenvalue of correlations that is no rounding.
 _SINGULAR = 16
+# Without correlations, each degree of freedom shrinks a variance as one more row at the mean would.
+_MOST_AXIS_DOF = 4
 
 
 class BayesianGaussianMixture(BaseMixture):
     """`sklearn.mixture.BayesianGaussianMixture`, with the search, `sample_weight` and missing cells.
 
-    The priors and their defaults are scikit-learn's. It has the arguments and attributes of `GaussianMixture`
+    The priors have scikit-learn's meanings. It has the arguments and attributes of `GaussianMixture`
     but for the three parameters to start from, and these besides. `tol` and `lower_bound_` are about the
     total ELBO, and `score_samples` is a lower bound on `fit_.log_prob`, the posterior predictive.
 
@@ -35,7 +37,8 @@ class BayesianGaussianMixture(BaseMixture):
         weight_concentration_prior: lower values favour fewer components. By default 1 / n_components.
         mean_precision_prior: how many rows the prior mean is worth. By default 1.
         mean_prior: (columns,). By default the data's mean.
-        degrees_of_freedom_prior: above columns - 1. By default the number of columns.
+        degrees_of_freedom_prior: above columns - 1 if "full" or "tied". By default the number of columns,
+            but at most 4 if "diag" or "spherical" and `covariance_prior` is left out.
         covariance_prior: a matrix if "full" or "tied", (columns,) if "diag", a number if "spherical".
             By default the data's covariance, or its diagonal if that is singular.
 
@@ -88,7 +91,9 @@ class BayesianGaussianMixture(BaseMixture):
         checked_choice(kind, "weight_concentration_prior_type", _WEIGHT_PRIORS)
         self.weight_concentration_prior_ = setting("weight_concentration_prior", 1 / k)
         self.mean_precision_prior_ = setting("mean_precision_prior", 1.0)
-        self.degrees_of_freedom_prior_ = setting("degrees_of_freedom_prior", d, above=d - 1)
+        dof = d if self._is_dense or self.covariance_prior is not None else min(d, _MOST_AXIS_DOF)
+        least_dof = d - 1 if self._is_dense else 0
+        self.degrees_of_freedom_prior_ = setting("degrees_of_freedom_prior", dof, above=least_dof)
         mean = data.means() if self.mean_prior is None else self.mean_prior
         self.mean_prior_ = inputs.checked_array(mean, "mean_prior", (d,))
         scale = self._data_covariance(data) if self.covariance_prior is None else self.covariance_prior

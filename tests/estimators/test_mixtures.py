@@ -288,6 +288,15 @@ def test_the_bayesian_defaults_find_the_groups_despite_gaps_and_a_copied_column(
     assert_allclose(fitted.fit(x).covariance_prior_, np.diag(np.nanvar(x, 0) * 150 / 149))
 
 
+@slow
+@pytest.mark.parametrize("form", ["spherical", "diag"])
+def test_the_bayesian_defaults_do_not_shrink_wide_data(form):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2, 500))[np.arange(200) % 2] + rng.normal(size=(200, 500))
+    fitted = BayesianGaussianMixture(**USUAL | {"n_components": 2}, covariance_type=form).fit(x)
+    assert 0.9 < np.median(fitted.covariances_) < 1.1
+
+
 def test_warnings_name_a_frames_columns():
     frame = pd.DataFrame(X * [1, 1, 0, 1], columns=list("abcd"))
     with pytest.warns(lm.FitWarning, match="constant in every row: column 'c'"):
