@@ -135,7 +135,7 @@ def test_a_regression_is_tested_and_resampled_with_junk_in_absent_rows():
 
 def test_bad_input_is_named():
     fit = quiet_fit(mixture(), X, init=random_params("full"), max_iter=0)
-    with pytest.raises(ValueError, match="whole numbers"):
+    with pytest.raises(ValueError, match="whole counts"):
         lm.bootstrap(KEY, fit, X, weights=np.full(600, 0.5), parametric=True)
     with pytest.raises(TypeError, match="result of lm"):
         lm.bootstrap(KEY, fit.params, X)

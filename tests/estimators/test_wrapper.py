@@ -70,7 +70,7 @@ def test_every_argument_and_the_frame_itself_reach_fit(monkeypatch):
     (key, model, x), passed = caught.value.args
     assert (key == jax.random.key(7), model is MIXTURE, x is frame) == (True, True, True)
     assert passed.pop("weights").tolist() == [2, 3]
-    assert passed == options | beside
+    assert passed == options | beside | {"weighting": "counts"}
 
 
 def test_it_gives_the_results_of_fit_in_numpy():
