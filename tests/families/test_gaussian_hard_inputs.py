@@ -62,10 +62,10 @@ def test_a_slow_climb_does_not_stall_at_a_large_offset():
 def test_timestamps_are_flagged_in_float32(days_apart):
     x, labels = clusters()
     x[:, 0] = 1.7e9 + 20 * x[:, 0] + 86400 * days_apart * labels
-    fit, text = warned_fit(mixture(), x)
+    fit, text = warned_fit(mixture(), x.astype(np.float32))
     assert fit.diagnostics.imprecise_columns.tolist() == [True, False, False]
     assert "cannot hold the detail of column 0" in text
-    assert "jax_enable_x64" in text
+    assert "pass float64 data" in text
 
 
 @pytest.mark.slow
