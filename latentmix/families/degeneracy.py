@@ -16,11 +16,13 @@ _FEWEST_ROWS = 5
 # Rows that line up by chance are this much thinner than their surroundings, and are never many.
 _THIN_VARIANCE_RATIO = 1e-3
 _CHANCE_ROWS_FACTOR = 3
+_MOST_ROWS_TIED_BY_CHANCE = 30
 # Rounding a mean by this many standard deviations costs 0.001 in log-likelihood per row.
 _COARSE_SPACING = 0.1
 _DUPLICATE_DIVERGENCE = 1e-4
 # The normal quantiles of all but 1e-5, and of 95%: a host's whole mass, and its core.
 _WHOLE, _CORE = 4.265, 1.645
+_CHOSEN_DIRECTIONS = 4
 
 
 class Relation(NamedTuple):
@@ -127,7 +129,9 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
     # A collapse that the host shares, as with collinear columns, belongs to the data.
     flatter = flat_directions > flat_directions[host]
     # Many tied rows in a host's tail are a class of their own, such as the zeros of a positive column.
-    is_spike = flatter & (are_few | (distance < _chi_square(d, _CORE)))
+    is_accident = small | (are_few & (rows < _MOST_ROWS_TIED_BY_CHANCE))
+    reach = jnp.where(is_accident, _subset_reach(d, rows, _WHOLE), _subset_reach(d, rows, _CORE))
+    is_spike = flatter & (distance < reach)
     # So few rows cannot earn a density far above their host's.
     excess = jnp.maximum(portrait.relate(jnp.arange(k)).peak - peak, 0)
     by_luck = jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype)
@@ -142,6 +146,17 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
         imprecise_columns=(present[:, None] & portrait.imprecise).any(0),
         spurious_gain=jnp.maximum(floor_gains(portrait.widths, rows), by_luck),
     )
+
+
+def _subset_reach(d: int, rows: Float[Array, "k"], normal_quantile: float) -> Float[Array, "k"]:
+    """The squared distance from a Gaussian's mean within which the mean of some of its rows stays.
+
+    Rows can be chosen to agree in a few directions. In the others they average out, so in many columns their
+    mean is far nearer than a single row is.
+    """
+    of_one_row = _chi_square(d, normal_quantile)
+    of_chosen = _chi_square(_CHOSEN_DIRECTIONS, normal_quantile)
+    return jnp.minimum(of_one_row, (of_chosen**0.5 + jnp.sqrt(of_one_row / jnp.maximum(rows, 1))) ** 2)
 
 
 def _chi_square(d: int, normal_quantile: float) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from scipy import stats
+from sklearn.datasets import load_digits
 
 import latentmix as lm
 from latentmix.estimators import Estimator, GaussianMixture
@@ -174,6 +175,14 @@ def test_the_estimators_criteria_leave_out_the_floor_unless_reg_covar_sets_it():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("covariance", slow_except(["diag"], ["full", "diag"]))
+def test_real_classes_with_blank_pixels_are_not_spurious(covariance):
+    x, digits = load_digits(return_X_y=True)
+    fit = quiet_fit(lm.Mixture(lm.Gaussian(covariance), 10), x, init_labels=digits)
+    assert fit.diagnostics.collapsed.all()
+    assert not fit.diagnostics.spurious.any()
+
+
 def test_many_small_shares_of_a_floor_do_not_add_up_to_a_collapse():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2, 768))[CLASSES] + np.array([1, 1e-3])[CLASSES, None] * rng.normal(size=(ROWS, 768))
