@@ -16,7 +16,6 @@ _FEWEST_ROWS = 5
 # Rows that line up by chance are this much thinner than their surroundings, and are never many.
 _THIN_VARIANCE_RATIO = 1e-3
 _CHANCE_ROWS_FACTOR = 3
-_MOST_ROWS_TIED_BY_CHANCE = 30
 # Rounding a mean by this many standard deviations costs 0.001 in log-likelihood per row.
 _COARSE_SPACING = 0.1
 _DUPLICATE_DIVERGENCE = 1e-4
@@ -122,16 +121,15 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
     host = scores.argmax(0)
     has_host = present & jnp.isfinite(scores.max(0))
     _, divergence, distance, width, thinness, peak = portrait.relate(host)
+    reach = jnp.where(small, _chi_square(d, _WHOLE), _subset_reach(d, rows, _WHOLE))
     # Outliers on opposite sides of a host have their mean inside it, but not their spread.
-    inside = has_host & (distance < _chi_square(d, _WHOLE)) & (width < 10 * _chi_square(d, _WHOLE))
+    inside = has_host & (distance < reach) & (width < 10 * _chi_square(d, _WHOLE))
     are_few = rows < _CHANCE_ROWS_FACTOR * needed
     by_chance = (thinness > d / _THIN_VARIANCE_RATIO) & are_few
     # A collapse that the host shares, as with collinear columns, belongs to the data.
     flatter = flat_directions > flat_directions[host]
     # Many tied rows in a host's tail are a class of their own, such as the zeros of a positive column.
-    is_accident = small | (are_few & (rows < _MOST_ROWS_TIED_BY_CHANCE))
-    reach = jnp.where(is_accident, _subset_reach(d, rows, _WHOLE), _subset_reach(d, rows, _CORE))
-    is_spike = flatter & (distance < reach)
+    is_spike = flatter & (are_few | (distance < _subset_reach(d, rows, _CORE)))
     # So few rows cannot earn a density far above their host's.
     excess = jnp.maximum(portrait.relate(jnp.arange(k)).peak - peak, 0)
     by_luck = jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype)

@@ -100,5 +100,8 @@ def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Publishe
     working = model._to_working(params)
     of_data, statistics = problem.expect(working)
     results = params, of_data, of_data + model._penalty(working), statistics
-    results = jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results)
-    return Published(*results, Watch.of(problem.sample, problem.total_weight / problem.row_weight))
+    params, of_data, objective, statistics = jax.tree.map(
+        lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results
+    )
+    watch = Watch.of(problem.sample, problem.total_weight / problem.row_weight)
+    return Published(params, of_data, objective, statistics, watch)

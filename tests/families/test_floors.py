@@ -174,7 +174,6 @@ def test_the_estimators_criteria_leave_out_the_floor_unless_reg_covar_sets_it():
     np.testing.assert_allclose(given.bic(x), -2 * ROWS * given.score(x) + 13 * np.log(ROWS))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("covariance", slow_except(["diag"], ["full", "diag"]))
 def test_real_classes_with_blank_pixels_are_not_spurious(covariance):
     x, digits = load_digits(return_X_y=True)
@@ -183,6 +182,7 @@ def test_real_classes_with_blank_pixels_are_not_spurious(covariance):
     assert not fit.diagnostics.spurious.any()
 
 
+@pytest.mark.slow
 def test_many_small_shares_of_a_floor_do_not_add_up_to_a_collapse():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2, 768))[CLASSES] + np.array([1, 1e-3])[CLASSES, None] * rng.normal(size=(ROWS, 768))

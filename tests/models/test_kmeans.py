@@ -88,7 +88,7 @@ def test_a_partition_starts_at_its_means():
 
 
 def test_lost_detail_is_flagged():
-    fit, text = warned_fit(MODEL, clusters()[0] * [20, 1, 1] + [1.7e9, 0, 0])
+    fit, text = warned_fit(MODEL, np.float32(clusters()[0] * [20, 1, 1] + [1.7e9, 0, 0]))
     assert fit.diagnostics.imprecise_columns.tolist() == [True, False, False]
     assert "column 0" in text
 

@@ -86,13 +86,12 @@ def test_fits_under_vmap_load_even_if_one_was_invalid(path):
     assert_identical(again(path, fits), fits)
 
 
-def test_float64_keeps_its_digits_or_is_refused(path):
+def test_float64_keeps_its_digits_whether_or_not_x64_is_on(path):
     with jax.enable_x64(True):
         fit = quiet_fit(lm.KMeans(2), 1e9 + REAL, method=lm.EM(), restarts=1)
         assert fit.params.centers.dtype == np.float64
         assert_identical(again(path, fit), fit)
-    with pytest.raises(ValueError, match=r"float64, whose digits.*jax_enable_x64"):
-        lm.load(path)
+    np.testing.assert_array_equal(lm.load(path).params.centers, np.asarray(fit.params.centers), strict=True)
     lm.save(path.with_name("later.npz"), fit)
     assert path.with_name("later.npz").read_bytes() == path.read_bytes()
 
