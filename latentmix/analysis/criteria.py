@@ -59,7 +59,7 @@ def _held_out(trial: Trial) -> Iterator[float]:
             yield data.earned_log_likelihood(fit) - rest.earned_log_likelihood(fit)
         else:
             fit = trial.refit(data._replace(weights=data.weights - fold.astype(data.weights.dtype)))
-            yield data._replace(weights=fold).earned_log_likelihood(fit)
+            yield data._replace(weights=fold).held_out_log_likelihood(fit)
 
 
 def _icl(trial: Trial) -> float:

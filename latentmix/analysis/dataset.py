@@ -23,6 +23,9 @@ FEWEST_SEQUENCES = 20
 """Resampling fewer says too little of how sequences vary."""
 _MOST_CELLS = 2**28
 
+# How far under the median a held-out row can score: these nats, plus this many interquartile ranges.
+_MOST_NATS_LOST, _MOST_RANGES_LOST = 50, 10
+
 
 class Dataset(NamedTuple):
     """NumPy arrays. A *unit* is what is independent: a row, or a sequence."""
@@ -136,6 +139,16 @@ class Dataset(NamedTuple):
     def earned_log_likelihood(self, fit: Fit) -> float:
         """The same, without any `spurious_gain`."""
         return self._total(fit._earned_log_prob(self.x, **self.options))
+
+    def held_out_log_likelihood(self, fit: Fit) -> float:
+        """The same, with a bound on what one independent row can cost, so that an outlier decides nothing."""
+        scores = fit._earned_log_prob(self.x, **self.options)
+        if self.lengths is not None:
+            return self._total(scores)
+        lower, median, upper = np.quantile(scores[self.weights > 0], [0.25, 0.5, 0.75], method="nearest")
+        if not np.isfinite(lower):
+            return self._total(scores)
+        return self._total(np.maximum(scores, median - _MOST_NATS_LOST - _MOST_RANGES_LOST * (upper - lower)))
 
     def _total(self, scores: np.ndarray) -> float:
         present = self.weights > 0

@@ -13,6 +13,8 @@ _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 2048, 64, 2**22
 _COARSE_ROUNDING = 3e-3
 # Of a column's distinct values. A few are equal in float32 by chance.
 _MERGED_SHARE = 0.005
+# If this many are, the values come in bursts that float32 cannot see into.
+_MOSTLY = 0.8
 # Eigenvalues of a correlation matrix. Float32 resolves those above this range, and those below it are zero.
 _NEARLY_COLLINEAR = 1e-24, 1e-4
 
@@ -49,16 +51,22 @@ class GivenRows(NamedTuple):
 
     def merged_by(self, dtype: np.dtype) -> np.ndarray:
         """For each column of `x`, whether the cast makes its distinct values equal."""
+        return self._merged_by(dtype, _MERGED_SHARE, 0)
+
+    def _merged_by(self, dtype: np.dtype, share: float, count: int) -> np.ndarray:
+        """Whether over this share of a column's distinct values, and over this count, become equal."""
         ordered = np.sort(self.x, axis=0)
         rounded, is_distinct = cast(ordered, dtype), ordered[1:] > ordered[:-1]
-        return (is_distinct & (rounded[1:] == rounded[:-1])).sum(0) > _MERGED_SHARE * is_distinct.sum(0)
+        n_merged = (is_distinct & (rounded[1:] == rounded[:-1])).sum(0)
+        return n_merged > np.maximum(share * is_distinct.sum(0), count)
 
     @property
     def need_float64(self) -> bool:
         """Whether that shows before any fit: in a column as a whole, or between the covariates."""
-        if self.covariates is None:
-            return _is_coarse(self.x)
-        return _is_coarse(self.x) or _is_coarse(self.covariates) or are_nearly_collinear(self.covariates)
+        if _is_coarse(self.x) or self._merged_by(np.dtype(np.float32), _MOSTLY, _FEWEST_ROWS // 2).any():
+            return True
+        covariates = self.covariates
+        return covariates is not None and (_is_coarse(covariates) or are_nearly_collinear(covariates))
 
 
 def are_nearly_collinear(rows: np.ndarray) -> bool:

@@ -202,13 +202,13 @@ def _read(series: nw.Series[Any], name: Hashable, argument: str) -> _Column:
     values = tuple(dict.fromkeys(value for value in plain.values() if value is not None))
     is_text = any(isinstance(value, str) for value in values)
     listed = frozenset(() if declared is None else values)
+    is_ordered = declared is not None and nw.is_ordered_categorical(_in_its_library(series))
     if not is_text and (declared is None or _are_codes(values)):
-        return _Column(np.array([plain[cell] for cell in cells], float), declared=listed)
+        return _Column(np.array([plain[cell] for cell in cells], float), None, is_ordered, listed)
     categories = in_order(values) if declared is None else values
     _check_categories(categories, name, argument)
     code_of = {value: code for code, value in enumerate(categories)}
     codes = {cell: code_of.get(value, np.nan) for cell, value in plain.items()}
-    is_ordered = declared is not None and nw.is_ordered_categorical(_in_its_library(series))
     coded = np.fromiter(map(codes.__getitem__, cells), np.float32, len(cells))
     return _Column(coded, categories, is_ordered, listed)
 

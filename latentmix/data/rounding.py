@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns, sorted_sample
 from latentmix.data.rows import Data, Rows
@@ -20,6 +20,10 @@ from latentmix.numerics.probability import safe_counts
 _TOLERANCE = 0.02
 # A gap says how many steps it holds only while floating-point error blurs it by under this many.
 _MOST_BLUR = 0.1
+# Shares of a column's cells that may lie off its grid: all on one value, as imputed ones do, or anywhere.
+_MOST_IMPUTED, _MOST_STRAY = 0.25, 0.01
+# How far that share may exceed the sample's.
+_SAMPLING_ERROR = 0.05
 
 
 class Rounding(NamedTuple):
@@ -39,6 +43,18 @@ class Rounding(NamedTuple):
         return upper_share * (1 - upper_share) * step**2
 
 
+class _Grids(NamedTuple):
+    """Grids on which each column's values may lie."""
+
+    steps: Float[Array, "grids columns"]
+    """Zero rules a grid out."""
+    errors: Float[Array, "grids columns"]
+    """Of the steps, relative to them."""
+    origins: Float[Array, "grids columns"]
+    most_off: Float[Array, "grids columns"]
+    """The share of the cells that may lie elsewhere."""
+
+
 def no_rounding(columns: Columns) -> Rounding:
     return Rounding(jnp.zeros_like(columns.centre), jnp.zeros_like(columns.centre))
 
@@ -47,10 +63,17 @@ def no_rounding(columns: Columns) -> Rounding:
 def find_rounding(data: Data, columns: Columns) -> Rounding:
     """A sample proposes each column's step, and all the rows must bear it out."""
     data, frozen = jax.lax.stop_gradient((data, columns))
-    steps, errors = _proposed_steps(sorted_sample(data)[0], frozen)
+    ordered, n_observed = sorted_sample(data)
+    grids = jax.tree.map(
+        lambda *parts: jnp.concatenate(parts),
+        _whole_grids(ordered, frozen),
+        _grids_with_exceptions(ordered, n_observed, frozen),
+    )
+    # Where the cast merged values, any steps are its own.
+    grids = grids._replace(steps=jnp.where((frozen.constant | frozen.merged)[None], 0, grids.steps))
     step, variance = jax.lax.cond(
-        any_lane((steps > 0).any()),
-        lambda: _confirmed(data, frozen, steps, errors),
+        any_lane((grids.steps > 0).any()),
+        lambda: _confirmed(data, frozen, grids),
         lambda: no_rounding(frozen),
     )
     # This is one, but passes on any derivative of the column's scale.
@@ -58,10 +81,8 @@ def find_rounding(data: Data, columns: Columns) -> Rounding:
     return Rounding(step * scale, variance * scale**2)
 
 
-def _proposed_steps(
-    ordered: Float[Array, "columns rows"], columns: Columns
-) -> tuple[Float[Array, "2 columns"], Float[Array, "2 columns"]]:
-    """The smallest gap, and one for whole numbers, each with its relative error. Zero rules a step out."""
+def _whole_grids(ordered: Float[Array, "columns rows"], columns: Columns) -> _Grids:
+    """Grids that hold every value of the sample: that of the smallest gap, and the whole numbers."""
     gaps, smallest = jnp.diff(ordered, axis=1), columns.resolution[:, None]
     lengths = gaps / smallest
     counts = jnp.round(lengths)
@@ -77,29 +98,61 @@ def _proposed_steps(
     error = 2 * n_stretches * float_error / jnp.where(span > 0, span, 1)
     step = jnp.where(fits, span / jnp.maximum(n_steps, 1), 0)
     is_whole = (ordered == jnp.round(ordered)).all(1) & (float_error < 1)
-    # Where the cast merged values, any steps are its own.
-    steps = jnp.where(
-        (columns.constant | columns.merged)[None], 0, jnp.stack([step, is_whole.astype(step.dtype)])
-    )
-    return steps, jnp.stack([error, jnp.zeros_like(error)])
+    steps, zeros = jnp.stack([step, is_whole.astype(step.dtype)]), jnp.zeros_like(error)
+    return _Grids(steps, jnp.stack([error, zeros]), jnp.stack([columns.centre] * 2), jnp.zeros_like(steps))
 
 
-def _confirmed(
-    data: Data, columns: Columns, steps: Float[Array, "2 columns"], errors: Float[Array, "2 columns"]
-) -> Rounding:
+def _grids_with_exceptions(
+    ordered: Float[Array, "columns rows"], n_observed: Int[Array, "columns 1"], columns: Columns
+) -> _Grids:
+    """Grids that hold all but a few cells: that of the two commonest values, and the whole numbers."""
+    places = jnp.arange(ordered.shape[1], dtype=n_observed.dtype)[None]
+    is_observed, is_first = places < n_observed, jnp.diff(ordered, axis=1, prepend=-jnp.inf) > 0
+    copies = jnp.where(is_observed, places + 1 - jax.lax.cummax(jnp.where(is_first, places, 0), axis=1), 0)
+
+    def commonest(copies: Array) -> Array:
+        return jnp.take_along_axis(ordered, copies.argmax(1, keepdims=True), axis=1)
+
+    def share(cells: Array) -> Array:
+        return (cells & is_observed).sum(1).astype(ordered.dtype) / n_observed[:, 0].astype(ordered.dtype)
+
+    def proposed(origin: Array, step: Array) -> _Grids:
+        steps_away = (ordered - origin) / jnp.where(step > 0, step, 1)
+        error = 4 * epsilon(ordered) * (jnp.abs(origin) + step) / jnp.where(step > 0, step, 1)
+        blur = error * (1 + jnp.abs(steps_away))
+        is_off = is_observed & ((jnp.abs(steps_away - jnp.round(steps_away)) > blur) | (blur > _MOST_BLUR))
+        are_tied = jnp.where(is_off, ordered, jnp.inf).min(1) == jnp.where(is_off, ordered, -jnp.inf).max(1)
+        fits = share(is_off) < jnp.where(are_tied, _MOST_IMPUTED, _MOST_STRAY)
+        # One value lies on every grid.
+        fits &= share(~is_off & (ordered != mode)) > _MOST_STRAY
+        most_off = share(is_off) + _SAMPLING_ERROR
+        return _Grids(jnp.where(fits, step[:, 0], 0), error[:, 0], origin[:, 0], most_off)
+
+    mode = commonest(copies)
+    gap = jnp.abs(commonest(jnp.where(ordered == mode, 0, copies)) - mode)
+    grids = proposed(mode, gap), proposed(jnp.round(mode), jnp.ones_like(gap))
+    return jax.tree.map(lambda *fields: jnp.stack(fields), *grids)
+
+
+def _confirmed(data: Data, columns: Columns, grids: _Grids) -> Rounding:
     centre, spread = columns.centre[:, None], columns.spread[:, None]
-    units, total = jnp.where(steps > 0, steps, 1)[:, :, None], data.outline.weights.sum()
+    units, total = jnp.where(grids.steps > 0, grids.steps, 1)[:, :, None], data.outline.weights.sum()
 
     def sums(block: Rows) -> tuple[Array, list[Array]]:
         values = block.filled(centre)
-        places = (values - centre)[None] / units
-        blur = errors[:, :, None] * jnp.abs(places) + 2 * epsilon(values) * jnp.abs(values)[None] / units
-        is_off = (jnp.abs(places - jnp.round(places)) > _TOLERANCE + blur) & (block.weights > 0)[None, None]
+        places = (values[None] - grids.origins[:, :, None]) / units
+        blur = (
+            grids.errors[:, :, None] * jnp.abs(places) + 2 * epsilon(values) * jnp.abs(values)[None] / units
+        )
+        is_off = (jnp.abs(places - jnp.round(places)) > _TOLERANCE + blur) & ~block.missing[None]
         deviations, shares = (values - centre) / spread, (block.weights / total)[None]
         moments = [inner(power, shares, 1) for power in (block.observed, deviations, deviations**2)]
-        return is_off.any(2).astype(values.dtype), moments
+        return jnp.where(is_off, shares[None], 0).sum(2), moments
 
-    n_off, (observed, first, second) = data.sum(sums, per_lane=0, shared=6 * len(centre))
-    step = jnp.where(n_off == 0, steps, 0).max(0)
+    off, (observed, first, second) = data.sum(sums, per_lane=0, shared=10 * len(centre))
+    steps = jnp.where(off <= grids.most_off * observed[None], grids.steps, 0)
+    # A grid with exceptions would take the rarest of three counts for an imputed value.
+    whole = jnp.where(grids.most_off == 0, steps, 0).max(0)
+    step = jnp.where(whole > 0, whole, steps.max(0))
     own_variance = columns.spread**2 * (second - first**2 / safe_counts(observed)) / safe_counts(observed)
     return Rounding(step, jnp.clip(own_variance, 0, step**2 / 12))

@@ -21,7 +21,7 @@ from latentmix.families.gaussian.structure import CLEARANCE, LOG_ROOT_2PI, is_on
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import Regression, correct
-from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner
+from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 
@@ -32,6 +32,8 @@ _LEAST_REACH = 0.3
 # The normal equations lose a direction whose variance is under this many epsilons.
 _BLURRED_EPSILONS = 10
 _CHECKED_ROWS = 4096
+# The least standard deviation of the noise, as a share of the response's spread.
+_LEAST_NOISE = 1e-9
 
 
 class LinearRegressionParams(NamedTuple):
@@ -284,7 +286,10 @@ class LinearRegression(Emission):
     def _ridges(self, params: _Lines) -> Float[Array, "k d"]:
         """A line must still cover its rows once its published parameters are rounded."""
         rounding = (epsilon(params.levels) / 2 * _magnitudes(params)) ** 2
-        return jnp.maximum(variance_floors(self._columns)[None], rounding)
+        # The gaps between a response's values may be the steps of its trend, far wider than its noise.
+        columns, floors = self._columns, variance_floors(self._columns)
+        least = (max(_LEAST_NOISE, epsilon(floors)) * columns.spread) ** 2 + 16 * tiny(floors)
+        return jnp.maximum(jnp.where(columns.constant, floors, jnp.minimum(floors, least))[None], rounding)
 
 
 def _covariates(block: Rows) -> Float[Array, "p rows"]:

@@ -23,6 +23,9 @@ from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.pytree import some_leaves
 
+# A fit that stopped with more to gain for each unit of weight is not at an optimum, whatever its `tol`.
+_LOOSEST_TOL = 1e-3
+
 
 def with_derivatives(run: Callable[[Arguments], Fit], options: Options, arguments: Arguments) -> Fit:
     """`run(arguments)`, with the derivatives of its optimum, or of its steps if their number is set.
@@ -110,7 +113,8 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
     inputs = implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
     optimum = implicit.polish(inputs, result.params, plan, held)
     # Newton's method may find an optimum that the fit stopped short of, whose derivative is not the fit's.
-    has_arrived = result.converged | (result.diagnostics.remaining_gain < default_tol("objective", method))
+    limit = jnp.where(result.converged, _LOOSEST_TOL, default_tol("objective", method))
+    has_arrived = result.diagnostics.remaining_gain < limit
     optimum = optimum._replace(is_stationary=optimum.is_stationary & has_arrived)
     return lambda passed: implicit.follow(inputs_of(passed), optimum, plan, held)
 

@@ -32,8 +32,10 @@ def in_precision(dtype: Any, function: Callable[[], Any]) -> Any:
 
 
 def on_device(record: Any) -> Any:
-    """A fit in JAX's arrays, unless those would round it."""
-    return jax.device_put(record) if has_x64() or not _is_float64(record) else record
+    """A fit in JAX's arrays, or in read-only views if those would round it."""
+    if has_x64() or not _is_float64(record):
+        return jax.device_put(record)
+    return jax.tree.map(lambda leaf: np.broadcast_to(leaf, np.shape(leaf)), record)
 
 
 def in_own_precision(function: _Function) -> _Function:
@@ -61,7 +63,16 @@ def with_methods_in_own_precision(cls: _Class) -> _Class:
 
 
 def _is_float64(value: Any) -> bool:
-    """A record says what it was fitted in by a `_dtype`, which is None before a fit."""
+    """A record says what it was fitted in by a `_dtype`, which is None before a fit.
+
+    Parameters have none. Those of a float64 fit are read-only NumPy arrays, which a user's own are not.
+    """
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        leaves = jax.tree.leaves(value)
+        return bool(leaves) and all(
+            isinstance(leaf, np.ndarray) and leaf.dtype == np.float64 and not leaf.flags.writeable
+            for leaf in leaves
+        )
     dtype = getattr(value, "_dtype", None) if isinstance(value, Record) else None
     return dtype is not None and dtype == np.float64
 

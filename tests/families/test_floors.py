@@ -3,6 +3,7 @@
 import numpy as np
 import optax
 import pytest
+from numpy.testing import assert_allclose
 from scipy import stats
 from sklearn.datasets import load_digits
 
@@ -84,6 +85,43 @@ def test_unrelated_flags_do_not_take_over_a_clustering(model):
     fit, said = warned_fit(model, x)
     assert same_partition(fit.predict(x), CLASSES)
     assert "collapsed" not in said
+
+
+@pytest.mark.parametrize(("n_imputed", "unit"), [(1, 1), (60, 1), (3, 2.04)])
+def test_nor_do_flags_with_imputed_cells(n_imputed, unit):
+    x = with_flags()
+    x[:n_imputed, 1:] = [0.46, 0.22]
+    x[:, 1:] = unit * (x[:, 1:] - 0.37 * (unit != 1))
+    fit = quiet_fit(lm.Mixture(lm.Gaussian(), 2), x)
+    assert same_partition(fit.predict(x), CLASSES)
+    assert_allclose(fit.model.family._rounding.step, [0, unit, unit], rtol=1e-5)
+
+
+def test_a_column_that_is_clipped_or_mostly_zero_is_not_rounded():
+    rng = np.random.default_rng(0)
+    x = with_flags()
+    x[:, 1] = np.clip(rng.normal(0.5, 3, ROWS), 0, 1)
+    x[:, 2] = (rng.random(ROWS) < 0.008) * rng.normal(0, 0.01, ROWS)
+    assert not quiet_fit(lm.Mixture(lm.Gaussian(), 2), x).model.family._rounding.step.any()
+
+
+@pytest.mark.parametrize("noise", [1, 0.01])
+def test_the_steps_of_a_trend_are_no_floor_for_its_noise(noise):
+    hours = np.arange(400.0)
+    residuals = np.random.default_rng(0).normal(0, noise, 400)
+    model = lm.Mixture(lm.LinearRegression(), 1)
+    fit = lm.fit(KEY, model, 1.7e9 + 3600 * hours + residuals, covariates=hours, restarts=1)
+    least_squares = np.std(residuals - np.polyval(np.polyfit(hours, residuals, 1), hours))
+    assert_allclose(fit.params.components.variances**0.5, least_squares, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_one_outlier_does_not_decide_a_cross_validation():
+    x, _ = clusters()
+    x[-1] = 9999
+    models = [lm.Mixture(lm.Gaussian(), k) for k in (1, 4)]
+    with pytest.warns(lm.FitWarning, match="effective count 1"):
+        assert lm.select(KEY, models, x, "cv", folds=2, restarts=8).best.model.k == 4
 
 
 @pytest.mark.parametrize("share", [0.5, 0.05])

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import latentmix as lm
+from latentmix.data.digits import GivenRows
 from latentmix.estimators import GaussianMixture
 from tests.helpers import (
     KEY,
@@ -121,6 +122,21 @@ def test_factors_keep_noise_far_under_their_own_spread():
     x = 1e4 * rng.normal(size=(ROWS, 1)) * [1, 2, 3, 4] + rng.normal(size=(ROWS, 4))
     noise = lm.fit(KEY, lm.PPCA(1), x, restarts=1).params.noise
     np.testing.assert_allclose(noise, np.linalg.eigvalsh(np.cov(x.T, bias=True))[:3].mean(), rtol=1e-3)
+
+
+def test_its_parameters_keep_their_digits_under_a_model_that_was_not_fitted(fit, tmp_path):
+    x = bursts()
+    lm.save(tmp_path / "fit.npz", fit)
+    for params in fit.params, lm.load(tmp_path / "fit.npz").params:
+        assert_close(mixture().log_prob(params, x), fit.log_prob(x), rtol=1e-9)
+    model, params = fit.conditional({1: 0.0})
+    assert same_partition(model.predict(params, x[:, :1]), LABELS)
+
+
+def test_bursts_that_float32_merges_need_float64_however_wide_their_column():
+    x = far_bursts()
+    assert GivenRows.of(x, None, np.ones(ROWS, bool)).need_float64
+    assert not GivenRows.of(x[:, 1:] + 1000, None, np.ones(ROWS, bool)).need_float64
 
 
 def test_its_methods_keep_the_digits(fit):

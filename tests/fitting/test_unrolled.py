@@ -80,9 +80,10 @@ def test_steps_long_past_the_optimum_have_its_derivative_in_float32():
 
 
 @pytest.mark.unoptimised
-def test_a_fit_that_stopped_short_of_its_optimum_has_no_derivative(x64):
+@pytest.mark.parametrize("stop", [{"max_iter": 2}, {"tol": 10.0}], ids=str)
+def test_a_fit_that_stopped_short_of_its_optimum_has_no_derivative(stop, x64):
     def result(x):
-        return summary(quiet_fit(mixture("diag"), x, init_labels=LABELS, max_iter=2).params.components.means)
+        return summary(quiet_fit(mixture("diag"), x, init_labels=LABELS, **stop).params.components.means)
 
     assert np.isnan(jax.jvp(result, (X,), (X,))[1])
 

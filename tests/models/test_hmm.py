@@ -387,7 +387,7 @@ def test_a_users_family_with_missing_steps():
     rates = np.float64(fit.params.emissions)
     found = forward_backward(*fit.params[:2], np.nan_to_num(np.log(rates) - x[:, None] * rates), [600])
     resp = found.marginals[~np.isnan(x)]
-    assert_close(fit.log_prob(x), found.log_probs)
+    assert_close(fit.model.log_prob(fit.params, x), found.log_probs)
     assert_close(rates, resp.sum(0) / (x[~np.isnan(x)] @ resp), rtol=5e-3)
 
 

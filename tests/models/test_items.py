@@ -185,6 +185,8 @@ def test_an_answer_beyond_unused_codes_is_refused_unless_it_is_declared():
         lm.fit(KEY, MODEL, x)
     assert quiet_fit(lm.ItemResponse("graded", 6), x, **options).params.intercepts.shape == (5, 5)
     assert quiet_fit(MODEL, x, weights=np.arange(600) != 7, **options).model.n_categories == 3
+    with pytest.raises(ValueError, match="answer 5 in column 3"):
+        lm.fit(KEY, MODEL, pd.DataFrame(x).astype("category"))
     declared = pd.DataFrame(x).astype(pd.CategoricalDtype([0, 1, 2, 5, 6]))
     assert np.isfinite(quiet_fit(MODEL, declared, **options).log_prob([[6, 0, 0, 0, 0]]))
 

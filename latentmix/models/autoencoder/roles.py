@@ -13,8 +13,8 @@ from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import safe_counts
 
 _HELD_SHARE, _MOST_HELD = 0.15, 2000
-# The training rows have some say in which epoch is best, or the luck of a few held-out ones would choose.
-_HELD_SAY = 0.8
+# The weight of the held-out rows in judging an epoch. At one, the luck of a few rows would choose.
+_HELD_WEIGHT = 0.8
 # Discrete rows that mostly repeat will recur in new data, so none is held out.
 _LEAST_UNREPEATED = 0.25
 
@@ -57,27 +57,27 @@ class Roles(NamedTuple):
 
     def for_judging(self, rows: Rows) -> Rows:
         """With the same total weight, most of it on the held-out rows."""
-        held, say = self.held(rows), jnp.where(self.held_share > 0, _HELD_SAY, 0).astype(rows.x.dtype)
+        held, say = self.held(rows), jnp.where(self.held_share > 0, _HELD_WEIGHT, 0).astype(rows.x.dtype)
         factors = held * say / safe_counts(self.held_share) + (1 - held) * (1 - say) / (1 - self.held_share)
         return rows._replace(weights=rows.weights * factors)
 
     def held(self, rows: Rows) -> Float[Array, "rows"]:
-        return (_lots(rows) < self.cut).astype(rows.x.dtype)
+        return (_hashed_draws(rows) < self.cut).astype(rows.x.dtype)
 
 
-def _lots(rows: Rows) -> Float[Array, "rows"]:
+def _hashed_draws(rows: Rows) -> Float[Array, "rows"]:
     """Uniform from zero to one, and equal for equal rows."""
     return (hashes(rows.filled().T) >> jnp.uint32(8)).astype(rows.x.dtype) * 2.0**-24
 
 
 def _cut(rows: Data, is_discrete: bool) -> Float[Array, ""]:
     sums, sample = rows.total(Rows.weight_sums), rows.outline
-    lots = jnp.sort(jnp.where(sample.weights > 0, _lots(sample), 1))
-    n_sampled = (lots < 1).sum().astype(lots.dtype)
-    cut = lots[(jnp.minimum(_HELD_SHARE, _MOST_HELD / sums[1]) * n_sampled).astype(jnp.int32)]
+    draws = jnp.sort(jnp.where(sample.weights > 0, _hashed_draws(sample), 1))
+    n_sampled = (draws < 1).sum().astype(draws.dtype)
+    cut = draws[(jnp.minimum(_HELD_SHARE, _MOST_HELD / sums[1]) * n_sampled).astype(jnp.int32)]
     if not is_discrete:
         return cut
-    n_alone = ((lots != jnp.roll(lots, 1)) & (lots != jnp.roll(lots, -1))).sum().astype(lots.dtype)
+    n_alone = ((draws != jnp.roll(draws, 1)) & (draws != jnp.roll(draws, -1))).sum().astype(draws.dtype)
     mean_count = sums[0] / (row_weight(*sums) * sums[1])
     return jnp.where(n_alone > _LEAST_UNREPEATED * n_sampled * mean_count, cut, 0)
 

@@ -22,7 +22,15 @@ def n_categories(data: Inspection) -> int:
     used = data.combined(_used_codes, np.logical_or)
     header, codes = data.given.header, np.flatnonzero(used.any(0))
     declared = [() if header is None else header.declared_codes(column) for column in data.columns]
-    is_declared = np.array([bool(own) for own in declared])
+    # Unordered categories that are just the answers given may have been inferred by astype("category").
+    is_declared = np.array(
+        [
+            header is not None
+            and bool(own)
+            and (header.ordered[column] or set(own) != set(np.flatnonzero(seen)))
+            for column, own, seen in zip(data.columns, declared, used, strict=True)
+        ]
+    )
     for below, code in pairwise(codes):
         columns = np.flatnonzero(used[:, code:].any(1) & ~is_declared)
         if code - below > _UNUSED_CODES and len(columns):
