@@ -231,7 +231,7 @@ def test_an_axis_aligned_prior_does_not_shrink_wide_data(covariance):
 
 @pytest.mark.slow
 def test_a_column_that_varies_in_one_row_has_a_proper_prior():
-    x = np.c_[X[:, 0], np.arange(600) == 0]
+    x = np.c_[np.random.default_rng(0).normal(size=600), np.arange(600) == 0]
     fit = quiet_fit(lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), x)
     assert_close(fit.model.model.family.prior.scale, np.cov(x.T) / 4, rtol=1e-4)
     assert np.isfinite(fit.objective)

@@ -131,7 +131,8 @@ def _measured(
     counts, sums, squares, products = rows.sum(on_block, per_lane=0, shared=n_groups * (d + 2))
     shifts = sums / safe_counts(counts)
     # No group is narrower than a column's rounding: the two values of a flag are no two groups.
-    rounding = (jnp.where(columns.constant, 0, columns.resolution) / (2 * scales)) ** 2
+    half_steps = jnp.where(columns.constant, 0, jnp.minimum(columns.resolution / 2, columns.spread))
+    rounding = (half_steps / scales) ** 2
     own = (squares - sums * shifts) / safe_counts(counts) + rounding[None]
     pooled = (counts * own).sum(0) / safe_counts(counts.sum(0))
     widths = jnp.where(columns.constant[None], 0, own / safe_counts(pooled)[None]).sum(1)
