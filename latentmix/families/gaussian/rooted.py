@@ -22,6 +22,8 @@ from latentmix.numerics.probability import has_weight, safe_counts
 
 # A constraint that is partly common to the components lifts some of them this far off a floor.
 _MIXED_FLOOR_REACH = 2
+# A variance within this factor of its floor, and of its value given the other columns, is of tied rows.
+_TIED_MARGIN = 1.001
 
 
 class Moments(NamedTuple):
@@ -164,14 +166,23 @@ class Rooted(Structure):
             moved = params.moved(self.apply(params.factors, steps.each(params.means.shape[1], 1))[:, :, 0])
         if "covariances" in limits.fixed:
             return moved
-        factors = self.moved_factors(params, self.least_variances(params, steps.counts, limits), steps)
-        if limits.rounding is not None and not self.code.is_mixed:
-            # The step in each standard deviation becomes one in the root of the excess over the floor.
-            old, new = self.variances(jax.lax.stop_gradient(params.factors)), self.variances(factors)
-            floors = limits.rounding[None]
-            floored = above(old, floors, jnp.sqrt(new) - jnp.sqrt(old))
-            factors = _scaled(factors, jnp.sqrt(jnp.where(floors > 0, floored / new, 1)))
-        return self.with_factors(moved, factors)
+        least = self.least_variances(params, steps.counts, limits)
+        if limits.rounding is None or self.code.is_mixed:
+            return self.with_factors(moved, self.moved_factors(params, least, steps))
+        frozen, floors = jax.lax.stop_gradient(params), limits.rounding[None]
+        old = self.variances(frozen.factors)
+        # A tied column has no scatter, so a floor on its variance alone would leave its correlations free.
+        is_uncorrelated = old * self.precisions(frozen.whiteners) < _TIED_MARGIN
+        is_tied = (old < _TIED_MARGIN * floors) & is_uncorrelated & (params.factors.ndim == 3)
+        factors = self.moved_factors(params, jnp.where(is_tied, jnp.maximum(least, floors), least), steps)
+        # In other columns, the step in the standard deviation becomes one in the root of the excess variance.
+        # Variances are taken relative to the old ones, as a collapsed one's derivatives would overflow.
+        is_floored = (floors > 0) & ~is_tied
+        ratios = self.variances(_scaled(factors, jax.lax.rsqrt(old)))
+        floored = above(jnp.ones_like(old), jnp.where(is_floored, floors / old, 0), jnp.sqrt(ratios) - 1)
+        return self.with_factors(
+            moved, _scaled(factors, jnp.sqrt(jnp.where(is_floored, floored / ratios, 1)))
+        )
 
     def entered(self, params: Factored, limits: Limits) -> Factored:
         """By an M-step on rows that have exactly these means and covariances."""
