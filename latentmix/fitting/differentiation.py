@@ -105,7 +105,8 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
 
     def through_steps(passed: Arguments) -> implicit.Outputs:
         model, table, init = inputs_of(passed)
-        setting, reached = Setting(passed.key, model, method, method, init), result.objective
+        setting = Setting(passed.key, model, method, method, init)
+        reached = result.objective * result.model._objective_scale(result._weighting)
         return unrolled.follow(setting, table, reached, plan, held, int(options.max_iter))
 
     if is_unrolled:

@@ -79,14 +79,12 @@ def test_a_padded_model_gives_the_fit_of_the_model_itself(name):
 @pytest.mark.slow
 def test_families_that_read_their_sizes_from_the_data_compete_with_others():
     inputs = np.random.default_rng(0).normal(size=(600, 1))
-    counts = lm.Categorical(), lm.Bernoulli()
-    for families, covariates, sizes in (
-        (counts, None, [3, 7, 3, 7]),
-        ([lm.LinearRegression()], inputs, [9, 19]),
-    ):
-        models = [lm.Mixture(family, k) for family in families for k in (1, 2)]
-        selection = lm.select(KEY, models, (X > 0) * 1, covariates=covariates, restarts=4)
-        assert list(by_index(selection, "n_parameters")) == sizes
+    models = [lm.Mixture(family, k) for family in (lm.Categorical(), lm.Bernoulli()) for k in (1, 2)]
+    selection = lm.select(KEY, models, (X > 0) * 1, restarts=4)
+    assert list(by_index(selection, "n_parameters")) == [3, 7, 3, 7]
+    models = [lm.Mixture(family, 1) for family in (lm.Gaussian("diag"), lm.LinearRegression())]
+    selection = lm.select(KEY, models, X, covariates=inputs, restarts=4)
+    assert list(by_index(selection, "n_parameters")) == [6, 9]
 
 
 @pytest.mark.slow
