@@ -51,8 +51,15 @@ def test_whole_numbers_have_a_step_of_one_if_their_smallest_gap_is_none():
     assert rounding_of(np.array([0.0, 10, 25])[np.arange(ROWS) % 3])[0] == 1
 
 
-def test_one_row_off_the_steps_rules_them_out_unless_it_has_no_weight():
-    column = np.arange(ROWS) % 4.0
-    column[1] = 0.4
-    assert rounding_of(column, 1e-3 + (column != 0.4)) == (0, 0)
-    assert rounding_of(column, 1.0 * (column != 0.4))[0] == 1
+def test_stray_and_imputed_cells_leave_the_step_as_it_is():
+    for every in 10, 1000:
+        column = np.where(np.arange(ROWS) % every == 1, 1.37, np.arange(ROWS) % 4)
+        assert rounding_of(column)[0] == 1
+
+
+def test_many_values_off_the_steps_rule_them_out_unless_they_have_no_weight():
+    rng = np.random.default_rng(0)
+    is_off = rng.random(ROWS) < 0.1
+    column = np.where(is_off, rng.uniform(0, 3, ROWS), np.arange(ROWS) % 4)
+    assert rounding_of(column) == (0, 0)
+    assert rounding_of(column, 1.0 * ~is_off)[0] == 1
