@@ -123,8 +123,8 @@ def _grids_with_exceptions(
         is_off = is_observed & ((jnp.abs(steps_away - jnp.round(steps_away)) > blur) | (blur > _MOST_BLUR))
         are_tied = jnp.where(is_off, ordered, jnp.inf).min(1) == jnp.where(is_off, ordered, -jnp.inf).max(1)
         fits = share(is_off) < jnp.where(are_tied, _MOST_IMPUTED, _MOST_STRAY)
-        # One value lies on every grid.
-        fits &= share(~is_off & (ordered != mode)) > _MOST_STRAY
+        # A column that stays at one point of a grid, as a very narrow one does, says nothing of the step.
+        fits &= share(~is_off & (jnp.abs(ordered - mode) > step / 2)) > _MOST_STRAY
         most_off = share(is_off) + _SAMPLING_ERROR
         return _Grids(jnp.where(fits, step[:, 0], 0), error[:, 0], origin[:, 0], most_off)
 
