@@ -125,6 +125,9 @@ def _grids_with_exceptions(
         fits = share(is_off) < jnp.where(are_tied, _MOST_IMPUTED, _MOST_STRAY)
         # A column that stays at one point of a grid, as a very narrow one does, says nothing of the step.
         fits &= share(~is_off & (jnp.abs(ordered - mode) > step / 2)) > _MOST_STRAY
+        # Neighbouring floats at one point of the grid are a narrow cluster at a large offset.
+        gaps = jnp.diff(ordered, axis=1)
+        fits &= ~(~is_off[:, 1:] & ~is_off[:, :-1] & (gaps > 0) & (gaps < step / 2)).any(1)
         most_off = share(is_off) + _SAMPLING_ERROR
         return _Grids(jnp.where(fits, step[:, 0], 0), error[:, 0], origin[:, 0], most_off)
 
