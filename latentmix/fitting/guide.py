@@ -20,7 +20,7 @@ from latentmix.families.gaussian.low_rank import LowRankCovariances, LowRankStru
 from latentmix.fitting.drift import Watch
 from latentmix.models.base import Model
 from latentmix.models.factors.model import FactorParams
-from latentmix.numerics.batching import everywhere, select
+from latentmix.numerics.batching import any_lane, everywhere, select
 from latentmix.numerics.derivatives import bounded_while_loop
 from latentmix.numerics.pytree import Record, static
 
@@ -28,6 +28,8 @@ from latentmix.numerics.pytree import Record, static
 _DECAY, _LEAST_MEMORY = 0.5, 0.25
 # A rare component would collapse on its latest rows, so its earlier ones make those up to this many.
 _FEWEST_ROWS = 8
+# A component is rare if it holds under this share of an average one's weight.
+_RARE_SHARE = 0.25
 # New rows get this many steps times their share of all the rows, or fewer if a step gains fewer nats.
 _MOST_STEPS, _SETTLED_GAIN = 64, 0.01
 # In a sequence, about this many steps say as much of the whole as one independent row.
@@ -52,6 +54,8 @@ class Arrival(Record):
     earlier_weight: Float[Array, ""]
     """The statistics and the weight of all earlier rows, after any forgetting."""
     guide: Guide
+    is_small: Bool[Array, "k"]
+    """Which components have too few rows to determine their parameters."""
     fixed: Fixed = static()
 
     @property
@@ -113,11 +117,33 @@ def guided_statistics(arrival: Arrival, plain: Any) -> tuple[Any, Guide]:
         memory = arrival.memory
         watch = watch.seeing(rows, arrival.weight / memory, memory / rows.row_weight, arrival.dependence)
     is_due = (arrival.total_weight > 2 * guide.first_weight) & ~watch.has_drifted
-    first = _Climb(jnp.int32(0), is_due, model._to_working(arrival.params), plain, guide.average)
+    if model._has_components:
+        arrival = arrival._replace(guide=guide._replace(average=_with_widened_components(arrival)))
+    first = _Climb(jnp.int32(0), is_due, model._to_working(arrival.params), plain, arrival.guide.average)
     last = bounded_while_loop(lambda climb: climb.goes_on, _step, _MOST_STEPS, arrival, first)
     unguided = plain, jax.tree.map(jnp.add, arrival.earlier, plain)
     new, average = select(is_due & everywhere(jnp.isfinite, last.average), (last.new, last.average), unguided)
     return new, Guide(guide.first_weight, average, watch)
+
+
+def _with_widened_components(arrival: Arrival) -> Any:
+    """The guide's average, with one row's worth of all the new rows added to each small component.
+
+    Otherwise it may be too narrow ever to get a new row. One that was rare in the first fit stays as it is,
+    since it may hold an outlier.
+    """
+    model, rows, average = arrival.model, arrival.rows._replace(is_part=True), arrival.guide.average
+    fair_count = arrival.guide.first_weight / model._n_components
+    is_widened = arrival.is_small & (arrival.earlier.counts > _RARE_SHARE * fair_count)
+    share = rows.row_weight * arrival.total_weight / (arrival.memory * arrival.weight)
+
+    def widened() -> Any:
+        params = model._to_working(arrival.params)
+        shares = jnp.where(is_widened, share, 0)[:, None]
+        added = model._collect(params, rows, lambda ones: shares * ones[None], jnp.ones_like(rows.weights))
+        return jax.tree.map(jnp.add, average, model._recentred(added, params, params))
+
+    return jax.lax.cond(any_lane(is_widened.any()), widened, lambda: average)
 
 
 def _step(arrival: Arrival, climb: _Climb) -> _Climb:

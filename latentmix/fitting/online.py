@@ -107,7 +107,8 @@ def _stepped(fit: Any, rows: Rows, forget: Array) -> Any:
 
     kept = partial(jax.tree.map, lambda leaf: (1 - forget) * leaf)
     guide = guide._replace(average=kept(guide.average))
-    arrival = Arrival(model, fit.params, rows, kept(earlier), kept(fit._total_weight), guide, fit._fixed)
+    earlier, weight = kept((earlier, fit._total_weight))
+    arrival = Arrival(model, fit.params, rows, earlier, weight, guide, fit.diagnostics.small, fit._fixed)
     arrived, guide = guided_statistics(arrival, plain)
 
     anchor = model._to_working(sums.anchor)

@@ -64,6 +64,17 @@ def test_updates_leave_the_first_fit_of_clusters_that_overlap(tmp_path):
     assert float(fit.log_prob(x).mean()) > refitted.score(x) - 1e-3
 
 
+@pytest.mark.parametrize("kind", slow_except([lm.Mixture], [lm.HMM, lm.Mixture]))
+def test_updates_widen_a_component_that_collapsed_on_the_first_few_rows(kind):
+    rng = np.random.default_rng(9)
+    labels = np.r_[np.repeat([0, 1, 2], [5, 3, 5]), rng.integers(0, 3, 20_000)]
+    x = rng.normal(5 * np.eye(3)[labels])
+    fit = quiet_fit(kind(lm.Gaussian(), 3), x[:13], init_labels=labels[:13])
+    assert fit.diagnostics.collapsed[1]
+    fit = updated(fit, batched(x[13:], 500))
+    assert_close(fit.diagnostics.effective_counts, np.bincount(labels), rtol=0.05)
+
+
 def test_a_stream_that_is_sorted_by_cluster_gets_the_textbook_steps():
     """A short memory would split the cluster of the moment between both components."""
     labels = np.r_[np.arange(200) % 2, np.repeat([0, 1], 25_000)]
