@@ -85,7 +85,7 @@ def test_a_few_wide_rows_are_not_memorised_and_an_outlier_is_left_out():
     assert_close(fit.params.scale, np.delete(x[:80], 7, 0).std(0))
 
 
-def test_heavy_tails_sparse_columns_and_large_clusters_are_no_outliers():
+def test_heavy_tails_sparse_columns_and_clusters_are_no_outliers_but_a_code_is():
     rng = np.random.default_rng(0)
     x = np.c_[
         rng.lognormal(size=1000),
@@ -93,10 +93,12 @@ def test_heavy_tails_sparse_columns_and_large_clusters_are_no_outliers():
         rng.random(1000) < 0.002,
         rng.poisson(0.1, 1000),
         rng.normal(1000 * (np.arange(1000) < 100)),
-        rng.normal(size=1000),
+        rng.normal(30 * (np.arange(1000) < 40)),
     ]
-    fit = quiet_fit(lm.VAE(2, hidden=(), shared_noise=True), x, max_iter=0)
-    assert_close(fit.params.scale, x.std(0))
+    model = lm.VAE(2, hidden=(), shared_noise=True)
+    assert_close(quiet_fit(model, x, max_iter=0).params.scale, x.std(0))
+    x[:40, -1] = 30
+    assert_close(quiet_fit(model, x, max_iter=0).params.scale, x[40:].std(0))
 
 
 @pytest.mark.slow

@@ -23,6 +23,8 @@ _LADDER = tuple(2.0**power for power in range(2, 15))
 _MOST_FAR_SHARE, _FEWEST_NEAR = 0.05, 20
 # Far cells are this many times as far as the others, and add this much to their sum of squares.
 _FAR, _HARMFUL = 10.0, 0.25
+# Far cells are a cluster, which the networks can learn, if they are many, this near, and not one code.
+_FARTHEST_CLUSTER, _TIED_VARIANCE = 100.0, 0.02
 
 
 class Roles(NamedTuple):
@@ -86,22 +88,27 @@ def _limits(rows: Data, columns: Columns) -> Float[Array, "d"]:
     """The nearest gap beyond which a few cells would swamp their column's variance, if there is one."""
     ladder = jnp.array([0, *_LADDER], columns.centre.dtype)
 
-    def on_block(block: Rows) -> tuple[Array, Array, Array]:
+    def on_block(block: Rows) -> tuple[Array, ...]:
         distances = jnp.abs(block.filled(columns.centre[:, None]) - columns.centre[:, None])
         distances, weights = distances / columns.spread[:, None], block.weights[None]
 
-        def beyond(limit: Array) -> tuple[Array, Array]:
-            count = jnp.where((distances > limit) & (weights > 0), jnp.ones_like(distances), 0).sum(1)
-            return count, inner(jnp.where(distances > limit, 0, distances**2), weights, 1)
+        def beyond(limit: Array) -> tuple[Array, ...]:
+            is_far = distances > limit
+            count = jnp.where(is_far & (weights > 0), jnp.ones_like(distances), 0).sum(1)
+            moments = [inner(jnp.where(is_far, distances**power, 0), weights, 1) for power in range(3)]
+            return count, inner(jnp.where(is_far, 0, distances**2), weights, 1), *moments
 
-        counts, near = jax.lax.map(beyond, ladder)
-        return counts, near, inner(distances**2, weights, 1)
+        return jax.lax.map(beyond, ladder)
 
-    counts, near, squares = rows.sum(on_block, per_lane=0, shared=3 * len(columns.centre))
+    counts, *sums = rows.sum(on_block, per_lane=0, shared=6 * len(columns.centre))
     n_rows = rows.total(Rows.weight_sums)[1]
-    varying, counts, further, near = counts[:1], counts[1:-1], counts[2:], near[1:-1]
-    ratios = (squares[None] - near) / safe_counts(near)
+    varying, counts, further = counts[:1], counts[1:-1], counts[2:]
+    near, far_weight, far_distances, far_squares = (of_limits[1:-1] for of_limits in sums)
+    ratios = far_squares / safe_counts(near)
     is_gap = (counts > 0) & (counts == further) & (counts <= jnp.maximum(_MOST_FAR_SHARE * n_rows, 1))
     is_gap &= (ratios > jnp.maximum(_HARMFUL, _FAR**2 * counts / n_rows)) & (varying - counts >= _FEWEST_NEAR)
+    distance = far_distances / safe_counts(far_weight)
+    variance = far_squares / safe_counts(far_weight) - distance**2
+    is_gap &= ~((counts >= _FEWEST_NEAR) & (distance < _FARTHEST_CLUSTER) & (variance > _TIED_VARIANCE))
     limits = jnp.where(is_gap, 1.5 * ladder[1:-1, None] * columns.spread[None], jnp.finfo(near.dtype).max)
     return limits.min(0)
