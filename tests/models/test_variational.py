@@ -209,6 +209,15 @@ def test_the_default_prior_does_not_widen_clusters_by_their_gaps(covariance, gap
 
 
 @pytest.mark.slow
+def test_the_default_prior_does_not_widen_many_clusters():
+    rng = np.random.default_rng(0)
+    labels = rng.permutation(144 * 40) % 144
+    x = rng.normal(30 * np.c_[labels // 12, labels % 12])
+    fit = lm.fit(KEY, lm.Variational(mixture("diag", 144)), x, init_labels=labels)
+    assert abs(fit.mean_params().components.covariances.mean() - 1) < 0.07
+
+
+@pytest.mark.slow
 def test_the_prior_of_far_clusters_is_the_same_at_every_k():
     x, _ = far_apart(100)
     fits = [quiet_fit(lm.Variational(mixture("diag", k)), x, restarts=8) for k in (5, 6, 7)]

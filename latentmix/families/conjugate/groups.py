@@ -5,6 +5,7 @@ A sample only tells the groups apart. Their moments come from all the rows, so t
 same prior however the rows are ordered, weighted or held.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -20,7 +21,11 @@ from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.probability import first_minimum, one_hot, safe_counts
 
-_SAMPLE_ROWS, _MOST_GROUPS = 512, 64
+# The sample's graph takes rows**2 * columns operations, so wide data gets the fewest rows.
+_FEWEST_ROWS, _MOST_ROWS, _GRAPH_OPERATIONS = 512, 2048, 2**27
+_ROWS_PER_GROUP = 8
+# Rows are compared with this many centres at a time, so that unused ones cost nothing.
+_CENTRES_AT_ONCE = 16
 # A point is linked to this many neighbours, unless it is this many times farther than their own third.
 _NEIGHBOURS, _REACH = 5, 8
 # A column's local scale is from the distance between values this many places apart in order.
@@ -56,8 +61,9 @@ def _sampled_groups(rows: Rows, columns: Columns) -> tuple[Array, Int[Array, "gr
     """The centres and sizes of the components of a neighbour graph on complete rows, and its units."""
     weights = jnp.where(rows.missing.any(0), 0, rows.weights)
     x, counts = rows.filled(columns.centre[:, None]), weights > 0
-    if len(weights) > _SAMPLE_ROWS:
-        drawn = representatives(weights, _SAMPLE_ROWS)
+    size = min(max(math.isqrt(_GRAPH_OPERATIONS // len(x)), _FEWEST_ROWS), _MOST_ROWS)
+    if len(weights) > size:
+        drawn = representatives(weights, size)
         x, counts = x[:, drawn], counts[drawn]
     order = jnp.arange(len(counts), dtype=jnp.int32)
     # Repeated rows count once, or each would be a group.
@@ -70,7 +76,8 @@ def _sampled_groups(rows: Rows, columns: Columns) -> tuple[Array, Int[Array, "gr
     )
 
     members = (labels[None] == order[:, None]) & counts[None]
-    sizes, largest = jax.lax.top_k(members.sum(1, dtype=jnp.int32), min(_MOST_GROUPS, len(order)))
+    most_groups = max(len(order), _FEWEST_ROWS) // _ROWS_PER_GROUP
+    sizes, largest = jax.lax.top_k(members.sum(1, dtype=jnp.int32), min(most_groups, len(order)))
     shares = members[largest].astype(x.dtype) / jnp.maximum(sizes, 1).astype(x.dtype)[:, None]
     return columns.centre[None] + scales[None] * linalg.einsum("gn,dn->gd", shares, z), sizes, scales
 
@@ -112,6 +119,19 @@ def _components(squares: Float[Array, "n n"]) -> Int[Array, "n"]:
     return jax.lax.while_loop(lambda state: state[0], spread, (jnp.array(True), order))[1]
 
 
+def _nearest(x: Float[Array, "d n"], units: Array, centres: Array, n_centres: Array) -> Int[Array, "n"]:
+    """Among the first `n_centres` centres, when each cell's distance is multiplied by its unit."""
+
+    def nearer(turn: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        index = jnp.minimum(turn * _CENTRES_AT_ONCE + jnp.arange(_CENTRES_AT_ONCE, dtype=jnp.int32), last)
+        place, lowest = first_minimum((((x[None] - centres[index][:, :, None]) * units[None]) ** 2).sum(1))
+        return jnp.where(lowest < best[1], index[place], best[0]), jnp.minimum(lowest, best[1])
+
+    last = jnp.maximum(n_centres - 1, 0)
+    none = jnp.zeros(x.shape[1], jnp.int32), jnp.full_like(x[0], jnp.inf)
+    return jax.lax.fori_loop(jnp.int32(0), last // _CENTRES_AT_ONCE + 1, nearer, none)[0]
+
+
 def _measured(
     rows: Data, columns: Columns, centres: Array, sizes: Array, scales: Array, is_dense: bool
 ) -> Groups:
@@ -120,15 +140,15 @@ def _measured(
 
     def on_block(block: Rows) -> tuple[Array, ...]:
         x, seen = jax.lax.stop_gradient(block.filled()), block.observed
-        squares = (((x[None] - centres[:, :, None]) * (seen / scales[:, None])[None]) ** 2).sum(1)
-        labels, _ = first_minimum(jnp.where(sizes[:, None] > 0, squares, jnp.inf))
+        labels = _nearest(x, seen / scales[:, None], centres, (sizes > 0).sum(dtype=jnp.int32))
         z = seen * (block.filled() - centres[labels].T) / scales[:, None]
         weights = jnp.where(is_used[labels] & (jnp.abs(z) < _FARTHEST).all(0), block.weights, 0)
         members, weighted = one_hot(labels, n_groups, z.dtype) * weights[None], z * weights[None]
         products = linalg.einsum("dn,en->de", weighted, z) if is_dense else linalg.inner(weighted, z, 1)
         return *(linalg.einsum("gn,dn->gd", members, cells) for cells in (seen, z, z * z)), products
 
-    counts, sums, squares, products = rows.sum(on_block, per_lane=0, shared=n_groups * (d + 2))
+    floats_per_row = _CENTRES_AT_ONCE * d + 2 * n_groups
+    counts, sums, squares, products = rows.sum(on_block, per_lane=0, shared=floats_per_row)
     shifts = sums / safe_counts(counts)
     # No group is narrower than a column's rounding: the two values of a flag are no two groups.
     half_steps = jnp.where(columns.constant, 0, jnp.minimum(columns.resolution / 2, columns.spread))
