@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from latentmix.data.arrays import numeric_array
 from latentmix.data.rows import Rows
 from latentmix.data.survey import broken_rows, gaps_of
 from latentmix.models.base import Model
@@ -58,7 +57,7 @@ class Continuous(Model):
 
     def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
-        return self._infer(("guesses",), params, x, covariates)[0].reshape(numeric_array(x, "x").shape)
+        return self._with_given_cells(x, self._infer(("guesses",), params, x, covariates)[0])
 
     def _infer(self, parts: tuple[str, ...], params: Any, x: ArrayLike, covariates: Any) -> list[Array]:
         params, matrix, _ = self._checked_rows(params, x, covariates)

@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from latentmix.data.arrays import numeric_array
 from latentmix.data.rows import Rows
 from latentmix.data.survey import gaps_of
 from latentmix.models import objective, scoring
@@ -30,7 +29,7 @@ class Independent(Model):
     def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
         self._require_likelihood("impute")
-        return self._score(scoring.impute, params, x, covariates).reshape(numeric_array(x, "x").shape)
+        return self._with_given_cells(x, self._score(scoring.impute, params, x, covariates))
 
     def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
         params, matrix, covariates = self._checked_rows(params, x, covariates)

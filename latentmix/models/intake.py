@@ -5,14 +5,16 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from latentmix.data.arrays import as_matrix, cast, read_for, working_dtype
+from latentmix.data.arrays import as_matrix, cast, numeric_array, read_for, working_dtype
 from latentmix.data.columns import Columns
 from latentmix.data.frames import in_order_of, named_columns
 from latentmix.data.header import Header, Headers, Names, Takes
 from latentmix.data.new_rows import check_width
 from latentmix.data.sequences import with_columns
 from latentmix.data.survey import Rules, Violation
+from latentmix.numerics.batching import is_traced
 from latentmix.numerics.meshes import unrepeated
 from latentmix.numerics.precision import with_methods_in_own_precision
 from latentmix.numerics.pytree import Record, unsaved
@@ -79,14 +81,25 @@ class Intake(Record, ABC):
     def _rules(self) -> Rules:
         return jax.tree_util.Partial(type(self)._violations, self)
 
+    def _in_fitted_order(self, x: Any) -> Any:
+        return named_columns(in_order_of(x, self._fitted_headers.x), self._column_names, "x")
+
     def _checked_rows(self, params: Any, x: Any, covariates: Any) -> tuple[Any, Any, Any]:
         """The arguments of a pure method, in one type and with shapes that agree."""
         params, n_columns = self._checked_params(params, "params")
-        matrix = as_matrix(named_columns(in_order_of(x, self._fitted_headers.x), self._column_names, "x"))
+        matrix = as_matrix(self._in_fitted_order(x))
         check_width(matrix, n_columns)
         covariates = self._checked_covariates(covariates, len(matrix), params)
         with jax.ensure_compile_time_eval():
             return params, cast(matrix, jax.tree.leaves(params)[0].dtype), covariates
+
+    def _with_given_cells(self, x: Any, imputed: Any) -> Any:
+        """An imputed matrix in the shape of `x`: in NumPy, if its type would round the observed cells."""
+        given = numeric_array(self._in_fitted_order(x), "x")
+        imputed = imputed.reshape(given.shape)
+        if is_traced(imputed) or isinstance(given, jax.Array) or np.can_cast(given.dtype, imputed.dtype):
+            return imputed
+        return np.where(given != given, np.asarray(imputed), given)
 
     def _read(self, x: Any, lengths: Any) -> tuple[Self, Any, Any]:
         """The first look at `x`: what the driver is to fit, and the model with what that no longer shows."""

@@ -72,7 +72,7 @@ class Sequential(Model):
     ) -> Float[Array, "rows columns"]:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
         x, lengths = end_to_end(x, lengths)
-        return self._per_step("_impute", params, x, lengths, covariates).reshape(numeric_array(x, "x").shape)
+        return self._with_given_cells(x, self._per_step("_impute", params, x, lengths, covariates))
 
     def sample_posterior(
         self, key: Array, params: Any, x: Any, n: int, *, lengths: Any = None, covariates: Any = None

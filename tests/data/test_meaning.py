@@ -142,6 +142,12 @@ def test_imputing_keeps_every_observed_digit(fit, kind):
     assert float(filled) == pytest.approx(X[:, 0].mean(), abs=1e-5)
 
 
+def test_the_pure_method_keeps_every_observed_digit_too(fit):
+    filled = fit.model.impute(fit.params, np.array([[np.nan, 0.1 + 1e-12]]))
+    assert filled[0, 1] == 0.1 + 1e-12
+    assert np.isfinite(filled[0, 0])
+
+
 def test_an_imputed_array_stays_in_integers_if_floats_would_change_it():
     x = np.ma.masked_array([2**60 + 1, 0], [False, True])
     assert with_observed_cells(x, np.array([2.0**60, 2.6]), x.mask).tolist() == [2**60 + 1, 3]
