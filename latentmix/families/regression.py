@@ -23,7 +23,7 @@ from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import Regression, correct
 from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
-from latentmix.numerics.pytree import resolved
+from latentmix.numerics.pytree import resolved, unsaved
 
 # A covariate is redundant if the others leave less than this share of its standard deviation.
 _COLLINEAR_SHARE = 1e-6
@@ -75,6 +75,13 @@ class LinearRegression(Emission):
     _columns: Columns = resolved()
     _inputs: Columns = resolved()
     _rounding: Rounding = resolved()
+    _sees_a_part: bool | None = unsaved()
+    """Whether other rows, with other spreads, will add their statistics to those of the rows it has seen."""
+
+    @property
+    def _units(self) -> Float[Array, "p"]:
+        """Of the covariates in the statistics."""
+        return jnp.ones_like(self._inputs.spread) if self._sees_a_part else self._inputs.spread
 
     @property
     def _uses_covariates(self) -> bool:
@@ -115,7 +122,8 @@ class LinearRegression(Emission):
         rounding = no_rounding(columns) if (k > 1) is False else find_rounding(rows, columns).only_if(k > 1)
         summary = summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
         summary = summary._replace(merged=summary.merged | _are_blurred(inputs.outline, summary))
-        return self._replace(_columns=columns, _inputs=summary, _rounding=rounding)
+        sees_a_part = rows.outline.is_part or None
+        return self._replace(_columns=columns, _inputs=summary, _rounding=rounding, _sees_a_part=sees_a_part)
 
     def _to_working(self, params: LinearRegressionParams) -> _Lines:
         intercepts, slopes, variances = params
@@ -164,6 +172,8 @@ class LinearRegression(Emission):
 
     def _update(self, params: _Lines, statistics: Regression, fixed: Fixed, active: Active) -> _Lines:
         spread, counts = self._inputs.spread[None], safe_counts(statistics.counts)[:, None]
+        if self._sees_a_part:
+            statistics = statistics.turned(jnp.diag(1 / self._inputs.spread))
         pinned = "intercepts" in fixed
         # A line with a fixed intercept turns about zero.
         pivots = jnp.zeros_like(params.origins) if pinned else params.origins
@@ -182,11 +192,11 @@ class LinearRegression(Emission):
         return select(has_weight(statistics.counts), new, params)
 
     def _recentred(self, statistics: Regression, old: _Lines, new: _Lines) -> Regression:
-        spread, scales = self._inputs.spread[None], 1 / new.deviations
-        return statistics.shifted((old.origins - new.origins) / spread).corrected(
+        units, scales = self._units[None], 1 / new.deviations
+        return statistics.shifted((old.origins - new.origins) / units).corrected(
             scales * old.deviations,
             scales * (old.at(new.origins) - new.levels),
-            scales[:, :, None] * (old.slopes - new.slopes) * spread[:, None],
+            scales[:, :, None] * (old.slopes - new.slopes) * units[:, None],
         )
 
     def _changes(self, old: _Lines, new: _Lines, shares: Array) -> list[Change]:
@@ -277,7 +287,7 @@ class LinearRegression(Emission):
     def _whiten(
         self, params: _Lines, block: Rows
     ) -> tuple[Float[Array, "k d rows"], Float[Array, "k p rows"]]:
-        inputs = (_covariates(block)[None] - params.origins[:, :, None]) / self._inputs.spread[None, :, None]
+        inputs = (_covariates(block)[None] - params.origins[:, :, None]) / self._units[None, :, None]
         return _residuals(params, block), inputs
 
     def _floors(self, params: _Lines) -> Float[Array, "k d"]:

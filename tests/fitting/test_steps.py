@@ -87,6 +87,18 @@ def test_statistics_add_up_leaf_by_leaf(name):
     assert_close(lm.m_step(model, jax.tree.map(jnp.add, first, second)), lm.m_step(model, whole), 2e-4, 2e-4)
 
 
+def test_parts_with_covariates_of_other_spreads_add_up_to_least_squares():
+    rng, model = np.random.default_rng(0), lm.Mixture(lm.LinearRegression(), 1)
+    covariates = rng.normal(size=(2, 40, 2)) * [[[1e-6, 1]], [[1e-5, 300]]]
+    y = covariates @ [1e5, 0.01] + rng.normal(size=(2, 40))
+    line = lm.LinearRegressionParams(np.zeros((1, 1)), np.zeros((1, 1, 2)), np.ones((1, 1)))
+    params = lm.MixtureParams(np.ones(1), line)
+    parts = [lm.e_step(model, params, y[part], covariates=covariates[part])[1] for part in range(2)]
+    line = lm.m_step(model, jax.tree.map(jnp.add, *parts)).components
+    known = np.linalg.lstsq(np.c_[np.ones(80), covariates.reshape(80, 2)], y.ravel())[0]
+    assert_close(np.r_[line.intercepts[0], line.coefficients[0, 0]], known, 1e-4, 0)
+
+
 def test_a_sum_of_many_parts_keeps_the_digits_of_its_parameters():
     x, params = helpers.exact32(X + 1e4), random_params("full")
     params = params._replace(components=params.components._replace(means=params.components.means + 1e4))
