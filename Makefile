@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= dev
 
-.PHONY: demo test test-slow test-rest test-whole-system test-manual lint docs bench gpu roofline
+.PHONY: demo test test-slow test-rest test-manual lint docs bench gpu roofline
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade --editable ".[$(EXTRAS)]"
 	touch $@
 
-demo test test-slow test-rest test-whole-system test-manual lint docs bench: $(VENV)/installed-$(EXTRAS)
+demo test test-slow test-rest test-manual lint docs bench: $(VENV)/installed-$(EXTRAS)
 
 demo:
 	$(BIN)/python docs/demo.py
@@ -19,25 +19,17 @@ demo:
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal $(if $(CASES),--cases $(CASES))
 
 test:
-	$(PYTEST) -m "not slow and not unoptimised" $(TESTS)
+	$(PYTEST) -m "not slow" $(if $(OPTIMISE),--optimise $(OPTIMISE)) $(TESTS)
 
-test-slow:
-	$(PYTEST) -m slow
-	$(PYTEST) -m unoptimised
+test-slow: test-manual
+	$(PYTEST) --optimise 0 -m slow --ignore tests/test_manual.py
 
 # With `test` and `test-manual`, this runs every test function.
 test-rest:
-	$(PYTEST) --without-quick --cases 1 -m slow --ignore tests/test_manual.py
-	$(PYTEST) --without-quick --cases 1 -m unoptimised
-
-# The part of `test-rest` for which CI has time.
-test-whole-system:
-	$(PYTEST) --without-quick --cases 1 -m slow tests/test_package.py tests/test_reference.py tests/data/test_frames.py \
-		tests/estimators/test_conformance.py $(patsubst %,tests/fitting/test_%.py,devices processes streams)
-	$(PYTEST) --without-quick --cases 1 -m unoptimised
+	$(PYTEST) --optimise 0 --without-quick --cases 1 -m slow --ignore tests/test_manual.py
 
 test-manual:
-	$(PYTEST) tests/test_manual.py
+	$(PYTEST) --optimise 1 tests/test_manual.py
 
 lint:
 	$(BIN)/ruff check .

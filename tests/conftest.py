@@ -1,3 +1,4 @@
+import gc
 import os
 from itertools import groupby
 from pathlib import Path
@@ -6,28 +7,32 @@ import jax
 import pytest
 from hypothesis import settings
 
+from latentmix.numerics import compiling
+
 # Compilation is nearly all of the tests' time. They also share shapes where they can.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+# Tracing makes millions of lasting objects, which every full collection would visit.
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
-
-NOT_QUICK = "slow", "unoptimised"
 
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="run only the last so many cases of each parametrised test")
     parser.addoption("--without-quick", action="store_true", help="leave out tests that have a quick case")
+    parser.addoption("--optimise", type=int, choices=[0, 1], help="compile sooner, at this level of XLA's")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     """Nearly every case compiles its own programs, so together they take longer than CI may."""
-    with_quick_case = {_function(item) for item in items if not any(map(item.get_closest_marker, NOT_QUICK))}
+    with_quick_case = {_function(item) for item in items if not item.get_closest_marker("slow")}
     # The cases are selected by their marks in here.
     yield
     if config.getoption("without_quick"):
@@ -41,11 +46,17 @@ def _function(item):
 
 
 def pytest_configure(config):
-    """Less optimisation compiles sooner, by up to five times. XLA reads this only once."""
-    level = {"unoptimised": 0, "slow": 1}.get(config.option.markexpr)
-    if level is not None:
-        older_generator = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level={level}{older_generator}"
+    """XLA reads its flags only once."""
+    # There is a worker on every core, so compiling in parallel only adds work.
+    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+    if (level := config.getoption("optimise")) is not None:
+        flags += [f"--xla_backend_optimization_level={level}"]
+        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+    if level == 0:
+        # The programs of a fit set their own level. On large data, 0 would lose more time than it gains.
+        own_level = compiling.optimization_level
+        compiling.optimization_level = lambda size, _: 1 if own_level(size, False) is None else 0
+    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
 
 
 @pytest.fixture
@@ -59,5 +70,5 @@ def bounded_mappings():
     """JAX keeps every program, each with hundreds of memory mappings, and Linux allows a process 65,530."""
     yield
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()

@@ -1,7 +1,7 @@
 """`jit` for the programs of a fit, where compiling is nearly all the time on small data."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import jax
@@ -16,33 +16,32 @@ _SMALL_ARRAY, _TINY_ARRAY = 2**15, 2**12
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
+def optimization_level(size: int, is_brief: bool) -> int | None:
+    """For a program on a CPU whose largest array has `size` cells. None leaves it to XLA."""
+    if size > _SMALL_ARRAY:
+        return None
+    return 0 if is_brief and size <= _TINY_ARRAY else 1
+
+
 def program(
     *static_argnames: str, is_brief: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A brief program does the work of a few passes. The first argument is what sets the size of the work."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        plain = jax.jit(function, static_argnames=static_argnames)
-        quickest, quick = (
-            jax.jit(
-                function,
-                static_argnames=static_argnames,
-                compiler_options=_CPU_OPTIONS | {"xla_backend_optimization_level": level},
-            )
-            for level in (0, 1)
-        )
+        @cache
+        def jitted(level: int | None) -> Callable[..., Any]:
+            options = None if level is None else _CPU_OPTIONS | {"xla_backend_optimization_level": level}
+            return jax.jit(function, static_argnames=static_argnames, compiler_options=options)
 
         @wraps(function)
         def call(*arguments: Any) -> Any:
             # Only an outermost `jit` takes options.
             if not on_cpu() or is_tracing(arguments):
-                return plain(*arguments)
+                return jitted(None)(*arguments)
             sized = jax.tree.leaves(arguments[0], is_leaf=lambda node: hasattr(node, "size"))
             size = max(getattr(leaf, "size", 1) for leaf in sized)
-            chosen = (
-                quickest if is_brief and size <= _TINY_ARRAY else quick if size <= _SMALL_ARRAY else plain
-            )
-            return chosen(*arguments)
+            return jitted(optimization_level(size, is_brief))(*arguments)
 
         return call
 

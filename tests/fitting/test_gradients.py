@@ -52,7 +52,7 @@ def test_the_derivatives_of_a_centre_are_its_weights():
     assert_close(of_weights, np.array([-0.75, 0.25, 0, 0, 0]), atol=1e-4)
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("diag", "t low rank")])
 def test_data_and_weights_in_every_family(name, x64):
     case = CASES[name]
@@ -71,7 +71,7 @@ def test_data_and_weights_in_every_family(name, x64):
         assert not np.asarray(gradient["x"])[np.isnan(x)].any()
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["spherical", "tied", "VEI", "EVV", "VVE", "VEV"])
 def test_covariance_structures(code, x64):
     stretched = X * np.array([[1, 2], [2, 1], [0.5, 1]])[LABELS] @ [[1, 0.3], [0, 1]] + 3 * LABELS[:, None]
@@ -80,7 +80,7 @@ def test_covariance_structures(code, x64):
     )
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 @pytest.mark.parametrize("variational", [False, True])
 def test_hyperparameters_and_defaults_from_the_data(variational, x64):
     def result(point):
@@ -95,7 +95,7 @@ def test_hyperparameters_and_defaults_from_the_data(variational, x64):
     assert_matches_differences(result, (X + 2 * LABELS[:, None], 0.5, 6.0, 1.5))
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_fixed_values_count_and_the_start_does_not(x64):
     start = quiet_fit(mixture(), X, init_labels=LABELS, max_iter=0).params
 
@@ -107,7 +107,7 @@ def test_fixed_values_count_and_the_start_does_not(x64):
     assert of_start == 0
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_a_parameter_on_a_floor_follows_it(x64):
     def fit(point):
         x, least, share = point
@@ -121,7 +121,7 @@ def test_a_parameter_on_a_floor_follows_it(x64):
     assert_matches_differences(lambda point: summary(fit(point).params), point)
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_a_loose_fit_forward_mode_and_second_order(x64):
     def means(x, **options):
         return summary(quiet_fit(mixture("diag"), x, init_labels=LABELS, **options).params.components.means)
@@ -142,7 +142,7 @@ def test_a_loose_fit_forward_mode_and_second_order(x64):
     )
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_the_second_derivative_of_the_objective(x64):
     x = jnp.array([1.0, 2, 3, 4, 10])
 

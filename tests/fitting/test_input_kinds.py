@@ -17,7 +17,7 @@ from latentmix.fitting.arguments import checked_method
 from tests.fitting.test_combinations import LINES, MESSAGES
 from tests.helpers import KEY, clusters, mixture, quiet_fit
 
-pytestmark = pytest.mark.unoptimised
+pytestmark = pytest.mark.slow
 
 
 class Shifted(lm.Family):

@@ -47,7 +47,7 @@ def all_results(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_the_gradient_of_every_pure_function_is_finite(name):
     results, point = all_results(name)
     gradient = jax.jit(jax.grad(results, (0, 1)))(*point)

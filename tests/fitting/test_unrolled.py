@@ -22,7 +22,7 @@ def started_at(means):
     return START._replace(components=START.components._replace(means=means))
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "steps"), [(None, 9), (lm.EM(), 0), (lm.EM(), 2)])
 def test_a_set_number_of_steps_has_its_own_derivative_in_the_start_too(method, steps, x64):
     def result(point):
@@ -45,7 +45,7 @@ DRAWN = {
 }
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DRAWN)
 def test_a_start_that_is_drawn_follows_the_data(name, x64):
     model, x = DRAWN[name]
@@ -54,7 +54,7 @@ def test_a_start_that_is_drawn_follows_the_data(name, x64):
     )
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_probabilities_of_zero_leave_the_derivative_finite(x64):
     case = CASES["categorical"]
     x, labels, _ = case.draw(len(X))
@@ -79,7 +79,7 @@ def test_steps_long_past_the_optimum_have_its_derivative_in_float32():
         assert_close((np.asarray(gradient) * np.cos(x)).sum(), known, rtol=2e-3, atol=1e-3)
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [{"max_iter": 2}, {"tol": 10.0}], ids=str)
 def test_a_fit_that_stopped_short_of_its_optimum_has_no_derivative(stop, x64):
     def result(x):
@@ -97,7 +97,7 @@ def test_a_step_of_k_means_follows_the_rows_and_the_one_that_revives_a_cluster()
     assert_close(jacobian, np.array([[1 / 2, 1 / 2, 0, 0, 0], [0, 0, 1 / 3, 1 / 3, 1 / 3], [0, 0, 0, 0, 1]]))
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_the_bound_of_a_document_has_a_reverse_derivative(x64):
     fit = quiet_fit(lm.LDA(2), COUNTS, restarts=1, max_iter=3)
     assert_matches_differences(lambda params: fit.model.log_prob(params, COUNTS).sum(), fit.params)

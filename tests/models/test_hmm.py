@@ -431,7 +431,7 @@ def test_a_variational_fit_reaches_the_same_bound_by_gradients():
     assert abs(fits[0].objective - fits[1].objective) < 0.05
 
 
-@pytest.mark.unoptimised
+@pytest.mark.slow
 def test_a_gradient_through_a_fit_matches_finite_differences(x64):
     def outcome(x, weights):
         fit = lm.fit(KEY, MODEL, x, lengths=LENGTHS, weights=weights, init=TRUTH, tol=1e-15)
