@@ -77,6 +77,8 @@ nav:
       - bootstrap.md
   - Extending:
       - own-family.md
+      - own-model.md
+      - own-method.md
       - gradients.md
       - architecture.md
   - Look-up:

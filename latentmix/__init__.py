@@ -28,12 +28,14 @@ from latentmix.fitting.state import State
 from latentmix.fitting.steps import e_step, m_step
 from latentmix.fitting.trouble import FitWarning
 from latentmix.methods.accelerated import AcceleratedEM
+from latentmix.methods.custom.method import Method
 from latentmix.methods.em import EM
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.gradient import Gradient
 from latentmix.methods.minibatch import MinibatchEM
 from latentmix.models.autoencoder.likelihoods import VAEParams
 from latentmix.models.autoencoder.model import VAE
+from latentmix.models.custom.model import Model
 from latentmix.models.factors.model import PPCA, FactorAnalysis, FactorParams
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import MarkovChain
@@ -47,6 +49,8 @@ from latentmix.models.state_space.parameters import LinearGaussianSSMParams
 from latentmix.models.topics.model import LDA, LDAParams
 from latentmix.models.variational import Variational
 from latentmix.storage.files import load, save
+
+__version__ = "0.1.0"
 
 __all__ = [
     "EM",
@@ -86,9 +90,11 @@ __all__ = [
     "LowRank",
     "LowRankCovariances",
     "MarkovChain",
+    "Method",
     "MinibatchEM",
     "Mixture",
     "MixtureParams",
+    "Model",
     "Multinomial",
     "MultinomialParams",
     "NormalInverseWishart",

@@ -7,6 +7,7 @@ import numpy as np
 
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.dataset import Dataset
+from latentmix.data.fixed import NOTHING
 from latentmix.fitting.result import Fit
 from latentmix.numerics.precision import in_own_precision
 
@@ -50,14 +51,29 @@ def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: 
         raise ValueError(f"fit has k={own.shape[1]}, but reference has k={target.shape[1]}; make them agree.")
     order = best_order(np.nan_to_num(target).T @ np.nan_to_num(own))
     aligned = jax.device_put(fit._of_components(order))
-    if not fit.model._has_update:
+    if fit.model._has_users_density:
         moved = np.asarray(aligned.posterior(data.x, **data.options))
-        if not np.allclose(moved, own[:, order], atol=_ROUNDING, equal_nan=True):
+        is_renumbered = np.allclose(moved, own[:, order], atol=_ROUNDING, equal_nan=True)
+        if is_renumbered and fit.model._has_update and fit._statistics is not None:
+            before, after = (
+                _stepped(version).posterior(data.x, **data.options) for version in (fit, aligned)
+            )
+            is_renumbered = np.allclose(after, np.asarray(before)[:, order], atol=_ROUNDING, equal_nan=True)
+        if not is_renumbered:
             raise ValueError(
                 f"the components of {fit.model} cannot be renumbered; put them on the first axis of each "
-                "parameter, and give a parameter that they share a first axis of length one."
+                "parameter and statistic, and give one that they share a first axis of length one."
             )
     return aligned
+
+
+@jax.jit
+def _stepped(fit: Fit) -> Fit:
+    """After an M-step from the statistics that it keeps for `update`."""
+    model = fit.model
+    return fit._replace(
+        params=model._publish(model._maximize(model._to_working(fit.params), fit._statistics, NOTHING))
+    )
 
 
 def best_order(overlaps: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from latentmix.analysis import refitting
 from latentmix.analysis.dataset import Dataset, check_comparable
 from latentmix.data.arrays import checked_count, checked_key
 from latentmix.fitting.fit import fit
-from latentmix.fitting.inputs import check_model
+from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.trouble import Trouble, warn
 from latentmix.methods.base import Method
 from latentmix.models.base import Model
@@ -72,8 +72,8 @@ def likelihood_ratio_test(
     Warns:
         FitWarning: of what is doubtful in the two fits of `x`.
     """
+    smaller, larger = checked_model(smaller), checked_model(larger)
     for model in smaller, larger:
-        check_model(model)
         model._require_likelihood("a likelihood ratio")
         model._require_point_estimate("a likelihood ratio")
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)

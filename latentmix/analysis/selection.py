@@ -19,7 +19,7 @@ from latentmix.data.arrays import checked_choice, checked_count, checked_key
 from latentmix.fitting import arguments
 from latentmix.fitting.arguments import Arguments, Options
 from latentmix.fitting.course import quiet_fit
-from latentmix.fitting.inputs import check_model
+from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.result import Fit
 from latentmix.fitting.trouble import Trouble, warn
 from latentmix.methods.base import Method
@@ -188,11 +188,10 @@ def _checked_models(models: Any, criterion: Any) -> list[Model]:
     checked_choice(criterion, "criterion", CRITERIA)
     if isinstance(models, str | dict) or not isinstance(models, Iterable):
         raise TypeError(f"models must be a list of models, not {models!r:.60}.")
-    models = list(islice(models, _MOST_MODELS + 1))
+    models = [checked_model(model) for model in islice(models, _MOST_MODELS + 1)]
     if not 0 < len(models) <= _MOST_MODELS:
         raise ValueError(f"models must hold from 1 to {_MOST_MODELS:,} models.")
     for model in models:
-        check_model(model)
         check_refittable(model)
         if not CRITERIA[criterion].takes(model):
             usable = " or ".join(repr(name) for name, other in CRITERIA.items() if other.takes(model))
@@ -225,7 +224,7 @@ def _groups(
             is_plain = not arguments.checked_method(method, model, n_columns)._uses_gradients
         except ValueError:
             is_plain = False
-        if not (settled[index] and is_plain and model._is_exchangeable):
+        if not (settled[index] and is_plain and model._is_exchangeable) or model._has_users_density:
             groups.append({index: model})
             continue
         kind = blueprint(model._padded(0))

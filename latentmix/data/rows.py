@@ -142,7 +142,7 @@ class Rows(Data):
     def filled(self, value: Any = 0) -> Float[Array, "columns rows"]:
         return jnp.where(self.missing, value, self.x) if self.gaps else self.x
 
-    def take(self, index: Int[Array, "n"]) -> "Rows":
+    def take(self, index: Int[Array, "n"] | slice) -> "Rows":
         return jax.tree.map(lambda leaf: leaf[..., index], self)
 
     def total(self, function: Callable[["Rows"], Any]) -> Any:

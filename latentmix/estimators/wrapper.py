@@ -12,10 +12,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from latentmix.data.frames import column_names
 from latentmix.estimators import inputs, scores
+from latentmix.families.custom.subclassing import defines
 from latentmix.fitting.fit import fit
-from latentmix.fitting.inputs import check_model
+from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.result import Fit
 from latentmix.models.continuous import Continuous
+from latentmix.models.custom.adapter import CustomModel, adapted
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.independent import Independent
 from latentmix.models.kmeans.model import KMeans
@@ -25,10 +27,12 @@ from latentmix.numerics.batching import to_host
 
 
 def _if_model(has_it: Callable[[Any], bool]) -> Any:
-    return available_if(lambda estimator: has_it(estimator.model))
+    return available_if(lambda estimator: has_it(adapted(estimator.model)))
 
 
 def _has_labels(model: Any) -> bool:
+    if isinstance(model, CustomModel):
+        return defines(model.definition, "predict")
     return isinstance(model, Independent | LDA)
 
 
@@ -106,7 +110,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             labels: (rows,) each row's known component, or -1.
             covariates: the inputs of a `LinearRegression`.
         """
-        check_model(self.model)
+        checked_model(self.model)
         if isinstance(self.model, Sequential):
             raise ValueError(
                 f"{self.model} is a model of sequences, whose rows scikit-learn would shuffle and split; "
@@ -166,7 +170,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, *, covariates: Any = None) -> float:
         """The weighted mean of `score_samples`, or for k-means minus the inertia."""
-        if _has_density(self.model):
+        if _has_density(adapted(self.model)):
             return scores.mean(self.score_samples(X, covariates=covariates), sample_weight)
         x = self._matrix(X)
         self.fit_.model._check_covariates_given(covariates)

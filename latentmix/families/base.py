@@ -21,6 +21,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.header import Names, Takes
 from latentmix.data.rows import Data, Rows
 from latentmix.data.survey import Violation
+from latentmix.families.custom.subclassing import refuse_ignored_overrides
 from latentmix.families.degeneracy import Portrait
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.pytree import Record
@@ -106,6 +107,11 @@ class Cost(NamedTuple):
 class Emission(Record, ABC):
     """The distribution of a row given its component."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        methods = "init", "log_prob", "constraints", "statistics", "update", "log_prior", "sample", "impute"
+        refuse_ignored_overrides(cls, methods, "lm.Family")
+        super().__init_subclass__(**options)
+
     # Description
 
     @abstractmethod
@@ -175,7 +181,7 @@ class Emission(Record, ABC):
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         """The family with the scales of the data and default priors. Scoring works without.
 
-        For an exchangeable family with an `_update`, `k` may be traced.
+        For an exchangeable family of the library's with an `_update`, `k` may be traced.
         """
 
     # Forms
@@ -213,7 +219,7 @@ class Emission(Record, ABC):
         """Rows in coordinates where Euclidean distance suits the family, with NaN where unknown."""
 
     def _seed(self, key: Array, params: Any, rows: Rows, resp: Float[Array, "k rows"], fixed: Fixed) -> Any:
-        """For a family with no `_update`: parameters for a partition, from the rows themselves."""
+        """For a flow or a user's family: parameters for a partition, from the rows themselves."""
         return params
 
     def _start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
@@ -281,7 +287,7 @@ class Emission(Record, ABC):
         return params
 
     def _calibrated(self, params: Any, rows: Rows, resp: Float[Array, "k rows"]) -> Any:
-        """For a family with no `_update`: the same parameters, with coordinates scaled to these rows."""
+        """For a user's family: the same parameters, with coordinates scaled to these rows."""
         return params
 
     # Inference

@@ -15,6 +15,7 @@ from latentmix.fitting.loop import Stopping
 from latentmix.fitting.state import State
 from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.base import Method
+from latentmix.methods.custom.adapter import adapted
 from latentmix.methods.em import EM
 from latentmix.methods.gradient import Gradient
 from latentmix.methods.minibatch import MinibatchEM
@@ -73,6 +74,7 @@ class Options(NamedTuple):
 
 
 def checked_method(method: Any, model: Model, n_columns: int) -> Method:
+    method = adapted(method)
     if method is not None and not isinstance(method, Method):
         raise TypeError(f"method must be None or a method such as lm.EM(), not {method!r:.60}.")
     if method is None and model._is_noisy:

@@ -14,6 +14,7 @@ from latentmix.data.frames import check_aligned
 from latentmix.data.packing import Appetite, evenly_divisible
 from latentmix.data.rows import Rows
 from latentmix.data.weights import checked_weighting
+from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting import arguments
 from latentmix.fitting.arguments import Arguments, Options
 from latentmix.fitting.inputs import Inputs, training_inputs
@@ -27,6 +28,7 @@ from latentmix.fitting.search import Position, Search
 from latentmix.fitting.starts import Setting, set_up
 from latentmix.fitting.state import State
 from latentmix.fitting.trouble import Trouble, doubts
+from latentmix.methods.minibatch import MinibatchEM
 from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.precision import in_precision
@@ -48,7 +50,7 @@ class Course:
         result = as_fit(self._search, self.state._position, self._inputs)
         if is_traced(result):
             return result, []
-        troubles = troubles_of(result, self._search)
+        troubles = troubles_of(result, self._search, self.state._position)
         if not result.diagnostics.non_finite:
             given, reader = self._inputs.given, self._inputs.reader
             data = Inspection(given, tuple(range(given.x.shape[1])), reader.combined if reader else None)
@@ -114,6 +116,7 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
     with inputs.table(appetite) as tables:
         # Once the rows are sorted, the first copy can go.
         posed = set_up(setting, tables.pop(), plan, held, restart_mesh)
+        check_statistics(posed.whole.model, "MinibatchEM" if method._kind is MinibatchEM else None)
         origin = {
             "model": blueprint(passed.model),
             "method": method._kind,

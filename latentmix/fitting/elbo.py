@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.fixed import NOTHING
 from latentmix.data.table import Table
-from latentmix.fitting.inputs import check_model
+from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import pose
 from latentmix.fitting.steps import Responsibilities, checked_step
@@ -63,7 +63,7 @@ def elbo(
         >>> round(float(bound.value), 3), round(float(bound.value + bound.latent_kl), 3)
         (-0.916, -0.693)
     """
-    check_model(model)
+    model = checked_model(model)
     model._require_likelihood("elbo")
     return _evaluate(*checked_step(model, params, x, weights, lengths, labels, covariates, responsibilities))
 

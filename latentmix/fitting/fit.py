@@ -12,7 +12,7 @@ from latentmix.data.sources import replayable
 from latentmix.fitting.arguments import Arguments, Options
 from latentmix.fitting.course import quiet_fit
 from latentmix.fitting.differentiation import with_derivatives
-from latentmix.fitting.inputs import check_model
+from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.placement import chosen_mesh
 from latentmix.fitting.result import Fit
 from latentmix.fitting.state import State
@@ -104,7 +104,7 @@ def fit(
         >>> sorted(round(weight, 2) for weight in fit.params.weights.tolist())
         [0.25, 0.75]
     """
-    check_model(model)
+    model = checked_model(model)
     # A derivative reads the options again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
     mesh = chosen_mesh(model, x, mesh)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.fixed import path_text
-from latentmix.families.custom.family import Family, settings_of
+from latentmix.families.custom.subclassing import UserClass, settings_of
 from latentmix.numerics.pytree import Record, static
 
 
@@ -23,7 +23,7 @@ class Foreign(Record):
     @classmethod
     def of(cls, tree: Any) -> "Foreign":
         found = jax.tree.leaves_with_path(tree)
-        layout = settings_of(tree) if isinstance(tree, Family) else [path_text(path) for path, _ in found]
+        layout = settings_of(tree) if isinstance(tree, UserClass) else [path_text(path) for path, _ in found]
         return cls(type(tree).__name__, tuple(layout), tuple(leaf for _, leaf in found))
 
     def filled(self, like: Any, where: str) -> Any:

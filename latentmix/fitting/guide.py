@@ -155,7 +155,7 @@ def _step(arrival: Arrival, climb: _Climb) -> _Climb:
     _, new = model._expect_new(published, model._recentred(arrival.earlier, old, params), fixed, arrival.rows)
     new = model._recentred(new, params, old)
 
-    changes = model._changes(*jax.lax.stop_gradient((climb.params, params)))
+    changes = model._changes_on(*jax.lax.stop_gradient((climb.params, params, arrival.rows)))
     gain = arrival.weight / row_weight * sum((shares * steps**2).sum() for steps, shares in changes) / 2
     taken, allowed = climb.taken + 1, _MOST_STEPS * arrival.weight / arrival.total_weight
     # The first step has not met the new rows, so its gain says nothing of them.

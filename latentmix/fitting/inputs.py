@@ -26,6 +26,7 @@ from latentmix.data.sources import Source, is_streamed
 from latentmix.data.table import Table, training_table
 from latentmix.data.weights import UNWEIGHTED, Weighting, WeightSums, checked_weights
 from latentmix.models.base import Model
+from latentmix.models.custom.adapter import adapted
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
 from latentmix.numerics.pytree import blueprint
 
@@ -169,13 +170,14 @@ def training_inputs(
     return Inputs(settled, row, findings, init, reader)
 
 
-def check_model(model: Any) -> None:
+def checked_model(model: Any) -> Model:
+    model = adapted(model)
     if not isinstance(model, Model):
         raise TypeError(f"model must be a model such as lm.Mixture(lm.Gaussian(), k=3), not {model!r:.60}.")
+    return model
 
 
-def check_arguments(model: Any, beside: Beside) -> None:
-    check_model(model)
+def check_arguments(model: Model, beside: Beside) -> None:
     model._check_covariates_given(beside.covariates)
     if beside.labels is not None:
         model._require_likelihood("labels")

@@ -11,7 +11,7 @@ from latentmix.data.arrays import checked_key
 from latentmix.data.sources import replayable
 from latentmix.fitting.arguments import Arguments, Options
 from latentmix.fitting.course import opened, placed_precisely
-from latentmix.fitting.inputs import Inputs, check_model
+from latentmix.fitting.inputs import Inputs, checked_model
 from latentmix.fitting.placement import chosen_mesh
 from latentmix.fitting.state import State
 from latentmix.methods.base import Method
@@ -59,7 +59,7 @@ def iterate(
         >>> int(state.n_iter), float(lm.fit(key, model, x, resume=state).objective)
         (1, -1.0)
     """
-    check_model(model)
+    model = checked_model(model)
     mesh = chosen_mesh(model, x, mesh)
     options = Options(
         method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress, weighting=weighting

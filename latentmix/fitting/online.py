@@ -16,6 +16,7 @@ from latentmix.data.rows import Rows
 from latentmix.data.shards import is_sharded
 from latentmix.data.sources import is_streamed
 from latentmix.data.table import training_table
+from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting.drift import Watch
 from latentmix.fitting.guide import Arrival, Guide, guided_statistics
 from latentmix.fitting.inputs import check_arguments, observed
@@ -76,6 +77,8 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     model, dtype = fit.model, fit.objective.dtype
     if not model._has_update:
         raise ValueError(f"{model} keeps no statistics of its rows; refit with init=fit.params.")
+    fit._require_data("update")
+    check_statistics(model, "update")
     forget = checked_setting(forget, "forget", above=None)
     if not is_traced(forget) and not 0 <= forget < 1:
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
@@ -121,7 +124,9 @@ def _stepped(fit: Any, rows: Rows, forget: Array) -> Any:
     sums = select(has_turned, Sums.of(params, total_weight, statistics), sums)
     guide = guide._replace(average=model._recentred(guide.average, old, new))
 
-    found = model._diagnose(new, statistics.counts, rows.row_weight)
+    found = model._diagnose(
+        model._calibrated(new, rows._replace(tracks=None)), statistics.counts, rows.row_weight
+    )
     found = found._replace(effective_counts=found.effective_counts / fit._weighting.scale)
     stepped = fit._replace(
         params=params,

@@ -23,7 +23,7 @@ from latentmix.models.base import Model
 from latentmix.numerics.batching import highest_lane
 from latentmix.numerics.derivatives import constant_where
 from latentmix.numerics.linalg import epsilon, tiny
-from latentmix.numerics.pytree import Record, static
+from latentmix.numerics.pytree import Record, same_structure, static
 
 # Samples are drawn from the stand-ins of the parts, which together hold this many times as much.
 _OVERSAMPLING = 4
@@ -110,6 +110,23 @@ class Problem(Record):
             return completed(*self.expect(params))
         return guard.guarded_step(step, needs_exact, params)
 
+    def tempered(self, params: Any, temperature: Array) -> tuple[Float[Array, ""], Any]:
+        of_data, statistics = self.rows.total(
+            lambda part: self.model._expect_tempered(params, part, temperature)
+        )
+        return of_data + self.model._penalty(params), statistics
+
+    def maximized(self, params: Any, statistics: Any) -> Any:
+        return self.rearranged(self.model._maximize(params, statistics, self.fixed), statistics.counts)
+
+    def published(self, params: Any) -> Any:
+        return self.model._publish(params)
+
+    def working(self, published: Any, like: Any) -> Any:
+        params = self.model._to_working(self.fixed.restore(self.published(like), published))
+        has_row_state = not same_structure(params, like)
+        return self.model._remembering(params, self.rows.outline) if has_row_state else params
+
     def recentred(self, statistics: Any, old: Any, new: Any) -> Any:
         return self.model._recentred(statistics, old, new)
 
@@ -126,7 +143,8 @@ class Problem(Record):
         is_zero = jax.tree.map(
             lambda a, b: jnp.maximum(abs(a), abs(b)) <= tiny(self.total_weight) ** 0.5, old, new
         )
-        return self.model._changes(*(jax.tree.map(constant_where, is_zero, params) for params in (old, new)))
+        old, new = (jax.tree.map(constant_where, is_zero, params) for params in (old, new))
+        return self.model._changes_on(old, new, self.sample)
 
     def extrapolated(self, params: Any, by: Any) -> Any:
         return self.model._extrapolated(params, by)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.header import Headers
+from latentmix.fitting import ascent
 from latentmix.fitting.arguments import default_tol
 from latentmix.fitting.drift import Watch
 from latentmix.fitting.inputs import Inputs
@@ -36,7 +37,7 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
         objective=objective / of_objective,
         trace=trace / of_objective,
         n_iter=xp.maximum(winner.n_iter, 0),
-        converged=winner.converged & xp.isfinite(objective),
+        converged=winner.converged & xp.isfinite(objective) & xp.logical_not(ascent.has_fallen(search, end)),
         restart_objectives=restart_objectives / of_objective,
         diagnostics=diagnostics,
         _log_likelihood=published.log_likelihood / scale,
@@ -68,8 +69,10 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
     return fit._replace(diagnostics=diagnostics)
 
 
-def troubles_of(fit: Fit, search: Search) -> list[Trouble]:
+def troubles_of(fit: Fit, search: Search, end: Position) -> list[Trouble]:
     method = search.setting.method
+    if ascent.has_fallen(search, end):
+        return [ascent.fall(fit.model)]
     if fit.diagnostics.non_finite:
         return [unfinished(fit, method)]
     troubles = [*misspellings(fit), *degeneracies(fit), *uncertainty(fit)]

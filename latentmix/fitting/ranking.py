@@ -63,7 +63,10 @@ class Judged(NamedTuple):
 
 def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
     model, weights = problem.model, (problem.row_weight, problem.total_weight)
-    diagnostics, merits, margins = in_groups(lambda group: _judge(group, model, *weights), runs.report, lanes)
+    sample = problem.sample if model._has_users_density else None
+    diagnostics, merits, margins = in_groups(
+        lambda group: _judge(group, model, sample, *weights), runs.report, lanes
+    )
     if problem.check is not None:
         estimates = in_groups(
             lambda params: _objectives(problem.check, model, params), runs.report.params, lanes
@@ -86,9 +89,12 @@ def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
 
 
 @program(is_brief=True)
-def _judge(reports: Report, model: Model, row_weight: Array, total_weight: Array) -> Any:
+def _judge(reports: Report, model: Model, sample: Rows | None, row_weight: Array, total_weight: Array) -> Any:
+    """A user's components can be compared only on a sample."""
+
     def one(report: Report) -> tuple[Diagnostics, Array, Array]:
-        found = model._diagnose(report.params, report.counts, row_weight)
+        params = report.params if sample is None else model._calibrated(report.params, sample)
+        found = model._diagnose(params, report.counts, row_weight)
         merit = report.objective - model._unranked(report.params) - found._total_spurious_gain
         return found, merit, model._margin(report.objective, row_weight, total_weight)
 

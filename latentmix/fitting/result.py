@@ -14,6 +14,7 @@ from latentmix.data.weights import Weighting
 from latentmix.fitting.online import updated
 from latentmix.fitting.scoring import Scoring
 from latentmix.fitting.summary import fit_as_html, fit_as_text
+from latentmix.fitting.unfitted import unfitted_fields
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.factors.model import FactorModel
@@ -23,7 +24,7 @@ from latentmix.models.sequential import Forecast, Sequential, as_step
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational.base import Variational
 from latentmix.numerics.batching import is_traced, namespace, to_host
-from latentmix.numerics.precision import in_own_precision, with_methods_in_own_precision
+from latentmix.numerics.precision import in_own_precision, on_device, with_methods_in_own_precision
 from latentmix.numerics.pytree import static
 
 
@@ -63,17 +64,37 @@ class Fit(Scoring, repr=False, eq=False):
     """In rows, as are the statistics."""
     _weighting: Weighting
     _statistics: Any
-    """Of all the rows so far, about `params`."""
+    """Of all the rows so far, about `params`. It is None in a fit that was made from parameters."""
     _is_updated: Bool[Array, ""]
     _fixed: Fixed = static()
     _online: Any = None
     """What else `update` carries from one call to the next: an `online.Memory`."""
+
+    @classmethod
+    def from_params(cls, model: Any, params: Any, *, columns: Any = None) -> "Fit":
+        """A fit that scores, samples and saves with parameters from elsewhere, and has seen no rows.
+
+        Its `objective` is NaN. For a likelihood or for updates, use `lm.fit` with `init=params, max_iter=0`.
+
+        Args:
+            model: the model.
+            params: its parameters.
+            columns: the names of the columns, by which data frames are matched, or their number.
+                It is needed only where the parameters do not show the number, as a user's own do not.
+
+        Example:
+            >>> import latentmix as lm
+            >>> lm.Fit.from_params(lm.KMeans(2), lm.KMeansParams([[0.0], [10.0]])).predict([1, 8]).tolist()
+            [0, 1]
+        """
+        return on_device(cls(**unfitted_fields(model, params, columns)))
 
     @property
     def log_likelihood(self) -> Float[Array, ""]:
         """The weighted total over the rows, with every constant included and no prior."""
         self.model._require_likelihood("log_likelihood")
         self.model._require_point_estimate("log_likelihood")
+        self._require_data("log_likelihood")
         if not is_traced(self._is_updated) and np.any(self._is_updated):
             raise ValueError("an updated fit has not seen all its rows at its last parameters; sum log_prob.")
         return self._log_likelihood
@@ -82,6 +103,7 @@ class Fit(Scoring, repr=False, eq=False):
     def n_parameters(self) -> Any:
         """The number of free parameters: an int, or an array if it depends on a batched or traced fit."""
         self.model._require_point_estimate("n_parameters")
+        self._require_data("n_parameters")
         return self._count()
 
     @property
@@ -264,6 +286,8 @@ class Fit(Scoring, repr=False, eq=False):
 
     @property
     def _scoring_params(self) -> Any:
+        if self._statistics is None:
+            return self.params
         return self.model._for_new_data(self.params, self._statistics, self._fixed)
 
     @property
@@ -311,6 +335,13 @@ class Fit(Scoring, repr=False, eq=False):
         total = sum(count for path, count in counts.items() if path.rstrip(".") not in self._fixed)
         total = total - self.model._n_redundant(self._fixed)
         return total if is_traced(total) or np.ndim(total) else int(total)
+
+    def _require_data(self, member: str) -> None:
+        if self._statistics is None:
+            raise ValueError(
+                f"{member} needs a fit that has seen rows, and this one was made from parameters; "
+                "use lm.fit(key, model, x, init=params, max_iter=0)."
+            )
 
     def _mixture(self, member: str) -> Mixture:
         self._require_single()

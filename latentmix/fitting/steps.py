@@ -17,7 +17,8 @@ from latentmix.data.parameters import parameter_array
 from latentmix.data.reader import Beside
 from latentmix.data.rows import Rows
 from latentmix.data.table import Table, training_table
-from latentmix.fitting.inputs import check_model, checked_inputs
+from latentmix.families.custom.wrapping import check_statistics
+from latentmix.fitting.inputs import checked_inputs, checked_model
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.problem import pose
 from latentmix.models.base import Model
@@ -102,7 +103,7 @@ def e_step(
         >>> float(objective), lm.m_step(model, statistics).centers.tolist()
         (-2.0, [[0.5], [10.5]])
     """
-    check_model(model)
+    model = checked_model(model)
     if not model._has_update:
         raise ValueError(f"{model} has no statistics for an M-step; use lm.fit, or lm.elbo for the bound.")
     if pair_responsibilities is not None and (responsibilities is None or not model._is_sequential):
@@ -114,6 +115,7 @@ def e_step(
             model, params, x, weights, lengths, labels, covariates, responsibilities, pair_responsibilities
         )
     )
+    check_statistics(statistics._context.upper.model)
     if lacks_pairs is not None and not is_traced(lacks_pairs) and lacks_pairs:
         raise ValueError(
             "soft responsibilities do not determine a chain's transitions; pass pair_responsibilities too, "
@@ -131,7 +133,7 @@ def m_step(model: Model, statistics: Statistics, *, fixed: Iterable[str] = ()) -
         statistics: the second result of `e_step`.
         fixed: paths of parameters to leave as they were in `e_step`, as for `fit`.
     """
-    check_model(model)
+    model = checked_model(model)
     if not isinstance(statistics, Statistics):
         raise TypeError(
             f"statistics must be the second result of lm.e_step, not {type(statistics).__name__}."

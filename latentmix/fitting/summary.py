@@ -28,6 +28,8 @@ def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
         return f"Fit of {fit.model} (abstract)", []
     if shape := np.shape(fit.objective):
         return f"Batch of {shape} fits of {fit.model}: {np.sum(fit.converged)} converged", []
+    if fit._statistics is None:
+        return f"Fit of {fit.model}, made from parameters", []
     if fit.diagnostics.invalid_input:
         return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why", []
     warnings = [("warning", trouble.finding) for trouble in degeneracies(fit)]

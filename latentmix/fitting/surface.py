@@ -64,8 +64,9 @@ class Surface(Record):
         return _ROUNDING_EPSILONS * epsilon(size) * size
 
     def doubt(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        is_accurate = self.model._has_update and not self.model._has_users_density
         unknown = _FOREIGN_DOUBT * epsilon(objective) ** 0.5 * self.model._n_components
-        return self.rounding(objective) + (0 if self.model._has_update else unknown)
+        return self.rounding(objective) + (0 if is_accurate else unknown)
 
     def newton_gain(self, gradient: Float[Array, "size"]) -> Float[Array, ""]:
         return (gradient**2).sum() / (2 * self.model._n_components)

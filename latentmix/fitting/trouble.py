@@ -9,17 +9,13 @@ import numpy as np
 
 from latentmix.data.findings import Inspection
 from latentmix.data.header import column_label
+from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.methods.base import Method
 
 _MOST_LISTED = 8
 # With fewer, even an optimum that half of all starts reach is often reached only once.
 _TELLING_STARTS = 5
 _LEARNING_RATE_REMEDY = "lower the optimizer's learning rate, or let it decay"
-_FOREIGN_REMEDIES = [
-    "check that the family's log_prob and its gradient are finite for every row",
-    "guard any scale that can collapse with log_prior",
-    "use float64 if values are large beside their spread",
-]
 
 
 class FitWarning(UserWarning):
@@ -49,7 +45,9 @@ _NON_FINITE = Trouble(
 def unfinished(fit: Any, method: Method) -> Trouble:
     """For a fit that stopped without converging."""
     diagnostics, is_foreign = fit.diagnostics, fit.model._has_users_density
-    remedies = [_LEARNING_RATE_REMEDY] * method._has_learning_rate + _FOREIGN_REMEDIES * is_foreign
+    remedies = [_LEARNING_RATE_REMEDY] * method._has_learning_rate + _remedies_for_users_code(
+        fit.model, method
+    )
     advice = "; ".join(remedies)
     if not diagnostics.non_finite:
         finding = (
@@ -60,16 +58,30 @@ def unfinished(fit: Any, method: Method) -> Trouble:
         slow = "Slow convergence often means that the model is too large for the data"
         return Trouble(finding, f"Raise max_iter or tol, or continue with init=fit.params. {stalled or slow}")
     if is_foreign and not np.isfinite(fit.objective):
+        owner = "family" if fit.model._has_components else "model"
         return Trouble(
             "the objective is not finite at the start, so no step was taken",
-            "Look for values outside the family's support, and check what its init and log_prob give",
+            f"Look for values outside the {owner}'s support, and check what its init and log_prob give",
         )
     if advice and np.isfinite(fit.objective):
-        finding = (
-            "the optimizer diverged to non-finite values, so the fit stopped at the last sound parameters"
-        )
-        return Trouble(finding, advice.capitalize())
+        cause = "the optimizer diverged to" if method._uses_gradients else "a step gave"
+        finding = f"{cause} non-finite values, so the fit stopped at the last sound parameters"
+        return Trouble(finding, advice[0].upper() + advice[1:])
     return _NON_FINITE
+
+
+def _remedies_for_users_code(model: Any, method: Method) -> list[str]:
+    checks = [
+        f"check that {wrapper._name}'s log_prob and its gradient are finite for every row"
+        if method._uses_gradients
+        else f"check that {wrapper._m_step_name} gives finite parameters inside their domains"
+        for wrapper in wrappers_in(model)
+    ]
+    guards = (
+        "guard any scale that can collapse with log_prior",
+        "use float64 if values are large beside their spread",
+    )
+    return [*checks, *guards] if checks else []
 
 
 def uncertainty(fit: Any) -> Iterator[Trouble]:

@@ -85,6 +85,7 @@ class AcceleratedEM(Method):
         True
     """
 
+    _is_em: ClassVar[bool] = True
     _copies: ClassVar[int] = 3
 
     def _for(self, model: Model) -> Method:

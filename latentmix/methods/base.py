@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from jaxtyping import Array, Float, Int
 
 from latentmix.families.base import Change
+from latentmix.families.custom.subclassing import refuse_ignored_overrides
 from latentmix.models.base import Model
 from latentmix.models.objective import Totals
 from latentmix.numerics.pytree import Record
@@ -57,6 +58,19 @@ class Problem(Protocol):
     """A model with its data. Blocks and kernels are its business, not the method's."""
 
     def update(self, params: Any) -> Update: ...
+
+    def tempered(self, params: Any, temperature: Array) -> tuple[Float[Array, ""], Any]:
+        """The free energy and the statistics of an E-step at this temperature."""
+
+    def maximized(self, params: Any, statistics: Any) -> Any: ...
+
+    def published(self, params: Any) -> Any: ...
+
+    def working(self, published: Any, like: Any) -> Any:
+        """Published parameters in the working form of `like`, and with its fixed values."""
+
+    @property
+    def total_weight(self) -> Float[Array, ""]: ...
 
     def changes(self, old: Any, new: Any) -> list[Change]: ...
 
@@ -122,8 +136,14 @@ class Method(Record, ABC):
     """A way to climb the objective. The first step after `_init` evaluates the start itself."""
 
     _uses_gradients: ClassVar[bool] = False
+    _is_em: ClassVar[bool] = False
+    """Whether it takes the model's own M-step on all the rows, so that the objective should never fall."""
     _copies: ClassVar[int] = 1
     """The memory of a run, beside that of one under `EM`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        refuse_ignored_overrides(cls, ("init", "step", "may_stop"), "lm.Method")
+        super().__init_subclass__(**options)
 
     def _for(self, model: Model) -> "Method":
         """The method as it runs on this model, or an error that names one that can."""

@@ -1,6 +1,6 @@
 """Plain expectation-maximization."""
 
-from typing import Any, NamedTuple, final
+from typing import Any, ClassVar, NamedTuple, final
 
 import jax
 from jaxtyping import Array
@@ -28,6 +28,8 @@ class EM(Method):
 
     For a family with no M-step of its own, this is `GeneralizedEM()`.
     """
+
+    _is_em: ClassVar[bool] = True
 
     def _for(self, model: Model) -> Method:
         return self if model._has_update else GeneralizedEM()._for(model)

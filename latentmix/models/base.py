@@ -23,6 +23,7 @@ from latentmix.data.rows import Data, Rows
 from latentmix.data.tracks import Pace
 from latentmix.data.weights import Weighting
 from latentmix.families.base import Change, Cost, Fast, Measure
+from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.intake import Intake
 from latentmix.models.moves import Parent
@@ -184,7 +185,7 @@ class Model(Intake):
     @property
     def _has_users_density(self) -> bool:
         """If so, nothing is known of its support, its accuracy, or how it can collapse."""
-        return not self._has_update and not self._is_rough
+        return bool(wrappers_in(self))
 
     def _n_outcomes(self, n_columns: int) -> float:
         """How many different rows there can be."""
@@ -291,6 +292,10 @@ class Model(Intake):
     def _expect(self, params: Any, rows: Rows, fast: Fast) -> tuple[Float[Array, ""], Any]:
         """The E-step: the data's part of the objective, and additive statistics with a field `counts`."""
 
+    def _expect_tempered(self, params: Any, rows: Rows, temperature: Array) -> tuple[Float[Array, ""], Any]:
+        """The E-step under the joint density to the power 1 / temperature, with its free energy."""
+        raise ValueError(f"{self} takes no temperature; only mixtures and HMMs do.")
+
     def _fast_error(self, params: Any) -> Float[Array, "*k"]:
         """An estimate of the error of `_expect(..., fast=True)` in a log-density, overall or by component."""
         raise TypeError(f"{type(self).__name__} has no fast kernel.")
@@ -316,8 +321,9 @@ class Model(Intake):
         """Statistics that were taken about `old`, as an M-step from `new` needs them."""
 
     def _statistics_of(self, statistics: Any, index: Any) -> Any:
-        """Those of some components, in this order. A leading axis of one is shared."""
-        return jax.tree.map(lambda leaf: leaf[index] if len(leaf) > 1 else leaf, statistics)
+        """Those of some components, in this order. A leaf without a leading axis of k is shared."""
+        k = self._n_components
+        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == (k,) else leaf, statistics)
 
     @abstractmethod
     def _maximize(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
@@ -329,6 +335,10 @@ class Model(Intake):
 
     @abstractmethod
     def _changes(self, old: Any, new: Any) -> list[Change]: ...
+
+    def _changes_on(self, old: Any, new: Any, rows: Rows) -> list[Change]:
+        """With the changes of a user's parameters, whose size only the rows' log-densities can show."""
+        return self._changes(old, new)
 
     @abstractmethod
     def _diagnose(self, params: Any, counts: Float[Array, "k"], row_weight: Float[Array, ""]) -> Diagnostics:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.numerics.pytree import Record, resolved
@@ -73,6 +74,19 @@ class Diagnostics(Record, repr=True):
             "imprecise_columns": imprecise,
         }
         return cls(counts, spurious_gain=jnp.zeros_like(counts), **flags, **of_columns)
+
+    @classmethod
+    def _of_no_rows(cls, k: int, n_columns: int, dtype: Any) -> "Diagnostics":
+        """Of parameters that were given, not fitted."""
+        counts, columns, no = np.zeros(k, dtype), np.zeros(n_columns, bool), np.asarray(False)
+        fields: dict[str, Any] = dict.fromkeys(_FLAGS, np.zeros(k, bool))
+        fields |= dict.fromkeys(("effective_counts", "spurious_gain"), counts)
+        fields |= dict.fromkeys(("constant_columns", "imprecise_columns"), columns)
+        return cls(**fields, collapsed_columns=np.tile(columns, (k, 1)))._replace(  # type: ignore[arg-type]
+            **dict.fromkeys(("overparameterized", "invalid_input", "non_finite"), no),
+            **dict.fromkeys(("restart_converged", "restart_spurious", "restart_reached"), np.zeros(0, bool)),
+            remaining_gain=np.full((), np.nan, dtype),
+        )
 
     @property
     def _total_spurious_gain(self) -> Float[Array, ""]:

@@ -13,7 +13,7 @@ from latentmix.data.fixed import Fixed
 from latentmix.data.header import Names, Takes
 from latentmix.data.rows import Rows
 from latentmix.data.survey import Violation
-from latentmix.families.base import Cost, Emission, Fast, Measure
+from latentmix.families.base import Change, Cost, Emission, Fast, Measure
 from latentmix.families.custom.adapter import adapted
 from latentmix.families.degeneracy import judge
 from latentmix.families.passes import log_densities, sum_statistics
@@ -21,7 +21,7 @@ from latentmix.families.priors import Beta, Dirichlet, Gamma
 from latentmix.models.base import Assignment, Draw, Model
 from latentmix.models.diagnostics import Diagnostics
 from latentmix.models.moves import split_and_merge
-from latentmix.models.objective import Joint
+from latentmix.models.objective import Joint, change
 from latentmix.models.partitions import draw_partition
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.coordinates import grown
@@ -127,7 +127,7 @@ class Emitting(Model):
         return self._n_used
 
     def _seed(self, key: Array, base: Any, rows: Rows, fixed: Fixed) -> Any:
-        if self._has_update:
+        if self._has_update and not self._has_users_density:
             return base
         members = one_hot(rows.starting_labels, self._n_components, rows.x.dtype)
         resp = jnp.maximum(members, _STRAY_SHARE) * rows.weights[None]
@@ -154,6 +154,12 @@ class Emitting(Model):
     def _recentred(self, statistics: Any, old: Any, new: Any) -> Any:
         return self._emission._recentred(statistics, self._of_family(old), self._of_family(new))
 
+    def _changes_on(self, old: Any, new: Any, rows: Rows) -> list[Change]:
+        changes = self._changes(old, new)
+        if not self._has_users_density:
+            return changes
+        return [*changes, change(self._as_mixture(old), self._as_mixture(new), rows)]
+
     def _extrapolated(self, params: Any, by: Any) -> Any:
         of_latents = jax.tree.map(grown, self._with_family(params, None), self._with_family(by, None))
         return self._with_family(
@@ -165,7 +171,7 @@ class Emitting(Model):
         return self._with_family(params, entered)
 
     def _calibrated(self, params: Any, sample: Rows) -> Any:
-        if self._has_update:
+        if not self._has_users_density:
             return params
         # The sample has no order, so even a chain's rows are weighed as a mixture's would be.
         joint = self._as_mixture(params)

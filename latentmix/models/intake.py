@@ -14,6 +14,7 @@ from latentmix.data.header import Header, Headers, Names, Takes
 from latentmix.data.new_rows import check_width
 from latentmix.data.sequences import with_columns
 from latentmix.data.survey import Rules, Violation
+from latentmix.families.custom.subclassing import refuse_ignored_overrides
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.meshes import unrepeated
 from latentmix.numerics.precision import with_methods_in_own_precision
@@ -29,6 +30,8 @@ class Intake(Record, ABC):
     _sequence_noun: ClassVar[str] = "sequence"
 
     def __init_subclass__(cls, **options: Any) -> None:
+        methods = "init", "e_step", "m_step", "log_prob", "constraints", "log_prior"
+        refuse_ignored_overrides(cls, methods, "lm.Model")
         super().__init_subclass__(**options)
         with_methods_in_own_precision(cls)
 

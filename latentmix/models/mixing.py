@@ -44,10 +44,19 @@ class Mixing(Emitting, Independent):
         return self._from_partition(draw.key, base, parted, fixed)
 
     def _expect(self, params: MixtureParams, rows: Rows, fast: Fast) -> tuple[Array, Any]:
+        return self._expect_at_power(params, rows, fast, 1)
+
+    def _expect_tempered(self, params: MixtureParams, rows: Rows, temperature: Array) -> tuple[Array, Any]:
+        objective, statistics = self._expect_at_power(params, rows, False, 1 / temperature)
+        return temperature * objective, statistics
+
+    def _expect_at_power(
+        self, params: MixtureParams, rows: Rows, fast: Fast, power: Any
+    ) -> tuple[Array, Any]:
         log_weights = self._log_weights(params)[:, None]
 
         def respond(log_prob: Array, block: Rows) -> tuple[Array, Array]:
-            resp, log_prob = normalise(within_labels(log_prob + log_weights, block), block.weights)
+            resp, log_prob = normalise(within_labels(power * (log_prob + log_weights), block), block.weights)
             return inner(block.weights, log_prob, 0), resp
 
         return sum_statistics(self._emission, params.components, rows, fast, respond)

@@ -10,11 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.rows import Rows
+from latentmix.data.rows import Rows, representatives
+from latentmix.families.base import Change
 from latentmix.numerics.linalg import inner
 
 # The way back needs about this many times the temporaries of the way there.
 _GRADIENT_TEMPORARIES = 2
+# A change is measured on this many rows, and only under the components that may have emitted them.
+_MEASURED_ROWS, _LEAST_RESPONSIBILITY = 256, 1e-3
 
 
 class Joint(NamedTuple):
@@ -72,6 +75,16 @@ def terms(joint: Joint, rows: Rows, given: Float[Array, "k rows"] | None) -> Ter
         return Terms(*(inner(block.weights, _expectation(counted, part), 0) for part in parts))
 
     return _sum(on_block, joint, rows, given)
+
+
+def change(old: Joint, new: Joint, rows: Rows) -> Change:
+    """How far a step moved the log joint densities of some rows. Half its mean square is about its gain."""
+    rows = rows._replace(tracks=None)
+    few = rows.take(representatives(rows.weights, _MEASURED_ROWS))
+    before, after = old.scores(few), new.scores(few)
+    resp = jax.lax.stop_gradient(old.assign(before)[0])
+    counts = (resp > _LEAST_RESPONSIBILITY) & jnp.isfinite(before) & jnp.isfinite(after)
+    return Change(jnp.where(counts, after - before, 0), jnp.where(counts, resp, 0) / _MEASURED_ROWS)
 
 
 def _sum(on_block: Callable[..., Any], joint: Joint, rows: Rows, *per_row: Any) -> Any:

@@ -65,6 +65,11 @@ class Record:
         return record
 
 
+def same_structure(tree: Any, other: Any) -> bool:
+    structures: list[Any] = [jax.tree.structure(tree), jax.tree.structure(other)]
+    return bool(structures[0] == structures[1])
+
+
 def some_leaves(
     tree: Any, is_wanted: Callable[[Any], bool]
 ) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.fitting.inputs import check_model
+from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.online import Memory
 from latentmix.fitting.result import Fit
 from latentmix.fitting.state import State
@@ -65,8 +65,8 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Any:
 
     Args:
         path: the file's name.
-        model: the model as it was given to `fit`. It is needed only if that has your own `Family` or
-            networks, whose code it supplies. All numbers come from the file.
+        model: the model as it was given to `fit`. It is needed only if that has your own `Family`,
+            `Model` or networks, whose code it supplies. All numbers come from the file.
 
     Raises:
         ValueError: if the file is damaged, foreign, of a newer format or past a limit; or if `model` is
@@ -74,7 +74,7 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Any:
     """
     source = _checked_path(path)
     if model is not None:
-        check_model(model)
+        model = checked_model(model)
     with open(source, "rb") as file, _refusing("load", path):
         tree = _restored(_tree(*archive.read(file)), model)
     # As `fit` and `iterate` give them.
@@ -85,7 +85,7 @@ def _for_file(tree: Fit | State) -> Fit | State:
     """Without what loading or resuming makes again."""
     if isinstance(tree, State):
         return tree._for_file()
-    if np.any(tree._is_updated):
+    if np.any(tree._is_updated) or tree._statistics is None:
         return tree
     return tree._replace(_online=Memory._make([tree._online.guide._replace(average=None), None]))
 
@@ -112,7 +112,7 @@ def _restored(tree: Any, model: Model | None) -> Fit | State:
             saved = with_own_code(saved, model)
     elif is_needed:
         raise ValueError(
-            "its model has your own family or networks, whose code no file holds; "
+            "its model has your own classes or networks, whose code no file holds; "
             "pass the model that was fitted, as in lm.load(path, model=model)"
         )
     fault = f"model= does not match, or {_INCONSISTENT}" if is_needed else _INCONSISTENT

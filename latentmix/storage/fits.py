@@ -10,11 +10,19 @@ from latentmix.data.fixed import Fixed, checked_fixed, path_text
 from latentmix.data.header import Header, Headers, Takes
 from latentmix.data.weights import Weighting
 from latentmix.fitting.drift import Watch
-from latentmix.fitting.foreign import conformed
+from latentmix.fitting.foreign import conformed, has_foreign
 from latentmix.fitting.guide import Guide
 from latentmix.fitting.online import Memory, Sums
 from latentmix.fitting.result import Fit
-from latentmix.storage.outline import DataForm, made_up_rows, n_covariates, outline_of
+from latentmix.fitting.unfitted import unfitted_fields
+from latentmix.storage.outline import (
+    DataForm,
+    check_sizes,
+    constructed,
+    made_up_rows,
+    n_covariates,
+    outline_of,
+)
 
 NUMBER, COUNT, FLAG = np.float32(0), np.int32(0), np.False_
 
@@ -22,6 +30,8 @@ NUMBER, COUNT, FLAG = np.float32(0), np.int32(0), np.False_
 def checked_fit(fit: Any) -> Fit:
     """With the user's own types of parameters put back."""
     batch, form = fit.objective.shape, DataForm(fit._n_columns, fit._total_weight.dtype)
+    if fit._statistics is None:
+        return _checked_unfitted(fit, form)
     outline = outline_of(fit.model, fit.params, form, batch, whole=fit)
     steps, starts = (
         np.shape(array)[len(batch) :][:1] or (1,) for array in (fit.trace, fit.restart_objectives)
@@ -59,6 +69,20 @@ def checked_fit(fit: Any) -> Fit:
     if fit._header is not None and fit.model._column_names not in (None, fit.columns):
         raise ValueError("the header and the model name different columns")
     return fit._replace(model=fit.model._with_headers(Headers(fit._header, fit._covariate_header)))
+
+
+def _checked_unfitted(fit: Fit, form: DataForm) -> Fit:
+    """A fit that was made from parameters is made from them again."""
+    params = fit.params
+    if has_foreign(params):
+        params = conformed(params, outline_of(fit.model, None, form, whole=fit).params, "fit.params")
+    check_sizes(fit.model, jax.tree.leaves(fit), form.n_columns)
+    model = constructed(fit.model)._with_headers(Headers(fit._header, fit._covariate_header))
+    columns = form.n_columns if model._has_users_density and fit._header is None else None
+    like = Fit(**unfitted_fields(model, params, columns, form.dtype))
+    _check_header(fit._header, model._takes(form.n_columns), "header")
+    conformed(fit._replace(model=None, params=None), like._replace(model=None, params=None), "fit")
+    return like
 
 
 def _checked_memory(memory: Any, fit: Fit, params: Any, sums: Any) -> Memory:

@@ -24,6 +24,7 @@ from latentmix.fitting.foreign import abstract, has_foreign
 from latentmix.fitting.problem import Problem
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.base import Model
+from latentmix.models.custom.adapter import CustomModel
 from latentmix.models.topics.model import LDA
 from latentmix.numerics.pytree import Record, some_leaves
 
@@ -50,7 +51,7 @@ def outline_of(
     model: Any, params: Any, form: DataForm, batch: tuple[int, ...] = (), *, whole: Any
 ) -> Outline:
     """`params` are published ones or None, and `whole` is the fit or state that holds them."""
-    _check_sizes(model, jax.tree.leaves(whole), form.n_columns)
+    check_sizes(model, jax.tree.leaves(whole), form.n_columns)
     _check_kept(model, form.n_columns)
     known = None if has_foreign(params) else params
     # Numbers that the description spells out stay known, so that the constructors check their ranges.
@@ -74,11 +75,13 @@ def made_up_rows(model: Any, form: DataForm) -> Rows:
 
 
 def n_covariates(model: Model) -> int:
+    if isinstance(model, CustomModel):
+        return model._covariate_count or 0
     families = [part for part in _records(model) if isinstance(part, Emission)]
     return max((vars(family).get("_n_covariates") or 0 for family in families), default=0)
 
 
-def _check_sizes(model: Model, leaves: list[Any], n_columns: Any) -> None:
+def check_sizes(model: Model, leaves: list[Any], n_columns: Any) -> None:
     """Tracing takes time and memory by these, so they must first be in proportion to the file."""
     largest = max(2 * PIECE, *map(np.size, leaves))
     if type(n_columns) is not int or not 0 < n_columns <= largest or n_covariates(model) > largest:
@@ -113,7 +116,7 @@ def _lanes(vectors: np.ndarray) -> list[list[int]]:
 @partial(jax.jit, static_argnums=(2, 3))
 def _outline(saved: Any, params: Any, form: DataForm, numbers: tuple[tuple[int, float], ...]) -> Outline:
     _, with_leaves = some_leaves(saved, lambda _: False)
-    model, d = _constructed(with_leaves(dict(numbers))), form.n_columns
+    model, d = constructed(with_leaves(dict(numbers))), form.n_columns
     if params is not None:
         params, width = model._as_params(params, "params")
         if width not in (None, d):
@@ -132,14 +135,14 @@ def _outline(saved: Any, params: Any, form: DataForm, numbers: tuple[tuple[int, 
     return Outline(model, model._publish(working), working, found)
 
 
-def _constructed(node: Any) -> Any:
+def constructed(node: Any) -> Any:
     """Through the constructors and their checks, and without the arrays that a fit resolves."""
     if type(node) is tuple:
-        return tuple(map(_constructed, node))
+        return tuple(map(constructed, node))
     if not dataclasses.is_dataclass(node) or not type(node).__module__.startswith("latentmix."):
         return node
     fields = dataclasses.fields(node)
-    arguments = {field.name: _constructed(getattr(node, field.name)) for field in fields if field.init}
+    arguments = {field.name: constructed(getattr(node, field.name)) for field in fields if field.init}
     record = type(node)(**arguments)  # type: ignore[misc]
     kept = [f.name for f in fields if not f.init and (f.metadata.get("static") or f.name in _KEPT)]
     vars(record).update({name: getattr(node, name) for name in kept})

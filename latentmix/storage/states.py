@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct
 from latentmix.data.arrays import checked_count
 from latentmix.data.fixed import Fixed
 from latentmix.data.weights import Weighting
+from latentmix.families.custom.subclassing import UserClass
 from latentmix.fitting import arguments
 from latentmix.fitting.exploring import Explored
 from latentmix.fitting.foreign import abstract, conformed
@@ -18,6 +19,7 @@ from latentmix.fitting.ranking import Judged
 from latentmix.fitting.search import Position
 from latentmix.fitting.state import State
 from latentmix.methods.base import Method
+from latentmix.methods.custom.adapter import CustomMethod
 from latentmix.methods.optimizing import Optimizing
 from latentmix.methods.smoothed import Smoothed
 from latentmix.models.autoencoder.model import VAE
@@ -39,12 +41,14 @@ _ORIGIN = (
 _COUNTERS: Any = COUNT, COUNT, FLAG, FLAG
 
 
-class _NoOptimizer:
-    """An optimizer's state can be checked only against the method that resumes."""
+class _Stateless(UserClass):
+    """Stands for an optimizer or a user's method, whose state can be checked only when a fit resumes."""
 
-    @staticmethod
-    def init(origin: Any) -> None:
+    def init(self, *arguments: Any) -> None:
         return None
+
+
+_STATELESS = _Stateless()
 
 
 def checked_state(state: Any) -> State:
@@ -86,7 +90,9 @@ class _Runs:
         method: Any = object.__new__(kind)
         vars(method).update(dict.fromkeys(attribute for attribute, _ in fields_of(kind).values()))
         if issubclass(kind, Optimizing):
-            method = method._replace(optimizer=_NoOptimizer)
+            method = method._replace(optimizer=_STATELESS)
+        if kind is CustomMethod:
+            method = method._replace(definition=_STATELESS)
         model = outline.model
         self._outline, self._form, self._fixed, self._n_starts = outline, form, fixed, n_starts
         self._method = Smoothed(method) if model._is_rough else method
@@ -135,12 +141,12 @@ class _Runs:
             # Version 1 saved it, in a shape that follows from the documents.
             working = working._replace(memory=abstract(runs.report.params.memory, (count,)))
         like = Run(*_begun.eval_shape(model, working, method, self._form, self._fixed), *_COUNTERS)
-        without_optimizer = jax.tree.map(
-            lambda node: node._replace(optimizer=None) if _has_optimizer(node) else node,
-            runs,
-            is_leaf=_has_optimizer,
+        checked = conformed(
+            jax.tree.map(_without_others_state, runs, is_leaf=lambda node: bool(_others_field(node))),
+            like,
+            where,
+            (count,),
         )
-        checked = conformed(without_optimizer, like, where, (count,))
         check_precision({where: checked.report}, self._form.dtype)
         return checked._replace(state=runs.state)
 
@@ -152,8 +158,13 @@ def _begun(model: Any, working: Any, method: Method | None, form: DataForm, fixe
     return state, problem.unknown(working)
 
 
-def _has_optimizer(node: Any) -> bool:
-    return isinstance(node, tuple) and hasattr(node, "optimizer")
+def _others_field(node: Any) -> str | None:
+    """The field of a method's state that belongs to an optimizer or to a user's method, if it has one."""
+    return next((name for name in ("optimizer", "users_state") if name in getattr(node, "_fields", ())), None)
+
+
+def _without_others_state(node: Any) -> Any:
+    return node._replace(**{field: None}) if (field := _others_field(node)) else node
 
 
 def _check_records(records: Any, runs: Run, where: str) -> None:

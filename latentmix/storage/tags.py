@@ -25,6 +25,7 @@ from latentmix.families import (
 from latentmix.families.conjugate import counts as poisson_posterior
 from latentmix.families.conjugate import gaussian as gaussian_posterior
 from latentmix.families.custom import adapter
+from latentmix.families.custom import statistics as own_statistics
 from latentmix.families.flow import coupling
 from latentmix.families.flow import family as flow
 from latentmix.families.gaussian import factors, low_rank, prior, rooted, structure
@@ -32,9 +33,11 @@ from latentmix.families.gaussian import family as gaussian
 from latentmix.fitting import drift, exploring, guide, loop, online, ranking, result, search, state
 from latentmix.methods import accelerated, em, generalized_em, gradient, minibatch, secants
 from latentmix.methods.base import Report
+from latentmix.methods.custom import adapter as own_method
 from latentmix.models import diagnostics, mixing, mixture, objective
 from latentmix.models.autoencoder.likelihoods import VAEParams
 from latentmix.models.autoencoder.model import VAE
+from latentmix.models.custom import adapter as own_model
 from latentmix.models.factors.model import PPCA, FactorAnalysis, FactorParams
 from latentmix.models.hmm import base as chains
 from latentmix.models.hmm.model import HMM
@@ -96,6 +99,8 @@ RECORDS: dict[str, type] = {
     "vae": VAE,
     "vae.params": VAEParams,
     "vae.statistics": objective.Totals,
+    "own_model": own_model.CustomModel,
+    "own_model.working": own_model._Working,
     # Families
     "gaussian": gaussian.Gaussian,
     "gaussian.params": gaussian.GaussianParams,
@@ -136,7 +141,9 @@ RECORDS: dict[str, type] = {
     "product": product.Product,
     "product.part": selections.Part,
     "own_family": adapter.Custom,
-    "own_family.statistics": adapter._Counts,
+    "own_family.statistics": own_statistics.Counts,
+    "own_family.sums": own_statistics.Sums,
+    "own_family.faults": own_statistics.Faults,
     "own_family.working": adapter._Working,
     # Priors
     "beta": priors.Beta,
@@ -165,6 +172,8 @@ RECORDS: dict[str, type] = {
     "gradient": gradient.Gradient,
     "gradient.state": gradient._State,
     "gradient.iterate": gradient._Iterate,
+    "own_method": own_method.CustomMethod,
+    "own_method.state": own_method._State,
 }
 TAGS = {kind: tag for tag, kind in RECORDS.items()}
 

@@ -1,4 +1,4 @@
-"""The domains that a user's family can name for its parameters."""
+"""The domains that a user's family or model can name for its parameters."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from latentmix.data.parameters import check_probabilities, check_range, finite_v
 from latentmix.families.gaussian.dense import is_positive_definite
 from latentmix.families.von_mises_fisher import check_unit_length, unit_vectors
 from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import between, on_simplex
+from latentmix.numerics.coordinates import between, grown, on_simplex
 from latentmix.numerics.linalg import epsilon
 
 # An optimizer cannot leave a bound, so a start keeps this far from it.
@@ -28,11 +28,17 @@ class Domain(NamedTuple):
     """How many of the last axes it ties together."""
     longest_unit: float = 2.0
     """The most that a step is scaled up where the data says little."""
+    extrapolated: Callable[[Array, Array], Array] = jnp.add
+    """From a value and a change to about their sum. Outside the domain, a NaN has the leap rejected."""
 
 
 def _on_sphere(vectors: Array) -> Array:
     """A start of zeros has no direction, so it gets the diagonal."""
     return unit_vectors(jnp.where((vectors == 0).all(-1, keepdims=True), 1, vectors))
+
+
+def _turned(vectors: Array, by: Array) -> Array:
+    return unit_vectors(vectors + by)
 
 
 def _inside_simplex(probs: Array) -> Array:
@@ -63,11 +69,13 @@ DOMAINS = {
         lambda value, steps: jnp.maximum(value * jnp.exp(steps), linalg.tiny(value) ** 0.75),
         lambda array, path: check_range(array, path, 0, strict=True),
         lambda value: jnp.where(value <= 0, _CLEARANCE, value),
+        extrapolated=grown,
     ),
     "probability": Domain(
         lambda value, steps: between(value, epsilon(value), 1 - epsilon(value), steps),
         lambda array, path: check_range(array, path, 0, 1),
         lambda value: jnp.clip(value, _CLEARANCE, 1 - _CLEARANCE),
+        extrapolated=lambda value, by: jnp.where(by < 0, grown(value, by), 1 - grown(1 - value, -by)),
     ),
     "simplex": Domain(
         lambda value, steps: on_simplex(value, epsilon(value) ** 2, jnp.ones(value.shape, bool), steps),
@@ -75,10 +83,9 @@ DOMAINS = {
         _inside_simplex,
         _all_but_one,
         axes=1,
+        extrapolated=lambda value, by: grown(value, by) / grown(value, by).sum(-1, keepdims=True),
     ),
-    "unit_vector": Domain(
-        lambda value, steps: unit_vectors(value + steps), check_unit_length, _on_sphere, _all_but_one, axes=1
-    ),
+    "unit_vector": Domain(_turned, check_unit_length, _on_sphere, _all_but_one, axes=1, extrapolated=_turned),
     "covariance": Domain(
         _moved_covariances,
         _check_covariances,

@@ -3,15 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-import jax
-import numpy as np
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.fixed import path_text
+from latentmix.families.custom.subclassing import UserClass
 
 
-class Family(ABC):
-    """Subclass this to say what one component emits. A fit then improves it by optax steps.
+class Family(UserClass, ABC):
+    """Subclass this to say what one component emits.
+
+    With `statistics` and `update` it is fitted by EM, and without them by optax steps.
 
     The parameters of all k components are one pytree of arrays, such as a dict. The methods are
     traced by JAX and see a block of rows at a time, so a row's density must not depend on the others.
@@ -35,6 +35,12 @@ class Family(ABC):
         ...
         ...     def constraints(self, params):
         ...         return {"rates": "positive"}
+        ...
+        ...     def statistics(self, params, data, resp):
+        ...         return resp.sum(0), (resp * data).sum(0)
+        ...
+        ...     def update(self, params, statistics):
+        ...         return {"rates": statistics[0] / statistics[1]}
         >>> fit = lm.fit(jax.random.key(0), lm.Mixture(Exponential(), k=1), [1.0, 2.0, 3.0, 4.0, 10.0])
         >>> round(float(fit.params.components["rates"][0]), 3)
         0.25
@@ -42,24 +48,6 @@ class Family(ABC):
 
     takes_missing: ClassVar[bool] = False
     takes_covariates: ClassVar[bool] = False
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-
-        def flatten(family: Family) -> tuple[list[Any], tuple[Any, ...]]:
-            values, structure = jax.tree.flatten(_attributes(family))
-            # JAX rebuilds pytrees around placeholders, which must count as leaves again.
-            statics = tuple(None if _is_leaf(value) else (type(value), value) for value in values)
-            return [value for value in values if _is_leaf(value)], (structure, statics)
-
-        def unflatten(layout: tuple[Any, ...], leaves: Any) -> Family:
-            (structure, statics), leaves, family = layout, iter(leaves), object.__new__(cls)
-            values = [next(leaves) if static is None else static[1] for static in statics]
-            for name, value in jax.tree.unflatten(structure, values).items():
-                object.__setattr__(family, name, value)
-            return family
-
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
     @abstractmethod
     def init(self, key: Array, data: Float[Array, "rows columns"], resp: Float[Array, "rows k"]) -> Any:
@@ -77,6 +65,16 @@ class Family(ABC):
         "unit_vector" (along the last axis), and "covariance" (along the last two).
         """
 
+    def statistics(
+        self, params: Any, data: Float[Array, "rows columns"], resp: Float[Array, "rows k"]
+    ) -> Any:
+        """Optional, with `update`: any pytree of sums over the rows, each weighted by `resp`."""
+        raise NotImplementedError
+
+    def update(self, params: Any, statistics: Any) -> Any:
+        """Optional, with `statistics`: the M-step, which gives new parameters. It must heed `log_prior`."""
+        raise NotImplementedError
+
     def log_prior(self, params: Any) -> Float[Array, ""] | float:
         """Optional: the total log prior, which makes the fit MAP."""
         return 0.0
@@ -90,24 +88,3 @@ class Family(ABC):
     ) -> Float[Array, "rows columns"]:
         """Optional: the best guess of each missing cell, given each row's posterior over the components."""
         raise TypeError(f"{type(self).__name__} cannot fill cells; give it impute(params, data, resp).")
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
-
-
-def settings_of(family: Family) -> list[str]:
-    """Its attributes by name, with the values of those that are static and read the same in any process."""
-    return [
-        f"{path_text(path)}={value!r}" if type(value) in (bool, int, str) else path_text(path)
-        for path, value in jax.tree.leaves_with_path(_attributes(family))
-    ]
-
-
-def _attributes(family: Family) -> dict[str, Any]:
-    slots = [name for kind in type(family).__mro__ for name in getattr(kind, "__slots__", ())]
-    return vars(family) | {name: getattr(family, name) for name in slots if not name.startswith("__")}
-
-
-def _is_leaf(value: Any) -> bool:
-    is_placeholder = type(value) is object or isinstance(value, jax.ShapeDtypeStruct | jax.core.ShapedArray)
-    return is_placeholder or isinstance(value, float | np.floating | np.ndarray | jax.Array)

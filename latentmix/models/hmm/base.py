@@ -161,7 +161,16 @@ class Chained(Emitting):
         )
 
     def _expect(self, params: HMMParams, rows: Rows, fast: Fast) -> tuple[Array, Counts]:
-        trellis = self._trellis(params, rows, fast)
+        return self._expect_on(self._trellis(params, rows, fast), params, rows, fast)
+
+    def _expect_tempered(self, params: HMMParams, rows: Rows, temperature: Array) -> tuple[Array, Counts]:
+        logs = *self._log_chain(params), self._log_likelihoods(params, rows, False)
+        initial, transitions, log_likelihoods = (part / temperature for part in logs)
+        trellis = Trellis.of(initial, transitions, log_likelihoods, tracks_of(rows))
+        objective, counts = self._expect_on(trellis, params, rows, False)
+        return temperature * objective, counts
+
+    def _expect_on(self, trellis: Trellis, params: HMMParams, rows: Rows, fast: Fast) -> tuple[Array, Counts]:
         smoothed = smooth(trellis)
         emissions = self._family_statistics(params, rows, fast, lambda resp: resp, smoothed.marginals)
         counts = Counts(
