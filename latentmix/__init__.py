@@ -6,27 +6,27 @@ from latentmix.analysis.likelihood_ratio import likelihood_ratio_test
 from latentmix.analysis.selection import select
 from latentmix.analysis.silhouette import silhouette
 from latentmix.analysis.stability import stability
-from latentmix.families.bernoulli import Bernoulli, BernoulliParams
-from latentmix.families.categorical import Categorical, CategoricalParams
+from latentmix.families.combinators.product import Product
+from latentmix.families.continuous.regression import LinearRegression, LinearRegressionParams
+from latentmix.families.continuous.student_t import StudentT, StudentTParams
 from latentmix.families.custom.family import Family
+from latentmix.families.directional.von_mises_fisher import VonMisesFisher, VonMisesFisherParams
+from latentmix.families.discrete.bernoulli import Bernoulli, BernoulliParams
+from latentmix.families.discrete.categorical import Categorical, CategoricalParams
+from latentmix.families.discrete.multinomial import Multinomial, MultinomialParams
+from latentmix.families.discrete.poisson import Poisson, PoissonParams
 from latentmix.families.flow.family import Flow, FlowParams
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank, LowRankCovariances
 from latentmix.families.gaussian.prior import NormalInverseWishart
-from latentmix.families.multinomial import Multinomial, MultinomialParams
-from latentmix.families.poisson import Poisson, PoissonParams
 from latentmix.families.priors import Beta, Dirichlet, Gamma, StickBreaking
-from latentmix.families.product import Product
-from latentmix.families.regression import LinearRegression, LinearRegressionParams
-from latentmix.families.student_t import StudentT, StudentTParams
-from latentmix.families.von_mises_fisher import VonMisesFisher, VonMisesFisherParams
-from latentmix.fitting.elbo import elbo
 from latentmix.fitting.fit import fit
 from latentmix.fitting.iterate import iterate
-from latentmix.fitting.result import Fit
-from latentmix.fitting.state import State
-from latentmix.fitting.steps import e_step, m_step
-from latentmix.fitting.trouble import FitWarning
+from latentmix.fitting.pure.elbo import elbo
+from latentmix.fitting.pure.steps import e_step, m_step
+from latentmix.fitting.result.messages import FitWarning
+from latentmix.fitting.result.record import Fit
+from latentmix.fitting.states.state import State
 from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.custom.method import Method
 from latentmix.methods.em import EM
@@ -42,8 +42,8 @@ from latentmix.models.hmm.chain import MarkovChain
 from latentmix.models.hmm.model import HMM
 from latentmix.models.items.model import ItemResponse, ItemResponseParams
 from latentmix.models.kmeans.model import KMeans, KMeansParams
-from latentmix.models.mixing import MixtureParams
-from latentmix.models.mixture import Mixture
+from latentmix.models.mixture.base import MixtureParams
+from latentmix.models.mixture.model import Mixture
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams
 from latentmix.models.topics.model import LDA, LDAParams

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import latentmix as lm
-from latentmix.data import packing, sources
+from latentmix.data.distributed import packing, sources
 from tests.cases import CASES
 from tests.helpers import assert_close, clusters, mixture, quiet_fit
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.dataset import Dataset
-from latentmix.data.fixed import NOTHING
-from latentmix.fitting.result import Fit
+from latentmix.data.input.fixed import NOTHING
+from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 
 _ROUNDING = 1e-2

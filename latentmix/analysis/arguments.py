@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from latentmix.data.parameters import checked_setting
-from latentmix.fitting.result import Fit
+from latentmix.data.input.parameters import checked_setting
+from latentmix.fitting.result.record import Fit
 from latentmix.numerics.batching import is_traced
 
 

@@ -13,9 +13,9 @@ from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
 from latentmix.analysis.arguments import checked_level
 from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
-from latentmix.data.arrays import checked_count, checked_key
-from latentmix.fitting.result import Fit
-from latentmix.fitting.trouble import Trouble, warn
+from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.fitting.result.messages import Trouble, warn
+from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
 from latentmix.numerics.batching import take
 from latentmix.numerics.precision import in_own_precision

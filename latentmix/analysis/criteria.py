@@ -7,8 +7,8 @@ import numpy as np
 
 from latentmix.analysis.dataset import Dataset
 from latentmix.analysis.silhouette import silhouette
-from latentmix.fitting.result import Fit
-from latentmix.models.base import Model
+from latentmix.fitting.result.record import Fit
+from latentmix.models.base.model import Model
 
 # More rows would move a mean silhouette by under 0.005, at a cost that grows with their square.
 _SILHOUETTE_ROWS = 2**14

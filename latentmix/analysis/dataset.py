@@ -7,16 +7,22 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis.arguments import check_concrete, check_fit
-from latentmix.data.absent import without_absent_categories
-from latentmix.data.arrays import cast, read, read_for, working_dtype
-from latentmix.data.frames import check_aligned, header_of_numbers
-from latentmix.data.header import Header, Names, column_label, named, names_of, recoded
-from latentmix.data.labels import checked_labels
-from latentmix.data.sequences import alongside, checked_lengths, with_columns
-from latentmix.data.weights import UNWEIGHTED, WeightingChoice, WeightSums, checked_weights, valid_weights
+from latentmix.data.frames.absent import without_absent_categories
+from latentmix.data.frames.header import Header, Names, column_label, named, names_of, recoded
+from latentmix.data.frames.reading import check_aligned, header_of_numbers
+from latentmix.data.input.arrays import cast, read, read_for, working_dtype
+from latentmix.data.input.labels import checked_labels
+from latentmix.data.input.sequences import alongside, checked_lengths, with_columns
+from latentmix.data.input.weights import (
+    UNWEIGHTED,
+    WeightingChoice,
+    WeightSums,
+    checked_weights,
+    valid_weights,
+)
 from latentmix.families.base import Measure
-from latentmix.fitting.result import Fit
-from latentmix.models.base import Model
+from latentmix.fitting.result.record import Fit
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import take
 
 FEWEST_SEQUENCES = 20

@@ -9,12 +9,12 @@ from jaxtyping import Array
 
 from latentmix.analysis import refitting
 from latentmix.analysis.dataset import Dataset, check_comparable
-from latentmix.data.arrays import checked_count, checked_key
+from latentmix.data.input.arrays import checked_count, checked_key
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import checked_model
-from latentmix.fitting.trouble import Trouble, warn
+from latentmix.fitting.result.messages import Trouble, warn
 from latentmix.methods.base import Method
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.precision import in_precision
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.analysis.dataset import Dataset, host_generator
-from latentmix.data.arrays import checked_count
-from latentmix.data.fixed import NOTHING, Fixed
-from latentmix.data.weights import WeightingChoice
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.fixed import NOTHING, Fixed
+from latentmix.data.input.weights import WeightingChoice
 from latentmix.fitting.fit import fit as fit_model
-from latentmix.fitting.result import Fit
+from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import concatenate, take, to_host
 from latentmix.numerics.blocks import on_cpu
 from latentmix.numerics.linalg import einsum

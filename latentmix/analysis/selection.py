@@ -15,15 +15,15 @@ from jaxtyping import Array
 from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
 from latentmix.analysis.dataset import Dataset, check_comparable, check_refittable, host_generator
 from latentmix.analysis.table import Table
-from latentmix.data.arrays import checked_choice, checked_count, checked_key
-from latentmix.fitting import arguments
-from latentmix.fitting.arguments import Arguments, Options
-from latentmix.fitting.course import quiet_fit
+from latentmix.data.input.arrays import checked_choice, checked_count, checked_key
+from latentmix.fitting import request as arguments
+from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.inputs import checked_model
-from latentmix.fitting.result import Fit
-from latentmix.fitting.trouble import Trouble, warn
+from latentmix.fitting.request import Arguments, Options
+from latentmix.fitting.result.messages import Trouble, warn
+from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.precision import has_x64, on_device
 from latentmix.numerics.pytree import blueprint
 

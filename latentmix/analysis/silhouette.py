@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.analysis.arguments import check_concrete
-from latentmix.data.arrays import as_matrix, working_dtype
-from latentmix.data.frames import check_aligned, header_of_numbers
-from latentmix.data.survey import Violation, survey
-from latentmix.data.table import pad_rows
-from latentmix.data.weights import checked_weights
+from latentmix.data.frames.reading import check_aligned, header_of_numbers
+from latentmix.data.input.arrays import as_matrix, working_dtype
+from latentmix.data.input.cells import Violation, survey
+from latentmix.data.input.weights import checked_weights
+from latentmix.data.layout.table import pad_rows
 from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_below, sum_blocks
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts

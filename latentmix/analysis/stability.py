@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
 from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
-from latentmix.data.arrays import checked_count, checked_key
-from latentmix.fitting.result import Fit
+from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
 from latentmix.numerics.precision import in_own_precision
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from latentmix.fitting.markup import html_table
+from latentmix.fitting.result.markup import html_table
 
 _WIDEST, _MOST_HTML_ROWS = 60, 100
 

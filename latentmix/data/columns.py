@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.rows import Data, representatives
+from latentmix.data.layout.rows import Data, representatives
 from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.linalg import epsilon, tiny
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns, sorted_sample
-from latentmix.data.rows import Data, Rows
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.linalg import epsilon, inner
 from latentmix.numerics.probability import safe_counts

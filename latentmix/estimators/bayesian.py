@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from latentmix.data.arrays import checked_choice
+from latentmix.data.input.arrays import checked_choice
 from latentmix.estimators import inputs
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.mixture import BaseMixture
@@ -13,9 +13,9 @@ from latentmix.estimators.starts import Groups
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.priors import Beta, Dirichlet, StickBreaking
-from latentmix.fitting.result import Fit
-from latentmix.models.mixing import MixtureParams
-from latentmix.models.mixture import Mixture
+from latentmix.fitting.result.record import Fit
+from latentmix.models.mixture.base import MixtureParams
+from latentmix.models.mixture.model import Mixture
 from latentmix.models.variational import Variational
 
 _WEIGHT_PRIORS = {"dirichlet_process": StickBreaking, "dirichlet_distribution": Dirichlet}

@@ -10,9 +10,9 @@ from latentmix.estimators.inputs import Training
 from latentmix.estimators.mixture import BaseMixture
 from latentmix.estimators.starts import Groups
 from latentmix.families.gaussian.family import GaussianParams
-from latentmix.fitting.result import Fit
-from latentmix.models.mixing import MixtureParams
-from latentmix.models.mixture import Mixture
+from latentmix.fitting.result.record import Fit
+from latentmix.models.mixture.base import MixtureParams
+from latentmix.models.mixture.model import Mixture
 
 _SUM_TOLERANCE = 1e-6
 

@@ -9,11 +9,11 @@ from jaxtyping import Array
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from latentmix.data.arrays import checked_count, has_mask, numeric_array
-from latentmix.data.frames import is_frame
-from latentmix.data.header import Header
+from latentmix.data.frames.header import Header
+from latentmix.data.frames.reading import is_frame
+from latentmix.data.input.arrays import checked_count, has_mask, numeric_array
 from latentmix.families.gaussian.dense import is_positive_definite
-from latentmix.fitting.arguments import MOST_RESTARTS
+from latentmix.fitting.request import MOST_RESTARTS
 
 FLOATS = [np.float64, np.float32]
 

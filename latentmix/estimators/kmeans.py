@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
-from latentmix.data.arrays import checked_choice, checked_count
+from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
 from latentmix.estimators.starts import random_seeds, spread_seeds
 from latentmix.estimators.stopping import UntilSmallShift
-from latentmix.fitting.arguments import MOST_ITERATIONS
+from latentmix.fitting.request import MOST_ITERATIONS
 from latentmix.models.kmeans import model as core
 from latentmix.models.kmeans.gaps import KMeansWithGaps
 

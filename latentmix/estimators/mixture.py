@@ -10,9 +10,9 @@ from jaxtyping import Array
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
-from latentmix.data.arrays import checked_choice, checked_count
-from latentmix.data.rows import Rows
-from latentmix.data.table import pad_rows
+from latentmix.data.input.arrays import checked_choice, checked_count
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.table import pad_rows
 from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
@@ -20,10 +20,10 @@ from latentmix.estimators.starts import DENSE, KINDS, Groups, drawn_groups
 from latentmix.estimators.stopping import UntilSmallGain
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
-from latentmix.fitting.result import Fit
-from latentmix.models import scoring
-from latentmix.models.mixing import MixtureParams
-from latentmix.models.mixture import Mixture
+from latentmix.fitting.result.record import Fit
+from latentmix.models.base import scoring
+from latentmix.models.mixture.base import MixtureParams
+from latentmix.models.mixture.model import Mixture
 from latentmix.numerics.blocks import bucket
 
 _FORMS = ("full", "tied", "diag", "spherical")

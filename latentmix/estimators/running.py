@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from latentmix.data.arrays import checked_count
-from latentmix.data.header import named
+from latentmix.data.frames.header import named
+from latentmix.data.input.arrays import checked_count
 from latentmix.estimators.inputs import Training, drawn_key
 from latentmix.estimators.stopping import UntilSmall
-from latentmix.fitting.arguments import Arguments, Options
-from latentmix.fitting.course import quiet_fit
-from latentmix.fitting.result import Fit
-from latentmix.fitting.trouble import FitWarning, Trouble, uncertainty, unfinished
+from latentmix.fitting.driver import quiet_fit
+from latentmix.fitting.request import Arguments, Options
+from latentmix.fitting.result.messages import FitWarning, Trouble, uncertainty, unfinished
+from latentmix.fitting.result.record import Fit
 from latentmix.methods.em import EM
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import to_host
 from latentmix.numerics.meshes import apart_from_context
 

@@ -10,18 +10,18 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from latentmix.data.frames import column_names
+from latentmix.data.frames.reading import column_names
 from latentmix.estimators import inputs, scores
 from latentmix.families.custom.subclassing import defines
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import checked_model
-from latentmix.fitting.result import Fit
-from latentmix.models.continuous import Continuous
+from latentmix.fitting.result.record import Fit
+from latentmix.models.base.continuous import Continuous
+from latentmix.models.base.independent import Independent
+from latentmix.models.base.sequential import Sequential
 from latentmix.models.custom.adapter import CustomModel, adapted
 from latentmix.models.factors.model import FactorModel
-from latentmix.models.independent import Independent
 from latentmix.models.kmeans.model import KMeans
-from latentmix.models.sequential import Sequential
 from latentmix.models.topics.model import LDA
 from latentmix.numerics.batching import to_host
 

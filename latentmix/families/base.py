@@ -16,13 +16,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.header import Names, Takes
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.frames.header import Names, Takes
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.custom.subclassing import refuse_ignored_overrides
-from latentmix.families.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Portrait
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.pytree import Record
 

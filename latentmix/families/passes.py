@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Emission, Evaluation, Fast, Kernel
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.blocks import map_blocks

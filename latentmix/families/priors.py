@@ -13,8 +13,8 @@ import numpy as np
 from jax.scipy.special import gammaln, xlog1py, xlogy
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.arrays import numeric_array
-from latentmix.data.parameters import checked_setting
+from latentmix.data.input.arrays import numeric_array
+from latentmix.data.input.parameters import checked_setting
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.pytree import Record
 

@@ -7,18 +7,18 @@ from typing import Any, Literal
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike
 
-from latentmix.data.arrays import checked_key
-from latentmix.data.sources import replayable
-from latentmix.fitting.arguments import Arguments, Options
-from latentmix.fitting.course import quiet_fit
-from latentmix.fitting.differentiation import with_derivatives
+from latentmix.data.distributed.sources import replayable
+from latentmix.data.input.arrays import checked_key
+from latentmix.fitting.driver import quiet_fit
+from latentmix.fitting.gradients.differentiation import with_derivatives
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.placement import chosen_mesh
-from latentmix.fitting.result import Fit
-from latentmix.fitting.state import State
-from latentmix.fitting.trouble import warn
+from latentmix.fitting.request import Arguments, Options
+from latentmix.fitting.result.messages import warn
+from latentmix.fitting.result.record import Fit
+from latentmix.fitting.states.state import State
 from latentmix.methods.base import Method
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import on_device

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.rows import Data, Rows
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import FastExcept
 from latentmix.methods.base import Update
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import any_lane, highest_lane, zeros_like_result
 
 # The fast kernel's largest estimated error in a log-density.

@@ -7,25 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from latentmix.data import packing
-from latentmix.data.absent import without_absent_categories
-from latentmix.data.arrays import numeric_array, working_dtype
-from latentmix.data.findings import Findings, Inspection, Observations, surveyed
-from latentmix.data.frames import header_of_numbers, in_order_of
-from latentmix.data.header import Header, NamedMatrix, names_of, recoded
-from latentmix.data.labels import checked_labels, checked_partition
-from latentmix.data.layout import laid_out
-from latentmix.data.new_rows import check_width
-from latentmix.data.parts import Parts
-from latentmix.data.processes import in_unison
-from latentmix.data.reader import Beside, Reader
-from latentmix.data.rows import Rows
-from latentmix.data.sequences import Sequences, alongside, checked_lengths, per_step, with_columns
-from latentmix.data.shards import is_sharded, row_shards
-from latentmix.data.sources import Source, is_streamed
-from latentmix.data.table import Table, training_table
-from latentmix.data.weights import UNWEIGHTED, Weighting, WeightSums, checked_weights
-from latentmix.models.base import Model
+from latentmix.data.distributed import packing
+from latentmix.data.distributed.parts import Parts
+from latentmix.data.distributed.processes import in_unison
+from latentmix.data.distributed.reader import Beside, Reader
+from latentmix.data.distributed.shards import is_sharded, row_shards
+from latentmix.data.distributed.sources import Source, is_streamed
+from latentmix.data.frames.absent import without_absent_categories
+from latentmix.data.frames.header import Header, NamedMatrix, names_of, recoded
+from latentmix.data.frames.reading import header_of_numbers, in_order_of
+from latentmix.data.input.arrays import numeric_array, working_dtype
+from latentmix.data.input.labels import checked_labels, checked_partition
+from latentmix.data.input.new_rows import check_width
+from latentmix.data.input.observations import Findings, Inspection, Observations, surveyed
+from latentmix.data.input.sequences import Sequences, alongside, checked_lengths, per_step, with_columns
+from latentmix.data.input.weights import UNWEIGHTED, Weighting, WeightSums, checked_weights
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.table import Table, training_table
+from latentmix.data.layout.transposing import laid_out
+from latentmix.models.base.model import Model
 from latentmix.models.custom.adapter import adapted
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
 from latentmix.numerics.pytree import blueprint

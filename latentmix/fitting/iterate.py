@@ -7,15 +7,15 @@ from typing import Any, Literal
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike
 
-from latentmix.data.arrays import checked_key
-from latentmix.data.sources import replayable
-from latentmix.fitting.arguments import Arguments, Options
-from latentmix.fitting.course import opened, placed_precisely
+from latentmix.data.distributed.sources import replayable
+from latentmix.data.input.arrays import checked_key
+from latentmix.fitting.driver import opened, placed_precisely
 from latentmix.fitting.inputs import Inputs, checked_model
 from latentmix.fitting.placement import chosen_mesh
-from latentmix.fitting.state import State
+from latentmix.fitting.request import Arguments, Options
+from latentmix.fitting.states.state import State
 from latentmix.methods.base import Method
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_tracing
 from latentmix.numerics.meshes import apart_from_context, unrepeated
 from latentmix.numerics.precision import in_precision

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from latentmix.data.arrays import checked_choice
-from latentmix.data.processes import checked_mesh, mesh_of
-from latentmix.data.shards import is_sharded, repeats_across_processes, row_devices, row_shards
-from latentmix.data.sources import is_streamed
-from latentmix.models.base import Model
+from latentmix.data.distributed.processes import checked_mesh, mesh_of
+from latentmix.data.distributed.shards import is_sharded, repeats_across_processes, row_devices, row_shards
+from latentmix.data.distributed.sources import is_streamed
+from latentmix.data.input.arrays import checked_choice
+from latentmix.models.base.model import Model
 from latentmix.numerics.meshes import automatic
 
 

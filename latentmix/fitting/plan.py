@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from latentmix.data.tracks import Pace
+from latentmix.data.layout.tracks import Pace
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.blocks import bucket, on_cpu, power_of_two_below
 
 MOST_PARAMETERS = 2**28

@@ -10,16 +10,16 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns, summarise
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Data, Rows, row_weight
-from latentmix.data.survey import broken_rows
-from latentmix.data.table import Table, is_in_range
+from latentmix.data.input.cells import broken_rows
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Data, Rows, row_weight
+from latentmix.data.layout.table import Table, is_in_range
 from latentmix.families.base import Change
 from latentmix.fitting import guard
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.surface import Surface
 from latentmix.methods.base import Report, Update
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import highest_lane
 from latentmix.numerics.derivatives import constant_where
 from latentmix.numerics.linalg import epsilon, tiny

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Data, Rows
-from latentmix.models.base import Model
-from latentmix.models.objective import Totals
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.models.base.model import Model
+from latentmix.models.base.objective import Totals
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import Record, static

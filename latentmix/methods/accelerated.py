@@ -12,8 +12,8 @@ from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.em import EM
 from latentmix.methods.secants import Secants
 from latentmix.methods.strides import SLOWEST_RATE, measure, scaled_step
-from latentmix.models.base import Model
-from latentmix.models.probes import Probes
+from latentmix.models.base.model import Model
+from latentmix.models.base.probes import Probes
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import constant_where, safe_sqrt

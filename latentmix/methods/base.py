@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.families.base import Change
 from latentmix.families.custom.subclassing import refuse_ignored_overrides
-from latentmix.models.base import Model
-from latentmix.models.objective import Totals
+from latentmix.models.base.model import Model
+from latentmix.models.base.objective import Totals
 from latentmix.numerics.pytree import Record
 
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.strides import measure, scaled_step
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import zeros_like_result
 
 

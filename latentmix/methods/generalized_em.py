@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import checked_count
+from latentmix.data.input.arrays import checked_count
 from latentmix.methods.base import Problem, Report
 from latentmix.methods.optimizing import Optimizing, check_optimizer, first_state, propose, report
 from latentmix.numerics.batching import select, take

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.arrays import checked_count
+from latentmix.data.input.arrays import checked_count
 from latentmix.methods.base import Method, Problem, Report, Surface
 from latentmix.methods.optimizing import Optimizing, check_optimizer, first_state, propose, report
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.pytree import resolved, static

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.arrays import checked_count
-from latentmix.data.parameters import checked_setting
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.parameters import checked_setting
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.strides import largest_step, scaled_step
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import any_lane, is_free_of_nan, is_traced, select
 from latentmix.numerics.pytree import static
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.methods.base import Method, Report, Surface
-from latentmix.models.base import Model
-from latentmix.models.objective import Totals
+from latentmix.models.base.model import Model
+from latentmix.models.base.objective import Totals
 from latentmix.numerics.batching import is_free_of_nan
 from latentmix.numerics.coordinates import Vector
 

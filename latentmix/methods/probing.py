@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from latentmix.models.probes import Probes
+from latentmix.models.base.probes import Probes
 from latentmix.numerics.batching import any_lane, select
 
 Count = Int[Array, ""]

@@ -9,21 +9,21 @@ import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
-from latentmix.families.bernoulli import Bernoulli
-from latentmix.families.categorical import Categorical
+from latentmix.families.combinators.product import Product
+from latentmix.families.continuous.student_t import StudentT
+from latentmix.families.directional.von_mises_fisher import VonMisesFisher
+from latentmix.families.discrete.bernoulli import Bernoulli
+from latentmix.families.discrete.categorical import Categorical
+from latentmix.families.discrete.multinomial import Multinomial
+from latentmix.families.discrete.poisson import Poisson
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.gaussian.low_rank import LowRankCovariances
-from latentmix.families.multinomial import Multinomial
-from latentmix.families.poisson import Poisson
-from latentmix.families.product import Product
-from latentmix.families.student_t import StudentT
-from latentmix.families.von_mises_fisher import VonMisesFisher
-from latentmix.fitting.result import Fit
-from latentmix.models.emitting import Emitting
+from latentmix.fitting.result.record import Fit
+from latentmix.models.base.emitting import Emitting
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.kmeans.model import Centroids
-from latentmix.models.mixing import Mixing, MixtureParams
-from latentmix.models.mixture import Mixture
+from latentmix.models.mixture.base import Mixing, MixtureParams
+from latentmix.models.mixture.model import Mixture
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational.base import Variational
 from latentmix.plot.style import Look, look

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from latentmix.data.arrays import checked_count
-from latentmix.data.sequences import checked_lengths
-from latentmix.data.weights import valid_weights
-from latentmix.fitting.result import Fit
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.sequences import checked_lengths
+from latentmix.data.input.weights import valid_weights
+from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import Components

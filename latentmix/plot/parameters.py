@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from latentmix.data.arrays import checked_count
-from latentmix.fitting.result import Fit
+from latentmix.data.input.arrays import checked_count
+from latentmix.fitting.result.record import Fit
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import ItemResponse
 from latentmix.models.state_space.model import LinearGaussianSSM

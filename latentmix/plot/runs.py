@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.criteria import CRITERIA
 from latentmix.analysis.selection import Selection
-from latentmix.fitting.result import Fit
+from latentmix.fitting.result.record import Fit
 from latentmix.plot import style
 
 _CRITERION_NAMES = {"cv": "held-out log-likelihood", "silhouette": "mean silhouette"}

@@ -9,8 +9,8 @@ from matplotlib.patches import Patch
 from scipy import stats
 
 from latentmix.analysis.arguments import checked_level
-from latentmix.data.arrays import checked_count
-from latentmix.fitting.result import Fit
+from latentmix.data.input.arrays import checked_count
+from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import Components

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentmix.analysis.arguments import check_fit
-from latentmix.data.arrays import is_integer
-from latentmix.data.sources import is_streamed
+from latentmix.data.distributed.sources import is_streamed
+from latentmix.data.input.arrays import is_integer
 from latentmix.families.gaussian.low_rank import LowRankCovariances
-from latentmix.fitting.result import Fit
+from latentmix.fitting.result.record import Fit
 from latentmix.models.items.model import ItemResponse
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.topics.model import LDA

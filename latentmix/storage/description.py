@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.fixed import Fixed
-from latentmix.fitting.foreign import Foreign
+from latentmix.data.input.fixed import Fixed
+from latentmix.fitting.states.foreign import Foreign
 from latentmix.models.autoencoder.networks import Network
 from latentmix.storage.archive import DTYPES, Arrays
 from latentmix.storage.tags import RECORDS, SEQUENCES, TAGS, fields_of

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from latentmix.fitting.inputs import checked_model
-from latentmix.fitting.online import Memory
-from latentmix.fitting.result import Fit
-from latentmix.fitting.state import State
-from latentmix.models.base import Model
+from latentmix.fitting.online.update import Memory
+from latentmix.fitting.result.record import Fit
+from latentmix.fitting.states.state import State
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import has_x64, on_device

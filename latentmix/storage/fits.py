@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.data.fixed import Fixed, checked_fixed, path_text
-from latentmix.data.header import Header, Headers, Takes
-from latentmix.data.weights import Weighting
-from latentmix.fitting.drift import Watch
-from latentmix.fitting.foreign import conformed, has_foreign
-from latentmix.fitting.guide import Guide
-from latentmix.fitting.online import Memory, Sums
-from latentmix.fitting.result import Fit
-from latentmix.fitting.unfitted import unfitted_fields
+from latentmix.data.frames.header import Header, Headers, Takes
+from latentmix.data.input.fixed import Fixed, checked_fixed, path_text
+from latentmix.data.input.weights import Weighting
+from latentmix.fitting.online.drift import Watch
+from latentmix.fitting.online.guide import Guide
+from latentmix.fitting.online.update import Memory, Sums
+from latentmix.fitting.result.record import Fit
+from latentmix.fitting.result.unfitted import unfitted_fields
+from latentmix.fitting.states.foreign import conformed, has_foreign
 from latentmix.storage.outline import (
     DataForm,
     check_sizes,

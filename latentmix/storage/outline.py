@@ -12,18 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.columns import Columns
-from latentmix.data.documents import PIECE
-from latentmix.data.findings import Inspection, Observations
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
-from latentmix.data.tracks import Tracks
+from latentmix.data.input.documents import PIECE
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection, Observations
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.tracks import Tracks
 from latentmix.families.base import Emission
-from latentmix.families.categorical import Categorical
-from latentmix.families.selections import Part
-from latentmix.fitting.foreign import abstract, has_foreign
+from latentmix.families.combinators.selections import Part
+from latentmix.families.discrete.categorical import Categorical
 from latentmix.fitting.problem import Problem
+from latentmix.fitting.states.foreign import abstract, has_foreign
 from latentmix.models.autoencoder.model import VAE
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.models.custom.adapter import CustomModel
 from latentmix.models.topics.model import LDA
 from latentmix.numerics.pytree import Record, some_leaves

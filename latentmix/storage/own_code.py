@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from latentmix.fitting.foreign import Foreign, has_foreign
+from latentmix.fitting.states.foreign import Foreign, has_foreign
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.autoencoder.networks import Network
 from latentmix.numerics.pytree import Record

@@ -7,17 +7,17 @@ import jax
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from latentmix.data.arrays import checked_count
-from latentmix.data.fixed import Fixed
-from latentmix.data.weights import Weighting
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.weights import Weighting
 from latentmix.families.custom.subclassing import UserClass
-from latentmix.fitting import arguments
-from latentmix.fitting.exploring import Explored
-from latentmix.fitting.foreign import abstract, conformed
+from latentmix.fitting import request as arguments
 from latentmix.fitting.loop import Run
-from latentmix.fitting.ranking import Judged
-from latentmix.fitting.search import Position
-from latentmix.fitting.state import State
+from latentmix.fitting.search.ranking import Judged
+from latentmix.fitting.search.rounds import Explored
+from latentmix.fitting.search.stages import Position
+from latentmix.fitting.states.foreign import abstract, conformed
+from latentmix.fitting.states.state import State
 from latentmix.methods.base import Method
 from latentmix.methods.custom.adapter import CustomMethod
 from latentmix.methods.optimizing import Optimizing

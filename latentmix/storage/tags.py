@@ -6,37 +6,37 @@ A change to the fields of any of them is a new `VERSION` of the format.
 import dataclasses
 
 from latentmix.data.columns import Columns
-from latentmix.data.header import Header
+from latentmix.data.frames.header import Header
+from latentmix.data.input.weights import Weighting
 from latentmix.data.rounding import Rounding
-from latentmix.data.weights import Weighting
-from latentmix.families import (
-    bernoulli,
-    categorical,
-    discrete,
-    multinomial,
-    poisson,
-    priors,
-    product,
-    regression,
-    selections,
-    student_t,
-    von_mises_fisher,
-)
+from latentmix.families import priors
+from latentmix.families.combinators import product, selections
 from latentmix.families.conjugate import counts as poisson_posterior
 from latentmix.families.conjugate import gaussian as gaussian_posterior
+from latentmix.families.continuous import regression, student_t
 from latentmix.families.custom import adapter
 from latentmix.families.custom import statistics as own_statistics
+from latentmix.families.directional import von_mises_fisher
+from latentmix.families.discrete import bernoulli, categorical, multinomial, poisson
+from latentmix.families.discrete import tallies as discrete
 from latentmix.families.flow import coupling
 from latentmix.families.flow import family as flow
 from latentmix.families.gaussian import factors, low_rank, prior, rooted, structure
 from latentmix.families.gaussian import family as gaussian
-from latentmix.fitting import drift, exploring, guide, loop, online, ranking, result, search, state
+from latentmix.fitting import loop
+from latentmix.fitting.online import drift, guide
+from latentmix.fitting.online import update as online
+from latentmix.fitting.result import record as result
+from latentmix.fitting.search import ranking
+from latentmix.fitting.search import rounds as exploring
+from latentmix.fitting.search import stages as search
+from latentmix.fitting.states import state
 from latentmix.methods import accelerated, em, generalized_em, gradient, minibatch, secants
 from latentmix.methods.base import Report
 from latentmix.methods.custom import adapter as own_method
-from latentmix.models import diagnostics, mixing, mixture, objective
 from latentmix.models.autoencoder.likelihoods import VAEParams
 from latentmix.models.autoencoder.model import VAE
+from latentmix.models.base import diagnostics, objective
 from latentmix.models.custom import adapter as own_model
 from latentmix.models.factors.model import PPCA, FactorAnalysis, FactorParams
 from latentmix.models.hmm import base as chains
@@ -46,6 +46,8 @@ from latentmix.models.items.model import ItemResponse, ItemResponseParams
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans import model as kmeans
 from latentmix.models.kmeans.gaps import KMeansWithGaps
+from latentmix.models.mixture import base as mixing
+from latentmix.models.mixture import model as mixture
 from latentmix.models.state_space import learning
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System

@@ -11,7 +11,7 @@ import pytest
 
 import latentmix as lm
 from latentmix import estimators
-from latentmix.data.filling import with_observed_cells
+from latentmix.data.frames.filling import with_observed_cells
 from tests.helpers import KEY, assert_close, quiet_fit
 
 RNG = np.random.default_rng(0)
@@ -55,8 +55,10 @@ def test_an_estimator_takes_a_masked_cell_as_missing(kind):
 def test_no_program_reads_the_callers_buffer(fit, monkeypatch):
     """JAX reads its arguments after a call has returned, so a race would show only now and then."""
     passed, params = [], jax.tree.map(np.array, fit.params)
-    monkeypatch.setattr("latentmix.models.scoring.score_blocks", lambda *given: passed.extend(given[3:]))
-    monkeypatch.setattr("latentmix.fitting.online._stepped", lambda fit, *given: passed.append(given) or fit)
+    monkeypatch.setattr("latentmix.models.base.scoring.score_blocks", lambda *given: passed.extend(given[3:]))
+    monkeypatch.setattr(
+        "latentmix.fitting.online.update._stepped", lambda fit, *given: passed.append(given) or fit
+    )
     weights = np.ones(len(X), np.float32)
     fit.model.log_prob(params, X)
     fit.update(X, weights=weights)

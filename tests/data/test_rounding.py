@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentmix.data.columns import summarise
+from latentmix.data.layout.rows import Rows
 from latentmix.data.rounding import find_rounding
-from latentmix.data.rows import Rows
 
 ROWS = 5000
 

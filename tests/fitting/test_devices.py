@@ -8,7 +8,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import latentmix as lm
-from latentmix.fitting import groups, loop
+from latentmix.fitting import loop
+from latentmix.fitting import runners as groups
 from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, same_partition
 from tests.spread import (
     LABELS,

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import latentmix as lm
-from latentmix.data.digits import GivenRows
+from latentmix.data.input.digits import GivenRows
 from latentmix.estimators import GaussianMixture
 from tests.helpers import (
     KEY,

@@ -202,7 +202,7 @@ def test_memory_grows_with_neither_the_steps_nor_the_components():
 
 
 def test_a_fit_that_is_not_differentiated_traces_no_derivative(monkeypatch):
-    monkeypatch.setattr("latentmix.fitting.differentiation._follower", pytest.fail)
+    monkeypatch.setattr("latentmix.fitting.gradients.differentiation._follower", pytest.fail)
     fit = jax.eval_shape(lambda x: lm.fit(KEY, lm.KMeans(2), x, restarts=1), X)
     assert fit.params.centers.shape == (2, 2)
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import latentmix as lm
-from latentmix.fitting import groups, progress
+from latentmix.fitting import runners as groups
+from latentmix.fitting.states import progress
 from tests.helpers import KEY, assert_close, clusters, em_step, log_prob, mixture, quiet_fit, random_params
 
 X, MODEL, START = clusters(gap=2.0)[0], mixture(), random_params("full")

@@ -10,7 +10,7 @@ import pytest
 from scipy.special import softmax
 
 import latentmix as lm
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.fitting.guard import expect, inaccurate
 from latentmix.fitting.plan import make_plan
 from tests import helpers

@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import latentmix as lm
-from latentmix.data.homogeneity import are_alike
-from latentmix.data.rows import Rows
+from latentmix.data.distributed.homogeneity import are_alike
+from latentmix.data.layout.rows import Rows
 from tests.cases import CASES
 from tests.helpers import KEY, assert_close, clusters, inertia, quiet_fit, same_partition
 from tests.spread import (

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import latentmix as lm
-from latentmix.data.fixed import NOTHING
+from latentmix.data.input.fixed import NOTHING
 from tests.cases import CASES
 from tests.helpers import (
     KEY,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp, softmax
 
 import latentmix as lm
-from latentmix.data.tracks import Pace, fold
+from latentmix.data.layout.tracks import Pace, fold
 from latentmix.models.hmm import logs, scaled
 from latentmix.models.hmm.trellis import Trellis
 from tests.helpers import KEY, assert_close, exact32

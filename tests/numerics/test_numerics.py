@@ -7,9 +7,9 @@ import pytest
 import scipy.special
 from scipy.special import ive
 
+from latentmix.families.directional.bessel import bessel
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import any_lane
-from latentmix.numerics.bessel import bessel
 from latentmix.numerics.blocks import block_rows, map_blocks, sum_blocks
 from latentmix.numerics.probability import first_minimum, inverse_cdf, normalise
 from latentmix.numerics.reducing import apart, lowest_row

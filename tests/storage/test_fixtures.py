@@ -9,8 +9,8 @@ import pytest
 
 import latentmix as lm
 from latentmix.models.autoencoder import roles
-from latentmix.models.base import Model
-from latentmix.models.sequential import Sequential
+from latentmix.models.base.model import Model
+from latentmix.models.base.sequential import Sequential
 from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
 from tests.helpers import slow_except
 from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, assert_identical, load

@@ -19,7 +19,7 @@ import pytest
 
 import latentmix as lm
 from latentmix import estimators
-from latentmix.data.header import Header
+from latentmix.data.frames.header import Header
 from tests.helpers import KEY, quiet_fit
 from tests.storage.cases import (
     FITS,

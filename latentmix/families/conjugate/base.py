@@ -11,12 +11,12 @@ from typing import Any, Self
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.fixed import Fixed
-from latentmix.data.header import Takes
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.frames.header import Takes
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel, Measure
-from latentmix.families.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Portrait
 
 
 class Posterior(Emission):

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.fixed import NOTHING, Fixed
-from latentmix.data.parameters import check_range, check_type, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.input.fixed import NOTHING, Fixed
+from latentmix.data.input.parameters import check_range, check_type, parameter_array
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
-from latentmix.families.discrete import draw_counts
-from latentmix.families.poisson import PoissonParams
+from latentmix.families.discrete.poisson import PoissonParams
+from latentmix.families.discrete.tallies import draw_counts
 from latentmix.families.priors import Gamma, spread_like
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import einsum, inner

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.fixed import NOTHING, Fixed
-from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Data, Rows
+from latentmix.data.input.fixed import NOTHING, Fixed
+from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
 from latentmix.families.conjugate.groups import Groups, separated_groups
-from latentmix.families.degeneracy import Portrait
 from latentmix.families.gaussian.family import GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
+from latentmix.families.health.degeneracy import Portrait
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.special import log_gamma_ratio

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
-from latentmix.data.rows import Data, Rows, representatives
+from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.families.gaussian.prior import with_correlations
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import any_lane, zeros_like_result

@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import check_range, check_type, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.parameters import check_range, check_type, parameter_array
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
-from latentmix.families.bernoulli import BernoulliParams
-from latentmix.families.categorical import CategoricalParams, outcome_kernel
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.counts import log_negative_binomial, with_shortfalls
-from latentmix.families.discrete import IMPOSSIBLE, Tallies
-from latentmix.families.multinomial import MultinomialParams
+from latentmix.families.discrete.bernoulli import BernoulliParams
+from latentmix.families.discrete.categorical import CategoricalParams, outcome_kernel
+from latentmix.families.discrete.multinomial import MultinomialParams
+from latentmix.families.discrete.tallies import IMPOSSIBLE, Tallies
 from latentmix.families.priors import Beta, Dirichlet, spread_like
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Steps

@@ -6,19 +6,19 @@ import jax
 from jaxtyping import Array
 
 from latentmix.families.base import Emission, Evaluation, Kernel
-from latentmix.families.bernoulli import Bernoulli
-from latentmix.families.categorical import Categorical
+from latentmix.families.combinators.product import Product
 from latentmix.families.conjugate.base import Posterior
 from latentmix.families.conjugate.counts import PoissonPosterior
 from latentmix.families.conjugate.gaussian import GaussianPosterior
 from latentmix.families.conjugate.tables import BernoulliPosterior, CategoricalPosterior, MultinomialPosterior
+from latentmix.families.discrete.bernoulli import Bernoulli
+from latentmix.families.discrete.categorical import Categorical
+from latentmix.families.discrete.multinomial import Multinomial
+from latentmix.families.discrete.poisson import Poisson
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.prior import NormalInverseWishart
-from latentmix.families.multinomial import Multinomial
-from latentmix.families.poisson import Poisson
 from latentmix.families.priors import Beta, Dirichlet, Gamma
-from latentmix.families.product import Product
 
 _POSTERIOR_AND_DEFAULT: dict[type, tuple[Any, Any]] = {
     Gaussian: (GaussianPosterior, NormalInverseWishart()),

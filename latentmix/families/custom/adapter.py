@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.header import Takes
-from latentmix.data.rows import Data, Rows, representatives
+from latentmix.data.frames.header import Takes
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.custom.family import Family
 from latentmix.families.custom.parameters import check_shapes
 from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass
 from latentmix.families.custom.wrapping import Wrapper
-from latentmix.families.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Portrait
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.probability import has_weight
 from latentmix.numerics.pytree import resolved

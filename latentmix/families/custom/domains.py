@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.data.parameters import check_probabilities, check_range, finite_values
+from latentmix.data.input.parameters import check_probabilities, check_range, finite_values
+from latentmix.families.directional.von_mises_fisher import check_unit_length, unit_vectors
 from latentmix.families.gaussian.dense import is_positive_definite
-from latentmix.families.von_mises_fisher import check_unit_length, unit_vectors
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import between, grown, on_simplex
 from latentmix.numerics.linalg import epsilon

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import numeric_array
-from latentmix.data.fixed import Fixed, path_text
-from latentmix.data.rows import Rows
+from latentmix.data.input.arrays import numeric_array
+from latentmix.data.input.fixed import Fixed, path_text
+from latentmix.data.layout.rows import Rows
 from latentmix.families.custom.domains import DOMAINS, Domain
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import inner, tiny

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.numerics.linalg import epsilon
 
 # A mean, or a sum without its weights, is off by far more than this share. Rounding is off by far less.

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Rows
 from latentmix.families.custom.parameters import Parameters, check_shapes
 from latentmix.families.custom.statistics import Faults, as_floats, find_faults
 from latentmix.families.custom.subclassing import defines_pair

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from latentmix.data.arrays import as_matrix, cast, checked_count, working_dtype
 from latentmix.data.columns import Columns
-from latentmix.data.fixed import Fixed
-from latentmix.data.new_rows import check_width
-from latentmix.data.parameters import check_type, checked_setting, finite_values, parameter_array
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.arrays import as_matrix, cast, checked_count, working_dtype
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.new_rows import check_width
+from latentmix.data.input.parameters import check_type, checked_setting, finite_values, parameter_array
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
-from latentmix.families.degeneracy import Portrait
 from latentmix.families.flow import coupling
 from latentmix.families.flow.coupling import Layers
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.structure import Factored
+from latentmix.families.health.degeneracy import Portrait
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import diagonal, einsum, inner, tiny

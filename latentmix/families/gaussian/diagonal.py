@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns, common_spread
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
 from latentmix.families.gaussian.charts import moved_deviations
 from latentmix.families.gaussian.expanded import diagonal_kernel

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Kernel
 from latentmix.families.gaussian.rooted import Moments
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Kernel
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored
 from latentmix.numerics import linalg

@@ -7,20 +7,18 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import (
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import (
     check_setting_shape,
     check_type,
     checked_setting,
     finite_values,
     parameter_array,
 )
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.rounding import Rounding, find_rounding, no_rounding
-from latentmix.data.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, FastExcept, Kernel
-from latentmix.families.collapse import Widths
-from latentmix.families.degeneracy import Portrait, Relation, loses_detail
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
 from latentmix.families.gaussian.low_rank import LowRank
@@ -29,6 +27,8 @@ from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Rooted
 from latentmix.families.gaussian.spectra import CODES, Code
 from latentmix.families.gaussian.structure import CLEARANCE, Distances, Factored, Limits, Structure
+from latentmix.families.health.collapse import Widths
+from latentmix.families.health.degeneracy import Portrait, Relation, loses_detail
 from latentmix.families.priors import check_prior, spread_like
 from latentmix.numerics.batching import take
 from latentmix.numerics.coordinates import Steps

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns, common_spread
-from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
 from latentmix.families.gaussian.factors import Sums, Whiteners, gap_kernel, infer, split, whole_kernel
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits, Structure

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from latentmix.data.columns import Columns
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import FastExcept, Kernel
 from latentmix.families.gaussian.structure import Distances, Factored, Structure
 from latentmix.numerics.batching import select, take, zeros_like_result

@@ -8,10 +8,10 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
-from latentmix.data.arrays import numeric_array
 from latentmix.data.columns import Columns
-from latentmix.data.parameters import check_setting_shape, checked_setting
-from latentmix.data.rows import Data, Rows
+from latentmix.data.input.arrays import numeric_array
+from latentmix.data.input.parameters import check_setting_shape, checked_setting
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active
 from latentmix.families.gaussian.dense import is_positive_definite
 from latentmix.families.gaussian.rooted import Moments, Rooted

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.parameters import finite_values, parameter_array
-from latentmix.data.rows import Rows
+from latentmix.data.input.parameters import finite_values, parameter_array
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Kernel
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure, is_on_floor

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns, variance_floors
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import epsilon

@@ -12,7 +12,7 @@ from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.custom import method as public
 from latentmix.methods.custom.view import ProblemView
 from latentmix.methods.strides import measure, scaled_step
-from latentmix.models.base import Model
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import zeros_like_result
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.models.autoencoder.likelihoods import Cells, Likelihood, VAEParams
 from latentmix.models.autoencoder.networks import Network

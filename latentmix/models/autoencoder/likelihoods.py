@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.survey import Violation
-from latentmix.families.discrete import draw_counts, not_counts
+from latentmix.data.input.cells import Violation
+from latentmix.families.discrete.tallies import draw_counts, not_counts
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.numerics.special import deviance, log_poisson_peak
 

@@ -9,24 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from latentmix.data.arrays import as_matrix, cast, checked_choice, checked_count, numeric_array
 from latentmix.data.columns import Columns, variance_floors
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed, path_text
-from latentmix.data.new_rows import check_width
-from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.arrays import as_matrix, cast, checked_choice, checked_count, numeric_array
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed, path_text
+from latentmix.data.input.new_rows import check_width
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast, Measure
-from latentmix.families.degeneracy import is_coarse
+from latentmix.families.health.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
 from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
 from latentmix.models.autoencoder.networks import Network, checked_network, perceptron
 from latentmix.models.autoencoder.roles import Roles
-from latentmix.models.base import Doubt, Draw, Words
-from latentmix.models.continuous import Continuous, Inference, Inferred
-from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.objective import Terms, Totals
+from latentmix.models.base.continuous import Continuous, Inference, Inferred
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import Doubt, Draw, Words
+from latentmix.models.base.objective import Terms, Totals
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import diagonal_matrices, inner

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.rows import Data, Rows, row_weight
+from latentmix.data.layout.rows import Data, Rows, row_weight
 from latentmix.models.autoencoder.bounds import hashes
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import safe_counts

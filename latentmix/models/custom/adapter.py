@@ -8,19 +8,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.header import Takes
-from latentmix.data.rows import Data, Rows, representatives
+from latentmix.data.frames.header import Takes
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.families.custom.parameters import check_shapes
 from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass, defines
 from latentmix.families.custom.wrapping import Wrapper
-from latentmix.models import objective
-from latentmix.models.base import Draw, Model
+from latentmix.models.base import objective
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import Draw, Model
 from latentmix.models.custom import model as public
-from latentmix.models.diagnostics import Diagnostics
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.pytree import resolved

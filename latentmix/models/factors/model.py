@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
-from latentmix.families.collapse import COLLAPSED_SHARE, floor_gains
 from latentmix.families.gaussian import factors
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import (
@@ -24,13 +23,14 @@ from latentmix.families.gaussian.low_rank import (
     SphericalLowRank,
 )
 from latentmix.families.gaussian.structure import Factored
+from latentmix.families.health.collapse import COLLAPSED_SHARE, floor_gains
 from latentmix.families.passes import sum_statistics
-from latentmix.models.base import Draw, Words
-from latentmix.models.continuous import Continuous, Inference, Inferred
-from latentmix.models.diagnostics import Diagnostics
+from latentmix.models.base.continuous import Continuous, Inference, Inferred
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import Draw, Words
+from latentmix.models.base.probes import Probes
 from latentmix.models.factors import rotation
 from latentmix.models.factors.starts import principal_components
-from latentmix.models.probes import Probes
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Cursor, Steps
 from latentmix.numerics.linalg import einsum, inner

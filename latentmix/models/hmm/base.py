@@ -8,21 +8,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
-from latentmix.families.discrete import relative_change, ruled_out
+from latentmix.families.discrete.tallies import relative_change, ruled_out
 from latentmix.families.passes import log_densities
-from latentmix.models.base import Assignment, Draw
-from latentmix.models.emitting import Emitting, among, within_labels
+from latentmix.models.base.emitting import Emitting, among, within_labels
+from latentmix.models.base.model import Assignment, Draw
+from latentmix.models.base.objective import Terms, Totals
+from latentmix.models.base.sequential import tracks_of
 from latentmix.models.hmm import starts
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, smooth
 from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts
 from latentmix.models.kmeans import lloyd
-from latentmix.models.objective import Terms, Totals
-from latentmix.models.partitions import N_KINDS, class_means
-from latentmix.models.sequential import tracks_of
+from latentmix.models.starts.partitions import N_KINDS, class_means
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import log, one_hot, safe_counts

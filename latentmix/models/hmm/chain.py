@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.arrays import cast, checked_count, checked_key, working_dtype
-from latentmix.data.parameters import check_probabilities, finite_values, parameter_array
-from latentmix.data.sequences import checked_lengths, end_to_end
-from latentmix.data.timeline import Timeline
+from latentmix.data.input.arrays import cast, checked_count, checked_key, working_dtype
+from latentmix.data.input.parameters import check_probabilities, finite_values, parameter_array
+from latentmix.data.input.sequences import checked_lengths, end_to_end
+from latentmix.data.layout.timeline import Timeline
+from latentmix.models.base.sequential import MOST_RESULTS, trimmed
 from latentmix.models.hmm import inference
 from latentmix.models.hmm.smoothing import checked_parallel, pace
 from latentmix.models.hmm.trellis import Trellis
-from latentmix.models.sequential import MOST_RESULTS, trimmed
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.probability import log
 from latentmix.numerics.pytree import Record, static

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.timeline import Timeline
+from latentmix.data.layout.timeline import Timeline
+from latentmix.models.base.overflow import or_undefined
 from latentmix.models.hmm import logs
 from latentmix.models.hmm.paths import trace_back
 from latentmix.models.hmm.smoothing import smooth
 from latentmix.models.hmm.trellis import Trellis
-from latentmix.models.overflow import or_undefined
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.reducing import highest
 

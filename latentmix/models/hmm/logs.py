@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.tracks import Tracks
-from latentmix.families.discrete import IMPOSSIBLE
+from latentmix.data.layout.tracks import Tracks
+from latentmix.families.discrete.tallies import IMPOSSIBLE
 from latentmix.models.hmm.cuts import Transfer, Walk, passed_on
 from latentmix.models.hmm.trellis import (
     Grid,

@@ -7,23 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection, Observations
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import check_probabilities, check_setting_shape, check_type, parameter_array
-from latentmix.data.rows import Data
-from latentmix.data.sequences import sequence_of_rows
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection, Observations
+from latentmix.data.input.parameters import (
+    check_probabilities,
+    check_setting_shape,
+    check_type,
+    parameter_array,
+)
+from latentmix.data.input.sequences import sequence_of_rows
+from latentmix.data.layout.rows import Data
 from latentmix.families.base import Emission
-from latentmix.families.discrete import rate_floor
+from latentmix.families.discrete.tallies import rate_floor
 from latentmix.families.priors import Dirichlet, check_prior
-from latentmix.models.emitting import among, check_bounded_priors, checked_family
+from latentmix.models.base.emitting import among, check_bounded_priors, checked_family
+from latentmix.models.base.sequential import first_step_unit, mean_length
+from latentmix.models.base.sized import Sized
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import check_successors, check_transitions
 from latentmix.models.hmm.scoring import Scoring
 from latentmix.models.hmm.smoothing import checked_parallel
-from latentmix.models.sequential import first_step_unit, mean_length
-from latentmix.models.sized import Sized
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
 from latentmix.numerics.probability import has_weight, log, safe_counts

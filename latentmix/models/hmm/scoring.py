@@ -8,20 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.arrays import cast
-from latentmix.data.parameters import parameter_array
-from latentmix.data.rows import Rows
-from latentmix.data.survey import broken_rows
-from latentmix.data.timeline import Timeline
-from latentmix.data.tracks import Pace
+from latentmix.data.input.arrays import cast
+from latentmix.data.input.cells import broken_rows
+from latentmix.data.input.parameters import parameter_array
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.timeline import Timeline
+from latentmix.data.layout.tracks import Pace
 from latentmix.families.base import UndefinedMoments
-from latentmix.models.emitting import mixed_moments
+from latentmix.models.base.emitting import mixed_moments
+from latentmix.models.base.overflow import least_log_density, or_undefined
+from latentmix.models.base.sequential import Forecast, Sequential
 from latentmix.models.hmm import inference, logs
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.smoothing import pace, smooth
 from latentmix.models.hmm.trellis import Trellis, log_total
-from latentmix.models.overflow import least_log_density, or_undefined
-from latentmix.models.sequential import Forecast, Sequential
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import inverse_cdf

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.tracks import Pace
+from latentmix.data.layout.tracks import Pace
 from latentmix.models.hmm import logs, scaled
 from latentmix.models.hmm.trellis import Smoothed, Trellis
 from latentmix.numerics.batching import any_lane

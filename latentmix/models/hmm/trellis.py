@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.tracks import Tracks
-from latentmix.families.discrete import IMPOSSIBLE, ruled_out
+from latentmix.data.layout.tracks import Tracks
+from latentmix.families.discrete.tallies import IMPOSSIBLE, ruled_out
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.reducing import highest, total
 

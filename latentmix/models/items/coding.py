@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 from jaxtyping import Bool
 
-from latentmix.data.findings import Inspection, Observations
-from latentmix.data.header import column_label
+from latentmix.data.frames.header import column_label
+from latentmix.data.input.observations import Inspection, Observations
 from latentmix.numerics.batching import is_traced
 
 MOST_CATEGORIES = 32

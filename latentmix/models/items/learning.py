@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.fixed import Fixed
+from latentmix.data.input.fixed import Fixed
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items
 from latentmix.numerics.linalg import diagonal, diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import log, safe_counts

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from latentmix.data.arrays import cast, checked_choice, checked_count, numeric_array
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.header import Takes
-from latentmix.data.parameters import check_range, check_type, finite_values, parameter_array
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.frames.header import Takes
+from latentmix.data.input.arrays import cast, checked_choice, checked_count, numeric_array
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast, Measure
-from latentmix.families.discrete import Tallies
-from latentmix.models.base import Doubt, Draw, Words
-from latentmix.models.continuous import Continuous, Inference, Inferred
-from latentmix.models.diagnostics import Diagnostics
+from latentmix.families.discrete.tallies import Tallies
+from latentmix.models.base.continuous import Continuous, Inference, Inferred
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import Doubt, Draw, Words
 from latentmix.models.factors.starts import principal_components
 from latentmix.models.items import coding, learning
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items

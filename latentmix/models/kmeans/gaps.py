@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.rows import Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.cells import Violation
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Fast
+from latentmix.models.base.objective import Joint
+from latentmix.models.base.scoring import Scorer
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.model import Centroids
-from latentmix.models.objective import Joint
-from latentmix.models.scoring import Scorer
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import first_minimum, one_hot, safe_counts
 

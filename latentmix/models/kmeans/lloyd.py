@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.models.kmeans.distances import nearest, repays_products, squared_distances
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import on_cpu

@@ -7,24 +7,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns, common_spread
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import check_type, finite_values, parameter_array
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.parameters import check_type, finite_values, parameter_array
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
-from latentmix.models.base import MOST_COMPONENTS, Assignment, Draw
-from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.independent import Independent
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.independent import Independent
+from latentmix.models.base.model import MOST_COMPONENTS, Assignment, Draw
+from latentmix.models.base.objective import Joint
+from latentmix.models.base.scoring import Scorer
+from latentmix.models.base.sized import Sized
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans.distances import nearest, squared_distances
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
-from latentmix.models.moves import split_and_merge
-from latentmix.models.objective import Joint
-from latentmix.models.scoring import Scorer
-from latentmix.models.sized import Sized
+from latentmix.models.starts.moves import split_and_merge
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor

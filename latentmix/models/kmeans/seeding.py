@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.models.kmeans.distances import product_doubt, repays_products, settled, squared_distances
 from latentmix.numerics.batching import take
 from latentmix.numerics.linalg import einsum, inner

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.findings import Inspection, Observations
-from latentmix.data.rows import Rows
+from latentmix.data.input.observations import Inspection, Observations
+from latentmix.data.layout.rows import Rows
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.observations import whiten
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System

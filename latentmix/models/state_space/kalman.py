@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.rows import Rows
-from latentmix.models.sequential import tracks_of
+from latentmix.data.layout.rows import Rows
+from latentmix.models.base.sequential import tracks_of
 from latentmix.models.state_space.observations import White, whiten
 from latentmix.models.state_space.parameters import System
 from latentmix.numerics.linalg import tiny

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.gaps import conditional_scatter
-from latentmix.models.sequential import tracks_of
+from latentmix.models.base.sequential import tracks_of
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply, compose
 from latentmix.models.state_space.observations import whiten_block

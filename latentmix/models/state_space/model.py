@@ -6,22 +6,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.arrays import checked_count
 from latentmix.data.columns import Columns, variance_floors
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
-from latentmix.families.collapse import COLLAPSED_SHARE
-from latentmix.families.degeneracy import is_coarse
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
-from latentmix.models.base import Doubt, Draw, Words
-from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.objective import Totals
-from latentmix.models.probes import Probes
-from latentmix.models.sequential import first_step_unit, mean_length, tracks_of
+from latentmix.families.health.collapse import COLLAPSED_SHARE
+from latentmix.families.health.degeneracy import is_coarse
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import Doubt, Draw, Words
+from latentmix.models.base.objective import Totals
+from latentmix.models.base.probes import Probes
+from latentmix.models.base.sequential import first_step_unit, mean_length, tracks_of
 from latentmix.models.state_space import first_steps, kalman, learning, parameters, probes, starts
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
 from latentmix.models.state_space.scoring import Scoring

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.rows import Rows
+from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian import gaps
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.models.state_space.parameters import System

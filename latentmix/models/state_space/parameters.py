@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.parameters import check_type, finite_values, parameter_array
+from latentmix.data.input.parameters import check_type, finite_values, parameter_array
 from latentmix.numerics import linalg
 
 # What float32 leaves of symmetry, or of a zero eigenvalue, in a correlation matrix.

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.fixed import Fixed
-from latentmix.models.probes import Probes
+from latentmix.data.input.fixed import Fixed
+from latentmix.models.base.probes import Probes
 from latentmix.models.state_space.kalman import lower_root
 from latentmix.models.state_space.parameters import System
 from latentmix.numerics.linalg import einsum, epsilon

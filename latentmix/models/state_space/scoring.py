@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.arrays import cast
-from latentmix.data.parameters import parameter_array
-from latentmix.data.rows import Rows
-from latentmix.data.timeline import Timeline
-from latentmix.data.tracks import Pace, Tracks
-from latentmix.models.continuous import Normal
-from latentmix.models.overflow import least_log_density, or_undefined
-from latentmix.models.sequential import Forecast, Sequential
+from latentmix.data.input.arrays import cast
+from latentmix.data.input.parameters import parameter_array
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.timeline import Timeline
+from latentmix.data.layout.tracks import Pace, Tracks
+from latentmix.models.base.continuous import Normal
+from latentmix.models.base.overflow import least_log_density, or_undefined
+from latentmix.models.base.sequential import Forecast, Sequential
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply
 from latentmix.models.state_space.observations import whiten

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.fixed import Fixed
-from latentmix.data.rows import Rows
-from latentmix.models.sequential import tracks_of
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Rows
+from latentmix.models.base.sequential import tracks_of
 from latentmix.models.state_space.parameters import System, covariance_of, root_of
 from latentmix.numerics.linalg import einsum, epsilon, inner
 from latentmix.numerics.probability import safe_counts

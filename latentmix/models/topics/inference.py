@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.documents import PIECE
-from latentmix.data.rows import Rows
+from latentmix.data.input.documents import PIECE
+from latentmix.data.layout.rows import Rows
 from latentmix.families.conjugate.divergences import dirichlet_divergence, expected_logs
-from latentmix.models.sequential import tracks_of
+from latentmix.models.base.sequential import tracks_of
 from latentmix.models.topics.concentration import digamma
 from latentmix.numerics.batching import any_lane, select, take
 from latentmix.numerics.blocks import compensated_add, on_cpu

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from latentmix.data.arrays import Names, cast, checked_count
 from latentmix.data.columns import Columns
-from latentmix.data.documents import PIECE, as_corpus
-from latentmix.data.findings import Inspection, Observations
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import (
+from latentmix.data.input.arrays import Names, cast, checked_count
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.documents import PIECE, as_corpus
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection, Observations
+from latentmix.data.input.parameters import (
     check_probabilities,
     check_range,
     check_setting_shape,
@@ -21,17 +22,16 @@ from latentmix.data.parameters import (
     checked_setting,
     parameter_array,
 )
-from latentmix.data.rows import Data, Rows
-from latentmix.data.survey import Violation
-from latentmix.data.tracks import Folding, Pace, fold
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.tracks import Folding, Pace, fold
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.conjugate.divergences import dirichlet_divergence, draw_logs, expected_logs, means
-from latentmix.families.discrete import draw_counts, not_counts, relative_change
+from latentmix.families.discrete.tallies import draw_counts, not_counts, relative_change
 from latentmix.families.priors import spread_like
-from latentmix.models.base import Draw, Model
-from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.objective import Terms, Totals
-from latentmix.models.sequential import tracks_of
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import Draw, Model
+from latentmix.models.base.objective import Terms, Totals
+from latentmix.models.base.sequential import tracks_of
 from latentmix.models.topics import inference
 from latentmix.models.topics.concentration import best_concentration
 from latentmix.models.topics.inference import Lexicon, Statistics

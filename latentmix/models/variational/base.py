@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.data.arrays import checked_count, checked_key
-from latentmix.data.header import Headers
-from latentmix.data.parameters import checked_setting
-from latentmix.models.base import Model
+from latentmix.data.frames.header import Headers
+from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.parameters import checked_setting
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_traced
 
 _MOST_DRAWN = 2**28

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.rows import Data
-from latentmix.families.collapse import floor_gains
+from latentmix.data.input.observations import Inspection
+from latentmix.data.layout.rows import Data
 from latentmix.families.conjugate.base import Posterior
 from latentmix.families.conjugate.views import plain_of, posterior_of
-from latentmix.families.degeneracy import judge
-from latentmix.models.diagnostics import Diagnostics
-from latentmix.models.emitting import Emitting
-from latentmix.models.partitions import varied_size
+from latentmix.families.health.collapse import floor_gains
+from latentmix.families.health.degeneracy import judge
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.emitting import Emitting
+from latentmix.models.starts.partitions import varied_size
 from latentmix.models.variational.base import Variational
 
 # An unused component still gets a little of every row, and one that holds an outlier gets a whole one.

@@ -7,20 +7,20 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
-from latentmix.data.findings import Inspection
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import check_range, check_type
-from latentmix.data.rows import Data
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import check_range, check_type
+from latentmix.data.layout.rows import Data
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import is_held
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.priors import Dirichlet, spread_like
-from latentmix.models.emitting import among
+from latentmix.models.base.emitting import among
+from latentmix.models.base.sequential import mean_length
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import check_successors
 from latentmix.models.hmm.model import HMM
 from latentmix.models.hmm.scoring import Scoring
-from latentmix.models.sequential import mean_length
 from latentmix.models.variational.base import Variational
 from latentmix.models.variational.emitting import VariationalEmitting
 from latentmix.models.variational.weights import as_dirichlet, checked_dirichlet

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.fixed import Fixed
-from latentmix.data.parameters import check_range, check_type
-from latentmix.data.rows import Rows
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.parameters import check_range, check_type
+from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Change
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import is_held
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.priors import Dirichlet, StickBreaking
-from latentmix.models.mixing import Mixing, MixtureParams, weights_change
-from latentmix.models.mixture import Mixture
-from latentmix.models.scoring import Scorer
+from latentmix.models.base.scoring import Scorer
+from latentmix.models.mixture.base import Mixing, MixtureParams, weights_change
+from latentmix.models.mixture.model import Mixture
 from latentmix.models.variational.base import Variational
 from latentmix.models.variational.emitting import VariationalEmitting
 from latentmix.models.variational.weights import Weights, weights_of

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.parameters import check_type, parameter_array
+from latentmix.data.input.parameters import check_type, parameter_array
 from latentmix.families.conjugate.divergences import Concentrations
 from latentmix.families.priors import Beta, Dirichlet, StickBreaking, spread_like
 

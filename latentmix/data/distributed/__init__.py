@@ -1,0 +1,1 @@
+"""Data that is streamed from the host, or sharded over devices and processes."""

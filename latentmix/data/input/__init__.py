@@ -1,0 +1,1 @@
+"""Turn the arguments that users pass into checked arrays, or say why not."""

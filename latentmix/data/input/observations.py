@@ -1,0 +1,161 @@
+"""Checks on the values of a fit's input. Those of single cells come first, so that they can go by chunks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from latentmix.data.columns import is_negligible, is_too_narrow
+from latentmix.data.frames.header import Header, column_label
+from latentmix.data.input.cells import Rules, Violation, gap_bound, gaps_of, survey
+from latentmix.data.input.digits import GivenRows
+from latentmix.data.input.sequences import Sequences
+from latentmix.numerics.batching import is_traced, namespace
+
+X64_REMEDY = 'turn on float64 with jax.config.update("jax_enable_x64", True) and pass float64 data'
+
+
+class Observations(NamedTuple):
+    """Input whose values are checked, as the user laid it out. Any array may be traced."""
+
+    x: Any
+    weights: Any
+    header: Header | None
+    covariates: Any
+    covariate_header: Header | None
+    labels: Any
+    sequences: Sequences | None
+    partition: Any = None
+
+    def scaled(self, factor: Any) -> "Observations":
+        """With every weight multiplied."""
+        sequences = self.sequences and self.sequences._replace(weights=self.sequences.weights * factor)
+        return self._replace(weights=self.weights * factor, sequences=sequences)
+
+
+class Findings(NamedTuple):
+    """What is known of some rows as a whole."""
+
+    limits: Any
+    """(2, columns): the lowest and highest observed values, or None where they are traced."""
+    covariate_limits: Any
+    gaps: int
+    """A bound on the missing cells of a row."""
+    given_rows: GivenRows | None
+    """None if the input has no more digits than float32, or is traced."""
+    n_rows: int
+    n_present: int
+    """The rows with an observed cell and positive weight."""
+
+    def joined(self, other: "Findings") -> "Findings":
+        limits = jax.tree.map(
+            lambda a, b: np.stack([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])]), self[:2], other[:2]
+        )
+        counts = self.n_rows + other.n_rows, self.n_present + other.n_present
+        own, others = self.given_rows, other.given_rows
+        given_rows = own.joined(others) if own and others else own or others
+        return Findings(limits[0], limits[1], max(self.gaps, other.gaps), given_rows, *counts)
+
+    def merged(self, given: Observations) -> np.ndarray:
+        """Per column, whether the cast to the working type makes distinct values equal."""
+        if self.given_rows is None or given.weights.dtype == np.float64:
+            return np.zeros(given.x.shape[1], bool)
+        return self.given_rows.merged_by(given.weights.dtype)
+
+    def check(self, given: Observations) -> None:
+        dtype = given.weights.dtype
+        if self.limits is not None:
+            if (unseen := self.limits[0] > self.limits[1]).any():
+                column = column_label(int(unseen.argmax()), given.header)
+                raise ValueError(f"x has no observed value in {column}; drop the column.")
+            _check_extents(self.limits, dtype, "x", given.header)
+        if self.covariate_limits is not None:
+            _check_extents(self.covariate_limits, dtype, "covariates", given.covariate_header)
+
+
+class Inspection(NamedTuple):
+    """Some columns of checked input, from which a family settles its shapes."""
+
+    given: Observations
+    """All of it, or if it comes in chunks, one row that counts."""
+    columns: tuple[int, ...]
+    over_chunks: Callable[..., Any] | None = None
+
+    def of_columns(self, columns: tuple[int, ...]) -> "Inspection":
+        return self._replace(columns=tuple(self.columns[column] for column in columns))
+
+    def check_codes(self, sizes: Any) -> None:
+        """Parameters know categories by their codes alone, which shift if a frame lacks some."""
+        header = self.given.header
+        for column, size in zip(self.columns, sizes, strict=True):
+            if header is not None and 0 < len(header.categories[column] or ()) < size:
+                raise ValueError(
+                    f"x has only the categories {header.categories[column]!r:.200} in "
+                    f"{column_label(column, header)}, but the parameters are for {size}; "
+                    "make it a categorical column that declares them all, as in Fit.categories."
+                )
+
+    def combined(self, function: Callable[[Observations], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        """What `function` finds in all the input."""
+        return function(self.given) if self.over_chunks is None else self.over_chunks(function, combine)
+
+
+def complete_covariates(x: Any) -> list[Violation]:
+    return [Violation(x != x, "covariates cannot be missing, so drop such rows or fill them in")]
+
+
+COVARIATE_RULES = jax.tree_util.Partial(complete_covariates)
+
+
+def surveyed(given: Observations, rules: Rules) -> tuple[Observations, Findings]:
+    """Refuse bad cells, and give rows with nothing observed no weight."""
+    x, (rows, n_columns) = given.x, given.x.shape
+    if is_traced((x, given.weights)):
+        unknown = Findings(None, None, gaps_of(x), None, rows, rows)
+        return without_empty_rows(given, (x != x).all(1)), unknown
+    low, high, gaps, _ = survey(x, given.weights > 0, rules, "x", given.header)
+    given, covariate_limits = without_empty_rows(given, gaps == n_columns), None
+    if is_traced(given.weights):
+        return given, Findings(np.stack([low, high]), None, gaps_of(x), None, rows, rows)
+    present = given.weights > 0
+    if given.covariates is not None and not is_traced(given.covariates):
+        found = survey(given.covariates, present, COVARIATE_RULES, "covariates", given.covariate_header)
+        covariate_limits = np.stack(found[:2])
+    bound = gap_bound(int(gaps.max(initial=0, where=present)), n_columns)
+    given_rows = GivenRows.of(x, None if covariate_limits is None else given.covariates, present)
+    limits = np.stack([low, high])
+    return given, Findings(limits, covariate_limits, bound, given_rows, rows, int(present.sum()))
+
+
+def without_empty_rows(given: Observations, empty: Any) -> Observations:
+    """A row with no observed cell says nothing, unless its class is known."""
+    # A step's label belongs to the chain, which keeps its own weights.
+    if given.labels is not None and given.sequences is None:
+        empty = empty & (given.labels < 0)
+    return given._replace(weights=namespace((given.weights, empty)).where(empty, 0, given.weights))
+
+
+def extents_out_of_range(limits: Any, dtype: np.dtype, may_be_constant: bool) -> tuple[Any, Any]:
+    """Variances are reported in the data's units, so the working type must hold squared distances.
+
+    With `may_be_constant`, a negligible column passes, to be fitted as a constant one.
+    """
+    (low, high), xp, info = limits, namespace(limits), np.finfo(dtype)
+    half_extent = high / 2 - low / 2
+    too_wide = xp.maximum(half_extent, float(info.eps) * xp.maximum(-low, high)) > float(info.max) ** 0.5 / 32
+    too_narrow = is_too_narrow(half_extent, dtype)
+    return too_wide, too_narrow & ~is_negligible(half_extent, dtype) if may_be_constant else too_narrow
+
+
+def _check_extents(limits: np.ndarray, dtype: np.dtype, argument: str, header: Header | None) -> None:
+    too_wide, too_narrow = extents_out_of_range(np.asarray(limits, float), dtype, argument == "x")
+    if (too_wide | too_narrow).any():
+        column = int((too_wide | too_narrow).argmax())
+        low, high = limits[:, column]
+        remedy = "remove any sentinel values, or rescale it" if too_wide[column] else "rescale it"
+        raise ValueError(
+            f"{argument} runs from {low:.3g} to {high:.3g} in {column_label(column, header)}, "
+            f"and {dtype} cannot hold the square of that; {remedy}"
+            + (f", or {X64_REMEDY}." if dtype == np.float32 else ".")
+        )

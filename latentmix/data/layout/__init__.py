@@ -1,0 +1,1 @@
+"""Rows, tracks and samples, laid out as kernels read them."""

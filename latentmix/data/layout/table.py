@@ -1,0 +1,82 @@
+"""Bring checked input to the working type and layout.
+
+Values can be checked only where they are known. Traced input is checked for shape, and
+compiled code reports the rest in the diagnostics.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from latentmix.data.input.observations import Findings, Observations, extents_out_of_range
+from latentmix.data.input.weights import WEIGHT_RANGE
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.tracks import Grid, Pace, common_grid, fold_into
+from latentmix.data.layout.transposing import laid_out
+from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.blocks import bucket
+from latentmix.numerics.pytree import Record, static
+
+
+class Table(Record):
+    """Checked input in the working type, padded with rows of zero weight."""
+
+    rows: Data
+    merged: np.ndarray
+    """Per column, whether the cast made distinct values equal."""
+    is_checked: bool = static()
+    """False if any of it was traced."""
+
+
+def training_table(
+    given: Observations, findings: Findings, pace: Pace | None
+) -> tuple[Table, Callable[[Any], Any]]:
+    """Lay surveyed input out for a fit. The function arranges any other array of rows alike."""
+    shape: int | Grid = len(given.x) if is_traced(given.x) else bucket(len(given.x))
+    if given.sequences is not None and pace is not None:
+        shape = common_grid([given.sequences.lengths], len(given.x), pace)
+    rows, arranged = arrange(given, findings.gaps, shape)
+    return Table(laid_out(rows), findings.merged(given), not is_traced(given)), arranged
+
+
+def arrange(given: Observations, gaps: int, shape: int | Grid) -> tuple[Rows, Callable[[Any], Any]]:
+    """Rows that are padded to a number or folded into a grid, but not yet `laid_out`."""
+    x, weights, _, covariates, _, labels, sequences, partition = given
+    arranged: Callable[[Any], Any]
+    if isinstance(shape, Grid):
+        assert sequences is not None
+        folding = fold_into(sequences.lengths, len(x), shape)
+        tracks = folding.tracks._replace(weights=folding.arranged(sequences.weights, 0))
+        arranged, weights = folding.arranged, folding.arranged(weights, 0)
+        x, covariates = jax.tree.map(arranged, (x, covariates))
+    else:
+        tracks, arranged = None, partial(pad_rows, rows=shape)
+        weights = arranged(weights)
+    if labels is not None:
+        counted = weights if tracks is None else tracks.weights
+        labels = namespace((labels, counted)).where(counted > 0, arranged(labels), -1)
+    partition = None if partition is None else arranged(partition)
+    return Rows(x, weights, covariates, labels, gaps, tracks=tracks, partition=partition), arranged
+
+
+def pad_rows(array: Any, rows: int, mode: str = "constant") -> Any:
+    if len(array) == rows:
+        return array
+    return namespace(array).pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1), mode)
+
+
+def is_in_range(data: Data) -> Any:
+    """The checks on magnitudes, for input that was traced."""
+    rows, matrices = data.outline, [data]
+    valid = (rows.weights.max() >= WEIGHT_RANGE[0]) & (rows.weights.max() <= WEIGHT_RANGE[1])
+    if rows.covariates is not None:
+        matrices.append(data.mapped(Rows.of_covariates))
+    for matrix in matrices:
+        limits = matrix.limits()
+        too_wide, too_narrow = extents_out_of_range(limits, rows.x.dtype, may_be_constant=matrix is data)
+        valid &= (jnp.isfinite(limits).all(0) & ~too_wide & ~too_narrow).all()
+    return valid

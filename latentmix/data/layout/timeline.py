@@ -1,0 +1,88 @@
+"""Sequences folded for inference, with the way back to the user's order."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.data.input.cells import gaps_of
+from latentmix.data.input.sequences import are_lengths_valid, sequence_of_rows
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.table import pad_rows
+from latentmix.data.layout.tracks import Pace, Tracks, fold
+from latentmix.data.layout.transposing import lay_out
+from latentmix.numerics.batching import namespace
+from latentmix.numerics.blocks import bucket
+from latentmix.numerics.pytree import Record, static
+
+_RUN = 256
+
+
+class Timeline(Record):
+    """Results for rows and for sequences are padded, so that similar sizes share a program."""
+
+    x: Float[Array, "slots columns"]
+    covariates: Float[Array, "slots p"] | None
+    folded: Tracks
+    slots: Int[Array, "rows"]
+    sequences: Int[Array, "rows"]
+    """Of each row. Padding has one of its own."""
+    last_slots: Int[Array, "sequences"]
+    is_valid: Bool[Array, ""]
+    gaps: int = static()
+
+    @classmethod
+    def of(cls, x: Any, covariates: Any, lengths: Any, pace: Pace) -> "Timeline":
+        rows, n = len(x), len(lengths)
+        folding, xp = fold(lengths, rows, pace), namespace(lengths)
+        last_slots = folding.slots[xp.cumsum(lengths) - 1]
+        return cls(
+            *jax.tree.map(folding.arranged, (x, covariates)),  # type: ignore[call-arg]
+            folding.tracks,
+            pad_rows(folding.slots, bucket(rows)),
+            xp.pad(sequence_of_rows(lengths, rows), (0, bucket(rows) - rows), constant_values=n),
+            pad_rows(last_slots, n if n == 1 else bucket(n)),
+            are_lengths_valid(lengths, rows),
+            gaps_of(x, but_empty_rows=True),
+        )
+
+    @property
+    def tracks(self) -> Tracks:
+        return self.folded._replace(weights=self.folded.weights.astype(self.x.dtype))
+
+    @property
+    def rows(self) -> Rows:
+        """As in a fit: a missing step has no weight, and holds a copy of another."""
+        weights = jnp.where(jnp.isnan(self.x).all(1), 0, self.tracks.weights)
+        x, covariates = jax.tree.map(lambda matrix: lay_out(matrix, weights), (self.x, self.covariates))
+        return Rows(x, weights, covariates, gaps=self.gaps, tracks=self.tracks)
+
+    @property
+    def raw_rows(self) -> Rows:
+        """With the missing steps as they are."""
+        covariates = None if self.covariates is None else self.covariates.T
+        return Rows.unweighted(self.x.T, covariates=covariates, gaps=self.x.shape[1])
+
+    def per_row(self, per_slot: Array) -> Array:
+        """From (..., slots) to (rows, ...)."""
+        return jnp.moveaxis(per_slot, -1, 0)[self.slots]
+
+    def at_ends(self, per_slot: Array) -> Array:
+        """From (..., slots) to (sequences, ...)."""
+        return jnp.moveaxis(per_slot, -1, 0)[self.last_slots]
+
+    def totals(self, per_slot: Float[Array, "slots"]) -> Float[Array, "sequences"]:
+        """Sums in runs of runs, as one running total would lose a long sequence's digits."""
+        values, n = self.per_row(per_slot), len(self.last_slots)
+        owners, runs = self.sequences, jnp.arange(len(values), dtype=jnp.int32)
+        for _ in range(2):
+            runs = runs // _RUN
+            pieces, size = owners + runs, n + 1 + len(self.slots) // _RUN
+            values = jax.ops.segment_sum(values, pieces, size)
+            owners, runs = (jnp.zeros(size, jnp.int32).at[pieces].max(ids) for ids in (owners, runs))
+        return jnp.where(self.is_valid, jax.ops.segment_sum(values, owners, n), jnp.nan)
+
+    def is_defined(self, log_probs: Float[Array, "slots"]) -> Bool[Array, "sequences"]:
+        """Whether a sequence has a posterior: it has none if it is impossible."""
+        return jnp.isfinite(self.totals(jax.lax.stop_gradient(log_probs)))

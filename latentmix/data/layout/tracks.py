@@ -1,0 +1,144 @@
+"""Fold sequences into tracks of equal length, which one loop over time walks side by side.
+
+A track holds whole sequences one after another, so no sequence is padded to another's length. Or the
+rows are cut into equal tracks wherever that falls, and a model must then carry its messages across the cuts.
+Slot `t * count + i` holds step t of track i.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.data.input.sequences import sequence_of_rows
+from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.blocks import bucket, power_of_two_below
+from latentmix.numerics.pytree import Record, static
+
+_SHORTEST_CUT_TRACK = 16
+
+
+class Pace(NamedTuple):
+    """What a model's loop over time costs, from which the folding is chosen."""
+
+    tracks: int
+    """The most that are worth walking side by side."""
+    cutting: float = math.inf
+    """What cuts add for each row, in turns of the loop. At zero or less, even short sequences are cut."""
+
+
+class Tracks(Record):
+    """Where the rows lie in their sequences."""
+
+    weights: Float[Array, "slots"]
+    """The sequence's weight, or zero in padding."""
+    starts: Bool[Array, "slots"]
+    """Whether a sequence starts here. Each slot of padding is one."""
+    progress: Float[Array, "slots"]
+    """The place in the sequence, from zero to one."""
+    count: int = static()
+    depth: int = static()
+    """About how many sequences a track holds."""
+    is_cut: bool = static()
+
+    @property
+    def first_weights(self) -> Float[Array, "slots"]:
+        return jnp.where(self.starts, self.weights, 0)
+
+    @property
+    def pair_weights(self) -> Float[Array, "slots"]:
+        """The weight of the transition into each step."""
+        return jnp.where(self.starts, 0, self.weights)
+
+    def grid(self, array: Array) -> Array:
+        """From (..., slots) to (steps, ..., tracks)."""
+        return jnp.moveaxis(array.reshape(*array.shape[:-1], -1, self.count), -2, 0)
+
+    @staticmethod
+    def flat(array: Array) -> Array:
+        """The inverse of `grid`."""
+        return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)
+
+
+class Folding(NamedTuple):
+    tracks: Tracks
+    """With weights of one, as booleans."""
+    slots: Int[Array, "rows"]
+    sources: Int[Array, "slots"]
+    """The row in each slot. Padding repeats the first."""
+
+    def arranged(self, per_row: Any, padding: Any = None) -> Any:
+        """From (rows, ...) to (slots, ...)."""
+        xp = namespace((self, per_row))
+        gathered = xp.asarray(per_row)[self.sources]
+        return gathered if padding is None else xp.where(self.tracks.weights, gathered, padding)
+
+
+class Grid(NamedTuple):
+    """The shape of a folding. See `Tracks`."""
+
+    tracks: int
+    steps: int
+    depth: int
+    is_cut: bool
+
+
+def fold(lengths: Any, rows: int, pace: Pace) -> Folding:
+    return fold_into(lengths, rows, common_grid([lengths], rows, pace))
+
+
+def common_grid(groups: list[Any], rows: int, pace: Pace) -> Grid:
+    """A shape for each of these groups of lengths, which have at most `rows` rows.
+
+    It packs whole sequences, or cuts them where that is faster.
+    """
+    # Lengths that are traced can only stay in one track, or be cut.
+    count, steps, n = 1, rows, max(map(len, groups))
+    if not is_traced(groups):
+        depth = -(-n // min(pace.tracks, int(rows / max(map(np.max, groups)) + 0.5)))
+        count = -(-n // depth)
+        steps = max(_dealt(lengths, count)[0] for lengths in groups)
+    cut_count = max(min(pace.tracks, power_of_two_below(rows // _SHORTEST_CUT_TRACK)), 2)
+    cut_steps = -(-rows // cut_count)
+    is_cut = pace.cutting <= 0 or pace.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
+    if is_cut:
+        count, steps = cut_count, cut_steps
+    return Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))
+
+
+def fold_into(lengths: Any, rows: int, grid: Grid) -> Folding:
+    count, steps, depth, is_cut = grid
+    xp, sequence = namespace(lengths), sequence_of_rows(lengths, rows)
+    row = xp.arange(rows, dtype=np.int32)
+    place = row - (xp.cumsum(lengths, dtype=np.int32) - lengths)[sequence]
+    if is_cut or is_traced(lengths):
+        slots = row % steps * count + row // steps
+    else:
+        slots = _dealt(lengths, count)[1][sequence] + place * count
+
+    def scattered(values: Any, padding: Any) -> Any:
+        filled = xp.full(steps * count, padding, values.dtype)
+        if xp is jnp:
+            return filled.at[slots].set(values)
+        filled[slots] = values
+        return filled
+
+    progress = (place.astype(np.float32) + 0.5) / lengths.astype(np.float32)[sequence]
+    per_slot = scattered(row >= 0, False), scattered(place == 0, True), scattered(progress, 0)
+    return Folding(Tracks(*per_slot, count, depth, is_cut), slots, scattered(row, 0))
+
+
+def _dealt(lengths: np.ndarray, count: int) -> tuple[int, np.ndarray]:
+    """Deal sequences out, longest first and back and forth. Give the steps needed, and their first slots."""
+    n = len(lengths)
+    depth = -(-n // count)
+    dealt = np.full((depth, count), n)
+    dealt.flat[:n] = np.argsort(-lengths, kind="stable")
+    dealt[1::2] = dealt[1::2, ::-1]
+    sizes = np.append(lengths, 0)[dealt]
+    ends = np.cumsum(sizes, axis=0)
+    firsts = np.zeros(n + 1, np.int32)
+    firsts[dealt] = (ends - sizes) * count + np.arange(count)
+    return int(ends.max()), firsts[:n]

@@ -1,0 +1,1 @@
+"""Families of real values, beside the Gaussian."""

@@ -1,0 +1,309 @@
+"""The Student-t family: a Gaussian whose precision varies from row to row."""
+
+from typing import Any, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import (
+    check_range,
+    check_setting_shape,
+    check_type,
+    checked_setting,
+    finite_values,
+    parameter_array,
+)
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.rounding import Rounding
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.gaussian.family import Gaussian, GaussianParams
+from latentmix.families.gaussian.low_rank import LowRank
+from latentmix.families.gaussian.structure import Factored
+from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.priors import spread_like
+from latentmix.numerics.coordinates import Steps, between, grown
+from latentmix.numerics.linalg import inner, tiny
+from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.pytree import resolved, static
+from latentmix.numerics.special import deviance, log_gamma_ratio, log_minus_digamma_gap
+
+_DF_RANGE = 0.5, 1e4
+_FIRST_DF = 10.0
+# In log(df).
+_LONGEST_DF_STEP = 0.7
+# A scale matrix counts as floored once its ridge shares add up to this.
+_FLOORED_SHARE = 0.01
+
+
+class StudentTParams(NamedTuple):
+    """Parameters of k Student-t distributions over d columns.
+
+    Attributes:
+        locations: (k, d).
+        scales: scale matrices, in the shape of `GaussianParams.covariances`. A component's covariance
+            is its scale matrix times df / (df - 2).
+        df: (k,) degrees of freedom.
+    """
+
+    locations: Float[Array, "k d"]
+    scales: Any
+    df: Float[Array, "k"]
+
+
+class _Working(NamedTuple):
+    core: Factored
+    df: Float[Array, "k"]
+
+
+class _Statistics(NamedTuple):
+    counts: Float[Array, "k"]
+    mass: Float[Array, "k"]
+    """The counts, with each row weighted by its expected precision."""
+    core: Any
+    slope: Float[Array, "k"]
+    curvature: Float[Array, "k"]
+    """The first two derivatives of the components' log-likelihoods in log(df)."""
+
+
+@final
+class StudentT(Emission):
+    """Heavy-tailed components, which give outliers little weight (Peel and McLachlan, 2000).
+
+    Args:
+        covariance: the structure of the scale matrices, as for `Gaussian`.
+        df: the degrees of freedom: one number, or one for each component. None estimates them
+            for each component, between 0.5 and 10,000.
+        min_variance: a floor on the scale matrices, as for `Gaussian`.
+    """
+
+    covariance: str | LowRank = static(default="full")
+    df: Any = None
+    min_variance: Any = None
+    _columns: Columns = resolved()
+    _rounding: Rounding | None = resolved()
+
+    def __post_init__(self) -> None:
+        vars(self)["min_variance"] = Gaussian(self.covariance, min_variance=self.min_variance).min_variance
+        if self.df is not None:
+            vars(self)["df"] = checked_setting(self.df, "df", most_dimensions=1)
+
+    @property
+    def _core(self) -> Gaussian:
+        return Gaussian(self.covariance)._replace(
+            min_variance=self.min_variance, _columns=self._columns, _rounding=self._rounding
+        )
+
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        scales = self._core._structure.parameter_counts(k, n_columns, "scales")
+        return {"locations": k * n_columns, **scales, "df": k if self.df is None else 0}
+
+    def _cost(self, k: int, n_columns: int) -> Cost:
+        cost = self._core._cost(k, n_columns)
+        return cost._replace(operations=cost.operations + 100 * k, start_passes=cost.start_passes + 2)
+
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[StudentTParams, int]:
+        check_type(params, StudentTParams, path)
+        locations = parameter_array(params.locations, (k, None), f"{path}.locations")
+        d = locations.shape[1]
+        scales = self._core._structure.as_covariances(params.scales, k, d, f"{path}.scales")
+        return StudentTParams(locations, scales, parameter_array(params.df, (k,), f"{path}.df")), d
+
+    def _check_values(self, params: StudentTParams, path: str) -> None:
+        finite_values(params.locations, f"{path}.locations")
+        self._core._structure.check_values(params.scales, f"{path}.scales")
+        check_range(params.df, f"{path}.df", 0, strict=True)
+        if self.df is not None:
+            check_setting_shape(self.df, params.df.shape, "df")
+            given, stated = finite_values(params.df, f"{path}.df"), finite_values(self.df, "df")
+            if given is not None and stated is not None and (abs(given / stated - 1) > 1e-6).any():
+                raise ValueError(
+                    f"{path}.df is {given}, but the family holds df at {stated}; make them agree."
+                )
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        self._core._inspect(data, None)
+        return self
+
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+        check_setting_shape(self.df, (k,), "df")
+        # Heavy tails let even a single component shrink onto a column's commonest value.
+        return self._replace(_columns=columns, _rounding=self._core._find_rounding(columns, rows, True))
+
+    def _to_working(self, params: StudentTParams) -> _Working:
+        return _Working(self._core._to_working(GaussianParams(params.locations, params.scales)), params.df)
+
+    def _publish(self, params: _Working) -> StudentTParams:
+        return StudentTParams(*self._core._publish(params.core), params.df)
+
+    @property
+    def _is_exchangeable(self) -> bool:
+        return np.ndim(self.df) == 0
+
+    def _of_components(self, index: Any) -> Self:
+        return self if self._is_exchangeable else self._replace(df=self.df[index])
+
+    def _kept(self, published: StudentTParams, index: Any, k: int) -> StudentTParams:
+        locations, scales = self._core._kept(GaussianParams(*published[:2]), index, k)
+        return StudentTParams(locations, scales, published.df[index])
+
+    def _neutral_params(self, k: int) -> _Working:
+        core = self._core._neutral_params(k)
+        return _Working(core, spread_like(_FIRST_DF if self.df is None else self.df, core.means[:, 0]))
+
+    def _start_coordinates(self, rows: Rows) -> Array:
+        # Seeding by squared distance would spend its seeds on the outliers that this family discounts.
+        return 3 * jnp.arcsinh(self._core._start_coordinates(rows) / 3)
+
+    def _start(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
+        return self._update(params, statistics, Fixed(fixed | {"df"}), active)
+
+    def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
+        kernel, d = self._core._distances(params.core, fast, gaps), params.core.means.shape[1]
+        df = params.df[:, None]
+        # What depends on df and on the number of observed cells alone, for each such number.
+        halves = jnp.arange(d - gaps, d + 1, dtype=df.dtype)[None] / 2
+        tables = _by_dimension(*jnp.broadcast_arrays(df / 2, halves))
+
+        def evaluate(block: Rows) -> Evaluation:
+            log_normalisers, squares, sums = kernel.evaluate(block)
+            n_missing = block.missing.sum(0) if gaps else jnp.zeros(1, int)
+            constant, gap, gap_slope = (table[:, gaps - n_missing] for table in tables)
+            observed, squares = (d - n_missing).astype(df.dtype)[None], jnp.maximum(squares, 0)
+            precision = (df + observed) / (df + squares)
+
+            def all_sums(resp: Array) -> _Statistics:
+                slope = curvature = jnp.zeros_like(params.df)
+                if self.df is None:
+                    # With u the precision, the slope is df / 2 (gap - (u - 1 - log u)).
+                    excess = (observed - squares) / (df + squares)
+                    slopes = df / 2 * (gap - deviance(jnp.ones_like(excess), precision, -excess))
+                    bends = slopes + df / 2 * (gap_slope + excess**2 * df / (df + observed))
+                    slope, curvature = inner(resp, slopes, 1), inner(resp, bends, 1)
+                scaled = resp * precision
+                return _Statistics(resp.sum(1), scaled.sum(1), sums(resp, scaled), slope, curvature)
+
+            return Evaluation(
+                log_normalisers + constant - (df + observed) / 2 * jnp.log1p(squares / df), all_sums
+            )
+
+        def statistics(totals: _Statistics) -> _Statistics:
+            return totals._replace(core=kernel.statistics(totals.core))
+
+        return Kernel(evaluate, kernel.per_lane + 4 * len(df), kernel.shared, statistics)
+
+    def _fast_error(self, params: _Working) -> Array:
+        return self._core._fast_error(params.core) * (1 + params.core.means.shape[1] / params.df) ** 0.5
+
+    def _update(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
+        core = statistics.core
+        if not any(path.startswith("scales") for path in fixed) and self.min_variance is None:
+            core = core._replace(counts=self._expanded_counts(params, statistics))
+        df = params.df if self.df is not None or "df" in fixed else _improved_df(params.df, statistics)
+        return _Working(self._core._update(params.core, core, _of_core(fixed), active), df)
+
+    def _expanded_counts(self, params: _Working, statistics: _Statistics) -> Array:
+        """Dividing by the mass, not the count, has the same fixed points and reaches them much sooner
+        (Kent, Tyler and Vardi, 1994). That holds only while no floor keeps a scale from shrinking."""
+        counts, mass, core = statistics.counts, statistics.mass, self._core
+        on_ridge = core._ridge_shares(params.core, counts).sum(1) > _FLOORED_SHARE
+        on_floor = core._structure.is_on_floor(params.core, core._rounding_floors).any(1)
+        floored = has_weight(counts) & (on_ridge | on_floor)
+        if core._structure.equal_volumes:
+            # One factor serves all, and a component's precisions tell of it in proportion to its df.
+            return counts * jnp.where(floored.any(), 1, (params.df * mass).sum() / (params.df * counts).sum())
+        return jnp.where(floored, counts, mass)
+
+    def _recentred(self, statistics: _Statistics, old: _Working, new: _Working) -> _Statistics:
+        return statistics._replace(
+            core=self._core._recentred(statistics.core, old.core, new.core),
+            slope=statistics.slope + statistics.curvature * jnp.log(new.df / old.df),
+        )
+
+    def _changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
+        of_df = Change(jnp.log(new.df / old.df), shares * jnp.minimum(1 / new.df, 1))
+        return [*self._core._changes(old.core, new.core, shares), of_df]
+
+    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+        df, d = params.df, params.core.means.shape[1]
+        if self.df is not None:
+            # Equal in value, but a gradient may be asked for the setting.
+            df = spread_like(self.df, df)
+        elif "df" not in fixed:
+            turns = steps.each() * jax.lax.rsqrt(2 + 2 * jnp.minimum(df, d))
+            df = 1 / between(1 / df, 1 / _DF_RANGE[1], 1 / _DF_RANGE[0], turns)
+        return _Working(self._core._moved(params.core, steps, _of_core(fixed)), df)
+
+    def _extrapolated(self, params: _Working, by: _Working) -> _Working:
+        df = jnp.where(by.df == 0, params.df, jnp.clip(grown(params.df, by.df), *_DF_RANGE))
+        return _Working(self._core._extrapolated(params.core, by.core), df)
+
+    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
+        return params._replace(core=self._core._entered(params.core, _of_core(fixed)))
+
+    def _portrait(self, params: _Working, rows: Array) -> Portrait:
+        portrait = self._core._portrait(params.core, rows)
+
+        def relate(hosts: Array) -> Any:
+            relation = portrait.relate(hosts)
+            return relation._replace(
+                divergence=relation.divergence + (1 / params.df - 1 / params.df[hosts]) ** 2
+            )
+
+        return portrait._replace(relate=relate)
+
+    def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
+        gaussian_key, precision_key = jax.random.split(key)
+        half = params.df[labels][:, None] / 2
+        log_precisions = jax.random.loggamma(precision_key, half, dtype=half.dtype) - jnp.log(half)
+        offsets = self._core._structure.draw(gaussian_key, params.core, labels)
+        return params.core.means[labels] + offsets * jnp.exp(-log_precisions / 2)
+
+    def _fill(self, params: _Working, block: Rows, resp: Array) -> Array:
+        return self._core._fill(params.core, block, resp)
+
+    def _condition(
+        self, params: _Working, row: Rows, kept: tuple[int, ...]
+    ) -> tuple["StudentT", StudentTParams]:
+        gaussian, (locations, scales) = self._core._condition(params.core, row, kept)
+        df = params.df + row.observed.sum()
+        squares = self._core._distances(params.core, False, row.gaps).evaluate(row).squares[:, 0]
+        growth = (params.df + squares) / df
+        structure = gaussian._structure
+        factors = structure.factor(scales, len(kept))
+        factors = jax.tree.map(lambda leaf: jax.vmap(jnp.multiply)(leaf, jnp.sqrt(growth)), factors)
+        return StudentT(gaussian.covariance), StudentTParams(locations, structure.covariances(factors), df)
+
+    def _moments(self, params: _Working) -> tuple[Array, Array]:
+        (means, scales), df = self._core._moments(params.core), params.df
+        covariances = jnp.where((df > 2)[:, None, None], scales * (df / (df - 2))[:, None, None], jnp.inf)
+        return jnp.where((df > 1)[:, None], means, jnp.nan), covariances
+
+
+def _of_core(fixed: Fixed) -> Fixed:
+    """The same paths by the Gaussian's names."""
+    return Fixed(path.replace("locations", "means").replace("scales", "covariances") for path in fixed)
+
+
+def _by_dimension(half_df: Array, half_d: Array) -> tuple[Array, Array, Array]:
+    """The normaliser relative to a Gaussian's; the gap that the slope needs, and its slope in log(df)."""
+    gap, gap_slope = jax.jvp(lambda a: log_minus_digamma_gap(a, half_d), (half_df,), (half_df,))
+    return log_gamma_ratio(half_df, half_d), gap, gap_slope
+
+
+def _improved_df(df: Array, statistics: _Statistics) -> Array:
+    """A Newton step on the marginal likelihood, which converges where EM's own step in df crawls.
+
+    Of the steps in log(df) and in 1 / df it takes the shorter, as the likelihood is nearly
+    quadratic in the first for heavy tails, and in the second for light ones.
+    """
+    slope, curvature = (
+        sums / safe_counts(statistics.counts) for sums in (statistics.slope, statistics.curvature)
+    )
+    bend = jnp.maximum(jnp.maximum(-curvature, -curvature - slope), tiny(df) ** 0.5)
+    step = jnp.clip(slope / bend, -_LONGEST_DF_STEP, _LONGEST_DF_STEP)
+    return jnp.where(has_weight(statistics.counts), jnp.clip(df * jnp.exp(step), *_DF_RANGE), df)

@@ -1,0 +1,208 @@
+"""The Bernoulli family."""
+
+from typing import Any, NamedTuple, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.frames.header import Takes, column_label
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import check_range, check_setting_shape, check_type, parameter_array
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
+from latentmix.families.discrete.tallies import (
+    IMPOSSIBLE,
+    Tallies,
+    hellinger,
+    off_zero,
+    relative_change,
+    ruled_out,
+)
+from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.priors import Beta, check_prior, spread_like
+from latentmix.numerics.coordinates import Steps, between
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
+from latentmix.numerics.probability import has_weight, log, safe_counts
+from latentmix.numerics.pytree import resolved
+
+
+class BernoulliParams(NamedTuple):
+    """Parameters of k components over d binary columns.
+
+    Attributes:
+        probs: (k, d) the probability of a one.
+    """
+
+    probs: Float[Array, "k d"]
+
+
+@final
+class Bernoulli(Emission):
+    """Columns of zeros and ones, independent within a component.
+
+    Fitted probabilities stay one epsilon from 0 and 1, so that any row has a finite score.
+
+    Args:
+        prior: a `Beta`, which makes the fit MAP.
+    """
+
+    prior: Beta | None = None
+    _columns: Columns = resolved()
+
+    def __post_init__(self) -> None:
+        check_prior(self.prior, Beta)
+
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {"probs": k * n_columns}
+
+    def _cost(self, k: int, n_columns: int) -> Cost:
+        return Cost(k * n_columns, 8 * k * n_columns)
+
+    def _n_outcomes(self, n_columns: int) -> float:
+        return 2.0 ** min(n_columns, 1000)
+
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[BernoulliParams, int]:
+        check_type(params, BernoulliParams, path)
+        probs = parameter_array(params.probs, (k, None), f"{path}.probs")
+        return BernoulliParams(probs), probs.shape[1]
+
+    def _check_values(self, params: BernoulliParams, path: str) -> None:
+        check_range(params.probs, f"{path}.probs", 0, 1)
+
+    def _takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.CATEGORIES] * n_columns
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.PROBABILITY] * n_columns
+
+    def _violations(self, x: Any) -> list[Violation]:
+        cells = (x != 0) & (x != 1) & (x == x)
+        return [Violation(cells, "Bernoulli takes 0 and 1, so recode the column or use lm.Categorical")]
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        _check_two_categories(data)
+        if self.prior is not None:
+            check_setting_shape(self.prior.a, (len(data.columns),), "the prior's a")
+            check_setting_shape(self.prior.b, (len(data.columns),), "the prior's b")
+        return self
+
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+        return self._replace(_columns=columns)
+
+    def _neutral_params(self, k: int) -> BernoulliParams:
+        return BernoulliParams(jnp.tile(jnp.full_like(self._columns.centre, 0.5)[None], (k, 1)))
+
+    def _start_coordinates(self, rows: Rows) -> Array:
+        return rows.x
+
+    def _start(
+        self, params: BernoulliParams, statistics: Tallies, fixed: Fixed, active: Active
+    ) -> BernoulliParams:
+        outcomes = off_zero(statistics.outcomes, statistics.outcomes.sum(1, keepdims=True))
+        return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
+
+    def _kernel(self, params: BernoulliParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
+        (k, d), probs = params.probs.shape, params.probs
+        if fast and not gaps:
+            return _fast_kernel(probs)
+        logs = log(_both(probs).reshape(k, 2 * d), at_zero=IMPOSSIBLE)
+
+        def evaluate(block: Rows) -> Evaluation:
+            # A missing cell equals neither.
+            indicators = (block.x[None] == jnp.arange(2, dtype=probs.dtype)[:, None, None]).reshape(2 * d, -1)
+            indicators = indicators.astype(probs.dtype)
+            return Evaluation(
+                ruled_out(einsum("kt,tn->kn", logs, indicators)),
+                lambda resp: Tallies(resp.sum(1), einsum("kn,tn->kt", resp, indicators).reshape(k, 2, d)),
+            )
+
+        return Kernel(evaluate, 2 * k, 2 * d)
+
+    def _fast_error(self, params: BernoulliParams) -> Array:
+        probs = params.probs
+        return jnp.where(probs.min() > 0, -epsilon(probs) * jnp.log1p(-probs).sum(1).min(), jnp.inf)
+
+    def _update(
+        self, params: BernoulliParams, statistics: Tallies, fixed: Fixed, active: Active
+    ) -> BernoulliParams:
+        if "probs" in fixed:
+            return params
+        zeros, ones = statistics.outcomes[:, 0], statistics.outcomes[:, 1]
+        if self.prior is not None:
+            ones = jnp.maximum(ones + (spread_like(self.prior.a, ones) - 1), 0)
+            zeros = jnp.maximum(zeros + (spread_like(self.prior.b, ones) - 1), 0)
+        probs = jnp.where(
+            has_weight(ones + zeros) & active[:, None], ones / safe_counts(ones + zeros), params.probs
+        )
+        return BernoulliParams(jnp.clip(probs, epsilon(probs), 1 - epsilon(probs)))
+
+    def _log_prior(self, params: BernoulliParams, active: Active) -> Array | float:
+        if self.prior is None:
+            return 0.0
+        densities = self.prior._log_density(params.probs, floor=epsilon(params.probs))
+        return jnp.where(active[:, None], densities, 0).sum()
+
+    def _changes(self, old: BernoulliParams, new: BernoulliParams, shares: Array) -> list[Change]:
+        return [relative_change(_both(old.probs), _both(new.probs), shares[:, None, None])]
+
+    def _moved(self, params: BernoulliParams, steps: Steps, fixed: Fixed) -> BernoulliParams:
+        if "probs" in fixed:
+            return params
+        probs = params.probs
+        return BernoulliParams(between(probs, epsilon(probs), 1 - epsilon(probs), steps.each(probs.shape[1])))
+
+    def _extrapolated(self, params: BernoulliParams, by: BernoulliParams) -> BernoulliParams:
+        return BernoulliParams(jnp.clip(params.probs + by.probs, params.probs / 2, (1 + params.probs) / 2))
+
+    def _portrait(self, params: BernoulliParams, rows: Array) -> Portrait:
+        return Portrait.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)
+
+    def _sample(self, key: Array, params: BernoulliParams, labels: Array, covariates: Array | None) -> Array:
+        return jax.random.bernoulli(key, params.probs[labels], mode="high").astype(params.probs.dtype)
+
+    def _fill(self, params: BernoulliParams, block: Rows, resp: Array) -> Array:
+        return einsum("kd,kn->dn", params.probs, resp)
+
+    def _condition(
+        self, params: BernoulliParams, row: Rows, kept: tuple[int, ...]
+    ) -> tuple["Bernoulli", Any]:
+        return Bernoulli(), BernoulliParams(params.probs[:, np.array(kept)])
+
+    def _moments(self, params: BernoulliParams) -> tuple[Array, Array]:
+        return params.probs, diagonal_matrices(params.probs * (1 - params.probs))
+
+
+def _check_two_categories(data: Inspection) -> None:
+    """A lone category has the code 0 whatever it means, and leaves a one with no name."""
+    header = data.given.header
+    for column in data.columns:
+        if header is not None and len(categories := header.categories[column] or ()) == 1:
+            raise ValueError(
+                f"x has only the category {categories[0]!r:.60} in {column_label(column, header)}, but "
+                "Bernoulli needs two; make it a categorical column that declares both, or drop it."
+            )
+
+
+def _both(probs: Float[Array, "k d"]) -> Float[Array, "k 2 d"]:
+    return jnp.stack([1 - probs, probs], axis=1)
+
+
+def _fast_kernel(probs: Float[Array, "k d"]) -> Kernel[Evaluation]:
+    """Half the arithmetic: the zeros are what the ones leave."""
+    log_zeros = jnp.log1p(-probs)
+    logits, constants = log(probs) - log_zeros, log_zeros.sum(1, keepdims=True)
+
+    def evaluate(block: Rows) -> Evaluation:
+        log_prob = einsum("kd,dn->kn", logits, block.x) + constants
+        return Evaluation(log_prob, lambda resp: (resp.sum(1), einsum("kn,dn->kd", resp, block.x)))
+
+    def statistics(totals: tuple[Array, Array]) -> Tallies:
+        counts, ones = totals
+        return Tallies(counts, jnp.stack([jnp.maximum(counts[:, None] - ones, 0), ones], axis=1))
+
+    return Kernel(evaluate, 2 * len(probs), probs.shape[1], statistics)

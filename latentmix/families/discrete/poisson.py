@@ -1,0 +1,217 @@
+"""The Poisson family."""
+
+from functools import partial
+from typing import Any, NamedTuple, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import xlogy
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import Columns
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.parameters import check_range, check_setting_shape, check_type, parameter_array
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
+from latentmix.families.discrete.tallies import (
+    count_deviances,
+    draw_counts,
+    hellinger,
+    not_counts,
+    off_zero,
+    rate_floor,
+    relative_change,
+)
+from latentmix.families.health.degeneracy import Portrait, is_coarse
+from latentmix.families.priors import Gamma, check_prior, spread_like
+from latentmix.numerics.coordinates import Steps, above
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, observed_totals
+from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.pytree import resolved
+from latentmix.numerics.special import deviance, log_factorial, log_poisson_peak
+
+
+class PoissonParams(NamedTuple):
+    """Parameters of k components over d columns of counts.
+
+    Attributes:
+        rates: (k, d) the mean counts.
+    """
+
+    rates: Float[Array, "k d"]
+
+
+class _Sums(NamedTuple):
+    counts: Float[Array, "k"]
+    exposures: Float[Array, "k d"]
+    """The weight of the observed cells."""
+    events: Float[Array, "k d"]
+    excess: Float[Array, "k d"]
+    """The events less those expected, which keeps the last digits of a large rate."""
+
+
+@final
+class Poisson(Emission):
+    """Columns of counts, independent within a component.
+
+    Fitted rates are at least epsilon squared, so that any row has a finite score.
+
+    Args:
+        prior: a `Gamma`, which makes the fit MAP.
+    """
+
+    prior: Gamma | None = None
+    _columns: Columns = resolved()
+    _means: Float[Array, "d"] = resolved()
+
+    def __post_init__(self) -> None:
+        check_prior(self.prior, Gamma)
+
+    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+        return {"rates": k * n_columns}
+
+    def _cost(self, k: int, n_columns: int) -> Cost:
+        return Cost(k * n_columns, 16 * k * n_columns)
+
+    def _as_params(self, params: Any, k: int, path: str) -> tuple[PoissonParams, int]:
+        check_type(params, PoissonParams, path)
+        rates = parameter_array(params.rates, (k, None), f"{path}.rates")
+        return PoissonParams(rates), rates.shape[1]
+
+    def _check_values(self, params: PoissonParams, path: str) -> None:
+        check_range(params.rates, f"{path}.rates", 0)
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.PROBABILITY] * n_columns
+
+    def _violations(self, x: Any) -> list[Violation]:
+        return [not_counts(x, "Poisson")]
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        if self.prior is not None:
+            check_setting_shape(self.prior.shape, (len(data.columns),), "the prior's shape")
+            check_setting_shape(self.prior.rate, (len(data.columns),), "the prior's rate")
+        return self
+
+    def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
+        # A column of zeros counts as half an event.
+        means, prior = rows.means(), self.prior
+        means = jnp.where(means > 0, means, 0.5 / jnp.maximum(rows.outline.weights.sum(), 1))
+        if prior is not None and prior.rate is None:
+            shape = spread_like(prior.shape, means)
+            prior = prior._replace(rate=jnp.where(shape > 1, shape - 1, shape) / means)
+        return self._replace(prior=prior, _columns=columns, _means=means)
+
+    def _neutral_params(self, k: int) -> PoissonParams:
+        return PoissonParams(jnp.tile(self._means[None], (k, 1)))
+
+    def _start_coordinates(self, rows: Rows) -> Array:
+        # The root of a count has about the same variance at any rate.
+        return jnp.sqrt(rows.x + 3 / 8)
+
+    def _start(self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active) -> PoissonParams:
+        events = off_zero(statistics.events, statistics.exposures * self._means[None])
+        lifted = statistics._replace(events=events, excess=statistics.excess + (events - statistics.events))
+        return self._update(params, lifted, fixed, active)
+
+    def _kernel(self, params: PoissonParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
+        (k, d), rates = params.rates.shape, params.rates
+
+        def totals(block: Rows, resp: Array) -> tuple[Array, Array, Array]:
+            counts = resp.sum(1)
+            exposures = (
+                einsum("kn,dn->kd", resp, block.observed) if gaps else jnp.tile(counts[:, None], (1, d))
+            )
+            return counts, exposures, einsum("kn,dn->kd", resp, block.filled())
+
+        def evaluate_fast(block: Rows) -> Evaluation:
+            expected = observed_totals(rates, block.observed) if gaps else rates.sum(1, keepdims=True)
+            log_prob = einsum("kd,dn->kn", jnp.log(rates), block.filled()) - expected
+            return Evaluation(log_prob, lambda resp: totals(block, resp))
+
+        def evaluate_whole(deviances: Any, block: Rows) -> Evaluation:
+            total, anchored = deviances(block.x, jnp.ones_like(block.x[:1]))
+            return Evaluation(
+                log_poisson_peak(block.x).sum(0, keepdims=True) - total,
+                lambda resp: _Sums(
+                    *totals(block, resp), anchored.centred_sums(resp, block.x - anchored.anchors)
+                ),
+            )
+
+        def evaluate_holed(block: Rows) -> Evaluation:
+            x, means = block.filled()[None], rates[:, :, None] * block.observed[None]
+            return Evaluation(
+                log_poisson_peak(x).sum(1) - deviance(x, means).sum(1),
+                lambda resp: _Sums(*totals(block, resp), einsum("kn,kdn->kd", resp, x - means)),
+            )
+
+        def statistics(sums: tuple[Array, Array, Array]) -> _Sums:
+            return _Sums(*sums, sums[2] - rates * sums[1])
+
+        if fast:
+            return Kernel(evaluate_fast, 2 * k, 2 * d, statistics)
+        if gaps:
+            return Kernel(evaluate_holed, 2 * k * (d + 1), 2 * d)
+        return Kernel(partial(evaluate_whole, count_deviances(rates)), 6 * k + 3 * d, 2 * d)
+
+    def _fast_error(self, params: PoissonParams) -> Array:
+        rates = params.rates
+        terms = (rates + jnp.abs(xlogy(rates, rates))).sum(1).max()
+        return jnp.where(rates.min() > 0, epsilon(rates) * terms, jnp.inf)
+
+    def _fast_constant(self, rows: Rows) -> Array:
+        def on_block(block: Rows) -> Array:
+            return -(block.weights * log_factorial(block.filled()).sum(0)).sum()
+
+        return rows.sum(on_block, per_lane=0, shared=2 * len(rows.x))
+
+    def _update(
+        self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active
+    ) -> PoissonParams:
+        if "rates" in fixed:
+            return params
+        old, (_, exposures, events, excess) = params.rates, statistics
+        if self.prior is not None:
+            more_events, more_rows = spread_like(self.prior.shape, old) - 1, spread_like(self.prior.rate, old)
+            exposures, events = exposures + more_rows, events + more_events
+            excess = excess + (more_events - more_rows * old)
+        steps = excess / safe_counts(exposures)
+        rates = jnp.where(jnp.abs(steps) < old / 2, old + steps, events / safe_counts(exposures))
+        rates = jnp.where(has_weight(exposures) & active[:, None], rates, old)
+        return PoissonParams(jnp.maximum(rates, rate_floor(rates)))
+
+    def _recentred(self, statistics: _Sums, old: PoissonParams, new: PoissonParams) -> _Sums:
+        return statistics._replace(excess=statistics.excess + statistics.exposures * (old.rates - new.rates))
+
+    def _log_prior(self, params: PoissonParams, active: Active) -> Array | float:
+        if self.prior is None:
+            return 0.0
+        densities = self.prior._log_density(params.rates, floor=rate_floor(params.rates))
+        return jnp.where(active[:, None], densities, 0).sum()
+
+    def _changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
+        return [relative_change(old.rates, new.rates, shares[:, None])]
+
+    def _moved(self, params: PoissonParams, steps: Steps, fixed: Fixed) -> PoissonParams:
+        if "rates" in fixed:
+            return params
+        rates = params.rates
+        return PoissonParams(above(rates, rate_floor(rates), steps.each(rates.shape[1]) / 2))
+
+    def _portrait(self, params: PoissonParams, rows: Array) -> Portrait:
+        portrait = Portrait.of_bounded(hellinger(params.rates), len(rows), self._columns)
+        return portrait._replace(imprecise=is_coarse(params.rates, params.rates))
+
+    def _sample(self, key: Array, params: PoissonParams, labels: Array, covariates: Array | None) -> Array:
+        return draw_counts(key, params.rates[labels])
+
+    def _fill(self, params: PoissonParams, block: Rows, resp: Array) -> Array:
+        return einsum("kd,kn->dn", params.rates, resp)
+
+    def _condition(self, params: PoissonParams, row: Rows, kept: tuple[int, ...]) -> tuple["Poisson", Any]:
+        return Poisson(), PoissonParams(params.rates[:, np.array(kept)])
+
+    def _moments(self, params: PoissonParams) -> tuple[Array, Array]:
+        return params.rates, diagonal_matrices(params.rates)

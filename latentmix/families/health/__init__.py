@@ -1,0 +1,1 @@
+"""Find components that have collapsed, are spurious, or repeat another."""

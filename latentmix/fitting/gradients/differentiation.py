@@ -1,0 +1,157 @@
+"""Attach derivatives to `fit`. Nothing of them is traced until JAX asks for one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from latentmix.data.frames.header import named
+from latentmix.data.input.weights import Weighting
+from latentmix.data.layout.table import training_table
+from latentmix.fitting.gradients import implicit, unrolled
+from latentmix.fitting.inputs import Inputs, checked_inputs
+from latentmix.fitting.plan import make_plan
+from latentmix.fitting.request import Arguments, Options, checked_method, default_tol
+from latentmix.fitting.result.record import Fit
+from latentmix.fitting.search.starts import Setting
+from latentmix.methods.base import Method
+from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.derivatives import partial_jvp
+from latentmix.numerics.pytree import some_leaves
+
+# A fit that stopped with more to gain for each unit of weight is not at an optimum, whatever its `tol`.
+_LOOSEST_TOL = 1e-3
+
+
+def with_derivatives(run: Callable[[Arguments], Fit], options: Options, arguments: Arguments) -> Fit:
+    """`run(arguments)`, with the derivatives of its optimum, or of its steps if their number is set.
+
+    `arguments` may hold anything, such as a data frame. Only its tracers pass through JAX.
+    """
+    traced, filled = some_leaves(arguments, is_traced)
+    if not traced:
+        return run(arguments)
+
+    @jax.custom_jvp
+    def fit(values: dict[int, Any]) -> Fit:
+        return run(filled(values))
+
+    @partial(fit.defjvp, symbolic_zeros=True)
+    def fit_and_tangents(primals: Any, tangents: Any) -> tuple[Fit, Fit]:
+        result = fit(*primals)
+
+        def as_fitted(values: dict[int, Any]) -> Arguments:
+            passed = filled(values)
+            return passed._replace(model=passed.model._on_grid_of(result.model))
+
+        follow = _follower(options, as_fitted(*primals), result)
+
+        def reported(values: dict[int, Any]) -> tuple[implicit.Outputs, Array]:
+            passed = as_fitted(values)
+            weighting = _checked(options, passed, False).weighting
+            assert weighting is not None
+            return _as_given(follow(passed), weighting), jnp.asarray(weighting.scale)
+
+        _, (moving, of_scale) = partial_jvp(reported, *primals, *tangents)
+        still = jax.tree.map(_zero_tangent, result)
+        return result, still._replace(
+            model=moving.model._with_headers(result.model._fitted_headers),
+            params=moving.params,
+            objective=moving.objective,
+            diagnostics=still.diagnostics._replace(effective_counts=moving.counts),
+            _log_likelihood=moving.log_likelihood,
+            _total_weight=moving.total_weight,
+            _weighting=still._weighting._replace(scale=of_scale),
+        )
+
+    return fit(traced)
+
+
+def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arguments], implicit.Outputs]:
+    """The function of the arguments whose derivatives are those of `result`."""
+    method = checked_method(options.method, result.model, result._n_columns)
+    is_unrolled = _takes_set_steps(passed, method, result)
+    if passed.model._is_rough and not is_unrolled:
+        raise ValueError(
+            f"{passed.model} is not fitted to an optimum, so the fit has no gradient; differentiate log_prob."
+        )
+    if method._batch_size:
+        raise ValueError(
+            "a fit in minibatches does not reach an optimum, so it has no gradient; "
+            "leave batch_size out, or use method=lm.EM()."
+        )
+    # Values that are known here are not in the function, where they are traced.
+    model, given, findings, init, *_ = _checked(options, passed, is_unrolled)
+    plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
+    plan = plan._replace(try_fast=False)
+    # A frame's codes depend on which weights are zero.
+    frame, lengths = (
+        given.header and named(given.x, given.header),
+        given.sequences and given.sequences.lengths,
+    )
+
+    def inputs_of(passed: Arguments) -> implicit.Inputs:
+        if frame is not None:
+            passed = passed._replace(x=frame, lengths=lengths)
+        model, given, _, init, *_ = _checked(options, passed, is_unrolled)
+        # A row of weight zero is absent, so its weight has no effect either.
+        sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
+        given = given._replace(weights=_present(given.weights), sequences=sequences)
+        return implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
+
+    def through_steps(passed: Arguments) -> implicit.Outputs:
+        model, table, init = inputs_of(passed)
+        setting = Setting(passed.key, model, method, method, init)
+        reached = result.objective * result.model._objective_scale(result._weighting)
+        return unrolled.follow(setting, table, reached, plan, held, int(options.max_iter))
+
+    if is_unrolled:
+        return through_steps
+    inputs = implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
+    optimum = implicit.polish(inputs, result.params, plan, held)
+    # Newton's method may find an optimum that the fit stopped short of, whose derivative is not the fit's.
+    limit = jnp.where(result.converged, _LOOSEST_TOL, default_tol("objective", method))
+    has_arrived = result.diagnostics.remaining_gain < limit
+    optimum = optimum._replace(is_stationary=optimum.is_stationary & has_arrived)
+    return lambda passed: implicit.follow(inputs_of(passed), optimum, plan, held)
+
+
+def _takes_set_steps(passed: Arguments, method: Method, result: Fit) -> bool:
+    """Whether the fit is exactly `max_iter` steps of EM from one start.
+
+    An optimizer's steps are left out, as the scales of its coordinates carry no derivative.
+    """
+    never_stops = passed.tol is not None and not is_traced(passed.tol) and np.asarray(passed.tol) == 0
+    is_alone = result.restart_objectives.shape[-1] == 1
+    return bool(never_stops) and is_alone and not method._uses_gradients and not method._batch_size
+
+
+def _as_given(outputs: implicit.Outputs, weighting: Weighting) -> implicit.Outputs:
+    """With totals for the weights that the user passed."""
+    return outputs._replace(
+        objective=outputs.objective / outputs.model._objective_scale(weighting),
+        log_likelihood=outputs.log_likelihood / weighting.scale,
+        counts=outputs.counts / weighting.scale,
+    )
+
+
+def _checked(options: Options, passed: Arguments, with_partition: bool) -> Inputs:
+    beside = passed.beside if with_partition else passed.beside._replace(init_labels=None)
+    model, x, lengths = passed.model._read(passed.x, passed.lengths)
+    return checked_inputs(model, x, lengths, beside, passed.init, "init").weighted(
+        passed.weights, options.weighting
+    )
+
+
+def _present(weights: Any) -> Any:
+    return namespace(weights).where(weights > 0, weights, 0)
+
+
+def _zero_tangent(value: Any) -> Any:
+    if jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        return jnp.zeros_like(value)
+    return np.zeros(np.shape(value), jax.dtypes.float0)

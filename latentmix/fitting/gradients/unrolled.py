@@ -1,0 +1,64 @@
+"""Derivatives of a set number of steps from one start, by taking those steps again under differentiation."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.columns import summarise
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.table import Table
+from latentmix.fitting.gradients.implicit import Outputs
+from latentmix.fitting.loop import Run, Stopping, step_run
+from latentmix.fitting.plan import Plan
+from latentmix.fitting.problem import pose_resolved
+from latentmix.fitting.result.report import publish
+from latentmix.fitting.search.starts import Origin, Setting, neutral_base, start
+from latentmix.numerics.batching import take
+
+
+@partial(jax.jit, static_argnames=("plan", "fixed", "max_iter"))
+def follow(
+    setting: Setting, table: Table, reached: Float[Array, ""], plan: Plan, fixed: Fixed, max_iter: int
+) -> Outputs:
+    """The results of a fit with `tol=0` as a function of its inputs. `reached` is the fit's own objective."""
+    key, model, method, _, init = setting
+    # A start that is drawn depends on the data through the summary and the sample, too.
+    columns = summarise(table.rows, jnp.asarray(table.merged), with_derivatives=True)
+    model = model._resolve(columns, table.rows)
+    problem, _ = pose_resolved(model, columns, table, plan, fixed)
+    problem = problem._replace(sample=problem.sample.without_partition())
+    origin = Origin(key, neutral_base(model, init, fixed, reached.dtype), init)
+    first = start(problem, method, origin, jnp.zeros(1, jnp.int32), None, True)
+
+    problem = problem._replace(rows=problem.rows.without_partition())
+    stopping = Stopping(jnp.zeros_like(reached), jnp.int32(max_iter), False)
+
+    @jax.checkpoint
+    def turn(run: Run, _: None) -> tuple[Run, None]:
+        run = step_run(problem, method, stopping, run)
+        report = jax.lax.stop_gradient(run.report)
+        return run._replace(report=report._replace(params=run.report.params, counts=run.report.counts)), None
+
+    # The first turn evaluates the start itself.
+    end = jax.lax.scan(turn, take(first, 0), length=max_iter + 1)[0].report
+    published = publish(problem, end.params, init if fixed else None, init is None)
+    outputs = Outputs(
+        model,
+        published.params,
+        published.objective,
+        published.log_likelihood,
+        end.counts,
+        problem.total_weight,
+    )
+    # Rounding can send the steps another way than the fit's, and their derivative is then not its own.
+    margin = model._margin(reached, problem.row_weight, problem.total_weight)
+    return jax.tree.map(partial(_void_unless, jnp.abs(published.objective - reached) <= margin), outputs)
+
+
+def _void_unless(is_sound: Array, leaf: Any) -> Any:
+    if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+        return leaf
+    return leaf * jnp.where(is_sound, 1, jnp.nan).astype(jnp.result_type(leaf))

@@ -1,0 +1,1 @@
+"""Update a fit with new rows."""

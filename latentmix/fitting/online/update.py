@@ -1,0 +1,144 @@
+"""Update a fit with rows that have just arrived, from the statistics that it keeps of the earlier ones."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentmix.data.distributed.reader import Beside
+from latentmix.data.distributed.shards import is_sharded
+from latentmix.data.distributed.sources import is_streamed
+from latentmix.data.frames.reading import check_aligned
+from latentmix.data.input.observations import surveyed
+from latentmix.data.input.parameters import checked_setting
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.table import training_table
+from latentmix.families.custom.wrapping import check_statistics
+from latentmix.fitting.inputs import check_arguments, observed
+from latentmix.fitting.online.drift import Watch
+from latentmix.fitting.online.guide import Arrival, Guide, guided_statistics
+from latentmix.fitting.result.messages import degeneracies, warn
+from latentmix.numerics.batching import everywhere, is_traced, namespace, select
+from latentmix.numerics.blocks import compensated_add
+
+# The anchor moves to the fit's parameters once a component has taken in this share of its weight.
+_TURNOVER = 1 / 16
+_SLIGHT_FORGETTING = 1e-2
+
+
+class Sums(NamedTuple):
+    """The statistics of all the rows, about parameters that seldom move.
+
+    Recentring them at every update would round them every time, by more than a single row adds.
+    """
+
+    anchor: Any
+    """Published parameters."""
+    totals: tuple[Float[Array, ""], Any]
+    """The weight and the statistics."""
+    excess: tuple[Float[Array, ""], Any]
+    """What rounding has added to those. Without it, float32 would stop counting at 2^24."""
+    taken_in: Float[Array, "k"]
+    """Each component's weight since the anchor moved."""
+
+    @classmethod
+    def of(cls, params: Any, weight: Any, statistics: Any) -> "Sums":
+        zeros = jax.tree.map(lambda leaf: namespace(leaf).zeros_like(leaf), (weight, statistics))
+        return cls(params, (weight, statistics), zeros, zeros[1].counts)
+
+    def including(self, weight: Array, statistics: Any, forget: Array) -> "Sums":
+        # As a factor, a slight forgetting would be lost to rounding.
+        as_term = jnp.where(forget < _SLIGHT_FORGETTING, forget, 0)
+        terms = jax.tree.map(lambda term, total: term - as_term * total, (weight, statistics), self.totals)
+        kept = jax.tree.map(lambda leaf: (1 - (forget - as_term)) * leaf, (self.totals, self.excess))
+        return Sums(self.anchor, *compensated_add(kept, terms), self.taken_in + statistics.counts)
+
+
+class Memory(NamedTuple):
+    """What a fit carries from one update to the next."""
+
+    guide: Guide
+    sums: Sums
+
+    @classmethod
+    def of(cls, params: Any, weight: Any, statistics: Any, watch: Watch) -> "Memory":
+        return cls(Guide(weight, statistics, watch), Sums.of(params, weight, statistics))
+
+    def restarted(self, params: Any, statistics: Any) -> "Memory":
+        """For a fit whose components or factors were rearranged."""
+        sums = Sums.of(params, self.sums.totals[0], statistics)
+        return Memory(self.guide._replace(average=statistics), sums)
+
+
+def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariates: Any, forget: Any) -> Any:
+    model, dtype = fit.model, fit.objective.dtype
+    if not model._has_update:
+        raise ValueError(f"{model} keeps no statistics of its rows; refit with init=fit.params.")
+    fit._require_data("update")
+    check_statistics(model, "update")
+    forget = checked_setting(forget, "forget", above=None)
+    if not is_traced(forget) and not 0 <= forget < 1:
+        raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
+    check_aligned(x, weights=weights, labels=labels)
+    _, x, lengths = model._read(x, lengths)
+    if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
+        raise TypeError("x comes in chunks; update with each of them in turn.")
+    matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
+    if len(matrix) == 0:
+        return fit
+    beside = Beside(weights, labels, options["covariates"], None)
+    check_arguments(model, beside)
+    given = observed(model, matrix, None, options["lengths"], beside, dtype, None)
+    given = given if weights is None else given.scaled(fit._weighting.scale)
+    table, _ = training_table(*surveyed(given, model._rules), model._pace(1))
+    result = _stepped(fit, table.rows, namespace(forget).asarray(forget, dtype))
+    if not is_traced(result):
+        warn(degeneracies(result), stacklevel=3)
+    return result
+
+
+@jax.jit
+def _stepped(fit: Any, rows: Rows, forget: Array) -> Any:
+    model, old, memory = fit.model, fit.model._to_working(fit.params), fit._online
+    of_rows, plain = model._expect_new(fit.params, fit._statistics, fit._fixed, rows)
+    # The first fit's statistics may be in a form that does not add to others.
+    earlier = select(fit._is_updated, fit._statistics, model._recentred(fit._statistics, old, old))
+    guide, sums = select(fit._is_updated, memory, memory.restarted(fit.params, earlier))
+
+    kept = partial(jax.tree.map, lambda leaf: (1 - forget) * leaf)
+    guide = guide._replace(average=kept(guide.average))
+    earlier, weight = kept((earlier, fit._total_weight))
+    arrival = Arrival(model, fit.params, rows, earlier, weight, guide, fit.diagnostics.small, fit._fixed)
+    arrived, guide = guided_statistics(arrival, plain)
+
+    anchor = model._to_working(sums.anchor)
+    sums = sums.including(arrival.weight, model._recentred(arrived, old, anchor), forget)
+    total_weight, statistics = sums.totals[0], model._recentred(sums.totals[1], anchor, old)
+    params = fit._fixed.restore(fit.params, model._publish(model._maximize(old, statistics, fit._fixed)))
+    new = model._to_working(params)
+    statistics = model._recentred(statistics, old, new)
+    has_turned = (sums.taken_in > _TURNOVER * statistics.counts).any()
+    sums = select(has_turned, Sums.of(params, total_weight, statistics), sums)
+    guide = guide._replace(average=model._recentred(guide.average, old, new))
+
+    found = model._diagnose(
+        model._calibrated(new, rows._replace(tracks=None)), statistics.counts, rows.row_weight
+    )
+    found = found._replace(effective_counts=found.effective_counts / fit._weighting.scale)
+    stepped = fit._replace(
+        params=params,
+        objective=of_rows / model._objective_scale(fit._weighting),
+        diagnostics=fit.diagnostics._with_components(found),
+        _log_likelihood=jnp.full_like(of_rows, jnp.nan),
+        _total_weight=total_weight,
+        _statistics=statistics,
+        _online=Memory(guide, sums),
+        _is_updated=jnp.array(True),
+    )
+    is_finite = everywhere(jnp.isfinite, (params, of_rows))
+    has_rows = rows.weights.any()
+    refused = fit._replace(diagnostics=fit.diagnostics._replace(non_finite=has_rows))
+    return select(is_finite & has_rows, stepped, refused)

@@ -1,0 +1,364 @@
+"""The result of a fit."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, cast, final
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.data.frames.reading import coded_cell
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.parameters import checked_setting
+from latentmix.data.input.weights import Weighting
+from latentmix.fitting.online.update import updated
+from latentmix.fitting.result.scoring import Scoring
+from latentmix.fitting.result.summary import fit_as_html, fit_as_text
+from latentmix.fitting.result.unfitted import unfitted_fields
+from latentmix.models.autoencoder.model import VAE
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.sequential import Forecast, Sequential, as_step
+from latentmix.models.factors.model import FactorModel
+from latentmix.models.items.model import Abilities, ItemResponse, as_abilities
+from latentmix.models.mixture.model import Mixture, MixtureMoments, MixtureParams, given_row
+from latentmix.models.topics.model import LDA
+from latentmix.models.variational.base import Variational
+from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.precision import in_own_precision, on_device, with_methods_in_own_precision
+from latentmix.numerics.pytree import static
+
+
+@final
+@with_methods_in_own_precision
+class Fit(Scoring, repr=False, eq=False):
+    """A fitted model, as returned by `fit`. It is a pytree.
+
+    The methods check their input, then call the model's pure method of the same name. They take
+    arrays, lists and data frames; if the fit and the new data both have column names, columns are
+    matched by name, and categories by value. Those that score rows also take data that is streamed or
+    sharded, as `fit` does.
+
+    For a model of sequences they start each sequence from a wider distribution than the one in `params`:
+    the fitted first state, mixed with one more sequence's worth of the states that the training data
+    visited. A first state that was fixed, or a probability that was zero in `init`, stays as it is.
+
+    Attributes:
+        model: the model, with its shapes and default priors filled in.
+        params: its parameters, in the data's own units.
+        objective: what was maximised, as a total: the log-likelihood, plus the log prior if there is one,
+            the ELBO for a variational model, or minus the inertia for k-means.
+        trace: (max_iter,) the objective after each step, valid up to `n_iter` and level after.
+        n_iter: the number of steps that the winning start took.
+        converged: whether it met `tol`.
+        restart_objectives: (restarts,) the last objective of each start.
+        diagnostics: each component's effective count, and what degenerated.
+    """
+
+    trace: Float[Array, "max_iter"]
+    n_iter: Int[Array, ""]
+    converged: Bool[Array, ""]
+    restart_objectives: Float[Array, "restarts"]
+    diagnostics: Diagnostics
+    _log_likelihood: Float[Array, ""]
+    _total_weight: Float[Array, ""]
+    """In rows, as are the statistics."""
+    _weighting: Weighting
+    _statistics: Any
+    """Of all the rows so far, about `params`. It is None in a fit that was made from parameters."""
+    _is_updated: Bool[Array, ""]
+    _fixed: Fixed = static()
+    _online: Any = None
+    """What else `update` carries from one call to the next: an `online.Memory`."""
+
+    @classmethod
+    def from_params(cls, model: Any, params: Any, *, columns: Any = None) -> "Fit":
+        """A fit that scores, samples and saves with parameters from elsewhere, and has seen no rows.
+
+        Its `objective` is NaN. For a likelihood or for updates, use `lm.fit` with `init=params, max_iter=0`.
+
+        Args:
+            model: the model.
+            params: its parameters.
+            columns: the names of the columns, by which data frames are matched, or their number.
+                It is needed only where the parameters do not show the number, as a user's own do not.
+
+        Example:
+            >>> import latentmix as lm
+            >>> lm.Fit.from_params(lm.KMeans(2), lm.KMeansParams([[0.0], [10.0]])).predict([1, 8]).tolist()
+            [0, 1]
+        """
+        return on_device(cls(**unfitted_fields(model, params, columns)))
+
+    @property
+    def log_likelihood(self) -> Float[Array, ""]:
+        """The weighted total over the rows, with every constant included and no prior."""
+        self.model._require_likelihood("log_likelihood")
+        self.model._require_point_estimate("log_likelihood")
+        self._require_data("log_likelihood")
+        if not is_traced(self._is_updated) and np.any(self._is_updated):
+            raise ValueError("an updated fit has not seen all its rows at its last parameters; sum log_prob.")
+        return self._log_likelihood
+
+    @property
+    def n_parameters(self) -> Any:
+        """The number of free parameters: an int, or an array if it depends on a batched or traced fit."""
+        self.model._require_point_estimate("n_parameters")
+        self._require_data("n_parameters")
+        return self._count()
+
+    @property
+    def aic(self) -> Float[Array, ""]:
+        """-2 log_likelihood + 2 n_parameters, without any `spurious_gain`. Lower is better."""
+        self.model._require_likelihood("aic")
+        self.model._require_point_estimate("aic")
+        return -2 * self._earned_log_likelihood + 2 * self._n_free
+
+    @property
+    def bic(self) -> Float[Array, ""]:
+        """-2 log_likelihood + n_parameters log(rows), without any `spurious_gain`. Lower is better."""
+        self.model._require_likelihood("bic")
+        self.model._require_point_estimate("bic")
+        log_rows = namespace(self._total_weight).log(self._total_weight)
+        return -2 * self._earned_log_likelihood + self._n_free * log_rows
+
+    @property
+    def n_best_starts(self) -> Int[Array, ""]:
+        """How many starts ended as high as the winner, which is one of them."""
+        return self.diagnostics.restart_reached.sum(-1)
+
+    def sample(
+        self, key: Array, n: int, *, covariates: Any = None
+    ) -> tuple[Float[Array, "n columns"], Array]:
+        """Draw `n` rows, or a sequence of `n` steps, with their latent variables.
+
+        A regression needs n rows of covariates.
+        """
+        self._require_single()
+        return self.model.sample(
+            key, self._scoring_params, n, covariates=self._checked_covariates(covariates)
+        )
+
+    def update(
+        self,
+        x: Any,
+        *,
+        weights: Any = None,
+        lengths: Any = None,
+        labels: Any = None,
+        covariates: Any = None,
+        forget: Any = 0.0,
+    ) -> "Fit":
+        """A new fit that also counts these rows or sequences, by one step of online EM.
+
+        The earlier rows are not needed. In the result, `objective` is that of the new rows before the step,
+        without any prior; `log_likelihood`, `aic` and `bic` raise; and `trace` is still the first fit's.
+
+        Args:
+            x, weights, lengths, labels, covariates: as for `fit`, in memory. Weights are read as the first
+                fit read its own, and on the same scale. Without them, each row counts as one.
+            forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
+        """
+        self._require_single()
+        return updated(self, x, weights, lengths, labels, covariates, forget)
+
+    def filter(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+        """For sequences: the state at each step given that step and those before it."""
+        self._sequential("filter")
+        return self._in_chunks("filter", x, lengths, covariates)
+
+    def filter_step(self, belief: Any, x: Any, *, covariates: Any = None) -> tuple[Any, Float[Array, ""]]:
+        """For sequences: the belief after one more step, from None at first, and that step's log-density."""
+        model, row = self._sequential("filter_step"), self._checked_rows(as_step(x, "x"))
+        covariates = self._checked_covariates(as_step(covariates, "covariates"), row)
+        params = self._scoring_params if belief is None else self.params
+        return model.filter_step(params, belief, row, covariates=covariates)
+
+    def sample_posterior(
+        self, key: Array, x: Any, n: int, *, lengths: Any = None, covariates: Any = None
+    ) -> Array:
+        """For sequences: `n` paths of the state, drawn given the observations."""
+        model = self._sequential("sample_posterior")
+        matrix, options = self._checked_steps(x, lengths, covariates)
+        return model.sample_posterior(key, self._scoring_params, matrix, n, **options)
+
+    def forecast(self, x: Any, steps: int, *, lengths: Any = None, covariates: Any = None) -> Forecast:
+        """For sequences: the `latent` states, and the `mean` and `covariance`, of the steps after `x`."""
+        model = self._sequential("forecast")
+        matrix, options = self._checked_steps(x, lengths, covariates)
+        return model.forecast(self._scoring_params, matrix, steps, **options)
+
+    def conditional(
+        self, given: Mapping[Hashable, Any], *, covariates: Any = None
+    ) -> tuple[Mixture, MixtureParams]:
+        """The mixture of the other columns, in their order, when some are known: a model and its parameters.
+
+        Args:
+            given: from a column's name or position to its value.
+            covariates: one row of them, for a regression.
+        """
+        model = self._mixture("conditional")
+        if isinstance(given, Mapping) and self._header is not None:
+            given = dict(coded_cell(self._header, column, value) for column, value in given.items())
+        self._checked_rows(given_row(given, self._n_columns))
+        return model.conditional(
+            self.params, cast(Any, given), covariates=self._checked_covariates(covariates)
+        )
+
+    def moments(self) -> MixtureMoments:
+        """A row's `mean` and `covariance`, and the parts of that `within` and `between` the components."""
+        return self._mixture("moments").moments(self.params)
+
+    def varimax(self, *, normalize: bool = True) -> "Fit":
+        """For a factor model: the same fit with its factors turned, so that each column loads on few.
+
+        Args:
+            normalize: give every column an equal say, as Kaiser did. The turn is then free of their units.
+        """
+        model = self._model_of(FactorModel, "varimax is for lm.FactorAnalysis and lm.PPCA.")
+        params, statistics = model._turned(self.params, self._statistics, bool(normalize))
+        return self._replace(params=params)._with_statistics(statistics)
+
+    def abilities(self, x: Any) -> Abilities:
+        """For an item response model: each row's posterior `mean` ability, and its `standard_error`."""
+        self._model_of(ItemResponse, "abilities are for lm.ItemResponse; use posterior.")
+        return as_abilities(self.posterior(x))
+
+    def item_information(self, abilities: Any) -> Float[Array, "n d"]:
+        """For an item response model: each item's Fisher information at each of n abilities."""
+        model = self._model_of(ItemResponse, "item_information is for lm.ItemResponse.")
+        return model.item_information(self.params, abilities)
+
+    def perplexity(self, x: Any) -> Float[Array, ""]:
+        """For LDA: exp(-total log_prob / total words). Lower is better."""
+        return self._model_of(LDA, "perplexity is for lm.LDA; use log_prob.").perplexity(self.params, x)
+
+    def top_words(self, n: int = 10, vocabulary: Any = None) -> list[list[Any]]:
+        """For LDA: each topic's n likeliest words, from `vocabulary`, a frame's columns, or as positions."""
+        return self._model_of(LDA, "top_words is for lm.LDA.").top_words(self.params, n, vocabulary)
+
+    def decode(self, z: Any) -> Float[Array, "rows d"]:
+        """For a VAE: the mean of each cell, given the latent variable. `posterior` and `predict` encode."""
+        return self._model_of(VAE, "decode is for lm.VAE.").decode(self.params, z)
+
+    def mean_params(self) -> Any:
+        """For a variational fit: the posterior mean, as parameters of the plain model `fit.model.model`."""
+        return self._variational("mean_params").mean_params(self.params)
+
+    def sample_params(self, key: Array, n: int) -> Any:
+        """For a variational fit: `n` draws of the plain model's parameters, with a leading axis."""
+        return self._variational("sample_params").sample_params(key, self.params, n)
+
+    def credible_intervals(self, level: float = 0.95, *, draws: int = 10_000) -> tuple[Any, Any]:
+        """For a variational fit: the lower and upper ends of each parameter's central interval."""
+        return self._variational("credible_intervals").credible_intervals(self.params, level, draws=draws)
+
+    def prune(self, drop_below: float | None = None) -> "Fit":
+        """For a variational fit: the same fit without its unused components, and so with a smaller k.
+
+        The others are numbered afresh, in their order. `objective` and the record of the run are still
+        those of the whole fit.
+
+        Args:
+            drop_below: also drop the components that hold under this share of the rows. The largest stays.
+        """
+        self._variational("prune")
+        if is_traced(self):
+            raise TypeError(
+                "prune changes shapes, so it cannot be traced; mask by diagnostics.inactive instead."
+            )
+        diagnostics = to_host(self.diagnostics)
+        counts, share = (
+            diagnostics.effective_counts,
+            checked_setting(drop_below or 0, "drop_below", above=None),
+        )
+        if not 0 <= share < 1:
+            raise ValueError(
+                f"drop_below is a share of the rows, and must be from 0 to under 1, not {share:g}."
+            )
+        index = np.flatnonzero(~diagnostics.inactive & (counts >= min(share * counts.sum(), counts.max())))
+        return jax.device_put(self._of_components(index))
+
+    def __repr__(self) -> str:
+        return fit_as_text(self)
+
+    def _repr_html_(self) -> str:
+        return fit_as_html(self)
+
+    @property
+    def _scoring_params(self) -> Any:
+        if self._statistics is None:
+            return self.params
+        return self.model._for_new_data(self.params, self._statistics, self._fixed)
+
+    @property
+    def _earned_log_likelihood(self) -> Float[Array, ""]:
+        """With the weights in rows, and without what floors give."""
+        return (self.log_likelihood - self.diagnostics._total_spurious_gain) * self._weighting.scale
+
+    def _earned_log_prob(self, x: Any, **options: Any) -> np.ndarray:
+        return np.asarray(self.log_prob(x, **options), float) - self._spurious_gains(x, **options)
+
+    def _spurious_gains(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+        """The part of each row's or sequence's `log_prob` that it owes to a floor or to chance."""
+        gains = np.asarray(self.diagnostics.spurious_gain, float)
+        if not gains.any():
+            return 0.0
+        if self.model._has_components:
+            gains = np.asarray(self.posterior(x, lengths=lengths, covariates=covariates)) @ gains
+        matrix, options = self._checked_steps(x, lengths, covariates)
+        gains = np.where(np.isnan(matrix).all(1), 0, gains)
+        if not self.model._is_sequential:
+            return gains
+        lengths = np.asarray([len(matrix)] if options["lengths"] is None else options["lengths"])
+        return np.add.reduceat(gains, np.cumsum(lengths) - lengths)
+
+    @property
+    def _n_free(self) -> Float[Array, ""]:
+        return namespace(self.objective).asarray(self.n_parameters, self.objective.dtype)
+
+    @in_own_precision
+    def _of_components(self, index: Any) -> "Fit":
+        """Some of the components, in this order and in NumPy arrays."""
+        fit = to_host(self)
+        counts = fit.diagnostics.effective_counts[index] * fit._weighting.scale
+        model, params = fit.model._kept(fit.params, index, counts)
+        diagnostics = fit.diagnostics._of_components(index)
+        statistics = fit.model._statistics_of(fit._statistics, index)
+        return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)
+
+    def _with_statistics(self, statistics: Any) -> "Fit":
+        online = self._online and self._online.restarted(self.params, statistics)
+        return self._replace(_statistics=statistics, _online=online)
+
+    def _count(self) -> Any:
+        counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
+        total = sum(count for path, count in counts.items() if path.rstrip(".") not in self._fixed)
+        total = total - self.model._n_redundant(self._fixed)
+        return total if is_traced(total) or np.ndim(total) else int(total)
+
+    def _require_data(self, member: str) -> None:
+        if self._statistics is None:
+            raise ValueError(
+                f"{member} needs a fit that has seen rows, and this one was made from parameters; "
+                "use lm.fit(key, model, x, init=params, max_iter=0)."
+            )
+
+    def _mixture(self, member: str) -> Mixture:
+        self._require_single()
+        self.model._require_likelihood(member)
+        self.model._require_point_estimate(member)
+        return self._model_of(Mixture, f"{member} is for a mixture; use impute, or for sequences forecast.")
+
+    def _sequential(self, member: str) -> Sequential:
+        return self._model_of(Sequential, f"{member} is for a model of sequences, such as lm.HMM.")
+
+    def _variational(self, member: str) -> Variational:
+        return self._model_of(
+            Variational, f"{member} needs a posterior over the parameters; fit lm.Variational(model)."
+        )
+
+    def _model_of(self, kind: Any, refusal: str) -> Any:
+        self._require_single()
+        if not isinstance(self.model, kind):
+            raise ValueError(refusal)
+        return self.model

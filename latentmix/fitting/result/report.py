@@ -1,0 +1,110 @@
+"""Make a `Fit` of the winning run, and say what about it should be doubted."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.frames.header import Headers
+from latentmix.fitting.inputs import Inputs
+from latentmix.fitting.online.drift import Watch
+from latentmix.fitting.online.update import Memory
+from latentmix.fitting.problem import Problem
+from latentmix.fitting.request import default_tol
+from latentmix.fitting.result.messages import Trouble, degeneracies, misspellings, uncertainty, unfinished
+from latentmix.fitting.result.record import Fit
+from latentmix.fitting.search import ascent
+from latentmix.fitting.search.stages import Position, Search
+from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.compiling import program
+
+
+def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
+    """In NumPy arrays, unless it is traced."""
+    problem, given, init = search.posed.whole, inputs.given, inputs.params
+    winner, diagnostics, trace, restart_objectives = search.outcome(end)
+    with problem.rows.reading():
+        held = init if problem.fixed else None
+        published = to_host(publish(problem, winner.report.params, held, init is None))
+    valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
+    headers = Headers(given.header and given.header._replace(declared=None), given.covariate_header)
+    assert inputs.weighting is not None
+    scale, of_objective = inputs.weighting.scale, problem.model._objective_scale(inputs.weighting)
+    fit = Fit(
+        model=problem.model._with_headers(headers),
+        params=published.params,
+        objective=objective / of_objective,
+        trace=trace / of_objective,
+        n_iter=xp.maximum(winner.n_iter, 0),
+        converged=winner.converged & xp.isfinite(objective) & xp.logical_not(ascent.has_fallen(search, end)),
+        restart_objectives=restart_objectives / of_objective,
+        diagnostics=diagnostics,
+        _log_likelihood=published.log_likelihood / scale,
+        _total_weight=problem.total_weight,
+        _weighting=inputs.weighting,
+        _statistics=published.statistics,
+        _is_updated=xp.asarray(False),
+        _n_columns=given.x.shape[1],
+        _header=headers.x,
+        _covariate_header=headers.covariates,
+        _fixed=problem.fixed,
+        _online=Memory.of(
+            published.params, to_host(problem.total_weight), published.statistics, published.watch
+        ),
+    )
+    is_loose = given.labels is None and inputs.model._is_overparameterized(
+        fit._count(), fit._n_columns, problem.fixed
+    )
+    if is_traced(published):
+        # Only the input's own digits could tell columns that are collinear from those that nearly are.
+        collinear = (diagnostics.collinear[:, None] & diagnostics.collapsed_columns).any(0)
+        diagnostics = diagnostics._replace(imprecise_columns=diagnostics.imprecise_columns | collinear)
+    diagnostics = diagnostics._replace(
+        effective_counts=diagnostics.effective_counts / scale,
+        overparameterized=xp.asarray(is_loose),
+        invalid_input=~valid,
+        non_finite=valid & (diagnostics.non_finite | ~xp.isfinite(objective)),
+    )
+    return fit._replace(diagnostics=diagnostics)
+
+
+def troubles_of(fit: Fit, search: Search, end: Position) -> list[Trouble]:
+    method = search.setting.method
+    if ascent.has_fallen(search, end):
+        return [ascent.fall(fit.model)]
+    if fit.diagnostics.non_finite:
+        return [unfinished(fit, method)]
+    troubles = [*misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
+    # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
+    has_arrived = search.stopping.tol == 0 and fit.diagnostics.remaining_gain < default_tol(
+        "objective", method
+    )
+    if not (fit.converged or has_arrived):
+        troubles.append(unfinished(fit, method))
+    return troubles
+
+
+class Published(NamedTuple):
+    params: Any
+    """As users get them."""
+    log_likelihood: Float[Array, ""]
+    objective: Float[Array, ""]
+    statistics: Any
+    watch: Watch
+
+
+@program("is_own", is_brief=True)
+def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Published:
+    """The final parameters, with an exact pass at them. `is_own` if no start was given."""
+    model = problem.model
+    params = problem.fixed.restore(init, model._publish(working))
+    params = model._canonical(params) if is_own else params
+    working = model._to_working(params)
+    of_data, statistics = problem.expect(working)
+    results = params, of_data, of_data + model._penalty(working), statistics
+    params, of_data, objective, statistics = jax.tree.map(
+        lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results
+    )
+    watch = Watch.of(problem.sample, problem.total_weight / problem.row_weight)
+    return Published(params, of_data, objective, statistics, watch)

@@ -1,0 +1,73 @@
+"""A fit as a few lines of text, or as a table for a notebook."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from latentmix.fitting.result.markup import html_table
+from latentmix.fitting.result.messages import degeneracies
+from latentmix.numerics.batching import is_traced
+
+_MOST_LISTED = 10
+
+
+def fit_as_text(fit: Any) -> str:
+    title, rows = _summary(fit)
+    return "\n".join([title, *(f"  {name:<18}{value}" for name, value in rows)])
+
+
+def fit_as_html(fit: Any) -> str:
+    title, rows = _summary(fit)
+    return html_table(rows, [False, False], caption=title)
+
+
+def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
+    leaves = jax.tree.leaves(fit)
+    if is_traced(leaves) or not all(hasattr(leaf, "__array__") for leaf in leaves):
+        return f"Fit of {fit.model} (abstract)", []
+    if shape := np.shape(fit.objective):
+        return f"Batch of {shape} fits of {fit.model}: {np.sum(fit.converged)} converged", []
+    if fit._statistics is None:
+        return f"Fit of {fit.model}, made from parameters", []
+    if fit.diagnostics.invalid_input:
+        return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why", []
+    warnings = [("warning", trouble.finding) for trouble in degeneracies(fit)]
+    return f"Fit of {fit.model}", [*_facts(fit).items(), *warnings]
+
+
+def _facts(fit: Any) -> dict[str, str]:
+    rows = {"data": fit.model._described(float(fit._total_weight / fit._weighting.scale), fit._n_columns)}
+    if fit._is_updated:
+        rows["latest rows"] = f"objective {_number(fit.objective)}, before they were taken in"
+    elif fit.model._is_bound:
+        rows["ELBO"] = _number(fit.objective)
+    elif fit.model._has_likelihood:
+        rows["log-likelihood"] = _number(fit.log_likelihood)
+        if fit.objective != fit.log_likelihood:
+            rows["with log prior"] = _number(fit.objective)
+        rows["BIC, AIC"] = f"{_number(fit.bic)}, {_number(fit.aic)} ({fit.n_parameters:,} parameters)"
+    else:
+        rows["inertia"] = _number(-fit.objective)
+    status = "converged" if fit.converged else "not converged"
+    steps, starts = _count(int(fit.n_iter), "step"), _count(len(fit.restart_objectives), "start")
+    rows["status"] = f"{status} after {steps}, best of {starts}"
+    if len(fit.restart_objectives) > 1:
+        rows["status"] += f", reached by {int(fit.n_best_starts):,}"
+    counts = np.asarray(fit.diagnostics.effective_counts)
+    listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
+    if fit.model._has_components:
+        rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
+    if dropped := int(np.sum(fit.diagnostics.inactive)):
+        rows["unused" if fit.model._is_posterior else "dropped"] = (
+            f"{dropped:,} of {_count(len(counts), fit.model._noun)}"
+        )
+    return rows
+
+
+def _number(value: Any) -> str:
+    return f"{float(value):,.3f}" if 1 <= abs(value) < 1e6 else f"{float(value):,.7g}"
+
+
+def _count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"

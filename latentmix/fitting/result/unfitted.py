@@ -1,0 +1,64 @@
+"""The fields of a `Fit` that is made from given parameters, and has seen no rows."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from latentmix.data.frames.header import Header, Headers, names_of
+from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.documents import PIECE
+from latentmix.data.input.fixed import NOTHING
+from latentmix.data.input.weights import UNWEIGHTED
+from latentmix.fitting.inputs import checked_model
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.topics.model import LDA
+
+
+def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) -> dict[str, Any]:
+    model = checked_model(model)
+    header = model._fitted_headers.x
+    params, width = model._checked_params(params, "params", dtype or model._dtype)
+    model._check_values(params, "params")
+    width = params.topics.shape[1] if isinstance(model, LDA) else width
+    if columns is None:
+        columns = names_of(header) or model._column_names or width
+    elif header is not None:
+        raise ValueError("the model is a fit's, and knows its columns; leave columns out.")
+    if columns is None:
+        raise ValueError(f"the parameters of {model} do not show the number of columns; pass columns.")
+    if not isinstance(columns, numbers.Integral):
+        names = (columns,) if isinstance(columns, str) else tuple(columns)
+        if len(set(names)) < len(names):
+            raise ValueError("columns has a name twice; make them differ.")
+        header, columns = header or Header.of_numbers(names), len(names)
+    n_columns = checked_count(columns, "columns", 1, 2**31 - 1)
+    if width not in (None, n_columns):
+        raise ValueError(f"params is for {width} column(s), not {n_columns}; make them agree.")
+    if isinstance(model, LDA):
+        # The driver sees a document as pieces of words and their counts.
+        model = model._replace(_n_words=width, _vocabulary=names_of(header))
+        header, n_columns = None, 2 * PIECE
+
+    dtype, no = jax.tree.leaves(params)[0].dtype, np.asarray(False)
+    unknown, headers = np.full((), np.nan, dtype), Headers(header, model._fitted_headers.covariates)
+    return {
+        "model": model._with_headers(headers),
+        "params": params,
+        "objective": unknown,
+        "trace": np.zeros(0, dtype),
+        "n_iter": np.zeros((), np.int32),
+        "converged": no,
+        "restart_objectives": np.zeros(0, dtype),
+        "diagnostics": Diagnostics._of_no_rows(model._n_components, n_columns, dtype),
+        "_log_likelihood": unknown,
+        "_total_weight": np.zeros((), dtype),
+        "_weighting": UNWEIGHTED.weighting("auto", dtype),
+        "_statistics": None,
+        "_is_updated": no,
+        "_n_columns": n_columns,
+        "_header": headers.x,
+        "_covariate_header": headers.covariates,
+        "_fixed": NOTHING,
+    }

@@ -1,0 +1,28 @@
+"""Decide from a float32 fit whether its input should have been fitted in float64."""
+
+import numpy as np
+
+from latentmix.data.input.digits import GivenRows, are_nearly_collinear
+from latentmix.fitting.result.record import Fit
+
+
+def lost_digits(fit: Fit, given: GivenRows | None) -> bool:
+    """Whether some component is narrower than float32 can resolve, though the input could."""
+    if given is None or fit.objective.dtype == np.float64:
+        return False
+    found = fit.diagnostics
+    if found.imprecise_columns.any():
+        return True
+    if not found.collinear.any():
+        return False
+    # Float32 cannot tell columns that are exactly collinear from those that nearly are.
+    labels = np.zeros(len(given.x), int)
+    if fit.model._n_components > 1:
+        labels = np.asarray(fit.predict(given.x, covariates=given.covariates))
+    for component in np.flatnonzero(found.collinear):
+        involved_first = np.argsort(~found.collapsed_columns[component], stable=True)
+        columns = [given.x[:, involved_first]]
+        columns = columns if given.covariates is None else [given.covariates, *columns]
+        if are_nearly_collinear(np.hstack(columns)[labels == component]):
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Make the starts, run them in stages, and choose the best."""

@@ -1,0 +1,101 @@
+"""Compare runs. The likelihood is unbounded, so soundness comes before the objective."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.data.layout.rows import Rows
+from latentmix.fitting.loop import Run
+from latentmix.fitting.problem import Problem
+from latentmix.fitting.runners import in_groups
+from latentmix.methods.base import Report
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import Model
+from latentmix.numerics.batching import namespace
+from latentmix.numerics.compiling import program
+
+# About what a collapsing component with a thousandth of the rows still promises, however far it has gone.
+_STEEP_GAIN = 0.05
+
+
+class Standing(NamedTuple):
+    merits: Float[Array, "runs"]
+    margins: Float[Array, "runs"]
+    unsound: Bool[Array, "runs"]
+
+
+class Judged(NamedTuple):
+    """A batch of runs, and what ranks them."""
+
+    runs: Run
+    diagnostics: Diagnostics
+    merits: Float[Array, "runs"]
+    margins: Float[Array, "runs"]
+    """A merit that differs by less is as good."""
+    unsound: Bool[Array, "runs"]
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.merits, self.margins, self.unsound)
+
+    def order(self, last: Any = False) -> Any:
+        """Best first, and those marked `last` after all others."""
+        n_idle = self._n_idle(self.diagnostics.collapsed.any())
+        keys = -self.merits, n_idle, self.unsound, self.runs.failed, self.unsound & False | last
+        return namespace(keys).lexsort(keys)
+
+    def beats(self, other: "Judged", must_settle: bool) -> Bool[Array, "runs"]:
+        """Run by run. With `must_settle`, one that may yet collapse never displaces a converged one."""
+        mine, theirs = (self.unsound | self.runs.failed), (other.unsound | other.runs.failed)
+        xp, has_collapse = namespace(mine), (self.diagnostics.collapsed | other.diagnostics.collapsed).any(1)
+        my_idle, their_idle = self._n_idle(has_collapse), other._n_idle(has_collapse)
+        is_higher = xp.where(my_idle == their_idle, self.merits > other.merits, my_idle < their_idle)
+        if must_settle:
+            is_higher = is_higher & (self.runs.converged | ~other.runs.converged)
+        return ~self.runs.failed & xp.where(mine == theirs, is_higher, theirs)
+
+    def _n_idle(self, has_collapse: Any) -> Int[Array, "runs"]:
+        """A collapse is credited so little that a run could otherwise win by leaving components unused."""
+        idle = self.diagnostics.empty | self.diagnostics.duplicate
+        return namespace(idle).where(has_collapse, idle.sum(1), 0)
+
+
+def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
+    model, weights = problem.model, (problem.row_weight, problem.total_weight)
+    sample = problem.sample if model._has_users_density else None
+    diagnostics, merits, margins = in_groups(
+        lambda group: _judge(group, model, sample, *weights), runs.report, lanes
+    )
+    if problem.check is not None:
+        estimates = in_groups(
+            lambda params: _objectives(problem.check, model, params), runs.report.params, lanes
+        )
+        merits = namespace(merits).where(runs.failed, merits, estimates - (runs.report.objective - merits))
+    unsound = diagnostics.spurious.any(1)
+    if model._has_users_density:
+        # A user's family cannot say that it has collapsed, but such a start never levels off.
+        is_steep = ~runs.converged & (runs.report.remaining_gain > _STEEP_GAIN)
+        unsound = unsound | (runs.converged.any() & is_steep)
+    return Judged(runs, diagnostics, merits, margins, unsound)
+
+
+@program()
+def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
+    rows = rows._replace(lanes=len(jax.tree.leaves(params)[0]))
+    return jax.vmap(lambda params: model._expect(params, rows, fast=False)[0] + model._penalty(params))(
+        params
+    )
+
+
+@program(is_brief=True)
+def _judge(reports: Report, model: Model, sample: Rows | None, row_weight: Array, total_weight: Array) -> Any:
+    """A user's components can be compared only on a sample."""
+
+    def one(report: Report) -> tuple[Diagnostics, Array, Array]:
+        params = report.params if sample is None else model._calibrated(report.params, sample)
+        found = model._diagnose(params, report.counts, row_weight)
+        merit = report.objective - model._unranked(report.params) - found._total_spurious_gain
+        return found, merit, model._margin(report.objective, row_weight, total_weight)
+
+    return jax.vmap(one)(reports)

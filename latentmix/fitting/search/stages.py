@@ -1,0 +1,163 @@
+"""Bring a fit's runs to their end, and choose the winner."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from latentmix.fitting.loop import Run, Stopping
+from latentmix.fitting.plan import Plan
+from latentmix.fitting.runners import climbing, in_groups
+from latentmix.fitting.search.ranking import Judged, judge
+from latentmix.fitting.search.rounds import Explored, Field, exploring
+from latentmix.fitting.search.starts import Origin, Posed, Setting, given_starts, runs_from
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.numerics.batching import is_traced, namespace, select, take
+
+# Each finalist of a sample gets this many passes over all rows, which tell a good fit from an overfit.
+_TRIAL_PASSES = 3
+# A finalist that is still climbing goes on if it is within this many margins of the best.
+_CATCHING_MARGINS = 20
+
+
+class Position(NamedTuple):
+    """How far a fit has come. Between compiled stages it is NumPy arrays, unless the fit is traced."""
+
+    explored: Explored | None = None
+    runs: Any = None
+    """Those on all the rows, once any search has ended."""
+    records: Float[Array, "runs steps"] | None = None
+    """The objective at the start and after each step."""
+    leader: Int[Array, ""] | None = None
+    """Which finalist of a sample was best on all the rows, and alone goes on."""
+
+
+class Outcome(NamedTuple):
+    winner: Run
+    diagnostics: Diagnostics
+    trace: Float[Array, "max_iter"]
+    restart_objectives: Float[Array, "restarts"]
+
+
+class Search(NamedTuple):
+    setting: Setting
+    posed: Posed
+    stopping: Stopping
+    plan: Plan
+    max_iter: int
+
+    def positions(self, position: Position, most_at_once: int) -> Iterator[Position]:
+        """Go on from a position, and give each later one. The last is the end."""
+        (key, _, _, explorer, _), plan = self.setting, self.plan
+        if position.runs is None:
+            if plan.most_rounds:
+                sampled, origin = self.posed.sampled, Origin(key, self.posed.base)
+                problem, at_hand = sampled or self.posed.whole, sampled or self.posed.for_starts()
+                field = Field(problem, at_hand, explorer, self.stopping, origin)
+                for explored in exploring(field, plan.exploring, position.explored):
+                    yield (position := Position(explored))
+            position = self.posed.whole.rows.agreed(self._opened(position.explored))
+        if plan.sample_operations and position.leader is None:
+            taken = 0 if is_traced(position) else int(position.runs.n_iter.max()) + 1
+            for position in self._climbing(position, _TRIAL_PASSES - taken, most_at_once):  # noqa: B020
+                yield position
+            leader = judge(self.posed.whole, position.runs, plan.lanes).order()[:1]
+            runs, records = take((position.runs, position.records), leader)
+            position = self.posed.whole.rows.agreed(Position(position.explored, runs, records, leader[0]))
+        has_moved = False
+        for position in self._climbing(position, self.max_iter + 1, most_at_once):  # noqa: B020
+            has_moved = True
+            yield position
+        if not has_moved:
+            yield position
+
+    # Failed runs have infinite objectives, whose differences are never used.
+    @np.errstate(invalid="ignore")
+    def outcome(self, position: Position) -> Outcome:
+        (explored, runs, records, leader), xp = position, namespace(position)
+        assert records is not None
+        if explored is None:
+            judged = judge(self.posed.whole, runs, self.plan.lanes)
+            best = judged.order()[0]
+            return self._outcome(take(judged, best), records[best], judged, best)
+        if leader is not None:
+            winner = take(judge(self.posed.whole, runs, self.plan.lanes), 0)
+            # The other starts are known by how far they fell short on a sample.
+            judged, best = _with_finalists(explored, explored.finalists), explored.chosen[leader]
+            objectives = winner.runs.report.objective + xp.minimum(judged.merits - judged.merits[best], 0)
+            estimated = judged.runs._replace(report=judged.runs.report._replace(objective=objectives))
+            return self._outcome(winner, records[0], judged._replace(runs=estimated), best)
+
+        finalists = judge(self.posed.whole, runs._replace(running=_dropped(explored)), self.plan.lanes)
+        judged = _with_finalists(explored, finalists)
+        best = judged.order(last=judged.runs.running)[0]
+        # A start that was passed over can still win, if it had finished and all finalists turned spurious.
+        is_own, early = explored.chosen == best, explored.start_records[best]
+        record = records[is_own.argmax()]
+        record = xp.where(is_own.any(), record, xp.pad(early, (0, len(record) - len(early))))
+        return self._outcome(take(judged, best), record, judged, best)
+
+    def _opened(self, explored: Explored | None) -> Position:
+        if explored is None:
+            runs = given_starts(self.setting, self.posed, self.plan)
+        elif self.plan.sample_operations:
+            problem, params = self.posed.whole, explored.finalists.runs.report.params
+            runs = in_groups(lambda group: runs_from(problem, self.setting.method, group), params, 1)
+        else:
+            runs = explored.finalists.runs
+            return Position(
+                explored, runs._replace(running=runs.running & ~_dropped(explored)), explored.records
+            )
+        return Position(explored, runs, runs.report.objective[:, None])
+
+    def _climbing(self, position: Position, passes: int, most_at_once: int) -> Iterator[Position]:
+        plan = self.plan._replace(lanes=1) if self.plan.sample_operations else self.plan
+        problem, method = self.posed.whole, self.setting.method
+        for runs, record in climbing(
+            problem, method, self.stopping, plan, position.runs, passes, most_at_once
+        ):
+            records = _extended(position.records, position.runs.n_iter + 1, record)
+            yield (position := position._replace(runs=runs, records=records))
+
+    def _outcome(self, winner: Judged, record: Array, starts: Judged, best: Array) -> Outcome:
+        run, xp = winner.runs, namespace((winner, record))
+        # The first record is the start itself. Past its last step, a trace stays level.
+        record = xp.concatenate([record, run.report.objective[None]])
+        trace = record[xp.minimum(np.arange(1, self.max_iter + 1, dtype=np.int32), run.n_iter)]
+        is_alike = (starts.unsound == starts.unsound[best]) & ~starts.runs.failed
+        diagnostics = winner.diagnostics._replace(
+            non_finite=run.failed,
+            remaining_gain=run.report.remaining_gain,
+            restart_converged=starts.runs.converged,
+            restart_spurious=starts.diagnostics.spurious.any(1),
+            restart_reached=is_alike & (starts.merits >= starts.merits[best] - starts.margins[best]),
+        )
+        return Outcome(run, diagnostics, trace, starts.runs.report.objective)
+
+
+@np.errstate(invalid="ignore")
+def _dropped(explored: Explored) -> Any:
+    return explored.finalists.runs.running & ~explored.within(_CATCHING_MARGINS)
+
+
+def _extended(records: Any, lengths: Int[Array, "runs"], more: Any) -> Any:
+    """Each run's record, continued from its own length."""
+    xp = namespace((records, lengths, more))
+    records = xp.pad(records, [(0, 0), (0, more.shape[1])])
+    index = (
+        np.arange(len(records))[:, None],
+        lengths[:, None] + np.arange(more.shape[1], dtype=np.int32)[None],
+    )
+    if xp is jnp:
+        return records.at[index].set(more)
+    records[index] = more
+    return records
+
+
+def _with_finalists(explored: Explored, finalists: Judged) -> Judged:
+    """Every start, where it ended."""
+    is_finalist = explored.chosen[None] == np.arange(len(explored.starts.merits), dtype=np.int32)[:, None]
+    finalists = finalists._replace(runs=finalists.runs._replace(state=None))
+    return select(is_finalist.any(1), take(finalists, is_finalist.argmax(1)), explored.starts)

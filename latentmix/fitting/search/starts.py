@@ -1,0 +1,158 @@
+"""Pose the problem and begin its runs: from random starts, given parameters, a partition, or moves."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array
+
+from latentmix.data.columns import Columns
+from latentmix.data.input.fixed import Fixed
+from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.table import Table
+from latentmix.fitting.loop import Run, begin
+from latentmix.fitting.plan import Plan
+from latentmix.fitting.problem import Problem, pose_resolved, resolved
+from latentmix.fitting.runners import in_groups
+from latentmix.methods.base import Method
+from latentmix.models.base.model import Draw, Model
+from latentmix.models.starts.moves import Parent
+from latentmix.numerics.batching import is_tracing, on_default_device, select
+from latentmix.numerics.compiling import program
+
+# Starts fold their own numbers into the same key.
+_BATCHES = 2**31 - 1
+
+
+class Setting(NamedTuple):
+    """The checked arguments of a fit."""
+
+    key: Array
+    model: Model
+    method: Method
+    explorer: Method
+    """The method of a search's short runs."""
+    init: Any
+
+
+class Posed(NamedTuple):
+    whole: Problem
+    sampled: Problem | None
+    """What a search explores, if that is not the whole."""
+    base: Any
+    """Neutral parameters that hold the fixed values."""
+    at_hand: Rows | None
+    """For data in parts, the rows from which starts are made."""
+    parted: Any = None
+    """The rows with `init_labels`."""
+
+    def for_starts(self) -> Problem:
+        return self.whole._replace(
+            rows=self.parted or self.at_hand or self.whole.rows, is_whole=self.at_hand is None
+        )
+
+
+def set_up(setting: Setting, table: Table, plan: Plan, fixed: Fixed, restart_mesh: Mesh | None) -> Posed:
+    rows, model, columns = table.rows, setting.model, None
+    with rows.reading():
+        if rows.is_streamed:
+            # Within a program passes may overlap, which not every source can bear.
+            model, columns = resolved(model, table)
+        posed = _set_up(table, model, columns, setting.init, plan.for_posing, fixed)
+        posed = posed if isinstance(rows, Rows) else on_default_device(posed)
+    key = jax.random.fold_in(setting.key, _BATCHES) if plan.is_stochastic else None
+
+    def ready(problem: Problem) -> Problem:
+        rows, check = problem.rows.without_partition(), problem.check and problem.check.sorted_by_gaps()
+        problem = problem._replace(
+            rows=rows.sorted_by_gaps(), check=check, key=key, restart_mesh=restart_mesh
+        )
+        if restart_mesh is None or is_tracing(problem):
+            return problem
+        return problem._replace(rows=jax.device_put(problem.rows, NamedSharding(restart_mesh, jax.P())))
+
+    # A compiled function would return a copy of the rows.
+    rows = jax.device_put(rows) if isinstance(rows, Rows) else rows
+    whole, sampled = posed.whole._replace(rows=rows), posed.sampled
+    if plan.is_small and posed.at_hand is not None:
+        sampled = whole._replace(rows=posed.at_hand)
+    parted = None if rows.outline.partition is None else rows
+    return posed._replace(whole=ready(whole), sampled=sampled and ready(sampled), parted=parted)
+
+
+@program("plan", "fixed", is_brief=True)
+def _set_up(
+    table: Table, model: Model, columns: Columns | None, init: Any, plan: Plan, fixed: Fixed
+) -> Posed:
+    """With `columns`, the model is resolved already."""
+    model, columns = resolved(model, table) if columns is None else (model, columns)
+    problem, at_hand = pose_resolved(model, columns, table, plan, fixed)
+    problem = problem._replace(
+        valid=problem.valid & (problem.n_present >= jnp.asarray(model._n_used, problem.n_present.dtype)),
+        sample=problem.sample.without_partition(),
+    )
+    base = neutral_base(model, init, fixed, at_hand.x.dtype)
+    sampled = None
+    if plan.sample_operations or plan.is_stochastic:
+        sampled = problem.on_sample(at_hand.without_partition(), columns, plan.sample_rows)
+    if plan.is_stochastic and sampled is not None:
+        problem, sampled = (own._replace(preview=sampled.rows) for own in (problem, sampled))
+    at_hand_apart = None if isinstance(table.rows, Rows) else at_hand.without_partition()
+    return Posed(
+        problem._replace(rows=None), sampled if plan.sample_operations else None, base, at_hand_apart
+    )
+
+
+def neutral_base(model: Model, init: Any, fixed: Fixed, dtype: Any) -> Any:
+    """Neutral parameters that hold the fixed values."""
+    base = model._neutral(dtype)
+    return model._to_working(fixed.restore(init, model._publish(base))) if fixed else base
+
+
+def given_starts(setting: Setting, posed: Posed, plan: Plan) -> Run:
+    """The runs of a fit with a set number of restarts."""
+    problem, origin = posed.for_starts(), Origin(setting.key, posed.base, setting.init)
+    with problem.rows.reading():
+        return in_groups(
+            lambda numbers: start(problem, setting.method, origin, numbers, None, plan.starts == 1),
+            np.arange(plan.starts, dtype=np.int32),
+            plan.lanes,
+        )
+
+
+class Origin(NamedTuple):
+    key: Array
+    base: Any
+    init: Any = None
+
+
+@program("is_alone", is_brief=True)
+def start(
+    problem: Problem, method: Method, origin: Origin, numbers: Array, parent: Parent | None, is_alone: bool
+) -> Run:
+    """A batch of runs. Each depends on its own number alone, so more restarts only add to the same ones."""
+    key, base, init = origin
+    model, rows, fixed = problem.model, problem.rows, problem.fixed
+    sample = problem.in_lanes(len(numbers)).sample
+
+    def one(number: Array, parent: Parent | None) -> Run:
+        if rows.outline.partition is not None:
+            params = model._from_partition(key, base, rows, fixed, settle=True)
+        elif init is not None and is_alone:
+            params = model._to_working(init)
+        else:
+            draw = Draw(jax.random.fold_in(key, number), number, parent)
+            params = model._start(draw, sample, rows.outline, base, fixed)
+            if init is not None:
+                params = select(number == 0, model._to_working(init), params)
+        return begin(problem, method, params)
+
+    return jax.vmap(one, in_axes=(0, parent and Parent(0, None)))(numbers, parent)
+
+
+@program()
+def runs_from(problem: Problem, method: Method, params: Any) -> Run:
+    """A batch of runs from working parameters."""
+    return jax.vmap(lambda params: begin(problem, method, params))(params)

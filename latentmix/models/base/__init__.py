@@ -1,0 +1,1 @@
+"""What the driver asks of a model, and what several models share."""

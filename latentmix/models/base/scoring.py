@@ -1,0 +1,71 @@
+"""Inference on many rows, block by block."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from latentmix.data.layout.rows import Rows
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.probability import first_minimum
+
+
+class Scorer(NamedTuple):
+    """Exact inference on a block of rows at given parameters."""
+
+    scores: Callable[[Rows], Float[Array, "k rows"]]
+    """Higher for a better component."""
+    assign: Callable[[Float[Array, "k rows"]], tuple[Float[Array, "k rows"], Float[Array, "rows"]]]
+    """From scores to responsibilities and log-densities."""
+    fill: Callable[[Rows, Float[Array, "k rows"]], Float[Array, "columns rows"]]
+    """From a block and its responsibilities to the best guess of each missing cell."""
+    floats_per_row: int
+
+
+def _assigned(scorer: Scorer, block: Rows) -> tuple[Array, Array]:
+    # XLA's CPU code for `max` and `exp` can lose a NaN, so none goes through them.
+    scores = scorer.scores(block)
+    undefined = jnp.isnan(scores).any(0)
+    resp, densities = scorer.assign(jnp.where(undefined[None], 0, scores))
+    return jnp.where(undefined[None], jnp.nan, resp), jnp.where(undefined, jnp.nan, densities)
+
+
+def log_prob(scorer: Scorer, block: Rows) -> Array:
+    return _assigned(scorer, block)[1]
+
+
+def posterior(scorer: Scorer, block: Rows) -> Array:
+    return _assigned(scorer, block)[0].T
+
+
+def predict(scorer: Scorer, block: Rows) -> Array:
+    labels, lowest = first_minimum(-scorer.scores(block))
+    return jnp.where(jnp.isfinite(lowest), labels, -1)
+
+
+def impute(scorer: Scorer, block: Rows) -> Array:
+    if not block.gaps:
+        return block.x.T
+    resp, densities = _assigned(scorer, block)
+    return block.filled(jnp.where(jnp.isfinite(densities)[None], scorer.fill(block, resp), jnp.nan)).T
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def score_blocks(
+    function: Callable[[Scorer, Rows], Array], gaps: int, model: Any, params: Any, x: Array, covariates: Any
+) -> Array:
+    scorer = (model._predictive if function in (log_prob, impute) else model._scorer)(
+        model._to_working(params)
+    )
+
+    def on_block(arrays: Any) -> Array:
+        x, covariates = jax.tree.map(jnp.transpose, arrays)
+        return function(scorer, Rows.unweighted(x, covariates=covariates, gaps=gaps))
+
+    # Filling holds what the kernel for gaps would, which the scores take in smaller blocks of their own.
+    return map_blocks(
+        on_block, (x, covariates), scorer.floats_per_row * (1 + gaps if function is impute else 1)
+    )

@@ -1,0 +1,1 @@
+"""Partitions and moves, from which any model with components can start."""
