@@ -19,6 +19,8 @@ _CHANCE_ROWS_FACTOR = 3
 # Rounding a mean by this many standard deviations costs 0.001 in log-likelihood per row.
 _COARSE_SPACING = 0.1
 _DUPLICATE_DIVERGENCE = 1e-4
+# Among runs with a collapse, one with fewer duplicates ranks first, so near twins must not pass for distinct.
+_NEAR_DIVERGENCE = 1e-2
 # The normal quantiles of all but 1e-5, and of 95%: a host's whole mass, and its core.
 _WHOLE, _CORE = 4.265, 1.645
 _CHOSEN_DIRECTIONS = 4
@@ -138,7 +140,7 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
         collapsed=collapsed,
         collinear=present & ~small & portrait.widths.is_collinear.any(1),
         spurious=inside & (small | by_chance | is_spike),
-        duplicate=has_host & (divergence < _DUPLICATE_DIVERGENCE),
+        duplicate=has_host & (divergence < jnp.where(collapsed, _NEAR_DIVERGENCE, _DUPLICATE_DIVERGENCE)),
         collapsed_columns=collapsed_columns,
         constant_columns=portrait.constant,
         imprecise_columns=(present[:, None] & portrait.imprecise).any(0),
