@@ -61,7 +61,7 @@ def bandwidth(n_bytes: int) -> float:
     return 2 * n_bytes / fastest(lambda: held.append(negated(held.pop())) or held, 6)[0]
 
 
-def posed(case: Case) -> tuple[Any, np.ndarray]:
+def prepared(case: Case) -> tuple[Any, np.ndarray]:
     if case.model == "hmm":
         shape = case.rows // _STEPS_PER_SEQUENCE, _STEPS_PER_SEQUENCE, case.columns
         model, x = sequences.data(sequences.Case("hmm", *shape, case.k, 1))
@@ -82,7 +82,7 @@ def errors(case: Case, model: Any, start: Any, x: np.ndarray) -> tuple[float, fl
 
 
 def measure(case: Case, rates: tuple[float, float], seconds: float) -> dict[str, Any]:
-    (model, x), is_hmm = posed(case), case.model == "hmm"
+    (model, x), is_hmm = prepared(case), case.model == "hmm"
     on_device = jax.device_put(x)
     ours = em_steps(model, on_device, restarts=case.restarts)
     our_time, start = per_step(ours, seconds, 2), jax.device_get(ours(2)[1].params)

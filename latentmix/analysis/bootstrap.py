@@ -14,7 +14,7 @@ from latentmix.analysis.alignment import best_order
 from latentmix.analysis.arguments import checked_level
 from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
 from latentmix.data.input.arrays import checked_count, checked_key
-from latentmix.fitting.result.messages import Trouble, warn
+from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
 from latentmix.numerics.batching import take
@@ -108,7 +108,7 @@ def bootstrap(
     if parametric not in (None, True, False):
         raise TypeError(f"parametric must be True, False or None, not {parametric!r:.60}.")
     parametric = data.has_few_sequences if parametric is None else bool(parametric)
-    troubles = list(_doubts(fit, data, parametric))
+    messages = list(_doubts(fit, data, parametric))
 
     if parametric:
         model._require_likelihood("a parametric bootstrap")
@@ -122,25 +122,25 @@ def bootstrap(
 
     params = _aligned(fit, refits) if can_switch else refits.params
     if (unsound := int((~refits.is_sound).sum())) > _TOLERATED_SHARE * n:
-        troubles.append(
-            Trouble(
+        messages.append(
+            Message(
                 f"{unsound:,} of {n:,} refits degenerated or did not converge, so the intervals are doubtful",
                 "Some component has too few rows. Lower k, or add a prior",
             )
         )
-    warn(troubles, stacklevel=2)
+    warn(messages, stacklevel=2)
     return Bootstrap(params, refits.is_sound, parametric)
 
 
-def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Trouble]:
+def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Message]:
     if data.has_few_sequences and not parametric:
-        yield Trouble(
+        yield Message(
             f"resampling under {FEWEST_SEQUENCES} sequences makes intervals too narrow", "Use parametric=True"
         )
     if data.labels is None and fit.model._has_likelihood:
         total = data.log_likelihood(fit)
         if not abs(total - float(fit.log_likelihood)) < _ROUNDING * (abs(total) + data.total_weight):
-            yield Trouble(
+            yield Message(
                 f"x has the log-likelihood {total:,.7g}, but the fit's data had {fit.log_likelihood:,.7g}",
                 "Pass the x, weights and labels that were fitted",
             )
@@ -151,7 +151,7 @@ def _aligned(fit: Fit, refits: refitting.Refit) -> Any:
     for index, overlaps in enumerate(refits.overlaps):
         order = best_order(overlaps)
         if (order != np.arange(len(order))).any():
-            _, moved = fit.model._kept(take(params, index), order, refits.counts[index, order])
+            _, moved = fit.model._subset(take(params, index), order, refits.counts[index, order])
             for leaf, values in zip(jax.tree.leaves(params), jax.tree.leaves(moved), strict=True):
                 leaf[index] = values
     return params

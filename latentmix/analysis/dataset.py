@@ -144,11 +144,11 @@ class Dataset(NamedTuple):
 
     def earned_log_likelihood(self, fit: Fit) -> float:
         """The same, without any `spurious_gain`."""
-        return self._total(fit._earned_log_prob(self.x, **self.options))
+        return self._total(fit._log_prob_for_criteria(self.x, **self.options))
 
     def held_out_log_likelihood(self, fit: Fit) -> float:
         """The same, with a bound on what one independent row can cost, so that an outlier decides nothing."""
-        scores = fit._earned_log_prob(self.x, **self.options)
+        scores = fit._log_prob_for_criteria(self.x, **self.options)
         if self.lengths is not None:
             return self._total(scores)
         lower, median, upper = np.quantile(scores[self.weights > 0], [0.25, 0.5, 0.75], method="nearest")

@@ -12,7 +12,7 @@ from latentmix.analysis.dataset import Dataset, check_comparable
 from latentmix.data.input.arrays import checked_count, checked_key
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import checked_model
-from latentmix.fitting.result.messages import Trouble, warn
+from latentmix.fitting.result.messages import Message, warn
 from latentmix.methods.base import Method
 from latentmix.models.base.model import Model
 from latentmix.numerics.precision import in_precision
@@ -87,7 +87,9 @@ def likelihood_ratio_test(
         for model in (smaller, larger)
     )
     check_comparable([null.model, alternative.model], data)
-    statistic = 2 * (float(alternative._earned_log_likelihood) - float(null._earned_log_likelihood))
+    statistic = 2 * (
+        float(alternative._log_likelihood_for_criteria) - float(null._log_likelihood_for_criteria)
+    )
     if null.n_parameters >= alternative.n_parameters:
         raise ValueError(
             f"smaller has {null.n_parameters} parameters, and larger {alternative.n_parameters}; "
@@ -107,7 +109,7 @@ def likelihood_ratio_test(
     simulated = 2 * (high.log_likelihood.astype(float) - low.log_likelihood)
     if (unbounded := int((high.is_unbounded | low.is_unbounded).sum())) > n / 20:
         finding = f"{unbounded:,} of {n:,} simulations had no sound fit, which makes the p-value too large"
-        warn([Trouble(finding, "Use more restarts, constrain the covariance, or add a prior")], stacklevel=2)
+        warn([Message(finding, "Use more restarts, constrain the covariance, or add a prior")], stacklevel=2)
     return LikelihoodRatio(statistic, simulated)
 
 

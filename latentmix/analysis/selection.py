@@ -20,7 +20,7 @@ from latentmix.fitting import request as arguments
 from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.request import Arguments, Options
-from latentmix.fitting.result.messages import Trouble, warn
+from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
 from latentmix.models.base.model import Model
@@ -59,7 +59,7 @@ class Selection:
 
 class _Entry(NamedTuple):
     fit: Fit | None
-    troubles: list[Trouble]
+    messages: list[Message]
     loss: float
     """The score, with the sign that makes lower better."""
     error: ValueError | None = None
@@ -95,19 +95,19 @@ class _Contest(NamedTuple):
     folds: np.ndarray
 
     def enter(self, model: Model, rounds: int | None) -> _Entry:
-        def fitted(data: Dataset) -> tuple[Fit, list[Trouble]]:
+        def fitted(data: Dataset) -> tuple[Fit, list[Message]]:
             passed = _arguments(self.key, model, data)._replace(tol=self.tol)
             return quiet_fit(self.options._replace(narrow_rounds=rounds), passed)
 
         try:
             data = self.data.for_model(model)
-            fit, troubles = fitted(data)
+            fit, messages = fitted(data)
             # The padded fit is scored, so that scoring compiles once too.
             score = self.criterion.score(Trial(fit, data, lambda part: fitted(part)[0], self.folds))
         except ValueError as error:
             return _Entry(None, [], np.nan, error)
         fit = fit._of_components(np.arange(model._n_used)) if model._is_exchangeable else fit
-        return _Entry(fit, troubles, score if self.criterion.lower_is_better else -score)
+        return _Entry(fit, messages, score if self.criterion.lower_is_better else -score)
 
 
 def select(
@@ -177,8 +177,8 @@ def select(
     best = entries[order[0]]
     if best.fit is None:
         raise ValueError(f"every model failed; the first because {best.error}") from best.error
-    unsound = Trouble("every model degenerated, so their scores do not compare", "See the table's status")
-    warn([unsound] * bool(best.flaws) + best.troubles, stacklevel=2)
+    unsound = Message("every model degenerated, so their scores do not compare", "See the table's status")
+    warn([unsound] * bool(best.flaws) + best.messages, stacklevel=2)
     table = _table(criterion, order, models, entries)
     fits = [on_device(entries[index].fit) for index in range(len(models))]
     return Selection(fits[order[0]], table, fits)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from latentmix.analysis.arguments import check_concrete
 from latentmix.data.frames.reading import check_aligned, header_of_numbers
 from latentmix.data.input.arrays import as_matrix, working_dtype
-from latentmix.data.input.cells import Violation, survey
+from latentmix.data.input.cells import Violation, summarise_cells
 from latentmix.data.input.weights import checked_weights
 from latentmix.data.layout.table import pad_rows
 from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_below, sum_blocks
@@ -53,7 +53,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
         raise ValueError(
             f"silhouette compares all pairs, and takes at most {_MOST_ROWS:,} rows; pass a sample."
         )
-    survey(matrix, present, jax.tree_util.Partial(_incomplete), "x", header_of_numbers(x))
+    summarise_cells(matrix, present, jax.tree_util.Partial(_incomplete), "x", header_of_numbers(x))
     unknown = present & np.array([label is None or str(label) in _MISSING for label in labels.tolist()])
     if unknown.any():
         raise ValueError(f"labels is missing at row {unknown.argmax()}; drop such rows.")

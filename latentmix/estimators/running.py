@@ -14,7 +14,7 @@ from latentmix.estimators.inputs import Training, drawn_key
 from latentmix.estimators.stopping import UntilSmall
 from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.request import Arguments, Options
-from latentmix.fitting.result.messages import FitWarning, Trouble, uncertainty, unfinished
+from latentmix.fitting.result.messages import FitWarning, Message, uncertainty, unfinished
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.em import EM
 from latentmix.models.base.model import Model
@@ -31,7 +31,7 @@ class UnconvergedWarning(ConvergenceWarning, FitWarning):
 
 class Outcome(NamedTuple):
     fit: Fit
-    troubles: list[Trouble]
+    messages: list[Message]
 
 
 class Runner(NamedTuple):
@@ -69,28 +69,28 @@ class Runner(NamedTuple):
         x, weights, header = self.data
         passed = Arguments(key, self.model, named(x, header), weights, init=init, tol=tol)
         with jax.enable_x64(True):
-            fit, troubles = apart_from_context(lambda passed: quiet_fit(options, passed), passed)
+            fit, messages = apart_from_context(lambda passed: quiet_fit(options, passed), passed)
         if is_verbose:
             for step in range(interval, int(fit.n_iter) + 1, interval):
                 print(f"  step {step}: objective {fit.trace[step - 1]:.8g}")
             ending = "Converged" if fit.converged else "Stopped"
             print(f"{ending} after {fit.n_iter} step(s), with objective {fit.objective:.8g}.")
-        return Outcome(to_host(fit), troubles)
+        return Outcome(to_host(fit), messages)
 
     def _reported(self, outcome: Outcome) -> Fit:
-        fit, troubles = outcome
+        fit, messages = outcome
         is_cut_short = not fit.converged and not fit.diagnostics.non_finite
         # The driver's words for the first are about arguments that an estimator does not have.
         unsaid = [unfinished(fit, EM())] * is_cut_short
         if self.stopping is not None or self.max_iter == 0:
             # Runs that stop early seldom end level, even below the same optimum.
             unsaid += uncertainty(fit)
-        for trouble in troubles:
-            if trouble not in unsaid:
-                warnings.warn(str(trouble), FitWarning, stacklevel=4)
+        for message in messages:
+            if message not in unsaid:
+                warnings.warn(str(message), FitWarning, stacklevel=4)
         if is_cut_short and self.max_iter > 0:
-            message = f"the best start did not converge in {fit.n_iter} step(s). Raise max_iter or tol."
-            warnings.warn(message, UnconvergedWarning, stacklevel=4)
+            text = f"the best start did not converge in {fit.n_iter} step(s). Raise max_iter or tol."
+            warnings.warn(text, UnconvergedWarning, stacklevel=4)
         return fit
 
 

@@ -22,7 +22,7 @@ from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.custom.subclassing import refuse_ignored_overrides
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.pytree import Record
 
@@ -204,7 +204,7 @@ class Emission(Record, ABC):
         """The family with the settings of some of its components."""
         return self
 
-    def _kept(self, published: Any, index: Int[Array, "m"], k: int) -> Any:
+    def _subset(self, published: Any, index: Int[Array, "m"], k: int) -> Any:
         """The published parameters of some of the k components, in this order."""
         return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == (k,) else leaf, published)
 
@@ -266,13 +266,13 @@ class Emission(Record, ABC):
     def _changes(self, old: Any, new: Any, shares: Float[Array, "k"]) -> list[Change]: ...
 
     @abstractmethod
-    def _portrait(self, params: Any, rows: Float[Array, "k"]) -> Portrait:
+    def _health(self, params: Any, rows: Float[Array, "k"]) -> Health:
         """What is needed to judge components that hold these effective numbers of rows."""
 
     # Unconstrained coordinates
 
     @abstractmethod
-    def _moved(self, params: Any, steps: Steps, fixed: Fixed) -> Any:
+    def _apply_step(self, params: Any, steps: Steps, fixed: Fixed) -> Any:
         """The parameters after a step from `params`. Only the free ones have coordinates."""
 
     def _extrapolated(self, params: Any, by: Any) -> Any:
@@ -282,7 +282,7 @@ class Emission(Record, ABC):
         """
         return jax.tree.map(grown, params, by)
 
-    def _entered(self, params: Any, fixed: Fixed) -> Any:
+    def _interior_start(self, params: Any, fixed: Fixed) -> Any:
         """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""
         return params
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.data.distributed.packing import Appetite, evenly_divisible
+from latentmix.data.distributed.packing import ChunkNeeds, evenly_divisible
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import cast, checked_count
 from latentmix.data.input.fixed import checked_fixed
@@ -20,9 +20,9 @@ from latentmix.fitting.inputs import Inputs, training_inputs
 from latentmix.fitting.placement import checked_placement
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.request import Arguments, Options
-from latentmix.fitting.result.messages import Trouble, doubts
+from latentmix.fitting.result.messages import Message, doubts
 from latentmix.fitting.result.record import Fit
-from latentmix.fitting.result.report import as_fit, troubles_of
+from latentmix.fitting.result.report import as_fit, messages_of
 from latentmix.fitting.retries import lost_digits
 from latentmix.fitting.search.stages import Position, Search
 from latentmix.fitting.search.starts import Setting, set_up
@@ -45,17 +45,17 @@ class Course:
         is_eager = not is_tracing(self._search)
         return shown(self._states(most_at_once), is_eager and self._progress)
 
-    def result(self) -> tuple[Fit, list[Trouble]]:
+    def result(self) -> tuple[Fit, list[Message]]:
         """After the last state: the fit in NumPy arrays and what to warn of, unless it is traced."""
         result = as_fit(self._search, self.state._position, self._inputs)
         if is_traced(result):
             return result, []
-        troubles = troubles_of(result, self._search, self.state._position)
+        messages = messages_of(result, self._search, self.state._position)
         if not result.diagnostics.non_finite:
             given, reader = self._inputs.given, self._inputs.reader
             data = Inspection(given, tuple(range(given.x.shape[1])), reader.combined if reader else None)
-            troubles = [*doubts(result, data), *troubles]
-        return result, troubles
+            messages = [*doubts(result, data), *messages]
+        return result, messages
 
     def _states(self, most_at_once: int) -> Iterator[State]:
         for position in self._search.positions(self.state._position, most_at_once):
@@ -69,10 +69,10 @@ def placed(options: Options, passed: Arguments, dtype: Any) -> tuple[Inputs, Any
     checked_progress(options.progress)
     arguments.check_one_start(passed.init, passed.init_labels)
     arguments.checked_resume(options.resume, passed)
-    check_aligned(passed.x, **passed.beside._asdict())
+    check_aligned(passed.x, **passed.row_arguments._asdict())
     model, x, lengths = passed.model._read(passed.x, passed.lengths)
     x, row_mesh, restart_mesh = checked_placement(model, x, options.mesh, options.shard)
-    inputs = training_inputs(model, x, lengths, passed.beside, passed.init, row_mesh, dtype)
+    inputs = training_inputs(model, x, lengths, passed.row_arguments, passed.init, row_mesh, dtype)
     choice = checked_weighting(options.weighting)
     if choice == "auto" and options.resume is not None:
         choice = options.resume._weighting.choice
@@ -84,7 +84,7 @@ def placed_precisely(options: Options, passed: Arguments) -> tuple[Inputs, Any]:
     if isinstance(options.resume, State) and options.resume._dtype == np.float64:
         return _placed_in_float64(options, passed)
     inputs, restart_mesh = placed(options, passed, None)
-    rows, is_settled = inputs.findings.given_rows, options.keeps_type or options.resume is not None
+    rows, is_settled = inputs.data_summary.given_rows, options.keeps_type or options.resume is not None
     if rows is None or is_settled or inputs.given.weights.dtype == np.float64 or not rows.need_float64:
         return inputs, restart_mesh
     return _placed_in_float64(options, passed)
@@ -99,24 +99,24 @@ def _placed_in_float64(options: Options, passed: Arguments) -> tuple[Inputs, Any
 def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any) -> Iterator[Course]:
     """Whatever stops the course after it has begun carries the last state."""
     max_iter, progress, resumed = int(options.max_iter), options.progress, options.resume
-    model, given, findings, init, *_ = inputs
+    model, given, data_summary, init, *_ = inputs
     header, n_columns, held = given.header, given.x.shape[1], checked_fixed(options.fixed, init)
     method = arguments.checked_method(options.method, model, n_columns)
     stopping = arguments.checked_stopping(passed.tol, max_iter, options.stop_on, method, given.weights.dtype)
     restarts = arguments.checked_restarts(options.restarts, model, init, passed.init_labels, held)
     restarts = restarts if resumed is None else resumed._restarts
     devices = 1 if restart_mesh is None else restart_mesh.size
-    plan = make_plan(model, findings.n_rows, n_columns, restarts, method, options.narrow_rounds, devices)
-    arguments.check_enough_rows(findings, model._n_used)
+    plan = make_plan(model, data_summary.n_rows, n_columns, restarts, method, options.narrow_rounds, devices)
+    arguments.check_enough_rows(data_summary, model._n_used)
     explorer = arguments.explorer(method, model, n_columns) if plan.sample_operations else method
     setting = Setting(passed.key, model, method, explorer, init)
 
     at_once = plan.finalists if plan.sample_operations else plan.starts
-    appetite = Appetite(plan.pace, model._cost(n_columns).held * at_once, method._batch_size)
-    with inputs.table(appetite) as tables:
+    chunk_needs = ChunkNeeds(plan.scan_costs, model._cost(n_columns).held * at_once, method._batch_size)
+    with inputs.table(chunk_needs) as tables:
         # Once the rows are sorted, the first copy can go.
-        posed = set_up(setting, tables.pop(), plan, held, restart_mesh)
-        check_statistics(posed.whole.model, "MinibatchEM" if method._kind is MinibatchEM else None)
+        prepared = set_up(setting, tables.pop(), plan, held, restart_mesh)
+        check_statistics(prepared.whole.model, "MinibatchEM" if method._kind is MinibatchEM else None)
         origin = {
             "model": blueprint(passed.model),
             "method": method._kind,
@@ -127,18 +127,18 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
             "search": (plan.starts, plan.sample_operations is None),
         }
         state = State(
-            posed.whole.model,
+            prepared.whole.model,
             Position(),
             init if held else None,
-            posed.whole.total_weight,
-            None if findings.limits is None else cast(findings.limits, given.weights.dtype),
+            prepared.whole.total_weight,
+            None if data_summary.limits is None else cast(data_summary.limits, given.weights.dtype),
             inputs.weighting,  # type: ignore[arg-type]
             stopping.max_iter,  # type: ignore[arg-type]
             restarts,
             held,
             tuple(origin.items()),
         )
-        search = Search(setting, posed, stopping, plan, max_iter)
+        search = Search(setting, prepared, stopping, plan, max_iter)
         if resumed is not None:
             state = state._replace(_position=resumed._continued(state, search))
         course = Course(inputs, search, state, progress)
@@ -151,28 +151,28 @@ def opened(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: An
             raise
 
 
-def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
+def quiet_fit(options: Options, passed: Arguments) -> tuple[Fit, list[Message]]:
     """A fit whose grid turns out too coarse is made again on a finer one."""
-    fit, troubles = _on_one_grid(options, passed)
+    fit, messages = _on_one_grid(options, passed)
     while not is_traced(fit) and (finer := fit.model._finer(fit.params)) is not fit.model:
         passed = passed._replace(model=passed.model._on_grid_of(finer))
-        fit, troubles = _on_one_grid(options._replace(resume=None), passed)
-    return fit, troubles
+        fit, messages = _on_one_grid(options._replace(resume=None), passed)
+    return fit, messages
 
 
-def _on_one_grid(options: Options, passed: Arguments) -> tuple[Fit, list[Trouble]]:
+def _on_one_grid(options: Options, passed: Arguments) -> tuple[Fit, list[Message]]:
     """A float32 fit that turns out too coarse for its input is made again in float64."""
     inputs, restart_mesh = placed_precisely(options, passed)
-    fit, troubles = _fitted(options, passed, inputs, restart_mesh)
-    if options.keeps_type or is_traced(fit) or not lost_digits(fit, inputs.findings.given_rows):
-        return fit, troubles
+    fit, messages = _fitted(options, passed, inputs, restart_mesh)
+    if options.keeps_type or is_traced(fit) or not lost_digits(fit, inputs.data_summary.given_rows):
+        return fit, messages
     options = options._replace(resume=None)
     return _fitted(options, passed, *_placed_in_float64(options, passed))
 
 
 def _fitted(
     options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any
-) -> tuple[Fit, list[Trouble]]:
+) -> tuple[Fit, list[Message]]:
     if inputs.mesh is None:
         return in_precision(
             inputs.given.weights.dtype, lambda: _finished(options, passed, inputs, restart_mesh)
@@ -183,14 +183,14 @@ def _fitted(
         at_hand = inputs._replace(model=model, params=init, own=own, weighting=weighting)
         return _finished(options, passed._replace(key=key, tol=tol), at_hand, None)[0]
 
-    rows = evenly_divisible(inputs.given, inputs.findings, inputs.mesh.size)
+    rows = evenly_divisible(inputs.given, inputs.data_summary, inputs.mesh.size)
     shared = options, passed.key, passed.tol, inputs.model, inputs.params, inputs.weighting
     return on_each_device(on_device, inputs.mesh, rows, shared), []
 
 
 def _finished(
     options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any
-) -> tuple[Fit, list[Trouble]]:
+) -> tuple[Fit, list[Message]]:
     with opened(options, passed, inputs, restart_mesh) as course:
         for _ in course.states(arguments.MOST_ITERATIONS):
             pass

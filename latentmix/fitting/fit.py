@@ -118,6 +118,6 @@ def fit(
 
 
 def _fit(options: Options, passed: Arguments) -> Fit:
-    result, troubles = quiet_fit(options, passed)
-    warn(troubles, stacklevel=5)
+    result, messages = quiet_fit(options, passed)
+    warn(messages, stacklevel=5)
     return result if is_traced(result) else on_device(result)

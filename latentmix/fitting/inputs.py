@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from latentmix.data.distributed import packing
 from latentmix.data.distributed.parts import Parts
 from latentmix.data.distributed.processes import in_unison
-from latentmix.data.distributed.reader import Beside, Reader
+from latentmix.data.distributed.reader import Reader, RowArguments
 from latentmix.data.distributed.shards import is_sharded, row_shards
 from latentmix.data.distributed.sources import Source, is_streamed
 from latentmix.data.frames.absent import without_absent_categories
@@ -19,7 +19,7 @@ from latentmix.data.frames.reading import header_of_numbers, in_order_of
 from latentmix.data.input.arrays import numeric_array, working_dtype
 from latentmix.data.input.labels import checked_labels, checked_partition
 from latentmix.data.input.new_rows import check_width
-from latentmix.data.input.observations import Findings, Inspection, Observations, surveyed
+from latentmix.data.input.observations import DataSummary, Inspection, Observations, checked_cells
 from latentmix.data.input.sequences import Sequences, alongside, checked_lengths, per_step, with_columns
 from latentmix.data.input.weights import UNWEIGHTED, Weighting, WeightSums, checked_weights
 from latentmix.data.layout.rows import Rows
@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
     """With its shapes settled."""
     given: Observations
     """With a `reader`, only one row."""
-    findings: Findings
+    data_summary: DataSummary
     params: Any
     reader: Reader | None = None
     mesh: Mesh | None = None
@@ -66,88 +66,98 @@ class Inputs(NamedTuple):
         return alongside(value, self.given.sequences and self.given.sequences.lengths, argument)
 
     @contextmanager
-    def table(self, appetite: packing.Appetite) -> Iterator[list[Table]]:
+    def table(self, chunk_needs: packing.ChunkNeeds) -> Iterator[list[Table]]:
         """In a list, from which a caller can take it and let it go."""
         if self.reader is not None:
-            with packing.packed(self.reader, self.given, self.findings, appetite) as parts:
-                yield [Table(parts, self.findings.merged(self.given), True)]
+            with packing.packed(self.reader, self.given, self.data_summary, chunk_needs) as parts:
+                yield [Table(parts, self.data_summary.merged(self.given), True)]
         elif self.own is not None:
             parts = Parts(laid_out(self.own), self.mesh, is_on_device=True)
-            yield [Table(parts.outlined(), self.findings.merged(self.given), False)]
+            yield [Table(parts.outlined(), self.data_summary.merged(self.given), False)]
         else:
-            yield [training_table(self.given, self.findings, appetite.pace)[0]]
+            yield [training_table(self.given, self.data_summary, chunk_needs.scan_costs)[0]]
 
 
 def checked_inputs(
     model: Any,
     x: Any,
     lengths: Any,
-    beside: Beside,
+    row_arguments: RowArguments,
     params: Any,
     argument: str,
     mesh: Mesh | None = None,
     dtype: Any = None,
 ) -> Inputs:
     """For data in memory. `argument` is what the caller calls `params`. By default `x` sets the type."""
-    check_arguments(model, beside)
+    check_arguments(model, row_arguments)
     if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
     # Refits of one table with other weights must share its codes.
     has_own_codes = not isinstance(x, NamedMatrix)
-    model, x, beside, wanted = _matched_by_name(model, x, beside, params)
+    model, x, row_arguments, wanted = _matched_by_name(model, x, row_arguments, params)
     matrix, header, lengths = model._as_table(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     n_columns, dtype = matrix.shape[1], working_dtype(matrix) if dtype is None else dtype
     params = _checked_params(model, params, argument, n_columns, dtype)
-    given = observed(model, matrix, header, lengths, beside, dtype, params)
-    given, findings = surveyed(_in_final_codes(given, wanted, has_own_codes), model._rules)
-    findings.check(given)
+    given = observed(model, matrix, header, lengths, row_arguments, dtype, params)
+    given, data_summary = checked_cells(_in_final_codes(given, wanted, has_own_codes), model._rules)
+    data_summary.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and blueprint(settled) != blueprint(model):
         # Parameters can settle what the data may hold.
-        surveyed(given, settled._rules)
+        checked_cells(given, settled._rules)
     if given.partition is not None:
         partition = checked_partition(given.partition, given.weights, model._n_components)
         given = given._replace(partition=partition)
-    return Inputs(settled, given, findings, params, mesh=mesh)
+    return Inputs(settled, given, data_summary, params, mesh=mesh)
 
 
 def observed(
-    model: Model, matrix: Any, header: Header | None, lengths: Any, beside: Beside, dtype: Any, params: Any
+    model: Model,
+    matrix: Any,
+    header: Header | None,
+    lengths: Any,
+    row_arguments: RowArguments,
+    dtype: Any,
+    params: Any,
 ) -> Observations:
     """A matrix with the arguments that run beside it, all checked but for its cells and the partition."""
     rows, sequences = len(matrix), None
     if model._is_sequential:
         lengths = checked_lengths(lengths, rows)
-        weights = checked_weights(beside.weights, len(lengths), dtype, model._sequence_noun)
-        weights, beside = per_step(weights, lengths, rows), beside.end_to_end(lengths)
+        weights = checked_weights(row_arguments.weights, len(lengths), dtype, model._sequence_noun)
+        weights, row_arguments = per_step(weights, lengths, rows), row_arguments.end_to_end(lengths)
         sequences = Sequences(lengths, weights)
     else:
-        weights = checked_weights(beside.weights, rows, dtype)
-    labels = None if beside.labels is None else checked_labels(beside.labels, weights, model._n_components)
+        weights = checked_weights(row_arguments.weights, rows, dtype)
+    labels = (
+        None
+        if row_arguments.labels is None
+        else checked_labels(row_arguments.labels, weights, model._n_components)
+    )
     # They are kept in their own type, whose digits the fit may turn out to need.
     covariates = (
-        model._checked_covariates(beside.covariates, rows, None),
-        header_of_numbers(beside.covariates),
+        model._checked_covariates(row_arguments.covariates, rows, None),
+        header_of_numbers(row_arguments.covariates),
     )
     if covariates[0] is not None and params is not None:
         check_width(covariates[0], model._n_covariates(params), "covariates")
-    return Observations(matrix, weights, header, *covariates, labels, sequences, beside.init_labels)
+    return Observations(matrix, weights, header, *covariates, labels, sequences, row_arguments.init_labels)
 
 
 def training_inputs(
-    model: Any, x: Any, lengths: Any, beside: Beside, init: Any, mesh: Mesh | None, dtype: Any
+    model: Any, x: Any, lengths: Any, row_arguments: RowArguments, init: Any, mesh: Mesh | None, dtype: Any
 ) -> Inputs:
     """For data anywhere. With a mesh, `x` is this process's rows, or an array that is sharded."""
-    check_arguments(model, beside)
+    check_arguments(model, row_arguments)
     streams = is_streamed(x, model._is_sequential)
-    if is_tracing((model, x, lengths, beside, init)):
+    if is_tracing((model, x, lengths, row_arguments, init)):
         if streams:
             raise TypeError("x is streamed, which cannot be traced; fit outside jit, or load it by np.array.")
-        return checked_inputs(model, x, lengths, beside, init, "init", mesh, dtype)
+        return checked_inputs(model, x, lengths, row_arguments, init, "init", mesh, dtype)
     if not streams and mesh is None:
-        return checked_inputs(model, x, lengths, beside, init, "init", dtype=dtype)
+        return checked_inputs(model, x, lengths, row_arguments, init, "init", dtype=dtype)
 
-    model, x, beside, wanted = _matched_by_name(model, x, beside, init, streams)
+    model, x, row_arguments, wanted = _matched_by_name(model, x, row_arguments, init, streams)
     if streams or is_sharded(x):
         model._end_to_end(None, lengths)
         chunks = x if streams else row_shards(x)
@@ -158,16 +168,16 @@ def training_inputs(
     else:
         matrix, header, lengths = model._as_table(x, lengths)
         source = Source.of_whole(matrix, model._is_sequential, header, wanted)
-    reader = Reader(source, beside, lengths, model._n_components, mesh, dtype)
+    reader = Reader(source, row_arguments, lengths, model._n_components, mesh, dtype)
     reader.leave_out_absent_categories()
-    row, findings = reader.survey(model._rules)
+    row, data_summary = reader.summarise_cells(model._rules)
     n_columns = row.x.shape[1]
     init = _checked_params(model, init, "init", n_columns, row.weights.dtype)
     model._checked_covariates(row.covariates, 1, init)
     settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
     if init is not None and blueprint(settled) != blueprint(model):
-        reader.survey(settled._rules)
-    return Inputs(settled, row, findings, init, reader)
+        reader.summarise_cells(settled._rules)
+    return Inputs(settled, row, data_summary, init, reader)
 
 
 def checked_model(model: Any) -> Model:
@@ -177,30 +187,30 @@ def checked_model(model: Any) -> Model:
     return model
 
 
-def check_arguments(model: Model, beside: Beside) -> None:
-    model._check_covariates_given(beside.covariates)
-    if beside.labels is not None:
+def check_arguments(model: Model, row_arguments: RowArguments) -> None:
+    model._check_covariates_given(row_arguments.covariates)
+    if row_arguments.labels is not None:
         model._require_likelihood("labels")
         model._require_components("labels")
-    if beside.init_labels is not None:
+    if row_arguments.init_labels is not None:
         model._require_components("init_labels")
 
 
 def _matched_by_name(
-    model: Model, x: Any, beside: Beside, params: Any, streams: bool = False
-) -> tuple[Model, Any, Beside, Header | None]:
+    model: Model, x: Any, row_arguments: RowArguments, params: Any, streams: bool = False
+) -> tuple[Model, Any, RowArguments, Header | None]:
     """For a fit's model: frames in the order of that fit's columns, and the codes that `params` are for.
 
     Without `params` the model may be meant for other data, so only the same columns are put in order.
     """
     headers, model = model._fitted_headers, model._with_headers(None)
     if params is None:
-        covariates = in_order_of(beside.covariates, headers.covariates)
-        return model, in_order_of(x, headers.x), beside._replace(covariates=covariates), None
-    covariates = with_columns(beside.covariates, names_of(headers.covariates), "covariates")
+        covariates = in_order_of(row_arguments.covariates, headers.covariates)
+        return model, in_order_of(x, headers.x), row_arguments._replace(covariates=covariates), None
+    covariates = with_columns(row_arguments.covariates, names_of(headers.covariates), "covariates")
     if headers.x is not None and not streams:
         x = with_columns(x, headers.x.names, "x")
-    return model, x, beside._replace(covariates=covariates), headers.x
+    return model, x, row_arguments._replace(covariates=covariates), headers.x
 
 
 def _in_final_codes(given: Observations, wanted: Header | None, has_own_codes: bool) -> Observations:

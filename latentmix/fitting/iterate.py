@@ -74,8 +74,8 @@ def iterate(
 
     def step() -> State | None:
         # The caller's mesh and precision hold again between the steps.
-        advance = partial(apart_from_context, lambda _: next(states, None), None)
-        return in_precision(inputs.given.weights.dtype, advance)
+        run_steps = partial(apart_from_context, lambda _: next(states, None), None)
+        return in_precision(inputs.given.weights.dtype, run_steps)
 
     # Bad input is refused now, and not at the first step.
     step()

@@ -52,7 +52,7 @@ def begin(problem: Problem, method: Method, params: Any) -> Run:
 
 
 @program("capacity")
-def advance(
+def run_steps(
     problem: Problem, method: Method, stopping: Stopping, runs: Run, passes: int, capacity: int
 ) -> tuple[Run, Float[Array, "lanes capacity"]]:
     """Take up to `passes` steps with a batch of runs, and record each step's objective.
@@ -61,10 +61,10 @@ def advance(
     """
     mesh = problem.restart_mesh
     if mesh is None:
-        return _advance(problem, method, stopping, passes, capacity, runs)
+        return _loop(problem, method, stopping, passes, capacity, runs)
 
     def on_device(shared: tuple[Problem, Method, Stopping, int], own: Run) -> tuple[Run, Array]:
-        return _advance(*shared, capacity, own)
+        return _loop(*shared, capacity, own)
 
     # Each device has a loop of its own, and tells the others nothing until it ends.
     result = jax.shard_map(
@@ -81,7 +81,7 @@ def advance(
     )
 
 
-def _advance(
+def _loop(
     problem: Problem, method: Method, stopping: Stopping, passes: int, capacity: int, runs: Run
 ) -> tuple[Run, Array]:
     lanes = len(runs.running)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from latentmix.data.layout.tracks import Pace
+from latentmix.data.layout.tracks import ScanCosts
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
 from latentmix.models.base.model import Model
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     try_fast: bool
     operations: int
     """Arithmetic in one step of one restart, on all rows."""
-    pace: Pace | None
+    scan_costs: ScanCosts | None
     """For a model of sequences."""
     most_rounds: int = 0
     """Of a search. At zero there is none, and every start runs to its end."""
@@ -52,9 +52,9 @@ class Plan(NamedTuple):
         return self._replace(operations=self.sample_operations or self.operations)
 
     @property
-    def for_posing(self) -> "Plan":
+    def for_set_up(self) -> "Plan":
         """Without what only the runs need, so that more fits share a program."""
-        return self._replace(starts=0, lanes=0, operations=0, pace=None, most_rounds=0)
+        return self._replace(starts=0, lanes=0, operations=0, scan_costs=None, most_rounds=0)
 
 
 def make_plan(
@@ -83,7 +83,7 @@ def make_plan(
         sample_rows = max(sample_rows, min(power_of_two_below(8 * cost.parameters), 2**17))
         if rows <= 2 * sample_rows:
             sample_rows = max(sample_rows, bucket(rows))
-        elif model._is_told_by_a_sample:
+        elif model._can_search_a_sample:
             explored_rows = sample_rows
         # Settling a round's finalists about doubles its short climbs.
         one_climb = operations_on(explored_rows) * method._exploring_steps * 2
@@ -99,10 +99,10 @@ def make_plan(
         lanes = min(lanes, -(-max(restarts // _STARTS_PER_FINALIST, 2) // devices))
     is_large = (operations - cost.update) * restarts > _FAST_KERNEL_OPERATIONS
     try_fast = is_large and model._has_fast_kernel and not method._uses_gradients
-    pace = model._pace(lanes if explored_rows == rows else 1)
-    if pace is not None and method._batch_size:
+    scan_costs = model._scan_costs(lanes if explored_rows == rows else 1)
+    if scan_costs is not None and method._batch_size:
         # A minibatch is some of the tracks, so they are many and hold whole sequences.
-        pace = Pace(rows)
+        scan_costs = ScanCosts(rows)
     if rounds and narrow_rounds:
         restarts, rounds = min(restarts, _NARROW_STARTS), min(rounds, narrow_rounds)
     sample_operations = None if explored_rows == rows else operations_on(explored_rows)
@@ -112,7 +112,7 @@ def make_plan(
         sample_rows,
         try_fast,
         operations,
-        pace,
+        scan_costs,
         rounds,
         sample_operations,
         rows <= sample_rows,

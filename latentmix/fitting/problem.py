@@ -62,8 +62,8 @@ class Problem(Record):
         return 1 if self.restart_mesh is None else self.restart_mesh.size
 
     @property
-    def telling_share(self) -> Float[Array, ""]:
-        return float(self.model._telling_rows(len(self.sample.x))) / self.n_present
+    def needed_share(self) -> Float[Array, ""]:
+        return float(self.model._rows_needed(len(self.sample.x))) / self.n_present
 
     @property
     def has_whole_epochs(self) -> bool:
@@ -158,8 +158,8 @@ class Problem(Record):
     def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any:
         return self.model._rearrange(params, counts, self.sample, self.fixed)
 
-    def entered(self, params: Any) -> Any:
-        return self.model._entered(params, self.fixed)
+    def interior_start(self, params: Any) -> Any:
+        return self.model._interior_start(params, self.fixed)
 
     def unknown(self, params: Any) -> Report:
         """The report on parameters that have not been evaluated."""
@@ -194,12 +194,12 @@ def resolved(model: Model, table: Table) -> tuple[Model, Columns]:
     return model._resolve(columns, table.rows), columns
 
 
-def pose(model: Model, table: Table, plan: Plan, fixed: Fixed) -> Problem:
+def make_problem(model: Model, table: Table, plan: Plan, fixed: Fixed) -> Problem:
     """Bind a model to a table."""
-    return pose_resolved(*resolved(model, table), table, plan, fixed)[0]
+    return make_resolved_problem(*resolved(model, table), table, plan, fixed)[0]
 
 
-def pose_resolved(
+def make_resolved_problem(
     model: Model, columns: Columns, table: Table, plan: Plan, fixed: Fixed
 ) -> tuple[Problem, Rows]:
     """With the rows at hand: all of them, unless they are in parts and more than a sample."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.distributed.reader import Beside
+from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.input.arrays import checked_choice, checked_count, numeric_array
 from latentmix.data.input.fixed import Fixed
-from latentmix.data.input.observations import Findings
+from latentmix.data.input.observations import DataSummary
 from latentmix.fitting.inputs import Inputs, checked_inputs
 from latentmix.fitting.loop import Stopping
 from latentmix.fitting.states.state import State
@@ -47,13 +47,13 @@ class Arguments(NamedTuple):
     tol: Any = None
 
     @property
-    def beside(self) -> Beside:
-        return Beside(self.weights, self.labels, self.covariates, self.init_labels)
+    def row_arguments(self) -> RowArguments:
+        return RowArguments(self.weights, self.labels, self.covariates, self.init_labels)
 
     def checked(self) -> Inputs:
         """In memory, and without the partition."""
-        beside = self.beside._replace(init_labels=None)
-        return checked_inputs(self.model, self.x, self.lengths, beside, self.init, "init")
+        row_arguments = self.row_arguments._replace(init_labels=None)
+        return checked_inputs(self.model, self.x, self.lengths, row_arguments, self.init, "init")
 
 
 class Options(NamedTuple):
@@ -137,7 +137,7 @@ def checked_resume(resume: Any, passed: Any) -> State | None:
     return resume
 
 
-def check_enough_rows(findings: Findings, k: int) -> None:
-    if (rows := findings.n_present) < k:
-        qualifier = " with an observed cell and positive weight" if rows < findings.n_rows else ""
+def check_enough_rows(data_summary: DataSummary, k: int) -> None:
+    if (rows := data_summary.n_present) < k:
+        qualifier = " with an observed cell and positive weight" if rows < data_summary.n_rows else ""
         raise ValueError(f"x has {rows} row(s){qualifier}, fewer than k={k}; lower k or add rows.")

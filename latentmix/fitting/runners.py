@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.fitting.loop import Run, Stopping, advance
+from latentmix.fitting.loop import Run, Stopping, run_steps
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method
@@ -59,7 +59,9 @@ def climbing(
     devices = problem.n_restart_devices
     if is_tracing((problem, stopping, runs)):
         lanes = min(plan.lanes, -(-len(runs.running) // devices)) * devices
-        yield in_groups(lambda group: advance(problem, method, stopping, group, passes, passes), runs, lanes)
+        yield in_groups(
+            lambda group: run_steps(problem, method, stopping, group, passes, passes), runs, lanes
+        )
         return
     second, lanes, stretches = 2**36 if on_cpu() else 2**43, plan.lanes, 0
     if problem.rows.is_streamed:
@@ -76,7 +78,7 @@ def climbing(
         groups, passes, stretches = _padded_groups(live, lanes * devices), passes - stretch, stretches + 1
         while stretch and runs.running.any():
             steps, began = min(at_once, most_at_once, stretch), time.monotonic()
-            runs, record = _advanced(problem, method, stopping, runs, groups, steps)
+            runs, record = _run_groups(problem, method, stopping, runs, groups, steps)
             # The processes of a mesh must make the same calls, and their clocks differ.
             if jax.process_count() == 1 and steps == at_once:
                 at_once = max(
@@ -86,7 +88,7 @@ def climbing(
             yield runs, record
 
 
-def _advanced(
+def _run_groups(
     problem: Problem, method: Method, stopping: Stopping, runs: Run, groups: np.ndarray, steps: int
 ) -> tuple[Run, np.ndarray]:
     runs = jax.tree.map(np.array, runs)
@@ -94,7 +96,7 @@ def _advanced(
     for group in groups:
         with problem.rows.reading():
             advanced, objectives = to_host(
-                advance(problem, method, stopping, take(runs, group), steps, _LONGEST_STRETCH)
+                run_steps(problem, method, stopping, take(runs, group), steps, _LONGEST_STRETCH)
             )
         for leaf, values in zip(jax.tree.leaves(runs), jax.tree.leaves(advanced), strict=True):
             leaf[group] = values

@@ -34,12 +34,12 @@ class Surface(Record):
     @property
     def origin(self) -> Float[Array, "size"]:
         cursor = Cursor(None, self.total_weight.dtype)
-        jax.eval_shape(lambda: self.model._moved(self.params, cursor, self.total_weight, self.fixed))
+        jax.eval_shape(lambda: self.model._apply_step(self.params, cursor, self.total_weight, self.fixed))
         # Optimizers need something to hold, even if every parameter is fixed.
         return jnp.zeros(max(cursor.size, 1), self.total_weight.dtype)
 
     def at(self, step: Float[Array, "size"]) -> Any:
-        return self.model._moved(self.params, Cursor(step, step.dtype), self.total_weight, self.fixed)
+        return self.model._apply_step(self.params, Cursor(step, step.dtype), self.total_weight, self.fixed)
 
     def loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
         params = self.at(step)

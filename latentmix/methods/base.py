@@ -85,7 +85,7 @@ class Problem(Protocol):
 
     def surface(self, params: Any, calibrate: bool = True) -> Surface: ...
 
-    def entered(self, params: Any) -> Any: ...
+    def interior_start(self, params: Any) -> Any: ...
 
     def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any: ...
 
@@ -116,7 +116,7 @@ class Problem(Protocol):
         """The rows that count."""
 
     @property
-    def telling_share(self) -> Float[Array, ""]:
+    def needed_share(self) -> Float[Array, ""]:
         """How much of the data it takes to determine the parameters."""
 
 

@@ -77,7 +77,7 @@ class GeneralizedEM(Optimizing):
         return _default_optimizer() if self.optimizer is None else self.optimizer
 
     def _init(self, problem: Problem, params: Any) -> _State:
-        surface = problem.surface(problem.entered(params))
+        surface = problem.surface(problem.interior_start(params))
         origin = surface.origin
         return _State(
             surface.params, origin, first_state(self._optimizer, origin), jnp.ones((), origin.dtype)

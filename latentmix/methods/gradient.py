@@ -80,7 +80,7 @@ class Gradient(Optimizing):
         return 50 if self.batch_size else 250
 
     def _init(self, problem: Problem, params: Any) -> _State:
-        surface = problem.surface(problem.entered(params))
+        surface = problem.surface(problem.interior_start(params))
         origin = surface.origin
         iterate = _Iterate(surface.params, origin, first_state(self.optimizer, origin))
         unknown = problem.unknown(surface.params)

@@ -99,7 +99,7 @@ class MinibatchEM(Method):
         def take_in(carry: tuple[_Memory, _Totals], batch: Problem, share: Array) -> tuple[_Memory, _Totals]:
             (params, remembered, n_batches), totals = carry
             rate = (n_batches + 1) ** -jnp.asarray(self.decay, n_batches.dtype)
-            rate = jnp.maximum(jnp.minimum(rate, share / problem.telling_share), share**2)
+            rate = jnp.maximum(jnp.minimum(rate, share / problem.needed_share), share**2)
 
             def blend(statistics: Any) -> Any:
                 return jax.tree.map(lambda old, new: old + rate * (new - old), remembered, statistics)

@@ -76,7 +76,7 @@ def profiles(fit: Fit, columns: Any = None, *, names: Any = None, ax: Axes | Non
     ax.grid(axis="y", color=style.PALE, linewidth=0.6)
     if quantity == "probability":
         ax.set_ylim(-0.04, 1.04)
-    style.legend(ax, handles, components.noun, **style.beside(ax))
+    style.legend(ax, handles, components.noun, **style.row_arguments(ax))
     return ax
 
 
@@ -115,11 +115,11 @@ def images(fit: Fit, shape: tuple[int, int] | None = None, *, ax: Axes | None = 
     n_rows = max(round(math.sqrt(len(pixels) * width / height / 2)), 1)
     n_across = -(-len(pixels) // n_rows)
     n_rows = -(-len(pixels) // n_across)
-    above, beside = -(-height // 4), -(-width // 10)
-    mosaic = np.full((n_rows * (height + above), n_across * (width + beside) - beside), np.nan)
+    above, row_arguments = -(-height // 4), -(-width // 10)
+    mosaic = np.full((n_rows * (height + above), n_across * (width + row_arguments) - row_arguments), np.nan)
     ax = style.axes(ax, (8.0, float(np.clip(6.8 * mosaic.shape[0] / mosaic.shape[1] + 0.3, 1.5, 6))))
     for index, (tile, title) in enumerate(zip(pixels, titles, strict=True)):
-        top, left = index // n_across * (height + above) + above, index % n_across * (width + beside)
+        top, left = index // n_across * (height + above) + above, index % n_across * (width + row_arguments)
         mosaic[top : top + height, left : left + width] = tile.reshape(height, width)
         if len(pixels) <= _MOST_TITLED:
             size = "small" if n_across <= 8 else "xx-small"

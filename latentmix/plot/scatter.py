@@ -230,16 +230,16 @@ def _draw_stacks(ax: Axes, components: Components, cloud: _Cloud, column: int) -
 
 def _align(grid: np.ndarray, place: int, name: str) -> None:
     """Give a column one range throughout the grid, and name it at the edges alone."""
-    beside, below, diagonal = grid[place, :place], grid[place + 1 :, place], grid[place, place]
-    ranges = np.array([cell.get_ylim() for cell in beside] + [cell.get_xlim() for cell in below])
+    row_arguments, below, diagonal = grid[place, :place], grid[place + 1 :, place], grid[place, place]
+    ranges = np.array([cell.get_ylim() for cell in row_arguments] + [cell.get_xlim() for cell in below])
     limits = ranges[:, 0].min(), ranges[:, 1].max()
     for cell in diagonal, *below:
         cell.set(xlim=limits, xlabel="")
         cell.tick_params(labelbottom=cell is grid[-1, place], labelsize="small")
         cell.locator_params(nbins=5, steps=[1, 2, 5, 10])
-    for cell in beside:
+    for cell in row_arguments:
         cell.set(ylim=limits, ylabel="")
-        cell.tick_params(labelleft=cell is beside[0])
+        cell.tick_params(labelleft=cell is row_arguments[0])
     diagonal.set(yticks=[], ylabel="")
     diagonal.spines["left"].set_visible(False)
     grid[-1, place].set_xlabel(style.shortened(name), **style.PLAIN)

@@ -61,7 +61,7 @@ def states(
         path, components = np.asarray(fit.predict(matrix, **options)), subject.components
         _draw_regimes(ax, components, clock, path, np.asarray(posterior, float))
         handles = [Patch(color=components.looks[j].color, label=components.label(j)) for j in components.live]
-        style.legend(ax, handles, "state", **style.beside(ax))
+        style.legend(ax, handles, "state", **style.row_arguments(ax))
     else:
         line.set_color(style.GREY)
         style.legend(ax, [line, *_draw_signal(ax, fit, column, clock, posterior, level)])
@@ -127,7 +127,7 @@ def forecast(
     for index, (level, (low, high)) in enumerate(zip(widest_first, bands, strict=True)):
         shade = style.blended(color, 1 - 0.55 * (index + 1) / (len(bands) + 0.5))
         handles.append(ax.fill_between(across, low, high, color=shade, linewidth=0, label=_percent(level)))
-    style.legend(ax, handles, **style.beside(ax))
+    style.legend(ax, handles, **style.row_arguments(ax))
     return ax
 
 

@@ -102,7 +102,7 @@ def legend(ax: Axes, handles: Sequence[Any], title: str | None = None, **options
         text.set(**PLAIN)
 
 
-def beside(ax: Axes) -> dict[str, Any]:
+def row_arguments(ax: Axes) -> dict[str, Any]:
     """Where a legend goes if the picture fills its axes. Only a layout engine makes room outside them."""
     has_room = ax.figure.figure.get_layout_engine() is not None
     return {"loc": "upper left", "bbox_to_anchor": (1, 1)} if has_room else {}

@@ -9,7 +9,7 @@ import numpy as np
 from latentmix.data.frames.header import Header, Headers, Takes
 from latentmix.data.input.fixed import Fixed, checked_fixed, path_text
 from latentmix.data.input.weights import Weighting
-from latentmix.fitting.online.drift import Watch
+from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.guide import Guide
 from latentmix.fitting.online.update import Memory, Sums
 from latentmix.fitting.result.record import Fit
@@ -89,10 +89,10 @@ def _checked_memory(memory: Any, fit: Fit, params: Any, sums: Any) -> Memory:
     batch, dtype = fit.objective.shape, fit._total_weight.dtype
     column = jax.ShapeDtypeStruct((fit._n_columns + n_covariates(fit.model),), dtype)
     pair = jax.ShapeDtypeStruct((2, *column.shape), dtype)
-    watch: Any = Watch._make([column, column, pair, pair, NUMBER, pair, FLAG])
+    watch: Any = DriftMonitor._make([column, column, pair, pair, NUMBER, pair, FLAG])
     if memory is None:
         # Version 1 kept nothing to tell a drift by, so one is assumed.
-        ones = Watch._make(np.ones((*batch, *leaf.shape), dtype) for leaf in watch)
+        ones = DriftMonitor._make(np.ones((*batch, *leaf.shape), dtype) for leaf in watch)
         ones = ones._replace(has_drifted=np.ones(batch, bool))  # type: ignore[arg-type]
         memory = Memory.of(fit.params, fit._total_weight, fit._statistics, ones)
     if memory.sums is None:

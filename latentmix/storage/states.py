@@ -13,7 +13,7 @@ from latentmix.data.input.weights import Weighting
 from latentmix.families.custom.subclassing import UserClass
 from latentmix.fitting import request as arguments
 from latentmix.fitting.loop import Run
-from latentmix.fitting.search.ranking import Judged
+from latentmix.fitting.search.ranking import RankedRuns
 from latentmix.fitting.search.rounds import Explored
 from latentmix.fitting.search.stages import Position
 from latentmix.fitting.states.foreign import abstract, conformed
@@ -130,8 +130,8 @@ class _Runs:
         _check_records(explored.records, finalists.runs, "explored.records")
         return Explored(*explored)._replace(starts=starts, finalists=finalists)
 
-    def _judged(self, judged: Judged, count: int, method: Method | None, where: str) -> Judged:
-        like = Judged(None, self._outline.diagnostics, NUMBER, NUMBER, FLAG)  # type: ignore[arg-type]
+    def _judged(self, judged: RankedRuns, count: int, method: Method | None, where: str) -> RankedRuns:
+        like = RankedRuns(None, self._outline.diagnostics, NUMBER, NUMBER, FLAG)  # type: ignore[arg-type]
         conformed(judged._replace(runs=None), like, where, (count,))  # type: ignore[arg-type]
         return judged._replace(runs=self._runs(judged.runs, count, method, f"{where}.runs"))
 

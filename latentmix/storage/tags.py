@@ -17,19 +17,15 @@ from latentmix.families.continuous import regression, student_t
 from latentmix.families.custom import adapter
 from latentmix.families.custom import statistics as own_statistics
 from latentmix.families.directional import von_mises_fisher
-from latentmix.families.discrete import bernoulli, categorical, multinomial, poisson
-from latentmix.families.discrete import tallies as discrete
+from latentmix.families.discrete import bernoulli, categorical, multinomial, poisson, tallies
 from latentmix.families.flow import coupling
 from latentmix.families.flow import family as flow
 from latentmix.families.gaussian import factors, low_rank, prior, rooted, structure
 from latentmix.families.gaussian import family as gaussian
 from latentmix.fitting import loop
-from latentmix.fitting.online import drift, guide
-from latentmix.fitting.online import update as online
-from latentmix.fitting.result import record as result
-from latentmix.fitting.search import ranking
-from latentmix.fitting.search import rounds as exploring
-from latentmix.fitting.search import stages as search
+from latentmix.fitting.online import drift, guide, update
+from latentmix.fitting.result import record
+from latentmix.fitting.search import ranking, rounds, stages
 from latentmix.fitting.states import state
 from latentmix.methods import accelerated, em, generalized_em, gradient, minibatch, secants
 from latentmix.methods.base import Report
@@ -60,11 +56,11 @@ from latentmix.numerics import least_squares
 VERSION = 2
 
 RECORDS: dict[str, type] = {
-    "fit": result.Fit,
-    "fit.online": online.Memory,
-    "fit.sums": online.Sums,
+    "fit": record.Fit,
+    "fit.online": update.Memory,
+    "fit.sums": update.Sums,
     "fit.guide": guide.Guide,
-    "fit.watch": drift.Watch,
+    "fit.watch": drift.DriftMonitor,
     "diagnostics": diagnostics.Diagnostics,
     "columns": Columns,
     "rounding": Rounding,
@@ -124,7 +120,7 @@ RECORDS: dict[str, type] = {
     "categorical.params": categorical.CategoricalParams,
     "multinomial": multinomial.Multinomial,
     "multinomial.params": multinomial.MultinomialParams,
-    "tallies": discrete.Tallies,
+    "tallies": tallies.Tallies,
     "poisson": poisson.Poisson,
     "poisson.params": poisson.PoissonParams,
     "poisson.statistics": poisson._Sums,
@@ -155,9 +151,9 @@ RECORDS: dict[str, type] = {
     "stick_breaking": priors.StickBreaking,
     # A fit under way
     "state": state.State,
-    "state.position": search.Position,
-    "state.explored": exploring.Explored,
-    "state.judged": ranking.Judged,
+    "state.position": stages.Position,
+    "state.explored": rounds.Explored,
+    "state.judged": ranking.RankedRuns,
     "state.run": loop.Run,
     "state.report": Report,
     "em": em.EM,

@@ -64,13 +64,13 @@ def test_every_argument_and_the_frame_itself_reach_fit(monkeypatch):
     monkeypatch.setattr(wrapper, "fit", record)
     frame = pd.DataFrame({"size": [1.0, 2.0], "kind": ["a", "b"]})
     options = {name: object() for name in Estimator(MIXTURE).get_params().keys() - {"model", "random_state"}}
-    beside = {"labels": object(), "covariates": object()}
+    row_arguments = {"labels": object(), "covariates": object()}
     with pytest.raises(InterruptedError) as caught:
-        Estimator(MIXTURE, random_state=7, **options).fit(frame, sample_weight=[2, 3], **beside)
+        Estimator(MIXTURE, random_state=7, **options).fit(frame, sample_weight=[2, 3], **row_arguments)
     (key, model, x), passed = caught.value.args
     assert (key == jax.random.key(7), model is MIXTURE, x is frame) == (True, True, True)
     assert passed.pop("weights").tolist() == [2, 3]
-    assert passed == options | beside | {"weighting": "counts"}
+    assert passed == options | row_arguments | {"weighting": "counts"}
 
 
 def test_it_gives_the_results_of_fit_in_numpy():

@@ -8,8 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import latentmix as lm
-from latentmix.fitting import loop
-from latentmix.fitting import runners as groups
+from latentmix.fitting import loop, runners
 from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, same_partition
 from tests.spread import (
     LABELS,
@@ -47,11 +46,11 @@ def loops(monkeypatch):
     """The compiled loops that fits run."""
     compiled = []
 
-    def advance(*arguments):
-        compiled.append(jax.jit(loop.advance.__wrapped__, static_argnums=5).lower(*arguments).compile())
+    def run_steps(*arguments):
+        compiled.append(jax.jit(loop.run_steps.__wrapped__, static_argnums=5).lower(*arguments).compile())
         return compiled[-1](*arguments[:5])
 
-    monkeypatch.setattr(groups, "advance", advance)
+    monkeypatch.setattr(runners, "run_steps", run_steps)
     return compiled
 
 

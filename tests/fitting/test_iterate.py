@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import latentmix as lm
-from latentmix.fitting import runners as groups
+from latentmix.fitting import runners
 from latentmix.fitting.states import progress
 from tests.helpers import KEY, assert_close, clusters, em_step, log_prob, mixture, quiet_fit, random_params
 
@@ -72,14 +72,18 @@ def test_a_state_of_another_fit_is_refused():
 
 
 def test_ctrl_c_leaves_the_last_state(monkeypatch):
-    options, calls, advance = {"init": START, "max_iter": 600, "tol": 0}, itertools.count(), groups.advance
+    options, calls, run_steps = (
+        {"init": START, "max_iter": 600, "tol": 0},
+        itertools.count(),
+        runners.run_steps,
+    )
 
     def interrupted(*arguments):
         if next(calls) == 1:
             raise KeyboardInterrupt
-        return advance(*arguments)
+        return run_steps(*arguments)
 
-    monkeypatch.setattr(groups, "advance", interrupted)
+    monkeypatch.setattr(runners, "run_steps", interrupted)
     with pytest.raises(KeyboardInterrupt) as caught:
         quiet_fit(MODEL, X, **options)
     assert 0 < caught.value.state.n_iter < 600

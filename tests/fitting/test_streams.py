@@ -68,9 +68,11 @@ def test_a_streamed_fit_is_the_fit_in_memory(name, tmp_path):
     file = on_disk(x, tmp_path)
     fit = quiet_fit(model, file, **options)
     assert_same_fit(fit, in_memory(name))
-    beside = {name: options[name] for name in ("lengths", "covariates") if name in options}
+    row_arguments = {name: options[name] for name in ("lengths", "covariates") if name in options}
     for member in ["posterior", "predict", "log_prob", "impute"][: 4 if model._has_likelihood else 2]:
-        assert_close(getattr(fit, member)(file, **beside), getattr(fit, member)(x, **beside), 1e-4, 1e-4)
+        assert_close(
+            getattr(fit, member)(file, **row_arguments), getattr(fit, member)(x, **row_arguments), 1e-4, 1e-4
+        )
 
 
 def test_every_kind_of_source_gives_the_same_fit(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp, softmax
 
 import latentmix as lm
-from latentmix.data.layout.tracks import Pace, fold
+from latentmix.data.layout.tracks import ScanCosts, fold
 from latentmix.models.hmm import logs, scaled
 from latentmix.models.hmm.trellis import Trellis
 from tests.helpers import KEY, assert_close, exact32
@@ -113,7 +113,7 @@ def test_an_undefined_sequence_leaves_the_others_alone(parallel, bad):
 @pytest.mark.parametrize(("k", "cutting"), [(3, 0), (20, 0), (20, np.inf)])
 def test_the_scaled_recursion_is_trusted_and_right_on_ordinary_chains(k, cutting):
     *chain, evidence = random_chain(4, 1024, k, spread=5.0)
-    folding, weights = fold(np.int32(LONG), 1024, Pace(8, cutting)), np.float32([1, 2, 0.5, 0])
+    folding, weights = fold(np.int32(LONG), 1024, ScanCosts(8, cutting)), np.float32([1, 2, 0.5, 0])
     tracks = folding.tracks._replace(weights=folding.arranged(np.repeat(weights, LONG), 0))
 
     @jax.jit
@@ -157,7 +157,7 @@ def test_traced_lengths_work_and_wrong_ones_give_nan():
 @given(st.lists(st.integers(1, 50) | st.integers(1, 5000), min_size=1, max_size=300), st.integers(1, 512))
 def test_folding_keeps_order_and_pads_little(lengths, most_tracks):
     rows = sum(lengths)
-    tracks, slots, sources = fold(np.int32(lengths), rows, Pace(most_tracks))
+    tracks, slots, sources = fold(np.int32(lengths), rows, ScanCosts(most_tracks))
     assert sources[slots].tolist() == list(range(rows))
     assert all((np.diff(own) == tracks.count).all() for own in split(slots, lengths))
     assert np.flatnonzero(tracks.starts[slots]).tolist() == [0, *np.cumsum(lengths)[:-1]]
@@ -167,4 +167,4 @@ def test_folding_keeps_order_and_pads_little(lengths, most_tracks):
 def test_one_long_sequence_does_not_pad_thousands_of_short_ones():
     lengths = np.int32([100_000] + [10] * 5000)
     for cutting in 0, np.inf:
-        assert len(fold(lengths, 150_000, Pace(512, cutting)).sources) < 2 * 150_000
+        assert len(fold(lengths, 150_000, ScanCosts(512, cutting)).sources) < 2 * 150_000

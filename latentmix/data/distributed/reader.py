@@ -15,14 +15,14 @@ from latentmix.data.frames.reading import header_of_numbers
 from latentmix.data.input.arrays import as_matrix, cast, cast_if_needed, working_dtype
 from latentmix.data.input.cells import Rules
 from latentmix.data.input.labels import check_every_part, checked_labels, partition_codes
-from latentmix.data.input.observations import Findings, Observations, surveyed, without_empty_rows
+from latentmix.data.input.observations import DataSummary, Observations, checked_cells, without_empty_rows
 from latentmix.data.input.sequences import Sequences, alongside, checked_lengths
 from latentmix.data.input.weights import UNWEIGHTED, WeightSums, check_largest_weight, valid_weights
 
 _STRIDE = 64
 
 
-class Beside(NamedTuple):
+class RowArguments(NamedTuple):
     """Arguments with an entry for each row. For sequences, `weights` has one for each of those."""
 
     weights: Any
@@ -30,13 +30,13 @@ class Beside(NamedTuple):
     covariates: Any
     init_labels: Any
 
-    def end_to_end(self, lengths: Any) -> "Beside":
+    def end_to_end(self, lengths: Any) -> "RowArguments":
         joined = (alongside(value, lengths, name) for name, value in list(self._asdict().items())[1:])
-        return Beside(self.weights, *joined)
+        return RowArguments(self.weights, *joined)
 
 
 class _Tally(NamedTuple):
-    findings: Findings
+    data_summary: DataSummary
     row: Observations | None
     """The first that counts."""
     largest_weight: float
@@ -45,8 +45,11 @@ class _Tally(NamedTuple):
 
     def joined(self, other: "_Tally") -> "_Tally":
         largest, parts = max(self.largest_weight, other.largest_weight), self.parts | other.parts
-        findings, sums = self.findings.joined(other.findings), self.weight_sums.joined(other.weight_sums)
-        return _Tally(findings, self.row or other.row, largest, parts, sums)
+        data_summary, sums = (
+            self.data_summary.joined(other.data_summary),
+            self.weight_sums.joined(other.weight_sums),
+        )
+        return _Tally(data_summary, self.row or other.row, largest, parts, sums)
 
 
 class _Print(NamedTuple):
@@ -59,10 +62,10 @@ class _Print(NamedTuple):
 
 
 class Reader:
-    """This process's rows. `survey` comes first, and later passes must find the same rows."""
+    """This process's rows. `summarise_cells` comes first, and later passes must find the same rows."""
 
     def __init__(
-        self, source: Source, beside: Beside, lengths: Any, k: int, mesh: Mesh | None, dtype: Any
+        self, source: Source, row_arguments: RowArguments, lengths: Any, k: int, mesh: Mesh | None, dtype: Any
     ) -> None:
         self.source, self.mesh, self._k = source, mesh, k
         self.lengths: Any = None
@@ -72,7 +75,7 @@ class Reader:
         """What every weight is multiplied by."""
         self._dtype = dtype
         self._covariate_header: Header | None = None
-        in_unison(mesh, lambda: self._take_arguments(beside, lengths))
+        in_unison(mesh, lambda: self._take_arguments(row_arguments, lengths))
 
     def leave_out_absent_categories(self) -> None:
         weights = self._beside.weights
@@ -85,22 +88,22 @@ class Reader:
         if weights is not None and len(weights.shape) == 1:
             in_unison(self.mesh, lambda: self.source.leave_out_absent(is_present))
 
-    def survey(self, rules: Rules) -> tuple[Observations, Findings]:
-        """Check every chunk in every process. Give one row that counts, and the findings on all."""
+    def summarise_cells(self, rules: Rules) -> tuple[Observations, DataSummary]:
+        """Check every chunk in every process. Give one row that counts, and the summary of all."""
         self._rules, self._prints, self._checked = rules, list[_Print](), set[_Print]()
         tallies = [tally for tally in in_unison(self.mesh, self._tally) if tally is not None]
         if not tallies:
             raise ValueError(_ended(0) if self.source.has_had_rows else "x has no rows; pass at least one.")
         _check_alike([tally.row for tally in tallies if tally.row is not None])
-        findings, row, largest_weight, parts, self.weight_sums = reduce(_Tally.joined, tallies)
+        data_summary, row, largest_weight, parts, self.weight_sums = reduce(_Tally.joined, tallies)
         check_largest_weight(largest_weight, "row" if self.lengths is None else "sequence")
         if row is None:
             raise ValueError("x has no observed value in column 0, nor in any other; pass some.")
-        findings.check(row)
+        data_summary.check(row)
         if row.partition is not None:
             check_every_part(sorted(parts), self._k)
-        self._has_empty_rows = findings.n_present < findings.n_rows
-        return row, findings
+        self._has_empty_rows = data_summary.n_present < data_summary.n_rows
+        return row, data_summary
 
     def combined(self, function: Callable[[Observations], Any], combine: Callable[[Any, Any], Any]) -> Any:
         def own() -> list[Any]:
@@ -115,7 +118,7 @@ class Reader:
     def replay(self, scattered: bool = False) -> Iterator[Observations]:
         return (given for _, given in self._replayed(scattered and self.source.can_scatter))
 
-    def _take_arguments(self, beside: Beside, lengths: Any) -> None:
+    def _take_arguments(self, row_arguments: RowArguments, lengths: Any) -> None:
         if self.source.is_sequential:
             chunks = [(len(chunk.x), chunk.lengths) for chunk in self.source.chunks()]
             rows = sum(size for size, _ in chunks)
@@ -125,19 +128,21 @@ class Reader:
                 checked_lengths(sliceable(lengths, "lengths"), rows) if rows else np.zeros(0, np.int32)
             )
             self._ends = np.cumsum(self.lengths, dtype=np.int64)
-            weights = sliceable(beside.weights, "weights")
+            weights = sliceable(row_arguments.weights, "weights")
             if weights is not None:
                 weights = valid_weights(weights, len(self.lengths), "sequence")
-            beside = beside._replace(weights=weights).end_to_end(self.lengths)
-        self._covariate_header = header_of_numbers(beside.covariates)
-        self._beside = Beside(*(sliceable(value, name) for name, value in beside._asdict().items()))
+            row_arguments = row_arguments._replace(weights=weights).end_to_end(self.lengths)
+        self._covariate_header = header_of_numbers(row_arguments.covariates)
+        self._beside = RowArguments(
+            *(sliceable(value, name) for name, value in row_arguments._asdict().items())
+        )
 
     def _tally(self) -> _Tally | None:
         total, self.sizes = None, []
         for chunk in self._filled(False):
             with self._naming(chunk):
                 raw = self._observations(chunk)
-                given, findings = surveyed(raw, self._rules)
+                given, data_summary = checked_cells(raw, self._rules)
             self._prints.append(self._print(raw))
             self.sizes.append(len(chunk.x))
             present = given.weights > 0
@@ -145,7 +150,7 @@ class Reader:
             is_first = present.any() and (total is None or total.row is None)
             row = rows_of(given, present.argmax(), present.argmax() + 1, np.array) if is_first else None
             sums = self._weight_sums(chunk, present)
-            tally = _Tally(findings, row, float(raw.weights.max()), parts, sums)
+            tally = _Tally(data_summary, row, float(raw.weights.max()), parts, sums)
             total = tally if total is None else total.joined(tally)
         self._checked.update(self._prints)
         if self.lengths is not None and self.lengths.sum() != sum(self.sizes):
@@ -177,7 +182,7 @@ class Reader:
                     raise ValueError(f"x goes on past the {expected} row(s) of the first pass; {_SAME_ROWS}")
                 given = self._observations(chunk)
                 if (found := self._print(given)) not in self._checked:
-                    surveyed(given, self._rules)
+                    checked_cells(given, self._rules)
                     self._checked.add(found)
                 if [found] != self._prints[index : index + 1]:
                     changed = changed or chunk._replace(x=None)
@@ -208,8 +213,8 @@ class Reader:
         return self.source.naming(chunk.number, chunk.places[0].start)
 
     def _per_row(self) -> dict[str, Any]:
-        beside = self._beside if self.lengths is None else self._beside._replace(weights=None)
-        return {name: value for name, value in beside._asdict().items() if value is not None}
+        row_arguments = self._beside if self.lengths is None else self._beside._replace(weights=None)
+        return {name: value for name, value in row_arguments._asdict().items() if value is not None}
 
     def _observations(self, chunk: Chunk) -> Observations:
         rows, dtype = len(chunk.x), self._dtype or working_dtype(chunk.x)

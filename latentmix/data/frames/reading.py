@@ -81,9 +81,9 @@ def in_order_of(x: Any, header: Header | None) -> Any:
     return named_columns(x, header.names, "x")
 
 
-def check_aligned(x: Any, **beside: Any) -> None:
+def check_aligned(x: Any, **row_arguments: Any) -> None:
     """Rows go by position, where pandas' users expect them to go by the index."""
-    for argument, value in beside.items():
+    for argument, value in row_arguments.items():
         are_lists = isinstance(x, list | tuple) and isinstance(value, list | tuple) and len(x) == len(value)
         pairs = zip(x, value, strict=True) if are_lists and x and _has_index(x[0]) else [(x, value)]
         for own, other in ((a.index, b.index) for a, b in pairs if _has_index(a) and _has_index(b)):

@@ -27,7 +27,7 @@ Rules = Callable[[Any], list[Violation]]
 """From a floating-point (columns, rows) array, of NumPy or JAX, to its violations. It must be a pytree."""
 
 
-class Survey(NamedTuple):
+class CellSummary(NamedTuple):
     low: Any
     high: Any
     """Each column's extremes over its observed cells; inf and -inf if it has none."""
@@ -44,8 +44,10 @@ def broken_rows(violations: list[Violation], x: Any) -> Any:
     return broken
 
 
-def survey(x: Any, present: np.ndarray, rules: Rules, argument: str, header: Header | None) -> Survey:
-    """Survey the present rows of a concrete (rows, columns) matrix, and refuse the first bad cell."""
+def summarise_cells(
+    x: Any, present: np.ndarray, rules: Rules, argument: str, header: Header | None
+) -> CellSummary:
+    """Summarise the present rows of a concrete (rows, columns) matrix, and refuse the first bad cell."""
     # A traced setting cannot take part. Compiled code repeats the checks with it.
     rules = jax.tree.map(lambda leaf: None if is_traced(leaf) else np.asarray(leaf), rules)
     found = _look_at_all(x, present, rules)
@@ -61,7 +63,7 @@ def survey(x: Any, present: np.ndarray, rules: Rules, argument: str, header: Hea
     return found
 
 
-def _look_at_all(x: Any, present: np.ndarray, rules: Rules) -> Survey:
+def _look_at_all(x: Any, present: np.ndarray, rules: Rules) -> CellSummary:
     """An array on a device stays there."""
     if isinstance(x, jax.Array):
         # Inside a caller's `jit`, work on a constant array would otherwise be staged.
@@ -71,7 +73,7 @@ def _look_at_all(x: Any, present: np.ndarray, rules: Rules) -> Survey:
         low, high, gaps, broken = zip(
             *(_look_on_host(*piece, rules) for piece in _pieces(x, present)), strict=True
         )
-    return Survey(np.min(low, 0), np.max(high, 0), np.concatenate(gaps), np.concatenate(broken))
+    return CellSummary(np.min(low, 0), np.max(high, 0), np.concatenate(gaps), np.concatenate(broken))
 
 
 def _pieces(x: np.ndarray, present: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -98,24 +100,24 @@ def gap_bound(most: int, n_columns: int) -> int:
     return 0 if most == 0 else min(n_columns, max(8, 1 << (most - 1).bit_length()))
 
 
-def _look(x: Any, present: Any, rules: Rules) -> Survey:
+def _look(x: Any, present: Any, rules: Rules) -> CellSummary:
     xp, missing = namespace(x), x != x
     absent = missing | ~present[None]
     low, high = xp.where(absent, np.inf, x).min(1), xp.where(absent, -np.inf, x).max(1)
     broken = broken_rows(_violations(x, rules), x)
-    return Survey(low, high, xp.where(present, missing.sum(0, dtype=np.int32), 0), present & broken)
+    return CellSummary(low, high, xp.where(present, missing.sum(0, dtype=np.int32), 0), present & broken)
 
 
-def _look_on_host(x: np.ndarray, present: np.ndarray, rules: Rules) -> Survey:
+def _look_on_host(x: np.ndarray, present: np.ndarray, rules: Rules) -> CellSummary:
     """Most pieces are complete and finite, which their extremes show."""
     low, high = x.min(1), x.max(1)
     if not (present.all() and np.isfinite([low, high]).all()):
         return _look(x, present, rules)
-    return Survey(low, high, np.zeros(len(present), np.int32), broken_rows(rules(x), x))
+    return CellSummary(low, high, np.zeros(len(present), np.int32), broken_rows(rules(x), x))
 
 
 @jax.jit
-def _look_on_device(x: Any, present: Any, rules: Rules) -> Survey:
+def _look_on_device(x: Any, present: Any, rules: Rules) -> CellSummary:
     return _look(x.T.astype(jnp.float32 if x.dtype == np.float32 else float), present, rules)
 
 

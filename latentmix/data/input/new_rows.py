@@ -6,7 +6,7 @@ import numpy as np
 
 from latentmix.data.frames.header import Header, column_label, names_of, recoded
 from latentmix.data.input.arrays import read
-from latentmix.data.input.cells import Rules, survey
+from latentmix.data.input.cells import Rules, summarise_cells
 from latentmix.data.input.observations import COVARIATE_RULES
 from latentmix.numerics.batching import is_traced
 
@@ -26,7 +26,7 @@ def scoring_matrix(
     matrix, header = recoded(matrix, own, fitted, argument), None if own is None else fitted or own
     if len(matrix) and not is_traced(matrix):
         present = np.ones(len(matrix), bool) if present is None or len(present) != len(matrix) else present
-        found = survey(matrix, present, rules or COVARIATE_RULES, argument, header)
+        found = summarise_cells(matrix, present, rules or COVARIATE_RULES, argument, header)
         too_large = np.maximum(-found.low, found.high) > np.finfo(dtype).max
         if too_large.any():
             column = column_label(int(too_large.argmax()), header)

@@ -8,7 +8,7 @@ import numpy as np
 
 from latentmix.data.columns import is_negligible, is_too_narrow
 from latentmix.data.frames.header import Header, column_label
-from latentmix.data.input.cells import Rules, Violation, gap_bound, gaps_of, survey
+from latentmix.data.input.cells import Rules, Violation, gap_bound, gaps_of, summarise_cells
 from latentmix.data.input.digits import GivenRows
 from latentmix.data.input.sequences import Sequences
 from latentmix.numerics.batching import is_traced, namespace
@@ -34,7 +34,7 @@ class Observations(NamedTuple):
         return self._replace(weights=self.weights * factor, sequences=sequences)
 
 
-class Findings(NamedTuple):
+class DataSummary(NamedTuple):
     """What is known of some rows as a whole."""
 
     limits: Any
@@ -48,14 +48,14 @@ class Findings(NamedTuple):
     n_present: int
     """The rows with an observed cell and positive weight."""
 
-    def joined(self, other: "Findings") -> "Findings":
+    def joined(self, other: "DataSummary") -> "DataSummary":
         limits = jax.tree.map(
             lambda a, b: np.stack([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])]), self[:2], other[:2]
         )
         counts = self.n_rows + other.n_rows, self.n_present + other.n_present
         own, others = self.given_rows, other.given_rows
         given_rows = own.joined(others) if own and others else own or others
-        return Findings(limits[0], limits[1], max(self.gaps, other.gaps), given_rows, *counts)
+        return DataSummary(limits[0], limits[1], max(self.gaps, other.gaps), given_rows, *counts)
 
     def merged(self, given: Observations) -> np.ndarray:
         """Per column, whether the cast to the working type makes distinct values equal."""
@@ -108,24 +108,26 @@ def complete_covariates(x: Any) -> list[Violation]:
 COVARIATE_RULES = jax.tree_util.Partial(complete_covariates)
 
 
-def surveyed(given: Observations, rules: Rules) -> tuple[Observations, Findings]:
+def checked_cells(given: Observations, rules: Rules) -> tuple[Observations, DataSummary]:
     """Refuse bad cells, and give rows with nothing observed no weight."""
     x, (rows, n_columns) = given.x, given.x.shape
     if is_traced((x, given.weights)):
-        unknown = Findings(None, None, gaps_of(x), None, rows, rows)
+        unknown = DataSummary(None, None, gaps_of(x), None, rows, rows)
         return without_empty_rows(given, (x != x).all(1)), unknown
-    low, high, gaps, _ = survey(x, given.weights > 0, rules, "x", given.header)
+    low, high, gaps, _ = summarise_cells(x, given.weights > 0, rules, "x", given.header)
     given, covariate_limits = without_empty_rows(given, gaps == n_columns), None
     if is_traced(given.weights):
-        return given, Findings(np.stack([low, high]), None, gaps_of(x), None, rows, rows)
+        return given, DataSummary(np.stack([low, high]), None, gaps_of(x), None, rows, rows)
     present = given.weights > 0
     if given.covariates is not None and not is_traced(given.covariates):
-        found = survey(given.covariates, present, COVARIATE_RULES, "covariates", given.covariate_header)
+        found = summarise_cells(
+            given.covariates, present, COVARIATE_RULES, "covariates", given.covariate_header
+        )
         covariate_limits = np.stack(found[:2])
     bound = gap_bound(int(gaps.max(initial=0, where=present)), n_columns)
     given_rows = GivenRows.of(x, None if covariate_limits is None else given.covariates, present)
     limits = np.stack([low, high])
-    return given, Findings(limits, covariate_limits, bound, given_rows, rows, int(present.sum()))
+    return given, DataSummary(limits, covariate_limits, bound, given_rows, rows, int(present.sum()))
 
 
 def without_empty_rows(given: Observations, empty: Any) -> Observations:

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.input.observations import Findings, Observations, extents_out_of_range
+from latentmix.data.input.observations import DataSummary, Observations, extents_out_of_range
 from latentmix.data.input.weights import WEIGHT_RANGE
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.data.layout.tracks import Grid, Pace, common_grid, fold_into
+from latentmix.data.layout.tracks import Grid, ScanCosts, common_grid, fold_into
 from latentmix.data.layout.transposing import laid_out
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import bucket
@@ -33,14 +33,14 @@ class Table(Record):
 
 
 def training_table(
-    given: Observations, findings: Findings, pace: Pace | None
+    given: Observations, data_summary: DataSummary, scan_costs: ScanCosts | None
 ) -> tuple[Table, Callable[[Any], Any]]:
-    """Lay surveyed input out for a fit. The function arranges any other array of rows alike."""
+    """Lay checked input out for a fit. The function arranges any other array of rows alike."""
     shape: int | Grid = len(given.x) if is_traced(given.x) else bucket(len(given.x))
-    if given.sequences is not None and pace is not None:
-        shape = common_grid([given.sequences.lengths], len(given.x), pace)
-    rows, arranged = arrange(given, findings.gaps, shape)
-    return Table(laid_out(rows), findings.merged(given), not is_traced(given)), arranged
+    if given.sequences is not None and scan_costs is not None:
+        shape = common_grid([given.sequences.lengths], len(given.x), scan_costs)
+    rows, arranged = arrange(given, data_summary.gaps, shape)
+    return Table(laid_out(rows), data_summary.merged(given), not is_traced(given)), arranged
 
 
 def arrange(given: Observations, gaps: int, shape: int | Grid) -> tuple[Rows, Callable[[Any], Any]]:

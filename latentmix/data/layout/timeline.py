@@ -10,7 +10,7 @@ from latentmix.data.input.cells import gaps_of
 from latentmix.data.input.sequences import are_lengths_valid, sequence_of_rows
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import pad_rows
-from latentmix.data.layout.tracks import Pace, Tracks, fold
+from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
 from latentmix.data.layout.transposing import lay_out
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.blocks import bucket
@@ -33,9 +33,9 @@ class Timeline(Record):
     gaps: int = static()
 
     @classmethod
-    def of(cls, x: Any, covariates: Any, lengths: Any, pace: Pace) -> "Timeline":
+    def of(cls, x: Any, covariates: Any, lengths: Any, scan_costs: ScanCosts) -> "Timeline":
         rows, n = len(x), len(lengths)
-        folding, xp = fold(lengths, rows, pace), namespace(lengths)
+        folding, xp = fold(lengths, rows, scan_costs), namespace(lengths)
         last_slots = folding.slots[xp.cumsum(lengths) - 1]
         return cls(
             *jax.tree.map(folding.arranged, (x, covariates)),  # type: ignore[call-arg]

@@ -20,7 +20,7 @@ from latentmix.numerics.pytree import Record, static
 _SHORTEST_CUT_TRACK = 16
 
 
-class Pace(NamedTuple):
+class ScanCosts(NamedTuple):
     """What a model's loop over time costs, from which the folding is chosen."""
 
     tracks: int
@@ -85,11 +85,11 @@ class Grid(NamedTuple):
     is_cut: bool
 
 
-def fold(lengths: Any, rows: int, pace: Pace) -> Folding:
-    return fold_into(lengths, rows, common_grid([lengths], rows, pace))
+def fold(lengths: Any, rows: int, scan_costs: ScanCosts) -> Folding:
+    return fold_into(lengths, rows, common_grid([lengths], rows, scan_costs))
 
 
-def common_grid(groups: list[Any], rows: int, pace: Pace) -> Grid:
+def common_grid(groups: list[Any], rows: int, scan_costs: ScanCosts) -> Grid:
     """A shape for each of these groups of lengths, which have at most `rows` rows.
 
     It packs whole sequences, or cuts them where that is faster.
@@ -97,12 +97,14 @@ def common_grid(groups: list[Any], rows: int, pace: Pace) -> Grid:
     # Lengths that are traced can only stay in one track, or be cut.
     count, steps, n = 1, rows, max(map(len, groups))
     if not is_traced(groups):
-        depth = -(-n // min(pace.tracks, int(rows / max(map(np.max, groups)) + 0.5)))
+        depth = -(-n // min(scan_costs.tracks, int(rows / max(map(np.max, groups)) + 0.5)))
         count = -(-n // depth)
         steps = max(_dealt(lengths, count)[0] for lengths in groups)
-    cut_count = max(min(pace.tracks, power_of_two_below(rows // _SHORTEST_CUT_TRACK)), 2)
+    cut_count = max(min(scan_costs.tracks, power_of_two_below(rows // _SHORTEST_CUT_TRACK)), 2)
     cut_steps = -(-rows // cut_count)
-    is_cut = pace.cutting <= 0 or pace.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
+    is_cut = (
+        scan_costs.cutting <= 0 or scan_costs.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
+    )
     if is_cut:
         count, steps = cut_count, cut_steps
     return Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))

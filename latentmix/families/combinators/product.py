@@ -18,7 +18,7 @@ from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, take_columns
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.combinators.selections import Positions, checked_parts, positions_of
-from latentmix.families.health.degeneracy import Portrait, Relation
+from latentmix.families.health.degeneracy import Health, Relation
 from latentmix.numerics.coordinates import Steps
 
 
@@ -168,8 +168,8 @@ class Product(Emission):
     def _of_components(self, index: Any) -> Self:
         return self._of([part.family._of_components(index) for part in self.parts])
 
-    def _kept(self, published: Any, index: Any, k: int) -> tuple[Any, ...]:
-        return tuple(family._kept(own, index, k) for family, own in self._with(published))
+    def _subset(self, published: Any, index: Any, k: int) -> tuple[Any, ...]:
+        return tuple(family._subset(own, index, k) for family, own in self._with(published))
 
     def _neutral_params(self, k: int) -> tuple[Any, ...]:
         return tuple(part.family._neutral_params(k) for part in self.parts)
@@ -240,29 +240,29 @@ class Product(Emission):
     def _changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
         return [change for family, a, b in self._with(old, new) for change in family._changes(a, b, shares)]
 
-    def _moved(self, params: Any, steps: Steps, fixed: Fixed) -> tuple[Any, ...]:
+    def _apply_step(self, params: Any, steps: Steps, fixed: Fixed) -> tuple[Any, ...]:
         parts = self._with(params, self._held(fixed))
-        return tuple(family._moved(own, steps, held) for family, own, held in parts)
+        return tuple(family._apply_step(own, steps, held) for family, own, held in parts)
 
     def _extrapolated(self, params: Any, by: Any) -> tuple[Any, ...]:
         return tuple(family._extrapolated(own, change) for family, own, change in self._with(params, by))
 
-    def _entered(self, params: Any, fixed: Fixed) -> tuple[Any, ...]:
+    def _interior_start(self, params: Any, fixed: Fixed) -> tuple[Any, ...]:
         return tuple(
-            family._entered(own, held) for family, own, held in self._with(params, self._held(fixed))
+            family._interior_start(own, held) for family, own, held in self._with(params, self._held(fixed))
         )
 
     def _calibrated(self, params: Any, rows: Rows, resp: Array) -> tuple[Any, ...]:
         parts = self._with(params, self._split(rows))
         return tuple(family._calibrated(own, own_rows, resp) for family, own, own_rows in parts)
 
-    def _portrait(self, params: Any, rows: Array) -> Portrait:
-        parts = [family._portrait(own, rows) for family, own in self._with(params)]
+    def _health(self, params: Any, rows: Array) -> Health:
+        parts = [family._health(own, rows) for family, own in self._with(params)]
 
         def relate(hosts: Array) -> Relation:
             return jax.tree.map(lambda *terms: sum(terms), *(part.relate(hosts) for part in parts))
 
-        return Portrait(
+        return Health(
             relate=relate,
             dimensions=sum(part.dimensions for part in parts),
             rows_needed=max(part.rows_needed for part in parts),

@@ -16,7 +16,7 @@ from latentmix.data.input.cells import Violation
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel, Measure
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 
 
 class Posterior(Emission):
@@ -78,8 +78,8 @@ class Conjugate(Posterior):
         # How narrow the posterior is follows from the counts, whose change the weights show.
         return self.family._changes(self.typical(old), self.typical(new), shares)
 
-    def _portrait(self, params: Any, rows: Array) -> Portrait:
-        return self.family._portrait(self.typical(params), rows)
+    def _health(self, params: Any, rows: Array) -> Health:
+        return self.family._health(self.typical(params), rows)
 
     def _fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Array:
         return self.family._fill(self.typical(params), block, resp)

@@ -69,7 +69,7 @@ class PoissonPosterior(Conjugate):
         shapes, rates = spread_like(prior.shape, params.means), spread_like(prior.rate, params.means)
         return -(shape_divergence(params.shapes, shapes) + deviance(shapes, rates * params.means)).sum()
 
-    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         if is_held(fixed):
             return params
         of_means, of_shapes = steps.given(params.shapes), steps.given(jnp.full_like(params.shapes, 0.5))

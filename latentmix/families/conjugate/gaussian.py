@@ -22,7 +22,7 @@ from latentmix.families.gaussian.family import GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.special import log_gamma_ratio
@@ -145,10 +145,10 @@ class GaussianPosterior(Conjugate):
             scale=self._times(covariances, params.dof),
         )
 
-    def _kept(self, published: NormalInverseWishart, index: Any, k: int) -> NormalInverseWishart:
+    def _subset(self, published: NormalInverseWishart, index: Any, k: int) -> NormalInverseWishart:
         if self._structure.shared:
             return published._replace(mean=published.mean[index], shrinkage=published.shrinkage[index])
-        return super()._kept(published, index, k)
+        return super()._subset(published, index, k)
 
     def typical(self, params: _Working) -> Factored:
         return params.core
@@ -202,13 +202,13 @@ class GaussianPosterior(Conjugate):
             least + grown(params.dof - least, by.dof),
         )
 
-    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         if is_held(fixed):
             return params
         (k, d), (core, shrinkage, dof) = params.core.means.shape, params
         blocks, sharers = self._blocks(d), self._sharers(k)
         rows = shrinkage + self.family.prior.dof / (blocks.dof_per_row * sharers)
-        core = self.family._moved(core, steps._replace(counts=jax.lax.stop_gradient(rows)), NOTHING)
+        core = self.family._apply_step(core, steps._replace(counts=jax.lax.stop_gradient(rows)), NOTHING)
         of_dof = jnp.full(k // sharers, blocks.number * blocks.size * (blocks.size + 1) / 4, dof.dtype)
         least = blocks.size - 1
         return _Working(
@@ -217,7 +217,7 @@ class GaussianPosterior(Conjugate):
             least + (dof - least) * jnp.exp(steps.given(of_dof)),
         )
 
-    def _portrait(self, params: _Working, rows: Array) -> Portrait:
+    def _health(self, params: _Working, rows: Array) -> Health:
         """What holds a direction open is the prior, where even many rows add next to nothing to its scale."""
         prior, structure, d = self.family.prior, self._structure, params.core.means.shape[1]
         whiteners = params.core.whiteners
@@ -240,14 +240,14 @@ class GaussianPosterior(Conjugate):
             places = jnp.argsort(jnp.argsort(-of_prior, axis=1), axis=1)
             ruled = (places < is_ruled.sum(1, keepdims=True)).astype(shares.dtype)
         has_many = (rows > jnp.maximum(prior.dof, _MANY_ROWS + 2 * d))[:, None]
-        portrait, is_varying = super()._portrait(params, rows), ~self.family._columns.constant[None]
-        widths = portrait.widths._replace(ridge_shares=jnp.where(has_many & is_varying, ruled, 0))
-        return portrait._replace(widths=widths, ridge_shares=jnp.where(has_many, shares, 0))
+        health, is_varying = super()._health(params, rows), ~self.family._columns.constant[None]
+        widths = health.widths._replace(ridge_shares=jnp.where(has_many & is_varying, ruled, 0))
+        return health._replace(widths=widths, ridge_shares=jnp.where(has_many, shares, 0))
 
-    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
+    def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
         if is_held(fixed) or self._sharers(len(params.dof)) == 1:
             return params
-        core = self.family._entered(params.core, NOTHING)
+        core = self.family._interior_start(params.core, NOTHING)
         return params._replace(core=core, dof=jnp.full_like(params.dof, params.dof.mean()))
 
     def predictive(self, params: _Working, gaps: int) -> Kernel[Evaluation]:

@@ -56,7 +56,7 @@ class _Table(Conjugate):
     def _log_prior(self, params: Array, active: Active) -> Array:
         return -divergences.dirichlet_divergence(params, self._prior(params)).sum()
 
-    def _moved(self, params: Array, steps: Steps, fixed: Fixed) -> Array:
+    def _apply_step(self, params: Array, steps: Steps, fixed: Fixed) -> Array:
         return params if is_held(fixed) else divergences.moved_concentrations(params, steps)
 
     def draw(self, key: Array, params: Array) -> Any:

@@ -17,7 +17,7 @@ from latentmix.data.rounding import Rounding, find_rounding, no_rounding
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.gaussian.structure import CLEARANCE, LOG_ROOT_2PI, is_on_floor
 from latentmix.families.health.collapse import Widths
-from latentmix.families.health.degeneracy import Portrait, Relation, is_coarse, loses_detail
+from latentmix.families.health.degeneracy import Health, Relation, is_coarse, loses_detail
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import Regression, correct
@@ -121,7 +121,9 @@ class LinearRegression(Emission):
         # One regression stays that of least squares.
         rounding = no_rounding(columns) if (k > 1) is False else find_rounding(rows, columns).only_if(k > 1)
         summary = summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
-        summary = summary._replace(merged=summary.merged | _are_blurred(inputs.outline, summary))
+        summary = summary._replace(
+            merged=summary.merged | _are_collinear_within_rounding(inputs.outline, summary)
+        )
         sees_a_part = rows.outline.is_part or None
         return self._replace(_columns=columns, _inputs=summary, _rounding=rounding, _sees_a_part=sees_a_part)
 
@@ -213,7 +215,7 @@ class LinearRegression(Emission):
         deviations = grown(params.deviations, by.deviations)
         return params._replace(levels=levels, slopes=params.slopes + by.slopes, deviations=deviations)
 
-    def _moved(self, params: _Lines, steps: Steps, fixed: Fixed) -> _Lines:
+    def _apply_step(self, params: _Lines, steps: Steps, fixed: Fixed) -> _Lines:
         levels, origins, slopes, deviations, _ = params
         (_, d, p), (pivots, reach) = slopes.shape, self._placed(params)
         if "intercepts" in fixed:
@@ -228,14 +230,14 @@ class LinearRegression(Emission):
             deviations = jnp.sqrt(above(deviations**2, floors, deviations * steps.each(d) * 2**-0.5))
         return params._replace(levels=levels, slopes=slopes, deviations=deviations)
 
-    def _entered(self, params: _Lines, fixed: Fixed) -> _Lines:
+    def _interior_start(self, params: _Lines, fixed: Fixed) -> _Lines:
         origins, reach = self._placed(params)
         if "variances" not in fixed:
             clear = jnp.sqrt(CLEARANCE * self._rounding.variance)[None]
             params = params._replace(deviations=jnp.maximum(params.deviations, clear))
         return params._replace(levels=params.at(origins), origins=origins, reach=reach)
 
-    def _portrait(self, params: _Lines, rows: Array) -> Portrait:
+    def _health(self, params: _Lines, rows: Array) -> Health:
         (_, d, p), variances = params.slopes.shape, params.deviations**2
 
         def relate(hosts: Array) -> Relation:
@@ -264,7 +266,7 @@ class LinearRegression(Emission):
         )
         imprecise = loses_detail(_magnitudes(params), variances, self._floors(params), columns)
         imprecise |= self._inputs.merged.any()
-        return Portrait(relate, d, 2 * (p + 1), widths, widths.ridge_shares, columns.constant, imprecise)
+        return Health(relate, d, 2 * (p + 1), widths, widths.ridge_shares, columns.constant, imprecise)
 
     def _sample(self, key: Array, params: _Lines, labels: Array, covariates: Any) -> Array:
         lines = jax.tree.map(lambda leaf: leaf[labels], params)
@@ -323,7 +325,7 @@ def _magnitudes(params: _Lines) -> Float[Array, "k d"]:
     return jnp.abs(params.levels) + (jnp.abs(params.slopes) * farthest[:, None]).sum(2)
 
 
-def _are_blurred(covariates: Rows, summary: Columns) -> Bool[Array, ""]:
+def _are_collinear_within_rounding(covariates: Rows, summary: Columns) -> Bool[Array, ""]:
     """Whether the covariates are too coarse or too nearly collinear for their floating-point type."""
     drawn = jax.lax.stop_gradient(covariates.x[:, representatives(covariates.weights, _CHECKED_ROWS)])
     centred = (drawn - summary.centre[:, None]) / summary.spread[:, None]

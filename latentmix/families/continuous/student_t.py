@@ -24,7 +24,7 @@ from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, 
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.structure import Factored
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import spread_like
 from latentmix.numerics.coordinates import Steps, between, grown
 from latentmix.numerics.linalg import inner, tiny
@@ -147,8 +147,8 @@ class StudentT(Emission):
     def _of_components(self, index: Any) -> Self:
         return self if self._is_exchangeable else self._replace(df=self.df[index])
 
-    def _kept(self, published: StudentTParams, index: Any, k: int) -> StudentTParams:
-        locations, scales = self._core._kept(GaussianParams(*published[:2]), index, k)
+    def _subset(self, published: StudentTParams, index: Any, k: int) -> StudentTParams:
+        locations, scales = self._core._subset(GaussianParams(*published[:2]), index, k)
         return StudentTParams(locations, scales, published.df[index])
 
     def _neutral_params(self, k: int) -> _Working:
@@ -228,7 +228,7 @@ class StudentT(Emission):
         of_df = Change(jnp.log(new.df / old.df), shares * jnp.minimum(1 / new.df, 1))
         return [*self._core._changes(old.core, new.core, shares), of_df]
 
-    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         df, d = params.df, params.core.means.shape[1]
         if self.df is not None:
             # Equal in value, but a gradient may be asked for the setting.
@@ -236,25 +236,25 @@ class StudentT(Emission):
         elif "df" not in fixed:
             turns = steps.each() * jax.lax.rsqrt(2 + 2 * jnp.minimum(df, d))
             df = 1 / between(1 / df, 1 / _DF_RANGE[1], 1 / _DF_RANGE[0], turns)
-        return _Working(self._core._moved(params.core, steps, _of_core(fixed)), df)
+        return _Working(self._core._apply_step(params.core, steps, _of_core(fixed)), df)
 
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
         df = jnp.where(by.df == 0, params.df, jnp.clip(grown(params.df, by.df), *_DF_RANGE))
         return _Working(self._core._extrapolated(params.core, by.core), df)
 
-    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
-        return params._replace(core=self._core._entered(params.core, _of_core(fixed)))
+    def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
+        return params._replace(core=self._core._interior_start(params.core, _of_core(fixed)))
 
-    def _portrait(self, params: _Working, rows: Array) -> Portrait:
-        portrait = self._core._portrait(params.core, rows)
+    def _health(self, params: _Working, rows: Array) -> Health:
+        health = self._core._health(params.core, rows)
 
         def relate(hosts: Array) -> Any:
-            relation = portrait.relate(hosts)
+            relation = health.relate(hosts)
             return relation._replace(
                 divergence=relation.divergence + (1 / params.df - 1 / params.df[hosts]) ** 2
             )
 
-        return portrait._replace(relate=relate)
+        return health._replace(relate=relate)
 
     def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         gaussian_key, precision_key = jax.random.split(key)

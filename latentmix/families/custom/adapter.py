@@ -17,7 +17,7 @@ from latentmix.families.custom.parameters import check_shapes
 from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass
 from latentmix.families.custom.wrapping import Wrapper
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.probability import has_weight
 from latentmix.numerics.pytree import resolved
@@ -150,11 +150,11 @@ class Custom(Wrapper, Emission):
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
         return params._replace(values=self._described_values(params.values).extrapolated(by.values))
 
-    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         values = self._described_values(params.values).moved(params.units, steps.cursor, fixed)
         return params._replace(values=values)
 
-    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
+    def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
         return params._replace(values=self._described_values(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, rows: Rows, resp: Array) -> _Working:
@@ -166,12 +166,12 @@ class Custom(Wrapper, Emission):
         signatures = frozen._log_prob(values, rows.take(representatives(rows.weights, _PROBE_ROWS)))
         return _Working(params.values, units, signatures)
 
-    def _portrait(self, params: _Working, rows: Array) -> Portrait:
+    def _health(self, params: _Working, rows: Array) -> Health:
         def divergence(hosts: Array) -> Array:
             own, others = params.signatures, params.signatures[hosts]
             return jnp.minimum(jnp.where(own == others, 0, own - others) ** 2, 1e6).mean(1)
 
-        return Portrait.of_bounded(divergence, len(rows), self._columns)
+        return Health.of_bounded(divergence, len(rows), self._columns)
 
     def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         rows = jnp.asarray(self.definition.sample(key, params.values, labels, **self._keywords(covariates)))

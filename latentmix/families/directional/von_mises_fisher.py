@@ -18,7 +18,7 @@ from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, 
 from latentmix.families.directional.bessel import Bessel, bessel
 from latentmix.families.discrete.tallies import partly_missing
 from latentmix.families.health.collapse import Widths
-from latentmix.families.health.degeneracy import Portrait, Relation
+from latentmix.families.health.degeneracy import Health, Relation
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny
@@ -176,7 +176,7 @@ class VonMisesFisher(Emission):
         growth = (new.concentrations - old.concentrations) * of_concentration
         return [Change(turns, shares[:, None]), Change(growth, shares)]
 
-    def _moved(self, params: VonMisesFisherParams, steps: Steps, fixed: Fixed) -> VonMisesFisherParams:
+    def _apply_step(self, params: VonMisesFisherParams, steps: Steps, fixed: Fixed) -> VonMisesFisherParams:
         (directions, kappa), d = params, params.directions.shape[1]
         of_direction, of_concentration = _root_information(jax.lax.stop_gradient(kappa), d)
         if "directions" not in fixed:
@@ -192,7 +192,7 @@ class VonMisesFisher(Emission):
         directions = unit_vectors(params.directions + by.directions)
         return VonMisesFisherParams(directions, grown(params.concentrations, by.concentrations))
 
-    def _portrait(self, params: VonMisesFisherParams, rows: Array) -> Portrait:
+    def _health(self, params: VonMisesFisherParams, rows: Array) -> Health:
         """A component is much like a spherical Gaussian in the plane that touches the sphere."""
         (k, d), (directions, kappa) = params.directions.shape, params
         means, precisions = directions * _bessel(params).ratio[:, None], kappa + d
@@ -212,7 +212,7 @@ class VonMisesFisher(Emission):
         widths = Widths(
             means, variances, variances, shares.at[:, 0].set(0), zeros, zeros + _NOMINAL_VARIANCE / d
         )
-        return Portrait(relate, d - 1, 2, widths, shares, never[0], never)
+        return Health(relate, d - 1, 2, widths, shares, never[0], never)
 
     def _sample(
         self, key: Array, params: VonMisesFisherParams, labels: Array, covariates: Array | None

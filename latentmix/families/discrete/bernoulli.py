@@ -23,7 +23,7 @@ from latentmix.families.discrete.tallies import (
     relative_change,
     ruled_out,
 )
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Beta, check_prior, spread_like
 from latentmix.numerics.coordinates import Steps, between
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
@@ -150,7 +150,7 @@ class Bernoulli(Emission):
     def _changes(self, old: BernoulliParams, new: BernoulliParams, shares: Array) -> list[Change]:
         return [relative_change(_both(old.probs), _both(new.probs), shares[:, None, None])]
 
-    def _moved(self, params: BernoulliParams, steps: Steps, fixed: Fixed) -> BernoulliParams:
+    def _apply_step(self, params: BernoulliParams, steps: Steps, fixed: Fixed) -> BernoulliParams:
         if "probs" in fixed:
             return params
         probs = params.probs
@@ -159,8 +159,8 @@ class Bernoulli(Emission):
     def _extrapolated(self, params: BernoulliParams, by: BernoulliParams) -> BernoulliParams:
         return BernoulliParams(jnp.clip(params.probs + by.probs, params.probs / 2, (1 + params.probs) / 2))
 
-    def _portrait(self, params: BernoulliParams, rows: Array) -> Portrait:
-        return Portrait.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)
+    def _health(self, params: BernoulliParams, rows: Array) -> Health:
+        return Health.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)
 
     def _sample(self, key: Array, params: BernoulliParams, labels: Array, covariates: Array | None) -> Array:
         return jax.random.bernoulli(key, params.probs[labels], mode="high").astype(params.probs.dtype)

@@ -31,7 +31,7 @@ from latentmix.families.discrete.tallies import (
     relative_change,
     ruled_out,
 )
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import map_blocks
@@ -201,14 +201,14 @@ class Categorical(Emission):
     def _changes(self, old: CategoricalParams, new: CategoricalParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None, None])]
 
-    def _moved(self, params: CategoricalParams, steps: Steps, fixed: Fixed) -> CategoricalParams:
+    def _apply_step(self, params: CategoricalParams, steps: Steps, fixed: Fixed) -> CategoricalParams:
         if "probs" in fixed:
             return params
         probs = params.probs
         return CategoricalParams(on_simplex(probs, epsilon(probs), probs > 0, steps.each(*probs.shape[1:])))
 
-    def _portrait(self, params: CategoricalParams, rows: Array) -> Portrait:
-        return Portrait.of_bounded(hellinger(params.probs), len(rows), self._columns)
+    def _health(self, params: CategoricalParams, rows: Array) -> Health:
+        return Health.of_bounded(hellinger(params.probs), len(rows), self._columns)
 
     def _sample(
         self, key: Array, params: CategoricalParams, labels: Array, covariates: Array | None

@@ -30,7 +30,7 @@ from latentmix.families.discrete.tallies import (
     rate_floor,
     relative_change,
 )
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.numerics.coordinates import Steps, on_simplex
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
@@ -161,15 +161,15 @@ class Multinomial(Emission):
     def _changes(self, old: MultinomialParams, new: MultinomialParams, shares: Array) -> list[Change]:
         return [relative_change(old.probs, new.probs, shares[:, None] * self._means.sum())]
 
-    def _moved(self, params: MultinomialParams, steps: Steps, fixed: Fixed) -> MultinomialParams:
+    def _apply_step(self, params: MultinomialParams, steps: Steps, fixed: Fixed) -> MultinomialParams:
         if "probs" in fixed:
             return params
         probs, steps = params.probs, steps._replace(counts=steps.counts * self._means.sum())
         possible = jnp.ones(probs.shape, bool)
         return MultinomialParams(on_simplex(probs, rate_floor(probs), possible, steps.each(probs.shape[1])))
 
-    def _portrait(self, params: MultinomialParams, rows: Array) -> Portrait:
-        return Portrait.of_bounded(hellinger(params.probs, self._means.sum()), len(rows), self._columns)
+    def _health(self, params: MultinomialParams, rows: Array) -> Health:
+        return Health.of_bounded(hellinger(params.probs, self._means.sum()), len(rows), self._columns)
 
     def _sample(
         self, key: Array, params: MultinomialParams, labels: Array, covariates: Array | None

@@ -24,7 +24,7 @@ from latentmix.families.discrete.tallies import (
     rate_floor,
     relative_change,
 )
-from latentmix.families.health.degeneracy import Portrait, is_coarse
+from latentmix.families.health.degeneracy import Health, is_coarse
 from latentmix.families.priors import Gamma, check_prior, spread_like
 from latentmix.numerics.coordinates import Steps, above
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, observed_totals
@@ -194,15 +194,15 @@ class Poisson(Emission):
     def _changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
         return [relative_change(old.rates, new.rates, shares[:, None])]
 
-    def _moved(self, params: PoissonParams, steps: Steps, fixed: Fixed) -> PoissonParams:
+    def _apply_step(self, params: PoissonParams, steps: Steps, fixed: Fixed) -> PoissonParams:
         if "rates" in fixed:
             return params
         rates = params.rates
         return PoissonParams(above(rates, rate_floor(rates), steps.each(rates.shape[1]) / 2))
 
-    def _portrait(self, params: PoissonParams, rows: Array) -> Portrait:
-        portrait = Portrait.of_bounded(hellinger(params.rates), len(rows), self._columns)
-        return portrait._replace(imprecise=is_coarse(params.rates, params.rates))
+    def _health(self, params: PoissonParams, rows: Array) -> Health:
+        health = Health.of_bounded(hellinger(params.rates), len(rows), self._columns)
+        return health._replace(imprecise=is_coarse(params.rates, params.rates))
 
     def _sample(self, key: Array, params: PoissonParams, labels: Array, covariates: Array | None) -> Array:
         return draw_counts(key, params.rates[labels])

@@ -19,7 +19,7 @@ from latentmix.families.flow import coupling
 from latentmix.families.flow.coupling import Layers
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.structure import Factored
-from latentmix.families.health.degeneracy import Portrait
+from latentmix.families.health.degeneracy import Health
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import diagonal, einsum, inner, tiny
@@ -215,16 +215,16 @@ class Flow(Emission):
     def _changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
         return self._gaussian._changes(old.base, new.base, shares)
 
-    def _portrait(self, params: _Working, rows: Array) -> Portrait:
-        return self._gaussian._portrait(params.base, rows)
+    def _health(self, params: _Working, rows: Array) -> Health:
+        return self._gaussian._health(params.base, rows)
 
-    def _moved(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
+    def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         hidden, output = params.layers
         if "hidden_weights" not in fixed:
             hidden = hidden + _HIDDEN_UNIT * steps.each(*hidden.shape[1:])
         if "output_weights" not in fixed:
             output = output + steps.each(*output.shape[1:]) * self.hidden**-0.5
-        return _Working(self._gaussian._moved(params.base, steps, fixed), Layers(hidden, output))
+        return _Working(self._gaussian._apply_step(params.base, steps, fixed), Layers(hidden, output))
 
     def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         k, d = params.base.means.shape

@@ -28,7 +28,7 @@ from latentmix.families.gaussian.rooted import Rooted
 from latentmix.families.gaussian.spectra import CODES, Code
 from latentmix.families.gaussian.structure import CLEARANCE, Distances, Factored, Limits, Structure
 from latentmix.families.health.collapse import Widths
-from latentmix.families.health.degeneracy import Portrait, Relation, loses_detail
+from latentmix.families.health.degeneracy import Health, Relation, loses_detail
 from latentmix.families.priors import check_prior, spread_like
 from latentmix.numerics.batching import take
 from latentmix.numerics.coordinates import Steps
@@ -153,7 +153,7 @@ class Gaussian(Emission):
     def _publish(self, params: Factored) -> GaussianParams:
         return GaussianParams(params.means, self._structure.covariances(params.factors))
 
-    def _kept(self, published: GaussianParams, index: Any, k: int) -> GaussianParams:
+    def _subset(self, published: GaussianParams, index: Any, k: int) -> GaussianParams:
         means, covariances = published
         return GaussianParams(
             means[index], covariances if self._structure.shared else take(covariances, index)
@@ -206,17 +206,17 @@ class Gaussian(Emission):
         steps = self._structure.whiten(old.whiteners, new.less(old)[:, :, None])[:, :, 0]
         return [Change(steps, shares[:, None]), *self._structure.changes(old, new, shares)]
 
-    def _moved(self, params: Factored, steps: Steps, fixed: Fixed) -> Factored:
+    def _apply_step(self, params: Factored, steps: Steps, fixed: Fixed) -> Factored:
         return self._structure.moved(params, steps, self._limits(params, fixed))
 
     def _extrapolated(self, params: Factored, by: Factored) -> Factored:
         factors = self._structure.extrapolated(params.factors, by.factors)
         return self._structure.with_factors(params.moved(by.means + by.remainders), factors)
 
-    def _entered(self, params: Factored, fixed: Fixed) -> Factored:
+    def _interior_start(self, params: Factored, fixed: Fixed) -> Factored:
         if "covariances" in fixed:
             return params
-        return self._structure.entered(params, self._limits(params, fixed, margin=CLEARANCE))
+        return self._structure.interior_start(params, self._limits(params, fixed, margin=CLEARANCE))
 
     def _ridges(self, params: Factored, counts: Array) -> Float[Array, "#k d"]:
         """The most that is added to each variance against numerical collapse."""
@@ -251,7 +251,7 @@ class Gaussian(Emission):
             self._columns,
         )
 
-    def _portrait(self, params: Factored, rows: Array) -> Portrait:
+    def _health(self, params: Factored, rows: Array) -> Health:
         structure, columns, d = self._structure, self._columns, params.means.shape[1]
         floors = structure.held_up(params, rows, columns) + self._rounding_floors[None]
 
@@ -266,7 +266,7 @@ class Gaussian(Emission):
                 structure.log_normalisers(whiteners), distance, width, thinness, d
             )
 
-        return Portrait(
+        return Health(
             relate=relate,
             dimensions=d,
             rows_needed=structure.rows_needed(d),

@@ -239,7 +239,7 @@ class LowRankStructure(Structure):
             factors = factors._replace(deviations=jnp.sqrt(noise))
         return self.with_factors(params, factors)
 
-    def entered(self, params: Factored, limits: Limits) -> Factored:
+    def interior_start(self, params: Factored, limits: Limits) -> Factored:
         loadings, deviations = params.factors
         if "covariances.noise" in limits.fixed or (limits.min_variance is None and limits.rounding is None):
             return params

@@ -184,7 +184,7 @@ class Rooted(Structure):
             moved, _scaled(factors, jnp.sqrt(jnp.where(is_floored, floored / ratios, 1)))
         )
 
-    def entered(self, params: Factored, limits: Limits) -> Factored:
+    def interior_start(self, params: Factored, limits: Limits) -> Factored:
         """By an M-step on rows that have exactly these means and covariances."""
         (k, d), ones = params.means.shape, jnp.ones_like(params.means[:, 0])
         shape_is_constraint = self.shared or "E" not in self.code

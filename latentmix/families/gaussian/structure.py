@@ -186,7 +186,7 @@ class Structure(ABC):
         """About `factors + by`, and invertible."""
 
     @abstractmethod
-    def entered(self, params: Factored, limits: Limits) -> Factored:
+    def interior_start(self, params: Factored, limits: Limits) -> Factored:
         """The nearest covariances that keep to the structure and to `min_variance`."""
 
     # Inference

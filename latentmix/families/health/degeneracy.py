@@ -49,7 +49,7 @@ class Relation(NamedTuple):
         return cls(log_normalisers - distance / 2, divergence, distance, width, thinness, log_normalisers)
 
 
-class Portrait(NamedTuple):
+class Health(NamedTuple):
     """What a family knows of the health of its components."""
 
     relate: Callable[[Int[Array, "#k"]], Relation]
@@ -64,7 +64,7 @@ class Portrait(NamedTuple):
     imprecise: Bool[Array, "k columns"]
 
     @classmethod
-    def of_bounded(cls, divergence: Callable[[Array], Array], k: int, columns: Columns) -> "Portrait":
+    def of_bounded(cls, divergence: Callable[[Array], Array], k: int, columns: Columns) -> "Health":
         """For a discrete family: probabilities are at most one, so nothing collapses."""
         zeros = jnp.zeros((k, len(columns.centre)), columns.centre.dtype)
 
@@ -105,24 +105,24 @@ def loses_detail(
     return jnp.where(is_floored, merged, is_coarse(values, variances))
 
 
-def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
+def judge(health: Health, rows: Float[Array, "k"]) -> Degeneracy:
     """Judge each component by itself, and against its host: the other that best explains its mean."""
-    k, d, present = len(rows), portrait.dimensions, rows > 0
-    needed = max(portrait.rows_needed, _FEWEST_ROWS)
+    k, d, present = len(rows), health.dimensions, rows > 0
+    needed = max(health.rows_needed, _FEWEST_ROWS)
     small = present & (rows < needed)
 
-    is_flat = present[:, None] & portrait.widths.is_collapsed
+    is_flat = present[:, None] & health.widths.is_collapsed
     flat_directions, collapsed = is_flat.sum(1), is_flat.any(1)
-    involved = jnp.where(portrait.constant[None], 0, jnp.minimum(portrait.ridge_shares, 1))
-    involved = jnp.where(portrait.widths.is_tied, 1, involved)
+    involved = jnp.where(health.constant[None], 0, jnp.minimum(health.ridge_shares, 1))
+    involved = jnp.where(health.widths.is_tied, 1, involved)
     collapsed_columns = collapsed[:, None] & (involved > 0.05 * involved.max(1, keepdims=True))
 
-    affinity = jax.vmap(lambda host: portrait.relate(host[None]).affinity)
+    affinity = jax.vmap(lambda host: health.relate(host[None]).affinity)
     affinities = map_blocks(affinity, jnp.arange(k), 4 * involved.size)
     scores = jnp.where(jnp.eye(k, dtype=bool), -jnp.inf, affinities + jnp.log(rows)[:, None])
     host = scores.argmax(0)
     has_host = present & jnp.isfinite(scores.max(0))
-    _, divergence, distance, width, thinness, peak = portrait.relate(host)
+    _, divergence, distance, width, thinness, peak = health.relate(host)
     reach = jnp.where(small, _chi_square(d, _WHOLE), _subset_reach(d, rows, _WHOLE))
     # Outliers on opposite sides of a host have their mean inside it, but not their spread.
     inside = has_host & (distance < reach) & (width < 10 * _chi_square(d, _WHOLE))
@@ -133,18 +133,18 @@ def judge(portrait: Portrait, rows: Float[Array, "k"]) -> Degeneracy:
     # Many tied rows in a host's tail are a class of their own, such as the zeros of a positive column.
     is_spike = flatter & (are_few | (distance < _subset_reach(d, rows, _CORE)))
     # So few rows cannot earn a density far above their host's.
-    excess = jnp.maximum(portrait.relate(jnp.arange(k)).peak - peak, 0)
+    excess = jnp.maximum(health.relate(jnp.arange(k)).peak - peak, 0)
     by_luck = jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype)
     return Degeneracy(
         small=small,
         collapsed=collapsed,
-        collinear=present & ~small & portrait.widths.is_collinear.any(1),
+        collinear=present & ~small & health.widths.is_collinear.any(1),
         spurious=inside & (small | by_chance | is_spike),
         duplicate=has_host & (divergence < jnp.where(collapsed, _NEAR_DIVERGENCE, _DUPLICATE_DIVERGENCE)),
         collapsed_columns=collapsed_columns,
-        constant_columns=portrait.constant,
-        imprecise_columns=(present[:, None] & portrait.imprecise).any(0),
-        spurious_gain=jnp.maximum(floor_gains(portrait.widths, rows), by_luck),
+        constant_columns=health.constant,
+        imprecise_columns=(present[:, None] & health.imprecise).any(0),
+        spurious_gain=jnp.maximum(floor_gains(health.widths, rows), by_luck),
     )
 
 

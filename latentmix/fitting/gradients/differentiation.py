@@ -85,7 +85,7 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
             "leave batch_size out, or use method=lm.EM()."
         )
     # Values that are known here are not in the function, where they are traced.
-    model, given, findings, init, *_ = _checked(options, passed, is_unrolled)
+    model, given, data_summary, init, *_ = _checked(options, passed, is_unrolled)
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)
     # A frame's codes depend on which weights are zero.
@@ -101,7 +101,7 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
         # A row of weight zero is absent, so its weight has no effect either.
         sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
         given = given._replace(weights=_present(given.weights), sequences=sequences)
-        return implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
+        return implicit.Inputs(model, training_table(given, data_summary, plan.scan_costs)[0], init)
 
     def through_steps(passed: Arguments) -> implicit.Outputs:
         model, table, init = inputs_of(passed)
@@ -111,7 +111,7 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
 
     if is_unrolled:
         return through_steps
-    inputs = implicit.Inputs(model, training_table(given, findings, plan.pace)[0], init)
+    inputs = implicit.Inputs(model, training_table(given, data_summary, plan.scan_costs)[0], init)
     optimum = implicit.polish(inputs, result.params, plan, held)
     # Newton's method may find an optimum that the fit stopped short of, whose derivative is not the fit's.
     limit = jnp.where(result.converged, _LOOSEST_TOL, default_tol("objective", method))
@@ -140,9 +140,11 @@ def _as_given(outputs: implicit.Outputs, weighting: Weighting) -> implicit.Outpu
 
 
 def _checked(options: Options, passed: Arguments, with_partition: bool) -> Inputs:
-    beside = passed.beside if with_partition else passed.beside._replace(init_labels=None)
+    row_arguments = (
+        passed.row_arguments if with_partition else passed.row_arguments._replace(init_labels=None)
+    )
     model, x, lengths = passed.model._read(passed.x, passed.lengths)
-    return checked_inputs(model, x, lengths, beside, passed.init, "init").weighted(
+    return checked_inputs(model, x, lengths, row_arguments, passed.init, "init").weighted(
         passed.weights, options.weighting
     )
 

@@ -16,7 +16,7 @@ from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.table import Table
 from latentmix.fitting.gradients.conjugate_gradients import solve
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import Problem, pose
+from latentmix.fitting.problem import Problem, make_problem
 from latentmix.fitting.surface import Surface
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
@@ -67,7 +67,9 @@ class _Newton(NamedTuple):
 @program("plan", "fixed")
 def polish(inputs: Inputs, published: Any, plan: Plan, fixed: Fixed) -> Optimum:
     """Finish a fit by Newton's method: an error in the optimum is one in its derivative."""
-    problem, published = jax.lax.stop_gradient((pose(inputs.model, inputs.table, plan, fixed), published))
+    problem, published = jax.lax.stop_gradient(
+        (make_problem(inputs.model, inputs.table, plan, fixed), published)
+    )
     first = problem.surface(problem.model._to_working(published))
     origin = first.origin
     precision = epsilon(origin) ** 0.6
@@ -100,7 +102,7 @@ def polish(inputs: Inputs, published: Any, plan: Plan, fixed: Fixed) -> Optimum:
 @partial(jax.jit, static_argnames=("plan", "fixed"))
 def follow(inputs: Inputs, optimum: Optimum, plan: Plan, fixed: Fixed) -> Outputs:
     """A fit's results as a function of its inputs. Its derivatives are right; its value is the optimum's."""
-    problem = pose(inputs.model, inputs.table, plan, fixed)
+    problem = make_problem(inputs.model, inputs.table, plan, fixed)
     surface = _anchored(problem, optimum.params, inputs.init)
     params = surface.at(_stationary_point(surface, optimum.is_stationary))
     model, rows = surface.model, surface.rows.outline

@@ -13,9 +13,9 @@ from latentmix.data.layout.table import Table
 from latentmix.fitting.gradients.implicit import Outputs
 from latentmix.fitting.loop import Run, Stopping, step_run
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import pose_resolved
+from latentmix.fitting.problem import make_resolved_problem
 from latentmix.fitting.result.report import publish
-from latentmix.fitting.search.starts import Origin, Setting, neutral_base, start
+from latentmix.fitting.search.starts import Setting, StartInputs, neutral_base, start
 from latentmix.numerics.batching import take
 
 
@@ -28,9 +28,9 @@ def follow(
     # A start that is drawn depends on the data through the summary and the sample, too.
     columns = summarise(table.rows, jnp.asarray(table.merged), with_derivatives=True)
     model = model._resolve(columns, table.rows)
-    problem, _ = pose_resolved(model, columns, table, plan, fixed)
+    problem, _ = make_resolved_problem(model, columns, table, plan, fixed)
     problem = problem._replace(sample=problem.sample.without_partition())
-    origin = Origin(key, neutral_base(model, init, fixed, reached.dtype), init)
+    origin = StartInputs(key, neutral_base(model, init, fixed, reached.dtype), init)
     first = start(problem, method, origin, jnp.zeros(1, jnp.int32), None, True)
 
     problem = problem._replace(rows=problem.rows.without_partition())

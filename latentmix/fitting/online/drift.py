@@ -19,7 +19,7 @@ _LEAST_VARIANCE = 0.25
 _SIGNIFICANT = 16
 
 
-class Watch(NamedTuple):
+class DriftMonitor(NamedTuple):
     """Two features of each column and covariate: the standardised value, and its size."""
 
     centre: Float[Array, "columns"]
@@ -33,7 +33,7 @@ class Watch(NamedTuple):
     has_drifted: Bool[Array, ""]
 
     @classmethod
-    def of(cls, sample: Rows, n_rows: Float[Array, ""]) -> "Watch":
+    def of(cls, sample: Rows, n_rows: Float[Array, ""]) -> "DriftMonitor":
         x, weights = jax.lax.stop_gradient((_columns(sample), sample.weights))
         centre = _mean(x, weights)
         scale = 1.25 * _mean(jnp.abs(x - centre[:, None]), weights) + tiny(x) ** 0.5
@@ -43,7 +43,7 @@ class Watch(NamedTuple):
         n_rows = jnp.minimum(n_rows, len(weights))
         return cls(centre, scale, means, variances, n_rows, jnp.zeros_like(means), jnp.array(False))
 
-    def seeing(self, rows: Rows, rate: Array, n_latest: Array, dependence: float) -> "Watch":
+    def seeing(self, rows: Rows, rate: Array, n_latest: Array, dependence: float) -> "DriftMonitor":
         """With new rows, a share `rate` of the latest. `dependence` rows are worth one independent row."""
         x, weights, rate, n_latest = jax.lax.stop_gradient((_columns(rows), rows.weights, rate, n_latest))
         found = _mean(_features(x, self.centre, self.scale) - self.means[..., None], weights)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.low_rank import LowRankCovariances, LowRankStructure
-from latentmix.fitting.online.drift import Watch
+from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.models.base.model import Model
 from latentmix.models.factors.model import FactorParams
 from latentmix.numerics.batching import any_lane, everywhere, select
@@ -41,7 +41,7 @@ class Guide(NamedTuple):
     """That of the first fit's rows. The guide waits until the total is twice that."""
     average: Any
     """A running average of the statistics at the guide, scaled to the weight of all the rows."""
-    watch: Watch
+    watch: DriftMonitor
 
 
 class Arrival(Record):
@@ -74,7 +74,7 @@ class Arrival(Record):
     def memory(self) -> Float[Array, ""]:
         """The weight of the rows that the guide's averages stand on."""
         row_weight, total = self.rows.row_weight, self.total_weight
-        telling = self.model._telling_rows(len(self.rows.x))
+        telling = self.model._rows_needed(len(self.rows.x))
         rows = jnp.maximum((total / row_weight) ** _DECAY, telling) * self.dependence**0.5
         least = jnp.maximum(self.weight, _LEAST_MEMORY * self.guide.first_weight)
         return jnp.minimum(jnp.maximum(rows * row_weight, least), total)

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.distributed.reader import Beside
+from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.distributed.shards import is_sharded
 from latentmix.data.distributed.sources import is_streamed
 from latentmix.data.frames.reading import check_aligned
-from latentmix.data.input.observations import surveyed
+from latentmix.data.input.observations import checked_cells
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import training_table
 from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting.inputs import check_arguments, observed
-from latentmix.fitting.online.drift import Watch
+from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.guide import Arrival, Guide, guided_statistics
 from latentmix.fitting.result.messages import degeneracies, warn
 from latentmix.numerics.batching import everywhere, is_traced, namespace, select
@@ -64,7 +64,7 @@ class Memory(NamedTuple):
     sums: Sums
 
     @classmethod
-    def of(cls, params: Any, weight: Any, statistics: Any, watch: Watch) -> "Memory":
+    def of(cls, params: Any, weight: Any, statistics: Any, watch: DriftMonitor) -> "Memory":
         return cls(Guide(weight, statistics, watch), Sums.of(params, weight, statistics))
 
     def restarted(self, params: Any, statistics: Any) -> "Memory":
@@ -89,11 +89,11 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
     if len(matrix) == 0:
         return fit
-    beside = Beside(weights, labels, options["covariates"], None)
-    check_arguments(model, beside)
-    given = observed(model, matrix, None, options["lengths"], beside, dtype, None)
+    row_arguments = RowArguments(weights, labels, options["covariates"], None)
+    check_arguments(model, row_arguments)
+    given = observed(model, matrix, None, options["lengths"], row_arguments, dtype, None)
     given = given if weights is None else given.scaled(fit._weighting.scale)
-    table, _ = training_table(*surveyed(given, model._rules), model._pace(1))
+    table, _ = training_table(*checked_cells(given, model._rules), model._scan_costs(1))
     result = _stepped(fit, table.rows, namespace(forget).asarray(forget, dtype))
     if not is_traced(result):
         warn(degeneracies(result), stacklevel=3)

@@ -11,7 +11,7 @@ from latentmix.data.input.fixed import NOTHING
 from latentmix.data.layout.table import Table
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import pose
+from latentmix.fitting.problem import make_problem
 from latentmix.fitting.pure.steps import Responsibilities, checked_step
 from latentmix.models.base.model import Model
 from latentmix.numerics.precision import in_own_precision
@@ -70,7 +70,7 @@ def elbo(
 
 @partial(jax.jit, static_argnames="plan")
 def _evaluate(model: Model, params: Any, table: Table, given: Responsibilities | None, plan: Plan) -> Bound:
-    problem = pose(model, table, plan._replace(try_fast=False), NOTHING)
+    problem = make_problem(model, table, plan._replace(try_fast=False), NOTHING)
     model, working = problem.model, problem.model._to_working(params)
     expected, entropy, latent_kl = model._terms(working, problem.rows.outline, given and given.marginals)
     penalty, zero = model._penalty(working) + jnp.zeros_like(entropy), jnp.zeros_like(entropy)

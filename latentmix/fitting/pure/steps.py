@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.distributed.reader import Beside
+from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import cast
 from latentmix.data.input.fixed import NOTHING, Fixed, checked_fixed
@@ -20,7 +20,7 @@ from latentmix.data.layout.table import Table, training_table
 from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting.inputs import checked_inputs, checked_model
 from latentmix.fitting.plan import Plan, make_plan
-from latentmix.fitting.problem import pose
+from latentmix.fitting.problem import make_problem
 from latentmix.models.base.model import Model
 from latentmix.models.hmm.trellis import chain_counts
 from latentmix.numerics.averaging import Averaged
@@ -160,10 +160,12 @@ def checked_step(
         raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
     check_aligned(x, weights=weights, labels=labels, covariates=covariates, responsibilities=responsibilities)
     model, x, lengths = model._read(x, lengths)
-    inputs = checked_inputs(model, x, lengths, Beside(weights, labels, covariates, None), params, "params")
-    settled, given, findings, params, *_ = inputs
+    inputs = checked_inputs(
+        model, x, lengths, RowArguments(weights, labels, covariates, None), params, "params"
+    )
+    settled, given, data_summary, params, *_ = inputs
     plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
-    table, arranged = training_table(given, findings, plan.pace)
+    table, arranged = training_table(given, data_summary, plan.scan_costs)
     if responsibilities is None:
         return settled, params, table, None, plan
     counted, k = (given.sequences or given).weights, model._n_components
@@ -206,7 +208,7 @@ def _checked_pairs(pairs: Any, marginals: Any, sequences: Any) -> Any:
 def _expect(
     model: Model, params: Any, table: Table, given: Responsibilities | None, plan: Plan
 ) -> tuple[Array, Statistics, Bool[Array, ""] | None]:
-    problem = pose(model, table._replace(rows=table.rows._replace(is_part=True)), plan, NOTHING)
+    problem = make_problem(model, table._replace(rows=table.rows._replace(is_part=True)), plan, NOTHING)
     model, is_valid, lacks_pairs = problem.model, problem.valid, None
     working = model._to_working(params)
     objective, sums, _ = problem.update(working)

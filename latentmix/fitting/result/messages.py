@@ -14,7 +14,7 @@ from latentmix.methods.base import Method
 
 _MOST_LISTED = 8
 # With fewer, even an optimum that half of all starts reach is often reached only once.
-_TELLING_STARTS = 5
+_ENOUGH_STARTS = 5
 _LEARNING_RATE_REMEDY = "lower the optimizer's learning rate, or let it decay"
 
 
@@ -22,7 +22,7 @@ class FitWarning(UserWarning):
     """A fit finished, but should be doubted. `Fit.diagnostics` holds the same findings as arrays."""
 
 
-class Trouble(NamedTuple):
+class Message(NamedTuple):
     finding: str
     advice: str
 
@@ -30,19 +30,19 @@ class Trouble(NamedTuple):
         return f"{self.finding}. {self.advice}."
 
 
-def warn(troubles: Iterable[Trouble], stacklevel: int) -> None:
-    for trouble in troubles:
-        warnings.warn(str(trouble), FitWarning, stacklevel=stacklevel + 1)
+def warn(messages: Iterable[Message], stacklevel: int) -> None:
+    for message in messages:
+        warnings.warn(str(message), FitWarning, stacklevel=stacklevel + 1)
 
 
-_NON_FINITE = Trouble(
+_NON_FINITE = Message(
     "a step gave a non-finite objective, so the fit stopped at the parameters before it",
     "Rescale the data or the weights, remove extreme rows, or start closer to the data: "
     "a probability of zero in init, or labels that a chain forbids, can make the data impossible",
 )
 
 
-def unfinished(fit: Any, method: Method) -> Trouble:
+def unfinished(fit: Any, method: Method) -> Message:
     """For a fit that stopped without converging."""
     diagnostics, is_foreign = fit.diagnostics, fit.model._has_users_density
     remedies = [_LEARNING_RATE_REMEDY] * method._has_learning_rate + _remedies_for_users_code(
@@ -56,17 +56,17 @@ def unfinished(fit: Any, method: Method) -> Trouble:
         )
         stalled = advice and f"If the trace has stalled, {advice}"
         slow = "Slow convergence often means that the model is too large for the data"
-        return Trouble(finding, f"Raise max_iter or tol, or continue with init=fit.params. {stalled or slow}")
+        return Message(finding, f"Raise max_iter or tol, or continue with init=fit.params. {stalled or slow}")
     if is_foreign and not np.isfinite(fit.objective):
         owner = "family" if fit.model._has_components else "model"
-        return Trouble(
+        return Message(
             "the objective is not finite at the start, so no step was taken",
             f"Look for values outside the {owner}'s support, and check what its init and log_prob give",
         )
     if advice and np.isfinite(fit.objective):
         cause = "the optimizer diverged to" if method._uses_gradients else "a step gave"
         finding = f"{cause} non-finite values, so the fit stopped at the last sound parameters"
-        return Trouble(finding, advice[0].upper() + advice[1:])
+        return Message(finding, advice[0].upper() + advice[1:])
     return _NON_FINITE
 
 
@@ -84,13 +84,13 @@ def _remedies_for_users_code(model: Any, method: Method) -> list[str]:
     return [*checks, *guards] if checks else []
 
 
-def uncertainty(fit: Any) -> Iterator[Trouble]:
+def uncertainty(fit: Any) -> Iterator[Message]:
     """An optimum that one start alone has found may not be the last that is rare."""
     found = jax.device_get(fit.diagnostics)
     is_lower = found.restart_converged & ~found.restart_spurious & ~found.restart_reached
     starts = len(is_lower)
-    if fit.converged and found.restart_reached.sum() == 1 and is_lower.any() and starts >= _TELLING_STARTS:
-        yield Trouble(
+    if fit.converged and found.restart_reached.sum() == 1 and is_lower.any() and starts >= _ENOUGH_STARTS:
+        yield Message(
             f"only one of {starts:,} starts reached the best optimum found, so a better one may exist",
             'Compare fits from other keys under restarts="auto", use many more restarts, or lower k'
             if fit.model._has_components
@@ -98,21 +98,21 @@ def uncertainty(fit: Any) -> Iterator[Trouble]:
         )
 
 
-def misspellings(fit: Any) -> Iterator[Trouble]:
+def misspellings(fit: Any) -> Iterator[Message]:
     for name, one, other in () if fit._header is None else fit._header.lookalikes():
         finding = f"column {name!r} has both {one!r:.60} and {other!r:.60}, which count as two categories"
-        yield Trouble(finding, "If they are one, spell them alike")
+        yield Message(finding, "If they are one, spell them alike")
 
 
-def doubts(fit: Any, data: Inspection) -> Iterator[Trouble]:
+def doubts(fit: Any, data: Inspection) -> Iterator[Message]:
     for flags, finding, advice in fit.model._doubts(data, fit.params, fit._fixed):
         if flags.any():
             # The user must mend each of these columns, so a long list is not cut as short as others.
             columns = _listed(flags, lambda column: column_label(column, fit._header), 8 * _MOST_LISTED)
-            yield Trouble(finding.format(columns), advice)
+            yield Message(finding.format(columns), advice)
 
 
-def degeneracies(fit: Any) -> Iterator[Trouble]:
+def degeneracies(fit: Any) -> Iterator[Message]:
     found, is_variational = jax.device_get(fit.diagnostics), fit.model._is_posterior
     words, has_components = fit.model._words, fit.model._has_components
 
@@ -129,23 +129,23 @@ def degeneracies(fit: Any) -> Iterator[Trouble]:
         return
     if found.imprecise_columns.any():
         dtype = found.effective_counts.dtype
-        yield Trouble(
+        yield Message(
             f"{dtype} cannot hold the detail of {columns(found.imprecise_columns)}, "
             "whose values or covariates are large beside the spread of a component, or nearly collinear",
             "Subtract an offset before fitting" + (", or pass float64 data" if dtype == np.float32 else ""),
         )
     for field, (finding, advice) in words.items():
         if (flags := getattr(found, field).ravel()).any():
-            yield Trouble(finding.format(columns(flags)), advice)
+            yield Message(finding.format(columns(flags)), advice)
     if found.constant_columns.any() and "constant_columns" not in words:
-        yield Trouble(
+        yield Message(
             f"constant in every row: {columns(found.constant_columns)}",
             "The variance there is the prior's alone, which can merge components. Drop such columns"
             if is_variational
             else "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
         )
     if found.overparameterized and "overparameterized" not in words:
-        yield Trouble(
+        yield Message(
             "the model has more parameters than its columns' joint outcomes can determine",
             "Many different parameters fit equally well. "
             + ("Lower k, or add columns" if has_components else "Add columns"),
@@ -153,31 +153,31 @@ def degeneracies(fit: Any) -> Iterator[Trouble]:
     if not has_components:
         return
     if found.empty.any():
-        yield Trouble(
+        yield Message(
             f"empty, with no rows: {components(found.empty)}",
             "It stays unused. The data may have fewer distinct rows than k, or the start was far from it. "
             "Lower k, or start elsewhere",
         )
     if found.duplicate.any():
-        yield Trouble(
+        yield Message(
             f"identical to another component: {components(found.duplicate)}",
             "Lower k, or start from components that differ",
         )
     if found.spurious.any():
-        yield Trouble(
+        yield Message(
             f"spurious, on a few rows or collapsed inside another component: {components(found.spurious)}",
             "No start that ran to the end avoided this. "
             "Lower k, constrain the covariance, add a prior, or use more restarts",
         )
     if is_variational and found.collapsed.any():
-        yield Trouble(
+        yield Message(
             f"far narrower than the prior: {components(found.collapsed)}; "
             f"along {columns(found.collapsed_columns[found.collapsed].any(0))}",
             "The prior then sets the variance, and can merge components. Drop collinear columns, "
             "or give lm.NormalInverseWishart a scale near that of one component",
         )
     elif (collapsed := found.collapsed & ~found.spurious).any():
-        yield Trouble(
+        yield Message(
             f"collapsed, with a rank-deficient covariance: {components(collapsed)}; "
             f"along {columns(found.collapsed_columns[collapsed].any(0))}",
             "A floor holds up the variance and inflates the log-likelihood, though not bic or aic. "
@@ -185,7 +185,7 @@ def degeneracies(fit: Any) -> Iterator[Trouble]:
             'and consider a prior, min_variance, or lm.Gaussian("diag") or "tied"',
         )
     if (small := found.small & ~found.spurious & ~found.collapsed).any():
-        yield Trouble(
+        yield Message(
             f"too few rows to be reliable: {components(small)}",
             "Check whether these rows are outliers, or lower k"
             + (", or set drop_below" if fit.model._has_update else ""),

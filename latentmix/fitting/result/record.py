@@ -12,7 +12,7 @@ from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.input.weights import Weighting
 from latentmix.fitting.online.update import updated
-from latentmix.fitting.result.scoring import Scoring
+from latentmix.fitting.result.scoring import FitScoring
 from latentmix.fitting.result.summary import fit_as_html, fit_as_text
 from latentmix.fitting.result.unfitted import unfitted_fields
 from latentmix.models.autoencoder.model import VAE
@@ -30,7 +30,7 @@ from latentmix.numerics.pytree import static
 
 @final
 @with_methods_in_own_precision
-class Fit(Scoring, repr=False, eq=False):
+class Fit(FitScoring, repr=False, eq=False):
     """A fitted model, as returned by `fit`. It is a pytree.
 
     The methods check their input, then call the model's pure method of the same name. They take
@@ -111,7 +111,7 @@ class Fit(Scoring, repr=False, eq=False):
         """-2 log_likelihood + 2 n_parameters, without any `spurious_gain`. Lower is better."""
         self.model._require_likelihood("aic")
         self.model._require_point_estimate("aic")
-        return -2 * self._earned_log_likelihood + 2 * self._n_free
+        return -2 * self._log_likelihood_for_criteria + 2 * self._n_free
 
     @property
     def bic(self) -> Float[Array, ""]:
@@ -119,7 +119,7 @@ class Fit(Scoring, repr=False, eq=False):
         self.model._require_likelihood("bic")
         self.model._require_point_estimate("bic")
         log_rows = namespace(self._total_weight).log(self._total_weight)
-        return -2 * self._earned_log_likelihood + self._n_free * log_rows
+        return -2 * self._log_likelihood_for_criteria + self._n_free * log_rows
 
     @property
     def n_best_starts(self) -> Int[Array, ""]:
@@ -291,11 +291,11 @@ class Fit(Scoring, repr=False, eq=False):
         return self.model._for_new_data(self.params, self._statistics, self._fixed)
 
     @property
-    def _earned_log_likelihood(self) -> Float[Array, ""]:
+    def _log_likelihood_for_criteria(self) -> Float[Array, ""]:
         """With the weights in rows, and without what floors give."""
         return (self.log_likelihood - self.diagnostics._total_spurious_gain) * self._weighting.scale
 
-    def _earned_log_prob(self, x: Any, **options: Any) -> np.ndarray:
+    def _log_prob_for_criteria(self, x: Any, **options: Any) -> np.ndarray:
         return np.asarray(self.log_prob(x, **options), float) - self._spurious_gains(x, **options)
 
     def _spurious_gains(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
@@ -321,7 +321,7 @@ class Fit(Scoring, repr=False, eq=False):
         """Some of the components, in this order and in NumPy arrays."""
         fit = to_host(self)
         counts = fit.diagnostics.effective_counts[index] * fit._weighting.scale
-        model, params = fit.model._kept(fit.params, index, counts)
+        model, params = fit.model._subset(fit.params, index, counts)
         diagnostics = fit.diagnostics._of_components(index)
         statistics = fit.model._statistics_of(fit._statistics, index)
         return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)

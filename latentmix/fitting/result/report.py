@@ -8,11 +8,11 @@ from jaxtyping import Array, Float
 
 from latentmix.data.frames.header import Headers
 from latentmix.fitting.inputs import Inputs
-from latentmix.fitting.online.drift import Watch
+from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.update import Memory
 from latentmix.fitting.problem import Problem
 from latentmix.fitting.request import default_tol
-from latentmix.fitting.result.messages import Trouble, degeneracies, misspellings, uncertainty, unfinished
+from latentmix.fitting.result.messages import Message, degeneracies, misspellings, uncertainty, unfinished
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search import ascent
 from latentmix.fitting.search.stages import Position, Search
@@ -22,7 +22,7 @@ from latentmix.numerics.compiling import program
 
 def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
     """In NumPy arrays, unless it is traced."""
-    problem, given, init = search.posed.whole, inputs.given, inputs.params
+    problem, given, init = search.prepared.whole, inputs.given, inputs.params
     winner, diagnostics, trace, restart_objectives = search.outcome(end)
     with problem.rows.reading():
         held = init if problem.fixed else None
@@ -69,20 +69,20 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
     return fit._replace(diagnostics=diagnostics)
 
 
-def troubles_of(fit: Fit, search: Search, end: Position) -> list[Trouble]:
+def messages_of(fit: Fit, search: Search, end: Position) -> list[Message]:
     method = search.setting.method
     if ascent.has_fallen(search, end):
         return [ascent.fall(fit.model)]
     if fit.diagnostics.non_finite:
         return [unfinished(fit, method)]
-    troubles = [*misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
+    messages = [*misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
     # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
     has_arrived = search.stopping.tol == 0 and fit.diagnostics.remaining_gain < default_tol(
         "objective", method
     )
     if not (fit.converged or has_arrived):
-        troubles.append(unfinished(fit, method))
-    return troubles
+        messages.append(unfinished(fit, method))
+    return messages
 
 
 class Published(NamedTuple):
@@ -91,7 +91,7 @@ class Published(NamedTuple):
     log_likelihood: Float[Array, ""]
     objective: Float[Array, ""]
     statistics: Any
-    watch: Watch
+    watch: DriftMonitor
 
 
 @program("is_own", is_brief=True)
@@ -106,5 +106,5 @@ def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Publishe
     params, of_data, objective, statistics = jax.tree.map(
         lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results
     )
-    watch = Watch.of(problem.sample, problem.total_weight / problem.row_weight)
+    watch = DriftMonitor.of(problem.sample, problem.total_weight / problem.row_weight)
     return Published(params, of_data, objective, statistics, watch)

@@ -27,7 +27,7 @@ from latentmix.numerics.pytree import Record, static
 
 
 @with_methods_in_own_precision
-class Scoring(Record, repr=False, eq=False):
+class FitScoring(Record, repr=False, eq=False):
     model: Model
     params: Any
     objective: Float[Array, ""]
@@ -89,7 +89,7 @@ class Scoring(Record, repr=False, eq=False):
     def _in_chunks(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         # JAX takes a function for a leaf, but not an iterator.
         given = self, member, (lambda: x) if isinstance(x, Iterator) else x, lengths, covariates
-        return apart_from_context(lambda given: Scoring._where_they_are(*given), given)
+        return apart_from_context(lambda given: FitScoring._where_they_are(*given), given)
 
     def _where_they_are(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         if self.model._reads_x:

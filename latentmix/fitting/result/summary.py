@@ -32,7 +32,7 @@ def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
         return f"Fit of {fit.model}, made from parameters", []
     if fit.diagnostics.invalid_input:
         return f"Fit of {fit.model}: the input was invalid; fit outside jit to see why", []
-    warnings = [("warning", trouble.finding) for trouble in degeneracies(fit)]
+    warnings = [("warning", message.finding) for message in degeneracies(fit)]
     return f"Fit of {fit.model}", [*_facts(fit).items(), *warnings]
 
 

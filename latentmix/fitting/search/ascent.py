@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.families.custom.wrapping import wrappers_in
-from latentmix.fitting.result.messages import Trouble
+from latentmix.fitting.result.messages import Message
 from latentmix.fitting.search.stages import Position, Search
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import namespace, to_host
@@ -17,7 +17,7 @@ _FALL_PER_WEIGHT, _FALL_SHARE = 1e-4, 1e-4
 
 def has_fallen(search: Search, end: Position) -> Bool[Array, ""] | bool:
     """Whether a user's M-step lowered the objective of the best run, or of most runs."""
-    problem = search.posed.whole
+    problem = search.prepared.whole
     if not (problem.model._has_users_density and search.setting.method._is_em):
         return False
     climbs = [(end.records, end.runs)]
@@ -30,9 +30,9 @@ def has_fallen(search: Search, end: Position) -> Bool[Array, ""] | bool:
     return namespace(verdicts).stack(verdicts).any()
 
 
-def fall(model: Model) -> Trouble:
+def fall(model: Model) -> Message:
     names = " or ".join(wrapper._m_step_name for wrapper in wrappers_in(model))
-    return Trouble(
+    return Message(
         f"{names} lowered the objective, which no M-step may do, so the fit is not at a maximum",
         "Check that it maximises the expected log-likelihood with any log prior, for the same density. "
         "If values are large beside their spread, the cause may be rounding: pass float64 with x64 on",

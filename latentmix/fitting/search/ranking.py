@@ -25,7 +25,7 @@ class Standing(NamedTuple):
     unsound: Bool[Array, "runs"]
 
 
-class Judged(NamedTuple):
+class RankedRuns(NamedTuple):
     """A batch of runs, and what ranks them."""
 
     runs: Run
@@ -45,7 +45,7 @@ class Judged(NamedTuple):
         keys = -self.merits, n_idle, self.unsound, self.runs.failed, self.unsound & False | last
         return namespace(keys).lexsort(keys)
 
-    def beats(self, other: "Judged", must_settle: bool) -> Bool[Array, "runs"]:
+    def beats(self, other: "RankedRuns", must_settle: bool) -> Bool[Array, "runs"]:
         """Run by run. With `must_settle`, one that may yet collapse never displaces a converged one."""
         mine, theirs = (self.unsound | self.runs.failed), (other.unsound | other.runs.failed)
         xp, has_collapse = namespace(mine), (self.diagnostics.collapsed | other.diagnostics.collapsed).any(1)
@@ -61,7 +61,7 @@ class Judged(NamedTuple):
         return namespace(idle).where(has_collapse, idle.sum(1), 0)
 
 
-def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
+def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
     model, weights = problem.model, (problem.row_weight, problem.total_weight)
     sample = problem.sample if model._has_users_density else None
     diagnostics, merits, margins = in_groups(
@@ -77,7 +77,7 @@ def judge(problem: Problem, runs: Run, lanes: int) -> Judged:
         # A user's family cannot say that it has collapsed, but such a start never levels off.
         is_steep = ~runs.converged & (runs.report.remaining_gain > _STEEP_GAIN)
         unsound = unsound | (runs.converged.any() & is_steep)
-    return Judged(runs, diagnostics, merits, margins, unsound)
+    return RankedRuns(runs, diagnostics, merits, margins, unsound)
 
 
 @program()

@@ -15,8 +15,8 @@ from latentmix.fitting.loop import Stopping
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem
 from latentmix.fitting.runners import climb, in_groups
-from latentmix.fitting.search.ranking import Judged, judge
-from latentmix.fitting.search.starts import Origin, start
+from latentmix.fitting.search.ranking import RankedRuns, judge
+from latentmix.fitting.search.starts import StartInputs, start
 from latentmix.methods.base import Method
 from latentmix.models.starts.moves import Parent
 from latentmix.numerics.batching import (
@@ -37,11 +37,11 @@ _SAME_OPTIMUM = 0.125
 
 
 class Explored(NamedTuple):
-    starts: Judged
+    starts: RankedRuns
     """Every start, where the first round's short climb left it."""
     start_records: Float[Array, "starts steps"]
     chosen: Int[Array, "finalists"]
-    finalists: Judged
+    finalists: RankedRuns
     records: Float[Array, "finalists steps"]
     rounds: Any
     idle_rounds: Any
@@ -54,7 +54,7 @@ class Explored(NamedTuple):
         return (own.merits >= best.merits - margins * best.margins) & (own.unsound == best.unsound)
 
 
-class Field(NamedTuple):
+class RoundInputs(NamedTuple):
     """What every round works with."""
 
     problem: Problem
@@ -62,20 +62,20 @@ class Field(NamedTuple):
     """From which starts are made."""
     method: Method
     stopping: Stopping
-    origin: Origin
+    origin: StartInputs
 
 
-def exploring(field: Field, plan: Plan, state: Explored | None) -> Iterator[Explored]:
+def exploring(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Iterator[Explored]:
     """The state after each round that follows `state`. Traced, only the last."""
-    turn = partial(_round, field, plan)
+    turn = partial(_round, inputs, plan)
 
     def goes_on(state: Explored) -> Any:
         is_settled = (state.idle_rounds >= _PATIENCE) & (state.within(1).sum() > 1)
         return (state.rounds < plan.fewest_rounds) | (state.rounds < plan.most_rounds) & ~is_settled
 
-    if is_tracing(field):
+    if is_tracing(inputs):
         # One body for all rounds, or each would be compiled anew.
-        blank = zeros_like_result(lambda field: _round(field, plan, None), field)
+        blank = zeros_like_result(lambda inputs: _round(inputs, plan, None), inputs)
 
         def live_turn(state: Explored) -> Explored:
             return jax.tree.map(partial(jax.numpy.where, goes_on(state)), turn(state), state)
@@ -88,9 +88,9 @@ def exploring(field: Field, plan: Plan, state: Explored | None) -> Iterator[Expl
         yield (state := quietly(turn)(state))
 
 
-def _round(field: Field, plan: Plan, state: Explored | None) -> Explored:
+def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
     """A state with no rounds behind it is as good as None."""
-    problem, at_hand, method, stopping, origin = field
+    problem, at_hand, method, stopping, origin = inputs
     rounds, numbers = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
     owners = numbers * plan.finalists // plan.starts
     base = jax.tree.map(lambda leaf: leaf[None], to_host(origin.base))
@@ -116,7 +116,7 @@ def _round(field: Field, plan: Plan, state: Explored | None) -> Explored:
     return select(rounds > 0, _improved(state, latest, plan), latest) if state else latest
 
 
-def _best_moves(tried: Judged, holders: Judged, owners: np.ndarray) -> Int[Array, "finalists"]:
+def _best_moves(tried: RankedRuns, holders: RankedRuns, owners: np.ndarray) -> Int[Array, "finalists"]:
     """One for each finalist. A move that has found its way back has nothing to offer."""
     xp, held, n = namespace(tried), take(holders.standing, owners), len(holders.merits)
     is_back = xp.abs(tried.merits - held.merits) < _SAME_OPTIMUM * held.margins

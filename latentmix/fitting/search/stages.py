@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int
 from latentmix.fitting.loop import Run, Stopping
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.runners import climbing, in_groups
-from latentmix.fitting.search.ranking import Judged, judge
-from latentmix.fitting.search.rounds import Explored, Field, exploring
-from latentmix.fitting.search.starts import Origin, Posed, Setting, given_starts, runs_from
+from latentmix.fitting.search.ranking import RankedRuns, judge
+from latentmix.fitting.search.rounds import Explored, RoundInputs, exploring
+from latentmix.fitting.search.starts import Prepared, Setting, StartInputs, given_starts, runs_from
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.numerics.batching import is_traced, namespace, select, take
 
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 
 class Search(NamedTuple):
     setting: Setting
-    posed: Posed
+    prepared: Prepared
     stopping: Stopping
     plan: Plan
     max_iter: int
@@ -53,19 +53,19 @@ class Search(NamedTuple):
         (key, _, _, explorer, _), plan = self.setting, self.plan
         if position.runs is None:
             if plan.most_rounds:
-                sampled, origin = self.posed.sampled, Origin(key, self.posed.base)
-                problem, at_hand = sampled or self.posed.whole, sampled or self.posed.for_starts()
-                field = Field(problem, at_hand, explorer, self.stopping, origin)
-                for explored in exploring(field, plan.exploring, position.explored):
+                sampled, origin = self.prepared.sampled, StartInputs(key, self.prepared.base)
+                problem, at_hand = sampled or self.prepared.whole, sampled or self.prepared.for_starts()
+                inputs = RoundInputs(problem, at_hand, explorer, self.stopping, origin)
+                for explored in exploring(inputs, plan.exploring, position.explored):
                     yield (position := Position(explored))
-            position = self.posed.whole.rows.agreed(self._opened(position.explored))
+            position = self.prepared.whole.rows.agreed(self._opened(position.explored))
         if plan.sample_operations and position.leader is None:
             taken = 0 if is_traced(position) else int(position.runs.n_iter.max()) + 1
             for position in self._climbing(position, _TRIAL_PASSES - taken, most_at_once):  # noqa: B020
                 yield position
-            leader = judge(self.posed.whole, position.runs, plan.lanes).order()[:1]
+            leader = judge(self.prepared.whole, position.runs, plan.lanes).order()[:1]
             runs, records = take((position.runs, position.records), leader)
-            position = self.posed.whole.rows.agreed(Position(position.explored, runs, records, leader[0]))
+            position = self.prepared.whole.rows.agreed(Position(position.explored, runs, records, leader[0]))
         has_moved = False
         for position in self._climbing(position, self.max_iter + 1, most_at_once):  # noqa: B020
             has_moved = True
@@ -79,18 +79,18 @@ class Search(NamedTuple):
         (explored, runs, records, leader), xp = position, namespace(position)
         assert records is not None
         if explored is None:
-            judged = judge(self.posed.whole, runs, self.plan.lanes)
+            judged = judge(self.prepared.whole, runs, self.plan.lanes)
             best = judged.order()[0]
             return self._outcome(take(judged, best), records[best], judged, best)
         if leader is not None:
-            winner = take(judge(self.posed.whole, runs, self.plan.lanes), 0)
+            winner = take(judge(self.prepared.whole, runs, self.plan.lanes), 0)
             # The other starts are known by how far they fell short on a sample.
             judged, best = _with_finalists(explored, explored.finalists), explored.chosen[leader]
             objectives = winner.runs.report.objective + xp.minimum(judged.merits - judged.merits[best], 0)
             estimated = judged.runs._replace(report=judged.runs.report._replace(objective=objectives))
             return self._outcome(winner, records[0], judged._replace(runs=estimated), best)
 
-        finalists = judge(self.posed.whole, runs._replace(running=_dropped(explored)), self.plan.lanes)
+        finalists = judge(self.prepared.whole, runs._replace(running=_dropped(explored)), self.plan.lanes)
         judged = _with_finalists(explored, finalists)
         best = judged.order(last=judged.runs.running)[0]
         # A start that was passed over can still win, if it had finished and all finalists turned spurious.
@@ -101,9 +101,9 @@ class Search(NamedTuple):
 
     def _opened(self, explored: Explored | None) -> Position:
         if explored is None:
-            runs = given_starts(self.setting, self.posed, self.plan)
+            runs = given_starts(self.setting, self.prepared, self.plan)
         elif self.plan.sample_operations:
-            problem, params = self.posed.whole, explored.finalists.runs.report.params
+            problem, params = self.prepared.whole, explored.finalists.runs.report.params
             runs = in_groups(lambda group: runs_from(problem, self.setting.method, group), params, 1)
         else:
             runs = explored.finalists.runs
@@ -114,14 +114,14 @@ class Search(NamedTuple):
 
     def _climbing(self, position: Position, passes: int, most_at_once: int) -> Iterator[Position]:
         plan = self.plan._replace(lanes=1) if self.plan.sample_operations else self.plan
-        problem, method = self.posed.whole, self.setting.method
+        problem, method = self.prepared.whole, self.setting.method
         for runs, record in climbing(
             problem, method, self.stopping, plan, position.runs, passes, most_at_once
         ):
             records = _extended(position.records, position.runs.n_iter + 1, record)
             yield (position := position._replace(runs=runs, records=records))
 
-    def _outcome(self, winner: Judged, record: Array, starts: Judged, best: Array) -> Outcome:
+    def _outcome(self, winner: RankedRuns, record: Array, starts: RankedRuns, best: Array) -> Outcome:
         run, xp = winner.runs, namespace((winner, record))
         # The first record is the start itself. Past its last step, a trace stays level.
         record = xp.concatenate([record, run.report.objective[None]])
@@ -156,7 +156,7 @@ def _extended(records: Any, lengths: Int[Array, "runs"], more: Any) -> Any:
     return records
 
 
-def _with_finalists(explored: Explored, finalists: Judged) -> Judged:
+def _with_finalists(explored: Explored, finalists: RankedRuns) -> RankedRuns:
     """Every start, where it ended."""
     is_finalist = explored.chosen[None] == np.arange(len(explored.starts.merits), dtype=np.int32)[:, None]
     finalists = finalists._replace(runs=finalists.runs._replace(state=None))

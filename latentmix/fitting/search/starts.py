@@ -1,4 +1,4 @@
-"""Pose the problem and begin its runs: from random starts, given parameters, a partition, or moves."""
+"""Set the problem up and begin its runs: from random starts, given parameters, a partition, or moves."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table
 from latentmix.fitting.loop import Run, begin
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import Problem, pose_resolved, resolved
+from latentmix.fitting.problem import Problem, make_resolved_problem, resolved
 from latentmix.fitting.runners import in_groups
 from latentmix.methods.base import Method
 from latentmix.models.base.model import Draw, Model
@@ -37,7 +37,7 @@ class Setting(NamedTuple):
     init: Any
 
 
-class Posed(NamedTuple):
+class Prepared(NamedTuple):
     whole: Problem
     sampled: Problem | None
     """What a search explores, if that is not the whole."""
@@ -54,14 +54,14 @@ class Posed(NamedTuple):
         )
 
 
-def set_up(setting: Setting, table: Table, plan: Plan, fixed: Fixed, restart_mesh: Mesh | None) -> Posed:
+def set_up(setting: Setting, table: Table, plan: Plan, fixed: Fixed, restart_mesh: Mesh | None) -> Prepared:
     rows, model, columns = table.rows, setting.model, None
     with rows.reading():
         if rows.is_streamed:
             # Within a program passes may overlap, which not every source can bear.
             model, columns = resolved(model, table)
-        posed = _set_up(table, model, columns, setting.init, plan.for_posing, fixed)
-        posed = posed if isinstance(rows, Rows) else on_default_device(posed)
+        prepared = _set_up(table, model, columns, setting.init, plan.for_set_up, fixed)
+        prepared = prepared if isinstance(rows, Rows) else on_default_device(prepared)
     key = jax.random.fold_in(setting.key, _BATCHES) if plan.is_stochastic else None
 
     def ready(problem: Problem) -> Problem:
@@ -75,20 +75,20 @@ def set_up(setting: Setting, table: Table, plan: Plan, fixed: Fixed, restart_mes
 
     # A compiled function would return a copy of the rows.
     rows = jax.device_put(rows) if isinstance(rows, Rows) else rows
-    whole, sampled = posed.whole._replace(rows=rows), posed.sampled
-    if plan.is_small and posed.at_hand is not None:
-        sampled = whole._replace(rows=posed.at_hand)
+    whole, sampled = prepared.whole._replace(rows=rows), prepared.sampled
+    if plan.is_small and prepared.at_hand is not None:
+        sampled = whole._replace(rows=prepared.at_hand)
     parted = None if rows.outline.partition is None else rows
-    return posed._replace(whole=ready(whole), sampled=sampled and ready(sampled), parted=parted)
+    return prepared._replace(whole=ready(whole), sampled=sampled and ready(sampled), parted=parted)
 
 
 @program("plan", "fixed", is_brief=True)
 def _set_up(
     table: Table, model: Model, columns: Columns | None, init: Any, plan: Plan, fixed: Fixed
-) -> Posed:
+) -> Prepared:
     """With `columns`, the model is resolved already."""
     model, columns = resolved(model, table) if columns is None else (model, columns)
-    problem, at_hand = pose_resolved(model, columns, table, plan, fixed)
+    problem, at_hand = make_resolved_problem(model, columns, table, plan, fixed)
     problem = problem._replace(
         valid=problem.valid & (problem.n_present >= jnp.asarray(model._n_used, problem.n_present.dtype)),
         sample=problem.sample.without_partition(),
@@ -100,7 +100,7 @@ def _set_up(
     if plan.is_stochastic and sampled is not None:
         problem, sampled = (own._replace(preview=sampled.rows) for own in (problem, sampled))
     at_hand_apart = None if isinstance(table.rows, Rows) else at_hand.without_partition()
-    return Posed(
+    return Prepared(
         problem._replace(rows=None), sampled if plan.sample_operations else None, base, at_hand_apart
     )
 
@@ -111,9 +111,9 @@ def neutral_base(model: Model, init: Any, fixed: Fixed, dtype: Any) -> Any:
     return model._to_working(fixed.restore(init, model._publish(base))) if fixed else base
 
 
-def given_starts(setting: Setting, posed: Posed, plan: Plan) -> Run:
+def given_starts(setting: Setting, prepared: Prepared, plan: Plan) -> Run:
     """The runs of a fit with a set number of restarts."""
-    problem, origin = posed.for_starts(), Origin(setting.key, posed.base, setting.init)
+    problem, origin = prepared.for_starts(), StartInputs(setting.key, prepared.base, setting.init)
     with problem.rows.reading():
         return in_groups(
             lambda numbers: start(problem, setting.method, origin, numbers, None, plan.starts == 1),
@@ -122,7 +122,7 @@ def given_starts(setting: Setting, posed: Posed, plan: Plan) -> Run:
         )
 
 
-class Origin(NamedTuple):
+class StartInputs(NamedTuple):
     key: Array
     base: Any
     init: Any = None
@@ -130,7 +130,12 @@ class Origin(NamedTuple):
 
 @program("is_alone", is_brief=True)
 def start(
-    problem: Problem, method: Method, origin: Origin, numbers: Array, parent: Parent | None, is_alone: bool
+    problem: Problem,
+    method: Method,
+    origin: StartInputs,
+    numbers: Array,
+    parent: Parent | None,
+    is_alone: bool,
 ) -> Run:
     """A batch of runs. Each depends on its own number alone, so more restarts only add to the same ones."""
     key, base, init = origin

@@ -106,10 +106,10 @@ class State(Record, repr=False, eq=False):
                 "with its columns in the same order, or start on other data with init=state.params."
             )
         position = _with_optimizers(jax.tree.map(np.asarray, self._position), search)
-        (_, _, method, explorer, _), posed = search.setting, search.posed
+        (_, _, method, explorer, _), prepared = search.setting, search.prepared
         position = position._replace(
-            explored=with_row_state(position.explored, posed.sampled or posed.whole, explorer),
-            runs=with_row_state(position.runs, posed.whole, method),
+            explored=with_row_state(position.explored, prepared.sampled or prepared.whole, explorer),
+            runs=with_row_state(position.runs, prepared.whole, method),
         )
         if (runs := position.runs) is None:
             return position
@@ -126,7 +126,7 @@ def _with_optimizers(position: Position, search: Search) -> Position:
             return runs
         lanes = runs.running.shape
         like = jax.eval_shape(
-            lambda params: method._init(search.posed.whole, params), abstract(runs.report.params, lanes)
+            lambda params: method._init(search.prepared.whole, params), abstract(runs.report.params, lanes)
         )
         try:
             return runs._replace(state=conformed(runs.state, like, "state", lanes))

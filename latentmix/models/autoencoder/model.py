@@ -290,7 +290,7 @@ class VAE(Continuous):
     def _changes(self, old: VAEParams, new: VAEParams) -> list[Change]:
         return []
 
-    def _moved(self, params: VAEParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> VAEParams:
+    def _apply_step(self, params: VAEParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> VAEParams:
         def moved(path: Any, leaf: Array) -> Array:
             return leaf if path_text(path) in fixed else leaf + cursor.take(*leaf.shape)
 

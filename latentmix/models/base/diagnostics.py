@@ -1,4 +1,4 @@
-"""Trouble as data, so that compiled code can report it."""
+"""What went wrong in a fit, as arrays, so that compiled code can report it."""
 
 from typing import Any
 

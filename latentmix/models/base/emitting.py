@@ -166,9 +166,9 @@ class Emitting(Model):
             of_latents, self._emission._extrapolated(self._of_family(params), self._of_family(by))
         )
 
-    def _entered(self, params: Any, fixed: Fixed) -> Any:
-        entered = self._emission._entered(self._of_family(params), fixed.under(self._branch))
-        return self._with_family(params, entered)
+    def _interior_start(self, params: Any, fixed: Fixed) -> Any:
+        interior_start = self._emission._interior_start(self._of_family(params), fixed.under(self._branch))
+        return self._with_family(params, interior_start)
 
     def _calibrated(self, params: Any, sample: Rows) -> Any:
         if not self._has_users_density:
@@ -181,7 +181,7 @@ class Emitting(Model):
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         empty = counts < _EMPTY_ROWS * row_weight
         rows = jnp.where(empty, 0, counts / row_weight)
-        degeneracy = judge(self._emission._portrait(self._of_family(params), rows), rows)
+        degeneracy = judge(self._emission._health(self._of_family(params), rows), rows)
         return Diagnostics(
             effective_counts=counts, inactive=~self._used, empty=empty & self._used, **degeneracy._asdict()
         )

@@ -21,7 +21,7 @@ from latentmix.numerics.precision import with_methods_in_own_precision
 from latentmix.numerics.pytree import Record, unsaved
 
 
-class Intake(Record, ABC):
+class ModelInput(Record, ABC):
     _headers: Headers | None = unsaved()
     """Set in a fit's model, so that a frame that is passed with it is matched to the parameters by name."""
     _is_sequential: ClassVar[bool] = False

@@ -21,11 +21,11 @@ from latentmix.data.input.observations import Inspection
 from latentmix.data.input.weights import Weighting
 from latentmix.data.layout.coreset import coreset
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.data.layout.tracks import Pace
+from latentmix.data.layout.tracks import ScanCosts
 from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.input import Intake
+from latentmix.models.base.input import ModelInput
 from latentmix.models.base.objective import Terms, Totals
 from latentmix.models.base.probes import Probes
 from latentmix.models.starts.moves import Parent
@@ -64,7 +64,7 @@ class Draw(NamedTuple):
     parent: Parent | None
 
 
-class Model(Intake):
+class Model(ModelInput):
     """An immutable description of a model. It holds no fitted state.
 
     The public methods are pure: they check shapes but not values, and work under `jit`, `vmap`
@@ -134,7 +134,7 @@ class Model(Intake):
         return jnp.arange(self._n_components, dtype=jnp.int32) < self._n_used
 
     @property
-    def _is_told_by_a_sample(self) -> bool:
+    def _can_search_a_sample(self) -> bool:
         """Whether a search may explore a sample of the rows, or stretches of the sequences."""
         return True
 
@@ -143,7 +143,7 @@ class Model(Intake):
         """Whether a climb creeps on without end, so that it must stop on the gain of many steps."""
         return False
 
-    def _telling_rows(self, n_columns: int) -> int:
+    def _rows_needed(self, n_columns: int) -> int:
         """How many rows it takes to determine the parameters."""
         return max(
             _ROWS_PER_PARAMETER * self._cost(n_columns).parameters, _ROWS_PER_COMPONENT * self._n_components
@@ -158,7 +158,7 @@ class Model(Intake):
         """An exchangeable model in the shapes of one with k components, so that both share their programs."""
         raise TypeError(f"{type(self).__name__} has no components.")
 
-    def _kept(self, published: Any, index: Any, counts: Float[Array, "m"]) -> tuple[Self, Any]:
+    def _subset(self, published: Any, index: Any, counts: Float[Array, "m"]) -> tuple[Self, Any]:
         """The model and published parameters of some components, in this order, which hold these counts."""
         raise TypeError(f"{type(self).__name__} has no components.")
 
@@ -173,7 +173,7 @@ class Model(Intake):
     @abstractmethod
     def _cost(self, n_columns: int) -> Cost: ...
 
-    def _pace(self, lanes: int) -> Pace | None:
+    def _scan_costs(self, lanes: int) -> ScanCosts | None:
         """For a model of sequences, with this many restarts at once."""
         return None
 
@@ -368,7 +368,7 @@ class Model(Intake):
         raise ValueError(f"elbo is not offered for {self}; its E-step is exact, so use log_prob.")
 
     @abstractmethod
-    def _moved(self, params: Any, cursor: Cursor, total_weight: Float[Array, ""], fixed: Fixed) -> Any:
+    def _apply_step(self, params: Any, cursor: Cursor, total_weight: Float[Array, ""], fixed: Fixed) -> Any:
         """The parameters after a step from `params`. A unit step costs about `_unit` / 2k per unit weight."""
 
     def _extrapolated(self, params: Any, by: Any) -> Any:
@@ -390,7 +390,7 @@ class Model(Intake):
                 f"{self} has its own M-step and no other; use lm.EM() or lm.Gradient(optimizer)."
             )
 
-    def _entered(self, params: Any, fixed: Fixed) -> Any:
+    def _interior_start(self, params: Any, fixed: Fixed) -> Any:
         """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""
         return params
 

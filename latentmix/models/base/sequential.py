@@ -15,7 +15,7 @@ from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.sequences import alongside, checked_lengths, end_to_end
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.timeline import Timeline
-from latentmix.data.layout.tracks import Pace, Tracks
+from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base import overflow
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import take
@@ -111,7 +111,7 @@ class Sequential(Model):
         params, row, covariates = self._checked_rows(
             params, as_step(x, "x"), as_step(covariates, "covariates")
         )
-        timeline = Timeline.of(row, covariates, np.ones(1, np.int32), Pace(1))
+        timeline = Timeline.of(row, covariates, np.ones(1, np.int32), ScanCosts(1))
         return _infer("_filter_step", (), self, params, timeline, self._checked_belief(belief, row.dtype))
 
     def _end_to_end(self, x: Any, lengths: Any) -> tuple[Any, Any]:
@@ -124,7 +124,12 @@ class Sequential(Model):
             params, x, alongside(covariates, lengths, "covariates")
         )
         lengths = checked_lengths(lengths, len(matrix))
-        return params, Timeline.of(matrix, covariates, lengths, self._pace(1)), len(matrix), len(lengths)
+        return (
+            params,
+            Timeline.of(matrix, covariates, lengths, self._scan_costs(1)),
+            len(matrix),
+            len(lengths),
+        )
 
     def _per_step(self, member: str, params: Any, x: Any, lengths: Any, covariates: Any) -> Any:
         params, timeline, rows, _ = self._timeline(params, x, lengths, covariates)
@@ -151,7 +156,7 @@ class Sequential(Model):
         """How many numbers describe the state at one step."""
 
     @abstractmethod
-    def _pace(self, lanes: int) -> Pace: ...
+    def _scan_costs(self, lanes: int) -> ScanCosts: ...
 
     @abstractmethod
     def _checked_belief(self, belief: Any, dtype: Any) -> Any: ...

@@ -173,12 +173,12 @@ class CustomModel(Wrapper, Model):
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
         return params._replace(values=self._described_values(params.values).extrapolated(by.values))
 
-    def _moved(self, params: _Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Working:
+    def _apply_step(self, params: _Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Working:
         return params._replace(
             values=self._described_values(params.values).moved(params.units, cursor, fixed)
         )
 
-    def _entered(self, params: _Working, fixed: Fixed) -> _Working:
+    def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
         return params._replace(values=self._described_values(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, sample: Rows) -> _Working:

@@ -182,23 +182,25 @@ class FactorModel(Continuous):
     def _extrapolated(self, params: Factored, by: Factored) -> Factored:
         return self._family._extrapolated(params, by)
 
-    def _moved(self, params: Factored, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Factored:
-        return self._family._moved(params, Steps(cursor, total_weight[None], total_weight), _of_family(fixed))
+    def _apply_step(self, params: Factored, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Factored:
+        return self._family._apply_step(
+            params, Steps(cursor, total_weight[None], total_weight), _of_family(fixed)
+        )
 
     def _own_shares(self, params: Factored) -> Float[Array, "1 d"]:
         return self._structure.precisions(params.whiteners) * params.factors.deviations**2
 
     def _diagnose(self, params: Factored, counts: Array, row_weight: Array) -> Diagnostics:
-        portrait = self._family._portrait(params, counts / row_weight)
+        health = self._family._health(params, counts / row_weight)
         held_up = self._structure.held_up(params, counts, self._columns) / params.factors.deviations**2
-        collapsed, constant = held_up[0] > COLLAPSED_SHARE, portrait.constant
+        collapsed, constant = held_up[0] > COLLAPSED_SHARE, health.constant
         if self._structure.is_spherical:
             collapsed, constant = jnp.broadcast_to(collapsed.any(), collapsed.shape), jnp.zeros_like(constant)
         else:
             collapsed = (collapsed | (self._own_shares(params)[0] < _HEYWOOD_SHARE)) & ~constant
-        found = Diagnostics._without_components(counts, collapsed, constant, portrait.imprecise[0])
+        found = Diagnostics._without_components(counts, collapsed, constant, health.imprecise[0])
         # In a Heywood case the factors keep the column wide, so it gains nothing by its floor.
-        gain, is_collinear = floor_gains(portrait.widths, counts), portrait.widths.is_collinear.any(1)
+        gain, is_collinear = floor_gains(health.widths, counts), health.widths.is_collinear.any(1)
         return found._replace(spurious_gain=gain, collinear=is_collinear & found.collapsed)
 
     def _inference(self, params: Factored, gaps: int) -> Inference:

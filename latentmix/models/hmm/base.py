@@ -73,7 +73,7 @@ class Chained(Emitting):
         """The `HMM` that holds the settings."""
 
     @property
-    def _is_told_by_a_sample(self) -> bool:
+    def _can_search_a_sample(self) -> bool:
         """Short stretches may miss the few transitions that put constrained states in order."""
         return self._plain.allowed is None
 

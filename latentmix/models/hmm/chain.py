@@ -15,7 +15,7 @@ from latentmix.data.input.sequences import checked_lengths, end_to_end
 from latentmix.data.layout.timeline import Timeline
 from latentmix.models.base.sequential import MOST_RESULTS, trimmed
 from latentmix.models.hmm import inference
-from latentmix.models.hmm.smoothing import checked_parallel, pace
+from latentmix.models.hmm.smoothing import checked_parallel, scan_costs
 from latentmix.models.hmm.trellis import Trellis
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.probability import log
@@ -89,7 +89,9 @@ class MarkovChain(Record):
         k, (joined, lengths) = len(self.initial), end_to_end(log_likelihoods, lengths, "log_likelihoods")
         matrix = parameter_array(joined, ("rows", k), "log_likelihoods")
         lengths = checked_lengths(lengths, len(matrix), "log_likelihoods")
-        timeline = Timeline.of(cast(matrix, working_dtype(matrix)), None, lengths, pace(k, 1, self.parallel))
+        timeline = Timeline.of(
+            cast(matrix, working_dtype(matrix)), None, lengths, scan_costs(k, 1, self.parallel)
+        )
         return timeline._replace(gaps=0), len(matrix), len(lengths)
 
 

@@ -28,14 +28,14 @@ from latentmix.numerics.reducing import highest, total
 _MOST_STATES_CUT = 10
 
 
-class Course(NamedTuple):
+class SlotOrder(NamedTuple):
     """The order in which the slots are walked: in their tracks, or with cut tracks joined into one again."""
 
     tracks: Tracks
     is_joined: bool
 
     @classmethod
-    def of(cls, trellis: Trellis) -> "Course":
+    def of(cls, trellis: Trellis) -> "SlotOrder":
         return cls(
             trellis.tracks, trellis.tracks.is_cut and on_cpu() and len(trellis.initial) > _MOST_STATES_CUT
         )
@@ -55,7 +55,7 @@ class Course(NamedTuple):
 
 
 class Filtered(NamedTuple):
-    course: Course
+    order: SlotOrder
     before: Grid
     """The filtered state before each step."""
     last: Message
@@ -64,7 +64,7 @@ class Filtered(NamedTuple):
 
     @property
     def after(self) -> Float[Array, "k slots"]:
-        return self.course.flat(jnp.concatenate([self.before[1:], self.last[None]]))
+        return self.order.flat(jnp.concatenate([self.before[1:], self.last[None]]))
 
 
 class Split(NamedTuple):
@@ -98,11 +98,11 @@ def advance(
 
 
 def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
-    course = Course.of(trellis)
+    order = SlotOrder.of(trellis)
     step = partial(advance, trellis, reduction)
-    steps = course.grid(trellis.evidence), course.grid(trellis.tracks.starts)
+    steps = order.grid(trellis.evidence), order.grid(trellis.tracks.starts)
     first, across = jnp.zeros_like(steps[0][0]), None
-    if course.is_cut:
+    if order.is_cut:
         certain = jnp.where(jnp.eye(len(first), dtype=bool), 0, IMPOSSIBLE).astype(first.dtype)
         walk = jax.checkpoint(lambda walk, given: (walk.further(step, given), None), prevent_cse=False)
         walked, _ = jax.lax.scan(walk, Walk.of(Split.of(certain), first), steps)
@@ -116,12 +116,12 @@ def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
         return after, (before.value, normalisers)
 
     last, (before, normalisers) = jax.lax.scan(record, Split.of(first), steps)
-    return Filtered(course, before, last.value, course.flat(normalisers), across)
+    return Filtered(order, before, last.value, order.flat(normalisers), across)
 
 
 def smooth(trellis: Trellis) -> Smoothed:
     """Given the filter, the states are a Markov chain backward in time, whose marginals cannot overflow."""
-    course, before, last, normalisers, across = forward(trellis)
+    order, before, last, normalisers, across = forward(trellis)
 
     @partial(jax.checkpoint, prevent_cse=False)
     def retreat(carried: Any, given: Any) -> tuple[Any, Message]:
@@ -134,6 +134,6 @@ def smooth(trellis: Trellis) -> Smoothed:
 
     last = last if across is None else normalised(last + across.ahead(log_total))[0]
     zeros = jnp.zeros_like(trellis.transitions)
-    steps = before, course.grid(course.tracks.starts), course.grid(course.tracks.pair_weights)
+    steps = before, order.grid(order.tracks.starts), order.grid(order.tracks.pair_weights)
     (_, (counts, _)), marginals = jax.lax.scan(retreat, (jnp.exp(last), (zeros, zeros)), steps, reverse=True)
-    return Smoothed(normalisers, course.flat(marginals), counts)
+    return Smoothed(normalisers, order.flat(marginals), counts)

@@ -27,7 +27,7 @@ from latentmix.models.base.sequential import first_step_unit, mean_length
 from latentmix.models.base.sized import Sized
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import check_successors, check_transitions
-from latentmix.models.hmm.scoring import Scoring
+from latentmix.models.hmm.scoring import HMMInference
 from latentmix.models.hmm.smoothing import checked_parallel
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
@@ -38,7 +38,7 @@ _MOST_STATES = 2**12
 
 
 @final
-class HMM(Sized, Scoring):
+class HMM(Sized, HMMInference):
     """A hidden Markov model: a chain of k states, each of which emits steps from a family.
 
     Under `EM()` the fit is Baum-Welch. A transition that `allowed` forbids, or that is zero in `init`,
@@ -92,9 +92,9 @@ class HMM(Sized, Scoring):
         settings = {name: among(getattr(self, name), index) for name in names}
         return self._replace(family=self.family._of_components(index), k=len(index), _size=None, **settings)
 
-    def _kept(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
+    def _subset(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
         initial, transitions = among(published[:2], index)
-        emissions = self.family._kept(published.emissions, index, self.k)
+        emissions = self.family._subset(published.emissions, index, self.k)
         return self._of_components(index), HMMParams(initial, transitions, emissions)
 
     @property
@@ -224,7 +224,7 @@ class HMM(Sized, Scoring):
     def _check_smooth(self, method: str) -> None:
         check_bounded_priors(self, method)
 
-    def _moved(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
+    def _apply_step(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
         initial, transitions, emissions = params
         steps = Steps(cursor, total_weight * self._shares(params), total_weight / self.k)
         floor = rate_floor(initial)
@@ -233,7 +233,9 @@ class HMM(Sized, Scoring):
             initial = on_simplex(initial, floor, initial > 0, unit * cursor.take(self.k))
         if "transitions" not in fixed:
             transitions = on_simplex(transitions, floor, transitions > 0, steps.each(self.k))
-        return HMMParams(initial, transitions, self.family._moved(emissions, steps, fixed.under("emissions")))
+        return HMMParams(
+            initial, transitions, self.family._apply_step(emissions, steps, fixed.under("emissions"))
+        )
 
 
 def _mode(old: Array, counts: Array, prior: Dirichlet | None) -> Array:

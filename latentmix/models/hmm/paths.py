@@ -22,7 +22,7 @@ States = Int[Array, "tracks"]
 
 def trace_back(trellis: Trellis, filtered: Filtered, key: Array | None = None) -> Int[Array, "slots"]:
     """With a key, a draw. Without, Viterbi's path, for which the filter must have kept the `highest`."""
-    (course, before, last, *_), noise = filtered, None
+    (order, before, last, *_), noise = filtered, None
     if key is not None:
         noise = jax.random.gumbel(key, (len(before) + 1, *last.shape), last.dtype, mode="high")
         noise, last = noise[:-1], last + noise[-1]
@@ -33,16 +33,14 @@ def trace_back(trellis: Trellis, filtered: Filtered, key: Array | None = None) -
         # After the highest is taken off, as large scores would round the noise away.
         return _best(scores if noise is None else scores - highest(scores)[None] + noise), states
 
-    walk = partial(
-        jax.lax.scan, retreat, xs=(before, course.grid(trellis.tracks.starts), noise), reverse=True
-    )
+    walk = partial(jax.lax.scan, retreat, xs=(before, order.grid(trellis.tracks.starts), noise), reverse=True)
     ends = _best(last)
-    if course.is_cut:
+    if order.is_cut:
         # Where each track's end leads, for every end, is a map. Composing those settles all the ends.
         every = jnp.broadcast_to(jnp.arange(len(last), dtype=jnp.int32)[:, None], last.shape)
         maps = jnp.roll(jax.vmap(walk)(every)[0], -1, axis=1).at[:, -1].set(ends[-1])
         ends = running(partial(jnp.take_along_axis, axis=0), maps, reverse=True)[0]
-    return course.flat(walk(ends)[1])
+    return order.flat(walk(ends)[1])
 
 
 def _best(scores: Message) -> States:

@@ -13,14 +13,14 @@ from latentmix.data.input.cells import broken_rows
 from latentmix.data.input.parameters import parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.timeline import Timeline
-from latentmix.data.layout.tracks import Pace
+from latentmix.data.layout.tracks import ScanCosts
 from latentmix.families.base import UndefinedMoments
 from latentmix.models.base.emitting import mixed_moments
 from latentmix.models.base.overflow import least_log_density, or_undefined
 from latentmix.models.base.sequential import Forecast, Sequential
 from latentmix.models.hmm import inference, logs
 from latentmix.models.hmm.base import Chained, HMMParams
-from latentmix.models.hmm.smoothing import pace, smooth
+from latentmix.models.hmm.smoothing import scan_costs, smooth
 from latentmix.models.hmm.trellis import Trellis, log_total
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum
@@ -37,7 +37,7 @@ class StateBelief(NamedTuple):
         return jnp.exp(self.log_probs)
 
 
-class Scoring(Chained, Sequential):
+class HMMInference(Chained, Sequential):
     @abstractmethod
     def _point(self, params: HMMParams) -> HMMParams:
         """Working parameters of the plain model."""
@@ -46,8 +46,8 @@ class Scoring(Chained, Sequential):
     def _state_size(self) -> int:
         return self._n_components
 
-    def _pace(self, lanes: int) -> Pace:
-        return pace(self._n_components, lanes, self._plain.parallel)
+    def _scan_costs(self, lanes: int) -> ScanCosts:
+        return scan_costs(self._n_components, lanes, self._plain.parallel)
 
     def _checked_belief(self, belief: Any, dtype: Any) -> Any:
         if belief is None:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.layout.tracks import Pace
+from latentmix.data.layout.tracks import ScanCosts
 from latentmix.models.hmm import logs, scaled
 from latentmix.models.hmm.trellis import Smoothed, Trellis
 from latentmix.numerics.batching import any_lane
@@ -24,11 +24,11 @@ def checked_parallel(parallel: Any) -> bool | None:
     return parallel if parallel is None else bool(parallel)
 
 
-def pace(k: int, lanes: int, parallel: bool | None) -> Pace:
+def scan_costs(k: int, lanes: int, parallel: bool | None) -> ScanCosts:
     # The floats that a turn of the loop should hold, and what cuts may add before they cost a whole turn.
     floats, added = (2**10, k * k / 2**12) if on_cpu() else (2**20, k**3 / 2**24)
     cutting = lanes * added if parallel is None else 0 if parallel else math.inf
-    return Pace(max(power_of_two_below(floats // (k * lanes)), 64), cutting)
+    return ScanCosts(max(power_of_two_below(floats // (k * lanes)), 64), cutting)
 
 
 @jax.custom_jvp

@@ -304,7 +304,7 @@ class ItemResponse(Continuous):
         slopes = jnp.clip(params.slopes + by.slopes, -most, most)
         return Items(slopes, params.logits + by.logits, grown(params.deviation, by.deviation))
 
-    def _moved(self, params: Items, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Items:
+    def _apply_step(self, params: Items, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Items:
         (slopes, logits, deviation), fixed = params, self._held(fixed)
         steps, usual = Steps(cursor, total_weight[None], total_weight), _USUAL_VARIANCE * total_weight
         if "slopes" not in fixed:

@@ -73,7 +73,7 @@ class Centroids(Sized, Independent):
     def _is_exchangeable(self) -> bool:
         return True
 
-    def _kept(self, published: KMeansParams, index: Any, counts: Array) -> tuple[Self, KMeansParams]:
+    def _subset(self, published: KMeansParams, index: Any, counts: Array) -> tuple[Self, KMeansParams]:
         return self._replace(k=len(index), _size=None), KMeansParams(published.centers[index])
 
     def _in_use(self, centers: Array) -> Array:
@@ -189,7 +189,7 @@ class Centroids(Sized, Independent):
     def _joint(self, params: _Clusters) -> Joint:
         return Joint(lambda block: -squared_distances(params.centers, block.x), _assign, params.centers.size)
 
-    def _moved(self, params: _Clusters, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Clusters:
+    def _apply_step(self, params: _Clusters, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Clusters:
         if "centers" in fixed:
             return params
         steps = cursor.take(*params.centers.shape) * jnp.sqrt(self._unit(params) / 2)

@@ -131,8 +131,8 @@ class Mixture(Sized, Mixing):
         settings = {name: among(getattr(self, name), index) for name in ("weights_prior", "_labelled")}
         return self._replace(family=self.family._of_components(index), k=len(index), _size=None, **settings)
 
-    def _kept(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
-        components = self.family._kept(published.components, index, self.k)
+    def _subset(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
+        components = self.family._subset(published.components, index, self.k)
         return self._of_components(index), MixtureParams(published.weights[index], components)
 
     @property
@@ -252,13 +252,13 @@ class Mixture(Sized, Mixing):
             raise ValueError(f"{method} cannot drop components, so drop_below cannot act; {remedy}.")
         check_bounded_priors(self, method)
 
-    def _entered(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
+    def _interior_start(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
         weights = params.weights
         if self.min_weight is not None and "weights" not in fixed:
             weights = (1 - _CLEARANCE) * self._best_weights(weights) + _CLEARANCE / self.k
-        return super()._entered(params._replace(weights=weights), fixed)
+        return super()._interior_start(params._replace(weights=weights), fixed)
 
-    def _moved(
+    def _apply_step(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
     ) -> MixtureParams:
         weights = params.weights
@@ -266,7 +266,9 @@ class Mixture(Sized, Mixing):
         if "weights" not in fixed:
             least = spread_like(0 if self.min_weight is None else self.min_weight, weights)
             weights = on_simplex(weights, least, weights > 0, steps.pooled(self.k)[0])
-        return MixtureParams(weights, self.family._moved(params.components, steps, fixed.under("components")))
+        return MixtureParams(
+            weights, self.family._apply_step(params.components, steps, fixed.under("components"))
+        )
 
     def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
         found, active = super()._diagnose(params, counts, row_weight), self._active(params.weights)

@@ -46,11 +46,11 @@ def split_and_merge(
     standing = map_blocks(
         lambda block: _standing(joint.scores(block), used), rows, joint.floats_per_row * rows.lanes, axis=-1
     )
-    return _moved(key, index, standing, rows.weights, coordinates, used)
+    return _split_and_merged(key, index, standing, rows.weights, coordinates, used)
 
 
 @jax.jit
-def _moved(
+def _split_and_merged(
     key: Array, index: Array, standing: _Standing, weights: Array, coordinates: Array, used: Array
 ) -> Array:
     k, shares = len(used), weights / weights.sum()

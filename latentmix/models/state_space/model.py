@@ -24,7 +24,7 @@ from latentmix.models.base.probes import Probes
 from latentmix.models.base.sequential import first_step_unit, mean_length, tracks_of
 from latentmix.models.state_space import first_steps, kalman, learning, parameters, probes, starts
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
-from latentmix.models.state_space.scoring import Scoring
+from latentmix.models.state_space.scoring import StateSpaceInference
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Cursor, Steps, grown_triangles
 from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
@@ -41,7 +41,7 @@ _FREE = Code("V", "V", "V")
 
 
 @final
-class LinearGaussianSSM(Scoring):
+class LinearGaussianSSM(StateSpaceInference):
     """A state that moves and is observed linearly, with Gaussian noise. See `LinearGaussianSSMParams`.
 
     With nothing `fixed`, any change of the state's basis fits equally well. To give the state a meaning,
@@ -222,7 +222,7 @@ class LinearGaussianSSM(Scoring):
         found = learning.calibrated(frozen, self._expect(frozen, sample, False)[1])
         return params._replace(centre=found.centre, spread=found.spread)
 
-    def _moved(self, params: System, cursor: Cursor, total_weight: Array, fixed: Fixed) -> System:
+    def _apply_step(self, params: System, cursor: Cursor, total_weight: Array, fixed: Fixed) -> System:
         (d, n), fixed, frozen = params.emission_matrix.shape, self._held(fixed), jax.lax.stop_gradient(params)
         changes: dict[str, Array] = {}
 

@@ -11,7 +11,7 @@ from latentmix.data.input.arrays import cast
 from latentmix.data.input.parameters import parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.timeline import Timeline
-from latentmix.data.layout.tracks import Pace, Tracks
+from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base.continuous import Normal
 from latentmix.models.base.overflow import least_log_density, or_undefined
 from latentmix.models.base.sequential import Forecast, Sequential
@@ -36,15 +36,15 @@ class NormalBelief(NamedTuple):
         return (products + products.mT) / 2
 
 
-class Scoring(Sequential):
+class StateSpaceInference(Sequential):
     state_dim: int = static()
 
     @property
     def _state_size(self) -> int:
         return self.state_dim**2
 
-    def _pace(self, lanes: int) -> Pace:
-        return Pace(max((2**12 if on_cpu() else 2**20) // (lanes * self._state_size), 32))
+    def _scan_costs(self, lanes: int) -> ScanCosts:
+        return ScanCosts(max((2**12 if on_cpu() else 2**20) // (lanes * self._state_size), 32))
 
     def _checked_belief(self, belief: Any, dtype: Any) -> Any:
         if belief is None:

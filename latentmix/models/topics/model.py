@@ -23,7 +23,7 @@ from latentmix.data.input.parameters import (
     parameter_array,
 )
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.data.layout.tracks import Folding, Pace, fold
+from latentmix.data.layout.tracks import Folding, ScanCosts, fold
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.conjugate.divergences import dirichlet_divergence, draw_logs, expected_logs, means
 from latentmix.families.discrete.tallies import draw_counts, not_counts, relative_change
@@ -155,7 +155,7 @@ class LDA(Model):
         if not len(lengths):
             no_shares = jnp.zeros((0, self.k), params.topics.dtype)
             return no_shares, no_shares[:, 0], no_shares.sum()
-        folding = fold(lengths, len(pieces), self._pace(1))
+        folding = fold(lengths, len(pieces), self._scan_costs(1))
         return _scored(params, cast(pieces, params.topics.dtype), folding, np.cumsum(lengths) - lengths)
 
     @property
@@ -191,19 +191,19 @@ class LDA(Model):
         return 1
 
     @property
-    def _is_told_by_a_sample(self) -> bool:
+    def _can_search_a_sample(self) -> bool:
         return False
 
     @property
     def _is_rough(self) -> bool:
         return True
 
-    def _telling_rows(self, n_columns: int) -> int:
+    def _rows_needed(self, n_columns: int) -> int:
         """The prior holds what a batch does not determine."""
         return 16 * self.k
 
-    def _pace(self, lanes: int) -> Pace:
-        return Pace(2**31)
+    def _scan_costs(self, lanes: int) -> ScanCosts:
+        return ScanCosts(2**31)
 
     def _cost(self, n_columns: int) -> Cost:
         size = self.k * (self._n_words or 1)
@@ -318,7 +318,7 @@ class LDA(Model):
     def _terms(self, params: Working, rows: Rows, given: Array | None) -> Terms:
         raise ValueError("elbo has no parts for LDA; the first result of lm.e_step is the bound.")
 
-    def _moved(self, params: Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Working:
+    def _apply_step(self, params: Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Working:
         raise TypeError("LDA has no unconstrained coordinates.")
 
     def _sample(self, key: Array, params: Working, firsts: Array, covariates: Any) -> tuple[Array, Array]:

@@ -62,9 +62,9 @@ class VariationalEmitting(Variational, Emitting, repr=False):
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
         rows = jnp.where(unused, 0, counts / row_weight)
-        portrait = self._emission._portrait(self._of_family(params), rows)
+        health = self._emission._health(self._of_family(params), rows)
         # The bound is finite and charges for each component, so a small one has earned its place.
         never = jnp.zeros_like(unused)
-        gains = floor_gains(portrait.widths, rows)
-        found = judge(portrait, rows)._replace(small=never, spurious=never, spurious_gain=gains)
+        gains = floor_gains(health.widths, rows)
+        found = judge(health, rows)._replace(small=never, spurious=never, spurious_gain=gains)
         return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())

@@ -20,7 +20,7 @@ from latentmix.models.base.sequential import mean_length
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import check_successors
 from latentmix.models.hmm.model import HMM
-from latentmix.models.hmm.scoring import Scoring
+from latentmix.models.hmm.scoring import HMMInference
 from latentmix.models.variational.base import Variational
 from latentmix.models.variational.emitting import VariationalEmitting
 from latentmix.models.variational.weights import as_dirichlet, checked_dirichlet
@@ -30,7 +30,7 @@ _CHAIN = "initial", "transitions"
 
 
 @final
-class VariationalHMM(VariationalEmitting, Scoring, repr=False):
+class VariationalHMM(VariationalEmitting, HMMInference, repr=False):
     """The working chain is two tables of Dirichlet concentrations, with zeros where it is forbidden."""
 
     def __post_init__(self) -> None:
@@ -115,13 +115,13 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         of_chain = map(divergences.dirichlet_divergence, params[:2], self._priors(params.initial.dtype))
         return self._emission._log_prior(params.emissions, self._all) - sum(part.sum() for part in of_chain)
 
-    def _moved(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
+    def _apply_step(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
         steps = Steps(cursor, total_weight * self._shares(params), total_weight / self.k)
         for name in _CHAIN:
             if not is_held(fixed.under(name), f'"{name}"'):
                 moved = divergences.moved_concentrations(getattr(params, name), steps)
                 params = params._replace(**{name: moved})
-        emissions = self._emission._moved(params.emissions, steps, fixed.under("emissions"))
+        emissions = self._emission._apply_step(params.emissions, steps, fixed.under("emissions"))
         return params._replace(emissions=emissions)
 
     def _mean(self, params: HMMParams) -> HMMParams:
@@ -132,11 +132,11 @@ class VariationalHMM(VariationalEmitting, Scoring, repr=False):
         initial, transitions = (jnp.exp(divergences.draw_logs(keys[i], params[i])) for i in range(2))
         return HMMParams(initial, transitions, self._emission.draw(keys[2], params.emissions))
 
-    def _kept(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
+    def _subset(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
         initial, transitions = among(published[:2], index)
         check_successors(transitions.concentration, "pruning")
         pruned = self._replace(model=self.model._of_components(index))
-        emissions = self._emission._kept(published.emissions, index, self.k)
+        emissions = self._emission._subset(published.emissions, index, self.k)
         return pruned, HMMParams(initial, transitions, emissions)
 
 

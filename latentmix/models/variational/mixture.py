@@ -118,14 +118,14 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
             *self._emission._changes(old.components, new.components, after),
         ]
 
-    def _moved(
+    def _apply_step(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
     ) -> MixtureParams:
         steps = Steps(cursor, total_weight * self._mean_weights(params), total_weight / self.k)
         held = is_held(fixed.under("weights"), '"weights"')
         return MixtureParams(
             params.weights if held else divergences.moved_concentrations(params.weights, steps),
-            self._emission._moved(params.components, steps, fixed.under("components")),
+            self._emission._apply_step(params.components, steps, fixed.under("components")),
         )
 
     def _predictive(self, params: MixtureParams) -> Scorer:
@@ -145,10 +145,10 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         weights = jnp.exp(self._weights.compose(divergences.draw_logs(weights_key, params.weights)))
         return MixtureParams(weights, self._emission.draw(components_key, params.components))
 
-    def _kept(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
+    def _subset(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
         pruned = self._replace(model=self.model._of_components(index))
         weights = pruned._weights.publish(pruned._weights.given(counts))
-        return pruned, MixtureParams(weights, self._emission._kept(published.components, index, self.k))
+        return pruned, MixtureParams(weights, self._emission._subset(published.components, index, self.k))
 
 
 Variational._for_model[Mixture] = VariationalMixture
