@@ -1,10 +1,13 @@
 """The shape of the package, and its installation."""
 
 import ast
+import graphlib
 import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -27,12 +30,28 @@ def run(*command, cwd=None):
     return result.stdout
 
 
-def test_imports_point_down():
-    for path in SOURCES:
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("latentmix"):
-                own, imported = module_name(path).split(".")[1], node.module.split(".")[1]
-                assert LAYERS.index(imported) <= LAYERS.index(own), f"{path} imports {node.module}"
+def imports_of(path):
+    """The library's modules that one imports, anywhere in its text."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("latentmix"):
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if (ROOT / f"{name.replace('.', '/')}.py").exists() else node.module
+
+
+def test_imports_point_down_and_form_no_circle():
+    graph = {module_name(path): set(imports_of(path)) for path in SOURCES}
+    for module, imports in graph.items():
+        for other in imports:
+            assert LAYERS.index(other.split(".")[1]) <= LAYERS.index(module.split(".")[1]), (module, other)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_folder_is_crowded():
+    assert max(Counter(path.parent for path in SOURCES).values()) <= 15
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert lm.__version__ == metadata.version("latentmix")
 
 
 def test_every_public_name_is_documented():

@@ -16,12 +16,13 @@ from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
 from latentmix.analysis.dataset import Dataset, check_comparable, check_refittable, host_generator
 from latentmix.analysis.table import Table
 from latentmix.data.input.arrays import checked_choice, checked_count, checked_key
-from latentmix.fitting import request as arguments
+from latentmix.fitting.checks import checked_method
 from latentmix.fitting.driver import quiet_fit
-from latentmix.fitting.inputs import checked_model
-from latentmix.fitting.request import Arguments, Options
+from latentmix.fitting.inputs import checked_inputs, checked_model
+from latentmix.fitting.request import Request
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
+from latentmix.fitting.result.report import Result
 from latentmix.methods.base import Method
 from latentmix.models.base.model import Model
 from latentmix.numerics.precision import has_x64, on_device
@@ -87,23 +88,21 @@ class _Entry(NamedTuple):
 
 
 class _Contest(NamedTuple):
-    key: Array
+    request: Request
+    """What the fits of all the models share."""
     data: Dataset
-    options: Options
-    tol: Any
     criterion: Criterion
     folds: np.ndarray
 
     def enter(self, model: Model, rounds: int | None) -> _Entry:
-        def fitted(data: Dataset) -> tuple[Fit, list[Message]]:
-            passed = _arguments(self.key, model, data)._replace(tol=self.tol)
-            return quiet_fit(self.options._replace(narrow_rounds=rounds), passed)
+        def fitted(data: Dataset) -> Result:
+            return quiet_fit(_request_for(model, data, self.request)._replace(narrow_rounds=rounds))
 
         try:
             data = self.data.for_model(model)
             fit, messages = fitted(data)
             # The padded fit is scored, so that scoring compiles once too.
-            score = self.criterion.score(Trial(fit, data, lambda part: fitted(part)[0], self.folds))
+            score = self.criterion.score(Trial(fit, data, lambda part: fitted(part).fit, self.folds))
         except ValueError as error:
             return _Entry(None, [], np.nan, error)
         fit = fit._of_components(np.arange(model._n_used)) if model._is_exchangeable else fit
@@ -160,9 +159,18 @@ def select(
     data = Dataset.of(models, x, weights, lengths, covariates, weighting).present()
     n_folds = checked_count(folds, "folds", 2, _MOST_FOLDS)
     drawn = draw_folds(host_generator(key), data, n_folds) if criterion == "cv" else np.empty(0)
-    options = Options(method, restarts, (), max_iter, "objective", weighting=data.weighting)
-    contest = _Contest(key, data, options, tol, CRITERIA[criterion], drawn)
-    settled = [_settled(key, model, data) for model in models]
+    request = Request(
+        key,
+        models[0],
+        None,
+        weighting=data.weighting,
+        method=method,
+        restarts=restarts,
+        max_iter=max_iter,
+        tol=tol,
+    )
+    contest = _Contest(request, data, CRITERIA[criterion], drawn)
+    settled = [_settled(model, data, request) for model in models]
     if criterion != "silhouette":
         check_comparable([model for model in settled if model is not None], data)
     groups = _groups(models, settled, data, method)
@@ -199,15 +207,18 @@ def _checked_models(models: Any, criterion: Any) -> list[Model]:
     return models
 
 
-def _arguments(key: Array, model: Model, data: Dataset) -> Arguments:
+def _request_for(model: Model, data: Dataset, shared: Request) -> Request:
     x, covariates = data.for_model(model).named
-    return Arguments(key, model, x, data.weights, data.lengths, covariates=covariates)
+    return shared._replace(
+        model=model, x=x, weights=data.weights, lengths=data.lengths, covariates=covariates
+    )
 
 
-def _settled(key: Array, model: Model, data: Dataset) -> Model | None:
+def _settled(model: Model, data: Dataset, shared: Request) -> Model | None:
     """The model with its shapes settled. If it refuses the data, its fit will too, and be marked."""
     try:
-        return _arguments(key, model, data).checked().model
+        request = _request_for(model, data, shared)
+        return checked_inputs(model, request.x, request.lengths, request.row_arguments, None, "init").model
     except ValueError:
         return None
 
@@ -221,7 +232,7 @@ def _groups(
     for index in sorted(range(len(models)), key=lambda index: -models[index]._n_components):
         model = settled[index] or models[index]
         try:
-            is_plain = not arguments.checked_method(method, model, n_columns)._uses_gradients
+            is_plain = not checked_method(method, model, n_columns)._uses_gradients
         except ValueError:
             is_plain = False
         if not (settled[index] and is_plain and model._is_exchangeable) or model._has_users_density:

@@ -13,7 +13,7 @@ from latentmix.data.frames.header import Header
 from latentmix.data.frames.reading import is_frame
 from latentmix.data.input.arrays import checked_count, has_mask, numeric_array
 from latentmix.families.gaussian.dense import is_positive_definite
-from latentmix.fitting.request import MOST_RESTARTS
+from latentmix.fitting.checks import MOST_RESTARTS
 
 FLOATS = [np.float64, np.float32]
 

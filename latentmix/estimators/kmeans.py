@@ -13,7 +13,7 @@ from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
 from latentmix.estimators.starts import random_seeds, spread_seeds
 from latentmix.estimators.stopping import UntilSmallShift
-from latentmix.fitting.request import MOST_ITERATIONS
+from latentmix.fitting.checks import MOST_ITERATIONS
 from latentmix.models.kmeans import model as core
 from latentmix.models.kmeans.gaps import KMeansWithGaps
 

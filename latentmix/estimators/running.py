@@ -13,9 +13,10 @@ from latentmix.data.input.arrays import checked_count
 from latentmix.estimators.inputs import Training, drawn_key
 from latentmix.estimators.stopping import UntilSmall
 from latentmix.fitting.driver import quiet_fit
-from latentmix.fitting.request import Arguments, Options
-from latentmix.fitting.result.messages import FitWarning, Message, uncertainty, unfinished
+from latentmix.fitting.request import Request
+from latentmix.fitting.result.messages import FitWarning, uncertainty, unfinished
 from latentmix.fitting.result.record import Fit
+from latentmix.fitting.result.report import Result
 from latentmix.methods.em import EM
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import to_host
@@ -27,11 +28,6 @@ _SAME_EPSILONS = 16
 
 class UnconvergedWarning(ConvergenceWarning, FitWarning):
     """A filter on either library's warning catches it."""
-
-
-class Outcome(NamedTuple):
-    fit: Fit
-    messages: list[Message]
 
 
 class Runner(NamedTuple):
@@ -52,33 +48,41 @@ class Runner(NamedTuple):
 
     def from_each(self, starts: Iterable[Any]) -> Fit:
         """By plain steps, so that `max_iter` of them lead where scikit-learn's do."""
-        outcomes = (self._run(jax.random.key(0), self.stopping or EM(), 1, start) for start in starts)
-        best = next(outcomes)
-        for outcome in outcomes:
-            best = outcome if _is_better(outcome.fit, best.fit) else best
+        results = (self._run(jax.random.key(0), self.stopping or EM(), 1, start) for start in starts)
+        best = next(results)
+        for result in results:
+            best = result if _is_better(result.fit, best.fit) else best
         return self._reported(best)
 
-    def _run(self, key: Any, method: Any, restarts: Any, init: Any) -> Outcome:
+    def _run(self, key: Any, method: Any, restarts: Any, init: Any) -> Result:
         level = int(self.verbose) if isinstance(self.verbose, bool | np.bool_) else self.verbose
         is_verbose = checked_count(level, "verbose", 0, 2**31 - 1) > 0
         interval = checked_count(self.verbose_interval, "verbose_interval", 1, 2**31 - 1)
-        options = Options(
-            method, restarts, (), self.max_iter, "objective", progress=is_verbose, weighting="counts"
-        )
-        tol = None if self.stopping is None else self.stopping.tol
         x, weights, header = self.data
-        passed = Arguments(key, self.model, named(x, header), weights, init=init, tol=tol)
+        request = Request(
+            key=key,
+            model=self.model,
+            x=named(x, header),
+            weights=weights,
+            weighting="counts",
+            init=init,
+            method=method,
+            restarts=restarts,
+            max_iter=self.max_iter,
+            tol=None if self.stopping is None else self.stopping.tol,
+            progress=is_verbose,
+        )
         with jax.enable_x64(True):
-            fit, messages = apart_from_context(lambda passed: quiet_fit(options, passed), passed)
+            fit, messages = apart_from_context(quiet_fit, request)
         if is_verbose:
             for step in range(interval, int(fit.n_iter) + 1, interval):
                 print(f"  step {step}: objective {fit.trace[step - 1]:.8g}")
             ending = "Converged" if fit.converged else "Stopped"
             print(f"{ending} after {fit.n_iter} step(s), with objective {fit.objective:.8g}.")
-        return Outcome(to_host(fit), messages)
+        return Result(to_host(fit), messages)
 
-    def _reported(self, outcome: Outcome) -> Fit:
-        fit, messages = outcome
+    def _reported(self, result: Result) -> Fit:
+        fit, messages = result
         is_cut_short = not fit.converged and not fit.diagnostics.non_finite
         # The driver's words for the first are about arguments that an estimator does not have.
         unsaid = [unfinished(fit, EM())] * is_cut_short

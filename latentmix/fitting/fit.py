@@ -13,7 +13,7 @@ from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.gradients.differentiation import with_derivatives
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.placement import chosen_mesh
-from latentmix.fitting.request import Arguments, Options
+from latentmix.fitting.request import Request
 from latentmix.fitting.result.messages import warn
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.states.state import State
@@ -105,19 +105,35 @@ def fit(
         [0.25, 0.75]
     """
     model = checked_model(model)
-    # A derivative reads the options again, which would find an iterator empty.
+    # A derivative reads the request again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed
-    mesh = chosen_mesh(model, x, mesh)
-    options = Options(method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress)
-    given = Arguments(
-        checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
+    request = Request(
+        key=checked_key(key),
+        model=model,
+        x=replayable(x),
+        weights=weights,
+        weighting=weighting,
+        lengths=lengths,
+        labels=labels,
+        covariates=covariates,
+        init=init,
+        init_labels=init_labels,
+        fixed=fixed,
+        method=method,
+        restarts=restarts,
+        max_iter=max_iter,
+        tol=tol,
+        stop_on=stop_on,
+        mesh=chosen_mesh(model, x, mesh),
+        shard=shard,
+        resume=resume,
+        progress=progress,
     )
-    options = options._replace(weighting=weighting, keeps_type=is_tracing(given))
-    run = partial(with_derivatives, partial(_fit, options), options)
-    return apart_from_context(run, given)
+    request = request._replace(keeps_type=is_tracing(request))
+    return apart_from_context(partial(with_derivatives, _fit_and_warn), request)
 
 
-def _fit(options: Options, passed: Arguments) -> Fit:
-    result, messages = quiet_fit(options, passed)
+def _fit_and_warn(request: Request) -> Fit:
+    result, messages = quiet_fit(request)
     warn(messages, stacklevel=5)
     return result if is_traced(result) else on_device(result)

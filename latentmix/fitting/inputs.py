@@ -67,7 +67,7 @@ class Inputs(NamedTuple):
 
     @contextmanager
     def table(self, chunk_needs: packing.ChunkNeeds) -> Iterator[list[Table]]:
-        """In a list, from which a caller can take it and let it go."""
+        """The table comes in a list of one, so that the caller can pop it and free its memory early."""
         if self.reader is not None:
             with packing.packed(self.reader, self.given, self.data_summary, chunk_needs) as parts:
                 yield [Table(parts, self.data_summary.merged(self.given), True)]

@@ -9,15 +9,16 @@ from jaxtyping import Array, ArrayLike
 
 from latentmix.data.distributed.sources import replayable
 from latentmix.data.input.arrays import checked_key
-from latentmix.fitting.driver import opened, placed_precisely
-from latentmix.fitting.inputs import Inputs, checked_model
+from latentmix.fitting.checks import Job, check
+from latentmix.fitting.driver import plan, start
+from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.placement import chosen_mesh
-from latentmix.fitting.request import Arguments, Options
+from latentmix.fitting.request import Request
 from latentmix.fitting.states.state import State
 from latentmix.methods.base import Method
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_tracing
-from latentmix.numerics.meshes import apart_from_context, unrepeated
+from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import in_precision
 
 
@@ -60,29 +61,43 @@ def iterate(
         (1, -1.0)
     """
     model = checked_model(model)
-    mesh = chosen_mesh(model, x, mesh)
-    options = Options(
-        method, restarts, fixed, max_iter, stop_on, mesh, shard, resume, progress, weighting=weighting
+    request = Request(
+        key=checked_key(key),
+        model=model,
+        x=replayable(x),
+        weights=weights,
+        weighting=weighting,
+        lengths=lengths,
+        labels=labels,
+        covariates=covariates,
+        init=init,
+        init_labels=init_labels,
+        fixed=fixed,
+        method=method,
+        restarts=restarts,
+        max_iter=max_iter,
+        tol=tol,
+        stop_on=stop_on,
+        mesh=chosen_mesh(model, x, mesh),
+        shard=shard,
+        resume=resume,
+        progress=progress,
     )
-    passed = Arguments(
-        checked_key(key), model, replayable(x), weights, lengths, labels, covariates, init, init_labels, tol
-    )
-    if is_tracing(passed):
+    if is_tracing(request):
         raise TypeError("iterate is a Python loop, so it cannot be traced; use fit, or e_step and m_step.")
-    inputs, restart_mesh = apart_from_context(partial(placed_precisely, options), passed)
-    states = _states(options, unrepeated(passed), inputs, restart_mesh)
+    job = apart_from_context(check, request)
+    states = _states(job)
 
     def step() -> State | None:
         # The caller's mesh and precision hold again between the steps.
-        run_steps = partial(apart_from_context, lambda _: next(states, None), None)
-        return in_precision(inputs.given.weights.dtype, run_steps)
+        return in_precision(job.dtype, partial(apart_from_context, lambda _: next(states, None), None))
 
     # Bad input is refused now, and not at the first step.
     step()
     return iter(step, None)
 
 
-def _states(options: Options, passed: Arguments, inputs: Inputs, restart_mesh: Any) -> Iterator[State]:
-    with opened(options, passed, inputs, restart_mesh) as course:
-        yield course.state
-        yield from course.states(1)
+def _states(job: Job) -> Iterator[State]:
+    with start(job, plan(job)) as fitting:
+        yield fitting.state
+        yield from fitting.states(1)

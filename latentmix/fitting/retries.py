@@ -1,12 +1,26 @@
-"""Decide from a float32 fit whether its input should have been fitted in float64."""
+"""Decide from a fit whether it must be made again: in float64, or on a finer grid."""
 
 import numpy as np
 
 from latentmix.data.input.digits import GivenRows, are_nearly_collinear
+from latentmix.fitting.checks import Job
+from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
+from latentmix.numerics.batching import is_traced
 
 
-def lost_digits(fit: Fit, given: GivenRows | None) -> bool:
+def retry(request: Request, job: Job, fit: Fit) -> Request | None:
+    """The request for another fit, or None if this one stands."""
+    if is_traced(fit):
+        return None
+    if not request.keeps_type and _lost_digits(fit, job.inputs.data_summary.given_rows):
+        return request._replace(needs_float64=True, resume=None)
+    if (finer := fit.model._finer(fit.params)) is not fit.model:
+        return request._replace(model=request.model._on_grid_of(finer), resume=None)
+    return None
+
+
+def _lost_digits(fit: Fit, given: GivenRows | None) -> bool:
     """Whether some component is narrower than float32 can resolve, though the input could."""
     if given is None or fit.objective.dtype == np.float64:
         return False

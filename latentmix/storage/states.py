@@ -11,7 +11,7 @@ from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.weights import Weighting
 from latentmix.families.custom.subclassing import UserClass
-from latentmix.fitting import request as arguments
+from latentmix.fitting.checks import explorer
 from latentmix.fitting.loop import Run
 from latentmix.fitting.search.ranking import RankedRuns
 from latentmix.fitting.search.rounds import Explored
@@ -96,9 +96,7 @@ class _Runs:
         model = outline.model
         self._outline, self._form, self._fixed, self._n_starts = outline, form, fixed, n_starts
         self._method = Smoothed(method) if model._is_rough else method
-        self._explorer = (
-            self._method if explores_all else arguments.explorer(self._method, model, form.n_columns)
-        )
+        self._explorer = self._method if explores_all else explorer(self._method, model, form.n_columns)
 
     def checked(self, position: Any) -> Position:
         if not isinstance(position, Position) or (position.explored is None and position.runs is None):

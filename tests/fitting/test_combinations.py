@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import latentmix as lm
-from latentmix.fitting.request import checked_method
+from latentmix.fitting.checks import checked_method
 
 PAGE = (Path(__file__).parents[2] / "docs" / "choosing.md").read_text("utf-8")
 LINES = [[cell.strip() for cell in line.split("|")[1:-1]] for line in PAGE.splitlines()]

@@ -13,7 +13,7 @@ from jax.scipy.stats import norm
 from scipy import sparse
 
 import latentmix as lm
-from latentmix.fitting.request import checked_method
+from latentmix.fitting.checks import checked_method
 from tests.fitting.test_combinations import LINES, MESSAGES
 from tests.helpers import KEY, clusters, mixture, quiet_fit
 

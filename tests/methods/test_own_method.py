@@ -124,6 +124,16 @@ def test_fixed_parameters_stay_whatever_a_step_returns():
     assert_close(own.params, known.params, 1e-4)
 
 
+@pytest.mark.slow
+def test_a_set_number_of_steps_has_a_gradient_in_the_methods_settings(x64):
+    def weight(temperature, tol=0):
+        return quiet_fit(MODEL, X, init=START, method=Annealed(temperature), max_iter=2, tol=tol).params[0][0]
+
+    assert_close(jax.grad(weight)(3.0), (weight(3.0001) - weight(2.9999)) / 2e-4, 1e-5, 0)
+    with pytest.raises(ValueError, match="need not stop at an optimum"):
+        jax.grad(weight)(3.0, None)
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [

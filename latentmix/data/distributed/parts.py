@@ -12,8 +12,7 @@ from jaxtyping import Array
 
 from latentmix.data.distributed.feed import Stream
 from latentmix.data.distributed.processes import in_unison
-from latentmix.data.layout.batches import OnBatch, one_batch, over_batches
-from latentmix.data.layout.rows import Data, Rows, representatives
+from latentmix.data.layout.rows import Data, OnBatch, Rows, representatives
 from latentmix.numerics.batching import is_traced, on_default_device, select, zeros_like_result
 from latentmix.numerics.blocks import compensated_add
 from latentmix.numerics.compiling import program
@@ -110,8 +109,8 @@ class Parts(Data):
 
                 part, own_key = inside._seen(part), jax.random.fold_in(key, index * devices + inside._device)
                 share = inside._summed(part.weights.sum()) / total_weight
-                return over_batches(
-                    part, on_batch, carry, -(-size // devices), own_key, share, inside._highest
+                return part.over_batches(
+                    on_batch, carry, -(-size // devices), own_key, share, inside._highest
                 )
 
             if isinstance(inside.held, Rows):
@@ -127,7 +126,7 @@ class Parts(Data):
 
         def on_part(part: Rows) -> tuple[None, Rows]:
             units = len(part.weights) if part.tracks is None else part.tracks.count * part.tracks.depth
-            return None, one_batch(part, -(-units * _MIXED_PARTS // self.n_parts), key)
+            return None, part.one_batch(-(-units * _MIXED_PARTS // self.n_parts), key)
 
         return _joined(self._reduced(on_part)[1])._replace(lanes=self.lanes)
 

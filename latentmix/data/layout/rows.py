@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.layout.batches import OnBatch, over_batches
+from latentmix.data.layout.batches import Epoch, draw_epoch
 from latentmix.data.layout.tracks import Tracks
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks, sum_blocks
@@ -21,6 +21,9 @@ from latentmix.numerics.pytree import Record, static
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 _FEW_ROWS = 1024
 _WINDOW_STEPS = 256
+
+OnBatch = Callable[[Any, Any, Float[Array, ""]], Any]
+"""From what is carried, a batch and the share of the data that it is, to what is carried on."""
 
 
 class Data(Record, ABC):
@@ -160,8 +163,34 @@ class Rows(Data):
     ) -> tuple[Any, "Rows"]:
         return function(self), self
 
-    def over_batches(self, function: OnBatch, carry: Any, size: int, key: Array) -> Any:
-        return over_batches(self, function, carry, size, key)
+    def over_batches(
+        self,
+        function: OnBatch,
+        carry: Any,
+        size: int,
+        key: Array,
+        share: Any = 1.0,
+        agreed: Callable[[Array], Array] = jnp.asarray,
+    ) -> Any:
+        """These rows may be only a `share` of the data. For `agreed`, see `draw_epoch`."""
+        epoch = draw_epoch(self.weights, self.tracks, size, key, agreed)
+        share = share / epoch.n_batches.astype(self.x.dtype)
+
+        def on_batch(number: Array, carry: Any) -> Any:
+            return function(carry, self._batch(epoch, number, 1 / share), share)
+
+        return jax.lax.fori_loop(jnp.int32(0), epoch.n_batches, on_batch, carry)
+
+    def one_batch(self, size: int, key: Array) -> "Rows":
+        """A batch that is weighted to stand for these rows."""
+        epoch = draw_epoch(self.weights, self.tracks, size, key, lambda count: jnp.maximum(count, 1))
+        return self._batch(epoch, jnp.int32(0), epoch.n_batches.astype(self.x.dtype))
+
+    def _batch(self, epoch: Epoch, number: Array, factor: Array) -> "Rows":
+        drawn, factors = epoch.draw(number, factor)
+        rows = self.take(drawn)
+        tracks = rows.tracks and rows.tracks._replace(weights=rows.tracks.weights * factors, count=epoch.size)
+        return rows._replace(weights=rows.weights * factors, tracks=tracks, is_part=True)
 
     @property
     def row_weight(self) -> Float[Array, ""]:

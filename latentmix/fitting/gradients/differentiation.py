@@ -12,13 +12,15 @@ from jaxtyping import Array
 from latentmix.data.frames.header import named
 from latentmix.data.input.weights import Weighting
 from latentmix.data.layout.table import training_table
+from latentmix.fitting.checks import checked_method, default_tol
 from latentmix.fitting.gradients import implicit, unrolled
 from latentmix.fitting.inputs import Inputs, checked_inputs
 from latentmix.fitting.plan import make_plan
-from latentmix.fitting.request import Arguments, Options, checked_method, default_tol
+from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search.starts import Setting
 from latentmix.methods.base import Method
+from latentmix.methods.custom.adapter import CustomMethod
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.pytree import some_leaves
@@ -27,14 +29,14 @@ from latentmix.numerics.pytree import some_leaves
 _LOOSEST_TOL = 1e-3
 
 
-def with_derivatives(run: Callable[[Arguments], Fit], options: Options, arguments: Arguments) -> Fit:
-    """`run(arguments)`, with the derivatives of its optimum, or of its steps if their number is set.
+def with_derivatives(run: Callable[[Request], Fit], request: Request) -> Fit:
+    """`run(request)`, with the derivatives of its optimum, or of its steps if their number is set.
 
-    `arguments` may hold anything, such as a data frame. Only its tracers pass through JAX.
+    `request` may hold anything, such as a data frame. Only its tracers pass through JAX.
     """
-    traced, filled = some_leaves(arguments, is_traced)
+    traced, filled = some_leaves(request, is_traced)
     if not traced:
-        return run(arguments)
+        return run(request)
 
     @jax.custom_jvp
     def fit(values: dict[int, Any]) -> Fit:
@@ -44,17 +46,17 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
     def fit_and_tangents(primals: Any, tangents: Any) -> tuple[Fit, Fit]:
         result = fit(*primals)
 
-        def as_fitted(values: dict[int, Any]) -> Arguments:
-            passed = filled(values)
-            return passed._replace(model=passed.model._on_grid_of(result.model))
+        def as_fitted(values: dict[int, Any]) -> Request:
+            request = filled(values)
+            return request._replace(model=request.model._on_grid_of(result.model))
 
-        follow = _follower(options, as_fitted(*primals), result)
+        follow = _follower(as_fitted(*primals), result)
 
         def reported(values: dict[int, Any]) -> tuple[implicit.Outputs, Array]:
-            passed = as_fitted(values)
-            weighting = _checked(options, passed, False).weighting
+            request = as_fitted(values)
+            weighting = _checked(request, False).weighting
             assert weighting is not None
-            return _as_given(follow(passed), weighting), jnp.asarray(weighting.scale)
+            return _as_given(follow(request), weighting), jnp.asarray(weighting.scale)
 
         _, (moving, of_scale) = partial_jvp(reported, *primals, *tangents)
         still = jax.tree.map(_zero_tangent, result)
@@ -71,13 +73,19 @@ def with_derivatives(run: Callable[[Arguments], Fit], options: Options, argument
     return fit(traced)
 
 
-def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arguments], implicit.Outputs]:
-    """The function of the arguments whose derivatives are those of `result`."""
-    method = checked_method(options.method, result.model, result._n_columns)
-    is_unrolled = _takes_set_steps(passed, method, result)
-    if passed.model._is_rough and not is_unrolled:
+def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Outputs]:
+    """The function of the request whose derivatives are those of `result`."""
+    method = checked_method(request.method, result.model, result._n_columns)
+    is_unrolled = _takes_set_steps(request, method, result)
+    if request.model._is_rough and not is_unrolled:
         raise ValueError(
-            f"{passed.model} is not fitted to an optimum, so the fit has no gradient; differentiate log_prob."
+            f"{request.model} is not fitted to an optimum, so the fit has no gradient; "
+            "differentiate log_prob."
+        )
+    if method._kind is CustomMethod and not is_unrolled:
+        raise ValueError(
+            f"{request.method} need not stop at an optimum, so only a set number of its steps has a "
+            "gradient; pass tol=0 and one start."
         )
     if method._batch_size:
         raise ValueError(
@@ -85,7 +93,7 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
             "leave batch_size out, or use method=lm.EM()."
         )
     # Values that are known here are not in the function, where they are traced.
-    model, given, data_summary, init, *_ = _checked(options, passed, is_unrolled)
+    model, given, data_summary, init, *_ = _checked(request, is_unrolled)
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)
     # A frame's codes depend on which weights are zero.
@@ -94,20 +102,21 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
         given.sequences and given.sequences.lengths,
     )
 
-    def inputs_of(passed: Arguments) -> implicit.Inputs:
+    def inputs_of(request: Request) -> implicit.Inputs:
         if frame is not None:
-            passed = passed._replace(x=frame, lengths=lengths)
-        model, given, _, init, *_ = _checked(options, passed, is_unrolled)
+            request = request._replace(x=frame, lengths=lengths)
+        model, given, _, init, *_ = _checked(request, is_unrolled)
         # A row of weight zero is absent, so its weight has no effect either.
         sequences = given.sequences and given.sequences._replace(weights=_present(given.sequences.weights))
         given = given._replace(weights=_present(given.weights), sequences=sequences)
         return implicit.Inputs(model, training_table(given, data_summary, plan.scan_costs)[0], init)
 
-    def through_steps(passed: Arguments) -> implicit.Outputs:
-        model, table, init = inputs_of(passed)
-        setting = Setting(passed.key, model, method, method, init)
+    def through_steps(request: Request) -> implicit.Outputs:
+        model, table, init = inputs_of(request)
+        method = checked_method(request.method, result.model, result._n_columns)
+        setting = Setting(request.key, model, method, method, init)
         reached = result.objective * result.model._objective_scale(result._weighting)
-        return unrolled.follow(setting, table, reached, plan, held, int(options.max_iter))
+        return unrolled.follow(setting, table, reached, plan, held, int(request.max_iter))
 
     if is_unrolled:
         return through_steps
@@ -117,15 +126,15 @@ def _follower(options: Options, passed: Arguments, result: Fit) -> Callable[[Arg
     limit = jnp.where(result.converged, _LOOSEST_TOL, default_tol("objective", method))
     has_arrived = result.diagnostics.remaining_gain < limit
     optimum = optimum._replace(is_stationary=optimum.is_stationary & has_arrived)
-    return lambda passed: implicit.follow(inputs_of(passed), optimum, plan, held)
+    return lambda request: implicit.follow(inputs_of(request), optimum, plan, held)
 
 
-def _takes_set_steps(passed: Arguments, method: Method, result: Fit) -> bool:
+def _takes_set_steps(request: Request, method: Method, result: Fit) -> bool:
     """Whether the fit is exactly `max_iter` steps of EM from one start.
 
     An optimizer's steps are left out, as the scales of its coordinates carry no derivative.
     """
-    never_stops = passed.tol is not None and not is_traced(passed.tol) and np.asarray(passed.tol) == 0
+    never_stops = request.tol is not None and not is_traced(request.tol) and np.asarray(request.tol) == 0
     is_alone = result.restart_objectives.shape[-1] == 1
     return bool(never_stops) and is_alone and not method._uses_gradients and not method._batch_size
 
@@ -139,13 +148,13 @@ def _as_given(outputs: implicit.Outputs, weighting: Weighting) -> implicit.Outpu
     )
 
 
-def _checked(options: Options, passed: Arguments, with_partition: bool) -> Inputs:
+def _checked(request: Request, with_partition: bool) -> Inputs:
     row_arguments = (
-        passed.row_arguments if with_partition else passed.row_arguments._replace(init_labels=None)
+        request.row_arguments if with_partition else request.row_arguments._replace(init_labels=None)
     )
-    model, x, lengths = passed.model._read(passed.x, passed.lengths)
-    return checked_inputs(model, x, lengths, row_arguments, passed.init, "init").weighted(
-        passed.weights, options.weighting
+    model, x, lengths = request.model._read(request.x, request.lengths)
+    return checked_inputs(model, x, lengths, row_arguments, request.init, "init").weighted(
+        request.weights, request.weighting
     )
 
 

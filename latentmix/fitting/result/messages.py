@@ -84,6 +84,15 @@ def _remedies_for_users_code(model: Any, method: Method) -> list[str]:
     return [*checks, *guards] if checks else []
 
 
+def fall(model: Any) -> Message:
+    names = " or ".join(wrapper._m_step_name for wrapper in wrappers_in(model))
+    return Message(
+        f"{names} lowered the objective, which no M-step may do, so the fit is not at a maximum",
+        "Check that it maximises the expected log-likelihood with any log prior, for the same density. "
+        "If values are large beside their spread, the cause may be rounding: pass float64 with x64 on",
+    )
+
+
 def uncertainty(fit: Any) -> Iterator[Message]:
     """An optimum that one start alone has found may not be the last that is rare."""
     found = jax.device_get(fit.diagnostics)

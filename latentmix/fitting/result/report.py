@@ -7,23 +7,42 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.frames.header import Headers
+from latentmix.data.input.observations import Inspection
+from latentmix.fitting.checks import Job, default_tol
 from latentmix.fitting.inputs import Inputs
 from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.update import Memory
 from latentmix.fitting.problem import Problem
-from latentmix.fitting.request import default_tol
-from latentmix.fitting.result.messages import Message, degeneracies, misspellings, uncertainty, unfinished
+from latentmix.fitting.result.messages import (
+    Message,
+    degeneracies,
+    doubts,
+    fall,
+    misspellings,
+    uncertainty,
+    unfinished,
+)
 from latentmix.fitting.result.record import Fit
-from latentmix.fitting.search import ascent
-from latentmix.fitting.search.stages import Position, Search
+from latentmix.fitting.search.stages import Outcome, Search
 from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.compiling import program
 
 
-def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
+class Result(NamedTuple):
+    fit: Fit
     """In NumPy arrays, unless it is traced."""
-    problem, given, init = search.prepared.whole, inputs.given, inputs.params
-    winner, diagnostics, trace, restart_objectives = search.outcome(end)
+    messages: list[Message]
+    """What to warn of. A traced fit has none."""
+
+
+def report(job: Job, search: Search, outcome: Outcome) -> Result:
+    fit = _as_fit(job.inputs, search.prepared.whole, outcome)
+    return Result(fit, [] if is_traced(fit) else _messages(job, fit, outcome))
+
+
+def _as_fit(inputs: Inputs, problem: Problem, outcome: Outcome) -> Fit:
+    given, init = inputs.given, inputs.params
+    winner, diagnostics, trace, restart_objectives, has_fallen = outcome
     with problem.rows.reading():
         held = init if problem.fixed else None
         published = to_host(publish(problem, winner.report.params, held, init is None))
@@ -37,7 +56,7 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
         objective=objective / of_objective,
         trace=trace / of_objective,
         n_iter=xp.maximum(winner.n_iter, 0),
-        converged=winner.converged & xp.isfinite(objective) & xp.logical_not(ascent.has_fallen(search, end)),
+        converged=winner.converged & xp.isfinite(objective) & xp.logical_not(has_fallen),
         restart_objectives=restart_objectives / of_objective,
         diagnostics=diagnostics,
         _log_likelihood=published.log_likelihood / scale,
@@ -69,20 +88,19 @@ def as_fit(search: Search, end: Position, inputs: Inputs) -> Fit:
     return fit._replace(diagnostics=diagnostics)
 
 
-def messages_of(fit: Fit, search: Search, end: Position) -> list[Message]:
-    method = search.setting.method
-    if ascent.has_fallen(search, end):
-        return [ascent.fall(fit.model)]
+def _messages(job: Job, fit: Fit, outcome: Outcome) -> list[Message]:
+    if outcome.has_fallen:
+        return [fall(fit.model)]
     if fit.diagnostics.non_finite:
-        return [unfinished(fit, method)]
-    messages = [*misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
+        return [unfinished(fit, job.method)]
+    given, reader = job.inputs.given, job.inputs.reader
+    data = Inspection(given, tuple(range(given.x.shape[1])), reader.combined if reader else None)
+    messages = [*doubts(fit, data), *misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
     # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
-    has_arrived = search.stopping.tol == 0 and fit.diagnostics.remaining_gain < default_tol(
-        "objective", method
+    has_arrived = job.stopping.tol == 0 and fit.diagnostics.remaining_gain < default_tol(
+        "objective", job.method
     )
-    if not (fit.converged or has_arrived):
-        messages.append(unfinished(fit, method))
-    return messages
+    return messages if fit.converged or has_arrived else [*messages, unfinished(fit, job.method)]
 
 
 class Published(NamedTuple):

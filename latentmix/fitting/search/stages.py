@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.fitting.loop import Run, Stopping
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.runners import climbing, in_groups
+from latentmix.fitting.search.ascent import has_fallen
 from latentmix.fitting.search.ranking import RankedRuns, judge
 from latentmix.fitting.search.rounds import Explored, RoundInputs, exploring
 from latentmix.fitting.search.starts import Prepared, Setting, StartInputs, given_starts, runs_from
@@ -39,6 +40,8 @@ class Outcome(NamedTuple):
     diagnostics: Diagnostics
     trace: Float[Array, "max_iter"]
     restart_objectives: Float[Array, "restarts"]
+    has_fallen: Bool[Array, ""] | bool = False
+    """Whether a user's M-step lowered the objective."""
 
 
 class Search(NamedTuple):
@@ -58,7 +61,7 @@ class Search(NamedTuple):
                 inputs = RoundInputs(problem, at_hand, explorer, self.stopping, origin)
                 for explored in exploring(inputs, plan.exploring, position.explored):
                     yield (position := Position(explored))
-            position = self.prepared.whole.rows.agreed(self._opened(position.explored))
+            position = self.prepared.whole.rows.agreed(self._first_position(position.explored))
         if plan.sample_operations and position.leader is None:
             taken = 0 if is_traced(position) else int(position.runs.n_iter.max()) + 1
             for position in self._climbing(position, _TRIAL_PASSES - taken, most_at_once):  # noqa: B020
@@ -73,9 +76,18 @@ class Search(NamedTuple):
         if not has_moved:
             yield position
 
+    def choose(self, end: Position) -> Outcome:
+        outcome, problem = self._ranked(end), self.prepared.whole
+        if not (problem.model._has_users_density and self.setting.method._is_em):
+            return outcome
+        fell = has_fallen(end.runs, end.records, problem.total_weight)
+        if end.explored is not None:
+            fell = fell | has_fallen(end.explored.finalists.runs, end.explored.records, problem.total_weight)
+        return outcome._replace(has_fallen=fell)
+
     # Failed runs have infinite objectives, whose differences are never used.
     @np.errstate(invalid="ignore")
-    def outcome(self, position: Position) -> Outcome:
+    def _ranked(self, position: Position) -> Outcome:
         (explored, runs, records, leader), xp = position, namespace(position)
         assert records is not None
         if explored is None:
@@ -99,7 +111,7 @@ class Search(NamedTuple):
         record = xp.where(is_own.any(), record, xp.pad(early, (0, len(record) - len(early))))
         return self._outcome(take(judged, best), record, judged, best)
 
-    def _opened(self, explored: Explored | None) -> Position:
+    def _first_position(self, explored: Explored | None) -> Position:
         if explored is None:
             runs = given_starts(self.setting, self.prepared, self.plan)
         elif self.plan.sample_operations:

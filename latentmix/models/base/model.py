@@ -88,9 +88,9 @@ class Model(ModelInput):
     _revives: ClassVar[bool] = False
     """Whether `_rearrange` is part of the M-step that users call."""
     _most_starts: ClassVar[int] = 64
-    """Of a search."""
+    """The most starts in one round of a search. At one, the default is a single run."""
     _words: ClassVar[Words] = {}
-    """For a model without components."""
+    """How a model without components words its warnings."""
 
     def sample(
         self, key: Array, params: Any, n: int, *, covariates: Any = None

@@ -1,0 +1,183 @@
+"""Check a request, and settle all that it leaves to defaults."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from latentmix.data.frames.reading import check_aligned
+from latentmix.data.input.arrays import checked_choice, checked_count, numeric_array
+from latentmix.data.input.fixed import Fixed, checked_fixed
+from latentmix.data.input.observations import DataSummary
+from latentmix.data.input.weights import checked_weighting
+from latentmix.fitting.inputs import Inputs, training_inputs
+from latentmix.fitting.loop import Stopping
+from latentmix.fitting.placement import checked_placement
+from latentmix.fitting.request import Request
+from latentmix.fitting.states.progress import checked_progress
+from latentmix.fitting.states.state import State
+from latentmix.methods.accelerated import AcceleratedEM
+from latentmix.methods.base import Method
+from latentmix.methods.custom.adapter import adapted
+from latentmix.methods.em import EM
+from latentmix.methods.gradient import Gradient
+from latentmix.methods.minibatch import MinibatchEM
+from latentmix.methods.smoothed import Smoothed
+from latentmix.models.base.model import Model
+from latentmix.numerics.batching import is_traced, is_tracing, to_host
+from latentmix.numerics.pytree import blueprint
+
+_STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
+_DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
+_DEFAULT_BATCH_SIZE, _DEFAULT_LEARNING_RATE = 128, 3e-3
+MOST_ITERATIONS = 10_000_000
+MOST_RESTARTS = 100_000
+# Past this, the memory of recent steps would take a gigabyte for each start.
+_MOST_ACCELERATED_PARAMETERS = 2**23
+
+
+class Job(NamedTuple):
+    """A request that has been checked."""
+
+    key: Array
+    inputs: Inputs
+    method: Method
+    stopping: Stopping
+    max_iter: int
+    restarts: int | None
+    """None for a search."""
+    narrow_rounds: int | None
+    fixed: Fixed
+    restart_mesh: Mesh | None
+    resume: State | None
+    progress: bool | None
+    blueprint: Any
+    """Of the model as it was passed, which a fit that resumes must pass again."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.inputs.given.weights.dtype
+
+
+def check(request: Request) -> Job:
+    max_iter = checked_count(request.max_iter, "max_iter", 0, MOST_ITERATIONS)
+    progress, resume = checked_progress(request.progress), checked_resume(request)
+    check_one_start(request.init, request.init_labels)
+    inputs, restart_mesh = _inputs_in_enough_digits(request)
+    model, given = inputs.model, inputs.given
+    fixed = checked_fixed(request.fixed, inputs.params)
+    method = checked_method(request.method, model, given.x.shape[1])
+    stopping = checked_stopping(request.tol, max_iter, request.stop_on, method, given.weights.dtype)
+    restarts = checked_restarts(request.restarts, model, inputs.params, request.init_labels, fixed)
+    return Job(
+        key=request.key,
+        inputs=inputs,
+        method=method,
+        stopping=stopping,
+        max_iter=max_iter,
+        restarts=restarts if resume is None else resume._restarts,
+        narrow_rounds=request.narrow_rounds,
+        fixed=fixed,
+        restart_mesh=restart_mesh,
+        resume=resume,
+        progress=progress,
+        blueprint=blueprint(request.model),
+    )
+
+
+def _inputs_in_enough_digits(request: Request) -> tuple[Inputs, Mesh | None]:
+    """In float64 if float32 plainly cannot resolve the input. A fit that resumes keeps its type."""
+    resume = request.resume
+    if not request.needs_float64 and (resume is None or resume._dtype != np.float64):
+        inputs, restart_mesh = _inputs(request, None)
+        rows, is_settled = inputs.data_summary.given_rows, request.keeps_type or resume is not None
+        if rows is None or is_settled or inputs.given.weights.dtype == np.float64 or not rows.need_float64:
+            return inputs, restart_mesh
+    with jax.enable_x64(True):
+        return _inputs(request, np.dtype(np.float64))
+
+
+def _inputs(request: Request, dtype: Any) -> tuple[Inputs, Mesh | None]:
+    """The checked data, and the mesh of the restarts if there is one."""
+    check_aligned(request.x, **request.row_arguments._asdict())
+    model, x, lengths = request.model._read(request.x, request.lengths)
+    x, row_mesh, restart_mesh = checked_placement(model, x, request.mesh, request.shard)
+    inputs = training_inputs(model, x, lengths, request.row_arguments, request.init, row_mesh, dtype)
+    weighting = checked_weighting(request.weighting)
+    if weighting == "auto" and request.resume is not None:
+        weighting = request.resume._weighting.choice
+    return inputs.weighted(request.weights, weighting), restart_mesh
+
+
+def checked_method(method: Any, model: Model, n_columns: int) -> Method:
+    method = adapted(method)
+    if method is not None and not isinstance(method, Method):
+        raise TypeError(f"method must be None or a method such as lm.EM(), not {method!r:.60}.")
+    if method is None and model._is_noisy:
+        method = Gradient(_default_optimizer(), _DEFAULT_BATCH_SIZE)
+    if method is None:
+        can_leap = model._is_smooth and model._cost(n_columns).parameters <= _MOST_ACCELERATED_PARAMETERS
+        method = AcceleratedEM() if can_leap else EM()
+    return Smoothed(method._for(model)) if model._is_rough else method._for(model)
+
+
+@cache
+def _default_optimizer() -> Any:
+    import optax
+
+    return optax.adam(_DEFAULT_LEARNING_RATE)
+
+
+def explorer(method: Method, model: Model, n_columns: int) -> Method:
+    """The method for a sample, which is too small for minibatches of statistics to repay their noise."""
+    return checked_method(None, model, n_columns) if isinstance(method, MinibatchEM) else method
+
+
+def check_one_start(init: Any, init_labels: Any) -> None:
+    if init is not None and init_labels is not None:
+        raise ValueError("init and init_labels both give the start; pass only one.")
+
+
+def checked_restarts(restarts: Any, model: Model, init: Any, init_labels: Any, fixed: Fixed) -> int | None:
+    """The number of starts, or None for a search."""
+    given = "init" if init is not None else "init_labels" if init_labels is not None else None
+    if isinstance(restarts, str):
+        if restarts != "auto":
+            raise ValueError(f'restarts must be "auto" or an integer, not {restarts!r:.60}.')
+        return 1 if given or model._most_starts == 1 else None
+    count = checked_count(restarts, "restarts", 1, MOST_RESTARTS)
+    if given and count > 1 and not fixed:
+        raise ValueError(
+            f"{given} gives one start, so restarts={count} would only repeat it; leave restarts out."
+        )
+    return count
+
+
+def default_tol(stop_on: str, method: Method) -> float:
+    return (_DEFAULT_TOL if method._is_exact else _STOCHASTIC_TOL)[stop_on]
+
+
+def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtype: np.dtype) -> Stopping:
+    checked_choice(stop_on, "stop_on", _DEFAULT_TOL)
+    tol = numeric_array(default_tol(stop_on, method) if tol is None else tol, "tol")
+    if tol.ndim or (not is_traced(tol) and not 0 <= float(tol) < np.inf):
+        raise ValueError(f"tol must be one finite number that is not negative, not {tol}.")
+    return Stopping(to_host(tol).astype(dtype), np.asarray(max_iter, np.int32), stop_on == "parameters")
+
+
+def checked_resume(request: Request) -> State | None:
+    resume = request.resume
+    if resume is not None and not isinstance(resume, State):
+        raise TypeError(f"resume must be a state from lm.iterate, not {resume!r:.60}; for a fit, use init.")
+    if resume is not None and is_tracing(request):
+        raise TypeError("resume cannot be traced; resume outside jit, or pass init=state.params.")
+    return resume
+
+
+def check_enough_rows(data_summary: DataSummary, k: int) -> None:
+    if (rows := data_summary.n_present) < k:
+        qualifier = " with an observed cell and positive weight" if rows < data_summary.n_rows else ""
+        raise ValueError(f"x has {rows} row(s){qualifier}, fewer than k={k}; lower k or add rows.")
