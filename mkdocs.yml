@@ -55,6 +55,7 @@ nav:
       - scale.md
   - Models:
       - families.md
+      - covariates.md
       - constraints.md
       - variational.md
       - hmm.md

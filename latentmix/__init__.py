@@ -7,6 +7,7 @@ from latentmix.analysis.selection import select
 from latentmix.analysis.silhouette import silhouette
 from latentmix.analysis.stability import stability
 from latentmix.families.combinators.product import Product
+from latentmix.families.combinators.regression import Regression, RegressionParams
 from latentmix.families.continuous.regression import LinearRegression, LinearRegressionParams
 from latentmix.families.continuous.student_t import StudentT, StudentTParams
 from latentmix.families.custom.family import Family
@@ -42,6 +43,7 @@ from latentmix.models.hmm.chain import MarkovChain
 from latentmix.models.hmm.model import HMM
 from latentmix.models.items.model import ItemResponse, ItemResponseParams
 from latentmix.models.kmeans.model import KMeans, KMeansParams
+from latentmix.models.latent.softmax import SoftmaxParams
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
 from latentmix.models.state_space.model import LinearGaussianSSM
@@ -101,6 +103,9 @@ __all__ = [
     "Poisson",
     "PoissonParams",
     "Product",
+    "Regression",
+    "RegressionParams",
+    "SoftmaxParams",
     "State",
     "StickBreaking",
     "StudentT",

@@ -104,6 +104,20 @@ class Cost(NamedTuple):
     """Numbers for each row that a pass holds all at once, as a model of sequences must."""
 
 
+class Link(NamedTuple):
+    """The density of one cell as a function of a linear predictor, which `Regression` makes of covariates."""
+
+    of_mean: Callable[[Array], Array]
+    """The link function, kept finite at the ends of its range."""
+    mean: Callable[[Array], Array]
+    log_prob: Callable[[Array, Array], Array]
+    score: Callable[[Array, Array], Array]
+    """From a predictor and a cell, to the log-density and to its slope in the predictor."""
+    information: Callable[[Array], Array]
+    draw: Callable[[Array, Array], Array]
+    """From a key and predictors."""
+
+
 class Emission(Record, ABC):
     """The distribution of a row given its component."""
 
@@ -125,6 +139,15 @@ class Emission(Record, ABC):
     def _has_update(self) -> bool:
         """Whether `_update` is an M-step. If not, only an optimizer can improve the parameters."""
         return True
+
+    @property
+    def _takes_newton_steps(self) -> bool:
+        """Whether `_update` may overshoot, so that the loop must be ready to shorten its step."""
+        return False
+
+    @property
+    def _link(self) -> Link | None:
+        return None
 
     @property
     def _is_rough(self) -> bool:

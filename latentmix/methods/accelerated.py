@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.methods import probing
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.em import EM
+from latentmix.methods.safeguarded import safeguarded
 from latentmix.methods.secants import Secants
 from latentmix.methods.strides import SLOWEST_RATE, measure, scaled_step
 from latentmix.models.base.model import Model
@@ -91,7 +92,7 @@ class AcceleratedEM(Method):
     def _for(self, model: Model) -> Method:
         if not model._is_smooth:
             raise ValueError(f"{model} moves in jumps, which AcceleratedEM cannot extrapolate; use lm.EM().")
-        return self if model._has_update else EM()._for(model)
+        return safeguarded(self, model) if model._has_update else EM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
         unknown, step = (

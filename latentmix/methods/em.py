@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.generalized_em import GeneralizedEM
+from latentmix.methods.safeguarded import safeguarded
 from latentmix.methods.strides import measure, scaled_step
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import zeros_like_result
@@ -32,7 +33,7 @@ class EM(Method):
     _is_em: ClassVar[bool] = True
 
     def _for(self, model: Model) -> Method:
-        return self if model._has_update else GeneralizedEM()._for(model)
+        return safeguarded(self, model) if model._has_update else GeneralizedEM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
         return _State(params, zeros_like_result(lambda p: scaled_step(problem.changes(p, p)), params))

@@ -5,7 +5,8 @@ from typing import Any, final
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.base import Problem, Report
+from latentmix.methods.wrapping import WrappedMethod
 
 _FEWEST_STEPS, _MOST_STEPS = 10, 100
 # An optimizer in minibatches can wander this long between two gains.
@@ -13,10 +14,8 @@ _FEWEST_UPDATES = 400
 
 
 @final
-class Smoothed(Method):
+class Smoothed(WrappedMethod):
     """Another method, whose remaining gain is taken to be that of its last ten steps or more."""
-
-    method: Method
 
     def _init(self, problem: Problem, params: Any) -> tuple[Any, Array]:
         return self.method._init(problem, params), jnp.full(_MOST_STEPS, problem.unknown(params).objective)
@@ -31,32 +30,8 @@ class Smoothed(Method):
         return (own, jnp.append(state[1][1:], report.objective)), report._replace(remaining_gain=gain)
 
     @property
-    def _uses_gradients(self) -> bool:  # type: ignore[override]
-        return self.method._uses_gradients
-
-    @property
-    def _copies(self) -> int:  # type: ignore[override]
-        return self.method._copies
-
-    @property
-    def _kind(self) -> type[Method]:
-        return self.method._kind
-
-    @property
     def _is_exact(self) -> bool:
         return False
-
-    @property
-    def _batch_size(self) -> int | None:
-        return self.method._batch_size
-
-    @property
-    def _has_learning_rate(self) -> bool:
-        return self.method._has_learning_rate
-
-    @property
-    def _passes(self) -> int:
-        return self.method._passes
 
     @property
     def _exploring_steps(self) -> int:

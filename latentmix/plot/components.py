@@ -66,7 +66,7 @@ class Components:
         fit, shares = self.fit, self.fit.diagnostics.effective_counts
         if isinstance(fit.model, LDA):
             shares = fit.params.sizes
-        elif isinstance(fit.model, Mixing):
+        elif isinstance(fit.model, Mixing) and getattr(fit.model, "weights_on", None) is None:
             shares = (fit.mean_params() if isinstance(fit.model, Variational) else fit.params).weights
         return _proportions(np.asarray(shares, float))
 

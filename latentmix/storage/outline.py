@@ -19,6 +19,7 @@ from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.tracks import Tracks
 from latentmix.families.base import Emission
 from latentmix.families.combinators.selections import Part
+from latentmix.families.covariates import Covariates
 from latentmix.families.discrete.categorical import Categorical
 from latentmix.fitting.problem import Problem
 from latentmix.fitting.states.foreign import abstract, has_foreign
@@ -77,7 +78,7 @@ def made_up_rows(model: Any, form: DataForm) -> Rows:
 def n_covariates(model: Model) -> int:
     if isinstance(model, CustomModel):
         return model._covariate_count or 0
-    families = [part for part in _records(model) if isinstance(part, Emission)]
+    families = [part for part in _records(model) if isinstance(part, Emission | Covariates)]
     return max((vars(family).get("_n_covariates") or 0 for family in families), default=0)
 
 

@@ -95,6 +95,7 @@ class _Runs:
             method = method._replace(definition=_STATELESS)
         model = outline.model
         self._outline, self._form, self._fixed, self._n_starts = outline, form, fixed, n_starts
+        method = method._for(model) if kind._is_em and model._has_update else method
         self._method = Smoothed(method) if model._is_rough else method
         self._explorer = self._method if explores_all else explorer(self._method, model, form.n_columns)
 

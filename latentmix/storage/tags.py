@@ -11,9 +11,11 @@ from latentmix.data.input.weights import Weighting
 from latentmix.data.rounding import Rounding
 from latentmix.families import priors
 from latentmix.families.combinators import product, selections
+from latentmix.families.combinators import regression as generalized
 from latentmix.families.conjugate import counts as poisson_posterior
 from latentmix.families.conjugate import gaussian as gaussian_posterior
 from latentmix.families.continuous import regression, student_t
+from latentmix.families.covariates import Covariates
 from latentmix.families.custom import adapter
 from latentmix.families.custom import statistics as own_statistics
 from latentmix.families.directional import von_mises_fisher
@@ -42,6 +44,7 @@ from latentmix.models.items.model import ItemResponse, ItemResponseParams
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans import model as kmeans
 from latentmix.models.kmeans.gaps import KMeansWithGaps
+from latentmix.models.latent import softmax
 from latentmix.models.mixture import base as mixing
 from latentmix.models.mixture import model as mixture
 from latentmix.models.state_space import learning
@@ -74,6 +77,9 @@ RECORDS: dict[str, type] = {
     "kmeans.working": kmeans._Clusters,
     "mixture": mixture.Mixture,
     "mixture.params": mixing.MixtureParams,
+    "mixture.statistics": mixing.WithWeights,
+    "softmax.params": softmax.SoftmaxParams,
+    "softmax.statistics": softmax._Sums,
     "variational_mixture": VariationalMixture,
     "hmm": HMM,
     "hmm.params": chains.HMMParams,
@@ -132,6 +138,10 @@ RECORDS: dict[str, type] = {
     "regression.params": regression.LinearRegressionParams,
     "regression.statistics": least_squares.Regression,
     "regression.working": regression._Lines,
+    "generalized_regression": generalized.Regression,
+    "generalized_regression.params": generalized.RegressionParams,
+    "generalized_regression.statistics": generalized._Sums,
+    "covariates": Covariates,
     "flow": flow.Flow,
     "flow.params": flow.FlowParams,
     "flow.layers": coupling.Layers,

@@ -128,6 +128,11 @@ FITS = {
         REAL[:, :1],
         {"covariates": pd.DataFrame(REAL[:, 2:], columns=["a", "b"])},
     ),
+    "poisson_regression": Case(
+        mixture(lm.Regression(lm.Poisson()), weights_on="b"),
+        COUNTS[:, :1],
+        {"covariates": pd.DataFrame(REAL[:, 2:], columns=["a", "b"])},
+    ),
     "frame": Case(mixture(BY_NAME), FRAME),
     "flow": Case(mixture(lm.Flow(layers=1, hidden=2, bins=2)), REAL[:, :2]),
     "own_family": Case(mixture(Laplace()), REAL, is_own=True),
@@ -148,13 +153,19 @@ STATES = {
     "state_accelerated": FITS["poisson"]._replace(options={"method": lm.AcceleratedEM()}),
     "state_minibatch": FITS["poisson"]._replace(options={"method": lm.MinibatchEM(16)}),
     "state_gradient": FITS["poisson"]._replace(options={"method": lm.Gradient(ADAM)}),
+    "state_safeguarded": FITS["poisson_regression"]._replace(options={"method": lm.AcceleratedEM()}),
     "state_own_family": FITS["own_family"],
     "state_own_network": FITS["own_network"],
 }
 
 
-def load(name, version=1):
-    return (FITS | STATES)[name].load(FIXTURES / f"v{version}" / f"{name}.npz")
+def fixture(name, version=None):
+    """By default, in the oldest format that had this case."""
+    return min(FIXTURES.glob(f"v{version or '*'}/{name}.npz"))
+
+
+def load(name, version=None):
+    return (FITS | STATES)[name].load(fixture(name, version))
 
 
 def assert_identical(tree, expected):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import latentmix as lm
 from latentmix.storage.tags import RECORDS, VERSION
-from tests.storage.cases import FITS, STATES, V1, assert_identical, load
+from tests.storage.cases import FITS, STATES, V1, assert_identical, fixture, load
 
 CASES = FITS | STATES
 WHOLE = (V1 / "frame.npz").read_bytes()
@@ -28,7 +28,7 @@ def path(tmp_path_factory):
 
 
 def opened(name):
-    with np.load(V1 / f"{name}.npz") as file:
+    with np.load(fixture(name)) as file:
         arrays = dict(file)
     return json.loads(arrays.pop("description").tobytes()), arrays
 

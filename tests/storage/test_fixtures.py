@@ -20,7 +20,13 @@ RECORDED = {
     version: json.loads((FIXTURES / f"v{version}" / "expected.json").read_text()) for version in VERSIONS
 }
 EXPECTED = RECORDED[1]
-every_version = pytest.mark.parametrize("version", VERSIONS)
+
+
+def in_every_version(names, quick=None):
+    """Each case in each format that had it."""
+    pairs = [(name, version) for name in names for version in VERSIONS if name in RECORDED[version]]
+    quick = [pair for pair in pairs if quick is None or pair[0] in quick]
+    return pytest.mark.parametrize(("name", "version"), slow_except(quick, pairs))
 
 
 def assert_as_recorded(found, name, version, tolerance=1e-4):
@@ -69,8 +75,7 @@ def test_every_model_and_family_has_a_fixture():
             assert any(issubclass(own, kind) for own in found), kind
 
 
-@every_version
-@pytest.mark.parametrize("name", FITS | STATES)
+@in_every_version(FITS | STATES)
 def test_a_fixture_opens_and_survives_another_save_and_pickle(name, version, tmp_path):
     case, loaded = (FITS | STATES)[name], load(name, version)
     assert isinstance(loaded, lm.Fit if name in FITS else lm.State)
@@ -80,20 +85,17 @@ def test_a_fixture_opens_and_survives_another_save_and_pickle(name, version, tmp
     assert_identical(pickle.loads(pickle.dumps(loaded)), loaded)
 
 
-@every_version
-@pytest.mark.parametrize("name", slow_except(["kmeans", "gaussian", "frame", "hmm", "own_family"], FITS))
+@in_every_version(FITS, quick=["kmeans", "gaussian", "frame", "hmm", "own_family"])
 def test_a_fixture_scores_as_it_did(name, version, first_states_as_fitted):
     assert_as_recorded(FITS[name].results(load(name, version)), name, version)
 
 
-@every_version
-@pytest.mark.parametrize("name", slow_except(["poisson"], [n for n in FITS if "updated" in EXPECTED[n]]))
+@in_every_version([name for name in FITS if "updated" in RECORDED[VERSION][name]], quick=["poisson"])
 def test_a_fixture_updates_as_it_did(name, version, first_states_as_fitted):
     assert_as_recorded({"updated": FITS[name].updated(load(name, version))}, name, version, 1e-3)
 
 
-@every_version
-@pytest.mark.parametrize("name", slow_except(["state_em"], STATES))
+@in_every_version(STATES, quick=["state_em"])
 def test_a_fixture_resumes_as_it_did(name, version, no_rows_held_out):
     case = STATES[name]
     assert_as_recorded(case.results(case.fit(resume=load(name, version))), name, version, 1e-3)

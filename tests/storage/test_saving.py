@@ -31,6 +31,7 @@ from tests.storage.cases import (
     apply_layer,
     assert_identical,
     draw_layer,
+    fixture,
     load,
     mixture,
 )
@@ -208,7 +209,7 @@ def test_fits_and_states_are_unpickled_by_a_fresh_process(tmp_path):
 @pytest.mark.parametrize("name", ["own_family", "own_network", "state_own_family"])
 def test_own_code_must_come_through_model(name):
     with pytest.raises(ValueError, match=r"your own family or networks.*model=model"):
-        lm.load(V1 / f"{name}.npz")
+        lm.load(fixture(name))
 
 
 class Other(Laplace):
@@ -242,13 +243,13 @@ def as_dict(self, params):
 )
 def test_another_model_is_refused(name, model, message):
     with pytest.raises(ValueError, match="model= does not match") as refusal:
-        lm.load(V1 / f"{name}.npz", model=model)
+        lm.load(fixture(name), model=model)
     assert refusal.match(message)
 
 
 @pytest.mark.parametrize("name", FITS)
 def test_the_model_as_it_was_given_always_matches(name):
-    assert_identical(lm.load(V1 / f"{name}.npz", model=FITS[name].model), load(name))
+    assert_identical(lm.load(fixture(name), model=FITS[name].model), load(name))
 
 
 def test_the_numbers_of_a_family_come_from_the_file():

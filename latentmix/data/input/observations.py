@@ -81,6 +81,8 @@ class Inspection(NamedTuple):
     """All of it, or if it comes in chunks, one row that counts."""
     columns: tuple[int, ...]
     over_chunks: Callable[..., Any] | None = None
+    named_covariates: tuple[int, ...] = ()
+    """The positions of those that some part of the model names."""
 
     def of_columns(self, columns: tuple[int, ...]) -> "Inspection":
         return self._replace(columns=tuple(self.columns[column] for column in columns))

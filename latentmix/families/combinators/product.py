@@ -70,6 +70,10 @@ class Product(Emission):
         return all(part.family._has_update for part in self.parts)
 
     @property
+    def _takes_newton_steps(self) -> bool:
+        return any(part.family._takes_newton_steps for part in self.parts)
+
+    @property
     def _is_rough(self) -> bool:
         return any(part.family._is_rough for part in self.parts)
 

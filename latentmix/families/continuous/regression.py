@@ -8,25 +8,23 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns, summarise, variance_floors
-from latentmix.data.frames.header import column_label
 from latentmix.data.input.fixed import NOTHING, Fixed
-from latentmix.data.input.observations import Inspection, Observations
+from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.data.rounding import Rounding, find_rounding, no_rounding
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.covariates import check_independent
 from latentmix.families.gaussian.structure import CLEARANCE, LOG_ROOT_2PI, is_on_floor
 from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation, is_coarse, loses_detail
-from latentmix.numerics.batching import is_traced, select
+from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Steps, above, grown
 from latentmix.numerics.least_squares import Regression, correct
 from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, unsaved
 
-# A covariate is redundant if the others leave less than this share of its standard deviation.
-_COLLINEAR_SHARE = 1e-6
 # A component may take in rows beyond those it started with.
 _LEAST_REACH = 0.3
 # The normal equations lose a direction whose variance is under this many epsilons.
@@ -112,8 +110,7 @@ class LinearRegression(Emission):
         check_range(params.variances, f"{path}.variances", 0, strict=True)
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
-        if not is_traced((data.given.covariates, data.given.weights)):
-            _check_independent(data)
+        check_independent(data, tuple(range(data.given.covariates.shape[1])))
         return self._replace(_n_covariates=data.given.covariates.shape[1])
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
@@ -337,32 +334,3 @@ def _are_collinear_within_rounding(covariates: Rows, summary: Columns) -> Bool[A
     narrowest = jnp.linalg.svd(units, compute_uv=False)[-1] ** 2
     is_collinear = narrowest < _BLURRED_EPSILONS * epsilon(units)
     return is_collinear | is_coarse(summary.centre, summary.spread**2).any()
-
-
-def _check_independent(data: Inspection) -> None:
-    """Refuse the first covariate that the intercept and those before it determine."""
-    first = np.asarray(data.given.covariates)[(data.given.weights > 0).argmax()].astype(float)
-
-    def joined(root: Any, more: Any) -> Any:
-        return np.linalg.qr(np.vstack([root, more]), mode="r")
-
-    def root_of(given: Observations) -> Any:
-        covariates, present = np.asarray(given.covariates), np.flatnonzero(given.weights > 0)
-        root = np.zeros((len(first) + 1,) * 2)
-        for rows in np.array_split(present, 1 + len(present) * len(first) // 2**20):
-            root = joined(root, np.c_[np.ones(len(rows)), covariates[rows] - first])
-        return root
-
-    root = data.combined(root_of, joined)
-    redundant = np.abs(np.diagonal(root)[1:]) <= _COLLINEAR_SHARE * np.linalg.norm(root[1:, 1:], axis=0)
-    constant = np.linalg.norm(root[:, 1:], axis=0) == 0
-    if (redundant | constant).any():
-        column = int((redundant | constant).argmax())
-        reason = (
-            "constant, and an intercept is always added"
-            if constant[column]
-            else "determined by those before it"
-        )
-        raise ValueError(
-            f"covariates {column_label(column, data.given.covariate_header)} is {reason}; drop it."
-        )

@@ -14,7 +14,7 @@ from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_range, check_setting_shape, check_type, parameter_array
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Link, Measure
 from latentmix.families.discrete.tallies import (
     IMPOSSIBLE,
     Tallies,
@@ -41,6 +41,16 @@ class BernoulliParams(NamedTuple):
     probs: Float[Array, "k d"]
 
 
+_LOGIT_LINK = Link(
+    of_mean=lambda mean: jax.scipy.special.logit(jnp.clip(mean, epsilon(mean), 1 - epsilon(mean))),
+    mean=jax.nn.sigmoid,
+    log_prob=lambda logit, x: jax.nn.log_sigmoid((2 * x - 1) * logit),
+    score=lambda logit, x: (2 * x - 1) * jax.nn.sigmoid((1 - 2 * x) * logit),
+    information=lambda logit: jax.nn.sigmoid(logit) * jax.nn.sigmoid(-logit),
+    draw=lambda key, logit: jax.random.bernoulli(key, jax.nn.sigmoid(logit), mode="high").astype(logit.dtype),
+)
+
+
 @final
 class Bernoulli(Emission):
     """Columns of zeros and ones, independent within a component.
@@ -56,6 +66,10 @@ class Bernoulli(Emission):
 
     def __post_init__(self) -> None:
         check_prior(self.prior, Beta)
+
+    @property
+    def _link(self) -> Link | None:
+        return _LOGIT_LINK if self.prior is None else None
 
     def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {"probs": k * n_columns}

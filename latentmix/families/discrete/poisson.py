@@ -14,7 +14,7 @@ from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_range, check_setting_shape, check_type, parameter_array
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Link, Measure
 from latentmix.families.discrete.tallies import (
     count_deviances,
     draw_counts,
@@ -31,6 +31,9 @@ from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, observ
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
 from latentmix.numerics.special import deviance, log_factorial, log_poisson_peak
+
+# Sums of larger rates would overflow float32.
+_WIDEST_LOG_RATE = 50.0
 
 
 class PoissonParams(NamedTuple):
@@ -52,6 +55,25 @@ class _Sums(NamedTuple):
     """The events less those expected, which keeps the last digits of a large rate."""
 
 
+def _rate(log_rate: Array) -> Array:
+    return jnp.exp(jnp.clip(log_rate, -_WIDEST_LOG_RATE, _WIDEST_LOG_RATE))
+
+
+def _log_prob_at(log_rate: Array, x: Array) -> Array:
+    below_the_bound = x * jnp.minimum(log_rate + _WIDEST_LOG_RATE, 0)
+    return log_poisson_peak(x) - deviance(x, _rate(log_rate)) + below_the_bound
+
+
+_LOG_LINK = Link(
+    of_mean=lambda mean: jnp.log(jnp.maximum(mean, epsilon(mean))),
+    mean=_rate,
+    log_prob=_log_prob_at,
+    score=lambda log_rate, x: x - _rate(log_rate),
+    information=_rate,
+    draw=lambda key, log_rate: draw_counts(key, _rate(log_rate)),
+)
+
+
 @final
 class Poisson(Emission):
     """Columns of counts, independent within a component.
@@ -68,6 +90,10 @@ class Poisson(Emission):
 
     def __post_init__(self) -> None:
         check_prior(self.prior, Gamma)
+
+    @property
+    def _link(self) -> Link | None:
+        return _LOG_LINK if self.prior is None else None
 
     def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
         return {"rates": k * n_columns}

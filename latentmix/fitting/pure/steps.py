@@ -21,9 +21,9 @@ from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting.inputs import checked_inputs, checked_model
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.problem import make_problem
+from latentmix.fitting.pure.averaging import Averaged
 from latentmix.models.base.model import Model
 from latentmix.models.hmm.trellis import chain_counts
-from latentmix.numerics.averaging import Averaged
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.precision import in_own_precision

@@ -57,6 +57,10 @@ class Emitting(Model):
         return self._emission._has_update
 
     @property
+    def _takes_newton_steps(self) -> bool:
+        return self._emission._takes_newton_steps
+
+    @property
     def _is_rough(self) -> bool:
         return self._emission._is_rough
 
@@ -115,12 +119,18 @@ class Emitting(Model):
     def _log_weights(self, params: Any) -> Float[Array, "k"]:
         """The log of each component's share, for a row of which nothing else is known."""
 
+    def _log_weights_of(self, params: Any, block: Rows) -> Float[Array, "k #rows"]:
+        """The same given each row's covariates."""
+        return self._log_weights(params)[:, None]
+
     def _as_mixture(self, params: Any) -> Joint:
         kernel = partial(self._emission._kernel, self._of_family(params), False)
-        (of_components, floats_per_row), logs = log_densities(kernel), self._log_weights(params)[:, None]
-        return Joint(
-            lambda block: within_labels(of_components(block) + logs, block), normalise, floats_per_row
-        )
+        of_components, floats_per_row = log_densities(kernel)
+
+        def scores(block: Rows) -> Array:
+            return within_labels(of_components(block) + self._log_weights_of(params, block), block)
+
+        return Joint(scores, normalise, floats_per_row)
 
     def _start_size(self, index: Array) -> Any:
         """How many components get rows in start number `index`."""
@@ -156,7 +166,7 @@ class Emitting(Model):
 
     def _changes_on(self, old: Any, new: Any, rows: Rows) -> list[Change]:
         changes = self._changes(old, new)
-        if not self._has_users_density:
+        if not (self._has_users_density or self._takes_newton_steps):
             return changes
         return [*changes, change(self._as_mixture(old), self._as_mixture(new), rows)]
 

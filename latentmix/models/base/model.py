@@ -183,6 +183,11 @@ class Model(ModelInput):
         return True
 
     @property
+    def _takes_newton_steps(self) -> bool:
+        """Whether `_maximize` may overshoot, so that the loop must be ready to shorten its step."""
+        return False
+
+    @property
     def _has_users_density(self) -> bool:
         """If so, nothing is known of its support, its accuracy, or how it can collapse."""
         return bool(wrappers_in(self))
@@ -270,7 +275,9 @@ class Model(ModelInput):
         def measured_step(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
             taken, was_moving, old = carried
             new = select(was_moving, step(old), old)
-            gain = sum((change.shares * change.steps**2).sum() for change in self._changes(old, new))
+            gain = sum(
+                (change.shares * change.steps**2).sum() for change in self._changes_on(old, new, rows.outline)
+            )
             return taken + 1, (taken + 1 < passes) | (gain > _SETTLED), new
 
         def turn(_: Array, carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
@@ -337,7 +344,7 @@ class Model(ModelInput):
     def _changes(self, old: Any, new: Any) -> list[Change]: ...
 
     def _changes_on(self, old: Any, new: Any, rows: Rows) -> list[Change]:
-        """With the changes of a user's parameters, whose size only the rows' log-densities can show."""
+        """With the changes that only log-densities can measure: of coefficients, or a user's parameters."""
         return self._changes(old, new)
 
     @abstractmethod

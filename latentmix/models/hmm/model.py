@@ -20,6 +20,7 @@ from latentmix.data.input.parameters import (
 from latentmix.data.input.sequences import sequence_of_rows
 from latentmix.data.layout.rows import Data
 from latentmix.families.base import Emission
+from latentmix.families.covariates import with_named_covariates
 from latentmix.families.discrete.tallies import rate_floor
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.models.base.emitting import among, check_bounded_priors, checked_family
@@ -168,6 +169,7 @@ class HMM(Sized, HMMInference):
 
     def _inspect(self, data: Inspection, params: HMMParams | None) -> Self:
         self._check_labels(data)
+        data = with_named_covariates(data, self)
         return self._replace(family=self.family._inspect(data, None if params is None else params.emissions))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:

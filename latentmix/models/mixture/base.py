@@ -4,29 +4,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.input.cells import broken_rows
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Change, Evaluation, Fast, Kernel
+from latentmix.families.base import Evaluation, Fast, Kernel
 from latentmix.families.passes import log_densities, sum_statistics
 from latentmix.models.base.emitting import Emitting, within_labels
 from latentmix.models.base.independent import Independent
-from latentmix.models.base.model import Draw
+from latentmix.models.base.model import Assignment, Draw
 from latentmix.models.base.objective import Joint
 from latentmix.models.base.scoring import Scorer
-from latentmix.numerics.linalg import inner, tiny
-from latentmix.numerics.probability import inverse_cdf, normalise
+from latentmix.numerics.linalg import inner
+from latentmix.numerics.probability import normalise
 
 
 class MixtureParams(NamedTuple):
     """Parameters of a mixture.
 
     Attributes:
-        weights: (k,) mixing proportions that sum to one.
+        weights: (k,) mixing proportions that sum to one; or with `weights_on`, `SoftmaxParams`.
         components: the family's parameters, such as `GaussianParams`, for all k components.
 
     Under `Variational` both are distributions: see there.
@@ -34,6 +33,25 @@ class MixtureParams(NamedTuple):
 
     weights: Any
     components: Any
+
+
+class WithWeights(NamedTuple):
+    """The statistics of a mixture whose weights need more than the counts. Others have the family's alone."""
+
+    components: Any
+    weights: Any
+
+    @property
+    def counts(self) -> Float[Array, "k"]:
+        return self.components.counts
+
+
+def joined(of_components: Any, of_weights: Any) -> Any:
+    return of_components if of_weights is None else WithWeights(of_components, of_weights)
+
+
+def apart(statistics: Any) -> WithWeights:
+    return statistics if isinstance(statistics, WithWeights) else WithWeights(statistics, None)
 
 
 class Mixing(Emitting, Independent):
@@ -53,41 +71,43 @@ class Mixing(Emitting, Independent):
     def _expect_at_power(
         self, params: MixtureParams, rows: Rows, fast: Fast, power: Any
     ) -> tuple[Array, Any]:
-        log_weights = self._log_weights(params)[:, None]
+        def respond(log_prob: Array, block: Rows) -> tuple[tuple[Array, Any], Array]:
+            scores = power * (log_prob + self._log_weights_of(params, block))
+            resp, log_prob = normalise(within_labels(scores, block), block.weights)
+            return (inner(block.weights, log_prob, 0), self._weight_sums(params, block, resp)), resp
 
-        def respond(log_prob: Array, block: Rows) -> tuple[Array, Array]:
-            resp, log_prob = normalise(within_labels(power * (log_prob + log_weights), block), block.weights)
-            return inner(block.weights, log_prob, 0), resp
+        (objective, of_weights), sums = sum_statistics(self._emission, params.components, rows, fast, respond)
+        return objective, joined(sums, of_weights)
 
-        return sum_statistics(self._emission, params.components, rows, fast, respond)
+    def _collect(self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Array) -> Any:
+        def respond(_: Array, block: Rows, given: Array) -> tuple[Any, Array]:
+            resp = assign(given) * block.weights[None]
+            return self._weight_sums(params, block, resp), resp
+
+        of_weights, sums = sum_statistics(self._emission, params.components, rows, False, respond, per_row)
+        return joined(sums, of_weights)
+
+    def _weight_sums(self, params: MixtureParams, block: Rows, resp: Float[Array, "k rows"]) -> Any:
+        """What the M-step of the weights needs beside the counts, if anything."""
+        return None
 
     def _joint(self, params: MixtureParams) -> Joint:
         return self._as_mixture(params)
 
     def _scorer(self, params: MixtureParams) -> Scorer:
         kernel = partial(self._emission._kernel, params.components, False)
-        return self._scorer_of(params, kernel, self._log_weights(params))
+        return self._scorer_of(params, kernel, partial(self._log_weights_of, params))
 
     def _scorer_of(
-        self, params: MixtureParams, kernel: Callable[[int], Kernel[Evaluation]], log_weights: Array
+        self,
+        params: MixtureParams,
+        kernel: Callable[[int], Kernel[Evaluation]],
+        log_weights: Callable[[Rows], Array],
     ) -> Scorer:
         of_components, floats_per_row = log_densities(kernel)
 
         def scores(block: Rows) -> Array:
             outside = broken_rows(self._violations(block.x), block.x)
-            return jnp.where(outside[None], jnp.nan, of_components(block) + log_weights[:, None])
+            return jnp.where(outside[None], jnp.nan, of_components(block) + log_weights(block))
 
         return Scorer(scores, normalise, partial(self._emission._fill, params.components), floats_per_row)
-
-    def _draw_rows(
-        self, key: Array, weights: Array, components: Any, n: int, covariates: Array | None
-    ) -> tuple[Array, Array]:
-        label_key, row_key = jax.random.split(key)
-        labels = inverse_cdf(weights, jax.random.uniform(label_key, (n,), weights.dtype))
-        return self._emission._sample(row_key, components, labels, covariates), labels
-
-
-def weights_change(old: Float[Array, "k"], new: Float[Array, "k"]) -> Change:
-    """Each weight's change in proportion to itself, which counts for its own share of the rows."""
-    larger = jnp.maximum(jnp.maximum(old, new), tiny(new))
-    return Change((new - old) / larger, larger)

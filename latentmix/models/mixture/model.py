@@ -14,27 +14,25 @@ from latentmix.data.input.arrays import checked_count, numeric_array
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import (
-    check_probabilities,
     check_setting_shape,
     check_type,
     checked_setting,
-    parameter_array,
 )
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Emission
-from latentmix.families.priors import Dirichlet, StickBreaking, check_prior, spread_like
+from latentmix.families.base import Change, Emission
+from latentmix.families.covariates import Covariates, with_named_covariates
+from latentmix.families.priors import Dirichlet, StickBreaking, check_prior
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.emitting import among, check_bounded_priors, checked_family, mixed_moments
 from latentmix.models.base.model import MOST_COMPONENTS
 from latentmix.models.base.sized import Sized
-from latentmix.models.mixture.base import Mixing, MixtureParams, weights_change
+from latentmix.models.latent.softmax import Softmax
+from latentmix.models.latent.weights import MixingWeights, Proportions
+from latentmix.models.mixture.base import Mixing, MixtureParams, apart, joined
 from latentmix.numerics.batching import is_traced
-from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
-from latentmix.numerics.probability import log, proportions
+from latentmix.numerics.coordinates import Cursor, Steps
+from latentmix.numerics.probability import log
 from latentmix.numerics.pytree import resolved, static
-
-# An optimizer starts this far from `min_weight`, toward equal weights.
-_CLEARANCE = 0.01
 
 
 class MixtureMoments(NamedTuple):
@@ -64,6 +62,7 @@ class Mixture(Sized, Mixing):
         weights_prior: a `Dirichlet`, which makes the fit MAP. Under `Variational`, also `StickBreaking`.
         min_weight: hold every weight at this or more. It must be under 1 / k.
         drop_below: drop a component whose weight falls under this, one in each step.
+        weights_on: covariates, by name or by position, on which the weights depend by a multinomial logit.
     """
 
     family: Any
@@ -71,6 +70,7 @@ class Mixture(Sized, Mixing):
     weights_prior: Any = None
     min_weight: Any = None
     drop_below: Any = None
+    weights_on: Any = None
     _size: Any = resolved()
     _labelled: Bool[Array, "k"] | None = resolved()
     """Which components have rows of known class, and so cannot be dropped."""
@@ -81,6 +81,11 @@ class Mixture(Sized, Mixing):
         check_prior(self.weights_prior, Dirichlet, StickBreaking, argument="weights_prior")
         if self.weights_prior is not None:
             check_setting_shape(self.weights_prior.concentration, (self.k,), "weights_prior's concentration")
+        if self.weights_on is not None:
+            vars(self)["weights_on"] = Covariates.of(self.weights_on, "weights_on")
+            for name in "weights_prior", "min_weight", "drop_below":
+                if getattr(self, name) is not None:
+                    raise ValueError(f"{name} is for weights that are the same in every row; leave it out.")
         if self.min_weight is not None and self.drop_below is not None:
             raise ValueError("min_weight keeps every component, so drop_below cannot act; pass only one.")
         for name, most in ("min_weight", 1 / self.k), ("drop_below", 1):
@@ -104,7 +109,7 @@ class Mixture(Sized, Mixing):
         params, n_columns = self._checked_params(params, "params")
         if n_columns is None:
             raise ValueError(f"{self.family} cannot be conditioned on some of its columns; use posterior.")
-        row = given_row(given, n_columns).astype(params.weights.dtype)
+        row = given_row(given, n_columns).astype(jax.tree.leaves(params)[0].dtype)
         unknown = tuple(column for column in range(n_columns) if column not in given)
         covariates = self._checked_covariates(covariates, 1, params)
         weights = self.posterior(params, row, covariates=covariates)[0]
@@ -118,6 +123,10 @@ class Mixture(Sized, Mixing):
 
     def moments(self, params: MixtureParams) -> MixtureMoments:
         """The mean and covariance of a row, with the covariance split within and between components."""
+        if self.weights_on is not None:
+            raise ValueError(
+                "with weights_on, the moments depend on the covariates; take them from a sample."
+            )
         weights, components = jax.tree.map(jnp.asarray, self._checked_params(params, "params")[0])
         means, covariances = self.family._moments(self.family._to_working(components))
         mean, within, between = mixed_moments(means, covariances, weights)
@@ -133,31 +142,61 @@ class Mixture(Sized, Mixing):
 
     def _subset(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
         components = self.family._subset(published.components, index, self.k)
-        return self._of_components(index), MixtureParams(published.weights[index], components)
+        return self._of_components(index), MixtureParams(
+            self._weights.subset(published.weights, index), components
+        )
 
     @property
     def _emission(self) -> Emission:
         return self.family
 
+    @property
+    def _weights(self) -> MixingWeights:
+        if self.weights_on is not None:
+            return Softmax(self.k, self._n_used, self.weights_on)
+        return Proportions(
+            self.k, self._n_used, self.weights_prior, self.min_weight, self.drop_below, self._labelled
+        )
+
+    @property
+    def _takes_newton_steps(self) -> bool:
+        return self.weights_on is not None or self.family._takes_newton_steps
+
+    @property
+    def _uses_covariates(self) -> bool:
+        return self.weights_on is not None or self.family._uses_covariates
+
+    def _n_covariates(self, params: MixtureParams) -> int | None:
+        if self.weights_on is None:
+            return super()._n_covariates(params)
+        return super()._n_covariates(params) or self.weights_on._n_covariates
+
     def _log_weights(self, params: MixtureParams) -> Array:
-        return log(params.weights)
+        return log(self._weights.shares(params.weights))
+
+    def _log_weights_of(self, params: MixtureParams, block: Rows) -> Array:
+        return self._weights.log_probs(params.weights, block)
+
+    def _weight_sums(self, params: MixtureParams, block: Rows, resp: Array) -> Any:
+        return self._weights.sums(params.weights, block, resp)
 
     def _parameter_counts(self, params: MixtureParams, n_columns: int) -> dict[str, Any]:
-        k = (params.weights > 0).sum(-1) if self._can_drop else self._n_used
+        n_active = self._weights.n_active(params.weights)
+        k = self._n_used if n_active is None else n_active
         counts = self.family._parameter_counts(k, n_columns)
-        return {"weights": k - 1} | {f"components.{path}": count for path, count in counts.items()}
+        return self._weights.parameter_counts(k) | {f"components.{path}": n for path, n in counts.items()}
 
     def _n_outcomes(self, n_columns: int) -> float:
-        return self.family._n_outcomes(n_columns)
+        return float("inf") if self._uses_covariates else self.family._n_outcomes(n_columns)
 
     def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
         check_type(params, MixtureParams, path)
-        weights = parameter_array(params.weights, (self.k,), f"{path}.weights")
+        weights = self._weights.as_params(params.weights, f"{path}.weights")
         components, n_columns = self.family._as_params(params.components, self.k, f"{path}.components")
         return MixtureParams(weights, components), n_columns
 
     def _check_values(self, params: MixtureParams, path: str) -> None:
-        check_probabilities(params.weights, f"{path}.weights")
+        self._weights.check_values(params.weights, f"{path}.weights")
         self.family._check_values(params.components, f"{path}.components")
 
     def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
@@ -165,86 +204,77 @@ class Mixture(Sized, Mixing):
             raise ValueError(
                 "StickBreaking has no useful mode; fit lm.Variational(model), or use lm.Dirichlet."
             )
-        return self._replace(family=self.family._inspect(data, None if params is None else params.components))
+        data = with_named_covariates(data, self)
+        family = self.family._inspect(data, None if params is None else params.components)
+        return self._replace(family=family, weights_on=self.weights_on and self.weights_on.inspected(data))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         labelled = None
-        if rows.outline.labels is not None and self._can_drop:
+        if rows.outline.labels is not None and self._weights.can_drop:
             labelled = rows.total(self._label_counts) > 0
-        return self._replace(family=self.family._resolve(columns, rows, self._n_used), _labelled=labelled)
+        family, weights_on = self.family._resolve(columns, rows, self._n_used), self.weights_on
+        return self._replace(
+            family=family, weights_on=weights_on and weights_on.resolved_on(rows), _labelled=labelled
+        )
 
     def _label_counts(self, rows: Rows) -> Float[Array, "k"]:
         assert rows.labels is not None
         return jnp.zeros(self.k, rows.x.dtype).at[rows.labels].add(jnp.where(rows.labels >= 0, 1, 0))
 
     def _to_working(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(params.weights, self.family._to_working(params.components))
+        return MixtureParams(
+            self._weights.to_working(params.weights), self.family._to_working(params.components)
+        )
 
     def _publish(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(params.weights, self.family._publish(params.components))
+        return MixtureParams(self._weights.publish(params.weights), self.family._publish(params.components))
 
     def _neutral(self, dtype: Any) -> MixtureParams:
-        return MixtureParams(jnp.full(self.k, 1 / self.k, dtype), self.family._neutral_params(self.k))
+        return MixtureParams(self._weights.neutral(dtype), self.family._neutral_params(self.k))
 
     def _start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         # Every component gets its chance: dropping begins with the climb.
-        weights = params.weights if "weights" in fixed else self._best_weights(statistics.counts)
+        weights = params.weights if fixed.under("weights") else self._weights.start(statistics.counts)
+        sums = apart(statistics).components
         return MixtureParams(
-            weights, self.family._start(params.components, statistics, fixed.under("components"), self._all)
+            weights, self.family._start(params.components, sums, fixed.under("components"), self._all)
         )
 
     def _penalty(self, params: MixtureParams) -> Array | float:
-        active = self._active(params.weights)
-        of_weights = (
-            0.0 if self.weights_prior is None else self.weights_prior._log_density(params.weights, active)
-        )
-        return of_weights + self.family._log_prior(params.components, active)
+        active = self._weights.active(params.weights)
+        return self._weights.log_prior(params.weights) + self.family._log_prior(params.components, active)
 
     def _unranked(self, params: MixtureParams) -> Array | float:
-        return self.family._unranked(params.components, self._active(params.weights))
+        return self.family._unranked(params.components, self._weights.active(params.weights))
 
     def _maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
-        weights = params.weights
-        if "weights" not in fixed:
-            weights = self._best_weights(self._support(statistics.counts, self._active(weights)))
+        sums = apart(statistics)
+        weights = self._weights.update(params.weights, sums.counts, sums.weights, fixed.under("weights"))
         components = self.family._update(
-            params.components, statistics, fixed.under("components"), self._active(weights)
+            params.components, sums.components, fixed.under("components"), self._weights.active(weights)
         )
         return MixtureParams(weights, components)
 
-    @property
-    def _can_drop(self) -> bool:
-        return self.drop_below is not None or (self.weights_prior is not None and self.min_weight is None)
+    def _recentred(self, statistics: Any, old: MixtureParams, new: MixtureParams) -> Any:
+        sums = apart(statistics)
+        of_weights = self._weights.recentred(sums.weights, old.weights, new.weights)
+        return joined(super()._recentred(sums.components, old, new), of_weights)
 
-    def _active(self, weights: Array) -> Active:
-        return weights > 0 if self._can_drop else self._used
-
-    def _support(self, counts: Array, active: Active) -> Array:
-        """The counts with the prior's, and zero for a component that is dropped. The largest never is."""
-        support, needed = counts, jnp.zeros(self.k, bool) if self._labelled is None else self._labelled
-        if self.weights_prior is not None:
-            support = jnp.where(active, jnp.maximum(counts + self.weights_prior._pseudo_counts(counts), 0), 0)
-            support = jnp.where(needed & (support == 0), counts, support)
-        if self.drop_below is not None:
-            # One at a time, as its rows may lift another over the bar.
-            shares = jnp.where((support > 0) & ~needed, support / support.sum(), jnp.inf)
-            is_last = jnp.arange(self.k) == shares.argmin()
-            support = jnp.where(is_last & (shares < spread_like(self.drop_below, shares)), 0, support)
-        return jnp.where(
-            support.max() > 0, support, jnp.where(jnp.arange(self.k) == counts.argmax(), counts, 0)
+    def _statistics_of(self, statistics: Any, index: Any) -> Any:
+        sums = apart(statistics)
+        return joined(
+            super()._statistics_of(sums.components, index), self._weights.sums_of(sums.weights, index)
         )
 
-    def _best_weights(self, counts: Array) -> Array:
-        if self.min_weight is None:
-            return counts / counts.sum()
-        return proportions(counts, jnp.where(self._used, spread_like(self.min_weight, counts), 0))
-
     def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
-        weights = weights_change(old.weights, new.weights)
-        # A drop changes the objective itself, however small the component was.
-        dropped = self._active(old.weights) & ~self._active(new.weights)
-        weights = weights._replace(shares=jnp.where(dropped, 1, weights.shares))
-        return [weights, *self.family._changes(old.components, new.components, new.weights)]
+        of_components = self.family._changes(
+            old.components, new.components, self._weights.shares(new.weights)
+        )
+        return [*self._weights.changes(old.weights, new.weights), *of_components]
+
+    def _extrapolated(self, params: MixtureParams, by: MixtureParams) -> MixtureParams:
+        components = self.family._extrapolated(params.components, by.components)
+        return MixtureParams(self._weights.extrapolated(params.weights, by.weights), components)
 
     def _check_smooth(self, method: str) -> None:
         remedy = "use lm.EM()" if self._has_update else "leave it out"
@@ -253,31 +283,28 @@ class Mixture(Sized, Mixing):
         check_bounded_priors(self, method)
 
     def _interior_start(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
-        weights = params.weights
-        if self.min_weight is not None and "weights" not in fixed:
-            weights = (1 - _CLEARANCE) * self._best_weights(weights) + _CLEARANCE / self.k
+        weights = params.weights if "weights" in fixed else self._weights.interior_start(params.weights)
         return super()._interior_start(params._replace(weights=weights), fixed)
 
     def _apply_step(
         self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
     ) -> MixtureParams:
-        weights = params.weights
-        steps = Steps(cursor, total_weight * weights, total_weight / self.k)
-        if "weights" not in fixed:
-            least = spread_like(0 if self.min_weight is None else self.min_weight, weights)
-            weights = on_simplex(weights, least, weights > 0, steps.pooled(self.k)[0])
+        steps = Steps(cursor, total_weight * self._weights.shares(params.weights), total_weight / self.k)
+        weights = self._weights.apply_step(params.weights, steps, fixed.under("weights"))
         return MixtureParams(
             weights, self.family._apply_step(params.components, steps, fixed.under("components"))
         )
 
     def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
-        found, active = super()._diagnose(params, counts, row_weight), self._active(params.weights)
+        found, active = super()._diagnose(params, counts, row_weight), self._weights.active(params.weights)
         return found._replace(inactive=~active, empty=found.empty & active)
 
     def _sample(
         self, key: Array, params: MixtureParams, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
-        return self._draw_rows(key, params.weights, params.components, len(firsts), covariates)
+        label_key, row_key = jax.random.split(key)
+        labels = self._weights.draw(label_key, params.weights, len(firsts), covariates)
+        return self.family._sample(row_key, params.components, labels, covariates), labels
 
 
 def given_row(given: Any, n_columns: int) -> Any:

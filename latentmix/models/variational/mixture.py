@@ -16,13 +16,15 @@ from latentmix.families.conjugate.base import is_held
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.priors import Dirichlet, StickBreaking
 from latentmix.models.base.scoring import Scorer
-from latentmix.models.mixture.base import Mixing, MixtureParams, weights_change
+from latentmix.models.latent.weights import weights_change
+from latentmix.models.mixture.base import Mixing, MixtureParams
 from latentmix.models.mixture.model import Mixture
 from latentmix.models.variational.base import Variational
 from latentmix.models.variational.emitting import VariationalEmitting
 from latentmix.models.variational.weights import Weights, weights_of
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Cursor, Steps
+from latentmix.numerics.probability import inverse_cdf
 
 # Components whose counts nearly tie would otherwise change places at every step.
 _LEAST_SORTING_GAIN = 1e-3
@@ -35,6 +37,10 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
         if model.min_weight is not None or model.drop_below is not None:
             raise ValueError(
                 "a posterior has no min_weight or drop_below; set weights_prior, and call prune on the fit."
+            )
+        if model.weights_on is not None:
+            raise ValueError(
+                "weights_on has no conjugate prior, so Variational cannot take it; fit the model itself."
             )
         vars(self)["model"] = model._replace(
             family=with_conjugate_prior(model.family), weights_prior=model.weights_prior or Dirichlet(1.0)
@@ -130,12 +136,14 @@ class VariationalMixture(VariationalEmitting, Mixing, repr=False):
 
     def _predictive(self, params: MixtureParams) -> Scorer:
         kernel = partial(self._emission.predictive, params.components)
-        return self._scorer_of(params, kernel, self._log_mean_weights(params))
+        return self._scorer_of(params, kernel, lambda _: self._log_mean_weights(params)[:, None])
 
     def _sample(
         self, key: Array, params: MixtureParams, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
-        return self._draw_rows(key, self._mean_weights(params), params.components, len(firsts), covariates)
+        (label_key, row_key), weights = jax.random.split(key), self._mean_weights(params)
+        labels = inverse_cdf(weights, jax.random.uniform(label_key, firsts.shape, weights.dtype))
+        return self._emission._sample(row_key, params.components, labels, covariates), labels
 
     def _mean(self, params: MixtureParams) -> MixtureParams:
         return MixtureParams(self._mean_weights(params), self._emission.mean(params.components))

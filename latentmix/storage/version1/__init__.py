@@ -16,3 +16,6 @@ def migrate(node: Any, arrays: Arrays) -> None:
     match node:
         case {"type": str(tag), "fields": dict(fields)} if tag in _MIGRATIONS:
             _MIGRATIONS[tag](fields, arrays)
+        case [{"class": "mixture"}, *_]:
+            # A checkpoint lists its model's arguments, which now end with `weights_on`.
+            node.append(None)

@@ -30,6 +30,7 @@ def _with_roles(fields: Fields, arrays: Arrays) -> None:
 MIGRATIONS: dict[str, Migration] = {
     "accelerated_em.state": _with_level_climbs,
     "vae": _with_roles,
+    "mixture": lambda fields, _: fields.update(weights_on=None),
     "own_family": lambda fields, _: fields.update(faults=None),
     "item_response": lambda fields, _: fields.update(least_nodes=None),
 }
