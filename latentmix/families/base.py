@@ -122,7 +122,7 @@ class Emission(Record, ABC):
     """The distribution of a row given its component."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        methods = "init", "log_prob", "constraints", "statistics", "update", "log_prior", "sample", "impute"
+        methods = "init", "log_prob", "constraints", "log_prior", "sample", "impute"
         refuse_ignored_overrides(cls, methods, "lm.Family")
         super().__init_subclass__(**options)
 

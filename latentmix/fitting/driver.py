@@ -26,7 +26,7 @@ from latentmix.numerics.precision import in_precision
 
 
 def quiet_fit(request: Request) -> Result:
-    """The fit, and what its caller should warn of."""
+    """The fit and its messages. It issues no warning itself, as `select` and the estimators choose theirs."""
     while True:
         job = check(request)
         result = in_precision(
@@ -39,13 +39,13 @@ def quiet_fit(request: Request) -> Result:
 
 
 def _fit(job: Job) -> Result:
-    with start(job, plan(job)) as fitting:
+    with start(job, plan_for(job)) as fitting:
         fitting.run()
         outcome = fitting.search.choose(fitting.state._position)
         return report(job, fitting.search, outcome)
 
 
-def plan(job: Job) -> Plan:
+def plan_for(job: Job) -> Plan:
     model, summary = job.inputs.model, job.inputs.data_summary
     devices = 1 if job.restart_mesh is None else job.restart_mesh.size
     n_columns = job.inputs.given.x.shape[1]

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike
 from latentmix.data.distributed.sources import replayable
 from latentmix.data.input.arrays import checked_key
 from latentmix.fitting.checks import Job, check
-from latentmix.fitting.driver import plan, start
+from latentmix.fitting.driver import plan_for, start
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.placement import chosen_mesh
 from latentmix.fitting.request import Request
@@ -98,6 +98,6 @@ def iterate(
 
 
 def _states(job: Job) -> Iterator[State]:
-    with start(job, plan(job)) as fitting:
+    with start(job, plan_for(job)) as fitting:
         yield fitting.state
         yield from fitting.states(1)

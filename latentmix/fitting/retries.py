@@ -1,29 +1,36 @@
 """Decide from a fit whether it must be made again: in float64, or on a finer grid."""
 
+from typing import Any
+
 import numpy as np
 
-from latentmix.data.input.digits import GivenRows, are_nearly_collinear
+from latentmix.data.input.digits import are_nearly_collinear
+from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.fitting.checks import Job
 from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, to_host
+
+# In standard deviations. Beyond it, raw second moments in float32 keep under four digits of a variance.
+_FAR_FROM_ZERO = 30
+_MANY_STEPS = 100
 
 
 def retry(request: Request, job: Job, fit: Fit) -> Request | None:
     """The request for another fit, or None if this one stands."""
     if is_traced(fit):
         return None
-    if not request.keeps_type and _lost_digits(fit, job.inputs.data_summary.given_rows):
+    given = job.inputs.data_summary.given_rows
+    has_more_digits = given is not None and job.dtype != np.float64 and not request.keeps_type
+    if has_more_digits and (_lost_digits(fit, given) or _users_m_step_may_have_lost_digits(fit, job)):
         return request._replace(needs_float64=True, resume=None)
     if (finer := fit.model._finer(fit.params)) is not fit.model:
         return request._replace(model=request.model._on_grid_of(finer), resume=None)
     return None
 
 
-def _lost_digits(fit: Fit, given: GivenRows | None) -> bool:
+def _lost_digits(fit: Fit, given: Any) -> bool:
     """Whether some component is narrower than float32 can resolve, though the input could."""
-    if given is None or fit.objective.dtype == np.float64:
-        return False
     found = fit.diagnostics
     if found.imprecise_columns.any():
         return True
@@ -40,3 +47,16 @@ def _lost_digits(fit: Fit, given: GivenRows | None) -> bool:
         if are_nearly_collinear(np.hstack(columns)[labels == component]):
             return True
     return False
+
+
+def _users_m_step_may_have_lost_digits(fit: Fit, job: Job) -> bool:
+    """A variance from raw moments cancels, by the square of the mean over the spread."""
+    wrappers = wrappers_in(fit.model)
+    if not wrappers or job.method._uses_gradients:
+        return False
+    for centre, spread, _, constant, _ in (to_host(wrapper._columns) for wrapper in wrappers):
+        if (~constant & (abs(centre) > _FAR_FROM_ZERO * spread)).any():
+            return True
+    # In a narrow component, the rounding shows as a fall, a NaN, or steps that never settle.
+    was_cut_short = fit.n_iter == job.max_iter and (job.max_iter < _MANY_STEPS or job.stopping.tol == 0)
+    return not fit.converged and not was_cut_short

@@ -148,7 +148,7 @@ RECORDS: dict[str, type] = {
     "flow.working": flow._Working,
     "product": product.Product,
     "product.part": selections.Part,
-    "own_family": adapter.Custom,
+    "own_family": adapter.CustomFamily,
     "own_family.statistics": own_statistics.Counts,
     "own_family.sums": own_statistics.Sums,
     "own_family.faults": own_statistics.Faults,

@@ -110,6 +110,12 @@ def test_an_empty_component_keeps_its_parameters_and_twins_are_named():
 WRONG = {
     "means": {"statistics": lambda self, params, data, resp: (jnp.ones(2), resp.T @ data / resp.sum())},
     "unweighted": {"statistics": lambda self, params, data, resp: (resp.sum(0), data.sum(0)[None])},
+    "scatter": {
+        "statistics": lambda self, params, data, resp: (
+            resp.sum(0),
+            resp.T @ (data - data.mean(0)[None]) ** 2,
+        )
+    },
     "rows": {"statistics": lambda self, params, data, resp: (resp.sum(0), resp.T @ data, resp)},
 }
 
@@ -146,6 +152,35 @@ def test_residuals_serve_em_but_are_not_added_over_steps():
 
 
 @pytest.mark.slow
+def test_only_statistics_that_depend_on_the_parameters_bar_an_update():
+    def halfway(self, params, sums):
+        return {"rates": (params["rates"] + sums[1] / sums[0][:, None]) / 2}
+
+    def squares(self, params, data, resp):
+        return (
+            resp.sum(0),
+            resp.T @ data,
+            jnp.einsum("nk,nkd->kd", resp, (data[:, None] - params["rates"][None]) ** 2),
+        )
+
+    def from_squares(self, params, sums):
+        means = sums[1] / sums[0][:, None]
+        return {"rates": sums[2] / sums[0][:, None] - (means - params["rates"]) ** 2}
+
+    fit = lm.fit(KEY, changed(update=halfway), X, init_labels=LABELS)
+    assert_close(fit.update(X).params, fit.params, 0.01)
+    with pytest.raises(ValueError, match="over steps"):
+        quiet_fit(changed(statistics=squares, update=from_squares), X, restarts=1, max_iter=0).update(X)
+
+
+@pytest.mark.slow
+def test_parameters_that_leave_their_domain_are_refused():
+    model = changed(constraints=lambda self, params: {"rates": "simplex"})
+    with pytest.raises(ValueError, match=r"Changed\.update gave parameters outside their domain: .*rates"):
+        lm.fit(KEY, model, X, restarts=1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [1, "auto"])
 def test_an_m_step_that_lowers_the_objective_is_named(restarts):
     model = changed(update=lambda self, params, sums: {"rates": 1.3 * sums[1] / sums[0][:, None]})
@@ -159,6 +194,12 @@ def test_a_wrong_shape_and_a_lone_method_are_named():
     lone = type("Lone", (lm.Family,), {name: vars(Counts)[name] for name in vars(Counts) if name != "update"})
     with pytest.raises(TypeError, match="Lone has statistics but no update"):
         lm.fit(KEY, lm.Mixture(lone(), 2), X)
+    methods = {name: vars(Counts)[name] for name in ("init", "log_prob", "constraints")}
+    misnamed = type(
+        "Misnamed", (lm.Family,), methods | {"e_step": Counts.statistics, "m_step": Counts.update}
+    )
+    with pytest.raises(TypeError, match="would be ignored; for EM, give it statistics and update"):
+        lm.fit(KEY, lm.Mixture(misnamed(), 2), X)
 
 
 @pytest.mark.slow

@@ -20,6 +20,12 @@ def test_it_scores_frames_by_name_and_samples():
     assert "made from parameters" in repr(fit)
 
 
+def test_parameters_keep_their_digits(tmp_path):
+    params = lm.MixtureParams([0.5, 0.5], lm.GaussianParams([[1.7e9], [1.7e9 + 20]], [[4.0], [4.0]]))
+    lm.save(tmp_path / "fit.npz", lm.Fit.from_params(lm.Mixture(lm.Gaussian("diag"), 2), params))
+    assert lm.load(tmp_path / "fit.npz").predict([1.7e9 + 9, 1.7e9 + 11]).tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("name", FITS)
 def test_the_parameters_of_any_model_make_one_that_is_saved(name, tmp_path):
     case, fitted = FITS[name], load(name, 2)

@@ -153,6 +153,17 @@ def test_a_faulty_step_is_named(step, message):
         lm.fit(KEY, MODEL, X, init=START, method=type("Faulty", (lm.Method,), {"step": step})())
 
 
+@pytest.mark.slow
+def test_a_step_that_leaves_the_simplex_is_refused():
+    class Inflating(lm.Method):
+        def step(self, problem, params, state):
+            new = problem.m_step(problem.e_step(params)[1])
+            return new._replace(weights=1.1 * new.weights), state
+
+    with pytest.raises(ValueError, match=r"Inflating\.step gave parameters outside their domain"):
+        lm.fit(KEY, MODEL, X, init=START, method=Inflating())
+
+
 def test_a_model_that_cannot_take_the_step_says_so():
     with pytest.raises(ValueError, match="no M-step for Plain"):
         lm.fit(KEY, lm.Mixture(lm.Flow(), 2), X, method=Plain())

@@ -126,6 +126,14 @@ def test_the_manuals_model_gives_scipys_fit():
     assert_close((names["fit"].params["mean"], names["fit"].params["sd"]), known, 1e-3)
 
 
+@pytest.mark.slow
+def test_raw_moments_far_from_zero_get_the_digits_of_float64():
+    names = manual()
+    truth = names["truth"]
+    fit = lm.fit(KEY, names["Censored"](), np.c_[1500 + np.minimum(truth, 11), truth > 11], restarts=2)
+    assert_close((fit.params["mean"] - 1500, fit.params["sd"]), names["fit"].params, 1e-3)
+
+
 @cache
 def manual():
     page, names = (Path(__file__).parents[2] / "docs" / "own-model.md").read_text("utf-8"), {}

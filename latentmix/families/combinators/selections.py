@@ -11,7 +11,7 @@ from latentmix.data.frames.header import Names
 from latentmix.data.frames.reading import check_unique
 from latentmix.data.input.arrays import is_integer
 from latentmix.families.base import Emission
-from latentmix.families.custom.adapter import Custom, adapted
+from latentmix.families.custom.adapter import CustomFamily, adapted
 from latentmix.families.custom.family import Family
 from latentmix.numerics.pytree import Record, resolved, static
 
@@ -107,7 +107,7 @@ def _part(columns: Any, family: Any, n_named: int) -> Part:
     family = adapted(family)
     if family._column_names:
         raise TypeError("a Product inside another cannot name columns; move its parts to the outer one.")
-    if isinstance(family, Custom):
+    if isinstance(family, CustomFamily):
         # Its parameters need not show how many columns they are for.
         if isinstance(columns, slice):
             raise TypeError(f"the columns of {family} must be a list or a range, not a slice.")

@@ -36,7 +36,7 @@ class _Working(NamedTuple):
 
 
 @final
-class Custom(Wrapper, Emission):
+class CustomFamily(Wrapper, Emission):
     definition: Family
     _n_columns: int | None = resolved(is_static=True)
     _n_covariates: int | None = resolved(is_static=True)
@@ -61,10 +61,10 @@ class Custom(Wrapper, Emission):
         return Cost(_TEMPORARIES * k * n_columns, _OPERATIONS * k * n_columns, start_passes=1)
 
     def _as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
-        return self._described_values(params, path).arrays(), self._n_columns
+        return self._with_domains(params, path).arrays(), self._n_columns
 
     def _check_values(self, params: Any, path: str) -> None:
-        self._described_values(params, path).check_values(path)
+        self._with_domains(params, path).check_values(path)
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.ORDERED] * n_columns
@@ -83,14 +83,15 @@ class Custom(Wrapper, Emission):
         shape = jax.eval_shape(self._log_prob, values, few).shape
         if shape[0] != k:
             raise ValueError(f"{self._name}.log_prob must give shape (rows, {k}), not (rows, {shape[0]}).")
-        start = jax.lax.stop_gradient(values)
+
+        def statistics(values: Any, part: Rows) -> Any:
+            return frozen._statistics(values, part, jnp.tile(part.weights, (k, 1)))
+
         return self._replace(
             _columns=columns,
             _neutral=self._to_working(values)._replace(signatures=jnp.zeros(shape, few.x.dtype)),
-            _n_free=tuple(self._described_values(values).n_free().items()),
-            _faults=frozen._faults_on(
-                few, lambda part: frozen._statistics(start, part, jnp.tile(part.weights, (k, 1))), start
-            ),
+            _n_free=tuple(self._with_domains(values).n_free().items()),
+            _faults=frozen._faults_on(few, statistics, jax.lax.stop_gradient(values)),
         )
 
     def _to_working(self, params: Any) -> _Working:
@@ -113,7 +114,7 @@ class Custom(Wrapper, Emission):
         return params._replace(values=fixed.restore(params.values, self._init(key, rows, resp)))
 
     def _start(self, params: _Working, statistics: Any, fixed: Fixed, active: Active) -> _Working:
-        """A run starts from what `init` gave, so that a first M-step that loses is seen to."""
+        """A run starts from what `init` gave, so that the trace shows if the first M-step lowers it."""
         return params
 
     def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
@@ -121,7 +122,9 @@ class Custom(Wrapper, Emission):
             def sums(resp: Array) -> Counts | Sums:
                 if self._faults is None:
                     return Counts(resp.sum(1))
-                return self._faults.voiding(Sums(resp.sum(1), self._statistics(params.values, block, resp)))
+                return self._faults.nan_unless_additive(
+                    Sums(resp.sum(1), self._statistics(params.values, block, resp))
+                )
 
             return Evaluation(self._log_prob(params.values, block), sums)
 
@@ -148,21 +151,19 @@ class Custom(Wrapper, Emission):
         return []
 
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
-        return params._replace(values=self._described_values(params.values).extrapolated(by.values))
+        return params._replace(values=self._with_domains(params.values).extrapolated(by.values))
 
     def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
-        values = self._described_values(params.values).moved(params.units, steps.cursor, fixed)
+        values = self._with_domains(params.values).moved(params.units, steps.cursor, fixed)
         return params._replace(values=values)
 
     def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
-        return params._replace(values=self._described_values(params.values).inside(fixed))
+        return params._replace(values=self._with_domains(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, rows: Rows, resp: Array) -> _Working:
         frozen, values = jax.lax.stop_gradient((self, params.values))
         floats_per_row = self._kernel(params, False, 0).per_lane
-        units = self._described_values(values).units(
-            frozen._log_prob, rows, resp, params.units, floats_per_row
-        )
+        units = self._with_domains(values).units(frozen._log_prob, rows, resp, params.units, floats_per_row)
         signatures = frozen._log_prob(values, rows.take(representatives(rows.weights, _PROBE_ROWS)))
         return _Working(params.values, units, signatures)
 
@@ -184,7 +185,7 @@ class Custom(Wrapper, Emission):
 
     def _init(self, key: Array, rows: Rows, resp: Array) -> Any:
         values = self._call("init", key, rows, resp.T)
-        return self._described_values(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
+        return self._with_domains(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
 
     def _statistics(self, values: Any, block: Rows, resp: Array) -> Any:
         return as_floats(self._call("statistics", values, block, resp.T), block.x.dtype)
@@ -201,7 +202,7 @@ class Custom(Wrapper, Emission):
 
 def adapted(family: Any) -> Any:
     """A user's family in its adapter, and anything else as it is."""
-    return Custom(family) if isinstance(family, Family) and isinstance(family, UserClass) else family
+    return CustomFamily(family) if isinstance(family, Family) and isinstance(family, UserClass) else family
 
 
 # The library's families count as instances of the public base.

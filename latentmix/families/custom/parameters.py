@@ -1,5 +1,6 @@
 """Derive all that a fit needs to know of a user's parameters from the domains that `constraints` names."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,11 @@ class Parameters(NamedTuple):
     def of(cls, definition: Any, params: Any, argument: str = "params") -> "Parameters":
         """`definition` is the user's family or model, and `argument` is what a message calls `params`."""
         name = type(definition).__name__
+        if dataclasses.is_dataclass(params) and jax.tree_util.all_leaves([params]):
+            raise TypeError(
+                f"{argument} is a {type(params).__name__}, which is no pytree; use a dict or a NamedTuple, "
+                "or decorate it with jax.tree_util.register_dataclass."
+            )
         structure: Any
         domains, structure = jax.tree.flatten_with_path(definition.constraints(params))
         for path, domain in domains:

@@ -52,7 +52,7 @@ def refuse_ignored_overrides(cls: type, methods: Iterable[str], base: str) -> No
     """The library's own classes are fitted by internal methods, so a subclass's would never be called."""
     if cls.__module__.startswith("latentmix."):
         return
-    for method in methods:
+    for method in *methods, "e_step", "m_step", "statistics", "update":
         if _users_definition(cls, method) is not None:
             parent = next(parent for parent in cls.__mro__ if _is_the_librarys(parent))
             raise TypeError(

@@ -7,19 +7,21 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from latentmix.data.columns import Columns
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.families.custom.parameters import Parameters, check_shapes
 from latentmix.families.custom.statistics import Faults, as_floats, find_faults
-from latentmix.families.custom.subclassing import defines_pair
+from latentmix.families.custom.subclassing import defines, defines_pair
 from latentmix.numerics.batching import is_traced
 
 
 class Wrapper:
-    """A subclass is a record with these two fields, and stands where the user put their object."""
+    """A subclass is a record with these three fields, and stands where the user put their object."""
 
     definition: Any
+    _columns: Columns
     _faults: Faults | None
     _em_methods: ClassVar[tuple[str, str]]
     """What the user's class calls the method that gives its statistics, and its M-step."""
@@ -46,7 +48,15 @@ class Wrapper:
 
     @property
     def _has_update(self) -> bool:
-        return defines_pair(self.definition, *self._em_methods)
+        if defines_pair(self.definition, *self._em_methods):
+            return True
+        for pair in ("statistics", "update"), ("e_step", "m_step"):
+            if all(defines(self.definition, method) for method in pair):
+                raise TypeError(
+                    f"{self._name}.{pair[0]} and {pair[1]} would be ignored; "
+                    f"for EM, give it {' and '.join(self._em_methods)}."
+                )
+        return False
 
     @property
     def _uses_covariates(self) -> bool:
@@ -58,7 +68,7 @@ class Wrapper:
         )
         return [] if self.definition.takes_missing else [Violation(x != x, rule)]
 
-    def _described_values(self, values: Any, argument: str = "params") -> Parameters:
+    def _with_domains(self, values: Any, argument: str = "params") -> Parameters:
         return Parameters.of(self.definition, values, argument)
 
     @jax.default_matmul_precision("highest")
@@ -78,7 +88,7 @@ class Wrapper:
 
     def _is_wholly_fixed(self, values: Any, fixed: Fixed) -> bool:
         """The user's M-step cannot see `fixed`, so it can hold all the parameters or none."""
-        are_fixed = {leaf.path in fixed for leaf in self._described_values(values).leaves}
+        are_fixed = {leaf.path in fixed for leaf in self._with_domains(values).leaves}
         if len(are_fixed) > 1:
             raise ValueError(
                 f"{self._m_step_name} changes all its parameters together, so EM cannot fix only some; "
@@ -89,11 +99,11 @@ class Wrapper:
     def _faults_on(
         self,
         rows: Rows,
-        sums: Callable[[Rows], Any],
+        sums: Callable[[Any, Rows], Any],
         values: Any,
         statistics_in: Callable[[Any], Any] = lambda sums: sums,
     ) -> Faults | None:
-        """`sums` gives all that must add up at `values`, and `statistics_in` the part for the M-step."""
+        """`sums` gives all that must add up, and `statistics_in` the part for the M-step."""
         if not self._has_update:
             return None
         return find_faults(
@@ -122,7 +132,7 @@ def check_statistics(model: Any, over_steps_for: str | None = None) -> None:
             )
         if over_steps_for and np.any(wrapper._faults.over_steps):
             raise ValueError(
-                f"the statistics of {wrapper._statistics_name} do not add up over steps, as {over_steps_for} "
-                f"needs: {wrapper._m_step_name} moves on when it is given the same ones again. "
-                "Make them sums that are not relative to the current parameters."
+                f"the statistics of {wrapper._statistics_name} may not add up over steps, as "
+                f"{over_steps_for} needs: both they and {wrapper._m_step_name} depend on the parameters. "
+                "Use plain sums, or an M-step that depends on the statistics alone."
             )

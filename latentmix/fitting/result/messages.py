@@ -11,6 +11,7 @@ from latentmix.data.frames.header import column_label
 from latentmix.data.input.observations import Inspection
 from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.methods.base import Method
+from latentmix.methods.custom.adapter import CustomMethod
 
 _MOST_LISTED = 8
 # With fewer, even an optimum that half of all starts reach is often reached only once.
@@ -71,25 +72,35 @@ def unfinished(fit: Any, method: Method) -> Message:
 
 
 def _remedies_for_users_code(model: Any, method: Method) -> list[str]:
-    checks = [
+    remedies = [
         f"check that {wrapper._name}'s log_prob and its gradient are finite for every row"
-        if method._uses_gradients
-        else f"check that {wrapper._m_step_name} gives finite parameters inside their domains"
         for wrapper in wrappers_in(model)
+        if method._uses_gradients
     ]
-    guards = (
-        "guard any scale that can collapse with log_prior",
-        "use float64 if values are large beside their spread",
-    )
-    return [*checks, *guards] if checks else []
+    if steps := users_steps(model, method):
+        remedies.append(f"check that {steps} gives finite parameters inside their domains")
+    if model._has_users_density:
+        remedies.append("guard any scale that can collapse with log_prior")
+        remedies.append("use float64 if values are large beside their spread")
+    return remedies
 
 
-def fall(model: Any) -> Message:
-    names = " or ".join(wrapper._m_step_name for wrapper in wrappers_in(model))
+def users_steps(model: Any, method: Method) -> str:
+    """The names of the user's own methods that produce new parameters, if any do."""
+    names = [] if method._uses_gradients else [wrapper._m_step_name for wrapper in wrappers_in(model)]
+    custom = [node for node in jax.tree.leaves(method, is_leaf=_is_custom) if _is_custom(node)]
+    return " or ".join([*(f"{own._name}.step" for own in custom), *names])
+
+
+def _is_custom(method: Any) -> bool:
+    return isinstance(method, CustomMethod)
+
+
+def fall(model: Any, method: Method) -> Message:
     return Message(
-        f"{names} lowered the objective, which no M-step may do, so the fit is not at a maximum",
+        f"{users_steps(model, method)} lowered the objective, which no M-step may do",
         "Check that it maximises the expected log-likelihood with any log prior, for the same density. "
-        "If values are large beside their spread, the cause may be rounding: pass float64 with x64 on",
+        "If values are large beside their spread, the cause may be rounding: subtract an offset",
     )
 
 

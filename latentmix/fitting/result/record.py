@@ -74,7 +74,7 @@ class Fit(FitScoring, repr=False, eq=False):
     def from_params(cls, model: Any, params: Any, *, columns: Any = None) -> "Fit":
         """A fit that scores, samples and saves with parameters from elsewhere, and has seen no rows.
 
-        Its `objective` is NaN. For a likelihood or for updates, use `lm.fit` with `init=params, max_iter=0`.
+        Its `objective` is NaN. For a likelihood or for updates, use `lm.fit` with `init=params`.
 
         Args:
             model: the model.
@@ -118,8 +118,8 @@ class Fit(FitScoring, repr=False, eq=False):
         """-2 log_likelihood + n_parameters log(rows), without any `spurious_gain`. Lower is better."""
         self.model._require_likelihood("bic")
         self.model._require_point_estimate("bic")
-        log_rows = namespace(self._total_weight).log(self._total_weight)
-        return -2 * self._log_likelihood_for_criteria + self._n_free * log_rows
+        deviance = -2 * self._log_likelihood_for_criteria
+        return deviance + self._n_free * namespace(self._total_weight).log(self._total_weight)
 
     @property
     def n_best_starts(self) -> Int[Array, ""]:
@@ -340,7 +340,7 @@ class Fit(FitScoring, repr=False, eq=False):
         if self._statistics is None:
             raise ValueError(
                 f"{member} needs a fit that has seen rows, and this one was made from parameters; "
-                "use lm.fit(key, model, x, init=params, max_iter=0)."
+                "use lm.fit(key, model, x, init=params)."
             )
 
     def _mixture(self, member: str) -> Mixture:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.frames.header import Headers
@@ -21,9 +22,11 @@ from latentmix.fitting.result.messages import (
     misspellings,
     uncertainty,
     unfinished,
+    users_steps,
 )
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search.stages import Outcome, Search
+from latentmix.methods.base import Method
 from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.compiling import program
 
@@ -89,8 +92,10 @@ def _as_fit(inputs: Inputs, problem: Problem, outcome: Outcome) -> Fit:
 
 
 def _messages(job: Job, fit: Fit, outcome: Outcome) -> list[Message]:
+    if np.isfinite(fit.objective):
+        _check_domains(fit, job.method)
     if outcome.has_fallen:
-        return [fall(fit.model)]
+        return [fall(fit.model, job.method)]
     if fit.diagnostics.non_finite:
         return [unfinished(fit, job.method)]
     given, reader = job.inputs.given, job.inputs.reader
@@ -101,6 +106,15 @@ def _messages(job: Job, fit: Fit, outcome: Outcome) -> list[Message]:
         "objective", job.method
     )
     return messages if fit.converged or has_arrived else [*messages, unfinished(fit, job.method)]
+
+
+def _check_domains(fit: Fit, method: Method) -> None:
+    """Outside its domain a density is not normalised, so a user's step could raise the objective at will."""
+    if steps := users_steps(fit.model, method):
+        try:
+            fit.model._check_values(fit.params, "params")
+        except ValueError as error:
+            raise ValueError(f"{steps} gave parameters outside their domain: {error}") from None
 
 
 class Published(NamedTuple):

@@ -14,13 +14,20 @@ from latentmix.data.input.weights import UNWEIGHTED
 from latentmix.fitting.inputs import checked_model
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.topics.model import LDA
+from latentmix.numerics.precision import in_precision
 
 
 def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) -> dict[str, Any]:
     model = checked_model(model)
     header = model._fitted_headers.x
-    params, width = model._checked_params(params, "params", dtype or model._dtype)
-    model._check_values(params, "params")
+    if dtype is None:
+        # No rows show whether float32 would resolve the parameters, so they keep the digits that they have.
+        leaves = jax.tree.leaves(model._as_params(params, "params")[0])
+        dtype = model._dtype or np.dtype(
+            np.float64 if any(leaf.dtype == np.float64 for leaf in leaves) else np.float32
+        )
+    params, width = in_precision(dtype, lambda: model._checked_params(params, "params", dtype))
+    in_precision(dtype, lambda: model._check_values(params, "params"))
     width = params.topics.shape[1] if isinstance(model, LDA) else width
     if columns is None:
         columns = names_of(header) or model._column_names or width
@@ -41,7 +48,7 @@ def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) ->
         model = model._replace(_n_words=width, _vocabulary=names_of(header))
         header, n_columns = None, 2 * PIECE
 
-    dtype, no = jax.tree.leaves(params)[0].dtype, np.asarray(False)
+    no = np.asarray(False)
     unknown, headers = np.full((), np.nan, dtype), Headers(header, model._fitted_headers.covariates)
     return {
         "model": model._with_headers(headers),

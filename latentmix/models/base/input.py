@@ -30,7 +30,7 @@ class ModelInput(Record, ABC):
     _sequence_noun: ClassVar[str] = "sequence"
 
     def __init_subclass__(cls, **options: Any) -> None:
-        methods = "init", "e_step", "m_step", "log_prob", "constraints", "log_prior"
+        methods = "init", "log_prob", "constraints", "log_prior"
         refuse_ignored_overrides(cls, methods, "lm.Model")
         super().__init_subclass__(**options)
         with_methods_in_own_precision(cls)

@@ -28,7 +28,8 @@ from latentmix.numerics.pytree import resolved
 _PROBE_ROWS = 256
 # Guesses at what the user's methods need for each row and parameter, and at the parameters for each column.
 _OPERATIONS, _TEMPORARIES, _PARAMETERS = 64, 8, 8
-# The likelihood can be this much flatter than EM's bound, whose gain in a step the stopping rule expects.
+# The stopping rule needs a step's gain in the expected complete log-likelihood, which a user's model does
+# not give. Where EM is slow, that can be this many times what the change in the log-densities suggests.
 _FLATNESS = 100
 
 
@@ -85,16 +86,16 @@ class CustomModel(Wrapper, Model):
         # A batch of fits has more axes than the parameters do.
         batch = self._columns.centre.ndim - 1
         shapes = jax.tree.map(lambda zeros: zeros[(0,) * batch], self._zeros)
-        return self._described_values(shapes).n_free()
+        return self._with_domains(shapes).n_free()
 
     def _cost(self, n_columns: int) -> Cost:
         return Cost(_PARAMETERS * n_columns, _OPERATIONS * _PARAMETERS * n_columns)
 
     def _as_params(self, params: Any, path: str) -> tuple[Any, int | None]:
-        return self._described_values(params, path).arrays(), self._n_columns
+        return self._with_domains(params, path).arrays(), self._n_columns
 
     def _check_values(self, params: Any, path: str) -> None:
-        self._described_values(params, path).check_values(path)
+        self._with_domains(params, path).check_values(path)
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.ORDERED] * n_columns
@@ -110,7 +111,7 @@ class CustomModel(Wrapper, Model):
         frozen, outline = jax.lax.stop_gradient((self, rows.outline))
         few = outline.take(representatives(outline.weights, _PROBE_ROWS))
         values = frozen._init(jax.random.key(0), few._replace(weights=jnp.ones_like(few.weights)))
-        faults = frozen._faults_on(few, partial(frozen._e_step, values), values, lambda result: result[1])
+        faults = frozen._faults_on(few, frozen._e_step, values, lambda result: result[1])
         return self._replace(_columns=columns, _zeros=jax.tree.map(jnp.zeros_like, values), _faults=faults)
 
     def _to_working(self, params: Any) -> _Working:
@@ -136,7 +137,9 @@ class CustomModel(Wrapper, Model):
             total, statistics = self._e_step(params.values, block)
             return total, Sums(block.weights.sum(keepdims=True), statistics)
 
-        return self._faults.voiding(rows.sum(on_block, per_lane=_floats_per_row(params.values, rows)))
+        return self._faults.nan_unless_additive(
+            rows.sum(on_block, per_lane=_floats_per_row(params.values, rows))
+        )
 
     def _penalty(self, params: _Working) -> Array:
         dtype = jax.tree.leaves(params.values)[0].dtype
@@ -171,20 +174,18 @@ class CustomModel(Wrapper, Model):
         """Every optimizer can climb the log-likelihood itself."""
 
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
-        return params._replace(values=self._described_values(params.values).extrapolated(by.values))
+        return params._replace(values=self._with_domains(params.values).extrapolated(by.values))
 
     def _apply_step(self, params: _Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Working:
-        return params._replace(
-            values=self._described_values(params.values).moved(params.units, cursor, fixed)
-        )
+        return params._replace(values=self._with_domains(params.values).moved(params.units, cursor, fixed))
 
     def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
-        return params._replace(values=self._described_values(params.values).inside(fixed))
+        return params._replace(values=self._with_domains(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, sample: Rows) -> _Working:
         frozen, values = jax.lax.stop_gradient((self, params.values))
         resp, floats_per_row = jnp.ones_like(sample.weights)[None], _floats_per_row(values, sample)
-        parameters = self._described_values(values)
+        parameters = self._with_domains(values)
         return params._replace(
             units=parameters.units(frozen._scores, sample, resp, params.units, floats_per_row)
         )
@@ -209,7 +210,7 @@ class CustomModel(Wrapper, Model):
 
     def _init(self, key: Array, rows: Rows) -> Any:
         values = self._call("init", key, rows, rows.weights)
-        return self._described_values(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
+        return self._with_domains(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
 
     def _e_step(self, values: Any, block: Rows) -> tuple[Array, Any]:
         result = self._call("e_step", values, block, block.weights)
