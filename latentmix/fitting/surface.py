@@ -11,7 +11,7 @@ from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.models.base.model import Model
 from latentmix.models.base.objective import Totals
-from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import Record, static
 
@@ -56,7 +56,7 @@ class Surface(Record):
         return jnp.where(self.running, loss, 0), Totals(of_data + penalty, counts)
 
     def scaled(self, objective: Float[Array, ""]) -> Float[Array, ""]:
-        weight = jax.lax.stop_gradient(self.total_weight * self.model._unit(self.params))
+        weight = at_origin(self.total_weight * self.model._unit(self.params))
         return objective * (-self.model._n_components / weight)
 
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:

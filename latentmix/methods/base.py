@@ -165,6 +165,11 @@ class Method(Record, ABC):
         return not self._batch_size
 
     @property
+    def _has_smooth_steps(self) -> bool:
+        """Whether its steps can be differentiated."""
+        return not self._batch_size
+
+    @property
     def _has_learning_rate(self) -> bool:
         return self._uses_gradients
 

@@ -9,7 +9,14 @@ from jaxtyping import Array, Float
 
 from latentmix.data.input.arrays import checked_count
 from latentmix.methods.base import Problem, Report
-from latentmix.methods.optimizing import Optimizing, check_optimizer, first_state, propose, report
+from latentmix.methods.optimizing import (
+    Optimizing,
+    check_optimizer,
+    first_state,
+    has_smooth_updates,
+    propose,
+    report,
+)
 from latentmix.numerics.batching import select, take
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import epsilon
@@ -67,6 +74,10 @@ class GeneralizedEM(Optimizing):
     @property
     def _has_learning_rate(self) -> bool:
         return self.optimizer is not None
+
+    @property
+    def _has_smooth_steps(self) -> bool:
+        return has_smooth_updates(self._optimizer)
 
     @property
     def _passes(self) -> int:

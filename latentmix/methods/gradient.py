@@ -8,7 +8,14 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.input.arrays import checked_count
 from latentmix.methods.base import Method, Problem, Report, Surface
-from latentmix.methods.optimizing import Optimizing, check_optimizer, first_state, propose, report
+from latentmix.methods.optimizing import (
+    Optimizing,
+    check_optimizer,
+    first_state,
+    has_smooth_updates,
+    propose,
+    report,
+)
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Vector
@@ -70,6 +77,10 @@ class Gradient(Optimizing):
     @property
     def _batch_size(self) -> int | None:
         return self.batch_size
+
+    @property
+    def _has_smooth_steps(self) -> bool:
+        return self.batch_size is None and has_smooth_updates(self.optimizer)
 
     @property
     def _passes(self) -> int:

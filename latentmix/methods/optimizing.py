@@ -12,6 +12,7 @@ from latentmix.models.base.model import Model
 from latentmix.models.base.objective import Totals
 from latentmix.numerics.batching import is_free_of_nan
 from latentmix.numerics.coordinates import Vector
+from latentmix.numerics.derivatives import constant_where
 
 # The objective can be this much flatter than Q, along the directions in which EM is slow.
 _FLATNESS = 100
@@ -23,6 +24,20 @@ class Optimizing(Method):
     def _for(self, model: Model) -> Method:
         model._check_smooth(type(self).__name__)
         return self
+
+
+def has_smooth_updates(optimizer: Any) -> bool:
+    """optax's L-BFGS divides by zero on the way back, and reverse mode cannot pass a line search's loop."""
+    import optax
+
+    kinds = (
+        optax.ScaleByLBFGSState,
+        optax.ScaleByZoomLinesearchState,
+        optax.ScaleByBacktrackingLinesearchState,
+    )
+    state = jax.eval_shape(optimizer.init, jax.ShapeDtypeStruct((1,), jnp.float32))
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
+    return not any(isinstance(node, kinds) for node in nodes)
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -47,6 +62,9 @@ def propose(
     """
     import optax
 
+    # Adam takes the root of a gradient's square, which has no derivative where the gradient is zero.
+    is_idle = gradient == 0
+    gradient = constant_where(is_idle, gradient)
     # optax mixes its integer counts with floats.
     with jax.numpy_dtype_promotion("standard"):
         step, new_state = optax.with_extra_args_support(optimizer).update(
@@ -57,6 +75,7 @@ def propose(
             grad=gradient,
             value_fn=lambda point: loss(point - position),
         )
+    step = constant_where(is_idle & (step == 0), step)
     # With x64 on, some optimizers widen what they are given.
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), (step, new_state), (position, state))
 

@@ -27,6 +27,10 @@ class WrappedMethod(Method):
         return self.method._batch_size
 
     @property
+    def _has_smooth_steps(self) -> bool:
+        return self.method._has_smooth_steps
+
+    @property
     def _has_learning_rate(self) -> bool:
         return self.method._has_learning_rate
 

@@ -12,11 +12,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from latentmix.numerics.derivatives import safe_sqrt
+
 # What is barely determined must not be thrown far by one step.
 _LONGEST_UNIT = 4.0
 _LEAST_KEPT = 0.25
 
 Vector = Float[Array, "size"]
+
+
+following_steps = jax.make_user_context(default_value=False)
+"""True while the derivative of an optimizer's steps is traced. Those depend on how the coordinates move."""
+
+
+def at_origin(tree: Any) -> Any:
+    """What only places or scales the coordinates. No optimum depends on it, so it has no derivative."""
+    return tree if following_steps.value else jax.lax.stop_gradient(tree)
 
 
 class Cursor:
@@ -57,7 +68,7 @@ class Steps(NamedTuple):
         return self.cursor.take(len(counts), *shape) * self._unit(counts).reshape(-1, *[1] * len(shape))
 
     def _unit(self, information: Array) -> Array:
-        ratio = jax.lax.stop_gradient(information / self.average)
+        ratio = at_origin(information / self.average)
         return jax.lax.rsqrt(jnp.maximum(ratio, _LONGEST_UNIT**-2))
 
 
@@ -92,5 +103,5 @@ def grown_triangles(factors: Float[Array, "*batch d d"], by: Array) -> Array:
 
 
 def _slack(excess: Array) -> Array:
-    """It belongs to the origin, so it carries no gradient. A value on its bound then follows the bound."""
-    return jnp.sqrt(jnp.maximum(jax.lax.stop_gradient(excess), 0))
+    """It belongs to the origin, so that at an optimum a value on its bound follows the bound."""
+    return safe_sqrt(jnp.maximum(at_origin(excess), 0))

@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy.special import ive
 
 import latentmix as lm
 from tests.cases import CASES
+from tests.families.test_custom import Normal
 from tests.fitting.test_gradients import LABELS, X, assert_matches_differences, difference, summary
 from tests.helpers import KEY, assert_close, mixture, quiet_fit
 
@@ -52,6 +54,34 @@ def test_a_start_that_is_drawn_follows_the_data(name, x64):
     assert_matches_differences(
         lambda x: summary(quiet_fit(model, x, restarts=1, max_iter=4, tol=0).params), x
     )
+
+
+ADAM, MOMENTUM = optax.adam(0.05), optax.sgd(0.3, 0.5)
+OPTIMIZED = {
+    "full": (mixture("full", 2), X, lm.Gradient(ADAM)),
+    "turned": (mixture("VEV", 2), X, lm.Gradient(MOMENTUM)),
+    "t": (lm.Mixture(lm.StudentT("diag"), 2), X, lm.GeneralizedEM(MOMENTUM, 2)),
+    "hmm": (lm.HMM(lm.Gaussian("diag"), 2), X, lm.Gradient(MOMENTUM)),
+    "variational": (lm.Variational(mixture("diag", 2)), X, lm.Gradient(MOMENTUM)),
+    "factors": (lm.FactorAnalysis(1), WIDE, lm.Gradient(MOMENTUM)),
+    "state space": (lm.LinearGaussianSSM(1), X, lm.Gradient(MOMENTUM)),
+    "k-means": (lm.KMeans(3), X, lm.Gradient(MOMENTUM)),
+    "own": (lm.Mixture(Normal(), 2), X, lm.Gradient(MOMENTUM)),
+    "diag": (mixture("diag", 2), X, lm.GeneralizedEM(ADAM, 2)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIMIZED)
+def test_an_optimizers_steps_have_their_own_derivative(name, x64):
+    model, x, method = OPTIMIZED[name]
+
+    def result(point):
+        options = {"method": method, "restarts": 1, "max_iter": 3, "tol": 0}
+        weights = None if model._is_sequential else point[1]
+        return summary(quiet_fit(model, point[0], weights=weights, **options).params)
+
+    assert_matches_differences(result, (x, WEIGHTS))
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Link, Measure
 from latentmix.families.covariates import Covariates
 from latentmix.families.health.degeneracy import Health
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.newton import Quadratic
 from latentmix.numerics.pytree import resolved
@@ -199,7 +199,7 @@ class Regression(Emission):
 
     def _apply_step(self, params: _Coefficients, steps: Steps, fixed: Fixed) -> _Coefficients:
         basis, information = self.on.free_directions(fixed), self._of_family.information(self._levels)
-        units = jax.lax.rsqrt(jax.lax.stop_gradient(information))[None, :, None]
+        units = jax.lax.rsqrt(at_origin(information))[None, :, None]
         return params + einsum("kdf,pf->kdp", units * steps.each(params.shape[1], basis.shape[1]), basis)
 
     def _health(self, params: _Coefficients, rows: Array) -> Health:

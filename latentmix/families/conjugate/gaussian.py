@@ -24,7 +24,7 @@ from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
 from latentmix.families.health.degeneracy import Health
 from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import Steps, grown
+from latentmix.numerics.coordinates import Steps, at_origin, grown
 from latentmix.numerics.special import log_gamma_ratio
 
 # Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
@@ -208,7 +208,7 @@ class GaussianPosterior(Conjugate):
         (k, d), (core, shrinkage, dof) = params.core.means.shape, params
         blocks, sharers = self._blocks(d), self._sharers(k)
         rows = shrinkage + self.family.prior.dof / (blocks.dof_per_row * sharers)
-        core = self.family._apply_step(core, steps._replace(counts=jax.lax.stop_gradient(rows)), NOTHING)
+        core = self.family._apply_step(core, steps._replace(counts=at_origin(rows)), NOTHING)
         of_dof = jnp.full(k // sharers, blocks.number * blocks.size * (blocks.size + 1) / 4, dof.dtype)
         least = blocks.size - 1
         return _Working(

@@ -19,7 +19,7 @@ from latentmix.families.gaussian.structure import CLEARANCE, LOG_ROOT_2PI, is_on
 from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation, is_coarse, loses_detail
 from latentmix.numerics.batching import select
-from latentmix.numerics.coordinates import Steps, above, grown
+from latentmix.numerics.coordinates import Steps, above, at_origin, grown
 from latentmix.numerics.least_squares import Regression, correct
 from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -223,7 +223,7 @@ class LinearRegression(Emission):
             turns = deviations[:, :, None] * steps.each(d, p) / reach[:, None]
             levels, slopes = levels + (turns * (origins - pivots)[:, None]).sum(2), slopes + turns
         if "variances" not in fixed:
-            floors = jax.lax.stop_gradient(self._floors(params))
+            floors = at_origin(self._floors(params))
             deviations = jnp.sqrt(above(deviations**2, floors, deviations * steps.each(d) * 2**-0.5))
         return params._replace(levels=levels, slopes=slopes, deviations=deviations)
 

@@ -18,7 +18,7 @@ from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass
 from latentmix.families.custom.wrapping import Wrapper
 from latentmix.families.health.degeneracy import Health
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.probability import has_weight
 from latentmix.numerics.pytree import resolved
 
@@ -161,7 +161,7 @@ class CustomFamily(Wrapper, Emission):
         return params._replace(values=self._with_domains(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, rows: Rows, resp: Array) -> _Working:
-        frozen, values = jax.lax.stop_gradient((self, params.values))
+        frozen, values = at_origin((self, params.values))
         floats_per_row = self._kernel(params, False, 0).per_lane
         units = self._with_domains(values).units(frozen._log_prob, rows, resp, params.units, floats_per_row)
         signatures = frozen._log_prob(values, rows.take(representatives(rows.weights, _PROBE_ROWS)))

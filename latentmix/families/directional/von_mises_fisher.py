@@ -20,7 +20,7 @@ from latentmix.families.discrete.tallies import partly_missing
 from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation
 from latentmix.numerics.batching import namespace
-from latentmix.numerics.coordinates import Steps, above, grown
+from latentmix.numerics.coordinates import Steps, above, at_origin, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
@@ -178,7 +178,7 @@ class VonMisesFisher(Emission):
 
     def _apply_step(self, params: VonMisesFisherParams, steps: Steps, fixed: Fixed) -> VonMisesFisherParams:
         (directions, kappa), d = params, params.directions.shape[1]
-        of_direction, of_concentration = _root_information(jax.lax.stop_gradient(kappa), d)
+        of_direction, of_concentration = _root_information(at_origin(kappa), d)
         if "directions" not in fixed:
             directions = unit_vectors(directions + steps.each(d) / jnp.maximum(of_direction, 1)[:, None])
         if "concentrations" not in fixed:

@@ -21,7 +21,7 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.health.degeneracy import Health
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.linalg import diagonal, einsum, inner, tiny
 from latentmix.numerics.pytree import resolved, static
 
@@ -151,7 +151,7 @@ class Flow(Emission):
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         if self.prior_scale is not None:
             return self._replace(_columns=columns)
-        weight = jax.lax.stop_gradient(rows.total(lambda part: part.weights.sum()))
+        weight = at_origin(rows.total(lambda part: part.weights.sum()))
         each = weight / jnp.asarray(k, weight.dtype)
         # Chosen by held-out likelihood, on normal, curved and skewed rows of 2 to 16 columns.
         scale = 0.6 / (len(columns.centre) * self.layers**0.5) * (each / 100) ** 0.2

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from latentmix.families.gaussian.spectra import Code, along, common_axes
 from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import Steps, above
+from latentmix.numerics.coordinates import Steps, above, at_origin
 from latentmix.numerics.linalg import einsum
 
 Matrices = Float[Array, "#k d d"]
@@ -59,7 +59,7 @@ def _strain(letter: str, steps: Steps, d: int) -> Matrices:
 
 def _above_floor(floors: Matrices, strain: Matrices) -> Matrices:
     """The floor plus a square, which without strain is the identity."""
-    frozen = jax.lax.stop_gradient(floors)
+    frozen = at_origin(floors)
     shares, axes = jnp.linalg.eigh(frozen)
     slack = einsum("kde,kfe->kdf", axes * jnp.sqrt(jnp.clip(1 - shares, 0, 1))[:, None], axes)
     # Written so that the origin is exact: a rounding error would add up from step to step.
@@ -70,7 +70,7 @@ def _above_floor(floors: Matrices, strain: Matrices) -> Matrices:
 
 def _turned(code: Code, factors: Matrices, steps: Steps) -> Matrices:
     """A whitened root of the covariances, once their axes have turned and stretched."""
-    factors, d = jax.lax.stop_gradient(factors), factors.shape[1]
+    factors, d = at_origin(factors), factors.shape[1]
     axes = jnp.linalg.svd(factors)[0].mT if code.orientation == "V" else common_axes(factors)
     # An optimizer's memory needs axes that keep their sense from step to step.
     axes = axes * jnp.sign(jnp.take_along_axis(axes, jnp.abs(axes).argmax(2, keepdims=True), 2))

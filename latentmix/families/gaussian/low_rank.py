@@ -18,7 +18,7 @@ from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Facto
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import select
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.coordinates import Steps, above, grown
+from latentmix.numerics.coordinates import Steps, above, at_origin, grown
 from latentmix.numerics.least_squares import correct
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -218,7 +218,7 @@ class LowRankStructure(Structure):
         (loadings, deviations), d = params.factors, params.means.shape[1]
         floors = self.least_variances(params, steps.counts, limits)
         if limits.rounding is not None:
-            floors = jnp.maximum(floors, jax.lax.stop_gradient(_left_to_noise(limits.rounding, loadings)))
+            floors = jnp.maximum(floors, at_origin(_left_to_noise(limits.rounding, loadings)))
 
         def coloured(width: int) -> Float[Array, "k d width"]:
             """Steps with the components' own covariances."""
@@ -233,7 +233,7 @@ class LowRankStructure(Structure):
         if "covariances.noise" not in limits.fixed:
             # Noise that vanishes beside the factors has an effect that does not.
             precisions = jnp.maximum(self.precisions(params.whiteners), 1 / self.variances(params.factors))
-            units = jax.lax.stop_gradient(jax.lax.rsqrt(2 * self._pooled(precisions)))
+            units = at_origin(jax.lax.rsqrt(2 * self._pooled(precisions)))
             growth = steps.each(1) * d**-0.5 if self.is_spherical else steps.each(d)
             noise = above(deviations**2, floors, units * growth)
             factors = factors._replace(deviations=jnp.sqrt(noise))

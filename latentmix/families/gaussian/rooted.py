@@ -16,7 +16,7 @@ from latentmix.families.base import Kernel
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure, is_on_floor
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.coordinates import Steps, above
+from latentmix.numerics.coordinates import Steps, above, at_origin
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
 
@@ -169,7 +169,7 @@ class Rooted(Structure):
         least = self.least_variances(params, steps.counts, limits)
         if limits.rounding is None or self.code.is_mixed:
             return self.with_factors(moved, self.moved_factors(params, least, steps))
-        frozen, floors = jax.lax.stop_gradient(params), limits.rounding[None]
+        frozen, floors = at_origin(params), limits.rounding[None]
         old = self.variances(frozen.factors)
         # A tied column has no scatter, so a floor on its variance alone would leave its correlations free.
         is_uncorrelated = old * self.precisions(frozen.whiteners) < _TIED_MARGIN

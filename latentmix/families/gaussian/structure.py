@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -13,7 +12,7 @@ from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
-from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.linalg import epsilon
 
 LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
@@ -249,7 +248,7 @@ class Structure(ABC):
 
     def least_variances(self, params: Factored, counts: Array, limits: Limits) -> Float[Array, "#k d"]:
         """The floor for an optimizer, which has no M-step to add a ridge."""
-        floors = jax.lax.stop_gradient(self.held_up(params, counts, limits.columns))
+        floors = at_origin(self.held_up(params, counts, limits.columns))
         return floors if limits.min_variance is None else jnp.maximum(floors, limits.min_variance[None])
 
     def start_scales(self, columns: Columns) -> Float[Array, "d"]:

@@ -130,13 +130,10 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
 
 
 def _takes_set_steps(request: Request, method: Method, result: Fit) -> bool:
-    """Whether the fit is exactly `max_iter` steps of EM from one start.
-
-    An optimizer's steps are left out, as the scales of its coordinates carry no derivative.
-    """
+    """Whether the fit is exactly `max_iter` steps from one start, of a method that can be differentiated."""
     never_stops = request.tol is not None and not is_traced(request.tol) and np.asarray(request.tol) == 0
     is_alone = result.restart_objectives.shape[-1] == 1
-    return bool(never_stops) and is_alone and not method._uses_gradients and not method._batch_size
+    return bool(never_stops) and is_alone and method._has_smooth_steps
 
 
 def _as_given(outputs: implicit.Outputs, weighting: Weighting) -> implicit.Outputs:

@@ -17,6 +17,7 @@ from latentmix.fitting.problem import make_resolved_problem
 from latentmix.fitting.result.report import publish
 from latentmix.fitting.search.starts import Setting, StartInputs, neutral_base, start
 from latentmix.numerics.batching import take
+from latentmix.numerics.coordinates import following_steps
 
 
 @partial(jax.jit, static_argnames=("plan", "fixed", "max_iter"))
@@ -24,6 +25,13 @@ def follow(
     setting: Setting, table: Table, reached: Float[Array, ""], plan: Plan, fixed: Fixed, max_iter: int
 ) -> Outputs:
     """The results of a fit with `tol=0` as a function of its inputs. `reached` is the fit's own objective."""
+    with following_steps(True):
+        return _follow(setting, table, reached, plan, fixed, max_iter)
+
+
+def _follow(
+    setting: Setting, table: Table, reached: Array, plan: Plan, fixed: Fixed, max_iter: int
+) -> Outputs:
     key, model, method, _, init = setting
     # A start that is drawn depends on the data through the summary and the sample, too.
     columns = summarise(table.rows, jnp.asarray(table.merged), with_derivatives=True)

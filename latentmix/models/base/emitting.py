@@ -24,7 +24,7 @@ from latentmix.models.base.objective import Joint, change
 from latentmix.models.starts.moves import split_and_merge
 from latentmix.models.starts.partitions import draw_partition
 from latentmix.numerics.batching import any_lane
-from latentmix.numerics.coordinates import grown
+from latentmix.numerics.coordinates import at_origin, grown
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import normalise, one_hot
 
@@ -185,7 +185,7 @@ class Emitting(Model):
             return params
         # The sample has no order, so even a chain's rows are weighed as a mixture's would be.
         joint = self._as_mixture(params)
-        resp = jax.lax.stop_gradient(joint.assign(joint.scores(sample))[0])
+        resp = at_origin(joint.assign(joint.scores(sample))[0])
         return self._with_family(params, self._emission._calibrated(self._of_family(params), sample, resp))
 
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:

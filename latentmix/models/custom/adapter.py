@@ -22,7 +22,7 @@ from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import Draw, Model
 from latentmix.models.custom import model as public
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.pytree import resolved
 
 _PROBE_ROWS = 256
@@ -183,7 +183,7 @@ class CustomModel(Wrapper, Model):
         return params._replace(values=self._with_domains(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, sample: Rows) -> _Working:
-        frozen, values = jax.lax.stop_gradient((self, params.values))
+        frozen, values = at_origin((self, params.values))
         resp, floats_per_row = jnp.ones_like(sample.weights)[None], _floats_per_row(values, sample)
         parameters = self._with_domains(values)
         return params._replace(

@@ -27,7 +27,7 @@ from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
 from latentmix.models.starts.moves import split_and_merge
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.pytree import resolved, static
@@ -205,7 +205,7 @@ class Centroids(Sized, Independent):
         )
 
     def _calibrated(self, params: _Clusters, sample: Rows) -> _Clusters:
-        residuals = lloyd.exact_pass(jax.lax.stop_gradient(params.centers), sample)
+        residuals = lloyd.exact_pass(at_origin(params.centers), sample)
         return self._maximize(params, residuals, Fixed({"centers"}))
 
     def _diagnose(self, params: _Clusters, counts: Array, row_weight: Array) -> Diagnostics:

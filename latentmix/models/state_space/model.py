@@ -26,7 +26,7 @@ from latentmix.models.state_space import first_steps, kalman, learning, paramete
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
 from latentmix.models.state_space.scoring import StateSpaceInference
 from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import Cursor, Steps, grown_triangles
+from latentmix.numerics.coordinates import Cursor, Steps, at_origin, grown_triangles
 from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import safe_counts
 from latentmix.numerics.pytree import resolved
@@ -218,12 +218,12 @@ class LinearGaussianSSM(StateSpaceInference):
         )
 
     def _calibrated(self, params: System, sample: Rows) -> System:
-        frozen = jax.lax.stop_gradient(params)
+        frozen = at_origin(params)
         found = learning.calibrated(frozen, self._expect(frozen, sample, False)[1])
         return params._replace(centre=found.centre, spread=found.spread)
 
     def _apply_step(self, params: System, cursor: Cursor, total_weight: Array, fixed: Fixed) -> System:
-        (d, n), fixed, frozen = params.emission_matrix.shape, self._held(fixed), jax.lax.stop_gradient(params)
+        (d, n), fixed, frozen = params.emission_matrix.shape, self._held(fixed), at_origin(params)
         changes: dict[str, Array] = {}
 
         def slopes(root: Array, states: Array) -> Array:
