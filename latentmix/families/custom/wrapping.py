@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
+from latentmix.data.frames.header import Takes
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
+from latentmix.families.base import Measure
 from latentmix.families.custom.parameters import Parameters, check_shapes
 from latentmix.families.custom.statistics import Faults, as_floats, find_faults
 from latentmix.families.custom.subclassing import defines, defines_pair
@@ -61,6 +63,15 @@ class Wrapper:
     @property
     def _uses_covariates(self) -> bool:
         return self.definition.takes_covariates
+
+    def _check_values(self, params: Any, path: str) -> None:
+        self._with_domains(params, path).check_values(path)
+
+    def _takes(self, n_columns: int) -> list[Takes]:
+        return [Takes.ORDERED] * n_columns
+
+    def _measures(self, n_columns: int) -> list[Measure]:
+        return [Measure.UNKNOWN] * n_columns
 
     def _violations(self, x: Any) -> list[Violation]:
         rule = (

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Takes
 from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, representatives
-from latentmix.families.base import Change, Cost, Fast, Measure
+from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.custom.parameters import check_shapes
 from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass, defines
@@ -93,15 +92,6 @@ class CustomModel(Wrapper, Model):
 
     def _as_params(self, params: Any, path: str) -> tuple[Any, int | None]:
         return self._with_domains(params, path).arrays(), self._n_columns
-
-    def _check_values(self, params: Any, path: str) -> None:
-        self._with_domains(params, path).check_values(path)
-
-    def _takes(self, n_columns: int) -> list[Takes]:
-        return [Takes.ORDERED] * n_columns
-
-    def _measures(self, n_columns: int) -> list[Measure]:
-        return [Measure.UNKNOWN] * n_columns
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         count = data.given.covariates.shape[1] if self._uses_covariates else 0
