@@ -80,13 +80,13 @@ class GaussianMixture(BaseMixture):
     def bic(self, X: Any, sample_weight: Any = None) -> float:
         """-2 log-likelihood + parameters * log(total weight), on these rows. Lower is better."""
         x = inputs.new_rows(self, X)
-        return scores.bic(self._earned_scores(X), sample_weight, self._n_parameters(), x)
+        return scores.bic(self._scores_for_criteria(X), sample_weight, self._n_parameters(), x)
 
     def aic(self, X: Any, sample_weight: Any = None) -> float:
         """-2 log-likelihood + 2 * parameters, on these rows. Lower is better."""
-        return scores.aic(self._earned_scores(X), sample_weight, self._n_parameters())
+        return scores.aic(self._scores_for_criteria(X), sample_weight, self._n_parameters())
 
-    def _earned_scores(self, X: Any) -> np.ndarray:
+    def _scores_for_criteria(self, X: Any) -> np.ndarray:
         """Without what the default floors give. With `reg_covar`, the criteria are scikit-learn's."""
         log_densities = self.score_samples(X)
         if self.reg_covar is not None or not hasattr(self, "fit_"):

@@ -179,13 +179,13 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     @_if_model(_has_criteria)
     def bic(self, X: Any, sample_weight: Any = None, *, covariates: Any = None) -> float:
         """-2 log-likelihood + parameters * log(total weight), on these rows. Lower is better."""
-        log_densities = self._call("_earned_log_prob", self._rows(X), covariates)
+        log_densities = self._call("_log_prob_for_criteria", self._rows(X), covariates)
         return scores.bic(log_densities, sample_weight, self.fit_.n_parameters, self._matrix(X))
 
     @_if_model(_has_criteria)
     def aic(self, X: Any, sample_weight: Any = None, *, covariates: Any = None) -> float:
         """-2 log-likelihood + 2 * parameters, on these rows. Lower is better."""
-        log_densities = self._call("_earned_log_prob", self._rows(X), covariates)
+        log_densities = self._call("_log_prob_for_criteria", self._rows(X), covariates)
         return scores.aic(log_densities, sample_weight, self.fit_.n_parameters)
 
     @_if_model(_takes_gaps)

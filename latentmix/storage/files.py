@@ -112,7 +112,7 @@ def _restored(tree: Any, model: Model | None) -> Fit | State:
             saved = with_own_code(saved, model)
     elif is_needed:
         raise ValueError(
-            "its model has your own classes or networks, whose code no file holds; "
+            "its model is your own, or has your own family or networks, whose code no file holds; "
             "pass the model that was fitted, as in lm.load(path, model=model)"
         )
     fault = f"model= does not match, or {_INCONSISTENT}" if is_needed else _INCONSISTENT

@@ -7,6 +7,7 @@ import pytest
 
 import latentmix as lm
 from latentmix.data.input.fixed import NOTHING
+from latentmix.fitting.pure import steps
 from tests.cases import CASES
 from tests.helpers import (
     KEY,
@@ -47,7 +48,7 @@ def test_statistics_give_the_same_step_about_any_parameters(name):
         again = model._maximize(new, model._recentred(sums, old, new), NOTHING)
         return model._publish(new), model._publish(again)
 
-    model = lm.fitting.steps._with_constant_flipped(found._context.mean().model)
+    model = steps._with_constant_flipped(found._context.mean().model)
     once, twice = both_steps(model, model._to_working(found._context.mean().params), found._sums)
     if name in ("t", "t low rank"):
         # Its M-step is one of Newton's.

@@ -12,7 +12,6 @@ from latentmix.models.autoencoder import roles
 from latentmix.models.base.model import Model
 from latentmix.models.base.sequential import Sequential
 from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
-from tests.helpers import slow_except
 from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, assert_identical, load
 
 VERSIONS = range(1, VERSION + 1)
@@ -24,9 +23,13 @@ EXPECTED = RECORDED[1]
 
 def in_every_version(names, quick=None):
     """Each case in each format that had it."""
-    pairs = [(name, version) for name in names for version in VERSIONS if name in RECORDED[version]]
-    quick = [pair for pair in pairs if quick is None or pair[0] in quick]
-    return pytest.mark.parametrize(("name", "version"), slow_except(quick, pairs))
+    cases = [
+        pytest.param(name, version, marks=() if quick is None or name in quick else pytest.mark.slow)
+        for name in names
+        for version in VERSIONS
+        if name in RECORDED[version]
+    ]
+    return pytest.mark.parametrize(("name", "version"), cases)
 
 
 def assert_as_recorded(found, name, version, tolerance=1e-4):

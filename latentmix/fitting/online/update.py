@@ -124,9 +124,9 @@ def _stepped(fit: Any, rows: Rows, forget: Array) -> Any:
     sums = select(has_turned, Sums.of(params, total_weight, statistics), sums)
     guide = guide._replace(average=model._recentred(guide.average, old, new))
 
-    found = model._diagnose(
-        model._calibrated(new, rows._replace(tracks=None)), statistics.counts, rows.row_weight
-    )
+    # A user's components can be compared only on rows.
+    judged = model._calibrated(new, rows._replace(tracks=None)) if model._has_users_density else new
+    found = model._diagnose(judged, statistics.counts, rows.row_weight)
     found = found._replace(effective_counts=found.effective_counts / fit._weighting.scale)
     stepped = fit._replace(
         params=params,
