@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import importlib
+import inspect
 import re
 import shutil
 import subprocess
@@ -13,10 +15,11 @@ from pathlib import Path
 import pytest
 
 import latentmix as lm
+from latentmix.models.base.model import Model
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "latentmix").glob("**/[!_]*.py"))
-LAYERS = ["numerics", "data", "families", "models", "methods", "fitting", "analysis"]
+LAYERS = ["numerics", "data", "parameters", "families", "models", "methods", "fitting", "analysis"]
 LAYERS += ["storage", "estimators", "plot"]
 
 
@@ -48,6 +51,24 @@ def test_imports_point_down_and_form_no_circle():
 
 def test_no_folder_is_crowded():
     assert max(Counter(path.parent for path in SOURCES).values()) <= 15
+
+
+def test_the_engine_asks_little_of_a_model():
+    assert len([name for name in dir(Model) if not name.startswith(("__", "_abc"))]) <= 20
+
+
+def test_no_class_has_many_ancestors():
+    for module in map(importlib.import_module, map(module_name, SOURCES)):
+        for kind in filter(inspect.isclass, vars(module).values()):
+            assert sum(base.__module__.startswith("latentmix") for base in kind.__mro__[1:]) <= 3, kind
+
+
+def test_all_compiling_goes_through_one_entry():
+    def calls_jit(path):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        return any(isinstance(node, ast.Attribute) and node.attr == "jit" for node in nodes)
+
+    assert [path.name for path in SOURCES if calls_jit(path)] == ["compiling.py"]
 
 
 def test_the_version_is_that_of_the_installed_package():

@@ -7,9 +7,12 @@ import numpy as np
 
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.dataset import Dataset
-from latentmix.data.input.fixed import NOTHING
 from latentmix.fitting.result.record import Fit
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.model import checked_params, described, has_users_density
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.precision import in_own_precision
+from latentmix.parameters.fixed import NOTHING
 
 _ROUNDING = 1e-2
 
@@ -36,25 +39,25 @@ def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: 
         [1, 1, 0, 0]
     """
     check_fit(fit)
-    fit.model._require_components("align")
+    supported(fit.model._components, "align")
     data = Dataset.for_fit(fit, x, None, lengths, covariates)
     own = np.asarray(fit.posterior(data.x, **data.options))
     if isinstance(reference, Fit):
-        reference.model._require_components("align")
-        given = covariates if reference.model._uses_covariates else None
+        supported(reference.model._components, "align")
+        given = covariates if reference.model._inputs.uses_covariates else None
         target = np.asarray(reference.posterior(x, lengths=lengths, covariates=given))
     else:
-        params, _ = fit.model._checked_params(reference, "reference", fit.objective.dtype)
-        fit.model._check_values(params, "reference")
+        params = checked_params(fit.model, reference, "reference", fit.objective.dtype)
+        described(fit.model, params, "reference").check_values()
         target = np.asarray(fit._replace(params=params).posterior(data.x, **data.options))
     if own.shape != target.shape:
         raise ValueError(f"fit has k={own.shape[1]}, but reference has k={target.shape[1]}; make them agree.")
     order = best_order(np.nan_to_num(target).T @ np.nan_to_num(own))
     aligned = jax.device_put(fit._of_components(order))
-    if fit.model._has_users_density:
+    if has_users_density(fit.model):
         moved = np.asarray(aligned.posterior(data.x, **data.options))
         is_renumbered = np.allclose(moved, own[:, order], atol=_ROUNDING, equal_nan=True)
-        if is_renumbered and fit.model._has_update and fit._statistics is not None:
+        if is_renumbered and fit.model._em and fit._statistics is not None:
             before, after = (
                 _stepped(version).posterior(data.x, **data.options) for version in (fit, aligned)
             )
@@ -67,12 +70,14 @@ def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: 
     return aligned
 
 
-@jax.jit
+@compiled()
 def _stepped(fit: Fit) -> Fit:
     """After an M-step from the statistics that it keeps for `update`."""
     model = fit.model
     return fit._replace(
-        params=model._publish(model._maximize(model._to_working(fit.params), fit._statistics, NOTHING))
+        params=model._publish(
+            supported(model._em).maximize(model._to_working(fit.params), fit._statistics, NOTHING)
+        )
     )
 
 

@@ -17,6 +17,8 @@ from latentmix.data.input.arrays import checked_count, checked_key
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.model import is_exchangeable, require_point_estimate
 from latentmix.numerics.batching import take
 from latentmix.numerics.precision import in_own_precision
 
@@ -103,7 +105,7 @@ def bootstrap(
         0.2
     """
     data, key = Dataset.for_fit(fit, x, weights, lengths, covariates, labels), checked_key(key)
-    fit.model._require_point_estimate("bootstrap")
+    require_point_estimate(fit.model, "bootstrap")
     n, model = checked_count(n, "n", 2, refitting.MOST_REPLICATES), fit.model
     if parametric not in (None, True, False):
         raise TypeError(f"parametric must be True, False or None, not {parametric!r:.60}.")
@@ -111,12 +113,12 @@ def bootstrap(
     messages = list(_doubts(fit, data, parametric))
 
     if parametric:
-        model._require_likelihood("a parametric bootstrap")
+        supported(model._density, "a parametric bootstrap")
         data = data.unweighted("a parametric bootstrap")
         variants = refitting.simulated(key, fit, data, n, refitting.batch_size(model, data, 1, n))
     else:
         variants = refitting.resampled(key, data, n, refitting.batch_size(model, data, 1, n))
-    can_switch = model._is_exchangeable and model._n_components > 1 and not fit._fixed and labels is None
+    can_switch = is_exchangeable(model) and model._n_components > 1 and not fit._fixed and labels is None
     probe = refitting.Probe.of(fit, data, hard=False) if can_switch else None
     refits = refitting.Job.of(model, data, method, 1, fit, probe).run(key, variants, n)
 
@@ -137,7 +139,7 @@ def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Message]:
         yield Message(
             f"resampling under {FEWEST_SEQUENCES} sequences makes intervals too narrow", "Use parametric=True"
         )
-    if data.labels is None and fit.model._has_likelihood:
+    if data.labels is None and fit.model._density:
         total = data.log_likelihood(fit)
         if not abs(total - float(fit.log_likelihood)) < _ROUNDING * (abs(total) + data.total_weight):
             yield Message(
@@ -151,7 +153,9 @@ def _aligned(fit: Fit, refits: refitting.Refit) -> Any:
     for index, overlaps in enumerate(refits.overlaps):
         order = best_order(overlaps)
         if (order != np.arange(len(order))).any():
-            _, moved = fit.model._subset(take(params, index), order, refits.counts[index, order])
+            _, moved = supported(fit.model._components).subset(
+                take(params, index), order, refits.counts[index, order]
+            )
             for leaf, values in zip(jax.tree.leaves(params), jax.tree.leaves(moved), strict=True):
                 leaf[index] = values
     return params

@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 class Criterion(NamedTuple):
     score: Callable[[Trial], float]
     lower_is_better: bool
-    takes: Callable[[Model], bool]
+    takes: Callable[[Model], object]
 
 
 def draw_folds(rng: np.random.Generator, data: Dataset, n_folds: int) -> np.ndarray:
@@ -71,7 +71,7 @@ def _icl(trial: Trial) -> float:
 
 def _elbo(trial: Trial) -> float:
     fit = trial.fit
-    in_rows = fit.objective * fit.model._objective_scale(fit._weighting)
+    in_rows = fit.objective * fit.model._objective.scale(fit._weighting)
     return float(in_rows - fit.diagnostics._total_spurious_gain * fit._weighting.scale)
 
 
@@ -82,14 +82,14 @@ def _silhouette(trial: Trial) -> float:
 
 
 def _is_point_estimate(model: Model) -> bool:
-    return model._has_likelihood and not model._is_bound
+    return bool(model._density) and not model._objective.is_bound
 
 
 CRITERIA = {
     "bic": Criterion(lambda trial: float(trial.fit.bic), True, _is_point_estimate),
     "aic": Criterion(lambda trial: float(trial.fit.aic), True, _is_point_estimate),
-    "icl": Criterion(_icl, True, lambda model: _is_point_estimate(model) and model._has_components),
-    "elbo": Criterion(_elbo, False, lambda model: model._is_bound),
-    "cv": Criterion(lambda trial: float(sum(_held_out(trial))), False, lambda model: model._has_likelihood),
-    "silhouette": Criterion(_silhouette, False, lambda model: model._has_components),
+    "icl": Criterion(_icl, True, lambda model: _is_point_estimate(model) and model._components),
+    "elbo": Criterion(_elbo, False, lambda model: model._objective.is_bound),
+    "cv": Criterion(lambda trial: float(sum(_held_out(trial))), False, lambda model: model._density),
+    "silhouette": Criterion(_silhouette, False, lambda model: model._components),
 }

@@ -22,7 +22,9 @@ from latentmix.data.input.weights import (
 )
 from latentmix.families.base import Measure
 from latentmix.fitting.result.record import Fit
-from latentmix.models.base.model import Model
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.input import joined_sequences
+from latentmix.models.base.model import Model, checked_covariates
 from latentmix.numerics.batching import take
 
 FEWEST_SEQUENCES = 20
@@ -56,16 +58,16 @@ class Dataset(NamedTuple):
         check_aligned(x, weights=weights, covariates=covariates)
         for model in models:
             check_refittable(model)
-        if len({model._is_sequential for model in models}) > 1:
+        if len({model._inputs.is_sequential for model in models}) > 1:
             raise ValueError("models of rows and of sequences read x differently; take each kind in turn.")
-        model = max(models, key=lambda model: model._uses_covariates)
-        x, lengths = model._end_to_end(with_columns(x, _shared_names(models), "x"), lengths)
+        model = max(models, key=lambda model: model._inputs.uses_covariates)
+        x, lengths = joined_sequences(model, with_columns(x, _shared_names(models), "x"), lengths)
         matrix, header = read(x)
-        if model._is_sequential:
+        if model._inputs.is_sequential:
             lengths = checked_lengths(lengths, len(matrix))
             covariates = alongside(covariates, lengths, "covariates")
         covariate_header = header_of_numbers(covariates)
-        covariates = model._checked_covariates(covariates, len(matrix), None)
+        covariates = checked_covariates(model, covariates, len(matrix), None)
         n_units, unit = (len(matrix), "row") if lengths is None else (len(lengths), "sequence")
         sums = UNWEIGHTED if weights is None else WeightSums.of(valid_weights(weights, n_units, unit))
         weights = checked_weights(weights, n_units, working_dtype(matrix), unit)
@@ -94,7 +96,7 @@ class Dataset(NamedTuple):
         x = recoded(x, data.header, fit._header, "x")
         fit._checked_steps(x, data.lengths, covariates)
         if labels is not None:
-            fit.model._require_components("labels")
+            supported(fit.model._components, "labels")
             labels = alongside(labels, data.lengths, "labels")
             labels = np.asarray(checked_labels(labels, data.row_weights, fit.model._n_components))
         dtype = fit.objective.dtype
@@ -103,9 +105,9 @@ class Dataset(NamedTuple):
 
     def for_model(self, model: Model) -> "Dataset":
         """With the columns and codes that a fit of this model has."""
-        matrix, header = read_for(named(self.x, self.header), model._takes, model._column_names)
+        matrix, header = read_for(named(self.x, self.header), model._inputs.takes, model._inputs.column_names)
         return self._replace(
-            x=matrix, header=header, covariates=self.covariates if model._uses_covariates else None
+            x=matrix, header=header, covariates=self.covariates if model._inputs.uses_covariates else None
         )
 
     @property
@@ -204,7 +206,7 @@ class Dataset(NamedTuple):
 
 
 def check_refittable(model: Model) -> None:
-    if model._reads_x:
+    if model._inputs.documents:
         raise ValueError(
             f"{model} cannot be selected or resampled; call fit, and compare held-out perplexity."
         )
@@ -215,7 +217,7 @@ def check_comparable(models: list[Model], data: Dataset) -> None:
     first: dict[str, tuple[Measure, Model]] = {}
     for model in models:
         own = data.for_model(model)
-        for index, measure in enumerate(model._measures(own.x.shape[1])):
+        for index, measure in enumerate(model._inputs.measures(own.x.shape[1])):
             if measure is Measure.UNKNOWN:
                 continue
             column = column_label(index, own.header)
@@ -232,7 +234,7 @@ def host_generator(key: Array) -> np.random.Generator:
 
 
 def _shared_names(models: list[Model]) -> Names:
-    choices = [model._column_names for model in models if model._column_names]
+    choices = [model._inputs.column_names for model in models if model._inputs.column_names]
     if len(set(map(frozenset, choices))) > 1:
         raise ValueError("the models name different columns, so their scores do not compare; name the same.")
     return next(iter(choices), None)

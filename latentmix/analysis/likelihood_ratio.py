@@ -14,7 +14,8 @@ from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.methods.base import Method
-from latentmix.models.base.model import Model
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.model import Model, require_point_estimate
 from latentmix.numerics.precision import in_precision
 
 
@@ -74,12 +75,12 @@ def likelihood_ratio_test(
     """
     smaller, larger = checked_model(smaller), checked_model(larger)
     for model in smaller, larger:
-        model._require_likelihood("a likelihood ratio")
-        model._require_point_estimate("a likelihood ratio")
+        supported(model._density, "a likelihood ratio")
+        require_point_estimate(model, "a likelihood ratio")
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
     fit_key, draw_key = jax.random.split(checked_key(key))
     data = Dataset.of([smaller, larger], x, weights, lengths, covariates).unweighted("the test")
-    if smaller._column_names != larger._column_names:
+    if smaller._inputs.column_names != larger._inputs.column_names:
         raise ValueError("the two models must name the same columns in the same order.")
     data = data.for_model(larger)._replace(covariates=data.covariates)
     null, alternative = (

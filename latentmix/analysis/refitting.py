@@ -10,16 +10,17 @@ from jaxtyping import Array, Float
 
 from latentmix.analysis.dataset import Dataset, host_generator
 from latentmix.data.input.arrays import checked_count
-from latentmix.data.input.fixed import NOTHING, Fixed
 from latentmix.data.input.weights import WeightingChoice
 from latentmix.fitting.fit import fit as fit_model
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import concatenate, take, to_host
-from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.compiling import compiled, on_cpu
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.pytree import Record, static
+from latentmix.parameters.fixed import NOTHING, Fixed
 
 MOST_REPLICATES = 100_000
 _MOST_RESTARTS = 1000
@@ -133,12 +134,12 @@ def simulated(key: Array, fit: Fit, data: Dataset, n: int, size: int) -> Iterato
         yield _simulate(keys, fit.model, fit.params, data, firsts)
 
 
-@jax.jit
+@compiled()
 def _simulate(keys: Array, model: Model, params: Any, data: Any, firsts: Array) -> Variant:
     covariates = None if data.covariates is None else jnp.nan_to_num(data.covariates.astype(data.x.dtype))
 
     def draw(key: Array) -> tuple[Array, Array | None]:
-        x, latent = model._sample(key, model._to_working(params), firsts, covariates)
+        x, latent = supported(model._density).sample(key, model._to_working(params), firsts, covariates)
         labels = None if data.labels is None else jnp.where(data.labels >= 0, latent, -1)
         return jnp.where(jnp.isnan(data.x), jnp.nan, x), labels
 
@@ -146,7 +147,7 @@ def _simulate(keys: Array, model: Model, params: Any, data: Any, firsts: Array) 
     return Variant(x, labels, data.weights)
 
 
-@jax.jit
+@compiled()
 def _refit(key: Array, job: Job, batch: Variant) -> Refit:
     def refit(key: Array, x: Array, labels: Array | None, weights: Array) -> Refit:
         fit = fit_model(

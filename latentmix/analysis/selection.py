@@ -24,7 +24,8 @@ from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.report import Result
 from latentmix.methods.base import Method
-from latentmix.models.base.model import Model
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.model import Model, has_users_density, is_exchangeable, n_used
 from latentmix.numerics.precision import has_x64, on_device
 from latentmix.numerics.pytree import blueprint
 
@@ -105,7 +106,7 @@ class _Contest(NamedTuple):
             score = self.criterion.score(Trial(fit, data, lambda part: fitted(part).fit, self.folds))
         except ValueError as error:
             return _Entry(None, [], np.nan, error)
-        fit = fit._of_components(np.arange(model._n_used)) if model._is_exchangeable else fit
+        fit = fit._of_components(np.arange(n_used(model))) if is_exchangeable(model) else fit
         return _Entry(fit, messages, score if self.criterion.lower_is_better else -score)
 
 
@@ -235,16 +236,16 @@ def _groups(
             is_plain = not checked_method(method, model, n_columns)._uses_gradients
         except ValueError:
             is_plain = False
-        if not (settled[index] and is_plain and model._is_exchangeable) or model._has_users_density:
+        if not (settled[index] and is_plain and is_exchangeable(model)) or has_users_density(model):
             groups.append({index: model})
             continue
-        kind = blueprint(model._padded(0))
+        kind = blueprint(supported(model._components).padded(0))
         host, group = widest.get(kind, (model, {}))
         waste = rows * (host._cost(n_columns).operations - model._cost(n_columns).operations)
         if not group or waste > _PADDING_OPERATIONS:
             host, group = widest[kind] = model, {}
             groups.append(group)
-        group[index] = model._padded(host._n_components)
+        group[index] = supported(model._components).padded(host._n_components)
     return groups
 
 
@@ -271,10 +272,12 @@ def _table(criterion: str, order: list[int], models: list[Model], entries: dict[
     columns: dict[str, list[Any]] = {
         "index": order,
         "model": [_label(models[index]) for index in order],
-        "k": [models[index]._n_components if models[index]._has_components else None for index in order],
+        "k": [models[index]._n_components if models[index]._components else None for index in order],
         criterion: [sign * entries[index].loss for index in order],
         "objective": [np.nan if fit is None else float(fit.objective) for fit in fits],
-        "n_parameters": [None if fit is None or fit.model._is_bound else fit.n_parameters for fit in fits],
+        "n_parameters": [
+            None if fit is None or fit.model._objective.is_bound else fit.n_parameters for fit in fits
+        ],
         "status": [entries[index].status for index in order],
     }
     return Table(columns)

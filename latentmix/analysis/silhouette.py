@@ -1,6 +1,5 @@
 """The silhouette (Rousseeuw, 1987), block by block."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from latentmix.data.input.cells import Violation, summarise_cells
 from latentmix.data.input.weights import checked_weights
 from latentmix.data.layout.table import pad_rows
 from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_below, sum_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
 
@@ -79,7 +79,7 @@ def _incomplete(x: Any) -> list[Violation]:
     return [Violation(x != x, "the silhouette cannot take missing cells, so drop such rows or impute them")]
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled("k")
 def _silhouette(k: int, x: Array, labels: Int[Array, "rows"], weights: Array, own: Array) -> Array:
     """`own` is the weight of a row itself, which for a frequency leaves its copies."""
     sizes, others = jnp.zeros(k, x.dtype).at[labels].add(weights), (x.T, labels, weights)

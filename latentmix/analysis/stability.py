@@ -11,6 +11,7 @@ from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
 from latentmix.data.input.arrays import checked_count, checked_key
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
+from latentmix.models.base.abilities import supported
 from latentmix.numerics.precision import in_own_precision
 
 
@@ -41,7 +42,7 @@ def stability(
         restarts, method: those of each refit.
     """
     data, key = Dataset.for_fit(fit, x, weights, lengths, covariates), checked_key(key)
-    fit.model._require_components("stability")
+    supported(fit.model._components, "stability")
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
     if fit._fixed:
         raise ValueError(

@@ -1,6 +1,5 @@
 """Where each column lies and how finely it is measured. Nothing in a fit uses the data's units."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.rows import Data, representatives
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.linalg import epsilon, tiny
 
@@ -33,7 +33,7 @@ class Columns(NamedTuple):
     """Whether the cast to the working type made distinct values equal."""
 
 
-@partial(jax.jit, static_argnames="with_derivatives")
+@compiled("with_derivatives")
 def summarise(data: Data, merged: Bool[Array, "columns"] | None, with_derivatives: bool = False) -> Columns:
     """Summarise the columns from a bounded sample. By default the result is a constant.
 

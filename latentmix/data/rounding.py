@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.columns import Columns, sorted_sample
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.numerics.batching import any_lane
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import epsilon, inner
 from latentmix.numerics.probability import safe_counts
 
@@ -59,7 +60,7 @@ def no_rounding(columns: Columns) -> Rounding:
     return Rounding(jnp.zeros_like(columns.centre), jnp.zeros_like(columns.centre))
 
 
-@jax.jit
+@compiled()
 def find_rounding(data: Data, columns: Columns) -> Rounding:
     """A sample proposes each column's step, and all the rows must bear it out."""
     data, frozen = jax.lax.stop_gradient((data, columns))

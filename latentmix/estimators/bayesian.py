@@ -108,7 +108,7 @@ class BayesianGaussianMixture(BaseMixture):
             copies * self.covariance_prior_,
         )
         of_weights = _WEIGHT_PRIORS[kind](self.weight_concentration_prior_)
-        return Variational(Mixture(self._family(prior), k, of_weights))  # type: ignore[abstract]
+        return Variational(Mixture(self._family(prior), k, of_weights))
 
     def _copies(self) -> int:
         """What shares a variance. scikit-learn averages over those, so its prior counts for each."""
@@ -193,5 +193,5 @@ class BayesianGaussianMixture(BaseMixture):
         else:
             a, b = np.asarray(self.weight_concentration_)[:, :-1]
             weights, prior = Beta()._replace(a=a, b=b), StickBreaking()
-        model = Variational(Mixture(Gaussian(self.covariance_type), len(means), prior))  # type: ignore[abstract]
+        model = Variational(Mixture(Gaussian(self.covariance_type), len(means), prior))
         return model, MixtureParams(weights, components)

@@ -11,8 +11,10 @@ from latentmix.estimators.mixture import BaseMixture
 from latentmix.estimators.starts import Groups
 from latentmix.families.gaussian.family import GaussianParams
 from latentmix.fitting.result.record import Fit
+from latentmix.models.base.model import n_parameters
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
+from latentmix.parameters.fixed import NOTHING
 
 _SUM_TOLERANCE = 1e-6
 
@@ -95,7 +97,7 @@ class GaussianMixture(BaseMixture):
 
     def _n_parameters(self) -> int:
         model, params = self._plain()
-        return int(sum(model._parameter_counts(params, self.means_.shape[1]).values()))
+        return int(n_parameters(model, params, NOTHING))
 
     def _model(self, data: Training) -> Mixture:
         return Mixture(self._family(), self.n_components)
@@ -122,7 +124,7 @@ class GaussianMixture(BaseMixture):
         if self.means_init is not None:
             given["means"] = inputs.checked_array(self.means_init, "means_init", (k, d))
         if self.precisions_init is not None:
-            shape = model.family._rooted.shape(k, d)
+            shape = model.family._rooted.parameters.shape({"k": k, "columns": d})
             precisions = inputs.checked_spread(self.precisions_init, "precisions_init", shape, self._is_dense)
             given["covariances"] = np.linalg.inv(precisions) if self._is_dense else 1 / precisions
         return given

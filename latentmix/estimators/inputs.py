@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from latentmix.data.frames.header import Header
 from latentmix.data.frames.reading import is_frame
 from latentmix.data.input.arrays import checked_count, has_mask, numeric_array
-from latentmix.families.gaussian.dense import is_positive_definite
+from latentmix.data.input.parameters import is_positive_definite
 from latentmix.fitting.checks import MOST_RESTARTS
 
 FLOATS = [np.float64, np.float32]

@@ -15,7 +15,6 @@ from latentmix.estimators.starts import random_seeds, spread_seeds
 from latentmix.estimators.stopping import UntilSmallShift
 from latentmix.fitting.checks import MOST_ITERATIONS
 from latentmix.models.kmeans import model as core
-from latentmix.models.kmeans.gaps import KMeansWithGaps
 
 _SEEDS = {"k-means++": spread_seeds, "random": random_seeds}
 # What `n_init="auto"` means for starts that are not spread out.
@@ -82,7 +81,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         max_iter = checked_count(self.max_iter, "max_iter", 1, MOST_ITERATIONS)
         tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
         data = inputs.training_rows(self, X, sample_weight, "n_clusters")
-        model = (KMeansWithGaps if np.isnan(data.x).any() else core.KMeans)(self.n_clusters)
+        model = core.KMeans(self.n_clusters)._replace(_takes_gaps=bool(np.isnan(data.x).any()) or None)
         stopping = None
         if tol is not None:
             # At zero the run still ends, when the centres stand still.

@@ -22,6 +22,7 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base import scoring
+from latentmix.models.base.input import checked_rows
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
 from latentmix.numerics.blocks import bucket
@@ -178,7 +179,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
     def _warm_params(self, model: Any, data: Training) -> MixtureParams:
         params = self._fitted()[1]
         try:
-            model._checked_rows(params, data.x[:1], None)
+            checked_rows(model, params, data.x[:1], None)
         except (TypeError, ValueError) as error:
             raise ValueError(
                 "warm_start goes on from the last fit, which had other columns, components or types of "

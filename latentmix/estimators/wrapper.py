@@ -18,11 +18,13 @@ from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base.continuous import Continuous
 from latentmix.models.base.independent import Independent
+from latentmix.models.base.model import check_covariates_given
 from latentmix.models.base.sequential import Sequential
 from latentmix.models.custom.adapter import CustomModel, adapted
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.kmeans.model import KMeans
 from latentmix.models.topics.model import LDA
+from latentmix.models.variational import without_posterior
 from latentmix.numerics.batching import to_host
 
 
@@ -33,19 +35,19 @@ def _if_model(has_it: Callable[[Any], bool]) -> Any:
 def _has_labels(model: Any) -> bool:
     if isinstance(model, CustomModel):
         return defines(model.definition, "predict")
-    return isinstance(model, Independent | LDA)
+    return isinstance(without_posterior(model), Independent | LDA)
 
 
 def _has_transform(model: Any) -> bool:
-    return isinstance(model, Continuous | LDA)
+    return isinstance(model, Continuous | FactorModel | LDA)
 
 
 def _has_density(model: Any) -> bool:
-    return getattr(model, "_has_likelihood", False)
+    return bool(getattr(model, "_density", False))
 
 
 def _has_criteria(model: Any) -> bool:
-    return _has_density(model) and not model._is_bound
+    return _has_density(model) and not model._objective.is_bound
 
 
 def _takes_gaps(model: Any) -> bool:
@@ -111,7 +113,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             covariates: the inputs of a `LinearRegression`.
         """
         checked_model(self.model)
-        if isinstance(self.model, Sequential):
+        if isinstance(without_posterior(self.model), Sequential):
             raise ValueError(
                 f"{self.model} is a model of sequences, whose rows scikit-learn would shuffle and split; "
                 "use lm.fit, and lm.select to compare models."
@@ -150,7 +152,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.fit(X, sample_weight=sample_weight, labels=labels, covariates=covariates)
         return self.predict(X, covariates=covariates)
 
-    @_if_model(lambda model: isinstance(model, Independent) and _has_density(model))
+    @_if_model(lambda model: isinstance(without_posterior(model), Independent) and _has_density(model))
     def predict_proba(self, X: Any, *, covariates: Any = None) -> np.ndarray:
         """(rows, k) the probability of each component."""
         return self._call("posterior", self._rows(X), covariates)
@@ -173,7 +175,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         if _has_density(adapted(self.model)):
             return scores.mean(self.score_samples(X, covariates=covariates), sample_weight)
         x = self._matrix(X)
-        self.fit_.model._check_covariates_given(covariates)
+        check_covariates_given(self.fit_.model, covariates)
         return -scores.total(scores.nearest(x, self.params_.centers)[1], sample_weight)
 
     @_if_model(_has_criteria)

@@ -9,22 +9,26 @@ their underscores say.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Names, Takes
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.custom.subclassing import refuse_ignored_overrides
 from latentmix.families.health.degeneracy import Health
+from latentmix.families.profiles import Evaluated, Profile
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.pytree import Record
+from latentmix.parameters.fixed import Fixed
 
 Active = Bool[Array, "k"]
 """Which components take part in a fit. The others get no weight from a prior."""
@@ -121,6 +125,9 @@ class Link(NamedTuple):
 class Emission(Record, ABC):
     """The distribution of a row given its component."""
 
+    _is_posterior: ClassVar[bool] = False
+    """Whether its parameters are a distribution over those of another: see `conjugate/base.py`."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         methods = "init", "log_prob", "constraints", "log_prior", "sample", "impute"
         refuse_ignored_overrides(cls, methods, "lm.Family")
@@ -128,9 +135,10 @@ class Emission(Record, ABC):
 
     # Description
 
+    @property
     @abstractmethod
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        """The free parameters of each published leaf, by its path. `k` may be an array."""
+    def _parameters(self) -> Any:
+        """The description of the published parameters: see `parameters/description.py`."""
 
     @abstractmethod
     def _cost(self, k: int, n_columns: int) -> Cost: ...
@@ -162,14 +170,6 @@ class Emission(Record, ABC):
         return [Measure.DENSITY] * n_columns
 
     # Input
-
-    @abstractmethod
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
-        """Published parameters as arrays of the right shapes, and their number of columns if they show it."""
-
-    @abstractmethod
-    def _check_values(self, params: Any, path: str) -> None:
-        """Refuse published parameters outside their domain, where their values are known."""
 
     @property
     def _uses_covariates(self) -> bool:
@@ -226,10 +226,6 @@ class Emission(Record, ABC):
     def _of_components(self, index: Int[Array, "m"]) -> Self:
         """The family with the settings of some of its components."""
         return self
-
-    def _subset(self, published: Any, index: Int[Array, "m"], k: int) -> Any:
-        """The published parameters of some of the k components, in this order."""
-        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == (k,) else leaf, published)
 
     # Starts
 
@@ -324,6 +320,12 @@ class Emission(Record, ABC):
     def _fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Float[Array, "columns rows"]:
         """The best guess of each missing cell. What it gives for an observed cell is not used."""
 
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        """For plots and summaries, from published parameters in NumPy."""
+        if n_columns > 1 or self._uses_covariates:
+            return [Profile("unknown")]
+        return [Profile("unknown", marginal=lambda _: Evaluated(partial(_densities, self, published)))]
+
     def _condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
         """The family and published parameters of the `kept` columns, which are missing in `row`."""
         raise ValueError(f"{self} cannot be conditioned on some of its columns; give all or none.")
@@ -333,3 +335,15 @@ class Emission(Record, ABC):
         raise UndefinedMoments(
             f"moments are undefined for {self}; take them from a sample, or of other columns."
         )
+
+
+def _densities(family: Emission, published: Any, values: np.ndarray) -> Float[np.ndarray, "n k"]:
+    """Of a family of one column. Outside its support it may give NaN, which counts as zero."""
+    given = family, published, np.asarray(values, float).reshape(1, -1)
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+        return np.nan_to_num(np.exp(np.asarray(_log_densities(*given)))).T
+
+
+@compiled()
+def _log_densities(family: Emission, published: Any, x: Array) -> Float[Array, "k n"]:
+    return family._kernel(family._to_working(published), False, 0).evaluate(Rows.unweighted(x)).log_prob

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import summarise
 from latentmix.data.frames.header import column_label, names_of
 from latentmix.data.input.arrays import is_integer
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection, Observations
 from latentmix.data.layout.rows import Data, Rows, take_columns
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.pytree import Record, resolved, static
+from latentmix.parameters.fixed import Fixed
 
 # A covariate is redundant if the others leave less than this share of its standard deviation.
 _COLLINEAR_SHARE = 1e-6

@@ -12,6 +12,7 @@ from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Emission, Evaluation, Fast, Kernel
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 
 Respond = Callable[..., tuple[Any, Float[Array, "k rows"]]]
 """From log-densities, their block and its parts of any per-row arrays, to an additive value and
@@ -37,11 +38,11 @@ def sum_statistics(
 
     holed = family._kernel(params, fast, rows.gaps)
 
-    @jax.jit
+    @compiled()
     def on_whole(block: Rows, given: tuple[Array, ...]) -> tuple[Any, Any]:
         return on_block(whole, block._replace(gaps=0), *given)
 
-    @jax.jit
+    @compiled()
     def on_holed(block: Rows, given: tuple[Array, ...]) -> tuple[Any, Any]:
         return block.sum(partial(on_block, holed), *given, per_lane=holed.per_lane, shared=holed.shared)
 

@@ -137,3 +137,8 @@ def check_prior(prior: Any, *kinds: type, argument: str = "prior") -> None:
     if prior is not None and not isinstance(prior, kinds):
         choices = " or ".join(f"lm.{kind.__name__}(...)" for kind in kinds)
         raise TypeError(f"{argument} must be None or {choices}, not {prior!r:.60}.")
+
+
+def as_dirichlet(table: Any) -> Dirichlet:
+    """Without the constructor's checks, which refuse the zero that marks what cannot happen."""
+    return Dirichlet()._replace(concentration=table)

@@ -10,7 +10,6 @@ from jaxtyping import Array
 
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import checked_choice, checked_count, numeric_array
-from latentmix.data.input.fixed import Fixed, checked_fixed
 from latentmix.data.input.observations import DataSummary
 from latentmix.data.input.weights import checked_weighting
 from latentmix.fitting.inputs import Inputs, training_inputs
@@ -26,9 +25,11 @@ from latentmix.methods.em import EM
 from latentmix.methods.gradient import Gradient
 from latentmix.methods.minibatch import MinibatchEM
 from latentmix.methods.smoothed import Smoothed
+from latentmix.models.base.input import read_documents
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
 from latentmix.numerics.pytree import blueprint
+from latentmix.parameters.fixed import Fixed, checked_fixed
 
 _STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
 _DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
@@ -103,7 +104,7 @@ def _inputs_in_enough_digits(request: Request) -> tuple[Inputs, Mesh | None]:
 def _inputs(request: Request, dtype: Any) -> tuple[Inputs, Mesh | None]:
     """The checked data, and the mesh of the restarts if there is one."""
     check_aligned(request.x, **request.row_arguments._asdict())
-    model, x, lengths = request.model._read(request.x, request.lengths)
+    model, x, lengths = read_documents(request.model, request.x, request.lengths)
     x, row_mesh, restart_mesh = checked_placement(model, x, request.mesh, request.shard)
     inputs = training_inputs(model, x, lengths, request.row_arguments, request.init, row_mesh, dtype)
     weighting = checked_weighting(request.weighting)
@@ -116,12 +117,13 @@ def checked_method(method: Any, model: Model, n_columns: int) -> Method:
     method = adapted(method)
     if method is not None and not isinstance(method, Method):
         raise TypeError(f"method must be None or a method such as lm.EM(), not {method!r:.60}.")
-    if method is None and model._is_noisy:
+    if method is None and model._objective.reseeded:
         method = Gradient(_default_optimizer(), _DEFAULT_BATCH_SIZE)
     if method is None:
-        can_leap = model._is_smooth and model._cost(n_columns).parameters <= _MOST_ACCELERATED_PARAMETERS
+        is_smooth = bool((em := model._em) and em.extrapolated)
+        can_leap = is_smooth and model._cost(n_columns).parameters <= _MOST_ACCELERATED_PARAMETERS
         method = AcceleratedEM() if can_leap else EM()
-    return Smoothed(method._for(model)) if model._is_rough else method._for(model)
+    return Smoothed(method._for(model)) if model._objective.is_rough else method._for(model)
 
 
 @cache
@@ -147,7 +149,7 @@ def checked_restarts(restarts: Any, model: Model, init: Any, init_labels: Any, f
     if isinstance(restarts, str):
         if restarts != "auto":
             raise ValueError(f'restarts must be "auto" or an integer, not {restarts!r:.60}.')
-        return 1 if given or model._most_starts == 1 else None
+        return 1 if given or model._starts.most == 1 else None
     count = checked_count(restarts, "restarts", 1, MOST_RESTARTS)
     if given and count > 1 and not fixed:
         raise ValueError(

@@ -20,6 +20,7 @@ from latentmix.fitting.search.starts import Setting, set_up
 from latentmix.fitting.states.progress import shown
 from latentmix.fitting.states.state import State
 from latentmix.methods.minibatch import MinibatchEM
+from latentmix.models.base.model import n_used
 from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.precision import in_precision
@@ -52,7 +53,7 @@ def plan_for(job: Job) -> Plan:
     planned = make_plan(
         model, summary.n_rows, n_columns, job.restarts, job.method, job.narrow_rounds, devices
     )
-    check_enough_rows(summary, model._n_used)
+    check_enough_rows(summary, n_used(model))
     return planned
 
 
@@ -93,7 +94,7 @@ def start(job: Job, plan: Plan) -> Iterator[Fitting]:
         try:
             yield fitting
         except (Exception, KeyboardInterrupt) as error:
-            if fitting.state._runs is not None and not is_traced(fitting.state):
+            if fitting.state._position.leading_runs is not None and not is_traced(fitting.state):
                 error.state = fitting.state  # type: ignore[union-attr]
                 error.add_note("The last completed state is this exception's `state`; pass it as resume=.")
             raise
@@ -103,7 +104,7 @@ def _first_state(job: Job, search: Search) -> State:
     inputs, problem, header = job.inputs, search.prepared.whole, job.inputs.given.header
     must_agree = {
         "model": job.blueprint,
-        "method": job.method._kind,
+        "method": job.method._kind.__name__,
         "set of fixed parameters": job.fixed,
         "number of columns": inputs.given.x.shape[1],
         "set of categories": header.categories if header and header.has_categories else None,

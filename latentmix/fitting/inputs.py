@@ -25,7 +25,16 @@ from latentmix.data.input.weights import UNWEIGHTED, Weighting, WeightSums, chec
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table, training_table
 from latentmix.data.layout.transposing import laid_out
-from latentmix.models.base.model import Model
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.input import as_table, joined_sequences, rules_of, with_headers
+from latentmix.models.base.model import (
+    Model,
+    check_covariates_given,
+    checked_covariates,
+    checked_params,
+    described,
+    fitted_headers,
+)
 from latentmix.models.custom.adapter import adapted
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
 from latentmix.numerics.pytree import blueprint
@@ -62,7 +71,7 @@ class Inputs(NamedTuple):
 
     def per_step(self, value: Any, argument: str) -> Any:
         """An argument that assigns rows to components, end to end."""
-        self.model._require_components(argument)
+        supported(self.model._components, argument)
         return alongside(value, self.given.sequences and self.given.sequences.lengths, argument)
 
     @contextmanager
@@ -90,21 +99,21 @@ def checked_inputs(
 ) -> Inputs:
     """For data in memory. `argument` is what the caller calls `params`. By default `x` sets the type."""
     check_arguments(model, row_arguments)
-    if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
+    if is_streamed(x, model._inputs.is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
     # Refits of one table with other weights must share its codes.
     has_own_codes = not isinstance(x, NamedMatrix)
     model, x, row_arguments, wanted = _matched_by_name(model, x, row_arguments, params)
-    matrix, header, lengths = model._as_table(np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
+    matrix, header, lengths = as_table(model, np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     n_columns, dtype = matrix.shape[1], working_dtype(matrix) if dtype is None else dtype
-    params = _checked_params(model, params, argument, n_columns, dtype)
+    params = _params_for_data(model, params, argument, n_columns, dtype)
     given = observed(model, matrix, header, lengths, row_arguments, dtype, params)
-    given, data_summary = checked_cells(_in_final_codes(given, wanted, has_own_codes), model._rules)
+    given, data_summary = checked_cells(_in_final_codes(given, wanted, has_own_codes), rules_of(model))
     data_summary.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and blueprint(settled) != blueprint(model):
         # Parameters can settle what the data may hold.
-        checked_cells(given, settled._rules)
+        checked_cells(given, rules_of(settled))
     if given.partition is not None:
         partition = checked_partition(given.partition, given.weights, model._n_components)
         given = given._replace(partition=partition)
@@ -122,9 +131,11 @@ def observed(
 ) -> Observations:
     """A matrix with the arguments that run beside it, all checked but for its cells and the partition."""
     rows, sequences = len(matrix), None
-    if model._is_sequential:
+    if model._inputs.is_sequential:
         lengths = checked_lengths(lengths, rows)
-        weights = checked_weights(row_arguments.weights, len(lengths), dtype, model._sequence_noun)
+        weights = checked_weights(
+            row_arguments.weights, len(lengths), dtype, "document" if model._inputs.documents else "sequence"
+        )
         weights, row_arguments = per_step(weights, lengths, rows), row_arguments.end_to_end(lengths)
         sequences = Sequences(lengths, weights)
     else:
@@ -136,11 +147,11 @@ def observed(
     )
     # They are kept in their own type, whose digits the fit may turn out to need.
     covariates = (
-        model._checked_covariates(row_arguments.covariates, rows, None),
+        checked_covariates(model, row_arguments.covariates, rows, None),
         header_of_numbers(row_arguments.covariates),
     )
     if covariates[0] is not None and params is not None:
-        check_width(covariates[0], model._n_covariates(params), "covariates")
+        check_width(covariates[0], model._inputs.n_covariates(params), "covariates")
     return Observations(matrix, weights, header, *covariates, labels, sequences, row_arguments.init_labels)
 
 
@@ -149,7 +160,7 @@ def training_inputs(
 ) -> Inputs:
     """For data anywhere. With a mesh, `x` is this process's rows, or an array that is sharded."""
     check_arguments(model, row_arguments)
-    streams = is_streamed(x, model._is_sequential)
+    streams = is_streamed(x, model._inputs.is_sequential)
     if is_tracing((model, x, lengths, row_arguments, init)):
         if streams:
             raise TypeError("x is streamed, which cannot be traced; fit outside jit, or load it by np.array.")
@@ -159,24 +170,29 @@ def training_inputs(
 
     model, x, row_arguments, wanted = _matched_by_name(model, x, row_arguments, init, streams)
     if streams or is_sharded(x):
-        model._end_to_end(None, lengths)
+        joined_sequences(model, None, lengths)
         chunks = x if streams else row_shards(x)
-        source = Source(chunks, model._is_sequential, wanted, is_streamed=streams)
-        in_unison(mesh, lambda: source.prepare(model._column_names, model._takes, model._takes_categories))
+        source = Source(chunks, model._inputs.is_sequential, wanted, is_streamed=streams)
+        in_unison(
+            mesh,
+            lambda: source.prepare(
+                model._inputs.column_names, model._inputs.takes, model._inputs.takes_categories
+            ),
+        )
         # Shards are no sequences.
         lengths = source.lengths_of_whole() if lengths is None and not streams else lengths
     else:
-        matrix, header, lengths = model._as_table(x, lengths)
-        source = Source.of_whole(matrix, model._is_sequential, header, wanted)
+        matrix, header, lengths = as_table(model, x, lengths)
+        source = Source.of_whole(matrix, model._inputs.is_sequential, header, wanted)
     reader = Reader(source, row_arguments, lengths, model._n_components, mesh, dtype)
     reader.leave_out_absent_categories()
-    row, data_summary = reader.summarise_cells(model._rules)
+    row, data_summary = reader.summarise_cells(rules_of(model))
     n_columns = row.x.shape[1]
-    init = _checked_params(model, init, "init", n_columns, row.weights.dtype)
-    model._checked_covariates(row.covariates, 1, init)
+    init = _params_for_data(model, init, "init", n_columns, row.weights.dtype)
+    checked_covariates(model, row.covariates, 1, init)
     settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
     if init is not None and blueprint(settled) != blueprint(model):
-        reader.summarise_cells(settled._rules)
+        reader.summarise_cells(rules_of(settled))
     return Inputs(settled, row, data_summary, init, reader)
 
 
@@ -188,12 +204,12 @@ def checked_model(model: Any) -> Model:
 
 
 def check_arguments(model: Model, row_arguments: RowArguments) -> None:
-    model._check_covariates_given(row_arguments.covariates)
+    check_covariates_given(model, row_arguments.covariates)
     if row_arguments.labels is not None:
-        model._require_likelihood("labels")
-        model._require_components("labels")
+        supported(model._density, "labels")
+        supported(model._components, "labels")
     if row_arguments.init_labels is not None:
-        model._require_components("init_labels")
+        supported(model._components, "init_labels")
 
 
 def _matched_by_name(
@@ -203,7 +219,7 @@ def _matched_by_name(
 
     Without `params` the model may be meant for other data, so only the same columns are put in order.
     """
-    headers, model = model._fitted_headers, model._with_headers(None)
+    headers, model = fitted_headers(model), with_headers(model, None)
     if params is None:
         covariates = in_order_of(row_arguments.covariates, headers.covariates)
         return model, in_order_of(x, headers.x), row_arguments._replace(covariates=covariates), None
@@ -225,11 +241,14 @@ def _in_final_codes(given: Observations, wanted: Header | None, has_own_codes: b
     return given._replace(x=x, header=header)
 
 
-def _checked_params(model: Model, params: Any, argument: str, n_columns: int, dtype: Any) -> Any:
+def _params_for_data(model: Model, params: Any, argument: str, n_columns: int, dtype: Any) -> Any:
     if params is None:
         return None
-    params, width = model._checked_params(params, argument, dtype)
-    if width not in (None, n_columns):
-        raise ValueError(f"{argument} is for {width} column(s), but x has {n_columns}; make them agree.")
-    model._check_values(params, argument)
+    params = checked_params(model, params, argument, dtype)
+    given = described(model, params, argument)
+    if given.n_columns not in (None, n_columns):
+        raise ValueError(
+            f"{argument} is for {given.n_columns} column(s), but x has {n_columns}; make them agree."
+        )
+    given.check_values()
     return params

@@ -45,8 +45,9 @@ class Run(NamedTuple):
 
 def begin(problem: Problem, method: Method, params: Any) -> Run:
     """A run that has yet to evaluate its start."""
-    if isinstance(problem.rows, Rows) and problem.is_whole and not method._batch_size:
-        params = problem.model._remembering(params, problem.rows)
+    em = problem.model._em
+    if em and isinstance(problem.rows, Rows) and problem.is_whole and not method._batch_size:
+        params = em.with_row_state(params, problem.rows)
     state, report = method._init(problem, params), problem.unknown(params)
     return Run(state, report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid)
 

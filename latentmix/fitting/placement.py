@@ -23,7 +23,11 @@ def chosen_mesh(model: Model, x: Any, mesh: Any) -> Any:
     """The one that is given, or the one that the type of a traced `x` shows its rows to be split over."""
     if mesh is not None:
         return checked_mesh(mesh)
-    if isinstance(x, jax.core.Tracer) and not model._is_sequential and any(jax.typeof(x).sharding.spec[:1]):
+    if (
+        isinstance(x, jax.core.Tracer)
+        and not model._inputs.is_sequential
+        and any(jax.typeof(x).sharding.spec[:1])
+    ):
         return automatic(jax.typeof(x).sharding.mesh)
     return None
 
@@ -44,6 +48,6 @@ def checked_placement(model: Model, x: Any, mesh: Any, shard: Any) -> Placement:
         return Placement(x, mesh_of(row_devices(x)) if mesh is None and is_sharded(x) else mesh)
     if mesh is None:
         raise ValueError('shard="restarts" needs the devices; pass mesh=jax.make_mesh(...).')
-    if is_sharded(x) or is_streamed(x, model._is_sequential):
+    if is_sharded(x) or is_streamed(x, model._inputs.is_sequential):
         raise ValueError('shard="restarts" puts all rows on every device; load x whole, or use shard="rows".')
     return Placement(x, None, mesh)

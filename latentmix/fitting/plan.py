@@ -5,8 +5,9 @@ from typing import NamedTuple
 from latentmix.data.layout.tracks import ScanCosts
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
-from latentmix.models.base.model import Model
-from latentmix.numerics.blocks import bucket, on_cpu, power_of_two_below
+from latentmix.models.base.model import Model, n_used
+from latentmix.numerics.blocks import bucket, power_of_two_below
+from latentmix.numerics.compiling import on_cpu
 
 MOST_PARAMETERS = 2**28
 """A fit holds about a dozen copies of the parameters, so this is 12 GiB in float32."""
@@ -83,14 +84,14 @@ def make_plan(
         sample_rows = max(sample_rows, min(power_of_two_below(8 * cost.parameters), 2**17))
         if rows <= 2 * sample_rows:
             sample_rows = max(sample_rows, bucket(rows))
-        elif model._can_search_a_sample:
+        elif model._starts.can_search_a_sample:
             explored_rows = sample_rows
         # Settling a round's finalists about doubles its short climbs.
         one_climb = operations_on(explored_rows) * method._exploring_steps * 2
         climbs = max(_SEARCH_OPERATIONS, _SEARCH_PASSES * operations) // one_climb
-        restarts = min(max(power_of_two_below(climbs // _USUAL_ROUNDS), _FEWEST_STARTS), model._most_starts)
+        restarts = min(max(power_of_two_below(climbs // _USUAL_ROUNDS), _FEWEST_STARTS), model._starts.most)
         restarts = min(restarts, power_of_two_below(most_held))
-        rounds = min(max(climbs // restarts, _FEWEST_ROUNDS), _MOST_ROUNDS) if model._n_used > 1 else 1
+        rounds = min(max(climbs // restarts, _FEWEST_ROUNDS), _MOST_ROUNDS) if n_used(model) > 1 else 1
 
     each = -(-restarts // devices)
     lanes = _lanes(each, k, cost.parameters, min(rows, sample_rows), explored_rows * cost.held)
@@ -98,8 +99,8 @@ def make_plan(
         # The finalists take a whole batch, and a CPU pays for every lane.
         lanes = min(lanes, -(-max(restarts // _STARTS_PER_FINALIST, 2) // devices))
     is_large = (operations - cost.update) * restarts > _FAST_KERNEL_OPERATIONS
-    try_fast = is_large and model._has_fast_kernel and not method._uses_gradients
-    scan_costs = model._scan_costs(lanes if explored_rows == rows else 1)
+    try_fast = is_large and bool((em := model._em) and em.fast) and not method._uses_gradients
+    scan_costs = model._inputs.scan_costs(lanes if explored_rows == rows else 1)
     if scan_costs is not None and method._batch_size:
         # A minibatch is some of the tracks, so they are many and hold whole sequences.
         scan_costs = ScanCosts(rows)

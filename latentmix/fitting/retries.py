@@ -24,8 +24,9 @@ def retry(request: Request, job: Job, fit: Fit) -> Request | None:
     has_more_digits = given is not None and job.dtype != np.float64 and not request.keeps_type
     if has_more_digits and (_lost_digits(fit, given) or _users_m_step_may_have_lost_digits(fit, job)):
         return request._replace(needs_float64=True, resume=None)
-    if (finer := fit.model._finer(fit.params)) is not fit.model:
-        return request._replace(model=request.model._on_grid_of(finer), resume=None)
+    if (grid := fit.model._objective.grid) and (finer := grid.refined(fit.params)) is not fit.model:
+        asked = request.model._objective.grid or grid
+        return request._replace(model=asked.as_fine_as(finer), resume=None)
     return None
 
 

@@ -12,7 +12,7 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method
 from latentmix.numerics.batching import concatenate, is_tracing, take, to_host
-from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.compiling import on_cpu
 
 _LONGEST_STRETCH = 256
 _PATIENT_STRETCHES, _MANY_PASSES = 2, 1024

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.models.base.model import Model
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.model import Model, has_users_density
 from latentmix.models.base.objective import Totals
 from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import Record, static
+from latentmix.parameters.fixed import Fixed
 
 _ROUNDING_EPSILONS = 8
 # A user's density may cancel most of its digits, as a Poisson's does at large counts.
@@ -34,29 +35,36 @@ class Surface(Record):
     @property
     def origin(self) -> Float[Array, "size"]:
         cursor = Cursor(None, self.total_weight.dtype)
-        jax.eval_shape(lambda: self.model._apply_step(self.params, cursor, self.total_weight, self.fixed))
+        jax.eval_shape(
+            lambda: supported(self.model._gradients).apply_step(
+                self.params, cursor, self.total_weight, self.fixed
+            )
+        )
         # Optimizers need something to hold, even if every parameter is fixed.
         return jnp.zeros(max(cursor.size, 1), self.total_weight.dtype)
 
     def at(self, step: Float[Array, "size"]) -> Any:
-        return self.model._apply_step(self.params, Cursor(step, step.dtype), self.total_weight, self.fixed)
+        return supported(self.model._gradients).apply_step(
+            self.params, Cursor(step, step.dtype), self.total_weight, self.fixed
+        )
 
     def loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
         params = self.at(step)
-        of_data, counts = self._total(self.model._objective, params, step)
-        objective = of_data + self.model._penalty(params)
+        of_data, counts = self._total(supported(self.model._gradients).objective, params, step)
+        objective = of_data + self.model._objective.penalty(params)
         return jnp.where(self.running, self.scaled(objective), 0), Totals(objective, counts)
 
     def expected_loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
-        params, penalty = self.at(step), self.model._penalty(self.params)
+        params, penalty = self.at(step), self.model._objective.penalty(self.params)
+        expected_gain = supported(supported(self.model._gradients).expected_gain)
         gain, (of_data, counts) = self._total(
-            lambda params, part: self.model._expected_gain(params, self.params, part), params, step
+            lambda params, part: expected_gain(params, self.params, part), params, step
         )
-        loss = self.scaled(gain + (self.model._penalty(params) - penalty))
+        loss = self.scaled(gain + (self.model._objective.penalty(params) - penalty))
         return jnp.where(self.running, loss, 0), Totals(of_data + penalty, counts)
 
     def scaled(self, objective: Float[Array, ""]) -> Float[Array, ""]:
-        weight = at_origin(self.total_weight * self.model._unit(self.params))
+        weight = at_origin(self.total_weight * self.model._objective.unit(self.params))
         return objective * (-self.model._n_components / weight)
 
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
@@ -64,7 +72,7 @@ class Surface(Record):
         return _ROUNDING_EPSILONS * epsilon(size) * size
 
     def doubt(self, objective: Float[Array, ""]) -> Float[Array, ""]:
-        is_accurate = self.model._has_update and not self.model._has_users_density
+        is_accurate = self.model._em and not has_users_density(self.model)
         unknown = _FOREIGN_DOUBT * epsilon(objective) ** 0.5 * self.model._n_components
         return self.rounding(objective) + (0 if is_accurate else unknown)
 

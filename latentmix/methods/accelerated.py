@@ -90,9 +90,9 @@ class AcceleratedEM(Method):
     _copies: ClassVar[int] = 3
 
     def _for(self, model: Model) -> Method:
-        if not model._is_smooth:
+        if (em := model._em) and em.extrapolated is None:
             raise ValueError(f"{model} moves in jumps, which AcceleratedEM cannot extrapolate; use lm.EM().")
-        return safeguarded(self, model) if model._has_update else EM()._for(model)
+        return safeguarded(self, model) if model._em else EM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
         unknown, step = (

@@ -33,7 +33,7 @@ class EM(Method):
     _is_em: ClassVar[bool] = True
 
     def _for(self, model: Model) -> Method:
-        return safeguarded(self, model) if model._has_update else GeneralizedEM()._for(model)
+        return safeguarded(self, model) if model._em else GeneralizedEM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
         return _State(params, zeros_like_result(lambda p: scaled_step(problem.changes(p, p)), params))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.input.arrays import checked_count
-from latentmix.methods.base import Problem, Report
+from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.optimizing import (
     Optimizing,
     check_optimizer,
@@ -17,6 +17,8 @@ from latentmix.methods.optimizing import (
     propose,
     report,
 )
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select, take
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import epsilon
@@ -86,6 +88,10 @@ class GeneralizedEM(Optimizing):
     @property
     def _optimizer(self) -> Any:
         return _default_optimizer() if self.optimizer is None else self.optimizer
+
+    def _for(self, model: Model) -> Method:
+        supported(supported(model._gradients, "GeneralizedEM").expected_gain, "GeneralizedEM")
+        return super()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
         surface = problem.surface(problem.interior_start(params))

@@ -70,9 +70,11 @@ class Gradient(Optimizing):
             vars(self)["batch_size"] = checked_count(self.batch_size, "batch_size", 1, 2**31 - 1)
 
     def _for(self, model: Model) -> Method:
-        if model._is_noisy and self.batch_size is None:
+        if model._objective.reseeded and self.batch_size is None:
             raise ValueError(f"{model} needs fresh draws for each update; give Gradient a batch_size.")
-        return super()._for(model)._replace(_by_value=model._is_rough and self.batch_size is not None)
+        return (
+            super()._for(model)._replace(_by_value=model._objective.is_rough and self.batch_size is not None)
+        )
 
     @property
     def _batch_size(self) -> int | None:

@@ -72,7 +72,7 @@ class MinibatchEM(Method):
             raise ValueError(f"decay must be from 0.5 to 1, not {decay:g}.")
 
     def _for(self, model: Model) -> Method:
-        if not model._has_update:
+        if not model._em:
             raise ValueError(f"{model} has no statistics to average; use lm.Gradient(optimizer, batch_size).")
         return self
 

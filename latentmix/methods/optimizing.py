@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from latentmix.methods.base import Method, Report, Surface
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.models.base.objective import Totals
 from latentmix.numerics.batching import is_free_of_nan
@@ -22,7 +23,9 @@ class Optimizing(Method):
     _uses_gradients: ClassVar[bool] = True
 
     def _for(self, model: Model) -> Method:
-        model._check_smooth(type(self).__name__)
+        name = type(self).__name__
+        if obstacle := supported(model._gradients, name).obstacle:
+            raise ValueError(f"{name} {obstacle}")
         return self
 
 

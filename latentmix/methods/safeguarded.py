@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from latentmix.methods.base import Method, Problem, Report
 from latentmix.methods.wrapping import WrappedMethod
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
 
@@ -33,4 +34,4 @@ class Safeguarded(WrappedMethod):
 
 
 def safeguarded(method: Method, model: Model) -> Method:
-    return Safeguarded(method) if model._takes_newton_steps else method
+    return Safeguarded(method) if supported(model._em).takes_newton_steps else method

@@ -9,12 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from latentmix.numerics.batching import zeros_like_result
+from latentmix.numerics.compiling import compiled, on_cpu
 
 _LARGEST_BUCKET, _WIDEST_STEP = 2**16, 2**11
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def bucket(rows: int) -> int:
@@ -74,7 +71,7 @@ def sum_blocks(
     if size == rows:
         return function(arrays, jnp.ones(rows, bool))
 
-    @jax.jit
+    @compiled()
     def term(arrays: Any, first_fresh: Array) -> Any:
         start = jnp.minimum(first_fresh, rows - size)
         return function(_block(arrays, start, size, -1), start + jnp.arange(size) >= first_fresh)
@@ -94,7 +91,7 @@ def map_blocks(function: Callable[[Any], Any], arrays: Any, floats_per_row: int,
     if size == rows:
         return function(arrays)
 
-    @jax.jit
+    @compiled()
     def piece(arrays: Any, start: Array) -> Any:
         return function(_block(arrays, start, size, axis))
 

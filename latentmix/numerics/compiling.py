@@ -1,19 +1,28 @@
-"""`jit` for the programs of a fit, where compiling is nearly all the time on small data."""
+"""The one way in which the library compiles. On small data, that is nearly all of a fit's time."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
 
 from latentmix.numerics.batching import is_tracing
-from latentmix.numerics.blocks import on_cpu
 
 # On a CPU, level 1 compiles a sixth sooner than the default, and only long loops run slower for it.
 # Level 0 compiles in a third of that time, and runs three times as long.
 _SMALL_ARRAY, _TINY_ARRAY = 2**15, 2**12
 # The older code generator compiles a third sooner again. JAX 0.12 no longer has it.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def compiled(*static_argnames: str, level: int | None = None) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit`. A `level` of optimization is for a CPU, and only an outermost call takes one."""
+    options = None if level is None else _CPU_OPTIONS | {"xla_backend_optimization_level": level}
+    return partial(jax.jit, static_argnames=static_argnames, compiler_options=options)
 
 
 def optimization_level(size: int, is_brief: bool) -> int | None:
@@ -26,17 +35,18 @@ def optimization_level(size: int, is_brief: bool) -> int | None:
 def program(
     *static_argnames: str, is_brief: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A brief program does the work of a few passes. The first argument is what sets the size of the work."""
+    """`compiled`, at the level that suits the size of the first argument.
+
+    A brief program does the work of a few passes.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @cache
         def jitted(level: int | None) -> Callable[..., Any]:
-            options = None if level is None else _CPU_OPTIONS | {"xla_backend_optimization_level": level}
-            return jax.jit(function, static_argnames=static_argnames, compiler_options=options)
+            return compiled(*static_argnames, level=level)(function)
 
         @wraps(function)
         def call(*arguments: Any) -> Any:
-            # Only an outermost `jit` takes options.
             if not on_cpu() or is_tracing(arguments):
                 return jitted(None)(*arguments)
             sized = jax.tree.leaves(arguments[0], is_leaf=lambda node: hasattr(node, "size"))

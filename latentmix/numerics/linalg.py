@@ -1,14 +1,14 @@
 """Products at full precision, and factorisations that do not fail."""
 
 import re
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.compiling import compiled, on_cpu
 
 _TINY_SIDE, _NARROW_SIDE = 6, 3
 _LONGEST_PLAIN_SUM = 256
@@ -31,7 +31,7 @@ def _are_tiny_matrices(subscripts: str, operands: tuple[Array, ...]) -> bool:
     return bool(is_stacked) and max(max(operand.shape[1:]) for operand in operands) <= _TINY_SIDE
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled("subscripts")
 def _as_sums(subscripts: str, *operands: Array) -> Array:
     *inputs, output = re.split(",|->", subscripts)
     order = "".join(set(inputs[0]) - set(output)) + output
@@ -160,3 +160,8 @@ def invert_each(
 
     swept, log_pivots = jax.lax.scan(sweep, matrices, index)
     return -swept, log_pivots.sum(0)
+
+
+def unit_vectors(vectors: Array, axis: int = -1) -> Array:
+    """A zero vector stays zero."""
+    return vectors / jnp.sqrt(jnp.maximum((vectors**2).sum(axis, keepdims=True), tiny(vectors)))

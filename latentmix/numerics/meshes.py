@@ -8,6 +8,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from latentmix.numerics.batching import is_traced, is_tracing, on_default_device
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import some_leaves
 
 
@@ -59,7 +60,7 @@ def on_each_device(function: Callable[[Any, Any], Any], mesh: Any, split: Any, s
         out_specs=jax.P(),
         check_vma=False,
     )
-    return jax.jit(mapped)(split, arrays)
+    return compiled()(mapped)(split, arrays)
 
 
 def _without_mesh() -> AbstractContextManager[None]:

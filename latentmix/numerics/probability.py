@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum, tiny
 
 

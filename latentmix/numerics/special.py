@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import epsilon
 
 # B(2j) / (2j (2j - 1)), the coefficients of Stirling's series.
@@ -30,7 +31,7 @@ def stirling_error(x: Array) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-@partial(jax.jit, static_argnums=0)
+@compiled("order")
 def _stirling_derivative(order: int, x: Array) -> Array:
     """In closed form: XLA is slow to compile its own lgamma, and takes many seconds for its derivatives."""
     least = (4 if order else 2) if epsilon(x) > 1e-10 else (16 if order else 10)

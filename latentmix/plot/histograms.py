@@ -11,7 +11,7 @@ from latentmix.data.input.weights import valid_weights
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
-from latentmix.plot.components import Components
+from latentmix.plot.components import DrawnComponents
 from latentmix.plot.subject import Subject
 
 _FEWEST_BINS, _MOST_BINS, _MOST_GIVEN_BINS = 15, 80, 10_000
@@ -48,7 +48,7 @@ def density(
     """
     subject = Subject("density", fit)
     column, (matrix, options) = subject.column(column), subject.rows(x, lengths, covariates)
-    if weights is not None and fit.model._is_sequential:
+    if weights is not None and fit.model._inputs.is_sequential:
         sizes = checked_lengths(options["lengths"], len(matrix))
         weights = np.repeat(valid_weights(weights, len(sizes), "sequence"), sizes)
     elif weights is not None:
@@ -120,7 +120,7 @@ def _checked_edges(values: np.ndarray, bins: Any) -> np.ndarray:
     return edges
 
 
-def _weighted(components: Components, column: int, grid: np.ndarray) -> np.ndarray:
+def _weighted(components: DrawnComponents, column: int, grid: np.ndarray) -> np.ndarray:
     """(points, k) each component's part of the density."""
     marginal = components.marginal(column)
     return (marginal.pmf if hasattr(marginal, "pmf") else marginal.pdf)(grid[:, None]) * components.shares
@@ -128,7 +128,7 @@ def _weighted(components: Components, column: int, grid: np.ndarray) -> np.ndarr
 
 def _bars(
     ax: Axes,
-    components: Components,
+    components: DrawnComponents,
     column: int,
     codes: np.ndarray,
     places: np.ndarray,
@@ -151,7 +151,9 @@ def _bars(
     return [*stacks, data]
 
 
-def _curves(ax: Axes, components: Components, column: int, edges: np.ndarray, is_discrete: bool) -> list[Any]:
+def _curves(
+    ax: Axes, components: DrawnComponents, column: int, edges: np.ndarray, is_discrete: bool
+) -> list[Any]:
     marginal, margin = components.marginal(column), _MARGIN * (edges[-1] - edges[0])
     if hasattr(marginal, "ppf"):
         # A narrow component would fall between the points of an even grid.

@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from latentmix.data.input.arrays import checked_count
+from latentmix.families.profiles import variances
 from latentmix.fitting.result.record import Fit
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import ItemResponse
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
-from latentmix.plot.components import Components, variances
+from latentmix.plot.components import DrawnComponents
 from latentmix.plot.subject import Subject
 
 # What one axis can hold together, in the order of preference.
@@ -174,14 +175,16 @@ def loadings(
             ax.text(factor, row, text, ha="center", va="center", fontsize="x-small", color=color)
     style.name_ticks(ax.xaxis, range(n_factors), [str(factor) for factor in range(n_factors)])
     style.name_ticks(ax.yaxis, range(n_rows), [subject.name(column) for column in chosen])
-    style.name_axes(ax, noun + f" of {fit.model._noun} {component}" * fit.model._has_components, "")
+    style.name_axes(
+        ax, noun + f" of {fit.model._diagnosis.noun} {component}" * bool(fit.model._components), ""
+    )
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
     ax.figure.colorbar(picture, ax=ax, label=quantity)
     return ax
 
 
-def _usual_columns(components: Components) -> list[int]:
+def _usual_columns(components: DrawnComponents) -> list[int]:
     present = {part.kind for part in components.parts}
     kind = next(kind for kind in _QUANTITIES if kind in present)
     columns = components.columns(lambda part: _QUANTITIES.get(part.kind) == _QUANTITIES[kind])
@@ -210,7 +213,7 @@ def _profile(subject: Subject, column: int) -> tuple[list[str], np.ndarray]:
 
 
 def _factor_table(
-    components: Components, columns: list[int], component: int, standardize: bool
+    components: DrawnComponents, columns: list[int], component: int, standardize: bool
 ) -> np.ndarray:
     """The factors of different parts of a product stand side by side."""
     blocks = []

@@ -113,9 +113,9 @@ def criterion(selection: Selection, *, ax: Axes | None = None) -> Axes:
 
 
 def _name_objective(ax: Axes, across: str, fit: Fit) -> None:
-    if fit.model._is_bound:
+    if fit.model._objective.is_bound:
         name = "ELBO"
-    elif not fit.model._has_likelihood:
+    elif not fit.model._density:
         name = "minus the inertia"
     else:
         has_prior = not fit._is_updated and fit.objective != fit._log_likelihood

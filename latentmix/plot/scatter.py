@@ -15,7 +15,7 @@ from latentmix.data.input.arrays import checked_count
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
-from latentmix.plot.components import Components
+from latentmix.plot.components import DrawnComponents
 from latentmix.plot.histograms import bin_edges, draw_density
 from latentmix.plot.subject import Subject
 
@@ -130,7 +130,7 @@ def pairs(
 def _cloud(fit: Fit, matrix: np.ndarray, options: dict[str, Any], most: int) -> _Cloud:
     most = checked_count(most, "max_points", 1, 2**31 - 1)
     kept = np.sort(np.random.default_rng(0).choice(len(matrix), min(most, len(matrix)), replace=False))
-    if fit.model._is_sequential:
+    if fit.model._inputs.is_sequential:
         posterior = np.asarray(fit.posterior(matrix, **options))[kept]
     else:
         covariates = None if options["covariates"] is None else np.asarray(options["covariates"])[kept]
@@ -172,7 +172,7 @@ def _draw_plane(
 
 
 def _draw_ellipses(
-    ax: Axes, components: Components, pair: list[int], level: float, points: np.ndarray
+    ax: Axes, components: DrawnComponents, pair: list[int], level: float, points: np.ndarray
 ) -> None:
     parts = [components.place(column)[0] for column in pair]
     if any(part.scales is None for part in parts):
@@ -200,13 +200,13 @@ def _draw_ellipses(
     ax.autoscale_view()
 
 
-def _number(ax: Axes, components: Components, cloud: _Cloud, pair: list[int]) -> None:
+def _number(ax: Axes, components: DrawnComponents, cloud: _Cloud, pair: list[int]) -> None:
     """Each component's number, so that nothing rests on colour alone. Without a centre, it is at its rows."""
     centres, points = components.centres(pair), cloud.rows[:, pair]
     has_centres = all(components.place(column)[0].scales is not None for column in pair)
     for j in components.live if len(components.live) <= _MOST_NUMBERED else []:
         members = points[(cloud.labels == j) & ~np.isnan(points).any(1)]
-        if has_centres or not components.fit.model._has_likelihood:
+        if has_centres or not components.fit.model._density:
             place = centres[j]
         elif len(members):
             place = np.median(members, 0)
@@ -216,7 +216,7 @@ def _number(ax: Axes, components: Components, cloud: _Cloud, pair: list[int]) ->
         ax.annotate(str(j), place, ha="center", va="center", fontsize="small", color=style.INK, bbox=box)
 
 
-def _draw_stacks(ax: Axes, components: Components, cloud: _Cloud, column: int) -> None:
+def _draw_stacks(ax: Axes, components: DrawnComponents, cloud: _Cloud, column: int) -> None:
     values = cloud.rows[:, column]
     if not len(observed := values[~np.isnan(values)]):
         return
@@ -247,7 +247,7 @@ def _align(grid: np.ndarray, place: int, name: str) -> None:
         grid[place, 0].set_ylabel(style.shortened(name), **style.PLAIN)
 
 
-def _handles(components: Components, cloud: _Cloud) -> list[Line2D]:
+def _handles(components: DrawnComponents, cloud: _Cloud) -> list[Line2D]:
     looks = {components.label(j): components.looks[j] for j in components.live}
     handles = [
         Line2D([], [], color=look.color, marker=look.marker, linestyle="", label=label)

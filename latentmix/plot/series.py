@@ -13,7 +13,7 @@ from latentmix.data.input.arrays import checked_count
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
-from latentmix.plot.components import Components
+from latentmix.plot.components import DrawnComponents
 from latentmix.plot.subject import Subject
 from latentmix.plot.timeline import Clock, draw_series, stretches
 
@@ -57,7 +57,7 @@ def states(
     firsts = np.cumsum([] if options["lengths"] is None else options["lengths"]).astype(int)[:-1]
     ax = style.axes(ax, _SIZE)
     line = draw_series(ax, subject, column, clock, matrix[:, column], firsts)
-    if fit.model._has_components:
+    if fit.model._components:
         path, components = np.asarray(fit.predict(matrix, **options)), subject.components
         _draw_regimes(ax, components, clock, path, np.asarray(posterior, float))
         handles = [Patch(color=components.looks[j].color, label=components.label(j)) for j in components.live]
@@ -110,7 +110,7 @@ def forecast(
     ahead = fit.forecast(matrix, steps, covariates=options["covariates"])
 
     tails = np.array([[(1 - level) / 2, (1 + level) / 2] for level in widest_first]).reshape(-1, 2, 1)
-    if fit.model._has_components:
+    if fit.model._components:
         probs, components = np.asarray(ahead.latent, float), subject.components
         mean = probs @ components.centres([column])[:, 0]
         bands = _mixture_quantiles(components.marginal(column), probs, tails)
@@ -147,7 +147,7 @@ def _mixture_quantiles(marginal: Any, probs: np.ndarray, tails: np.ndarray) -> n
 
 
 def _draw_regimes(
-    ax: Axes, components: Components, clock: Clock, path: np.ndarray, probs: np.ndarray
+    ax: Axes, components: DrawnComponents, clock: Clock, path: np.ndarray, probs: np.ndarray
 ) -> None:
     """A long series is drawn in stretches, each with the mean of its steps' colours and probabilities."""
     starts = stretches(len(path))

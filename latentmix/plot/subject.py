@@ -10,25 +10,26 @@ from latentmix.analysis.arguments import check_fit
 from latentmix.data.distributed.sources import is_streamed
 from latentmix.data.input.arrays import is_integer
 from latentmix.families.gaussian.low_rank import LowRankCovariances
+from latentmix.families.profiles import Profile
 from latentmix.fitting.result.record import Fit
 from latentmix.models.items.model import ItemResponse
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.topics.model import LDA
-from latentmix.plot.components import Components, Part
+from latentmix.plot.components import DrawnComponents
 
 
 class _Need(NamedTuple):
     words: str
-    takes: Callable[[Part], bool]
+    takes: Callable[[Profile], bool]
     """Whether the plot can draw a part's columns."""
-    model: Callable[[Any], bool] = lambda model: model._has_components
+    model: Callable[[Any], bool] = lambda model: model._components
     n_columns: int = 1
     whole: Any = ()
     """Models without parts, all of whose columns it can draw."""
 
 
 def _is_sequential(model: Any) -> bool:
-    return model._is_sequential
+    return model._inputs.is_sequential
 
 
 _NUMERIC = _Need(
@@ -52,7 +53,7 @@ _NEEDS = {
     "profiles": _Need(
         "components with probabilities, rates or centres",
         lambda part: part.kind != "unknown",
-        lambda model: model._has_components or isinstance(model, LDA),
+        lambda model: model._components or isinstance(model, LDA),
     ),
     "loadings": _Need(
         "factors, a LowRank covariance, a state-space model or item slopes",
@@ -73,7 +74,7 @@ class Subject:
 
     def __init__(self, plot: str, fit: Fit, names: Any = None) -> None:
         check_fit(fit)
-        self.plot, self.fit, self.components = plot, fit, Components(fit)
+        self.plot, self.fit, self.components = plot, fit, DrawnComponents(fit)
         self.n_columns: Any = fit.model._n_words if isinstance(fit.model, LDA) else fit._n_columns
         self.names = fit.columns
         if names is not None:
@@ -117,7 +118,7 @@ class Subject:
 
     def rows(self, x: Any, lengths: Any, covariates: Any) -> tuple[np.ndarray, dict[str, Any]]:
         """The checked matrix, and the `lengths` and `covariates` with which to score it."""
-        if not isinstance(x, np.ndarray) and is_streamed(x, self.fit.model._is_sequential):
+        if not isinstance(x, np.ndarray) and is_streamed(x, self.fit.model._inputs.is_sequential):
             raise TypeError(
                 "x is read in chunks, but a plot needs rows in memory; pass one chunk, or a sample."
             )

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.fitting.states.foreign import Foreign
 from latentmix.models.autoencoder.networks import Network
+from latentmix.parameters.fixed import Fixed
 from latentmix.storage.archive import DTYPES, Arrays
 from latentmix.storage.tags import RECORDS, SEQUENCES, TAGS, fields_of
 

@@ -1,13 +1,11 @@
 """Check that the parts of a loaded fit agree with each other."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from latentmix.data.frames.header import Header, Headers, Takes
-from latentmix.data.input.fixed import Fixed, checked_fixed, path_text
 from latentmix.data.input.weights import Weighting
 from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.guide import Guide
@@ -15,6 +13,10 @@ from latentmix.fitting.online.update import Memory, Sums
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.unfitted import unfitted_fields
 from latentmix.fitting.states.foreign import conformed, has_foreign
+from latentmix.models.base.input import with_headers
+from latentmix.models.base.model import has_users_density
+from latentmix.numerics.compiling import compiled
+from latentmix.parameters.fixed import Fixed, checked_fixed, path_text
 from latentmix.storage.outline import (
     DataForm,
     check_sizes,
@@ -64,11 +66,11 @@ def checked_fit(fit: Any) -> Fit:
     computed_with = {"objective": fit.objective, "params": fit.params, "statistics": fit._statistics}
     check_precision(computed_with | {"online": fit._online}, form.dtype)
     check_fixed(fit._fixed, fit.params)
-    _check_header(fit._header, fit.model._takes(form.n_columns), "header")
+    _check_header(fit._header, fit.model._inputs.takes(form.n_columns), "header")
     _check_header(fit._covariate_header, [Takes.NUMBERS] * n_covariates(fit.model), "covariate_header")
-    if fit._header is not None and fit.model._column_names not in (None, fit.columns):
+    if fit._header is not None and fit.model._inputs.column_names not in (None, fit.columns):
         raise ValueError("the header and the model name different columns")
-    return fit._replace(model=fit.model._with_headers(Headers(fit._header, fit._covariate_header)))
+    return fit._replace(model=with_headers(fit.model, Headers(fit._header, fit._covariate_header)))
 
 
 def _checked_unfitted(fit: Fit, form: DataForm) -> Fit:
@@ -78,9 +80,9 @@ def _checked_unfitted(fit: Fit, form: DataForm) -> Fit:
         params = conformed(params, outline_of(fit.model, None, form, whole=fit).params, "fit.params")
     check_sizes(fit.model, jax.tree.leaves(fit), form.n_columns)
     model = constructed(fit.model)._with_headers(Headers(fit._header, fit._covariate_header))
-    columns = form.n_columns if model._has_users_density and fit._header is None else None
+    columns = form.n_columns if has_users_density(model) and fit._header is None else None
     like = Fit(**unfitted_fields(model, params, columns, form.dtype))
-    _check_header(fit._header, model._takes(form.n_columns), "header")
+    _check_header(fit._header, model._inputs.takes(form.n_columns), "header")
     conformed(fit._replace(model=None, params=None), like._replace(model=None, params=None), "fit")
     return like
 
@@ -127,7 +129,7 @@ def _check_header(header: Any, takes: list[Takes], where: str) -> None:
         raise ValueError(f"{where} has categories where the model takes numbers")
 
 
-@partial(jax.jit, static_argnums=2)
+@compiled("form")
 def _statistics(model: Any, working: Any, form: DataForm) -> Any:
-    model._penalty(working)
+    model._objective.penalty(working)
     return model._expect(working, made_up_rows(model, form), False)[1]

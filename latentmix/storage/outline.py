@@ -4,7 +4,6 @@ So the rules for shapes are the models' own, and nothing is compiled.
 """
 
 import dataclasses
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +12,6 @@ import numpy as np
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.documents import PIECE
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection, Observations
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.tracks import Tracks
@@ -21,12 +19,12 @@ from latentmix.families.base import Emission
 from latentmix.families.combinators.selections import Part
 from latentmix.families.covariates import Covariates
 from latentmix.families.discrete.categorical import Categorical
-from latentmix.fitting.problem import Problem
 from latentmix.fitting.states.foreign import abstract, has_foreign
 from latentmix.models.autoencoder.model import VAE
-from latentmix.models.base.model import Model
+from latentmix.models.base.model import Model, described
 from latentmix.models.custom.adapter import CustomModel
 from latentmix.models.topics.model import LDA
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import Record, some_leaves
 
 _ROWS = 32
@@ -60,18 +58,15 @@ def outline_of(
     return _outline.eval_shape(*abstract((model, known), batch), form, tuple(numbers.items()))
 
 
-def made_up_problem(model: Any, form: DataForm, fixed: Fixed) -> Problem:
-    rows, one = made_up_rows(model, form), jnp.ones((), form.dtype)
-    return Problem(model, rows, rows, one, one, one, 0.0, jnp.array(True), False, fixed, preview=rows)
-
-
 def made_up_rows(model: Any, form: DataForm) -> Rows:
     ones = jnp.ones(_ROWS, form.dtype)
     return Rows(
         jnp.ones((form.n_columns, _ROWS), form.dtype),
         ones,
-        covariates=jnp.ones((n_covariates(model), _ROWS), form.dtype) if model._uses_covariates else None,
-        tracks=Tracks(ones, ones > 0, ones, 1, _ROWS, False) if model._is_sequential else None,
+        covariates=jnp.ones((n_covariates(model), _ROWS), form.dtype)
+        if model._inputs.uses_covariates
+        else None,
+        tracks=Tracks(ones, ones > 0, ones, 1, _ROWS, False) if model._inputs.is_sequential else None,
     )
 
 
@@ -114,25 +109,26 @@ def _lanes(vectors: np.ndarray) -> list[list[int]]:
     return vectors.reshape(-1, vectors.shape[-1]).tolist()
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@compiled("form", "numbers")
 def _outline(saved: Any, params: Any, form: DataForm, numbers: tuple[tuple[int, float], ...]) -> Outline:
     _, with_leaves = some_leaves(saved, lambda _: False)
     model, d = constructed(with_leaves(dict(numbers))), form.n_columns
     if params is not None:
-        params, width = model._as_params(params, "params")
+        found = described(model, params)
+        params, width = found.arrays(), found.n_columns
         if width not in (None, d):
             raise ValueError(f"params is for {width} column(s), not {d}")
     rows = made_up_rows(model, form)
     covariates = None if rows.covariates is None else rows.covariates.T
     given = Observations(rows.x.T, rows.weights, None, covariates, None, None, None)
     model = model._inspect(Inspection(given, tuple(range(d))), params)
-    model._violations(rows.x)
+    model._inputs.violations(rows.x)
     is_labelled = getattr(saved, "_labelled", None) is not None
     labelled = rows._replace(labels=jnp.zeros(_ROWS, jnp.int32) if is_labelled else None)
     ones = rows.x[:, 0]
     model = model._resolve(Columns(ones, ones, ones, ones > 0, ones > 0), labelled)
-    working = model._neutral(form.dtype)
-    found = model._diagnose(working, jnp.ones(model._n_components, form.dtype), rows.weights[0])
+    working = model._starts.neutral(form.dtype)
+    found = model._diagnosis.diagnose(working, jnp.ones(model._n_components, form.dtype), rows.weights[0])
     return Outline(model, model._publish(working), working, found)
 
 

@@ -110,7 +110,7 @@ def test_each_restart_has_its_own_exceptions(name):
 
     def guarded(params):
         exact = inaccurate(model, params)
-        return exact.sum(), expect(model, params, rows, model._fast_constant(rows), exact)
+        return exact.sum(), expect(model, params, rows, model._em.fast.constant(rows), exact)
 
     counts, found = jax.jit(jax.vmap(guarded))(lanes)
     assert counts.tolist() == [2, 2]

@@ -26,12 +26,12 @@ def all_results(name):
     def results(params, x):
         x = rows if isinstance(model, lm.LDA) else x
         members = [member for member in ("posterior", "predict", "filter") if hasattr(model, member)]
-        if model._has_likelihood:
+        if model._density:
             members += [member for member in ("log_prob", "impute") if hasattr(model, member)]
         found = [getattr(model, member)(params, x, **extra) for member in members]
-        if model._has_likelihood and name != "own_family":
+        if model._density and name != "own_family":
             found.append(model.sample(KEY, params, len(rows), **drawn))
-        if model._has_update:
+        if model._em:
             objective, statistics = lm.e_step(model, params, x, **extra)
             found += [objective, lm.m_step(model, statistics)]
         if hasattr(model, "forecast"):

@@ -69,7 +69,7 @@ def test_a_streamed_fit_is_the_fit_in_memory(name, tmp_path):
     fit = quiet_fit(model, file, **options)
     assert_same_fit(fit, in_memory(name))
     row_arguments = {name: options[name] for name in ("lengths", "covariates") if name in options}
-    for member in ["posterior", "predict", "log_prob", "impute"][: 4 if model._has_likelihood else 2]:
+    for member in ["posterior", "predict", "log_prob", "impute"][: 4 if model._density else 2]:
         assert_close(
             getattr(fit, member)(file, **row_arguments), getattr(fit, member)(x, **row_arguments), 1e-4, 1e-4
         )

@@ -78,7 +78,7 @@ def test_an_optimizers_steps_have_their_own_derivative(name, x64):
 
     def result(point):
         options = {"method": method, "restarts": 1, "max_iter": 3, "tol": 0}
-        weights = None if model._is_sequential else point[1]
+        weights = None if model._inputs.is_sequential else point[1]
         return summary(quiet_fit(model, point[0], weights=weights, **options).params)
 
     assert_matches_differences(result, (x, WEIGHTS))

@@ -6,8 +6,9 @@ import optax
 import pytest
 
 import latentmix as lm
-from latentmix.data.input.fixed import NOTHING
 from latentmix.fitting.pure import steps
+from latentmix.models.base.abilities import supported
+from latentmix.parameters.fixed import NOTHING
 from tests.cases import CASES
 from tests.helpers import (
     KEY,
@@ -44,8 +45,8 @@ def test_statistics_give_the_same_step_about_any_parameters(name):
 
     @jax.jit
     def both_steps(model, old, sums):
-        new = model._maximize(old, sums, NOTHING)
-        again = model._maximize(new, model._recentred(sums, old, new), NOTHING)
+        new = supported(model._em).maximize(old, sums, NOTHING)
+        again = supported(model._em).maximize(new, supported(model._em).recentred(sums, old, new), NOTHING)
         return model._publish(new), model._publish(again)
 
     model = steps._with_constant_flipped(found._context.mean().model)

@@ -13,7 +13,6 @@ import pandas as pd
 from sklearn.datasets import load_iris
 
 import latentmix as lm
-from latentmix.models.kmeans.gaps import KMeansWithGaps
 from tests.helpers import KEY, quiet_fit
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -92,7 +91,7 @@ class Case(NamedTuple):
     def results(self, fit):
         """What a user would see of a fit, for the first few rows."""
         found = {"objective": fit.objective, "predict": fit.predict(self.x, **self.extra)[::10]}
-        if self.model._has_likelihood:
+        if self.model._density:
             found["log_prob"] = fit.log_prob(self.x, **self.extra)[::10]
         return found
 
@@ -112,7 +111,7 @@ BY_NAME = lm.Product([(["width", "length"], lm.Gaussian()), (["species", "size"]
 BY_PLACE = lm.Product([([0], lm.Gaussian("diag")), (slice(1, 3), lm.Poisson()), (-1, lm.Categorical())])
 FITS = {
     "kmeans": Case(lm.KMeans(2), REAL),
-    "kmeans_with_gaps": Case(KMeansWithGaps(2), GAPS),
+    "kmeans_with_gaps": Case(lm.KMeans(2)._replace(_takes_gaps=True), GAPS),
     "gaussian": Case(mixture(lm.Gaussian()), REAL),
     "gaussian_prior": Case(
         mixture(lm.Gaussian("VEI", lm.NormalInverseWishart()), weights_prior=lm.Dirichlet([2, 3])), GAPS
@@ -161,7 +160,7 @@ STATES = {
 
 def fixture(name, version=None):
     """By default, in the oldest format that had this case."""
-    return min(FIXTURES.glob(f"v{version or '*'}/{name}.npz"))
+    return min(FIXTURES.glob(f"v{version or '[0-9]'}/{name}.npz"))
 
 
 def load(name, version=None):

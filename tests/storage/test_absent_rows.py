@@ -20,7 +20,7 @@ def with_first_rows(value, source):
 def test_a_file_is_the_same_whatever_an_absent_row_holds(name, tmp_path):
     case, contents = FITS[name], []
     extra = {"weights": np.arange(len(case.x)) >= 2}
-    if case.model._is_sequential and not isinstance(case.model, lm.LDA):
+    if case.model._inputs.is_sequential and not isinstance(case.model, lm.LDA):
         extra = {"weights": [0, 1], "lengths": [2, len(case.x) - 2]}
     for source in 20, 45:
         if "covariates" in case.extra:

@@ -1,5 +1,6 @@
 """A state from a file goes on as the state itself would."""
 
+import json
 import pickle
 
 import jax
@@ -9,10 +10,21 @@ import optax
 import pytest
 
 import latentmix as lm
-from latentmix.storage.description import encoded
-from latentmix.storage.outline import DataForm, outline_of
+from latentmix.storage.tags import VERSION
 from tests.helpers import KEY, assert_close, quiet_fit, slow_except
-from tests.storage.cases import ADAM, COUNTS, FITS, STATES, assert_identical, load, mixture
+from tests.storage.cases import (
+    ADAM,
+    CODES,
+    COUNTS,
+    FITS,
+    FIXTURES,
+    REAL,
+    STATES,
+    Case,
+    assert_identical,
+    load,
+    mixture,
+)
 
 HELD = {"init": lm.MixtureParams([0.5, 0.5], lm.PoissonParams(COUNTS[[0, -1]] + 1)), "fixed": ["weights"]}
 SCHEDULED = optax.chain(
@@ -25,6 +37,19 @@ CASES = STATES | {
     "search": FITS["poisson"]._replace(options={"method": lm.Gradient(ADAM), "restarts": "auto"}),
     "state_space": FITS["state_space"],
 }
+
+NOISY = "state_own_network", "scheduled"
+# The release of version 1 wrote these, for the cases in `FITS` and one more, and gave their `params`.
+RELEASED = FIXTURES / "v1_checkpoints"
+RELEASED_PARAMS = json.loads((RELEASED / "params.json").read_text())
+TIED = Case(
+    lm.Variational(
+        mixture(
+            lm.Product([([0, 1], lm.Gaussian("tied")), (2, lm.Bernoulli()), (3, lm.Gaussian("spherical"))])
+        )
+    ),
+    np.c_[REAL[:, :2], CODES[:, 2] > 0, REAL[:, 3]],
+)
 
 
 @pytest.mark.parametrize("name", slow_except(["state_em", "state_gradient"], CASES))
@@ -44,8 +69,9 @@ def test_a_checkpoint_of_topics_holds_nothing_of_each_document_and_resumes(resta
     expected, state = case.fit(), case.state(1)
     lm.save(tmp_path / "state.npz", state)
     for loaded in lm.load(tmp_path / "state.npz"), pickle.loads(pickle.dumps(state)):
-        assert max(np.size(leaf) for leaf in jax.tree.leaves(loaded._runs.report)) < len(case.x)
-        assert max(np.size(leaf) for leaf in jax.tree.leaves(loaded._runs.state[0])) < len(case.x)
+        # Only the histories of the objective and of the steps are longer.
+        sizes = {np.shape(leaf)[1:] for leaf in jax.tree.leaves(loaded._position) if np.ndim(leaf) > 2}
+        assert max(map(np.prod, sizes)) < len(case.x)
         resumed = case.fit(resume=loaded)
         assert_close(resumed.objective, expected.objective)
         assert np.diff(resumed.trace).min() > -1e-3
@@ -66,18 +92,56 @@ def test_a_search_on_a_sample_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "message"),
-    [(lm.Gradient(optax.sgd(0.1, 0.9)), "another optimizer.*ScaleByAdamState"), (lm.EM(), "another method")],
+    [(lm.Gradient(optax.sgd(0.1, 0.9)), "another optimizer"), (lm.EM(), "another method")],
 )
 def test_another_method_is_refused(method, message):
     with pytest.raises(ValueError, match=message):
-        STATES["state_gradient"].fit(method=method, resume=load("state_gradient"))
+        STATES["state_gradient"].fit(method=method, resume=load("state_gradient", VERSION))
 
 
-@pytest.mark.parametrize("name", FITS)
-def test_the_working_parameters_of_every_model_can_be_saved(name):
-    fit = load(name)
-    working = outline_of(
-        fit.model, fit.params, DataForm(fit._n_columns, fit.objective.dtype), whole=fit
-    ).working
-    _, arrays = encoded(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), working))
-    assert len(arrays) == len(jax.tree.leaves(working))
+def without_extra(state, path):
+    """As a later release would find it, whose methods keep other things."""
+    lm.save(path, state._for_file()._replace(_position=state._for_file()._position._replace(extra=None)))
+    return path
+
+
+@pytest.mark.parametrize("name", slow_except(["state_search"], [name for name in CASES if name not in NOISY]))
+def test_a_state_resumes_from_its_parameters_alone_to_a_result_as_good(name, tmp_path):
+    case = CASES[name]._replace(options=CASES[name].options | {"max_iter": 1000})
+    expected, state = case.fit(), case.state(1) if name == "state_search" else case.state(0)
+    resumed = case.fit(resume=case.load(without_extra(state, tmp_path / "state.npz")))
+    assert resumed.objective >= state.objective - 1e-3
+    assert resumed.objective >= expected.objective - 1e-3 * abs(expected.objective)
+
+
+def test_an_extra_that_no_longer_suits_the_driver_is_passed_over():
+    case, state = STATES["state_em"], load("state_em", VERSION)
+    saved, expected = state._position, case.fit()
+    stale = saved.extra._replace(
+        leaves=tuple(np.repeat(leaf[..., None], 3, -1) for leaf in saved.extra.leaves)
+    )
+    for extra in (
+        stale,
+        saved.extra._replace(layout=("runs.renamed",)),
+        saved.extra._replace(name="position 0"),
+    ):
+        resumed = case.fit(resume=state._replace(_position=saved._replace(extra=extra)))
+        assert_close((resumed.params, resumed.trace), (expected.params, expected.trace))
+
+
+@pytest.mark.parametrize("name", RELEASED_PARAMS)
+def test_a_checkpoint_of_version_1_has_the_parameters_that_it_had(name):
+    params = lm.load(RELEASED / f"{name}.npz").params
+    found = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
+    np.testing.assert_allclose(found, RELEASED_PARAMS[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RELEASED_PARAMS)
+def test_a_checkpoint_of_version_1_climbs_on(name):
+    state = lm.load(RELEASED / f"{name}.npz")
+    case = (FITS | {"variational_tied": TIED})[name]
+    resumed = case.fit(resume=state, max_iter=30)
+    from_params = case.fit(init=state.params, max_iter=30 - int(state.n_iter))
+    assert resumed.n_iter >= state.n_iter
+    assert resumed.objective >= from_params.objective - 1e-2 * abs(from_params.objective)

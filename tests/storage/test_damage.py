@@ -27,8 +27,8 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("damage") / "bad.npz"
 
 
-def opened(name):
-    with np.load(fixture(name)) as file:
+def opened(name, version=None):
+    with np.load(fixture(name, version)) as file:
         arrays = dict(file)
     return json.loads(arrays.pop("description").tobytes()), arrays
 
@@ -143,13 +143,13 @@ def test_the_limits_hold(path):
         ("regression", "n_covariates", 3, "must be floats of shape"),
         ("lda", "vocabulary", ["a"], "must list 4 words"),
         ("vae", "hidden", [2] * 5000, "5,000 hidden layers"),
-        ("state_search", "leader", 0, "without their runs"),
+        ("state_search", "is_searching", 0, "must be a checkpoint"),
         ("state_em", "origin", [], "origin must list"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_setting_that_the_arrays_belie_is_refused(name, field, value, message, path):
-    description, arrays = opened(name)
+    description, arrays = opened(name, VERSION if name in STATES else None)
     for node, key in list(places(description)):
         if key == field:
             node[key] = value
@@ -159,7 +159,7 @@ def test_a_setting_that_the_arrays_belie_is_refused(name, field, value, message,
 
 @pytest.mark.parametrize("name", ["frame", "state_gradient"])
 def test_no_field_and_no_array_can_be_left_out(name, path):
-    description, arrays = opened(name)
+    description, arrays = opened(name, VERSION if name in STATES else None)
     for node, key in list(places(description)):
         if isinstance(node, dict):
             value = node.pop(key)
@@ -175,7 +175,7 @@ def test_no_field_and_no_array_can_be_left_out(name, path):
 
 def is_free(key):
     """Whether nothing else in a file says how long this array is."""
-    return key.endswith(("trace", "records")) or ".optimizer." in key or ".definition." in key
+    return key.endswith(("trace", "records")) or ".definition." in key
 
 
 @pytest.mark.parametrize(
@@ -186,8 +186,9 @@ def is_free(key):
     ],
 )
 def test_no_array_can_have_another_shape_or_kind(name, path):
-    description, arrays = opened(name)
-    for key, array in arrays.items():
+    description, arrays = opened(name, VERSION if name in STATES else None)
+    # A state's extra is checked when a fit resumes, and is passed over if it does not suit.
+    for key, array in ((key, array) for key, array in arrays.items() if ".extra." not in key):
         longer = np.repeat(array[..., None] if array.ndim == 0 else array, 2, -1)
         for other in [longer] * (not is_free(key)) + [
             array.astype(np.int32 if array.dtype.kind in "bf" else bool)

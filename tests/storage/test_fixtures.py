@@ -9,8 +9,8 @@ import pytest
 
 import latentmix as lm
 from latentmix.models.autoencoder import roles
+from latentmix.models.base import sequential
 from latentmix.models.base.model import Model
-from latentmix.models.base.sequential import Sequential
 from latentmix.storage.tags import RECORDS, TAGS, VERSION, fields_of
 from tests.storage.cases import FITS, FIXTURES, FRAME, STATES, assert_identical, load
 
@@ -42,9 +42,9 @@ def assert_as_recorded(found, name, version, tolerance=1e-4):
 @pytest.fixture
 def first_states_as_fitted(name, version, monkeypatch):
     """The release of version 1 did not widen the first state of a new sequence."""
-    is_sequential = version == 1 and FITS[name].model._is_sequential
+    is_sequential = version == 1 and FITS[name].model._inputs.is_sequential
     if is_sequential:
-        monkeypatch.setattr(Sequential, "_for_new_data", Model._for_new_data)
+        monkeypatch.setattr(sequential, "_widened", lambda model, published, *_: published)
     yield
     if is_sequential:
         jax.clear_caches()
@@ -99,9 +99,14 @@ def test_a_fixture_updates_as_it_did(name, version, first_states_as_fitted):
 
 
 @in_every_version(STATES, quick=["state_em"])
-def test_a_fixture_resumes_as_it_did(name, version, no_rows_held_out):
-    case = STATES[name]
-    assert_as_recorded(case.results(case.fit(resume=load(name, version))), name, version, 1e-3)
+def test_a_fixture_resumes_to_a_result_as_good(name, version, no_rows_held_out):
+    """A method that keeps more than the parameters starts afresh from an older version's."""
+    case, state = STATES[name], load(name, version)
+    resumed = case.fit(resume=state)
+    if version == VERSION or isinstance(case.arguments["method"], lm.EM):
+        assert_as_recorded(case.results(resumed), name, version, 1e-3)
+    recorded = RECORDED[version][name]["objective"]
+    assert resumed.objective >= recorded - 1e-3 * abs(recorded)
 
 
 def test_a_fit_on_a_frame_keeps_its_names_and_categories():

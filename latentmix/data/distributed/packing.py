@@ -20,7 +20,8 @@ from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import arrange, pad_rows
 from latentmix.data.layout.tracks import Grid, ScanCosts, common_grid
 from latentmix.data.layout.transposing import laid_out
-from latentmix.numerics.blocks import bucket, on_cpu, streamed_rows
+from latentmix.numerics.blocks import bucket, streamed_rows
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.meshes import along_all
 
 

@@ -15,7 +15,7 @@ from latentmix.data.distributed.processes import in_unison
 from latentmix.data.layout.rows import Data, OnBatch, Rows, representatives
 from latentmix.numerics.batching import is_traced, on_default_device, select, zeros_like_result
 from latentmix.numerics.blocks import compensated_add
-from latentmix.numerics.compiling import program
+from latentmix.numerics.compiling import compiled, program
 from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import static
 
@@ -133,7 +133,7 @@ class Parts(Data):
     def _reduced(self, function: Callable[[Rows], tuple[Any, Any]]) -> tuple[Any, Any]:
         """The total of the first results, and the second ones stacked."""
 
-        @jax.jit
+        @compiled()
         def on_part(part: Rows) -> Any:
             # A part with no weight has no row to clean the others by, so it may hold anything.
             result = function(self._seen(part))
@@ -169,7 +169,7 @@ class Parts(Data):
             out_specs=jax.P(),
             check_vma=False,
         )
-        return jax.jit(mapped)(self.held)
+        return compiled()(mapped)(self.held)
 
     @property
     def _device(self) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from latentmix.data.frames.header import Categories, Header, column_label
 from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.compiling import compiled
 
 _CELLS_PER_PIECE = 2**17
 
@@ -116,7 +117,7 @@ def _look_on_host(x: np.ndarray, present: np.ndarray, rules: Rules) -> CellSumma
     return CellSummary(low, high, np.zeros(len(present), np.int32), broken_rows(rules(x), x))
 
 
-@jax.jit
+@compiled()
 def _look_on_device(x: Any, present: Any, rules: Rules) -> CellSummary:
     return _look(x.T.astype(jnp.float32 if x.dtype == np.float32 else float), present, rules)
 

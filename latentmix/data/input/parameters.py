@@ -17,13 +17,13 @@ def check_type(params: Any, expected: type, path: str) -> None:
         )
 
 
-def parameter_array(value: Any, shape: tuple[int | str | None, ...], path: str) -> Any:
-    """A parameter as an array of the given shape. A name stands for any size, and None for "columns"."""
+def parameter_array(value: Any, shape: tuple[int | str, ...], path: str) -> Any:
+    """A parameter as an array of the given shape. A name stands for any size."""
     array = numeric_array(value, path)
     if array.ndim != len(shape) or any(
         isinstance(size, int) and size != n for size, n in zip(shape, array.shape, strict=True)
     ):
-        wanted = str(shape).replace("None", "columns").replace("'", "")
+        wanted = str(shape).replace("'", "")
         raise ValueError(f"{path} must have shape {wanted} for this model, not {array.shape}.")
     return array
 
@@ -78,3 +78,12 @@ def check_probabilities(array: Any, path: str) -> None:
             f"{path} must be at least 0 and sum to 1, but the least is {values.min():.4g} "
             f"and the sum {total:.4g}; normalise them."
         )
+
+
+def is_positive_definite(matrices: np.ndarray) -> np.ndarray:
+    """Whether each of a stack of matrices is symmetric and positive definite, whatever its units."""
+    variances = np.diagonal(matrices, axis1=1, axis2=2)
+    scales = np.sqrt(np.where(variances > 0, variances, 1))
+    correlations = matrices / scales[:, :, None] / scales[:, None, :]
+    symmetric = np.abs(correlations - correlations.mT).max((1, 2)) < 1e-4
+    return symmetric & (np.linalg.eigvalsh(correlations)[:, 0] > 0)

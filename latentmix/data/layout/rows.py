@@ -14,6 +14,7 @@ from latentmix.data.layout.batches import Epoch, draw_epoch
 from latentmix.data.layout.tracks import Tracks
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks, sum_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import inverse_cdf, safe_counts
 from latentmix.numerics.pytree import Record, static
@@ -282,7 +283,7 @@ def take_columns(array: Any, columns: tuple[int, ...]) -> Any:
     return array[first : first + n] if columns == tuple(range(first, first + n)) else array[np.array(columns)]
 
 
-@jax.jit
+@compiled()
 def _sorted_by_gaps(rows: Rows) -> Rows:
     counts = rows.missing.sum(0)
     return jax.lax.cond(any_lane(counts.any()), lambda: rows.take(jnp.argsort(counts)), lambda: rows)

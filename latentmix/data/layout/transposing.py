@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from latentmix.data.input.arrays import aligned_empty
 from latentmix.data.layout.rows import Rows
 from latentmix.numerics.batching import is_traced
+from latentmix.numerics.compiling import compiled
 
 _CELLS_PER_PIECE = 2**16
 
@@ -50,7 +51,7 @@ def lay_out(x: Any, weights: Any) -> Float[Array, "columns padded_rows"]:
     return jax.device_put(laid_out)
 
 
-@jax.jit
+@compiled()
 def _on_device(x: Array, weights: Array) -> Array:
     present = weights > 0
     x = jnp.pad(x.astype(weights.dtype), [(0, len(weights) - len(x)), (0, 0)])

@@ -13,13 +13,15 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Names, Takes, names_of
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, take_columns
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.combinators.selections import Positions, checked_parts, positions_of
 from latentmix.families.health.degeneracy import Health, Relation
+from latentmix.families.profiles import Profile
 from latentmix.numerics.coordinates import Steps
+from latentmix.parameters.description import Given
+from latentmix.parameters.fixed import Fixed
 
 
 class _Statistics(tuple[Any, ...]):
@@ -83,13 +85,6 @@ class Product(Emission):
             raise ValueError(f"the parts' parameters are for {sorted(counts)} covariates; make them agree.")
         return max(counts, default=None)
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return {
-            f"{index}.{path}": count
-            for index, (family, at) in enumerate(self._placed(n_columns))
-            for path, count in family._parameter_counts(k, len(at)).items()
-        }
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         costs = [family._cost(k, len(at)) for family, at in self._placed(n_columns)]
         parameters, operations, update, passes, _ = zip(*costs, strict=True)
@@ -98,25 +93,25 @@ class Product(Emission):
     def _n_outcomes(self, n_columns: int) -> float:
         return math.prod(family._n_outcomes(len(at)) for family, at in self._placed(n_columns))
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[tuple[Any, ...], int]:
-        if type(params) not in (tuple, list) or len(params) != len(self.parts):
-            raise TypeError(
-                f"{path} must be a tuple with the parameters of each of the {len(self.parts)} part(s)."
-            )
-        checked = [
-            family._as_params(own, k, f"{path}.{i}") for i, (family, own) in enumerate(self._with(params))
-        ]
-        arrays, widths = zip(*checked, strict=True)
-        for index, (_, at) in enumerate(self._placed(sum(widths))):
-            if len(at) != widths[index]:
-                raise ValueError(
-                    f"{path}.{index} is for {widths[index]} column(s), but its part has {len(at)}."
-                )
-        return arrays, sum(widths)
+    @property
+    def _parameters(self) -> Any:
+        return self._matched
 
-    def _check_values(self, params: Any, path: str) -> None:
-        for index, (family, own) in enumerate(self._with(params)):
-            family._check_values(own, f"{path}.{index}")
+    def _matched(self, given: Given) -> tuple[Any, ...]:
+        if type(given.value) not in (tuple, list) or len(given.value) != len(self.parts):
+            raise TypeError(
+                f"{given.path} must be a tuple with the parameters of each of the {len(self.parts)} part(s)."
+            )
+        # Each part has columns of its own.
+        parts = [given.under(*own)._replace(sizes=dict(given.sizes)) for own in enumerate(given.value)]
+        entries = tuple(part.matched(family._parameters) for family, part in self._with(parts))
+        widths = [part.sizes.get("columns", 0) for part in parts]
+        if all(widths):
+            given.sizes["columns"] = sum(widths)
+            for part, width, (_, at) in zip(parts, widths, self._placed(sum(widths)), strict=True):
+                if len(at) != width:
+                    raise ValueError(f"{part.path} is for {width} column(s), but its part has {len(at)}.")
+        return entries
 
     @property
     def _takes_categories(self) -> bool:
@@ -171,9 +166,6 @@ class Product(Emission):
 
     def _of_components(self, index: Any) -> Self:
         return self._of([part.family._of_components(index) for part in self.parts])
-
-    def _subset(self, published: Any, index: Any, k: int) -> tuple[Any, ...]:
-        return tuple(family._subset(own, index, k) for family, own in self._with(published))
 
     def _neutral_params(self, k: int) -> tuple[Any, ...]:
         return tuple(part.family._neutral_params(k) for part in self.parts)
@@ -275,6 +267,13 @@ class Product(Emission):
             constant=self._joined([part.constant for part in parts], 0),
             imprecise=self._joined([part.imprecise for part in parts], 1),
         )
+
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        return [
+            profile._replace(at=tuple(at[i] for i in profile.at) or at)
+            for family, own, at in self._with(published, positions_of(self.parts, n_columns))
+            for profile in family._profiles(own, k, len(at))
+        ]
 
     def _sample(self, key: Array, params: Any, labels: Array, covariates: Array | None) -> Array:
         parts = self._with(params, jax.random.split(key, len(self.parts)))

@@ -9,9 +9,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Takes
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import NOTHING, Fixed
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Link, Measure
 from latentmix.families.covariates import Covariates
@@ -20,6 +18,8 @@ from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.newton import Quadratic
 from latentmix.numerics.pytree import resolved
+from latentmix.parameters.description import Parameter, describe
+from latentmix.parameters.fixed import NOTHING, Fixed
 
 # Newton steps from the overall mean to a start, and the time that a link takes for one cell.
 _START_STEPS, _LINK_OPERATIONS = 6, 100
@@ -99,9 +99,6 @@ class Regression(Emission):
     def _covariate_width(self, params: Any) -> int | None:
         return self.on._n_covariates
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return {"intercepts": k * n_columns, "coefficients": k * n_columns * self.on.size}
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         size, each = 1 + (self.on.size or 1), k * n_columns
         return Cost(
@@ -117,21 +114,16 @@ class Regression(Emission):
     def _violations(self, x: Any) -> list[Violation]:
         return self.family._violations(x)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[RegressionParams, int]:
-        check_type(params, RegressionParams, path)
-        intercepts = parameter_array(params.intercepts, (k, None), f"{path}.intercepts")
-        shape = *intercepts.shape, self.on.size or "covariates"
-        coefficients = parameter_array(params.coefficients, shape, f"{path}.coefficients")
-        return RegressionParams(intercepts, coefficients), intercepts.shape[1]
-
-    def _check_values(self, params: RegressionParams, path: str) -> None:
-        for name, values in params._asdict().items():
-            finite_values(values, f"{path}.{name}")
+    @property
+    def _parameters(self) -> Any:
+        return RegressionParams(
+            Parameter(("k", "columns")), Parameter(("k", "columns", self.on.size or "slopes"))
+        )
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         family = self._replace(family=self.family._inspect(data, None), on=self.on.inspected(data))
         if params is not None:
-            family._as_params(params, len(params.intercepts), "the regression's parameters")
+            describe(family._parameters, params, "the regression's parameters")
         return family
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:

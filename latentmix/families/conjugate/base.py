@@ -6,42 +6,38 @@ whatever climbs a MAP objective climbs the ELBO.
 """
 
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import jax
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Takes
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
+from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Emission, Evaluation, Kernel, Measure
 from latentmix.families.health.degeneracy import Health
+from latentmix.numerics.compiling import compiled
+from latentmix.parameters.fixed import Fixed
 
 
-class Posterior(Emission):
-    """What a variational model asks of a family, beyond what any model does."""
+class Conjugate(Emission):
+    """A view of one plain family that has a prior."""
+
+    family: Any
+    _is_posterior: ClassVar[bool] = True
+
+    def __repr__(self) -> str:
+        return repr(self.family)
 
     @abstractmethod
     def predictive(self, params: Any, gaps: int) -> Kernel[Evaluation]:
         """The posterior predictive density. Its `sums` are not used."""
 
     @abstractmethod
-    def mean(self, params: Any) -> Any:
-        """The posterior mean, as the plain family publishes its parameters."""
-
-    @abstractmethod
     def draw(self, key: Array, params: Any) -> Any:
-        """One draw, in the same form."""
-
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        raise TypeError("a posterior has no count of parameters.")
-
-
-class Conjugate(Posterior):
-    """A view of one plain family that has a prior."""
-
-    family: Any
+        """One draw of the parameters, as the plain family publishes them."""
 
     @abstractmethod
     def typical(self, params: Any) -> Any:
@@ -58,6 +54,11 @@ class Conjugate(Posterior):
 
     def _violations(self, x: Any) -> list[Violation]:
         return self.family._violations(x)
+
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        with jax.ensure_compile_time_eval():
+            plain = None if params is None else _published_mean(self, params)
+        return self._replace(family=self.family._inspect(data, plain))
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(family=self.family._resolve(columns, rows, k))
@@ -85,6 +86,7 @@ class Conjugate(Posterior):
         return self.family._fill(self.typical(params), block, resp)
 
     def mean(self, params: Any) -> Any:
+        """The posterior mean, in the form of `draw`."""
         return self.family._publish(self.typical(params))
 
 
@@ -96,3 +98,8 @@ def is_held(fixed: Fixed, path: str = "its components") -> bool:
             "or fit the model without lm.Variational."
         )
     return bool(fixed)
+
+
+@compiled()
+def _published_mean(posterior: Conjugate, published: Any) -> Any:
+    return posterior.mean(posterior._to_working(published))

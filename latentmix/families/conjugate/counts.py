@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.input.fixed import NOTHING, Fixed
-from latentmix.data.input.parameters import check_range, check_type, parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
@@ -15,9 +13,13 @@ from latentmix.families.conjugate.divergences import log_shortfall, shape_diverg
 from latentmix.families.discrete.poisson import PoissonParams
 from latentmix.families.discrete.tallies import draw_counts
 from latentmix.families.priors import Gamma, spread_like
+from latentmix.families.profiles import Profile, from_scipy
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.special import deviance, log_poisson_peak
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.fixed import NOTHING, Fixed
 
 
 class _Working(NamedTuple):
@@ -27,15 +29,10 @@ class _Working(NamedTuple):
 
 @final
 class PoissonPosterior(Conjugate):
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[Gamma, int]:
-        check_type(params, Gamma, path)
-        shape = parameter_array(params.shape, (k, None), f"{path}.shape")
-        rate = parameter_array(params.rate, shape.shape, f"{path}.rate")
-        return params._replace(shape=shape, rate=rate), shape.shape[1]
-
-    def _check_values(self, params: Gamma, path: str) -> None:
-        check_range(params.shape, f"{path}.shape", 0, strict=True)
-        check_range(params.rate, f"{path}.rate", 0, strict=True)
+    @property
+    def _parameters(self) -> Any:
+        each = Parameter(("k", "columns"), POSITIVE)
+        return Gamma()._replace(shape=each, rate=each)
 
     def _to_working(self, params: Gamma) -> _Working:
         return _Working(params.shape / params.rate, params.shape)
@@ -87,6 +84,13 @@ class PoissonPosterior(Conjugate):
     def draw(self, key: Array, params: _Working) -> PoissonParams:
         gammas = jax.random.gamma(key, params.shapes, dtype=params.shapes.dtype)
         return PoissonParams(params.means * (gammas / params.shapes))
+
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        shape, rate = published.shape, published.rate
+        means, odds = shape / rate, rate / (rate + 1)
+        return [
+            Profile("count", means, lambda i: from_scipy("nbinom", shape[:, i], odds[:, i]), means / odds)
+        ]
 
     def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         own_key, row_key = jax.random.split(key)

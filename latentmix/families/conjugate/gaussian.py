@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.fixed import NOTHING, Fixed
-from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
+from latentmix.data.input.parameters import check_range
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
@@ -23,9 +23,13 @@ from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
 from latentmix.families.health.degeneracy import Health
+from latentmix.families.profiles import Profile, elliptical
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps, at_origin, grown
 from latentmix.numerics.special import log_gamma_ratio
+from latentmix.parameters.description import Given, Parameter
+from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.fixed import NOTHING, Fixed
 
 # Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
 _NOMINAL_K = 4
@@ -68,22 +72,22 @@ class GaussianPosterior(Conjugate):
             return _Blocks(1, d, d)
         return _Blocks(1, 1, d) if code.shape == "I" else _Blocks(d, 1, 1)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[NormalInverseWishart, int]:
-        check_type(params, NormalInverseWishart, path)
-        mean = parameter_array(params.mean, (k, None), f"{path}.mean")
-        d = mean.shape[1]
-        return params._replace(
-            mean=mean,
-            shrinkage=parameter_array(params.shrinkage, (k,), f"{path}.shrinkage"),
-            dof=parameter_array(params.dof, () if self._structure.shared else (k,), f"{path}.dof"),
-            scale=self._structure.as_covariances(params.scale, k, d, f"{path}.scale"),
-        ), d
+    @property
+    def _parameters(self) -> Any:
+        return self._matched
 
-    def _check_values(self, params: NormalInverseWishart, path: str) -> None:
-        finite_values(params.mean, f"{path}.mean")
-        check_range(params.shrinkage, f"{path}.shrinkage", 0, strict=True)
-        check_range(params.dof, f"{path}.dof", self._blocks(params.mean.shape[1]).size - 1, strict=True)
-        self._structure.check_values(params.scale, f"{path}.scale")
+    def _matched(self, given: Given) -> Any:
+        def check_dof(dof: Any, path: str) -> None:
+            check_range(dof, path, self._blocks(given.sizes["columns"]).size - 1, strict=True)
+
+        return given.matched(
+            NormalInverseWishart()._replace(
+                mean=Parameter(("k", "columns")),
+                shrinkage=Parameter(("k",), POSITIVE),
+                dof=Parameter(() if self._structure.shared else ("k",), check=check_dof),
+                scale=self._structure.parameters,
+            )
+        )
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         """Defaults leave out far outliers, one of which would widen every component until all merged."""
@@ -144,11 +148,6 @@ class GaussianPosterior(Conjugate):
             dof=params.dof[0] if self._structure.shared else params.dof,
             scale=self._times(covariances, params.dof),
         )
-
-    def _subset(self, published: NormalInverseWishart, index: Any, k: int) -> NormalInverseWishart:
-        if self._structure.shared:
-            return published._replace(mean=published.mean[index], shrinkage=published.shrinkage[index])
-        return super()._subset(published, index, k)
 
     def typical(self, params: _Working) -> Factored:
         return params.core
@@ -276,6 +275,11 @@ class GaussianPosterior(Conjugate):
         return Kernel(
             jointly if self._blocks(d).number == 1 else by_cell, distances.per_lane, distances.shared
         )
+
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        scales = self._structure.spelled_out(published.scale, k, n_columns)
+        df = np.broadcast_to(published.dof - (n_columns - 1 if scales.ndim == 3 else 0), (k,))
+        return [elliptical(published.mean, (scales.T * (1 + 1 / published.shrinkage) / df).T, df)]
 
     def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         (df, widening), d = self._tails(params), params.core.means.shape[1]

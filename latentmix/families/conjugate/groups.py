@@ -18,6 +18,7 @@ from latentmix.families.gaussian.prior import with_correlations
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.probability import first_minimum, one_hot, safe_counts
 
@@ -56,7 +57,7 @@ def separated_groups(rows: Data, columns: Columns, is_dense: bool) -> Groups:
     return jax.lax.cond(any_lane(is_used.sum() > 1), measured, lambda: zeros_like_result(measured))
 
 
-@jax.jit
+@compiled()
 def _sampled_groups(rows: Rows, columns: Columns) -> tuple[Array, Int[Array, "groups"], Float[Array, "d"]]:
     """The centres and sizes of the components of a neighbour graph on complete rows, and its units."""
     weights = jnp.where(rows.missing.any(0), 0, rows.weights)

@@ -1,9 +1,9 @@
 """Dirichlet posteriors of probabilities: Bernoulli, categorical and multinomial components.
 
-The working form is an array of concentrations, with the outcomes on its last axis.
+The working form is a table of concentrations, with the outcomes on its last axis.
 """
 
-from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Any, final
 
 import jax
@@ -11,155 +11,175 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.data.input.fixed import Fixed
-from latentmix.data.input.parameters import check_range, check_type, parameter_array
+from latentmix.data.input.parameters import check_range
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.counts import log_negative_binomial, with_shortfalls
-from latentmix.families.discrete.bernoulli import BernoulliParams
-from latentmix.families.discrete.categorical import CategoricalParams, outcome_kernel
-from latentmix.families.discrete.multinomial import MultinomialParams
+from latentmix.families.discrete.bernoulli import Bernoulli, BernoulliParams
+from latentmix.families.discrete.categorical import Categorical, outcome_kernel
+from latentmix.families.discrete.multinomial import Multinomial
 from latentmix.families.discrete.tallies import IMPOSSIBLE, Tallies
-from latentmix.families.priors import Beta, Dirichlet, spread_like
+from latentmix.families.priors import Beta, Dirichlet, as_dirichlet, spread_like
+from latentmix.families.profiles import Profile
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Steps
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import NON_NEGATIVE, POSITIVE
+from latentmix.parameters.fixed import Fixed
 
 
-class _Table(Conjugate):
-    @abstractmethod
-    def _plain(self, probs: Array) -> Any:
-        """The plain family's parameters with these probabilities of the outcomes."""
+@final
+class TablePosterior(Conjugate):
+    @property
+    def _outcomes(self) -> "_Outcomes":
+        return _OUTCOMES[type(self.family)](self.family)
 
-    def _prior(self, like: Array) -> Array:
-        return spread_like(self.family.prior.concentration, like)
+    @property
+    def _parameters(self) -> Any:
+        return self._outcomes.parameters()
 
     def _to_working(self, params: Any) -> Array:
-        return params.concentration
+        return self._outcomes.table(params)
 
     def _publish(self, params: Array) -> Any:
-        return Dirichlet()._replace(concentration=params)
+        return self._outcomes.published(params)
 
     def typical(self, params: Array) -> Any:
-        return self._plain(divergences.means(params))
+        return self._outcomes.plain(divergences.means(params))
 
     def _neutral_params(self, k: int) -> Array:
-        probs = self.family._neutral_params(k).probs
-        return jnp.where(probs > 0, self._prior(probs), 0)
+        return self._outcomes.neutral(self.family._neutral_params(k).probs)
+
+    def _kernel(self, params: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
+        return self._outcomes.expected(params, fast, gaps)
+
+    def _fast_error(self, params: Array) -> Array:
+        return self._outcomes.fast_error(params)
+
+    def predictive(self, params: Array, gaps: int) -> Kernel[Evaluation]:
+        return self._outcomes.predictive(params)
 
     def _update(self, params: Array, statistics: Tallies, fixed: Fixed, active: Active) -> Array:
         if is_held(fixed):
             return params
-        return jnp.where(params > 0, self._prior(params) + statistics.outcomes, 0)
+        return jnp.where(params > 0, self._outcomes.prior(params) + statistics.outcomes, 0)
 
     def _log_prior(self, params: Array, active: Active) -> Array:
-        return -divergences.dirichlet_divergence(params, self._prior(params)).sum()
+        return -divergences.dirichlet_divergence(params, self._outcomes.prior(params)).sum()
 
     def _apply_step(self, params: Array, steps: Steps, fixed: Fixed) -> Array:
         return params if is_held(fixed) else divergences.moved_concentrations(params, steps)
 
     def draw(self, key: Array, params: Array) -> Any:
-        return self._plain(jnp.exp(divergences.draw_logs(key, params)))
-
-
-class _Outcomes(_Table):
-    """One outcome in each column."""
-
-    @abstractmethod
-    def _sizes(self, params: Array) -> tuple[int, ...]: ...
-
-    def _kernel(self, params: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
-        return self._weighing(params, divergences.expected_logs(params))
-
-    def predictive(self, params: Array, gaps: int) -> Kernel[Evaluation]:
-        return self._weighing(params, divergences.log_means(params))
-
-    def _fast_error(self, params: Array) -> Array:
-        return jnp.zeros((), params.dtype)
+        return self._outcomes.plain(jnp.exp(divergences.draw_logs(key, params)))
 
     def _sample(self, key: Array, params: Array, labels: Array, covariates: Array | None) -> Array:
-        return self.family._sample(key, self.typical(params), labels, covariates)
+        return self._outcomes.sample(key, params, labels)
 
-    def _weighing(self, params: Array, logs: Array) -> Kernel[Evaluation]:
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        return self.family._profiles(self._outcomes.plain(self._outcomes.means(published)), k, n_columns)
+
+
+@dataclass(frozen=True)
+class _Outcomes:
+    """How a family's probabilities make a table. As it stands, it is for one category in each column."""
+
+    family: Any
+
+    def parameters(self) -> Any:
+        def check(alpha: Any, path: str) -> None:
+            if not is_traced(alpha):
+                check_range(np.asarray(alpha).sum(2), f"a column's total in {path}", 0, strict=True)
+                self.family._check_padding(alpha, path)
+
+        return as_dirichlet(Parameter(self.family._parameters.probs.axes, NON_NEGATIVE, check=check))
+
+    def table(self, published: Any) -> Array:
+        return published.concentration
+
+    def published(self, table: Array) -> Any:
+        return as_dirichlet(table)
+
+    def means(self, published: Any) -> Any:
+        return divergences.means(published.concentration)
+
+    def plain(self, probs: Array) -> Any:
+        """The plain family's parameters with these probabilities of the outcomes."""
+        return self.family._parameters._replace(probs=probs)
+
+    def prior(self, like: Array) -> Array:
+        return spread_like(self.family.prior.concentration, like)
+
+    def neutral(self, probs: Array) -> Array:
+        return jnp.where(probs > 0, self.prior(probs), 0)
+
+    def expected(self, table: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
+        return self._kernel_of(table, divergences.expected_logs(table))
+
+    def fast_error(self, table: Array) -> Array:
+        return jnp.zeros((), table.dtype)
+
+    def predictive(self, table: Array) -> Kernel[Evaluation]:
+        return self._kernel_of(table, divergences.log_means(table))
+
+    def sample(self, key: Array, table: Array, labels: Array) -> Array:
+        return self.family._sample(key, self.plain(divergences.means(table)), labels, None)
+
+    def _sizes(self, table: Array) -> tuple[int, ...]:
+        return self.family._sizes_in(table)
+
+    def _kernel_of(self, table: Array, logs: Array) -> Kernel[Evaluation]:
         """In logarithms throughout: the exponential of an expected one can underflow."""
-        return outcome_kernel(jnp.where(params > 0, logs, IMPOSSIBLE), self._sizes(params), checks_codes=True)
+        return outcome_kernel(jnp.where(table > 0, logs, IMPOSSIBLE), self._sizes(table), checks_codes=True)
 
 
 @final
-class BernoulliPosterior(_Outcomes):
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[Beta, int]:
-        check_type(params, Beta, path)
-        a = parameter_array(params.a, (k, None), f"{path}.a")
-        return params._replace(a=a, b=parameter_array(params.b, a.shape, f"{path}.b")), a.shape[1]
+class _Binary(_Outcomes):
+    def parameters(self) -> Beta:
+        each = Parameter(("k", "columns"), POSITIVE)
+        return Beta()._replace(a=each, b=each)
 
-    def _check_values(self, params: Beta, path: str) -> None:
-        check_range(params.a, f"{path}.a", 0, strict=True)
-        check_range(params.b, f"{path}.b", 0, strict=True)
+    def table(self, published: Beta) -> Array:
+        return jnp.stack([published.b, published.a], axis=2)
 
-    def _to_working(self, params: Beta) -> Array:
-        return jnp.stack([params.b, params.a], axis=2)
+    def published(self, table: Array) -> Beta:
+        return Beta()._replace(a=table[:, :, 1], b=table[:, :, 0])
 
-    def _publish(self, params: Array) -> Beta:
-        return Beta()._replace(a=params[:, :, 1], b=params[:, :, 0])
+    def means(self, published: Beta) -> Any:
+        return np.stack([published.b, published.a], axis=2) / (published.a + published.b)[:, :, None]
 
-    def _neutral_params(self, k: int) -> Array:
-        return self._prior(jnp.stack([self.family._neutral_params(k).probs] * 2, axis=2))
-
-    def _prior(self, like: Array) -> Array:
-        return self._to_working(
-            jax.tree.map(lambda value: spread_like(value, like[:, :, 0]), self.family.prior)
-        )
-
-    def _plain(self, probs: Array) -> BernoulliParams:
+    def plain(self, probs: Array) -> BernoulliParams:
         return BernoulliParams(probs[:, :, 1])
 
-    def _sizes(self, params: Array) -> tuple[int, ...]:
-        return (2,) * params.shape[1]
+    def prior(self, like: Array) -> Array:
+        return self.table(jax.tree.map(lambda value: spread_like(value, like[:, :, 0]), self.family.prior))
+
+    def neutral(self, probs: Array) -> Array:
+        return self.prior(jnp.stack([probs] * 2, axis=2))
+
+    def _sizes(self, table: Array) -> tuple[int, ...]:
+        return (2,) * table.shape[1]
 
 
 @final
-class CategoricalPosterior(_Outcomes):
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[Dirichlet, int]:
-        check_type(params, Dirichlet, path)
-        alpha = parameter_array(params.concentration, (k, None, "categories"), f"{path}.concentration")
-        if self.family.n_categories is not None:
-            shape = k, alpha.shape[1], max(self._sizes(alpha))
-            alpha = parameter_array(alpha, shape, f"{path}.concentration")
-        return params._replace(concentration=alpha), alpha.shape[1]
+class _Counts(_Outcomes):
+    """A row counts many outcomes, one in each column."""
 
-    def _check_values(self, params: Dirichlet, path: str) -> None:
-        check_range(params.concentration, f"{path}.concentration", 0)
-        if not is_traced(params):
-            alpha = np.asarray(params.concentration)
-            check_range(alpha.sum(2), f"a column's total in {path}.concentration", 0, strict=True)
-            self.family._check_values(self.typical(alpha), f"the mean of {path}")  # type: ignore[arg-type]
+    def parameters(self) -> Dirichlet:
+        return as_dirichlet(Parameter(("k", "columns"), POSITIVE))
 
-    def _plain(self, probs: Array) -> CategoricalParams:
-        return CategoricalParams(probs)
+    def expected(self, table: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
+        at_mean = self.family._kernel(self.plain(divergences.means(table)), fast, gaps)
+        return with_shortfalls(at_mean, divergences.shortfalls(table))
 
-    def _sizes(self, params: Array) -> tuple[int, ...]:
-        return self.family._sizes_in(params)
+    def fast_error(self, table: Array) -> Array:
+        return self.family._fast_error(self.plain(divergences.means(table)))
 
-
-@final
-class MultinomialPosterior(_Table):
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[Dirichlet, int]:
-        check_type(params, Dirichlet, path)
-        alpha = parameter_array(params.concentration, (k, None), f"{path}.concentration")
-        return params._replace(concentration=alpha), alpha.shape[1]
-
-    def _check_values(self, params: Dirichlet, path: str) -> None:
-        check_range(params.concentration, f"{path}.concentration", 0, strict=True)
-
-    def _kernel(self, params: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
-        return with_shortfalls(
-            self.family._kernel(self.typical(params), fast, gaps), divergences.shortfalls(params)
-        )
-
-    def predictive(self, params: Array, gaps: int) -> Kernel[Evaluation]:
+    def predictive(self, table: Array) -> Kernel[Evaluation]:
         """The Dirichlet-multinomial, as independent negative binomial counts given their total."""
-        alpha, probs = params[:, :, None], divergences.means(params)[:, :, None]
+        alpha, probs = table[:, :, None], divergences.means(table)[:, :, None]
 
         def evaluate(block: Rows) -> Evaluation:
             x = block.filled()[None]
@@ -169,11 +189,12 @@ class MultinomialPosterior(_Table):
             of_total = log_negative_binomial(totals, alpha.sum(1, keepdims=True), scale)
             return Evaluation(log_negative_binomial(x, alpha, probs * scale).sum(1) - of_total[:, 0], jnp.sum)
 
-        return Kernel(evaluate, 4 * params.size, params.shape[1])
+        return Kernel(evaluate, 4 * table.size, table.shape[1])
 
-    def _sample(self, key: Array, params: Array, labels: Array, covariates: Array | None) -> Array:
+    def sample(self, key: Array, table: Array, labels: Array) -> Array:
         own_key, row_key = jax.random.split(key)
-        return self.family._sample(row_key, self.draw(own_key, params[labels]), jnp.arange(len(labels)), None)
+        drawn = self.plain(jnp.exp(divergences.draw_logs(own_key, table[labels])))
+        return self.family._sample(row_key, drawn, jnp.arange(len(labels)), None)
 
-    def _plain(self, probs: Array) -> MultinomialParams:
-        return MultinomialParams(probs)
+
+_OUTCOMES: dict[type, type[_Outcomes]] = {Bernoulli: _Binary, Categorical: _Outcomes, Multinomial: _Counts}

@@ -1,16 +1,15 @@
 """From a plain family to its posterior."""
 
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import jax
 from jaxtyping import Array
 
 from latentmix.families.base import Emission, Evaluation, Kernel
 from latentmix.families.combinators.product import Product
-from latentmix.families.conjugate.base import Posterior
 from latentmix.families.conjugate.counts import PoissonPosterior
 from latentmix.families.conjugate.gaussian import GaussianPosterior
-from latentmix.families.conjugate.tables import BernoulliPosterior, CategoricalPosterior, MultinomialPosterior
+from latentmix.families.conjugate.tables import TablePosterior
 from latentmix.families.discrete.bernoulli import Bernoulli
 from latentmix.families.discrete.categorical import Categorical
 from latentmix.families.discrete.multinomial import Multinomial
@@ -22,15 +21,17 @@ from latentmix.families.priors import Beta, Dirichlet, Gamma
 
 _POSTERIOR_AND_DEFAULT: dict[type, tuple[Any, Any]] = {
     Gaussian: (GaussianPosterior, NormalInverseWishart()),
-    Bernoulli: (BernoulliPosterior, Beta(1.0, 1.0)),
-    Categorical: (CategoricalPosterior, Dirichlet(1.0)),
-    Multinomial: (MultinomialPosterior, Dirichlet(1.0)),
+    Bernoulli: (TablePosterior, Beta(1.0, 1.0)),
+    Categorical: (TablePosterior, Dirichlet(1.0)),
+    Multinomial: (TablePosterior, Dirichlet(1.0)),
     Poisson: (PoissonPosterior, Gamma(1.0)),
 }
 
 
 @final
-class _ProductPosterior(Product, Posterior):
+class _ProductPosterior(Product):
+    _is_posterior: ClassVar[bool] = True
+
     def predictive(self, params: Any, gaps: int) -> Kernel[Evaluation]:
         return self._combined(params, gaps, lambda family, own, gaps: family.predictive(own, gaps))
 
@@ -66,7 +67,7 @@ def with_conjugate_prior(family: Any) -> Emission:
     return family if family.prior is not None else family._replace(prior=default)
 
 
-def posterior_of(family: Any) -> Posterior:
+def posterior_of(family: Any) -> Emission:
     if isinstance(family, Product):
         return _ProductPosterior(family._of([posterior_of(part.family) for part in family.parts]).parts)
     return _POSTERIOR_AND_DEFAULT[type(family)][0](family)

@@ -8,9 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns, summarise, variance_floors
-from latentmix.data.input.fixed import NOTHING, Fixed
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.data.rounding import Rounding, find_rounding, no_rounding
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
@@ -24,6 +22,9 @@ from latentmix.numerics.least_squares import Regression, correct
 from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, unsaved
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.fixed import NOTHING, Fixed
 
 # A component may take in rows beyond those it started with.
 _LEAST_REACH = 0.3
@@ -88,26 +89,17 @@ class LinearRegression(Emission):
     def _covariate_width(self, params: LinearRegressionParams) -> int:
         return params.coefficients.shape[2]
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        each = k * n_columns
-        return {"intercepts": each, "coefficients": each * self._n_covariates, "variances": each}
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         p = self._n_covariates + 1
         return Cost(k * p * (n_columns + p), 4 * k * p * (n_columns + p), 16 * k * p**3, start_passes=3)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[LinearRegressionParams, int]:
-        check_type(params, LinearRegressionParams, path)
-        intercepts = parameter_array(params.intercepts, (k, None), f"{path}.intercepts")
-        d = intercepts.shape[1]
-        coefficients = parameter_array(params.coefficients, (k, d, "covariates"), f"{path}.coefficients")
-        variances = parameter_array(params.variances, (k, d), f"{path}.variances")
-        return LinearRegressionParams(intercepts, coefficients, variances), d
-
-    def _check_values(self, params: LinearRegressionParams, path: str) -> None:
-        finite_values(params.intercepts, f"{path}.intercepts")
-        finite_values(params.coefficients, f"{path}.coefficients")
-        check_range(params.variances, f"{path}.variances", 0, strict=True)
+    @property
+    def _parameters(self) -> Any:
+        return LinearRegressionParams(
+            intercepts=Parameter(("k", "columns")),
+            coefficients=Parameter(("k", "columns", "covariates")),
+            variances=Parameter(("k", "columns"), POSITIVE),
+        )
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         check_independent(data, tuple(range(data.given.covariates.shape[1])))

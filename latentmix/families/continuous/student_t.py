@@ -8,15 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import (
-    check_range,
     check_setting_shape,
-    check_type,
     checked_setting,
     finite_values,
-    parameter_array,
 )
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.rounding import Rounding
@@ -26,11 +22,15 @@ from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import spread_like
+from latentmix.families.profiles import Profile, elliptical
 from latentmix.numerics.coordinates import Steps, between, grown
 from latentmix.numerics.linalg import inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, static
 from latentmix.numerics.special import deviance, log_gamma_ratio, log_minus_digamma_gap
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.fixed import Fixed
 
 _DF_RANGE = 0.5, 1e4
 _FIRST_DF = 10.0
@@ -98,32 +98,22 @@ class StudentT(Emission):
             min_variance=self.min_variance, _columns=self._columns, _rounding=self._rounding
         )
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        scales = self._core._structure.parameter_counts(k, n_columns, "scales")
-        return {"locations": k * n_columns, **scales, "df": k if self.df is None else 0}
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         cost = self._core._cost(k, n_columns)
         return cost._replace(operations=cost.operations + 100 * k, start_passes=cost.start_passes + 2)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[StudentTParams, int]:
-        check_type(params, StudentTParams, path)
-        locations = parameter_array(params.locations, (k, None), f"{path}.locations")
-        d = locations.shape[1]
-        scales = self._core._structure.as_covariances(params.scales, k, d, f"{path}.scales")
-        return StudentTParams(locations, scales, parameter_array(params.df, (k,), f"{path}.df")), d
+    @property
+    def _parameters(self) -> Any:
+        df = Parameter(("k",), POSITIVE, lambda k, *_: k if self.df is None else 0, self._check_df)
+        return StudentTParams(Parameter(("k", "columns")), self._core._structure.parameters, df)
 
-    def _check_values(self, params: StudentTParams, path: str) -> None:
-        finite_values(params.locations, f"{path}.locations")
-        self._core._structure.check_values(params.scales, f"{path}.scales")
-        check_range(params.df, f"{path}.df", 0, strict=True)
-        if self.df is not None:
-            check_setting_shape(self.df, params.df.shape, "df")
-            given, stated = finite_values(params.df, f"{path}.df"), finite_values(self.df, "df")
-            if given is not None and stated is not None and (abs(given / stated - 1) > 1e-6).any():
-                raise ValueError(
-                    f"{path}.df is {given}, but the family holds df at {stated}; make them agree."
-                )
+    def _check_df(self, df: Any, path: str) -> None:
+        if self.df is None:
+            return
+        check_setting_shape(self.df, df.shape, "df")
+        given, stated = finite_values(df, path), finite_values(self.df, "df")
+        if given is not None and stated is not None and (abs(given / stated - 1) > 1e-6).any():
+            raise ValueError(f"{path} is {given}, but the family holds df at {stated}; make them agree.")
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         self._core._inspect(data, None)
@@ -146,10 +136,6 @@ class StudentT(Emission):
 
     def _of_components(self, index: Any) -> Self:
         return self if self._is_exchangeable else self._replace(df=self.df[index])
-
-    def _subset(self, published: StudentTParams, index: Any, k: int) -> StudentTParams:
-        locations, scales = self._core._subset(GaussianParams(*published[:2]), index, k)
-        return StudentTParams(locations, scales, published.df[index])
 
     def _neutral_params(self, k: int) -> _Working:
         core = self._core._neutral_params(k)
@@ -255,6 +241,10 @@ class StudentT(Emission):
             )
 
         return health._replace(relate=relate)
+
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        scales = self._core._structure.spelled_out(published.scales, k, n_columns)
+        return [elliptical(published.locations, scales, published.df)]
 
     def _sample(self, key: Array, params: _Working, labels: Array, covariates: Array | None) -> Array:
         gaussian_key, precision_key = jax.random.split(key)

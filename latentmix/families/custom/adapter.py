@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.custom.family import Family
-from latentmix.families.custom.parameters import check_shapes
+from latentmix.families.custom.parameters import check_shapes, step_units
 from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass
 from latentmix.families.custom.wrapping import Wrapper
@@ -20,6 +19,7 @@ from latentmix.families.health.degeneracy import Health
 from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.probability import has_weight
 from latentmix.numerics.pytree import resolved
+from latentmix.parameters.fixed import Fixed
 
 _PROBE_ROWS = 32
 # Guesses at what `log_prob` needs for one cell under one component.
@@ -39,9 +39,10 @@ class CustomFamily(Wrapper, Emission):
     definition: Family
     _n_columns: int | None = resolved(is_static=True)
     _n_covariates: int | None = resolved(is_static=True)
-    _n_free: tuple[tuple[str, int], ...] = resolved(is_static=True)
+    _k: int | None = resolved(is_static=True)
     _columns: Columns = resolved()
-    _neutral: _Working = resolved()
+    _first_values: Any = resolved()
+    """What the user's `init` gives for components that all hold the same rows."""
     _faults: Faults | None = resolved()
 
     _em_methods: ClassVar[tuple[str, str]] = "statistics", "update"
@@ -53,14 +54,12 @@ class CustomFamily(Wrapper, Emission):
         assert self._n_columns is not None
         return self._n_columns
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return dict(self._n_free)
+    @property
+    def _parameters(self) -> Any:
+        return self._matched
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(_TEMPORARIES * k * n_columns, _OPERATIONS * k * n_columns, start_passes=1)
-
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[Any, int | None]:
-        return self._with_domains(params, path).arrays(), self._n_columns
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         n_covariates = data.given.covariates.shape[1] if self._uses_covariates else 0
@@ -79,23 +78,23 @@ class CustomFamily(Wrapper, Emission):
 
         return self._replace(
             _columns=columns,
-            _neutral=self._to_working(values)._replace(signatures=jnp.zeros(shape, few.x.dtype)),
-            _n_free=tuple(self._with_domains(values).n_free().items()),
+            _first_values=values,
+            _k=k,
             _faults=frozen._faults_on(few, statistics, jax.lax.stop_gradient(values)),
         )
 
     def _to_working(self, params: Any) -> _Working:
-        signatures = None
-        if self._neutral is not None:
-            signatures = self._neutral.signatures
-            check_shapes(params, self._neutral.values, f"the parameters of {self._name} must have")
+        signatures: Any = None
+        if self._k is not None:
+            signatures = jnp.zeros((self._k, _PROBE_ROWS), self._columns.centre.dtype)
+            check_shapes(params, self._first_values, f"the parameters of {self._name} must have")
         return _Working(params, jax.tree.map(jnp.zeros_like, params), signatures)
 
     def _publish(self, params: _Working) -> Any:
         return params.values
 
     def _neutral_params(self, k: int) -> _Working:
-        return self._neutral
+        return self._to_working(self._first_values)
 
     def _start_coordinates(self, rows: Rows) -> Array:
         return (rows.x - self._columns.centre[:, None]) / self._columns.spread[:, None]
@@ -134,26 +133,30 @@ class CustomFamily(Wrapper, Emission):
         return params._replace(values=values)
 
     def _log_prior(self, params: _Working, active: Active) -> Array:
-        return jnp.sum(jnp.asarray(self.definition.log_prior(params.values), params.signatures.dtype))
+        return jnp.sum(
+            jnp.asarray(self.definition.log_prior(params.values), jax.tree.leaves(params.values)[0].dtype)
+        )
 
     def _changes(self, old: _Working, new: _Working, shares: Array) -> list[Change]:
-        """Only rows can tell how much a change matters: see `Model._changes_on`."""
+        """Only rows can tell how much a change matters."""
         return []
 
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
-        return params._replace(values=self._with_domains(params.values).extrapolated(by.values))
+        return params._replace(values=self._described(params.values).extrapolated(by.values))
 
     def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
-        values = self._with_domains(params.values).moved(params.units, steps.cursor, fixed)
+        values = self._moved(params.values, params.units, steps.cursor, fixed)
         return params._replace(values=values)
 
     def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
-        return params._replace(values=self._with_domains(params.values).inside(fixed))
+        return params._replace(values=self._described(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, rows: Rows, resp: Array) -> _Working:
         frozen, values = at_origin((self, params.values))
         floats_per_row = self._kernel(params, False, 0).per_lane
-        units = self._with_domains(values).units(frozen._log_prob, rows, resp, params.units, floats_per_row)
+        units = step_units(
+            self._described(values), frozen._log_prob, rows, resp, params.units, floats_per_row
+        )
         signatures = frozen._log_prob(values, rows.take(representatives(rows.weights, _PROBE_ROWS)))
         return _Working(params.values, units, signatures)
 
@@ -175,7 +178,7 @@ class CustomFamily(Wrapper, Emission):
 
     def _init(self, key: Array, rows: Rows, resp: Array) -> Any:
         values = self._call("init", key, rows, resp.T)
-        return self._with_domains(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
+        return self._described(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
 
     def _statistics(self, values: Any, block: Rows, resp: Array) -> Any:
         return as_floats(self._call("statistics", values, block, resp.T), block.x.dtype)

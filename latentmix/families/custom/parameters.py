@@ -1,117 +1,85 @@
-"""Derive all that a fit needs to know of a user's parameters from the domains that `constraints` names."""
+"""Describe a user's parameters by the domains that `constraints` names, and scale their coordinates."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.input.arrays import numeric_array
-from latentmix.data.input.fixed import Fixed, path_text
 from latentmix.data.layout.rows import Rows
-from latentmix.families.custom.domains import DOMAINS, Domain
-from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import inner, tiny
 from latentmix.numerics.pytree import same_structure
+from latentmix.parameters import domains
+from latentmix.parameters.description import Described, Entry, Given, Parameter
+from latentmix.parameters.fixed import path_text
+
+_DOMAINS = {
+    "real": domains.REAL,
+    "positive": domains.POSITIVE,
+    "probability": domains.PROBABILITY,
+    "simplex": domains.SIMPLEX,
+    "unit_vector": domains.UNIT_VECTOR,
+    "covariance": domains.COVARIANCE,
+}
 
 
-class Parameter(NamedTuple):
-    path: str
-    domain: Domain
-    value: Array
-
-
-class Parameters(NamedTuple):
-    """A tree of values, with the domain of each. Methods give trees of the same structure."""
-
-    leaves: list[Parameter]
+def matched_to_constraints(definition: Any, given: Given) -> Any:
+    """`definition` is the user's family or model. A first axis of k is taken to run over the components."""
+    name, params = type(definition).__name__, given.value
+    if dataclasses.is_dataclass(params) and jax.tree_util.all_leaves([params]):
+        raise TypeError(
+            f"{given.path} is a {type(params).__name__}, which is no pytree; use a dict or a NamedTuple, "
+            "or decorate it with jax.tree_util.register_dataclass."
+        )
     structure: Any
-
-    @classmethod
-    def of(cls, definition: Any, params: Any, argument: str = "params") -> "Parameters":
-        """`definition` is the user's family or model, and `argument` is what a message calls `params`."""
-        name = type(definition).__name__
-        if dataclasses.is_dataclass(params) and jax.tree_util.all_leaves([params]):
-            raise TypeError(
-                f"{argument} is a {type(params).__name__}, which is no pytree; use a dict or a NamedTuple, "
-                "or decorate it with jax.tree_util.register_dataclass."
-            )
-        structure: Any
-        domains, structure = jax.tree.flatten_with_path(definition.constraints(params))
-        for path, domain in domains:
-            if not isinstance(domain, str) or domain not in DOMAINS:
-                raise ValueError(
-                    f"{name}.constraints gives {domain!r:.60} for {path_text(path)!r}; "
-                    f"choose from {list(DOMAINS)}."
-                )
-        given: Any = jax.tree.structure(params, is_leaf=is_nested_list)
-        if given != structure or not domains:
+    names, structure = jax.tree.flatten_with_path(definition.constraints(params))
+    for path, domain in names:
+        if not isinstance(domain, str) or domain not in _DOMAINS:
             raise ValueError(
-                f"{name}.constraints must be a tree like the parameters, {given}, not {structure}."
+                f"{name}.constraints gives {domain!r:.60} for {path_text(path)!r}; "
+                f"choose from {list(_DOMAINS)}."
             )
-        leaves = []
-        for (path, domain), value in zip(domains, structure.flatten_up_to(params), strict=True):
-            value, axes = numeric_array(value, argument), DOMAINS[domain].axes
-            if value.ndim < axes or len(set(value.shape[value.ndim - axes :])) > 1:
-                where = _joined(argument, path_text(path))
-                raise ValueError(f"{where} has shape {value.shape}, so it is no {domain!r}.")
-            leaves.append(Parameter(path_text(path), DOMAINS[domain], value))
-        return cls(leaves, structure)
+    found: Any = jax.tree.structure(params, is_leaf=is_nested_list)
+    if found != structure or not names:
+        raise ValueError(f"{name}.constraints must be a tree like the parameters, {found}, not {structure}.")
+    entries = []
+    for (path, domain), value in zip(names, structure.flatten_up_to(params), strict=True):
+        part = given.under(path_text(path), numeric_array(value, given.path))
+        shape, tied = part.value.shape[len(given.batch) :], _DOMAINS[domain].axes
+        if len(shape) < tied or len(set(shape[len(shape) - tied :])) > 1:
+            raise ValueError(f"{part.path} has shape {shape}, so it is no {domain!r}.")
+        is_by_component = len(shape) > tied and shape[0] == given.sizes.get("k")
+        entries.append(
+            part.matched(Parameter(("k", *shape[1:]) if is_by_component else shape, _DOMAINS[domain]))
+        )
+    return structure.unflatten(entries)
 
-    def arrays(self, dtype: Any = None) -> Any:
-        return self._mapped(lambda leaf: leaf.value if dtype is None else jnp.asarray(leaf.value, dtype))
 
-    def check_values(self, argument: str) -> None:
-        for path, domain, value in self.leaves:
-            domain.check(value, _joined(argument, path))
+def step_units(
+    described: Described,
+    log_prob: Callable[[Any, Rows], Float[Array, "k rows"]],
+    rows: Rows,
+    resp: Float[Array, "k rows"],
+    old_units: Any,
+    floats_per_row: int,
+) -> Any:
+    """The scale of each coordinate, from the mean square of the rows' gradients along it."""
 
-    def n_free(self) -> dict[str, int]:
-        return {path: domain.n_free(value.shape) for path, domain, value in self.leaves}
+    def score(steps: Any, row: Rows, roots: Array) -> Array:
+        moved = described.mapped(lambda entry, step: entry.domain.moved(entry.value, step), steps)
+        values = log_prob(moved, jax.tree.map(lambda leaf: leaf[..., None], row))
+        return jnp.where(roots > 0, roots * values[:, 0], 0).sum()
 
-    def moved(self, units: Any, cursor: Cursor, fixed: Fixed) -> Any:
-        """After a step in unconstrained coordinates, each of which is scaled by its unit."""
+    def on_block(block: Rows, resp: Array) -> Any:
+        origin = described.mapped(lambda entry: jnp.zeros_like(entry.value))
+        slopes = jax.vmap(jax.grad(score), (None, -1, -1), -1)(origin, block, jnp.sqrt(resp))
+        shares = block.weights * (len(resp) / rows.weights.sum())
+        return jax.tree.map(lambda own: inner(own**2, jnp.broadcast_to(shares, own.shape), -1), slopes)
 
-        def step(leaf: Parameter, unit: Array) -> Array:
-            if leaf.path in fixed:
-                return leaf.value
-            return leaf.domain.moved(leaf.value, unit * cursor.take(*leaf.value.shape))
-
-        return self._mapped(step, units)
-
-    def inside(self, fixed: Fixed) -> Any:
-        """Clear of the bounds, which an optimizer cannot leave."""
-        return self._mapped(lambda leaf: leaf.value if leaf.path in fixed else leaf.domain.inside(leaf.value))
-
-    def extrapolated(self, by: Any) -> Any:
-        return self._mapped(lambda leaf, change: leaf.domain.extrapolated(leaf.value, change), by)
-
-    def units(
-        self,
-        log_prob: Callable[[Any, Rows], Float[Array, "k rows"]],
-        rows: Rows,
-        resp: Float[Array, "k rows"],
-        old_units: Any,
-        floats_per_row: int,
-    ) -> Any:
-        """The scale of each coordinate, from the mean square of the rows' gradients along it."""
-
-        def score(steps: Any, row: Rows, roots: Array) -> Array:
-            moved = self._mapped(lambda leaf, step: leaf.domain.moved(leaf.value, step), steps)
-            values = log_prob(moved, jax.tree.map(lambda leaf: leaf[..., None], row))
-            return jnp.where(roots > 0, roots * values[:, 0], 0).sum()
-
-        def on_block(block: Rows, resp: Array) -> Any:
-            origin = self._mapped(lambda leaf: jnp.zeros_like(leaf.value))
-            slopes = jax.vmap(jax.grad(score), (None, -1, -1), -1)(origin, block, jnp.sqrt(resp))
-            shares = block.weights * (len(resp) / rows.weights.sum())
-            return jax.tree.map(lambda own: inner(own**2, jnp.broadcast_to(shares, own.shape), -1), slopes)
-
-        return self._mapped(_step_unit, rows.sum(on_block, resp, per_lane=floats_per_row), old_units)
-
-    def _mapped(self, function: Callable[..., Array], *trees: Any) -> Any:
-        return self.structure.unflatten(map(function, self.leaves, *map(jax.tree.leaves, trees)))
+    return described.mapped(_step_unit, rows.sum(on_block, resp, per_lane=floats_per_row), old_units)
 
 
 def is_nested_list(node: Any) -> bool:
@@ -129,13 +97,9 @@ def check_shapes(given: Any, expected: Any, subject: str) -> None:
         raise ValueError(f"{subject} the shapes {wanted}, not {shapes}.")
 
 
-def _joined(argument: str, path: str) -> str:
-    return f"{argument}.{path}" if path else argument
-
-
-def _step_unit(parameter: Parameter, information: Array, old: Array) -> Array:
+def _step_unit(entry: Entry, information: Array, old: Array) -> Array:
     # Entries that a domain ties together share a scale, or its redundant direction would not be flat.
-    axes, longest = tuple(range(-parameter.domain.axes, 0)), parameter.domain.longest_unit
+    axes, longest = tuple(range(-entry.domain.axes, 0)), entry.domain.longest_unit
     information = information.mean(axes, keepdims=True) + jnp.zeros_like(old)
     informed = (information > tiny(information)) & jnp.isfinite(information)
     new = jnp.where(informed, jax.lax.rsqrt(information), jnp.where(old > 0, old, 1))

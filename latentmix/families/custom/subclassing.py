@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.data.input.fixed import path_text
+from latentmix.parameters.fixed import path_text
 
 
 class UserClass:

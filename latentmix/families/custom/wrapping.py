@@ -10,19 +10,22 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Takes
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Measure
-from latentmix.families.custom.parameters import Parameters, check_shapes
+from latentmix.families.custom.parameters import check_shapes, matched_to_constraints
 from latentmix.families.custom.statistics import Faults, as_floats, find_faults
 from latentmix.families.custom.subclassing import defines, defines_pair
 from latentmix.numerics.batching import is_traced
+from latentmix.numerics.coordinates import Cursor
+from latentmix.parameters.description import Described, Given, describe
+from latentmix.parameters.fixed import Fixed
 
 
 class Wrapper:
-    """A subclass is a record with these three fields, and stands where the user put their object."""
+    """A subclass is a record with these four fields, and stands where the user put their object."""
 
     definition: Any
+    _n_columns: int | None
     _columns: Columns
     _faults: Faults | None
     _em_methods: ClassVar[tuple[str, str]]
@@ -64,9 +67,6 @@ class Wrapper:
     def _uses_covariates(self) -> bool:
         return self.definition.takes_covariates
 
-    def _check_values(self, params: Any, path: str) -> None:
-        self._with_domains(params, path).check_values(path)
-
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.ORDERED] * n_columns
 
@@ -79,8 +79,19 @@ class Wrapper:
         )
         return [] if self.definition.takes_missing else [Violation(x != x, rule)]
 
-    def _with_domains(self, values: Any, argument: str = "params") -> Parameters:
-        return Parameters.of(self.definition, values, argument)
+    def _matched(self, given: Given) -> Any:
+        if self._n_columns is not None:
+            given.sizes["columns"] = self._n_columns
+        return matched_to_constraints(self.definition, given)
+
+    def _described(self, values: Any, argument: str = "params") -> Described:
+        return describe(self._matched, values, argument)
+
+    def _moved(self, values: Any, units: Any, cursor: Cursor, fixed: Fixed) -> Any:
+        """After a step in unconstrained coordinates, each of which is scaled by its unit."""
+        return self._described(values).moved(
+            lambda value, unit: unit * cursor.take(*value.shape), fixed, units
+        )
 
     @jax.default_matmul_precision("highest")
     def _call(self, method: str, first: Any, rows: Rows, *others: Any) -> Any:
@@ -99,7 +110,7 @@ class Wrapper:
 
     def _is_wholly_fixed(self, values: Any, fixed: Fixed) -> bool:
         """The user's M-step cannot see `fixed`, so it can hold all the parameters or none."""
-        are_fixed = {leaf.path in fixed for leaf in self._with_domains(values).leaves}
+        are_fixed = {path in fixed for path in self._described(values).by_path()}
         if len(are_fixed) > 1:
             raise ValueError(
                 f"{self._m_step_name} changes all its parameters together, so EM cannot fix only some; "

@@ -9,9 +9,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.anchoring import Anchored, pairwise
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
@@ -19,11 +17,15 @@ from latentmix.families.directional.bessel import Bessel, bessel
 from latentmix.families.discrete.tallies import partly_missing
 from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation
+from latentmix.families.profiles import Profile
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.coordinates import Steps, above, at_origin, grown
-from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny
+from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny, unit_vectors
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import NON_NEGATIVE, UNIT_VECTOR
+from latentmix.parameters.fixed import Fixed
 
 # Of a row's cells, so that float32 can scale it to unit length.
 _LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e36
@@ -65,21 +67,12 @@ class VonMisesFisher(Emission):
 
     _columns: Columns = resolved()
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return {"directions": k * (n_columns - 1), "concentrations": k}
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * (n_columns + 1), 8 * k * n_columns)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[VonMisesFisherParams, int]:
-        check_type(params, VonMisesFisherParams, path)
-        directions = parameter_array(params.directions, (k, None), f"{path}.directions")
-        concentrations = parameter_array(params.concentrations, (k,), f"{path}.concentrations")
-        return VonMisesFisherParams(directions, concentrations), directions.shape[1]
-
-    def _check_values(self, params: VonMisesFisherParams, path: str) -> None:
-        check_unit_length(params.directions, f"{path}.directions")
-        check_range(params.concentrations, f"{path}.concentrations", 0)
+    @property
+    def _parameters(self) -> Any:
+        return VonMisesFisherParams(Parameter(("k", "columns"), UNIT_VECTOR), Parameter(("k",), NON_NEGATIVE))
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.SPHERE] * n_columns
@@ -214,6 +207,9 @@ class VonMisesFisher(Emission):
         )
         return Health(relate, d - 1, 2, widths, shares, never[0], never)
 
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        return [Profile("point", published.directions)]
+
     def _sample(
         self, key: Array, params: VonMisesFisherParams, labels: Array, covariates: Array | None
     ) -> Array:
@@ -240,18 +236,6 @@ class VonMisesFisher(Emission):
             * directions[:, None]
         )
         return directions * length[:, None], diagonal_matrices(jnp.tile(across[:, None], (1, d))) + along
-
-
-def check_unit_length(array: Any, path: str) -> None:
-    values = finite_values(array, path)
-    if values is not None and (errors := np.abs(np.linalg.norm(values, axis=-1) - 1)).max() > 1e-3:
-        place = f"in row {errors.argmax()}" if values.ndim == 2 else "along its last axis"
-        raise ValueError(f"{path} is not of unit length {place}; scale it.")
-
-
-def unit_vectors(vectors: Array, axis: int = -1) -> Array:
-    """A zero vector stays zero."""
-    return vectors / jnp.sqrt(jnp.maximum((vectors**2).sum(axis, keepdims=True), tiny(vectors)))
 
 
 def _root_information(kappa: Array, d: int) -> tuple[Array, Array]:

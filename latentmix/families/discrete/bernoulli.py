@@ -4,17 +4,15 @@ from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Takes, column_label
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_range, check_setting_shape, check_type, parameter_array
+from latentmix.data.input.parameters import check_setting_shape
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Link, Measure
+from latentmix.families.base import Active, Change, Cost, Evaluation, Fast, Kernel, Link, Measure
 from latentmix.families.discrete.tallies import (
     IMPOSSIBLE,
     Tallies,
@@ -23,12 +21,16 @@ from latentmix.families.discrete.tallies import (
     relative_change,
     ruled_out,
 )
+from latentmix.families.exponential import ExponentialFamily
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Beta, check_prior, spread_like
+from latentmix.families.profiles import Profile, from_scipy
 from latentmix.numerics.coordinates import Steps, between
-from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
+from latentmix.numerics.linalg import einsum, epsilon
 from latentmix.numerics.probability import has_weight, log, safe_counts
-from latentmix.numerics.pytree import resolved
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import PROBABILITY
+from latentmix.parameters.fixed import Fixed
 
 
 class BernoulliParams(NamedTuple):
@@ -52,7 +54,7 @@ _LOGIT_LINK = Link(
 
 
 @final
-class Bernoulli(Emission):
+class Bernoulli(ExponentialFamily):
     """Columns of zeros and ones, independent within a component.
 
     Fitted probabilities stay one epsilon from 0 and 1, so that any row has a finite score.
@@ -62,7 +64,6 @@ class Bernoulli(Emission):
     """
 
     prior: Beta | None = None
-    _columns: Columns = resolved()
 
     def __post_init__(self) -> None:
         check_prior(self.prior, Beta)
@@ -71,22 +72,27 @@ class Bernoulli(Emission):
     def _link(self) -> Link | None:
         return _LOGIT_LINK if self.prior is None else None
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return {"probs": k * n_columns}
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * n_columns, 8 * k * n_columns)
 
     def _n_outcomes(self, n_columns: int) -> float:
         return 2.0 ** min(n_columns, 1000)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[BernoulliParams, int]:
-        check_type(params, BernoulliParams, path)
-        probs = parameter_array(params.probs, (k, None), f"{path}.probs")
-        return BernoulliParams(probs), probs.shape[1]
+    @property
+    def _parameters(self) -> Any:
+        return BernoulliParams(Parameter(("k", "columns"), PROBABILITY))
 
-    def _check_values(self, params: BernoulliParams, path: str) -> None:
-        check_range(params.probs, f"{path}.probs", 0, 1)
+    def _cell_log_prob(self, params: BernoulliParams, x: Array) -> Array:
+        return log(jnp.where(x == 1, params.probs, 1 - params.probs))
+
+    def _from_means(self, means: Array) -> BernoulliParams:
+        return BernoulliParams(jnp.clip(means, epsilon(means), 1 - epsilon(means)))
+
+    def _cell_moments(self, params: BernoulliParams) -> tuple[Array, Array]:
+        return params.probs, params.probs * (1 - params.probs)
+
+    def _draw(self, key: Array, params: BernoulliParams) -> Array:
+        return jax.random.bernoulli(key, params.probs, mode="high")
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.CATEGORIES] * n_columns
@@ -153,7 +159,7 @@ class Bernoulli(Emission):
         probs = jnp.where(
             has_weight(ones + zeros) & active[:, None], ones / safe_counts(ones + zeros), params.probs
         )
-        return BernoulliParams(jnp.clip(probs, epsilon(probs), 1 - epsilon(probs)))
+        return self._from_means(probs)
 
     def _log_prior(self, params: BernoulliParams, active: Active) -> Array | float:
         if self.prior is None:
@@ -176,19 +182,8 @@ class Bernoulli(Emission):
     def _health(self, params: BernoulliParams, rows: Array) -> Health:
         return Health.of_bounded(hellinger(_both(params.probs)), len(rows), self._columns)
 
-    def _sample(self, key: Array, params: BernoulliParams, labels: Array, covariates: Array | None) -> Array:
-        return jax.random.bernoulli(key, params.probs[labels], mode="high").astype(params.probs.dtype)
-
-    def _fill(self, params: BernoulliParams, block: Rows, resp: Array) -> Array:
-        return einsum("kd,kn->dn", params.probs, resp)
-
-    def _condition(
-        self, params: BernoulliParams, row: Rows, kept: tuple[int, ...]
-    ) -> tuple["Bernoulli", Any]:
-        return Bernoulli(), BernoulliParams(params.probs[:, np.array(kept)])
-
-    def _moments(self, params: BernoulliParams) -> tuple[Array, Array]:
-        return params.probs, diagonal_matrices(params.probs * (1 - params.probs))
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        return [Profile("binary", published.probs, lambda i: from_scipy("bernoulli", published.probs[:, i]))]
 
 
 def _check_two_categories(data: Inspection) -> None:

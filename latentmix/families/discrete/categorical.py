@@ -13,13 +13,9 @@ from latentmix.data.frames.header import Takes, column_label
 from latentmix.data.frames.reading import MOST_CATEGORIES
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection, Observations
 from latentmix.data.input.parameters import (
-    check_probabilities,
     check_setting_shape,
-    check_type,
-    parameter_array,
 )
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
@@ -33,12 +29,16 @@ from latentmix.families.discrete.tallies import (
 )
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Dirichlet, check_prior
+from latentmix.families.profiles import Profile, Tabled
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps, on_simplex
 from latentmix.numerics.linalg import einsum, epsilon
 from latentmix.numerics.probability import has_weight, inverse_cdf, log, proportions
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Axis, Parameter
+from latentmix.parameters.domains import SIMPLEX
+from latentmix.parameters.fixed import Fixed
 
 # With more rows than this and no value twice, a column is an identifier.
 _FEW_ROWS = 100
@@ -86,11 +86,17 @@ class Categorical(Emission):
             sizes = tuple(checked_count(size, "n_categories", 1, MOST_CATEGORIES) for size in given)
             vars(self)["n_categories"] = sizes[0] if one else sizes
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
+    def _n_free(self, k: Any, n_columns: int, probs: Any) -> Any:
         if self._seen is not None and self._n_seen is None:
-            return {"probs": k * (self._seen.sum((-2, -1)) - n_columns)}
+            return k * (self._seen.sum((-2, -1)) - n_columns)
         n_fixed = n_columns + (self._n_unobserved or 0)
-        return {"probs": k * (sum(self._n_seen or self._sizes(n_columns)) - n_fixed)}
+        return k * (sum(self._n_seen or self._sizes(n_columns)) - n_fixed)
+
+    def _check_padding(self, probs: Any, path: str) -> None:
+        if self.n_categories is None or is_traced(probs):
+            return
+        if np.asarray(probs)[:, ~_has_code(self._sizes_in(probs))].any():
+            raise ValueError(f"{path} is not zero past a column's n_categories; pad it with zeros.")
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         sizes = self._sizes(n_columns)
@@ -99,20 +105,14 @@ class Categorical(Emission):
     def _n_outcomes(self, n_columns: int) -> float:
         return float(min(math.prod(self._n_seen or self._sizes(n_columns)), 2**1000))
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[CategoricalParams, int]:
-        check_type(params, CategoricalParams, path)
-        probs = parameter_array(params.probs, (k, None, "categories"), f"{path}.probs")
-        d = probs.shape[1]
-        if self.n_categories is not None:
-            probs = parameter_array(probs, (k, d, max(self._sizes(d))), f"{path}.probs")
-        return CategoricalParams(probs), d
-
-    def _check_values(self, params: CategoricalParams, path: str) -> None:
-        check_probabilities(params.probs, f"{path}.probs")
-        if self.n_categories is None or is_traced(params):
-            return
-        if np.asarray(params.probs)[:, ~_has_code(self._sizes_in(params.probs))].any():
-            raise ValueError(f"{path}.probs is not zero past a column's n_categories; pad it with zeros.")
+    @property
+    def _parameters(self) -> Any:
+        categories: Axis = (
+            "categories" if self.n_categories is None else max(np.ravel(self.n_categories).tolist())
+        )
+        return CategoricalParams(
+            Parameter(("k", "columns", categories), SIMPLEX, self._n_free, self._check_padding)
+        )
 
     def _takes(self, n_columns: int) -> list[Takes]:
         return [Takes.CATEGORIES] * n_columns
@@ -209,6 +209,9 @@ class Categorical(Emission):
 
     def _health(self, params: CategoricalParams, rows: Array) -> Health:
         return Health.of_bounded(hellinger(params.probs), len(rows), self._columns)
+
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        return [Profile("category", marginal=lambda i: Tabled(published.probs[:, i]), probs=published.probs)]
 
     def _sample(
         self, key: Array, params: CategoricalParams, labels: Array, covariates: Array | None

@@ -10,13 +10,9 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import (
-    check_probabilities,
     check_setting_shape,
-    check_type,
-    parameter_array,
 )
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
@@ -32,11 +28,15 @@ from latentmix.families.discrete.tallies import (
 )
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Dirichlet, check_prior
+from latentmix.families.profiles import Profile
 from latentmix.numerics.coordinates import Steps, on_simplex
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, static
 from latentmix.numerics.special import log_factorial, log_poisson_peak
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import SIMPLEX
+from latentmix.parameters.fixed import Fixed
 
 
 class MultinomialParams(NamedTuple):
@@ -70,19 +70,12 @@ class Multinomial(Emission):
         if self.trials is not None:
             vars(self)["trials"] = checked_count(self.trials, "trials", 1, 2**24)
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return {"probs": k * (n_columns - 1)}
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * n_columns, 16 * k * n_columns)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[MultinomialParams, int]:
-        check_type(params, MultinomialParams, path)
-        probs = parameter_array(params.probs, (k, None), f"{path}.probs")
-        return MultinomialParams(probs), probs.shape[1]
-
-    def _check_values(self, params: MultinomialParams, path: str) -> None:
-        check_probabilities(params.probs, f"{path}.probs")
+    @property
+    def _parameters(self) -> Any:
+        return MultinomialParams(Parameter(("k", "columns"), SIMPLEX))
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.GIVEN_TOTAL] * n_columns
@@ -170,6 +163,9 @@ class Multinomial(Emission):
 
     def _health(self, params: MultinomialParams, rows: Array) -> Health:
         return Health.of_bounded(hellinger(params.probs, self._means.sum()), len(rows), self._columns)
+
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        return [Profile("share", published.probs)]
 
     def _sample(
         self, key: Array, params: MultinomialParams, labels: Array, covariates: Array | None

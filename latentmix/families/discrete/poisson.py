@@ -4,17 +4,15 @@ from functools import partial
 from typing import Any, NamedTuple, Self, final
 
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_range, check_setting_shape, check_type, parameter_array
+from latentmix.data.input.parameters import check_setting_shape
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Link, Measure
+from latentmix.families.base import Active, Evaluation, Fast, Kernel, Link, Measure
 from latentmix.families.discrete.tallies import (
     count_deviances,
     draw_counts,
@@ -22,15 +20,18 @@ from latentmix.families.discrete.tallies import (
     not_counts,
     off_zero,
     rate_floor,
-    relative_change,
 )
+from latentmix.families.exponential import ExponentialFamily
 from latentmix.families.health.degeneracy import Health, is_coarse
 from latentmix.families.priors import Gamma, check_prior, spread_like
+from latentmix.families.profiles import Profile, from_scipy
 from latentmix.numerics.coordinates import Steps, above
-from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, observed_totals
+from latentmix.numerics.linalg import einsum, epsilon, observed_totals
 from latentmix.numerics.probability import has_weight, safe_counts
-from latentmix.numerics.pytree import resolved
 from latentmix.numerics.special import deviance, log_factorial, log_poisson_peak
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import NON_NEGATIVE
+from latentmix.parameters.fixed import Fixed
 
 # Sums of larger rates would overflow float32.
 _WIDEST_LOG_RATE = 50.0
@@ -75,7 +76,7 @@ _LOG_LINK = Link(
 
 
 @final
-class Poisson(Emission):
+class Poisson(ExponentialFamily):
     """Columns of counts, independent within a component.
 
     Fitted rates are at least epsilon squared, so that any row has a finite score.
@@ -85,8 +86,6 @@ class Poisson(Emission):
     """
 
     prior: Gamma | None = None
-    _columns: Columns = resolved()
-    _means: Float[Array, "d"] = resolved()
 
     def __post_init__(self) -> None:
         check_prior(self.prior, Gamma)
@@ -95,19 +94,21 @@ class Poisson(Emission):
     def _link(self) -> Link | None:
         return _LOG_LINK if self.prior is None else None
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return {"rates": k * n_columns}
+    @property
+    def _parameters(self) -> Any:
+        return PoissonParams(Parameter(("k", "columns"), NON_NEGATIVE))
 
-    def _cost(self, k: int, n_columns: int) -> Cost:
-        return Cost(k * n_columns, 16 * k * n_columns)
+    def _cell_log_prob(self, params: PoissonParams, x: Array) -> Array:
+        return log_poisson_peak(x) - deviance(x, params.rates)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[PoissonParams, int]:
-        check_type(params, PoissonParams, path)
-        rates = parameter_array(params.rates, (k, None), f"{path}.rates")
-        return PoissonParams(rates), rates.shape[1]
+    def _from_means(self, means: Array) -> PoissonParams:
+        return PoissonParams(jnp.maximum(means, rate_floor(means)))
 
-    def _check_values(self, params: PoissonParams, path: str) -> None:
-        check_range(params.rates, f"{path}.rates", 0)
+    def _cell_moments(self, params: PoissonParams) -> tuple[Array, Array]:
+        return params.rates, params.rates
+
+    def _draw(self, key: Array, params: PoissonParams) -> Array:
+        return draw_counts(key, params.rates)
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.PROBABILITY] * n_columns
@@ -129,9 +130,6 @@ class Poisson(Emission):
             shape = spread_like(prior.shape, means)
             prior = prior._replace(rate=jnp.where(shape > 1, shape - 1, shape) / means)
         return self._replace(prior=prior, _columns=columns, _means=means)
-
-    def _neutral_params(self, k: int) -> PoissonParams:
-        return PoissonParams(jnp.tile(self._means[None], (k, 1)))
 
     def _start_coordinates(self, rows: Rows) -> Array:
         # The root of a count has about the same variance at any rate.
@@ -169,7 +167,7 @@ class Poisson(Emission):
         def evaluate_holed(block: Rows) -> Evaluation:
             x, means = block.filled()[None], rates[:, :, None] * block.observed[None]
             return Evaluation(
-                log_poisson_peak(x).sum(1) - deviance(x, means).sum(1),
+                self._cell_log_prob(PoissonParams(means), x).sum(1),
                 lambda resp: _Sums(*totals(block, resp), einsum("kn,kdn->kd", resp, x - means)),
             )
 
@@ -205,8 +203,7 @@ class Poisson(Emission):
             excess = excess + (more_events - more_rows * old)
         steps = excess / safe_counts(exposures)
         rates = jnp.where(jnp.abs(steps) < old / 2, old + steps, events / safe_counts(exposures))
-        rates = jnp.where(has_weight(exposures) & active[:, None], rates, old)
-        return PoissonParams(jnp.maximum(rates, rate_floor(rates)))
+        return self._from_means(jnp.where(has_weight(exposures) & active[:, None], rates, old))
 
     def _recentred(self, statistics: _Sums, old: PoissonParams, new: PoissonParams) -> _Sums:
         return statistics._replace(excess=statistics.excess + statistics.exposures * (old.rates - new.rates))
@@ -216,9 +213,6 @@ class Poisson(Emission):
             return 0.0
         densities = self.prior._log_density(params.rates, floor=rate_floor(params.rates))
         return jnp.where(active[:, None], densities, 0).sum()
-
-    def _changes(self, old: PoissonParams, new: PoissonParams, shares: Array) -> list[Change]:
-        return [relative_change(old.rates, new.rates, shares[:, None])]
 
     def _apply_step(self, params: PoissonParams, steps: Steps, fixed: Fixed) -> PoissonParams:
         if "rates" in fixed:
@@ -230,14 +224,6 @@ class Poisson(Emission):
         health = Health.of_bounded(hellinger(params.rates), len(rows), self._columns)
         return health._replace(imprecise=is_coarse(params.rates, params.rates))
 
-    def _sample(self, key: Array, params: PoissonParams, labels: Array, covariates: Array | None) -> Array:
-        return draw_counts(key, params.rates[labels])
-
-    def _fill(self, params: PoissonParams, block: Rows, resp: Array) -> Array:
-        return einsum("kd,kn->dn", params.rates, resp)
-
-    def _condition(self, params: PoissonParams, row: Rows, kept: tuple[int, ...]) -> tuple["Poisson", Any]:
-        return Poisson(), PoissonParams(params.rates[:, np.array(kept)])
-
-    def _moments(self, params: PoissonParams) -> tuple[Array, Array]:
-        return params.rates, diagonal_matrices(params.rates)
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        rates = published.rates
+        return [Profile("count", rates, lambda i: from_scipy("poisson", rates[:, i]), rates)]

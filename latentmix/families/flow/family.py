@@ -1,6 +1,5 @@
 """Components that are Gaussians, bent by a normalising flow."""
 
-import math
 from typing import Any, NamedTuple, Self, final
 
 import jax
@@ -10,9 +9,8 @@ from jaxtyping import Array, ArrayLike, Float
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import as_matrix, cast, checked_count, working_dtype
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.new_rows import check_width
-from latentmix.data.input.parameters import check_type, checked_setting, finite_values, parameter_array
+from latentmix.data.input.parameters import checked_setting, parameter_array
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
 from latentmix.families.flow import coupling
@@ -21,9 +19,12 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.health.degeneracy import Health
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.linalg import diagonal, einsum, inner, tiny
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Parameter, describe
+from latentmix.parameters.fixed import Fixed
 
 # A hidden weight moves the density far less than an output weight does.
 _HIDDEN_UNIT = 2.0
@@ -99,8 +100,7 @@ class Flow(Emission):
         )
 
     def _checked(self, params: FlowParams) -> FlowParams:
-        check_type(params, FlowParams, "params")
-        params, _ = self._as_params(params, len(params.means), "params")
+        params = describe(self._parameters, params).arrays()
         return FlowParams(*(cast(leaf, working_dtype(params.means)) for leaf in params))
 
     @property
@@ -108,14 +108,8 @@ class Flow(Emission):
         return Gaussian()._replace(_columns=self._columns)
 
     def _shapes(self, k: int, d: int) -> list[tuple[int, ...]]:
-        hidden = self.hidden, d // 2 + 1
-        output = coupling.n_settings(self.bins), d - d // 2, self.hidden + 1
-        return [(k, self.layers, *shape) for shape in (hidden, output)]
-
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        hidden, output = (k * math.prod(shape) for shape in self._shapes(1, n_columns))
-        of_gaussian = self._gaussian._parameter_counts(k, n_columns)
-        return {**of_gaussian, "hidden_weights": hidden, "output_weights": output}
+        """Of the two arrays of weights."""
+        return [weights.shape({"k": k, "columns": d}) for weights in self._parameters[2:]]
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         base = self._gaussian._cost(k, n_columns)
@@ -133,17 +127,12 @@ class Flow(Emission):
     def _is_rough(self) -> bool:
         return True
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[FlowParams, int]:
-        check_type(params, FlowParams, path)
-        base, d = self._gaussian._as_params(GaussianParams(*params[:2]), k, path)
-        named = zip(params[2:], self._shapes(k, d), params._fields[2:], strict=True)
-        weights = (parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in named)
-        return FlowParams(*base, *weights), d
-
-    def _check_values(self, params: FlowParams, path: str) -> None:
-        self._gaussian._check_values(GaussianParams(*params[:2]), path)
-        finite_values(params.hidden_weights, f"{path}.hidden_weights")
-        finite_values(params.output_weights, f"{path}.output_weights")
+    @property
+    def _parameters(self) -> Any:
+        hidden = self.hidden, lambda d: d // 2 + 1
+        output = coupling.n_settings(self.bins), lambda d: d - d // 2, self.hidden + 1
+        weights = (Parameter(("k", self.layers, *axes)) for axes in (hidden, output))
+        return FlowParams._make([*self._gaussian._parameters, *weights])
 
     def _violations(self, x: Any) -> list[Violation]:
         return [Violation(x != x, "Flow cannot sum over a missing cell, so drop such rows or fill them in")]
@@ -254,7 +243,7 @@ def _coloured(params: _Working, z: Float[Array, "k d rows"]) -> Float[Array, "k 
     return params.base.means[:, :, None] + einsum("kde,ken->kdn", params.base.factors, white)
 
 
-@jax.jit
+@compiled()
 def _forward(family: Flow, published: FlowParams, x: Array) -> tuple[Array, Array]:
     params = family._to_working(published)
     z, log_determinants = coupling.forward(params.layers, _whitened(params, Rows.unweighted(x.T)))
@@ -262,6 +251,6 @@ def _forward(family: Flow, published: FlowParams, x: Array) -> tuple[Array, Arra
     return jnp.moveaxis(z, 2, 0), (log_determinants + of_whitening).T
 
 
-@jax.jit
+@compiled()
 def _inverse(family: Flow, published: FlowParams, z: Array) -> Array:
     return jnp.moveaxis(_coloured(family._to_working(published), jnp.moveaxis(z, 0, 2)), 2, 0)

@@ -19,6 +19,8 @@ from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps, grown_triangles
 from latentmix.numerics.linalg import diagonal_matrices, einsum
 from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import COVARIANCE
 
 
 @final
@@ -32,8 +34,10 @@ class Dense(Rooted):
         """Whether the M-step has more to do than to pool or not."""
         return len(set(self.code)) > 1
 
-    def shape(self, k: int, d: int) -> tuple[int, ...]:
-        return (d, d) if self.shared else (k, d, d)
+    @property
+    def parameters(self) -> Parameter:
+        copies = () if self.shared else ("k",)
+        return Parameter((*copies, "columns", "columns"), COVARIANCE, self._n_free)
 
     def cost(self, k: int, d: int) -> Cost:
         copies = 1 if self.shared else k
@@ -47,9 +51,6 @@ class Dense(Rooted):
     def jitter(self, d: int) -> float:
         # Independent errors in d * d entries move an eigenvalue in proportion to sqrt(d).
         return 4 + 2 * d**0.5
-
-    def is_valid(self, covariances: np.ndarray) -> np.ndarray:
-        return is_positive_definite(covariances.reshape(-1, *covariances.shape[-2:]))
 
     def factor(self, covariances: Array, d: int) -> Array:
         matrices = covariances.reshape(-1, d, d)
@@ -171,15 +172,6 @@ class Dense(Rooted):
     def _project(self, params: Factored, block: Rows) -> tuple[Array, Array, Array]:
         white = self.apply(params.whiteners, params.offsets(block))
         return project(block.gaps, params.whiteners, params.factors, white, block.missing)
-
-
-def is_positive_definite(matrices: np.ndarray) -> np.ndarray:
-    """Whether each of a stack of matrices is symmetric and positive definite, whatever its units."""
-    variances = np.diagonal(matrices, axis1=1, axis2=2)
-    scales = np.sqrt(np.where(variances > 0, variances, 1))
-    correlations = matrices / scales[:, :, None] / scales[:, None, :]
-    symmetric = np.abs(correlations - correlations.mT).max((1, 2)) < 1e-4
-    return symmetric & (np.linalg.eigvalsh(correlations)[:, 0] > 0)
 
 
 def _whitened(params: Factored, variances: Array) -> Array:

@@ -17,6 +17,8 @@ from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Facto
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, observed_totals
 from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import POSITIVE
 
 
 @final
@@ -27,17 +29,15 @@ class Diagonal(Rooted):
     def spherical(self) -> bool:
         return self.code.shape == "I"
 
-    def shape(self, k: int, d: int) -> tuple[int, ...]:
-        return (k,) if self.spherical else (k, d)
+    @property
+    def parameters(self) -> Parameter:
+        return Parameter(("k",) if self.spherical else ("k", "columns"), POSITIVE, self._n_free)
 
     def cost(self, k: int, d: int) -> Cost:
         return Cost(2 * k * d, 12 * k * d)
 
     def rows_needed(self, d: int) -> int:
         return 2
-
-    def is_valid(self, covariances: np.ndarray) -> np.ndarray:
-        return covariances.reshape(len(covariances), -1).min(1) > 0
 
     def factor(self, covariances: Array, d: int) -> Array:
         k = len(covariances)

@@ -7,14 +7,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import (
     check_setting_shape,
-    check_type,
     checked_setting,
-    finite_values,
-    parameter_array,
 )
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.rounding import Rounding, find_rounding, no_rounding
@@ -30,10 +26,13 @@ from latentmix.families.gaussian.structure import CLEARANCE, Distances, Factored
 from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation, loses_detail
 from latentmix.families.priors import check_prior, spread_like
+from latentmix.families.profiles import Profile, elliptical
 from latentmix.numerics.batching import take
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.fixed import Fixed
 
 _ALIASES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
 _ROOTED: dict[str, Rooted] = {
@@ -110,22 +109,12 @@ class Gaussian(Emission):
     def _rooted(self) -> Rooted:
         return _ROOTED[str(self.covariance)]
 
-    def _parameter_counts(self, k: Any, n_columns: int) -> dict[str, Any]:
-        return {"means": k * n_columns, **self._structure.parameter_counts(k, n_columns, "covariances")}
-
     def _cost(self, k: int, n_columns: int) -> Cost:
         return self._structure.cost(k, n_columns)
 
-    def _as_params(self, params: Any, k: int, path: str) -> tuple[GaussianParams, int]:
-        check_type(params, GaussianParams, path)
-        means = parameter_array(params.means, (k, None), f"{path}.means")
-        d = means.shape[1]
-        covariances = self._structure.as_covariances(params.covariances, k, d, f"{path}.covariances")
-        return GaussianParams(means, covariances), d
-
-    def _check_values(self, params: GaussianParams, path: str) -> None:
-        finite_values(params.means, f"{path}.means")
-        self._structure.check_values(params.covariances, f"{path}.covariances")
+    @property
+    def _parameters(self) -> Any:
+        return GaussianParams(Parameter(("k", "columns")), self._structure.parameters)
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         d = len(data.columns)
@@ -152,12 +141,6 @@ class Gaussian(Emission):
 
     def _publish(self, params: Factored) -> GaussianParams:
         return GaussianParams(params.means, self._structure.covariances(params.factors))
-
-    def _subset(self, published: GaussianParams, index: Any, k: int) -> GaussianParams:
-        means, covariances = published
-        return GaussianParams(
-            means[index], covariances if self._structure.shared else take(covariances, index)
-        )
 
     def _neutral_params(self, k: int) -> Factored:
         means = jnp.tile(self._columns.centre[None], (k, 1))
@@ -275,6 +258,9 @@ class Gaussian(Emission):
             constant=columns.constant,
             imprecise=loses_detail(params.means, structure.variances(params.factors), floors, columns),
         )
+
+    def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
+        return [elliptical(published.means, self._structure.spelled_out(published.covariances, k, n_columns))]
 
     def _sample(self, key: Array, params: Factored, labels: Array, covariates: Array | None) -> Array:
         return params.means[labels] + self._structure.draw(key, params, labels)

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.input.arrays import checked_count
-from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
 from latentmix.families.gaussian.factors import Sums, Whiteners, gap_kernel, infer, split, whole_kernel
@@ -22,6 +21,8 @@ from latentmix.numerics.coordinates import Steps, above, at_origin, grown
 from latentmix.numerics.least_squares import correct
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import POSITIVE
 
 # From arbitrary loadings, EM finds a partition's factors as subspace iteration would.
 _START_PASSES = 8
@@ -80,10 +81,15 @@ class LowRankStructure(Structure):
     rank: int
     is_spherical: ClassVar[bool] = False
 
-    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
-        # Rotations change nothing, and no covariance has more freedom than a full one.
-        loadings = min(d * self.rank - self.rank * (self.rank - 1) // 2, d * (d - 1) // 2)
-        return {f"{path}.loadings": k * loadings, f"{path}.noise": k * d}
+    @property
+    def parameters(self) -> LowRankCovariances:
+        def n_loadings(k: Any, d: int, _: Any) -> Any:
+            # Rotations change nothing, and no covariance has more freedom than a full one.
+            count = d * self.rank - self.rank * (self.rank - 1) // 2
+            return k * (count if self.is_spherical else min(count, d * (d - 1) // 2))
+
+        noise = Parameter(("k", "columns"), POSITIVE, lambda k, d, _: k if self.is_spherical else k * d)
+        return LowRankCovariances(Parameter(("k", "columns", self.rank), n_free=n_loadings), noise)
 
     def cost(self, k: int, d: int) -> Cost:
         size = k * d * (self.rank + 2)
@@ -97,17 +103,6 @@ class LowRankStructure(Structure):
             raise ValueError(
                 f'rank must be under the {d} column(s), not {self.rank}; lower it, or use "full".'
             )
-
-    def as_covariances(self, covariances: Any, k: int, d: int, path: str) -> LowRankCovariances:
-        check_type(covariances, LowRankCovariances, path)
-        return LowRankCovariances(
-            parameter_array(covariances.loadings, (k, d, self.rank), f"{path}.loadings"),
-            parameter_array(covariances.noise, (k, d), f"{path}.noise"),
-        )
-
-    def check_values(self, covariances: LowRankCovariances, path: str) -> None:
-        finite_values(covariances.loadings, f"{path}.loadings")
-        check_range(covariances.noise, f"{path}.noise", 0, strict=True)
 
     def factor(self, covariances: LowRankCovariances, d: int) -> _Factors:
         return _Factors(covariances.loadings, jnp.sqrt(covariances.noise))
@@ -273,10 +268,6 @@ class LowRankStructure(Structure):
 @dataclass(frozen=True)
 class _SphericalStructure(LowRankStructure):
     is_spherical: ClassVar[bool] = True
-
-    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
-        loadings = d * self.rank - self.rank * (self.rank - 1) // 2
-        return {f"{path}.loadings": k * loadings, f"{path}.noise": k}
 
     def floors(self, columns: Columns) -> Array:
         floors = super().floors(columns)

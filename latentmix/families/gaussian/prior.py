@@ -10,10 +10,9 @@ from jaxtyping import Array
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import numeric_array
-from latentmix.data.input.parameters import check_setting_shape, checked_setting
+from latentmix.data.input.parameters import check_setting_shape, checked_setting, is_positive_definite
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active
-from latentmix.families.gaussian.dense import is_positive_definite
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.parameters import finite_values, parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Kernel
 from latentmix.families.gaussian.spectra import Code
@@ -46,13 +45,8 @@ class Rooted(Structure):
     def equal_volumes(self) -> bool:  # type: ignore[override]
         return self.code.volume == "E"
 
-    @abstractmethod
-    def shape(self, k: int, d: int) -> tuple[int, ...]:
-        """The shape of the published covariances."""
-
-    @abstractmethod
-    def is_valid(self, covariances: np.ndarray) -> np.ndarray:
-        """Whether each published covariance is symmetric and positive definite."""
+    def _n_free(self, k: Any, d: int, covariances: Any) -> Any:
+        return self.code.n_parameters(k, d)
 
     @abstractmethod
     def apply(self, matrix: Array, vectors: Float[Array, "k d rows"]) -> Float[Array, "k d rows"]: ...
@@ -80,20 +74,6 @@ class Rooted(Structure):
 
     @abstractmethod
     def moved_factors(self, params: Factored, floors: Float[Array, "#k d"], steps: Steps) -> Array: ...
-
-    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]:
-        return {path: self.code.n_parameters(k, d)}
-
-    def as_covariances(self, covariances: Any, k: int, d: int, path: str) -> Any:
-        return parameter_array(covariances, self.shape(k, d), path)
-
-    def check_values(self, covariances: Any, path: str) -> None:
-        values = finite_values(covariances, path)
-        if values is not None and not (valid := self.is_valid(values)).all():
-            raise ValueError(
-                f"{path} is not symmetric and positive definite for component {valid.argmin()}; "
-                "make it symmetric, or add to its diagonal."
-            )
 
     def whiten(self, whiteners: Array, vectors: Array) -> Array:
         return self.apply(whiteners, vectors)

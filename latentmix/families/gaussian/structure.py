@@ -4,16 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns, variance_floors
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Change, Cost, Kernel
 from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.linalg import epsilon
+from latentmix.parameters.fixed import Fixed
 
 LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
 # An optimizer only comes near a floor, so a variance counts as on it within this factor.
@@ -97,8 +98,10 @@ class Structure(ABC):
 
     # Description
 
+    @property
     @abstractmethod
-    def parameter_counts(self, k: Any, d: int, path: str) -> dict[str, Any]: ...
+    def parameters(self) -> Any:
+        """The description of the published covariances."""
 
     @abstractmethod
     def cost(self, k: int, d: int) -> Cost: ...
@@ -114,12 +117,6 @@ class Structure(ABC):
     # Published covariances
 
     @abstractmethod
-    def as_covariances(self, covariances: Any, k: int, d: int, path: str) -> Any: ...
-
-    @abstractmethod
-    def check_values(self, covariances: Any, path: str) -> None: ...
-
-    @abstractmethod
     def factor(self, covariances: Any, d: int) -> Any: ...
 
     @abstractmethod
@@ -127,6 +124,12 @@ class Structure(ABC):
 
     @abstractmethod
     def matrices(self, factors: Any) -> Float[Array, "#k d d"]: ...
+
+    def spelled_out(self, covariances: Any, k: int, d: int) -> Any:
+        """Tied and spherical ones in the shapes of full and diagonal ones, in NumPy."""
+        if np.ndim(jax.tree.leaves(covariances)[0]) == 1:
+            return np.broadcast_to(covariances[:, None], (k, d))
+        return np.broadcast_to(covariances, (k, d, d)) if self.shared else covariances
 
     # Algebra
 

@@ -21,6 +21,8 @@ from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search.starts import Setting
 from latentmix.methods.base import Method
 from latentmix.methods.custom.adapter import CustomMethod
+from latentmix.models.base.input import read_documents, with_headers
+from latentmix.models.base.model import fitted_headers
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.pytree import some_leaves
@@ -48,7 +50,8 @@ def with_derivatives(run: Callable[[Request], Fit], request: Request) -> Fit:
 
         def as_fitted(values: dict[int, Any]) -> Request:
             request = filled(values)
-            return request._replace(model=request.model._on_grid_of(result.model))
+            grid = request.model._objective.grid
+            return request._replace(model=grid.as_fine_as(result.model)) if grid else request
 
         follow = _follower(as_fitted(*primals), result)
 
@@ -61,7 +64,7 @@ def with_derivatives(run: Callable[[Request], Fit], request: Request) -> Fit:
         _, (moving, of_scale) = partial_jvp(reported, *primals, *tangents)
         still = jax.tree.map(_zero_tangent, result)
         return result, still._replace(
-            model=moving.model._with_headers(result.model._fitted_headers),
+            model=with_headers(moving.model, fitted_headers(result.model)),
             params=moving.params,
             objective=moving.objective,
             diagnostics=still.diagnostics._replace(effective_counts=moving.counts),
@@ -77,7 +80,7 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
     """The function of the request whose derivatives are those of `result`."""
     method = checked_method(request.method, result.model, result._n_columns)
     is_unrolled = _takes_set_steps(request, method, result)
-    if request.model._is_rough and not is_unrolled:
+    if request.model._objective.is_rough and not is_unrolled:
         raise ValueError(
             f"{request.model} is not fitted to an optimum, so the fit has no gradient; "
             "differentiate log_prob."
@@ -115,7 +118,7 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
         model, table, init = inputs_of(request)
         method = checked_method(request.method, result.model, result._n_columns)
         setting = Setting(request.key, model, method, method, init)
-        reached = result.objective * result.model._objective_scale(result._weighting)
+        reached = result.objective * result.model._objective.scale(result._weighting)
         return unrolled.follow(setting, table, reached, plan, held, int(request.max_iter))
 
     if is_unrolled:
@@ -139,7 +142,7 @@ def _takes_set_steps(request: Request, method: Method, result: Fit) -> bool:
 def _as_given(outputs: implicit.Outputs, weighting: Weighting) -> implicit.Outputs:
     """With totals for the weights that the user passed."""
     return outputs._replace(
-        objective=outputs.objective / outputs.model._objective_scale(weighting),
+        objective=outputs.objective / outputs.model._objective.scale(weighting),
         log_likelihood=outputs.log_likelihood / weighting.scale,
         counts=outputs.counts / weighting.scale,
     )
@@ -149,7 +152,7 @@ def _checked(request: Request, with_partition: bool) -> Inputs:
     row_arguments = (
         request.row_arguments if with_partition else request.row_arguments._replace(init_labels=None)
     )
-    model, x, lengths = request.model._read(request.x, request.lengths)
+    model, x, lengths = read_documents(request.model, request.x, request.lengths)
     return checked_inputs(model, x, lengths, row_arguments, request.init, "init").weighted(
         request.weights, request.weighting
     )

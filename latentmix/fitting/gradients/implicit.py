@@ -12,18 +12,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.table import Table
 from latentmix.fitting.gradients.conjugate_gradients import solve
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem, make_problem
 from latentmix.fitting.surface import Surface
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
-from latentmix.numerics.compiling import program
+from latentmix.numerics.compiling import compiled, program
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.linalg import epsilon
+from latentmix.parameters.fixed import Fixed
 
 _MOST_NEWTON_STEPS = 100
 _MOST_PRODUCTS = 1000
@@ -99,14 +100,14 @@ def polish(inputs: Inputs, published: Any, plan: Plan, fixed: Fixed) -> Optimum:
     return Optimum(end.params, end.gain < _MOST_GAIN)
 
 
-@partial(jax.jit, static_argnames=("plan", "fixed"))
+@compiled("plan", "fixed")
 def follow(inputs: Inputs, optimum: Optimum, plan: Plan, fixed: Fixed) -> Outputs:
     """A fit's results as a function of its inputs. Its derivatives are right; its value is the optimum's."""
     problem = make_problem(inputs.model, inputs.table, plan, fixed)
     surface = _anchored(problem, optimum.params, inputs.init)
     params = surface.at(_stationary_point(surface, optimum.is_stationary))
     model, rows = surface.model, surface.rows.outline
-    log_likelihood, counts = model._objective(params, rows)
+    log_likelihood, counts = supported(model._gradients).objective(params, rows)
     objective = _optimal_objective(surface, optimum.is_stationary)
     published = fixed.restore(inputs.init, model._publish(params))
     return Outputs(model, published, objective, log_likelihood, counts, surface.total_weight)
@@ -117,7 +118,7 @@ def _anchored(problem: Problem, params: Any, init: Any) -> Surface:
     model, rows = problem.model, problem.rows
     if problem.fixed:
         params = model._to_working(problem.fixed.restore(init, model._publish(params)))
-        params = model._calibrated(params, jax.lax.stop_gradient(problem.sample))
+        params = supported(model._gradients).calibrated(params, jax.lax.stop_gradient(problem.sample))
     return Surface(model, rows, params, problem.total_weight, problem.fixed)
 
 

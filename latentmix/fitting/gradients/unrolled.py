@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import summarise
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.table import Table
 from latentmix.fitting.gradients.implicit import Outputs
 from latentmix.fitting.loop import Run, Stopping, step_run
@@ -17,10 +16,12 @@ from latentmix.fitting.problem import make_resolved_problem
 from latentmix.fitting.result.report import publish
 from latentmix.fitting.search.starts import Setting, StartInputs, neutral_base, start
 from latentmix.numerics.batching import take
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import following_steps
+from latentmix.parameters.fixed import Fixed
 
 
-@partial(jax.jit, static_argnames=("plan", "fixed", "max_iter"))
+@compiled("plan", "fixed", "max_iter")
 def follow(
     setting: Setting, table: Table, reached: Float[Array, ""], plan: Plan, fixed: Fixed, max_iter: int
 ) -> Outputs:
@@ -62,7 +63,7 @@ def _follow(
         problem.total_weight,
     )
     # Rounding can send the steps another way than the fit's, and their derivative is then not its own.
-    margin = model._margin(reached, problem.row_weight, problem.total_weight)
+    margin = model._objective.margin(reached, problem.row_weight, problem.total_weight)
     return jax.tree.map(partial(_void_unless, jnp.abs(published.objective - reached) <= margin), outputs)
 
 

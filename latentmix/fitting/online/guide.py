@@ -14,15 +14,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.low_rank import LowRankCovariances, LowRankStructure
 from latentmix.fitting.online.drift import DriftMonitor
-from latentmix.models.base.model import Model
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.model import Model, rows_needed
+from latentmix.models.base.sequential import for_new_data
 from latentmix.models.factors.model import FactorParams
 from latentmix.numerics.batching import any_lane, everywhere, select
 from latentmix.numerics.derivatives import bounded_while_loop
 from latentmix.numerics.pytree import Record, static
+from latentmix.parameters.fixed import Fixed
 
 # The guide remembers rows ** _DECAY rows, and at least this share of the first fit's.
 _DECAY, _LEAST_MEMORY = 0.5, 0.25
@@ -68,13 +70,13 @@ class Arrival(Record):
 
     @property
     def dependence(self) -> int:
-        return _STEPS_PER_ROW if self.model._is_sequential else 1
+        return _STEPS_PER_ROW if self.model._inputs.is_sequential else 1
 
     @property
     def memory(self) -> Float[Array, ""]:
         """The weight of the rows that the guide's averages stand on."""
         row_weight, total = self.rows.row_weight, self.total_weight
-        telling = self.model._rows_needed(len(self.rows.x))
+        telling = rows_needed(self.model, len(self.rows.x))
         rows = jnp.maximum((total / row_weight) ** _DECAY, telling) * self.dependence**0.5
         least = jnp.maximum(self.weight, _LEAST_MEMORY * self.guide.first_weight)
         return jnp.minimum(jnp.maximum(rows * row_weight, least), total)
@@ -97,7 +99,7 @@ class Arrival(Record):
             return average + earlier * (scales.reshape(-1, *[1] * (earlier.ndim - 1)) if is_own else shared)
 
         statistics = jax.tree.map(filled, average, self.earlier)
-        return self.model._maximize(self.model._to_working(self.params), statistics, self.fixed)
+        return supported(self.model._em).maximize(self.model._to_working(self.params), statistics, self.fixed)
 
 
 class _Climb(NamedTuple):
@@ -108,16 +110,27 @@ class _Climb(NamedTuple):
     average: Any
 
 
+def expect_new(model: Model, published: Any, statistics: Any, fixed: Fixed, rows: Rows) -> tuple[Array, Any]:
+    """The E-step of an update. Its statistics are about `published`, and add to the earlier ones."""
+    wide = for_new_data(model, published, statistics, fixed)
+    objective, found = model._expect(model._to_working(wide), rows._replace(is_part=True), False)
+    if wide is published:
+        return objective, found
+    return objective, supported(model._em).recentred(
+        found, model._to_working(wide), model._to_working(published)
+    )
+
+
 def guided_statistics(arrival: Arrival, plain: Any) -> tuple[Any, Guide]:
     """The new rows' statistics, and the next guide. `plain` are their statistics at the fit itself."""
     model, guide, rows = arrival.model, arrival.guide, arrival.rows
     watch = guide.watch
     # The state of a state-space model follows a drift, and the columns of LDA are not the user's.
-    if model._has_components or not model._is_sequential:
+    if model._components or not model._inputs.is_sequential:
         memory = arrival.memory
         watch = watch.seeing(rows, arrival.weight / memory, memory / rows.row_weight, arrival.dependence)
     is_due = (arrival.total_weight > 2 * guide.first_weight) & ~watch.has_drifted
-    if model._has_components:
+    if model._components:
         arrival = arrival._replace(guide=guide._replace(average=_with_widened_components(arrival)))
     first = _Climb(jnp.int32(0), is_due, model._to_working(arrival.params), plain, arrival.guide.average)
     last = bounded_while_loop(lambda climb: climb.goes_on, _step, _MOST_STEPS, arrival, first)
@@ -140,8 +153,10 @@ def _with_widened_components(arrival: Arrival) -> Any:
     def widened() -> Any:
         params = model._to_working(arrival.params)
         shares = jnp.where(is_widened, share, 0)[:, None]
-        added = model._collect(params, rows, lambda ones: shares * ones[None], jnp.ones_like(rows.weights))
-        return jax.tree.map(jnp.add, average, model._recentred(added, params, params))
+        added = supported(model._components).collect(
+            params, rows, lambda ones: shares * ones[None], jnp.ones_like(rows.weights)
+        )
+        return jax.tree.map(jnp.add, average, supported(model._em).recentred(added, params, params))
 
     return jax.lax.cond(any_lane(is_widened.any()), widened, lambda: average)
 
@@ -152,10 +167,12 @@ def _step(arrival: Arrival, climb: _Climb) -> _Climb:
     published = _off_the_boundary(published, arrival.earlier_weight / row_weight)
     published = fixed.restore(arrival.params, published)
     old, params = model._to_working(arrival.params), model._to_working(published)
-    _, new = model._expect_new(published, model._recentred(arrival.earlier, old, params), fixed, arrival.rows)
-    new = model._recentred(new, params, old)
+    _, new = expect_new(
+        model, published, supported(model._em).recentred(arrival.earlier, old, params), fixed, arrival.rows
+    )
+    new = supported(model._em).recentred(new, params, old)
 
-    changes = model._changes_on(*jax.lax.stop_gradient((climb.params, params, arrival.rows)))
+    changes = supported(model._em).changes(*jax.lax.stop_gradient((climb.params, params, arrival.rows)))
     gain = arrival.weight / row_weight * sum((shares * steps**2).sum() for steps, shares in changes) / 2
     taken, allowed = climb.taken + 1, _MOST_STEPS * arrival.weight / arrival.total_weight
     # The first step has not met the new rows, so its gain says nothing of them.

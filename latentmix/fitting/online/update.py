@@ -19,10 +19,14 @@ from latentmix.data.layout.table import training_table
 from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting.inputs import check_arguments, observed
 from latentmix.fitting.online.drift import DriftMonitor
-from latentmix.fitting.online.guide import Arrival, Guide, guided_statistics
+from latentmix.fitting.online.guide import Arrival, Guide, expect_new, guided_statistics
 from latentmix.fitting.result.messages import degeneracies, warn
+from latentmix.models.base.abilities import EMStep, supported
+from latentmix.models.base.input import read_documents, rules_of
+from latentmix.models.base.model import has_users_density
 from latentmix.numerics.batching import everywhere, is_traced, namespace, select
 from latentmix.numerics.blocks import compensated_add
+from latentmix.numerics.compiling import compiled
 
 # The anchor moves to the fit's parameters once a component has taken in this share of its weight.
 _TURNOVER = 1 / 16
@@ -75,7 +79,7 @@ class Memory(NamedTuple):
 
 def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariates: Any, forget: Any) -> Any:
     model, dtype = fit.model, fit.objective.dtype
-    if not model._has_update:
+    if not model._em:
         raise ValueError(f"{model} keeps no statistics of its rows; refit with init=fit.params.")
     fit._require_data("update")
     check_statistics(model, "update")
@@ -83,8 +87,8 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     if not is_traced(forget) and not 0 <= forget < 1:
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
     check_aligned(x, weights=weights, labels=labels)
-    _, x, lengths = model._read(x, lengths)
-    if is_streamed(x, model._is_sequential) and not hasattr(x, "__array__"):
+    _, x, lengths = read_documents(model, x, lengths)
+    if is_streamed(x, model._inputs.is_sequential) and not hasattr(x, "__array__"):
         raise TypeError("x comes in chunks; update with each of them in turn.")
     matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
     if len(matrix) == 0:
@@ -93,19 +97,20 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     check_arguments(model, row_arguments)
     given = observed(model, matrix, None, options["lengths"], row_arguments, dtype, None)
     given = given if weights is None else given.scaled(fit._weighting.scale)
-    table, _ = training_table(*checked_cells(given, model._rules), model._scan_costs(1))
+    table, _ = training_table(*checked_cells(given, rules_of(model)), model._inputs.scan_costs(1))
     result = _stepped(fit, table.rows, namespace(forget).asarray(forget, dtype))
     if not is_traced(result):
         warn(degeneracies(result), stacklevel=3)
     return result
 
 
-@jax.jit
+@compiled()
 def _stepped(fit: Any, rows: Rows, forget: Array) -> Any:
     model, old, memory = fit.model, fit.model._to_working(fit.params), fit._online
-    of_rows, plain = model._expect_new(fit.params, fit._statistics, fit._fixed, rows)
+    em: EMStep = supported(model._em)
+    of_rows, plain = expect_new(model, fit.params, fit._statistics, fit._fixed, rows)
     # The first fit's statistics may be in a form that does not add to others.
-    earlier = select(fit._is_updated, fit._statistics, model._recentred(fit._statistics, old, old))
+    earlier = select(fit._is_updated, fit._statistics, em.recentred(fit._statistics, old, old))
     guide, sums = select(fit._is_updated, memory, memory.restarted(fit.params, earlier))
 
     kept = partial(jax.tree.map, lambda leaf: (1 - forget) * leaf)
@@ -115,22 +120,26 @@ def _stepped(fit: Any, rows: Rows, forget: Array) -> Any:
     arrived, guide = guided_statistics(arrival, plain)
 
     anchor = model._to_working(sums.anchor)
-    sums = sums.including(arrival.weight, model._recentred(arrived, old, anchor), forget)
-    total_weight, statistics = sums.totals[0], model._recentred(sums.totals[1], anchor, old)
-    params = fit._fixed.restore(fit.params, model._publish(model._maximize(old, statistics, fit._fixed)))
+    sums = sums.including(arrival.weight, em.recentred(arrived, old, anchor), forget)
+    total_weight, statistics = sums.totals[0], em.recentred(sums.totals[1], anchor, old)
+    params = fit._fixed.restore(fit.params, model._publish(em.maximize(old, statistics, fit._fixed)))
     new = model._to_working(params)
-    statistics = model._recentred(statistics, old, new)
+    statistics = em.recentred(statistics, old, new)
     has_turned = (sums.taken_in > _TURNOVER * statistics.counts).any()
     sums = select(has_turned, Sums.of(params, total_weight, statistics), sums)
-    guide = guide._replace(average=model._recentred(guide.average, old, new))
+    guide = guide._replace(average=em.recentred(guide.average, old, new))
 
     # A user's components can be compared only on rows.
-    judged = model._calibrated(new, rows._replace(tracks=None)) if model._has_users_density else new
-    found = model._diagnose(judged, statistics.counts, rows.row_weight)
+    judged = (
+        supported(model._gradients).calibrated(new, rows._replace(tracks=None))
+        if has_users_density(model)
+        else new
+    )
+    found = model._diagnosis.diagnose(judged, statistics.counts, rows.row_weight)
     found = found._replace(effective_counts=found.effective_counts / fit._weighting.scale)
     stepped = fit._replace(
         params=params,
-        objective=of_rows / model._objective_scale(fit._weighting),
+        objective=of_rows / model._objective.scale(fit._weighting),
         diagnostics=fit.diagnostics._with_components(found),
         _log_likelihood=jnp.full_like(of_rows, jnp.nan),
         _total_weight=total_weight,

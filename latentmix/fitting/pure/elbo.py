@@ -1,20 +1,21 @@
 """The evidence lower bound at any responsibilities, and its parts."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from latentmix.data.input.fixed import NOTHING
 from latentmix.data.layout.table import Table
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import make_problem
 from latentmix.fitting.pure.steps import Responsibilities, checked_step
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.precision import in_own_precision
+from latentmix.parameters.fixed import NOTHING
 
 
 class Bound(NamedTuple):
@@ -64,16 +65,17 @@ def elbo(
         (-0.916, -0.693)
     """
     model = checked_model(model)
-    model._require_likelihood("elbo")
+    supported(model._density, "elbo")
     return _evaluate(*checked_step(model, params, x, weights, lengths, labels, covariates, responsibilities))
 
 
-@partial(jax.jit, static_argnames="plan")
+@compiled("plan")
 def _evaluate(model: Model, params: Any, table: Table, given: Responsibilities | None, plan: Plan) -> Bound:
     problem = make_problem(model, table, plan._replace(try_fast=False), NOTHING)
     model, working = problem.model, problem.model._to_working(params)
-    expected, entropy, latent_kl = model._terms(working, problem.rows.outline, given and given.marginals)
-    penalty, zero = model._penalty(working) + jnp.zeros_like(entropy), jnp.zeros_like(entropy)
-    of_parameters = (-penalty, zero) if model._is_bound else (zero, penalty)
+    terms = supported(supported(model._density).terms, "elbo")
+    expected, entropy, latent_kl = terms(working, problem.rows.outline, given and given.marginals)
+    penalty, zero = model._objective.penalty(working) + jnp.zeros_like(entropy), jnp.zeros_like(entropy)
+    of_parameters = (-penalty, zero) if model._objective.is_bound else (zero, penalty)
     bound = Bound(expected + entropy + penalty, expected, entropy, *of_parameters, latent_kl)
     return jax.tree.map(lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), bound)

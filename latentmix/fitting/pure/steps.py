@@ -1,7 +1,6 @@
 """The two halves of an EM step, for those who write their own loop."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, NamedTuple, final
 
 import jax
@@ -13,7 +12,6 @@ from latentmix.data.columns import Columns
 from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import cast
-from latentmix.data.input.fixed import NOTHING, Fixed, checked_fixed
 from latentmix.data.input.parameters import parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table, training_table
@@ -22,12 +20,16 @@ from latentmix.fitting.inputs import checked_inputs, checked_model
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.problem import make_problem
 from latentmix.fitting.pure.averaging import Averaged
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.input import read_documents
 from latentmix.models.base.model import Model
 from latentmix.models.hmm.trellis import chain_counts
 from latentmix.numerics.batching import is_traced, select
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.precision import in_own_precision
 from latentmix.numerics.pytree import Record, blueprint, static
+from latentmix.parameters.fixed import NOTHING, Fixed, checked_fixed
 
 _CERTAIN = 1e-6
 
@@ -104,9 +106,9 @@ def e_step(
         (-2.0, [[0.5], [10.5]])
     """
     model = checked_model(model)
-    if not model._has_update:
+    if not model._em:
         raise ValueError(f"{model} has no statistics for an M-step; use lm.fit, or lm.elbo for the bound.")
-    if pair_responsibilities is not None and (responsibilities is None or not model._is_sequential):
+    if pair_responsibilities is not None and (responsibilities is None or not model._inputs.is_sequential):
         raise ValueError(
             "pair_responsibilities go with the responsibilities of an HMM; pass both, or neither."
         )
@@ -159,7 +161,7 @@ def checked_step(
     if params is None:
         raise TypeError("params must be the model's parameters, as in a fit's `params`, not None.")
     check_aligned(x, weights=weights, labels=labels, covariates=covariates, responsibilities=responsibilities)
-    model, x, lengths = model._read(x, lengths)
+    model, x, lengths = read_documents(model, x, lengths)
     inputs = checked_inputs(
         model, x, lengths, RowArguments(weights, labels, covariates, None), params, "params"
     )
@@ -204,7 +206,7 @@ def _checked_pairs(pairs: Any, marginals: Any, sequences: Any) -> Any:
     return cast(pairs, marginals.dtype).reshape(rows, k * k)
 
 
-@partial(jax.jit, static_argnames="plan")
+@compiled("plan")
 def _expect(
     model: Model, params: Any, table: Table, given: Responsibilities | None, plan: Plan
 ) -> tuple[Array, Statistics, Bool[Array, ""] | None]:
@@ -216,8 +218,10 @@ def _expect(
         sums, lacks_pairs = _collected(model, working, problem.rows.outline, given)
         is_valid = is_valid if lacks_pairs is None else is_valid & ~lacks_pairs
     revived = None
-    if model._revives:
-        revived = model._publish(problem.rearranged(model._maximize(working, sums, NOTHING), sums.counts))
+    if supported(model._em).revives:
+        revived = model._publish(
+            problem.rearranged(supported(model._em).maximize(working, sums, NOTHING), sums.counts)
+        )
     objective, sums = jax.tree.map(lambda leaf: jnp.where(is_valid, leaf, jnp.nan), (objective, sums))
     context = Averaged.of(_Context(_with_constant_flipped(model), params, revived), objective.dtype)
     return objective, Statistics(sums, context, None), lacks_pairs
@@ -229,7 +233,7 @@ def _collected(
     """The statistics; and for a chain without pairs, whether it needed them."""
     tracks = rows.tracks
     marginals = jnp.where((tracks or rows).weights[None] > 0, given.marginals, 0)
-    sums = model._collect(working, rows, lambda block: block, marginals)
+    sums = supported(model._components).collect(working, rows, lambda block: block, marginals)
     if tracks is None:
         return sums, None
     if given.pairs is None:
@@ -250,11 +254,11 @@ def _with_constant_flipped(model: Model) -> Model:
     return jax.tree.map(flipped, model, is_leaf=lambda node: isinstance(node, Columns))
 
 
-@partial(jax.jit, static_argnames="fixed")
+@compiled("fixed")
 def _maximize(statistics: Statistics, fixed: Fixed) -> Any:
     (model, old, revived), sums = statistics._context.mean(), statistics._sums
     model = _with_constant_flipped(model)
-    new = model._publish(model._maximize(model._to_working(old), sums, fixed))
+    new = model._publish(supported(model._em).maximize(model._to_working(old), sums, fixed))
     new = new if revived is None else select(sums.counts == 0, revived, new)
     # An M-step takes the NaN of invalid input for no rows, and would return the old parameters.
     is_invalid = jnp.isnan(sums.counts).any()

@@ -12,6 +12,7 @@ from latentmix.data.input.observations import Inspection
 from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.methods.base import Method
 from latentmix.methods.custom.adapter import CustomMethod
+from latentmix.models.base.model import has_users_density
 
 _MOST_LISTED = 8
 # With fewer, even an optimum that half of all starts reach is often reached only once.
@@ -45,7 +46,7 @@ _NON_FINITE = Message(
 
 def unfinished(fit: Any, method: Method) -> Message:
     """For a fit that stopped without converging."""
-    diagnostics, is_foreign = fit.diagnostics, fit.model._has_users_density
+    diagnostics, is_foreign = fit.diagnostics, has_users_density(fit.model)
     remedies = [_LEARNING_RATE_REMEDY] * method._has_learning_rate + _remedies_for_users_code(
         fit.model, method
     )
@@ -59,7 +60,7 @@ def unfinished(fit: Any, method: Method) -> Message:
         slow = "Slow convergence often means that the model is too large for the data"
         return Message(finding, f"Raise max_iter or tol, or continue with init=fit.params. {stalled or slow}")
     if is_foreign and not np.isfinite(fit.objective):
-        owner = "family" if fit.model._has_components else "model"
+        owner = "family" if fit.model._components else "model"
         return Message(
             "the objective is not finite at the start, so no step was taken",
             f"Look for values outside the {owner}'s support, and check what its init and log_prob give",
@@ -79,7 +80,7 @@ def _remedies_for_users_code(model: Any, method: Method) -> list[str]:
     ]
     if steps := users_steps(model, method):
         remedies.append(f"check that {steps} gives finite parameters inside their domains")
-    if model._has_users_density:
+    if has_users_density(model):
         remedies.append("guard any scale that can collapse with log_prior")
         remedies.append("use float64 if values are large beside their spread")
     return remedies
@@ -113,7 +114,7 @@ def uncertainty(fit: Any) -> Iterator[Message]:
         yield Message(
             f"only one of {starts:,} starts reached the best optimum found, so a better one may exist",
             'Compare fits from other keys under restarts="auto", use many more restarts, or lower k'
-            if fit.model._has_components
+            if fit.model._components
             else "Compare fits from other keys, or use a smaller model",
         )
 
@@ -125,7 +126,7 @@ def misspellings(fit: Any) -> Iterator[Message]:
 
 
 def doubts(fit: Any, data: Inspection) -> Iterator[Message]:
-    for flags, finding, advice in fit.model._doubts(data, fit.params, fit._fixed):
+    for flags, finding, advice in fit.model._diagnosis.doubts(data, fit.params, fit._fixed):
         if flags.any():
             # The user must mend each of these columns, so a long list is not cut as short as others.
             columns = _listed(flags, lambda column: column_label(column, fit._header), 8 * _MOST_LISTED)
@@ -133,15 +134,16 @@ def doubts(fit: Any, data: Inspection) -> Iterator[Message]:
 
 
 def degeneracies(fit: Any) -> Iterator[Message]:
-    found, is_variational = jax.device_get(fit.diagnostics), fit.model._is_posterior
-    words, has_components = fit.model._words, fit.model._has_components
+    found, is_variational = jax.device_get(fit.diagnostics), fit.model._objective.is_posterior
+    words, has_components = fit.model._diagnosis.words, fit.model._components
 
     def columns(flags: np.ndarray) -> str:
         return _listed(flags, lambda column: column_label(column, fit._header))
 
     def components(flags: np.ndarray) -> str:
         return _listed(
-            flags, lambda j: f"{fit.model._noun} {j} (effective count {found.effective_counts[j]:.3g})"
+            flags,
+            lambda j: f"{fit.model._diagnosis.noun} {j} (effective count {found.effective_counts[j]:.3g})",
         )
 
     if found.non_finite:
@@ -208,7 +210,7 @@ def degeneracies(fit: Any) -> Iterator[Message]:
         yield Message(
             f"too few rows to be reliable: {components(small)}",
             "Check whether these rows are outliers, or lower k"
-            + (", or set drop_below" if fit.model._has_update else ""),
+            + (", or set drop_below" if fit.model._em else ""),
         )
 
 

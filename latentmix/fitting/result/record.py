@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.frames.reading import coded_cell
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.input.weights import Weighting
 from latentmix.fitting.online.update import updated
@@ -16,16 +15,20 @@ from latentmix.fitting.result.scoring import FitScoring
 from latentmix.fitting.result.summary import fit_as_html, fit_as_text
 from latentmix.fitting.result.unfitted import unfitted_fields
 from latentmix.models.autoencoder.model import VAE
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.sequential import Forecast, Sequential, as_step
+from latentmix.models.base.model import n_parameters, require_point_estimate
+from latentmix.models.base.sequential import Forecast, Sequential, as_step, for_new_data
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import Abilities, ItemResponse, as_abilities
-from latentmix.models.mixture.model import Mixture, MixtureMoments, MixtureParams, given_row
+from latentmix.models.mixture.base import MixtureParams
+from latentmix.models.mixture.model import Mixture, MixtureMoments, given_row
 from latentmix.models.topics.model import LDA
-from latentmix.models.variational.base import Variational
+from latentmix.models.variational import Variational, without_posterior
 from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.precision import in_own_precision, on_device, with_methods_in_own_precision
 from latentmix.numerics.pytree import static
+from latentmix.parameters.fixed import Fixed
 
 
 @final
@@ -92,8 +95,8 @@ class Fit(FitScoring, repr=False, eq=False):
     @property
     def log_likelihood(self) -> Float[Array, ""]:
         """The weighted total over the rows, with every constant included and no prior."""
-        self.model._require_likelihood("log_likelihood")
-        self.model._require_point_estimate("log_likelihood")
+        supported(self.model._density, "log_likelihood")
+        require_point_estimate(self.model, "log_likelihood")
         self._require_data("log_likelihood")
         if not is_traced(self._is_updated) and np.any(self._is_updated):
             raise ValueError("an updated fit has not seen all its rows at its last parameters; sum log_prob.")
@@ -102,22 +105,22 @@ class Fit(FitScoring, repr=False, eq=False):
     @property
     def n_parameters(self) -> Any:
         """The number of free parameters: an int, or an array if it depends on a batched or traced fit."""
-        self.model._require_point_estimate("n_parameters")
+        require_point_estimate(self.model, "n_parameters")
         self._require_data("n_parameters")
         return self._count()
 
     @property
     def aic(self) -> Float[Array, ""]:
         """-2 log_likelihood + 2 n_parameters, without any `spurious_gain`. Lower is better."""
-        self.model._require_likelihood("aic")
-        self.model._require_point_estimate("aic")
+        supported(self.model._density, "aic")
+        require_point_estimate(self.model, "aic")
         return -2 * self._log_likelihood_for_criteria + 2 * self._n_free
 
     @property
     def bic(self) -> Float[Array, ""]:
         """-2 log_likelihood + n_parameters log(rows), without any `spurious_gain`. Lower is better."""
-        self.model._require_likelihood("bic")
-        self.model._require_point_estimate("bic")
+        supported(self.model._density, "bic")
+        require_point_estimate(self.model, "bic")
         deviance = -2 * self._log_likelihood_for_criteria
         return deviance + self._n_free * namespace(self._total_weight).log(self._total_weight)
 
@@ -288,7 +291,7 @@ class Fit(FitScoring, repr=False, eq=False):
     def _scoring_params(self) -> Any:
         if self._statistics is None:
             return self.params
-        return self.model._for_new_data(self.params, self._statistics, self._fixed)
+        return for_new_data(self.model, self.params, self._statistics, self._fixed)
 
     @property
     def _log_likelihood_for_criteria(self) -> Float[Array, ""]:
@@ -303,11 +306,11 @@ class Fit(FitScoring, repr=False, eq=False):
         gains = np.asarray(self.diagnostics.spurious_gain, float)
         if not gains.any():
             return 0.0
-        if self.model._has_components:
+        if self.model._components:
             gains = np.asarray(self.posterior(x, lengths=lengths, covariates=covariates)) @ gains
         matrix, options = self._checked_steps(x, lengths, covariates)
         gains = np.where(np.isnan(matrix).all(1), 0, gains)
-        if not self.model._is_sequential:
+        if not self.model._inputs.is_sequential:
             return gains
         lengths = np.asarray([len(matrix)] if options["lengths"] is None else options["lengths"])
         return np.add.reduceat(gains, np.cumsum(lengths) - lengths)
@@ -321,9 +324,9 @@ class Fit(FitScoring, repr=False, eq=False):
         """Some of the components, in this order and in NumPy arrays."""
         fit = to_host(self)
         counts = fit.diagnostics.effective_counts[index] * fit._weighting.scale
-        model, params = fit.model._subset(fit.params, index, counts)
+        model, params = supported(fit.model._components).subset(fit.params, index, counts)
         diagnostics = fit.diagnostics._of_components(index)
-        statistics = fit.model._statistics_of(fit._statistics, index)
+        statistics = supported(fit.model._components).statistics_of(fit._statistics, index)
         return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)
 
     def _with_statistics(self, statistics: Any) -> "Fit":
@@ -331,9 +334,7 @@ class Fit(FitScoring, repr=False, eq=False):
         return self._replace(_statistics=statistics, _online=online)
 
     def _count(self) -> Any:
-        counts = self.model._parameter_counts(to_host(self.params), self._n_columns)
-        total = sum(count for path, count in counts.items() if path.rstrip(".") not in self._fixed)
-        total = total - self.model._n_redundant(self._fixed)
+        total = n_parameters(self.model, to_host(self.params), self._fixed, np.shape(self.objective))
         return total if is_traced(total) or np.ndim(total) else int(total)
 
     def _require_data(self, member: str) -> None:
@@ -345,12 +346,15 @@ class Fit(FitScoring, repr=False, eq=False):
 
     def _mixture(self, member: str) -> Mixture:
         self._require_single()
-        self.model._require_likelihood(member)
-        self.model._require_point_estimate(member)
+        supported(self.model._density, member)
+        require_point_estimate(self.model, member)
         return self._model_of(Mixture, f"{member} is for a mixture; use impute, or for sequences forecast.")
 
     def _sequential(self, member: str) -> Sequential:
-        return self._model_of(Sequential, f"{member} is for a model of sequences, such as lm.HMM.")
+        self._require_single()
+        if not isinstance(without_posterior(self.model), Sequential):
+            raise ValueError(f"{member} is for a model of sequences, such as lm.HMM.")
+        return cast(Sequential, self.model)
 
     def _variational(self, member: str) -> Variational:
         return self._model_of(

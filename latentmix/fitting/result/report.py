@@ -27,6 +27,8 @@ from latentmix.fitting.result.messages import (
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search.stages import Outcome, Search
 from latentmix.methods.base import Method
+from latentmix.models.base.input import with_headers
+from latentmix.models.base.model import described
 from latentmix.numerics.batching import is_traced, namespace, to_host
 from latentmix.numerics.compiling import program
 
@@ -52,9 +54,9 @@ def _as_fit(inputs: Inputs, problem: Problem, outcome: Outcome) -> Fit:
     valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
     headers = Headers(given.header and given.header._replace(declared=None), given.covariate_header)
     assert inputs.weighting is not None
-    scale, of_objective = inputs.weighting.scale, problem.model._objective_scale(inputs.weighting)
+    scale, of_objective = inputs.weighting.scale, problem.model._objective.scale(inputs.weighting)
     fit = Fit(
-        model=problem.model._with_headers(headers),
+        model=with_headers(problem.model, headers),
         params=published.params,
         objective=objective / of_objective,
         trace=trace / of_objective,
@@ -75,9 +77,8 @@ def _as_fit(inputs: Inputs, problem: Problem, outcome: Outcome) -> Fit:
             published.params, to_host(problem.total_weight), published.statistics, published.watch
         ),
     )
-    is_loose = given.labels is None and inputs.model._is_overparameterized(
-        fit._count(), fit._n_columns, problem.fixed
-    )
+    has_too_many = inputs.model._diagnosis.is_overparameterized if given.labels is None else None
+    is_loose = has_too_many is not None and has_too_many(fit._count(), fit._n_columns, problem.fixed)
     if is_traced(published):
         # Only the input's own digits could tell columns that are collinear from those that nearly are.
         collinear = (diagnostics.collinear[:, None] & diagnostics.collapsed_columns).any(0)
@@ -112,7 +113,7 @@ def _check_domains(fit: Fit, method: Method) -> None:
     """Outside its domain a density is not normalised, so a user's step could raise the objective at will."""
     if steps := users_steps(fit.model, method):
         try:
-            fit.model._check_values(fit.params, "params")
+            described(fit.model, fit.params).check_values()
         except ValueError as error:
             raise ValueError(f"{steps} gave parameters outside their domain: {error}") from None
 
@@ -131,10 +132,10 @@ def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Publishe
     """The final parameters, with an exact pass at them. `is_own` if no start was given."""
     model = problem.model
     params = problem.fixed.restore(init, model._publish(working))
-    params = model._canonical(params) if is_own else params
+    params = model._parameters.canonical(params) if is_own else params
     working = model._to_working(params)
     of_data, statistics = problem.expect(working)
-    results = params, of_data, of_data + model._penalty(working), statistics
+    results = params, of_data, of_data + model._objective.penalty(working), statistics
     params, of_data, objective, statistics = jax.tree.map(
         lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results
     )

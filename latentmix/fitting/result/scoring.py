@@ -18,7 +18,9 @@ from latentmix.data.input.new_rows import scoring_matrix
 from latentmix.data.input.sequences import alongside, with_columns
 from latentmix.data.layout.table import pad_rows
 from latentmix.fitting.result.chunked import Score, score_sharded, score_streamed
-from latentmix.models.base.model import Model
+from latentmix.models.base.abilities import supported
+from latentmix.models.base.input import joined_sequences, rules_of, with_headers
+from latentmix.models.base.model import Model, check_covariates_given, checked_covariates
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, take, to_host
 from latentmix.numerics.blocks import bucket
 from latentmix.numerics.meshes import apart_from_context
@@ -38,7 +40,7 @@ class FitScoring(Record, repr=False, eq=False):
     @property
     def columns(self) -> Names:
         """The names of the columns in the order of the parameters, or None if `x` was no data frame."""
-        return names_of(self._header) or self.model._column_names
+        return names_of(self._header) or self.model._inputs.column_names
 
     @property
     def categories(self) -> dict[Any, tuple[Any, ...]]:
@@ -60,7 +62,7 @@ class FitScoring(Record, repr=False, eq=False):
 
     def entropy(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
         """The classification entropy of each row, in nats: zero if its component is certain."""
-        self.model._require_components("entropy")
+        supported(self.model._components, "entropy")
         return self._in_chunks("entropy", x, lengths, covariates)
 
     def impute(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
@@ -69,7 +71,7 @@ class FitScoring(Record, repr=False, eq=False):
         Observed cells keep every digit. A data frame, or a list of them as sequences, comes back as such.
         Anything else gives an array with sequences end to end: NumPy's, unless `x` is JAX's or is traced.
         """
-        self.model._require_likelihood("impute")
+        supported(self.model._density, "impute")
         return self._in_chunks("impute", x, lengths, covariates)
 
     @property
@@ -92,9 +94,9 @@ class FitScoring(Record, repr=False, eq=False):
         return apart_from_context(lambda given: FitScoring._where_they_are(*given), given)
 
     def _where_they_are(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
-        if self.model._reads_x:
+        if self.model._inputs.documents:
             self._require_single()
-            self.model._check_covariates_given(covariates)
+            check_covariates_given(self.model, covariates)
             if lengths is not None or not hasattr(self.model, member):
                 raise ValueError(
                     f"{self.model} has no {'lengths' if hasattr(self.model, member) else member}."
@@ -102,9 +104,9 @@ class FitScoring(Record, repr=False, eq=False):
             return getattr(self.model, member)(self.params, x)
         derived: dict[str, Score] = {"entropy": self._entropy, "impute": self._imputed}
         score = derived.get(member) or partial(self._score, member)
-        is_sequential = self.model._is_sequential
+        is_sequential = self.model._inputs.is_sequential
         if is_streamed(x, is_sequential) and not is_tracing(self):
-            self.model._end_to_end(None, lengths)
+            joined_sequences(self.model, None, lengths)
             return score_streamed(score, Source(x, is_sequential, self._header), lengths, covariates)
         if not is_sharded(x) or is_tracing(self):
             return score(x, lengths, covariates)
@@ -125,7 +127,7 @@ class FitScoring(Record, repr=False, eq=False):
             guesses = np.asarray(self._score("impute", matrix, **options))
             fill = filled_frames if pieces is x else filled_frame
             return fill(x, matrix != matrix, guesses, self._wanted)
-        x, lengths = self.model._end_to_end(x, lengths)
+        x, lengths = joined_sequences(self.model, x, lengths)
         filled = self._score("impute", x, lengths, covariates)
         is_named = is_frame(x) or isinstance(x, NamedMatrix)
         given = self._checked_rows(x) if is_named else numeric_array(x, "x")
@@ -136,16 +138,16 @@ class FitScoring(Record, repr=False, eq=False):
 
     def _score(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         self._require_single()
-        method = getattr(self.model._with_headers(None), member)
+        method = getattr(with_headers(self.model, None), member)
         matrix, options = self._checked_steps(x, lengths, covariates)
-        if self.model._is_sequential:
+        if self.model._inputs.is_sequential:
             return method(self._scoring_params, matrix, **options)
         rows, covariates = len(matrix), options["covariates"]
         if is_traced((matrix, covariates)) or bucket(rows) == rows:
             return method(self.params, matrix, covariates=covariates)
         if covariates is not None:
             covariates = pad_rows(
-                self.model._checked_covariates(covariates, rows, None), bucket(rows), "edge"
+                checked_covariates(self.model, covariates, rows, None), bucket(rows), "edge"
             )
         return take(
             method(self.params, pad_rows(matrix, bucket(rows), "edge"), covariates=covariates), slice(rows)
@@ -153,23 +155,23 @@ class FitScoring(Record, repr=False, eq=False):
 
     def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
         check_aligned(x, covariates=covariates)
-        if self.model._is_sequential:
+        if self.model._inputs.is_sequential:
             x = with_columns(x, self.columns, "x")
             covariates = with_columns(covariates, names_of(self._covariate_header), "covariates")
-        x, lengths = self.model._end_to_end(x, lengths)
+        x, lengths = joined_sequences(self.model, x, lengths)
         matrix, covariates = self._checked_rows(x), alongside(covariates, lengths, "covariates")
         return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}
 
     def _checked_rows(self, x: Any) -> Any:
-        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._wanted, self.model._rules)
+        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._wanted, rules_of(self.model))
 
     def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:
         """Those of a missing step of `x` may be missing too."""
-        self.model._check_covariates_given(covariates)
+        check_covariates_given(self.model, covariates)
         if covariates is None:
             return None
-        width = self.model._n_covariates(self.params)
-        is_known = self.model._is_sequential and x is not None and not is_traced(x)
+        width = self.model._inputs.n_covariates(self.params)
+        is_known = self.model._inputs.is_sequential and x is not None and not is_traced(x)
         present = (np.asarray(x) == np.asarray(x)).any(1) if is_known else None
         return scoring_matrix(
             covariates, self.objective.dtype, width, self._covariate_header, present=present

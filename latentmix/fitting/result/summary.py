@@ -37,12 +37,17 @@ def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
 
 
 def _facts(fit: Any) -> dict[str, str]:
-    rows = {"data": fit.model._described(float(fit._total_weight / fit._weighting.scale), fit._n_columns)}
+    weight, documents = float(fit._total_weight / fit._weighting.scale), fit.model._inputs.documents
+    rows = {
+        "data": documents.describe(weight)
+        if documents
+        else f"total weight {weight:,.7g}, {_count(fit._n_columns, 'column')}"
+    }
     if fit._is_updated:
         rows["latest rows"] = f"objective {_number(fit.objective)}, before they were taken in"
-    elif fit.model._is_bound:
+    elif fit.model._objective.is_bound:
         rows["ELBO"] = _number(fit.objective)
-    elif fit.model._has_likelihood:
+    elif fit.model._density:
         rows["log-likelihood"] = _number(fit.log_likelihood)
         if fit.objective != fit.log_likelihood:
             rows["with log prior"] = _number(fit.objective)
@@ -56,11 +61,11 @@ def _facts(fit: Any) -> dict[str, str]:
         rows["status"] += f", reached by {int(fit.n_best_starts):,}"
     counts = np.asarray(fit.diagnostics.effective_counts)
     listed = [f"{count:,.1f}" if count >= 1 else f"{count:.2g}" for count in counts[:_MOST_LISTED]]
-    if fit.model._has_components:
+    if fit.model._components:
         rows["effective counts"] = "  ".join(listed + ["..."] * (len(counts) > _MOST_LISTED))
     if dropped := int(np.sum(fit.diagnostics.inactive)):
-        rows["unused" if fit.model._is_posterior else "dropped"] = (
-            f"{dropped:,} of {_count(len(counts), fit.model._noun)}"
+        rows["unused" if fit.model._objective.is_posterior else "dropped"] = (
+            f"{dropped:,} of {_count(len(counts), fit.model._diagnosis.noun)}"
         )
     return rows
 

@@ -9,28 +9,31 @@ import numpy as np
 from latentmix.data.frames.header import Header, Headers, names_of
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.documents import PIECE
-from latentmix.data.input.fixed import NOTHING
 from latentmix.data.input.weights import UNWEIGHTED
 from latentmix.fitting.inputs import checked_model
 from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.input import with_headers
+from latentmix.models.base.model import checked_params, described, fitted_headers
 from latentmix.models.topics.model import LDA
 from latentmix.numerics.precision import in_precision
+from latentmix.parameters.fixed import NOTHING
 
 
 def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) -> dict[str, Any]:
     model = checked_model(model)
-    header = model._fitted_headers.x
+    header = fitted_headers(model).x
     if dtype is None:
         # No rows show whether float32 would resolve the parameters, so they keep the digits that they have.
-        leaves = jax.tree.leaves(model._as_params(params, "params")[0])
+        leaves = jax.tree.leaves(described(model, params).arrays())
         dtype = model._dtype or np.dtype(
             np.float64 if any(leaf.dtype == np.float64 for leaf in leaves) else np.float32
         )
-    params, width = in_precision(dtype, lambda: model._checked_params(params, "params", dtype))
-    in_precision(dtype, lambda: model._check_values(params, "params"))
-    width = params.topics.shape[1] if isinstance(model, LDA) else width
+    params = in_precision(dtype, lambda: checked_params(model, params, "params", dtype))
+    given = described(model, params)
+    in_precision(dtype, given.check_values)
+    width = params.topics.shape[1] if isinstance(model, LDA) else given.n_columns
     if columns is None:
-        columns = names_of(header) or model._column_names or width
+        columns = names_of(header) or model._inputs.column_names or width
     elif header is not None:
         raise ValueError("the model is a fit's, and knows its columns; leave columns out.")
     if columns is None:
@@ -49,9 +52,9 @@ def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) ->
         header, n_columns = None, 2 * PIECE
 
     no = np.asarray(False)
-    unknown, headers = np.full((), np.nan, dtype), Headers(header, model._fitted_headers.covariates)
+    unknown, headers = np.full((), np.nan, dtype), Headers(header, fitted_headers(model).covariates)
     return {
-        "model": model._with_headers(headers),
+        "model": with_headers(model, headers),
         "params": params,
         "objective": unknown,
         "trace": np.zeros(0, dtype),

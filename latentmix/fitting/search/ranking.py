@@ -10,8 +10,9 @@ from latentmix.fitting.loop import Run
 from latentmix.fitting.problem import Problem
 from latentmix.fitting.runners import in_groups
 from latentmix.methods.base import Report
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.model import Model
+from latentmix.models.base.model import Model, has_users_density
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.compiling import program
 
@@ -63,7 +64,7 @@ class RankedRuns(NamedTuple):
 
 def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
     model, weights = problem.model, (problem.row_weight, problem.total_weight)
-    sample = problem.sample if model._has_users_density else None
+    sample = problem.sample if has_users_density(model) else None
     diagnostics, merits, margins = in_groups(
         lambda group: _judge(group, model, sample, *weights), runs.report, lanes
     )
@@ -73,7 +74,7 @@ def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
         )
         merits = namespace(merits).where(runs.failed, merits, estimates - (runs.report.objective - merits))
     unsound = diagnostics.spurious.any(1)
-    if model._has_users_density:
+    if has_users_density(model):
         # A user's family cannot say that it has collapsed, but such a start never levels off.
         is_steep = ~runs.converged & (runs.report.remaining_gain > _STEEP_GAIN)
         unsound = unsound | (runs.converged.any() & is_steep)
@@ -83,9 +84,9 @@ def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
 @program()
 def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
     rows = rows._replace(lanes=len(jax.tree.leaves(params)[0]))
-    return jax.vmap(lambda params: model._expect(params, rows, fast=False)[0] + model._penalty(params))(
-        params
-    )
+    return jax.vmap(
+        lambda params: model._expect(params, rows, fast=False)[0] + model._objective.penalty(params)
+    )(params)
 
 
 @program(is_brief=True)
@@ -93,9 +94,11 @@ def _judge(reports: Report, model: Model, sample: Rows | None, row_weight: Array
     """A user's components can be compared only on a sample."""
 
     def one(report: Report) -> tuple[Diagnostics, Array, Array]:
-        params = report.params if sample is None else model._calibrated(report.params, sample)
-        found = model._diagnose(params, report.counts, row_weight)
-        merit = report.objective - model._unranked(report.params) - found._total_spurious_gain
-        return found, merit, model._margin(report.objective, row_weight, total_weight)
+        params = (
+            report.params if sample is None else supported(model._gradients).calibrated(report.params, sample)
+        )
+        found = model._diagnosis.diagnose(params, report.counts, row_weight)
+        merit = report.objective - model._objective.unranked(report.params) - found._total_spurious_gain
+        return found, merit, model._objective.margin(report.objective, row_weight, total_weight)
 
     return jax.vmap(one)(reports)

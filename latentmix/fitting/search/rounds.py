@@ -16,11 +16,12 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem
 from latentmix.fitting.runners import climb, in_groups
 from latentmix.fitting.search.ranking import RankedRuns, judge
-from latentmix.fitting.search.starts import StartInputs, start
+from latentmix.fitting.search.starts import StartInputs, runs_from, start
 from latentmix.methods.base import Method
 from latentmix.models.starts.moves import Parent
 from latentmix.numerics.batching import (
     any_lane,
+    concatenate,
     is_tracing,
     namespace,
     select,
@@ -63,6 +64,8 @@ class RoundInputs(NamedTuple):
     method: Method
     stopping: Stopping
     origin: StartInputs
+    seeds: Any
+    """Working parameters that take the place of the first starts, or None."""
 
 
 def exploring(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Iterator[Explored]:
@@ -90,7 +93,7 @@ def exploring(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Iterat
 
 def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
     """A state with no rounds behind it is as good as None."""
-    problem, at_hand, method, stopping, origin = inputs
+    problem, at_hand, method, stopping, origin, seeds = inputs
     rounds, numbers = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
     owners = numbers * plan.finalists // plan.starts
     base = jax.tree.map(lambda leaf: leaf[None], to_host(origin.base))
@@ -100,6 +103,9 @@ def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
         (rounds * plan.starts + numbers, parents),
         plan.lanes,
     )
+    if seeds is not None and state is None:
+        seeded = in_groups(lambda group: runs_from(at_hand, method, group), seeds, plan.lanes)
+        runs = take(concatenate([seeded, runs]), slice(plan.starts))
     factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
     short, long = method._exploring_steps + 1, factor * method._exploring_steps
     runs, early = climb(problem, method, stopping, plan, runs, short)

@@ -15,6 +15,7 @@ from latentmix.fitting.search.ranking import RankedRuns, judge
 from latentmix.fitting.search.rounds import Explored, RoundInputs, exploring
 from latentmix.fitting.search.starts import Prepared, Setting, StartInputs, given_starts, runs_from
 from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import has_users_density
 from latentmix.numerics.batching import is_traced, namespace, select, take
 
 # Each finalist of a sample gets this many passes over all rows, which tell a good fit from an overfit.
@@ -33,6 +34,13 @@ class Position(NamedTuple):
     """The objective at the start and after each step."""
     leader: Int[Array, ""] | None = None
     """Which finalist of a sample was best on all the rows, and alone goes on."""
+    seeds: Any = None
+    """Working parameters from a checkpoint, which take the place of a search's first starts."""
+
+    @property
+    def leading_runs(self) -> Run:
+        """The finalists of a search that is under way, and afterwards the runs on all the rows."""
+        return self.explored.finalists.runs if self.runs is None and self.explored is not None else self.runs
 
 
 class Outcome(NamedTuple):
@@ -58,7 +66,7 @@ class Search(NamedTuple):
             if plan.most_rounds:
                 sampled, origin = self.prepared.sampled, StartInputs(key, self.prepared.base)
                 problem, at_hand = sampled or self.prepared.whole, sampled or self.prepared.for_starts()
-                inputs = RoundInputs(problem, at_hand, explorer, self.stopping, origin)
+                inputs = RoundInputs(problem, at_hand, explorer, self.stopping, origin, position.seeds)
                 for explored in exploring(inputs, plan.exploring, position.explored):
                     yield (position := Position(explored))
             position = self.prepared.whole.rows.agreed(self._first_position(position.explored))
@@ -78,7 +86,7 @@ class Search(NamedTuple):
 
     def choose(self, end: Position) -> Outcome:
         outcome, problem = self._ranked(end), self.prepared.whole
-        if not (problem.model._has_users_density and self.setting.method._is_em):
+        if not (has_users_density(problem.model) and self.setting.method._is_em):
             return outcome
         fell = has_fallen(end.runs, end.records, problem.total_weight)
         if end.explored is not None:
@@ -88,7 +96,7 @@ class Search(NamedTuple):
     # Failed runs have infinite objectives, whose differences are never used.
     @np.errstate(invalid="ignore")
     def _ranked(self, position: Position) -> Outcome:
-        (explored, runs, records, leader), xp = position, namespace(position)
+        (explored, runs, records, leader, _), xp = position, namespace(position)
         assert records is not None
         if explored is None:
             judged = judge(self.prepared.whole, runs, self.plan.lanes)

@@ -9,7 +9,6 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table
 from latentmix.fitting.loop import Run, begin
@@ -17,10 +16,12 @@ from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import Problem, make_resolved_problem, resolved
 from latentmix.fitting.runners import in_groups
 from latentmix.methods.base import Method
-from latentmix.models.base.model import Draw, Model
+from latentmix.models.base.abilities import Draw, supported
+from latentmix.models.base.model import Model, n_used
 from latentmix.models.starts.moves import Parent
 from latentmix.numerics.batching import is_tracing, on_default_device, select
 from latentmix.numerics.compiling import program
+from latentmix.parameters.fixed import Fixed
 
 # Starts fold their own numbers into the same key.
 _BATCHES = 2**31 - 1
@@ -90,7 +91,7 @@ def _set_up(
     model, columns = resolved(model, table) if columns is None else (model, columns)
     problem, at_hand = make_resolved_problem(model, columns, table, plan, fixed)
     problem = problem._replace(
-        valid=problem.valid & (problem.n_present >= jnp.asarray(model._n_used, problem.n_present.dtype)),
+        valid=problem.valid & (problem.n_present >= jnp.asarray(n_used(model), problem.n_present.dtype)),
         sample=problem.sample.without_partition(),
     )
     base = neutral_base(model, init, fixed, at_hand.x.dtype)
@@ -107,7 +108,7 @@ def _set_up(
 
 def neutral_base(model: Model, init: Any, fixed: Fixed, dtype: Any) -> Any:
     """Neutral parameters that hold the fixed values."""
-    base = model._neutral(dtype)
+    base = model._starts.neutral(dtype)
     return model._to_working(fixed.restore(init, model._publish(base))) if fixed else base
 
 
@@ -144,12 +145,12 @@ def start(
 
     def one(number: Array, parent: Parent | None) -> Run:
         if rows.outline.partition is not None:
-            params = model._from_partition(key, base, rows, fixed, settle=True)
+            params = supported(model._components).from_partition(key, base, rows, fixed)
         elif init is not None and is_alone:
             params = model._to_working(init)
         else:
             draw = Draw(jax.random.fold_in(key, number), number, parent)
-            params = model._start(draw, sample, rows.outline, base, fixed)
+            params = model._starts.draw(draw, sample, rows.outline, base, fixed)
             if init is not None:
                 params = select(number == 0, model._to_working(init), params)
         return begin(problem, method, params)

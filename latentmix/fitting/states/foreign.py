@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.input.fixed import path_text
 from latentmix.families.custom.subclassing import UserClass, settings_of
 from latentmix.numerics.pytree import Record, static
+from latentmix.parameters.fixed import path_text
 
 
 @final

@@ -9,6 +9,7 @@ from latentmix.data.layout.rows import Rows
 from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method
 from latentmix.models.topics.model import LDA, Working
+from latentmix.numerics.compiling import compiled
 
 
 def without_row_state(tree: Any) -> Any:
@@ -28,7 +29,7 @@ def with_row_state(runs: Any, problem: Problem, method: Method) -> Any:
     return _over_topics(restored, runs)
 
 
-@jax.jit
+@compiled()
 def _inferred(model: LDA, params: Working, rows: Rows) -> Working:
     return jax.lax.map(lambda own: model._with_inferred_memory(own, rows), params)
 

@@ -1,24 +1,29 @@
 """A fit under way."""
 
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.weights import Weighting
-from latentmix.fitting.loop import Run
 from latentmix.fitting.search.stages import Position, Search
-from latentmix.fitting.states.foreign import abstract, conformed, has_foreign
-from latentmix.fitting.states.row_state import with_row_state, without_row_state
-from latentmix.methods.base import Method
+from latentmix.fitting.states.checkpoint import Checkpoint
+from latentmix.fitting.states.row_state import with_row_state
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import namespace, take
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.precision import in_precision
 from latentmix.numerics.pytree import Record, static
+from latentmix.parameters.fixed import Fixed
 
 _SAME_WEIGHT = 1e-4
+
+
+class _Counters(NamedTuple):
+    objective: Float[Array, "runs"]
+    n_iter: Int[Array, "runs"]
+    converged: Bool[Array, "runs"]
 
 
 @final
@@ -30,7 +35,8 @@ class State(Record, repr=False, eq=False):
     """
 
     _model: Model
-    _position: Position
+    _position: Any
+    """A `Position`, or in a state that was loaded or unpickled, a `Checkpoint`."""
     _init: Any
     _total_weight: Float[Array, ""]
     _limits: Float[Array, "2 columns"] | None
@@ -45,26 +51,30 @@ class State(Record, repr=False, eq=False):
     @property
     def params(self) -> Any:
         """The parameters, as in a `Fit`."""
-        published = in_precision(self._dtype, lambda: _published(self._model, self._best.report.params))
+        if isinstance(self._position, Checkpoint):
+            published = take(self._position.params, self._best)
+        else:
+            working = take(self._position.leading_runs.report.params, self._best)
+            published = in_precision(self._dtype, lambda: _published(self._model, working))
         return self._fixed.restore(self._init, published)
 
     @property
     def objective(self) -> Float[Array, ""]:
         """The objective at `params`. It is an estimate under `MinibatchEM`, or while a sample is searched."""
-        return self._best.report.objective / self._model._objective_scale(self._weighting)
+        return self._counters.objective[self._best] / self._model._objective.scale(self._weighting)
 
     @property
     def n_iter(self) -> Int[Array, ""]:
         """The steps that led to `params`."""
-        return namespace(self._runs).maximum(self._best.n_iter, 0)
+        return namespace(self._counters).maximum(self._counters.n_iter[self._best], 0)
 
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether that start has met `tol` on all the rows."""
-        return self._best.converged & (self._position.runs is not None)
+        return self._counters.converged[self._best]
 
     def __repr__(self) -> str:
-        if not all(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(self._runs)):
+        if not all(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(self._position)):
             return f"State of {self._model}"
         return f"State of {self._model} after {self.n_iter} step(s), with objective {self.objective:,.7g}"
 
@@ -72,26 +82,34 @@ class State(Record, repr=False, eq=False):
         return vars(self._for_file())
 
     def _for_file(self) -> "State":
-        return self._replace(_position=without_row_state(self._position))
+        if isinstance(self._position, Checkpoint):
+            return self
+        return self._replace(
+            _position=in_precision(self._dtype, lambda: Checkpoint.of(self._position, self._model))
+        )
 
     @property
     def _dtype(self) -> np.dtype:
         return self._total_weight.dtype
 
     @property
-    def _runs(self) -> Run:
-        explored, runs = self._position[:2]
-        return explored.finalists.runs if runs is None and explored is not None else runs
+    def _counters(self) -> _Counters:
+        if isinstance(saved := self._position, Checkpoint):
+            return _Counters(saved.objective, saved.n_iter, saved.converged & (not saved.is_searching))
+        runs = self._position.leading_runs
+        return _Counters(
+            runs.report.objective, runs.n_iter, runs.converged & (self._position.runs is not None)
+        )
 
     @property
-    def _best(self) -> Run:
-        runs = self._runs._replace(state=None)
-        return take(runs, runs.report.objective.argmax())
+    def _best(self) -> Int[Array, ""]:
+        return self._counters.objective.argmax()
 
     def _continued(self, now: "State", search: Search) -> Position:
         """The position from which a search goes on, when `now` describes its fit."""
         for (name, old), (_, new) in zip(self._origin, now._origin, strict=True):
-            if old != new:
+            # A checkpoint can go on from its parameters under a search of any size.
+            if old != new and not (name == "search" and isinstance(self._position, Checkpoint)):
                 raise ValueError(
                     f"resume is from a fit with another {name}; pass the same arguments as then."
                 )
@@ -105,7 +123,11 @@ class State(Record, repr=False, eq=False):
                 f"resume is from data with another range in column {differs.argmax()}; pass the same data "
                 "with its columns in the same order, or start on other data with init=state.params."
             )
-        position = _with_optimizers(jax.tree.map(np.asarray, self._position), search)
+        position = jax.tree.map(np.asarray, self._position)
+        if isinstance(saved := position, Checkpoint):
+            position = saved.exact_position(search) if self._origin == now._origin else None
+            if position is None:
+                return saved.position_from_params(search)
         (_, _, method, explorer, _), prepared = search.setting, search.prepared
         position = position._replace(
             explored=with_row_state(position.explored, prepared.sampled or prepared.whole, explorer),
@@ -118,30 +140,6 @@ class State(Record, repr=False, eq=False):
         return position._replace(runs=runs._replace(running=np.asarray(running)))
 
 
-def _with_optimizers(position: Position, search: Search) -> Position:
-    """A state from a file has only the arrays of an optimizer's state, whose structure the method gives."""
-
-    def restored(runs: Run, method: Method) -> Run:
-        if not has_foreign(runs):
-            return runs
-        lanes = runs.running.shape
-        like = jax.eval_shape(
-            lambda params: method._init(search.prepared.whole, params), abstract(runs.report.params, lanes)
-        )
-        try:
-            return runs._replace(state=conformed(runs.state, like, "state", lanes))
-        except ValueError as error:
-            raise ValueError(
-                f"resume is from a fit with another optimizer: {error}; pass the same method as then."
-            ) from None
-
-    if (explored := position.explored) is not None:
-        runs = restored(explored.finalists.runs, search.setting.explorer)
-        explored = explored._replace(finalists=explored.finalists._replace(runs=runs))
-    runs = position.runs and restored(position.runs, search.setting.method)
-    return position._replace(explored=explored, runs=runs)
-
-
-@jax.jit
+@compiled()
 def _published(model: Model, working: Any) -> Any:
     return model._publish(working)

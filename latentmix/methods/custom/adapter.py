@@ -32,7 +32,7 @@ class CustomMethod(Method):
         return type(self.definition).__name__
 
     def _for(self, model: Model) -> Method:
-        if not model._has_update:
+        if not model._em:
             raise ValueError(f"{model} has no M-step for {self._name} to take; use lm.Gradient(optimizer).")
         return self
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, final
+from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -11,31 +11,54 @@ from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.input.arrays import as_matrix, cast, checked_choice, checked_count, numeric_array
-from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed, path_text
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Change, Cost, Fast, Measure
+from latentmix.families.base import Cost, Fast, Measure
 from latentmix.families.health.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
 from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
 from latentmix.models.autoencoder.networks import Network, checked_network, perceptron
 from latentmix.models.autoencoder.roles import Roles
+from latentmix.models.base.abilities import (
+    Density,
+    Diagnosis,
+    Doubt,
+    Draw,
+    Gradients,
+    InputSpec,
+    Objective,
+    ParameterSpec,
+    Starts,
+    Unsupported,
+    Words,
+    rough_margin,
+)
 from latentmix.models.base.continuous import Continuous, Inference, Inferred
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.model import Doubt, Draw, Words
+from latentmix.models.base.model import checked_params
 from latentmix.models.base.objective import Terms, Totals
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import diagonal_matrices, inner
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Entry, Given, Parameter
+from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.fixed import Fixed, path_text
 
 _FINAL_DRAWS, _FEWEST_DRAWS = 16, 2048
 # The noise has far to go in logs, at a learning rate that suits the weights.
 _NOISE_UNIT = 4.0
 _LEAST_NOISE = 1e-6
+
+
+_WORDS: Words = {
+    "collapsed_columns": (
+        "the noise is at its floor in {}",
+        "The floor then sets the bound. Drop such columns, or pass shared_noise=True",
+    )
+}
 
 
 @final
@@ -73,17 +96,6 @@ class VAE(Continuous):
     _key: Array | None = resolved()
     """Of a minibatch. All else is scored with the same draws, so that steps and starts compare."""
 
-    _has_fast_kernel: ClassVar[bool] = False
-    _is_bound: ClassVar[bool] = True
-    _is_noisy: ClassVar[bool] = True
-    _most_starts: ClassVar[int] = 1
-    _words: ClassVar[Words] = {
-        "collapsed_columns": (
-            "the noise is at its floor in {}",
-            "The floor then sets the bound. Drop such columns, or pass shared_noise=True",
-        )
-    }
-
     def __post_init__(self) -> None:
         checked_choice(self.likelihood, "likelihood", LIKELIHOODS)
         widths = self.hidden if isinstance(self.hidden, tuple | list) else [self.hidden]
@@ -101,35 +113,53 @@ class VAE(Continuous):
 
     def decode(self, params: VAEParams, z: ArrayLike) -> Float[Array, "rows d"]:
         """The mean of each cell, given the latent variable, (rows, latent_dim)."""
-        (params, _), matrix = self._checked_params(params, "params"), as_matrix(z, argument="z")
+        params, matrix = checked_params(self, params), as_matrix(z, argument="z")
         check_width(matrix, self.latent_dim, "z")
         return _decode(self, params, cast(matrix, params.mean.dtype))
 
-    def _require_point_estimate(self, member: str) -> None:
-        raise ValueError(
-            f"{member} is undefined for a VAE, whose objective is a bound; sum log_prob on held-out rows."
+    @property
+    def _inputs(self) -> InputSpec:
+        measure = Measure.DENSITY if self._is_gaussian else Measure.PROBABILITY
+        return InputSpec(
+            LIKELIHOODS[self.likelihood].violations, measures=lambda n_columns: [measure] * n_columns
         )
 
-    def _check_smooth(self, method: str) -> None:
-        if method != "Gradient":
-            raise ValueError(
-                f"{self} has no E-step; leave method out, or use lm.Gradient(optimizer, batch_size)."
-            )
+    @property
+    def _parameters(self) -> ParameterSpec:
+        return ParameterSpec(self._matched)
 
     @property
-    def _has_update(self) -> bool:
-        return False
+    def _objective(self) -> Objective:
+        return Objective(
+            unit=lambda params: float(len(params.mean)),
+            margin=rough_margin,
+            why_no_likelihood=(
+                "is undefined for a VAE, whose objective is a bound; sum log_prob on held-out rows."
+            ),
+            is_rough=True,
+            reseeded=lambda key: self._replace(_key=key),
+        )
 
     @property
-    def _is_rough(self) -> bool:
-        return True
+    def _starts(self) -> Starts:
+        return Starts(self._neutral, self._start, most=1)
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose, words=_WORDS, doubts=self._doubts)
+
+    @property
+    def _density(self) -> Density:
+        return Density(self._sample, self._terms)
+
+    @property
+    def _gradients(self) -> Gradients:
+        reason = "cannot fit a VAE, which has no E-step; leave method out, or use lm.Gradient."
+        return Gradients(self._totals, self._apply_step, expected_gain=Unsupported(reason))
 
     @property
     def _is_gaussian(self) -> bool:
         return self.likelihood == "gaussian"
-
-    def _reseeded(self, key: Array) -> Self:
-        return self._replace(_key=key)
 
     def _networks(self, n_columns: int) -> tuple[Network, Network]:
         encoder = self.encoder or perceptron(self.hidden, 2 * self.latent_dim)
@@ -152,37 +182,23 @@ class VAE(Continuous):
     def _floats_per_row(self, params: VAEParams) -> int:
         return 4 * len(params.mean) + 2 * sum(math.isqrt(leaf.size) for leaf in jax.tree.leaves(params[:2]))
 
-    def _parameter_counts(self, params: VAEParams, n_columns: int) -> dict[str, Any]:
-        return {}
-
-    def _as_params(self, params: Any, path: str) -> tuple[VAEParams, int]:
-        check_type(params, VAEParams, path)
-        mean = parameter_array(params.mean, (None,), f"{path}.mean")
-        networks = jax.tree.map(lambda leaf: numeric_array(leaf, path), params[:2])
-        given, wanted = (
-            [leaf.shape for leaf in jax.tree.leaves(tree)] for tree in (networks, self._layout(len(mean)))
+    def _matched(self, given: Given) -> VAEParams:
+        scale = Parameter(("columns",), POSITIVE) if self._is_gaussian else None
+        noise = Parameter((), POSITIVE) if scale and self.shared_noise else scale
+        entries = given.matched(VAEParams(None, None, Parameter(("columns",)), scale, noise))
+        networks = jax.tree.map(lambda leaf: numeric_array(leaf, given.path), given.value[:2])
+        found, wanted = (
+            [leaf.shape for leaf in jax.tree.leaves(tree)]
+            for tree in (networks, self._layout(given.sizes["columns"]))
         )
-        if given != wanted:
+        if found != wanted:
             raise ValueError(
-                f"the networks of {path} must have the shapes {wanted} for this model, not {given}."
+                f"the networks of {given.path} must have the shapes {wanted} for this model, not {found}."
             )
-        if not self._is_gaussian:
-            return VAEParams(networks[0], networks[1], mean), len(mean)
-        scale = parameter_array(params.scale, mean.shape, f"{path}.scale")
-        noise = parameter_array(params.noise, () if self.shared_noise else mean.shape, f"{path}.noise")
-        return VAEParams(networks[0], networks[1], mean, scale, noise), len(mean)
-
-    def _check_values(self, params: VAEParams, path: str) -> None:
-        for at, leaf in jax.tree.leaves_with_path(params):
-            finite_values(leaf, f"{path}.{path_text(at)}")
-        for name in ("scale", "noise") if self._is_gaussian else ():
-            check_range(getattr(params, name), f"{path}.{name}", 0, strict=True)
-
-    def _measures(self, n_columns: int) -> list[Measure]:
-        return [Measure.DENSITY if self._is_gaussian else Measure.PROBABILITY] * n_columns
-
-    def _violations(self, x: Any) -> list[Violation]:
-        return LIKELIHOODS[self.likelihood].violations(x)
+        encoder, decoder = jax.tree.map(
+            lambda leaf: Entry(Parameter(leaf.shape), leaf, given.sizes), networks
+        )
+        return entries._replace(encoder=encoder, decoder=decoder)
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         d, n = len(data.columns), self.latent_dim
@@ -226,12 +242,6 @@ class VAE(Continuous):
         floors = jnp.maximum(variance_floors(self._columns), _LEAST_NOISE * self._scales**2)
         return floors.min() if self.shared_noise else floors
 
-    def _to_working(self, params: VAEParams) -> VAEParams:
-        return params
-
-    def _publish(self, params: VAEParams) -> VAEParams:
-        return params
-
     def _neutral(self, dtype: Any) -> VAEParams:
         encoder, decoder = jax.tree.map(
             lambda leaf: jnp.zeros(leaf.shape, dtype), self._layout(len(self._means))
@@ -248,9 +258,6 @@ class VAE(Continuous):
         encoder, decoder = self._drawn(draw.key, len(base.mean), base.mean.dtype)
         return fixed.restore(base, base._replace(encoder=encoder, decoder=decoder))
 
-    def _unit(self, params: VAEParams) -> float:
-        return float(len(params.mean))
-
     def _bound(self, params: VAEParams, rows: Rows, draws: int, weighed: Callable[[Rows], Rows]) -> Totals:
         coder, key = self._coder(params), jax.random.key(0) if self._key is None else self._key
 
@@ -261,7 +268,7 @@ class VAE(Continuous):
 
         return rows.sum(on_block, per_lane=self._floats_per_row(params))
 
-    def _objective(self, params: VAEParams, rows: Rows) -> Totals:
+    def _totals(self, params: VAEParams, rows: Rows) -> Totals:
         if self._key is None:
             return self._bound(params, rows, _draws_for(rows), self._roles.for_judging)
         return self._bound(params, rows, 1, self._roles.for_training)
@@ -280,15 +287,6 @@ class VAE(Continuous):
             return Terms(*(inner(block.weights, part, 0) for part in parts))
 
         return rows.sum(on_block, per_lane=self._floats_per_row(params))
-
-    def _recentred(self, statistics: Any, old: VAEParams, new: VAEParams) -> Any:
-        return statistics
-
-    def _maximize(self, params: VAEParams, statistics: Any, fixed: Fixed) -> VAEParams:
-        return params
-
-    def _changes(self, old: VAEParams, new: VAEParams) -> list[Change]:
-        return []
 
     def _apply_step(self, params: VAEParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> VAEParams:
         def moved(path: Any, leaf: Array) -> Array:
@@ -343,6 +341,6 @@ def _draws_for(rows: Rows) -> int:
     return -(-_FEWEST_DRAWS // len(rows.weights))
 
 
-@jax.jit
+@compiled()
 def _decode(model: VAE, params: VAEParams, z: Array) -> Array:
     return map_blocks(model._coder(params).decode, z, model._floats_per_row(params))

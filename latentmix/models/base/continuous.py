@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from latentmix.data.input.cells import broken_rows, gaps_of
 from latentmix.data.layout.rows import Rows
+from latentmix.models.base.input import checked_rows, with_given_cells
 from latentmix.models.base.model import Model
 from latentmix.models.base.objective import Totals
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import inner
 
 
@@ -41,53 +43,52 @@ class Inference(NamedTuple):
 
 
 class Continuous(Model):
-    _has_components: ClassVar[bool] = False
-
     def log_prob(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of each row's observed cells."""
-        return self._infer(("log_prob",), params, x, covariates)[0]
+        return inferred(self, ("log_prob",), params, x, covariates)[0]
 
     def posterior(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Normal:
         """The `mean` (rows, n) and `covariance` (rows, n, n) of each row's latent variable."""
-        return Normal(*self._infer(("mean", "covariance"), params, x, covariates))
+        return Normal(*inferred(self, ("mean", "covariance"), params, x, covariates))
 
     def predict(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows n"]:
         """The posterior mean of each row's latent variable."""
-        return self._infer(("mean",), params, x, covariates)[0]
+        return inferred(self, ("mean",), params, x, covariates)[0]
 
     def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
-        return self._with_given_cells(x, self._infer(("guesses",), params, x, covariates)[0])
-
-    def _infer(self, parts: tuple[str, ...], params: Any, x: ArrayLike, covariates: Any) -> list[Array]:
-        params, matrix, _ = self._checked_rows(params, x, covariates)
-        return _in_blocks(parts, gaps_of(matrix), self, params, matrix)
+        return with_given_cells(self, x, inferred(self, ("guesses",), params, x, covariates)[0])
 
     @abstractmethod
     def _inference(self, params: Any, gaps: int) -> Inference: ...
 
-    @property
-    def _n_components(self) -> int:
-        return 1
 
-    def _objective(self, params: Any, rows: Rows) -> Totals:
-        infer, floats_per_row = self._inference(params, rows.gaps)
+def marginal_totals(model: Any, params: Any, rows: Rows) -> Totals:
+    infer, floats_per_row = model._inference(params, rows.gaps)
 
-        # A gradient would otherwise keep the temporaries of every row.
-        @partial(jax.checkpoint, prevent_cse=False)
-        def on_block(block: Rows) -> Totals:
-            return Totals(inner(block.weights, infer(block).log_prob, 0), block.weights.sum(keepdims=True))
+    # A gradient would otherwise keep the temporaries of every row.
+    @partial(jax.checkpoint, prevent_cse=False)
+    def on_block(block: Rows) -> Totals:
+        return Totals(inner(block.weights, infer(block).log_prob, 0), block.weights.sum(keepdims=True))
 
-        return rows.sum(on_block, per_lane=2 * floats_per_row)
+    return rows.sum(on_block, per_lane=2 * floats_per_row)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _in_blocks(parts: tuple[str, ...], gaps: int, model: Continuous, params: Any, x: Array) -> list[Array]:
+def inferred(model: Any, parts: tuple[str, ...], params: Any, x: ArrayLike, covariates: Any) -> list[Array]:
+    """Some fields of `Inferred`, for all rows, from a model with an `_inference`."""
+    params, matrix, _ = checked_rows(model, params, x, covariates)
+    if grid := model._objective.grid:
+        model = grid.refined(params)
+    return _in_blocks(parts, gaps_of(matrix), model, params, matrix)
+
+
+@compiled("parts", "gaps")
+def _in_blocks(parts: tuple[str, ...], gaps: int, model: Any, params: Any, x: Array) -> list[Array]:
     infer, floats_per_row = model._inference(model._to_working(params), gaps)
 
     def on_block(x: Array) -> list[Array]:
         block = Rows.unweighted(x.T, gaps=gaps)
-        found = infer(block).undefined_at(broken_rows(model._violations(block.x), block.x))
+        found = infer(block).undefined_at(broken_rows(model._inputs.violations(block.x), block.x))
         found = found._replace(guesses=block.filled(found.guesses))
         return [jnp.moveaxis(getattr(found, part), -1, 0) for part in parts]
 

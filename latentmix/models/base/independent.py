@@ -7,15 +7,16 @@ from typing import Any
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from latentmix.data.input.cells import gaps_of
-from latentmix.data.layout.rows import Rows
 from latentmix.models.base import objective, scoring
+from latentmix.models.base.abilities import Gradients, supported
+from latentmix.models.base.input import checked_rows, with_given_cells, with_headers
 from latentmix.models.base.model import Model
 
 
 class Independent(Model):
     def log_prob(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
         """The log-density of each row's observed cells."""
-        self._require_likelihood("log_prob")
+        supported(self._density, "log_prob")
         return self._score(scoring.log_prob, params, x, covariates)
 
     def posterior(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows k"]:
@@ -28,30 +29,25 @@ class Independent(Model):
 
     def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
-        self._require_likelihood("impute")
-        return self._with_given_cells(x, self._score(scoring.impute, params, x, covariates))
+        supported(self._density, "impute")
+        return with_given_cells(self, x, self._score(scoring.impute, params, x, covariates))
 
     def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
-        params, matrix, covariates = self._checked_rows(params, x, covariates)
+        params, matrix, covariates = checked_rows(self, params, x, covariates)
         return scoring.score_blocks(
-            function, gaps_of(matrix), self._with_headers(None), params, matrix, covariates
+            function, gaps_of(matrix), with_headers(self, None), params, matrix, covariates
         )
 
     @abstractmethod
-    def _joint(self, params: Any) -> objective.Joint: ...
+    def _scorer(self, params: Any, is_predictive: bool) -> scoring.Scorer:
+        """`is_predictive` if it is for the density of a new row, rather than for its component."""
 
-    def _objective(self, params: Any, rows: Rows) -> objective.Totals:
-        return objective.totals(self._joint(params), rows)
 
-    def _expected_gain(self, params: Any, reference: Any, rows: Rows) -> tuple[Array, objective.Totals]:
-        return objective.expected_gain(self._joint(params), self._joint(reference), rows)
-
-    def _terms(self, params: Any, rows: Rows, given: Array | None) -> objective.Terms:
-        return objective.terms(self._joint(params), rows, given)
-
-    @abstractmethod
-    def _scorer(self, params: Any) -> scoring.Scorer: ...
-
-    def _predictive(self, params: Any) -> scoring.Scorer:
-        """The density of a new row, where that differs from what the E-step uses."""
-        return self._scorer(params)
+def gradients_of(joint: Callable[[Any], objective.Joint], apply_step: Any, **others: Any) -> Gradients:
+    """For a model whose objective follows from the joint density of a row and its component."""
+    return Gradients(
+        lambda params, rows: objective.totals(joint(params), rows),
+        apply_step,
+        lambda params, reference, rows: objective.expected_gain(joint(params), joint(reference), rows),
+        **others,
+    )

@@ -44,15 +44,15 @@ def marked(member: str, result: Any, timeline: Timeline, is_lost: Bool[Array, "s
     rows = timeline.per_row(is_lost)
     log_probs = jnp.where(is_lost, -jnp.inf, jnp.zeros_like(timeline.x[:, 0]))
     match member:
-        case "_log_prob":
+        case "log_prob":
             return result + timeline.totals(log_probs)
-        case "_filter_step":
+        case "filter_step":
             return result[0], result[1] + timeline.per_row(log_probs)[0]
-        case "_impute":
+        case "impute":
             return jnp.where(rows[:, None], timeline.x[timeline.slots], result)
-        case "_sample_posterior":
+        case "sample_posterior":
             return jax.vmap(or_undefined, (None, 0))(~rows, result)
-        case "_forecast":
+        case "forecast":
             return result
     return or_undefined(~rows, result)
 

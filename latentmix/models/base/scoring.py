@@ -1,7 +1,6 @@
 """Inference on many rows, block by block."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.layout.rows import Rows
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.probability import first_minimum
 
 
@@ -53,13 +53,11 @@ def impute(scorer: Scorer, block: Rows) -> Array:
     return block.filled(jnp.where(jnp.isfinite(densities)[None], scorer.fill(block, resp), jnp.nan)).T
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled("function", "gaps")
 def score_blocks(
     function: Callable[[Scorer, Rows], Array], gaps: int, model: Any, params: Any, x: Array, covariates: Any
 ) -> Array:
-    scorer = (model._predictive if function in (log_prob, impute) else model._scorer)(
-        model._to_working(params)
-    )
+    scorer = model._scorer(model._to_working(params), function in (log_prob, impute))
 
     def on_block(arrays: Any) -> Array:
         x, covariates = jax.tree.map(jnp.transpose, arrays)

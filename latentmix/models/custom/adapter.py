@@ -8,21 +8,36 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.families.base import Change, Cost, Fast
-from latentmix.families.custom.parameters import check_shapes
+from latentmix.families.custom.parameters import check_shapes, step_units
 from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass, defines
 from latentmix.families.custom.wrapping import Wrapper
 from latentmix.models.base import objective
+from latentmix.models.base.abilities import (
+    Density,
+    Diagnosis,
+    Draw,
+    EMStep,
+    Gradients,
+    InputSpec,
+    Objective,
+    ParameterSpec,
+    Starts,
+    Unsupported,
+)
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.model import Draw, Model
+from latentmix.models.base.independent import gradients_of
+from latentmix.models.base.input import checked_rows, with_given_cells, with_headers
+from latentmix.models.base.model import NO_M_STEP, Model
 from latentmix.models.custom import model as public
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.pytree import resolved
+from latentmix.parameters.fixed import Fixed
 
 _PROBE_ROWS = 256
 # Guesses at what the user's methods need for each row and parameter, and at the parameters for each column.
@@ -49,8 +64,6 @@ class CustomModel(Wrapper, Model):
     _faults: Faults | None = resolved()
 
     _em_methods: ClassVar[tuple[str, str]] = "e_step", "m_step"
-    _has_components: ClassVar[bool] = False
-    _has_fast_kernel: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not self._has_update and not defines(self.definition, "log_prob"):
@@ -66,32 +79,62 @@ class CustomModel(Wrapper, Model):
         return self._per_row("predict", params, x, covariates)
 
     def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
-        return self._with_given_cells(x, self._per_row("impute", params, x, covariates))
+        return with_given_cells(self, x, self._per_row("impute", params, x, covariates))
 
     def _per_row(self, method: str, params: Any, x: ArrayLike, covariates: Any) -> Any:
-        return _in_blocks(method, self._with_headers(None), *self._checked_rows(params, x, covariates))
+        return _in_blocks(method, with_headers(self, None), *checked_rows(self, params, x, covariates))
 
     @property
-    def _n_components(self) -> int:
-        return 1
+    def _inputs(self) -> InputSpec:
+        return InputSpec(
+            self._violations,
+            self._takes,
+            takes_categories=True,
+            measures=self._measures,
+            uses_covariates=self._uses_covariates,
+            n_covariates=lambda published: self._covariate_count,
+        )
 
-    def _require_components(self, argument: str) -> None:
-        raise ValueError(f"{argument} cannot be used with {self}, as only lm.Mixture and lm.HMM take it.")
+    @property
+    def _parameters(self) -> ParameterSpec:
+        return ParameterSpec(self._matched)
 
-    def _n_covariates(self, params: Any) -> int | None:
-        return self._covariate_count
+    @property
+    def _objective(self) -> Objective:
+        return Objective(self._penalty)
 
-    def _parameter_counts(self, params: Any, n_columns: int) -> dict[str, Any]:
-        # A batch of fits has more axes than the parameters do.
-        batch = self._columns.centre.ndim - 1
-        shapes = jax.tree.map(lambda zeros: zeros[(0,) * batch], self._zeros)
-        return self._with_domains(shapes).n_free()
+    @property
+    def _starts(self) -> Starts:
+        return Starts(self._neutral, self._start)
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose)
+
+    @property
+    def _density(self) -> Density:
+        return Density(self._sample)
+
+    @property
+    def _em(self) -> EMStep | Unsupported:
+        return (
+            EMStep(self._maximize, self._changes, extrapolated=self._extrapolated)
+            if self._has_update
+            else NO_M_STEP
+        )
+
+    @property
+    def _gradients(self) -> Gradients:
+        return gradients_of(
+            self._joint, self._apply_step, interior_start=self._interior_start, calibrated=self._calibrated
+        )
+
+    @property
+    def _components(self) -> Unsupported:
+        return Unsupported(f"cannot be used with {self}, as only lm.Mixture and lm.HMM take it.")
 
     def _cost(self, n_columns: int) -> Cost:
         return Cost(_PARAMETERS * n_columns, _OPERATIONS * _PARAMETERS * n_columns)
-
-    def _as_params(self, params: Any, path: str) -> tuple[Any, int | None]:
-        return self._with_domains(params, path).arrays(), self._n_columns
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         count = data.given.covariates.shape[1] if self._uses_covariates else 0
@@ -120,7 +163,7 @@ class CustomModel(Wrapper, Model):
 
     def _expect(self, params: _Working, rows: Rows, fast: Fast) -> tuple[Array, Counts | Sums]:
         if self._faults is None:
-            total, counts = self._objective(params, rows)
+            total, counts = objective.totals(self._joint(params), rows)
             return total, Counts(counts)
 
         def on_block(block: Rows) -> tuple[Array, Sums]:
@@ -135,18 +178,12 @@ class CustomModel(Wrapper, Model):
         dtype = jax.tree.leaves(params.values)[0].dtype
         return jnp.sum(jnp.asarray(self.definition.log_prior(params.values), dtype))
 
-    def _recentred(self, statistics: Any, old: _Working, new: _Working) -> Any:
-        return statistics
-
     def _maximize(self, params: _Working, statistics: Sums, fixed: Fixed) -> _Working:
         if self._is_wholly_fixed(params.values, fixed):
             return params
         return params._replace(values=self._m_step(params.values, statistics.own))
 
-    def _changes(self, old: _Working, new: _Working) -> list[Change]:
-        return []
-
-    def _changes_on(self, old: _Working, new: _Working, rows: Rows) -> list[Change]:
+    def _changes(self, old: _Working, new: _Working, rows: Rows) -> list[Change]:
         change = objective.change(self._joint(old), self._joint(new), rows)
         return [change._replace(shares=_FLATNESS * change.shares)]
 
@@ -154,31 +191,22 @@ class CustomModel(Wrapper, Model):
         nowhere = jnp.zeros_like(self._columns.constant)
         return Diagnostics._without_components(counts, nowhere, nowhere, nowhere)
 
-    def _objective(self, params: _Working, rows: Rows) -> objective.Totals:
-        return objective.totals(self._joint(params), rows)
-
-    def _expected_gain(self, params: _Working, reference: _Working, rows: Rows) -> Any:
-        return objective.expected_gain(self._joint(params), self._joint(reference), rows)
-
-    def _check_smooth(self, method: str) -> None:
-        """Every optimizer can climb the log-likelihood itself."""
-
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
-        return params._replace(values=self._with_domains(params.values).extrapolated(by.values))
+        return params._replace(values=self._described(params.values).extrapolated(by.values))
 
     def _apply_step(self, params: _Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Working:
-        return params._replace(values=self._with_domains(params.values).moved(params.units, cursor, fixed))
+        return params._replace(values=self._moved(params.values, params.units, cursor, fixed))
 
     def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
-        return params._replace(values=self._with_domains(params.values).inside(fixed))
+        return params._replace(values=self._described(params.values).inside(fixed))
 
     def _calibrated(self, params: _Working, sample: Rows) -> _Working:
         frozen, values = at_origin((self, params.values))
         resp, floats_per_row = jnp.ones_like(sample.weights)[None], _floats_per_row(values, sample)
-        parameters = self._with_domains(values)
-        return params._replace(
-            units=parameters.units(frozen._scores, sample, resp, params.units, floats_per_row)
+        units = step_units(
+            self._described(values), frozen._scores, sample, resp, params.units, floats_per_row
         )
+        return params._replace(units=units)
 
     def _sample(self, key: Array, params: _Working, firsts: Array, covariates: Array | None) -> Any:
         drawn = self.definition.sample(key, params.values, len(firsts), **self._keywords(covariates))
@@ -200,7 +228,7 @@ class CustomModel(Wrapper, Model):
 
     def _init(self, key: Array, rows: Rows) -> Any:
         values = self._call("init", key, rows, rows.weights)
-        return self._with_domains(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
+        return self._described(values, f"{self._name}.init(...)").arrays(rows.x.dtype)
 
     def _e_step(self, values: Any, block: Rows) -> tuple[Array, Any]:
         result = self._call("e_step", values, block, block.weights)
@@ -240,7 +268,7 @@ def _floats_per_row(values: Any, rows: Rows) -> int:
     return _TEMPORARIES * (sum(leaf.size for leaf in jax.tree.leaves(values)) + len(rows.x))
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled("method")
 def _in_blocks(method: str, model: CustomModel, params: Any, x: Array, covariates: Array | None) -> Any:
     values, rows = model._to_working(params).values, Rows.unweighted(x.T, gaps=x.shape[1])
     rows = rows._replace(covariates=None if covariates is None else covariates.T)

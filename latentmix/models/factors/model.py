@@ -5,13 +5,11 @@ from typing import Any, ClassVar, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.gaussian import factors
@@ -25,22 +23,55 @@ from latentmix.families.gaussian.low_rank import (
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.health.collapse import COLLAPSED_SHARE, floor_gains
 from latentmix.families.passes import sum_statistics
-from latentmix.models.base.continuous import Continuous, Inference, Inferred
+from latentmix.families.profiles import Profile, elliptical
+from latentmix.models.base.abilities import (
+    Density,
+    Diagnosis,
+    Draw,
+    EMStep,
+    FastKernel,
+    Gradients,
+    ParameterSpec,
+    Starts,
+    Words,
+)
+from latentmix.models.base.continuous import Inference, Inferred, Normal, inferred, marginal_totals
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.model import Draw, Words
+from latentmix.models.base.input import with_given_cells
+from latentmix.models.base.model import Model, checked_params
 from latentmix.models.base.probes import Probes
 from latentmix.models.factors import rotation
 from latentmix.models.factors.starts import principal_components
 from latentmix.numerics import linalg
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Cursor, Steps
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Given, Parameter
+from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.fixed import Fixed
 
 _FAMILY_PATHS = {"mean": "means", "loadings": "covariances.loadings", "noise": "covariances.noise"}
 # Of a column's variance given all the others, the share that is its own noise.
 _HEYWOOD_SHARE, _DOUBTFUL_SHARE = 0.005, 0.2
 _NARROWING = 0.3
 _START_NOISE = 0.1
+_FACTOR_WORDS: Words = {
+    "collapsed_columns": (
+        "the uniqueness is at zero (a Heywood case) for {}",
+        "The factors reproduce such a column exactly. Lower the rank, drop collinear ones, or add rows",
+    ),
+    "overparameterized": (
+        "the factors have more parameters than the covariances of the columns can determine",
+        "Many different loadings fit equally well. Lower the rank",
+    ),
+}
+_PPCA_WORDS: Words = {
+    "collapsed_columns": (
+        "the factors leave no noise that the floating-point type can hold, in {}",
+        "A floor holds up the variance and sets the log-likelihood. Lower the rank, or rescale columns",
+    )
+}
 
 
 class FactorParams(NamedTuple):
@@ -57,15 +88,34 @@ class FactorParams(NamedTuple):
     noise: Any
 
 
-class FactorModel(Continuous):
+class FactorModel(Model):
     """What `FactorAnalysis` and `PPCA` share. The work is done by a `Gaussian` family with one component."""
 
     rank: int = static()
     _columns: Columns = resolved()
     _kind: ClassVar[type[LowRank]]
+    _most_starts: ClassVar[int]
 
     def __post_init__(self) -> None:
         vars(self)["rank"] = self._structure.rank
+
+    def log_prob(self, params: FactorParams, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
+        """The log-density of each row's observed cells."""
+        return inferred(self, ("log_prob",), params, x, covariates)[0]
+
+    def posterior(self, params: FactorParams, x: ArrayLike, *, covariates: Any = None) -> Normal:
+        """The `mean` (rows, rank) and `covariance` (rows, rank, rank) of each row's factors."""
+        return Normal(*inferred(self, ("mean", "covariance"), params, x, covariates))
+
+    def predict(
+        self, params: FactorParams, x: ArrayLike, *, covariates: Any = None
+    ) -> Float[Array, "rows rank"]:
+        """Each row's factor scores: the posterior mean."""
+        return inferred(self, ("mean",), params, x, covariates)[0]
+
+    def impute(self, params: FactorParams, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows d"]:
+        """`x` with each missing cell at its posterior mean."""
+        return with_given_cells(self, x, inferred(self, ("guesses",), params, x, covariates)[0])
 
     def varimax(self, params: FactorParams, *, normalize: bool = True) -> FactorParams:
         """The same distribution, with the factors turned so that each column loads on few of them.
@@ -74,7 +124,7 @@ class FactorModel(Continuous):
             params: the parameters.
             normalize: give every column an equal say, as Kaiser did. The turn is then free of their units.
         """
-        return self._turned(self._checked_params(params, "params")[0], None, bool(normalize))[0]
+        return self._turned(checked_params(self, params), None, bool(normalize))[0]
 
     def _turned(self, params: FactorParams, sums: Any, normalize: bool) -> tuple[FactorParams, Any]:
         """By varimax, with any statistics of the factors."""
@@ -93,31 +143,50 @@ class FactorModel(Continuous):
     def _cost(self, n_columns: int) -> Cost:
         return self._structure.cost(1, n_columns)
 
-    def _parameter_counts(self, params: FactorParams, n_columns: int) -> dict[str, Any]:
-        counts = self._family._parameter_counts(1, n_columns)
-        return {name: counts[path] for name, path in _FAMILY_PATHS.items()}
+    @property
+    def _parameters(self) -> ParameterSpec:
+        return ParameterSpec(self._matched, canonical=self._canonical, profiles=_profiles)
 
-    def _as_params(self, params: Any, path: str) -> tuple[FactorParams, int]:
-        check_type(params, FactorParams, path)
-        mean = parameter_array(params.mean, (None,), f"{path}.mean")
-        loadings = parameter_array(params.loadings, (len(mean), self.rank), f"{path}.loadings")
-        noise = parameter_array(
-            params.noise, () if self._structure.is_spherical else mean.shape, f"{path}.noise"
+    @property
+    def _starts(self) -> Starts:
+        return Starts(
+            lambda dtype: self._family._neutral_params(1),
+            self._start,
+            self._most_starts,
+            self._structure.start_scales,
         )
-        self._check_rank(len(mean))
-        return FactorParams(mean, loadings, noise), len(mean)
 
-    def _check_values(self, params: FactorParams, path: str) -> None:
-        finite_values(params.mean, f"{path}.mean")
-        finite_values(params.loadings, f"{path}.loadings")
-        check_range(params.noise, f"{path}.noise", 0, strict=True)
+    @property
+    def _density(self) -> Density:
+        return Density(self._sample)
+
+    @property
+    def _em(self) -> EMStep:
+        family = self._family
+        return EMStep(
+            self._maximize,
+            self._changes,
+            family._recentred,
+            family._extrapolated,
+            self._probes,
+            fast=FastKernel(family._fast_error),
+        )
+
+    @property
+    def _gradients(self) -> Gradients:
+        return Gradients(partial(marginal_totals, self), self._apply_step)
+
+    def _matched(self, given: Given) -> FactorParams:
+        of_family: Any = self._structure.parameters
+        loadings = Parameter(("columns", self.rank), n_free=of_family.loadings.n_free)
+        noise = Parameter(() if self._structure.is_spherical else ("columns",), POSITIVE)
+        entries = given.matched(FactorParams(Parameter(("columns",)), loadings, noise))
+        self._check_rank(given.sizes["columns"])
+        return entries
 
     def _check_rank(self, n_columns: int) -> None:
         if self.rank >= n_columns:
             raise ValueError(f"rank must be under the {n_columns} column(s), not {self.rank}; lower it.")
-
-    def _violations(self, x: Any) -> list[Violation]:
-        return []
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         self._check_rank(len(data.columns))
@@ -139,17 +208,11 @@ class FactorModel(Continuous):
         turn = rotation.principal(published.loadings / jnp.sqrt(published.noise).reshape(-1, 1))
         return published._replace(loadings=einsum("dr,rs->ds", published.loadings, turn))
 
-    def _start_scales(self, columns: Columns) -> Array:
-        return self._structure.start_scales(columns)
-
-    def _neutral(self, dtype: Any) -> Factored:
-        return self._family._neutral_params(1)
-
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: Factored, fixed: Fixed) -> Factored:
         """Optima differ in which columns the factors serve, so later starts stretch the columns at random."""
         (scale_key, key), given = jax.random.split(draw.key), self._publish(base)
         mean = given.mean if "mean" in fixed else sample.means()
-        scales = self._start_scales(self._columns)
+        scales = self._structure.start_scales(self._columns)
         if not self._structure.is_spherical:
             stretches = jnp.exp(jax.random.normal(scale_key, scales.shape, scales.dtype))
             scales = jnp.where(draw.number == 0, scales, scales * stretches)
@@ -167,20 +230,11 @@ class FactorModel(Continuous):
 
         return sum_statistics(self._family, params, rows, fast, respond)
 
-    def _fast_error(self, params: Factored) -> Array:
-        return self._family._fast_error(params)
-
-    def _recentred(self, statistics: factors.Sums, old: Factored, new: Factored) -> factors.Sums:
-        return self._family._recentred(statistics, old, new)
-
     def _maximize(self, params: Factored, statistics: factors.Sums, fixed: Fixed) -> Factored:
         return self._family._update(params, statistics, _of_family(fixed), jnp.ones(1, bool))
 
-    def _changes(self, old: Factored, new: Factored) -> list[Change]:
+    def _changes(self, old: Factored, new: Factored, sample: Rows) -> list[Change]:
         return self._family._changes(old, new, jnp.ones(1, old.means.dtype))
-
-    def _extrapolated(self, params: Factored, by: Factored) -> Factored:
-        return self._family._extrapolated(params, by)
 
     def _apply_step(self, params: Factored, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Factored:
         return self._family._apply_step(
@@ -189,6 +243,20 @@ class FactorModel(Continuous):
 
     def _own_shares(self, params: Factored) -> Float[Array, "1 d"]:
         return self._structure.precisions(params.whiteners) * params.factors.deviations**2
+
+    def _probes(self, params: Factored, fixed: Fixed) -> list[Probes]:
+        """EM nears a uniqueness of zero ever more slowly, and soon looks like convergence."""
+        if "noise" in fixed or self._structure.is_spherical:
+            return []
+        shares, deviations = self._own_shares(params), params.factors.deviations
+
+        def narrowed(number: Array) -> Factored:
+            is_chosen = jnp.where(number == 0, shares == shares.min(), shares < _DOUBTFUL_SHARE)
+            by = jnp.where(is_chosen & (shares > _HEYWOOD_SHARE**2), _NARROWING, 1).astype(deviations.dtype)
+            narrow = params.factors._replace(deviations=by * deviations)
+            return params._replace(factors=narrow, whiteners=self._structure.invert(narrow))
+
+        return [Probes(jnp.ones(2, bool), narrowed)]
 
     def _diagnose(self, params: Factored, counts: Array, row_weight: Array) -> Diagnostics:
         health = self._family._health(params, counts / row_weight)
@@ -242,31 +310,13 @@ class FactorAnalysis(FactorModel):
 
     _kind: ClassVar[type[LowRank]] = LowRank
     _most_starts: ClassVar[int] = 16
-    _words: ClassVar[Words] = {
-        "collapsed_columns": (
-            "the uniqueness is at zero (a Heywood case) for {}",
-            "The factors reproduce such a column exactly. Lower the rank, drop collinear ones, or add rows",
-        ),
-        "overparameterized": (
-            "the factors have more parameters than the covariances of the columns can determine",
-            "Many different loadings fit equally well. Lower the rank",
-        ),
-    }
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose, words=_FACTOR_WORDS, is_overparameterized=self._is_overparameterized)
 
     def _is_overparameterized(self, n_free: Any, n_columns: int, fixed: Fixed) -> bool:
         return not fixed - {"mean"} and (n_columns - self.rank) ** 2 < n_columns + self.rank
-
-    def _probes(self, params: Factored, fixed: Fixed) -> list[Probes]:
-        """EM nears a uniqueness of zero ever more slowly, and soon looks like convergence."""
-        shares, deviations = self._own_shares(params), params.factors.deviations
-
-        def narrowed(number: Array) -> Factored:
-            is_chosen = jnp.where(number == 0, shares == shares.min(), shares < _DOUBTFUL_SHARE)
-            by = jnp.where(is_chosen & (shares > _HEYWOOD_SHARE**2), _NARROWING, 1).astype(deviations.dtype)
-            narrow = params.factors._replace(deviations=by * deviations)
-            return params._replace(factors=narrow, whiteners=self._structure.invert(narrow))
-
-        return [] if "noise" in fixed else [Probes(jnp.ones(2, bool), narrowed)]
 
 
 @final
@@ -281,15 +331,13 @@ class PPCA(FactorModel):
 
     _kind: ClassVar[type[LowRank]] = SphericalLowRank
     _most_starts: ClassVar[int] = 2
-    _words: ClassVar[Words] = {
-        "collapsed_columns": (
-            "the factors leave no noise that the floating-point type can hold, in {}",
-            "A floor holds up the variance and sets the log-likelihood. Lower the rank, or rescale columns",
-        )
-    }
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose, words=_PPCA_WORDS)
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled("normalize")
 def _varimax_turn(params: FactorParams, normalize: bool) -> Float[Array, "rank rank"]:
     """It is ordered by the share of each column's variance that a factor explains."""
     deviations = jnp.sqrt((params.loadings**2).sum(1) + params.noise)[:, None]
@@ -298,3 +346,8 @@ def _varimax_turn(params: FactorParams, normalize: bool) -> Float[Array, "rank r
 
 def _of_family(fixed: Fixed) -> Fixed:
     return Fixed(path for name, path in _FAMILY_PATHS.items() if name in fixed)
+
+
+def _profiles(published: FactorParams, n_columns: int) -> list[Profile]:
+    noise: Any = np.broadcast_to(published.noise, (1, n_columns))
+    return [elliptical(published.mean[None], LowRankCovariances(published.loadings[None], noise))]

@@ -1,31 +1,40 @@
 """What an HMM does with its steps, whether its parameters are points or distributions."""
 
-from abc import abstractmethod
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.discrete.tallies import relative_change, ruled_out
-from latentmix.families.passes import log_densities
-from latentmix.models.base.emitting import Emitting, among, within_labels
-from latentmix.models.base.model import Assignment, Draw
+from latentmix.families.passes import log_densities, sum_statistics
+from latentmix.models.base.abilities import (
+    Assignment,
+    Diagnosis,
+    Draw,
+    Gradients,
+    InputSpec,
+    ParameterSpec,
+    Starts,
+    by_component,
+    unchanged,
+)
+from latentmix.models.base.composite import Composite, among, within_labels
 from latentmix.models.base.objective import Terms, Totals
 from latentmix.models.base.sequential import tracks_of
-from latentmix.models.hmm import starts
-from latentmix.models.hmm.smoothing import first_counts, log_likelihood, smooth
+from latentmix.models.hmm.smoothing import first_counts, log_likelihood, scan_costs, smooth
+from latentmix.models.hmm.starts import states_of_parts, sticky, stretches
 from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts
 from latentmix.models.kmeans import lloyd
 from latentmix.models.starts.partitions import N_KINDS, class_means
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import log, one_hot, safe_counts
+from latentmix.parameters.fixed import Fixed
 
 _STEP_OPERATIONS = 100
 # How many arrays of states by steps an E-step holds.
@@ -64,90 +73,112 @@ class Counts(NamedTuple):
         return counts / safe_counts(counts.sum())
 
 
-class Chained(Emitting):
-    _branch: ClassVar[str] = "emissions"
+@final
+class Chained(Composite):
+    kind: ClassVar[Any] = HMMParams
 
     @property
-    @abstractmethod
-    def _plain(self) -> Any:
-        """The `HMM` that holds the settings."""
+    def inputs(self) -> InputSpec:
+        return super().inputs._replace(
+            violations=self.violations,
+            is_sequential=True,
+            scan_costs=lambda lanes: scan_costs(self.k, lanes, self.model.parallel),
+        )
 
     @property
-    def _can_search_a_sample(self) -> bool:
-        """Short stretches may miss the few transitions that put constrained states in order."""
-        return self._plain.allowed is None
+    def parameters(self) -> ParameterSpec:
+        return super().parameters._replace(for_new_data=self._widen_first_state)
 
     @property
-    def _with_prior(self) -> Array:
-        """The states whose M-step takes the family's prior."""
-        return self._all
+    def starts(self) -> Starts:
+        # Short stretches may miss the few transitions that put constrained states in order.
+        return super().starts._replace(can_search_a_sample=self.model.allowed is None)
 
-    @abstractmethod
-    def _log_chain(self, params: HMMParams) -> tuple[Array, Array]:
-        """What the E-step takes for the logarithms of the initial and the transition probabilities."""
+    @property
+    def diagnosis(self) -> Diagnosis:
+        return super().diagnosis._replace(noun="state")
 
-    @abstractmethod
-    def _mean_chain(self, params: HMMParams) -> tuple[Array, Array]: ...
+    @property
+    def gradients(self) -> Gradients:
+        return Gradients(self._totals, self.apply_step, self._expected_gain, **self.for_optimizers)
 
-    @abstractmethod
+    def log_chain(self, params: HMMParams) -> tuple[Array, Array]:
+        return self.priors[0].logs(params.initial), self.priors[1].logs(params.transitions)
+
+    def _mean_chain(self, params: HMMParams) -> tuple[Array, Array]:
+        return self.priors[0].probs(params.initial), self.priors[1].probs(params.transitions)
+
     def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
         """The M-step of the chain, from its counts."""
+        return params._replace(
+            initial=self.priors[0].update(params.initial, initial, None, fixed.under("initial")),
+            transitions=self.priors[1].update(
+                params.transitions, transitions, None, fixed.under("transitions")
+            ),
+        )
 
-    def _cost(self, n_columns: int) -> Cost:
-        cost, k = super()._cost(n_columns), self._n_components
+    def _widen_first_state(self, published: HMMParams, statistics: Counts, fixed: Fixed) -> HMMParams:
+        """The estimate from one sequence is certain, and would force every new one to start there too."""
+        if fixed.under("initial"):
+            return published
+        assert statistics.initial is not None
+        wide = self.priors[0].widened(published.initial, statistics.initial.sum(), statistics.visited)
+        return published._replace(initial=wide)
+
+    def cost(self, n_columns: int) -> Cost:
+        cost, k = super().cost(n_columns), self.k
         operations = cost.operations + 6 * k * k + _STEP_OPERATIONS * k
         return cost._replace(parameters=cost.parameters + k * k, operations=operations, held=_GRIDS * k)
 
-    def _violations(self, x: Any) -> list[Violation]:
+    def violations(self, x: Any) -> list[Violation]:
         """No family sees a missing step."""
         is_observed = (x == x).any(0, keepdims=True)
-        return [found._replace(cells=found.cells & is_observed) for found in super()._violations(x)]
+        return [found._replace(cells=found.cells & is_observed) for found in self.family._violations(x)]
 
-    def _log_weights(self, params: HMMParams) -> Array:
-        return log(self._shares(params))
-
-    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
-        (key, number, parent), k, dtype = draw, self._n_components, sample.x.dtype
+    def start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
+        (key, number, parent), k, dtype = draw, self.k, sample.x.dtype
         may_start, allowed = (probs > 0 for probs in self._mean_chain(base))
-        labels = self._partition(draw, sample, fixed)
-        if rows.labels is None and (self._plain.allowed is not None or {"initial", "transitions"} & fixed):
-            centres = class_means(self._start_coordinates(sample), labels, k).centers
-            members = one_hot(lloyd.labels_of(centres, self._start_coordinates(rows)), k, dtype)
+        labels = self.partition(draw, sample, fixed)
+        if rows.labels is None and (self.model.allowed is not None or {"initial", "transitions"} & fixed):
+            centres = class_means(self.start_coordinates(sample), labels, k).centers
+            members = one_hot(lloyd.labels_of(centres, self.start_coordinates(rows)), k, dtype)
             members = jnp.where(rows.weights[None] > 0, members, 0)
-            states = starts.states_of_parts(tracks_of(rows), members, may_start, allowed, number % 2 == 1)
+            states = states_of_parts(tracks_of(rows), members, may_start, allowed, number % 2 == 1)
             labels = states[labels]
         if rows.labels is None:
             # These take the place of the last kind of partition, the random one.
-            stretches = starts.stretches(key, number // N_KINDS, sample, self._n_used)
+            by_time = stretches(key, number // N_KINDS, sample, self.n_used)
             is_by_time = (number % N_KINDS == N_KINDS - 1) & (parent is None or ~parent.is_known)
-            labels = jnp.where(is_by_time, stretches, labels)
-        params = super()._from_partition(key, base, sample._replace(tracks=None, partition=labels), fixed)
+            labels = jnp.where(is_by_time, by_time, labels)
+        params = super().from_partition(key, base, sample._replace(tracks=None, partition=labels), fixed)
         each = sample.weights.sum() / k
-        initial = jnp.full(k, each / self._plain._mean_length)
-        return self._with_chain(params, initial, each * starts.sticky(number, allowed, dtype), fixed)
+        initial = jnp.full(k, each / self.model._mean_length)
+        return self._with_chain(params, initial, each * sticky(number, allowed, dtype), fixed)
 
-    def _from_partition(
+    def from_partition(
         self, key: Array, base: HMMParams, rows: Data, fixed: Fixed, settle: bool = False
     ) -> HMMParams:
         def count_chain(part: Rows) -> tuple[Array, Array]:
-            members = one_hot(part.starting_labels, self._n_components, part.x.dtype)
+            members = one_hot(part.starting_labels, self.k, part.x.dtype)
             return chain_counts(tracks_of(part), jnp.where(part.weights[None] > 0, members, 0))
 
         unordered = rows.mapped(lambda part: part._replace(tracks=None))
-        params = super()._from_partition(key, base, unordered, fixed, settle)
+        params = super().from_partition(key, base, unordered, fixed, settle)
         initial, transitions = (
             counts + _BLUR * counts.mean(-1, keepdims=True) for counts in rows.total(count_chain)
         )
         return self._with_chain(params, initial, transitions, fixed)
 
-    def _start_step(self, params: HMMParams, statistics: Counts, fixed: Fixed) -> HMMParams:
+    def start_step(self, params: HMMParams, statistics: Counts, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
         return params._replace(
-            emissions=self._emission._start(params.emissions, statistics.emissions, branch, self._all)
+            emissions=self.family._start(
+                params.emissions, statistics.emissions, branch, jnp.ones(self.k, bool)
+            )
         )
 
-    def _log_likelihoods(self, params: HMMParams, rows: Rows, fast: Fast) -> Float[Array, "k slots"]:
-        of_states, floats_per_row = log_densities(partial(self._emission._kernel, params.emissions, fast))
+    def log_likelihoods(self, params: HMMParams, rows: Rows, fast: Fast) -> Float[Array, "k slots"]:
+        of_states, floats_per_row = log_densities(partial(self.family._kernel, params.emissions, fast))
 
         @partial(jax.checkpoint, prevent_cse=False)
         def on_block(block: Rows) -> Array:
@@ -155,56 +186,57 @@ class Chained(Emitting):
 
         return map_blocks(on_block, rows._replace(tracks=None), floats_per_row * rows.lanes, axis=-1)
 
-    def _trellis(self, params: HMMParams, rows: Rows, fast: Fast = False) -> Trellis:
-        return Trellis.of(
-            *self._log_chain(params), self._log_likelihoods(params, rows, fast), tracks_of(rows)
-        )
+    def _trellis(self, params: HMMParams, rows: Rows, fast: Fast = False, power: Any = 1) -> Trellis:
+        logs = *self.log_chain(params), self.log_likelihoods(params, rows, fast)
+        initial, transitions, log_likelihoods = (power * part for part in logs)
+        return Trellis.of(initial, transitions, log_likelihoods, tracks_of(rows))
 
-    def _expect(self, params: HMMParams, rows: Rows, fast: Fast) -> tuple[Array, Counts]:
-        return self._expect_on(self._trellis(params, rows, fast), params, rows, fast)
-
-    def _expect_tempered(self, params: HMMParams, rows: Rows, temperature: Array) -> tuple[Array, Counts]:
-        logs = *self._log_chain(params), self._log_likelihoods(params, rows, False)
-        initial, transitions, log_likelihoods = (part / temperature for part in logs)
-        trellis = Trellis.of(initial, transitions, log_likelihoods, tracks_of(rows))
-        objective, counts = self._expect_on(trellis, params, rows, False)
-        return temperature * objective, counts
-
-    def _expect_on(self, trellis: Trellis, params: HMMParams, rows: Rows, fast: Fast) -> tuple[Array, Counts]:
+    def expect_at_power(self, params: HMMParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Counts]:
+        trellis = self._trellis(params, rows, fast, power)
         smoothed = smooth(trellis)
-        emissions = self._family_statistics(params, rows, fast, lambda resp: resp, smoothed.marginals)
-        counts = Counts(
-            emissions.counts, first_counts(trellis, smoothed.marginals), smoothed.transitions, emissions
+        emissions = self._family_statistics(params, rows, fast, unchanged, smoothed.marginals)
+        initial = first_counts(trellis, smoothed.marginals)
+        return log_likelihood(trellis, smoothed), Counts(
+            emissions.counts, initial, smoothed.transitions, emissions
         )
-        return log_likelihood(trellis, smoothed), counts
 
-    def _collect(self, params: HMMParams, rows: Rows, assign: Assignment, per_row: Array) -> Counts:
-        emissions = super()._collect(params, rows, assign, per_row)
+    def _family_statistics(
+        self, params: HMMParams, rows: Rows, fast: Fast, assign: Assignment, per_row: Array
+    ) -> Any:
+        def respond(_: Array, block: Rows, given: Array) -> tuple[None, Array]:
+            return None, assign(given) * block.weights[None]
+
+        return sum_statistics(self.family, params.emissions, rows, fast, respond, per_row)[1]
+
+    def collect(self, params: HMMParams, rows: Rows, assign: Assignment, per_row: Array) -> Counts:
+        emissions = self._family_statistics(params, rows, False, assign, per_row)
         if rows.tracks is None:
             return Counts(emissions.counts, None, None, emissions)
         return Counts(emissions.counts, *chain_counts(rows.tracks, assign(per_row)), emissions)
 
-    def _recentred(self, statistics: Counts, old: HMMParams, new: HMMParams) -> Counts:
-        return statistics._replace(emissions=super()._recentred(statistics.emissions, old, new))
+    def recentred(self, statistics: Counts, old: HMMParams, new: HMMParams) -> Counts:
+        return statistics._replace(
+            emissions=self.family._recentred(statistics.emissions, old.emissions, new.emissions)
+        )
 
-    def _statistics_of(self, statistics: Counts, index: Any) -> Counts:
+    def statistics_of(self, statistics: Counts, index: Any) -> Counts:
         of_chain = among(statistics._replace(emissions=None), index)
-        return of_chain._replace(emissions=super()._statistics_of(statistics.emissions, index))
+        return of_chain._replace(emissions=by_component(statistics.emissions, index))
 
-    def _maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
+    def maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
-        emissions = self._emission._update(params.emissions, statistics.emissions, branch, self._with_prior)
+        emissions = self.family._update(params.emissions, statistics.emissions, branch, self.active(params))
         return self._with_chain(
             params._replace(emissions=emissions), statistics.initial, statistics.transitions, fixed
         )
 
-    def _shares(self, params: HMMParams) -> Float[Array, "k"]:
+    def shares(self, params: HMMParams) -> Float[Array, "k"]:
         """About the share of the steps in each state: its probability, averaged over a sequence."""
         initial, transitions = self._mean_chain(params)
 
         def double(carried: tuple[Array, Array], turn: Array) -> tuple[tuple[Array, Array], None]:
             shares, power = carried
-            is_within = 2**turn < self._plain._mean_length.astype(jnp.int32)
+            is_within = 2**turn < self.model._mean_length.astype(jnp.int32)
             later = jnp.where(is_within, einsum("i,ij->j", shares, power), 0)
             return (shares + later, einsum("ij,jm->im", power, power)), None
 
@@ -212,25 +244,26 @@ class Chained(Emitting):
         (shares, _), _ = jax.lax.scan(double, (initial, transitions), turns)
         return shares / shares.sum()
 
-    def _changes(self, old: HMMParams, new: HMMParams) -> list[Change]:
-        before, after, shares = self._mean_chain(old), self._mean_chain(new), self._shares(new)
+    def latent_changes(self, old: HMMParams, new: HMMParams, shares: Array) -> list[Change]:
+        before, after = self._mean_chain(old), self._mean_chain(new)
         return [
-            relative_change(before[0], after[0], 1 / self._plain._mean_length),
+            relative_change(before[0], after[0], 1 / self.model._mean_length),
             relative_change(before[1], after[1], shares[:, None]),
-            *self._emission._changes(old.emissions, new.emissions, shares),
         ]
 
-    def _objective(self, params: HMMParams, rows: Rows) -> Totals:
+    def _totals(self, params: HMMParams, rows: Rows) -> Totals:
         trellis = self._trellis(params, rows)
-        return _totals(trellis, smooth(trellis), rows)
+        return _totals_of(trellis, smooth(trellis), rows)
 
     def _expected_gain(self, params: HMMParams, reference: HMMParams, rows: Rows) -> tuple[Array, Totals]:
         trellis, before = self._trellis(params, rows), self._trellis(reference, rows)
         smoothed, logs = smooth(before), ("initial", "transitions", "evidence", "offsets")
         gains = before._replace(**{name: getattr(trellis, name) - getattr(before, name) for name in logs})
-        return _expectation(gains, smoothed.marginals, smoothed.transitions), _totals(before, smoothed, rows)
+        return _expectation(gains, smoothed.marginals, smoothed.transitions), _totals_of(
+            before, smoothed, rows
+        )
 
-    def _terms(self, params: HMMParams, rows: Rows, given: Array | None) -> Terms:
+    def terms(self, params: HMMParams, rows: Rows, given: Array | None) -> Terms:
         trellis, tracks = self._trellis(params, rows), tracks_of(rows)
         smoothed = smooth(trellis)
         best = log_likelihood(trellis, smoothed)
@@ -243,7 +276,7 @@ class Chained(Emitting):
         return Terms(expected, entropy, best - expected - entropy)
 
 
-def _totals(trellis: Trellis, smoothed: Smoothed, rows: Rows) -> Totals:
+def _totals_of(trellis: Trellis, smoothed: Smoothed, rows: Rows) -> Totals:
     return Totals(log_likelihood(trellis, smoothed), inner(smoothed.marginals, rows.weights[None], 1))
 
 

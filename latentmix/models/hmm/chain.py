@@ -1,23 +1,21 @@
 """Inference on bare arrays of log-likelihoods."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, final
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.input.arrays import cast, checked_count, checked_key, working_dtype
-from latentmix.data.input.parameters import check_probabilities, finite_values, parameter_array
+from latentmix.data.input.parameters import check_probabilities, parameter_array
 from latentmix.data.input.sequences import checked_lengths, end_to_end
 from latentmix.data.layout.timeline import Timeline
 from latentmix.models.base.sequential import MOST_RESULTS, trimmed
 from latentmix.models.hmm import inference
 from latentmix.models.hmm.smoothing import checked_parallel, scan_costs
 from latentmix.models.hmm.trellis import Trellis
-from latentmix.numerics.batching import is_traced
+from latentmix.models.latent.chain import check_transitions
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.probability import log
 from latentmix.numerics.pytree import Record, static
 
@@ -95,21 +93,7 @@ class MarkovChain(Record):
         return timeline._replace(gaps=0), len(matrix), len(lengths)
 
 
-def check_successors(table: Any, path: str) -> None:
-    if not is_traced(table) and not (has_successor := np.asarray(table).any(1)).all():
-        raise ValueError(
-            f"{path} gives state {has_successor.argmin()} no successor; let a final state follow itself."
-        )
-
-
-def check_transitions(transitions: Any, path: str) -> None:
-    check_successors(transitions, path)
-    if (values := finite_values(transitions, path)) is not None:
-        worst = int(abs(values.sum(1) - 1).argmax() if values.min() >= 0 else values.min(1).argmin())
-        check_probabilities(values[worst], f"row {worst} of {path}")
-
-
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled("function", "sizes")
 def _infer(
     function: Callable[..., Array],
     sizes: tuple[int, ...],

@@ -20,7 +20,8 @@ from latentmix.models.hmm.trellis import (
     log_total,
     normalised,
 )
-from latentmix.numerics.blocks import compensated_add, on_cpu
+from latentmix.numerics.blocks import compensated_add
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.reducing import highest, total
 

@@ -1,45 +1,39 @@
 """The hidden Markov model."""
 
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import checked_count
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection, Observations
 from latentmix.data.input.parameters import (
-    check_probabilities,
     check_setting_shape,
-    check_type,
     parameter_array,
 )
 from latentmix.data.input.sequences import sequence_of_rows
 from latentmix.data.layout.rows import Data
-from latentmix.families.base import Emission
+from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.covariates import with_named_covariates
-from latentmix.families.discrete.tallies import rate_floor
 from latentmix.families.priors import Dirichlet, check_prior
-from latentmix.models.base.emitting import among, check_bounded_priors, checked_family
-from latentmix.models.base.sequential import first_step_unit, mean_length
-from latentmix.models.base.sized import Sized
-from latentmix.models.hmm.base import HMMParams
-from latentmix.models.hmm.chain import check_successors, check_transitions
+from latentmix.models.base.abilities import Density
+from latentmix.models.base.composite import checked_family
+from latentmix.models.base.model import forwarded
+from latentmix.models.base.sequential import Sequential, mean_length
+from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.scoring import HMMInference
 from latentmix.models.hmm.smoothing import checked_parallel
+from latentmix.models.latent.chain import Initial, Transitions, check_successors
+from latentmix.models.latent.posteriors import InitialPosterior, TransitionsPosterior
 from latentmix.numerics.batching import is_traced
-from latentmix.numerics.coordinates import Cursor, Steps, on_simplex
-from latentmix.numerics.probability import has_weight, log, safe_counts
 from latentmix.numerics.pytree import resolved, static
 
 _MOST_STATES = 2**12
 
 
 @final
-class HMM(Sized, HMMInference):
+class HMM(Sequential):
     """A hidden Markov model: a chain of k states, each of which emits steps from a family.
 
     Under `EM()` the fit is Baum-Welch. A transition that `allowed` forbids, or that is zero in `init`,
@@ -71,6 +65,8 @@ class HMM(Sized, HMMInference):
     _size: Any = resolved()
     _mean_length: Float[Array, ""] = resolved()
 
+    _settings_by_component: ClassVar[tuple[str, ...]] = "allowed", "initial_prior", "transitions_prior"
+
     def __post_init__(self) -> None:
         vars(self)["family"] = checked_family(self.family)
         vars(self)["k"] = k = checked_count(self.k, "k", 1, _MOST_STATES)
@@ -84,72 +80,46 @@ class HMM(Sized, HMMInference):
                 check_setting_shape(prior.concentration, shape, f"{name}'s concentration")
 
     @property
-    def _is_exchangeable(self) -> bool:
-        settings = jax.tree.leaves((self.allowed, self.initial_prior, self.transitions_prior))
-        return self.family._is_exchangeable and not any(map(np.ndim, settings))
+    def _parts(self) -> Chained:
+        size = self.k, self.k if self._size is None else self._size
+        if self.family._is_posterior:
+            initial = InitialPosterior(*size, self.initial_prior)
+            return Chained(self, (initial, TransitionsPosterior(*size, self.transitions_prior, self.allowed)))
+        transitions = Transitions(*size, self.transitions_prior, self.allowed)
+        return Chained(self, (Initial(*size, self.initial_prior, self._mean_length), transitions))
 
-    def _of_components(self, index: Any) -> Self:
-        names = "allowed", "initial_prior", "transitions_prior"
-        settings = {name: among(getattr(self, name), index) for name in names}
-        return self._replace(family=self.family._of_components(index), k=len(index), _size=None, **settings)
-
-    def _subset(self, published: HMMParams, index: Any, counts: Array) -> tuple[Self, HMMParams]:
-        initial, transitions = among(published[:2], index)
-        emissions = self.family._subset(published.emissions, index, self.k)
-        return self._of_components(index), HMMParams(initial, transitions, emissions)
-
-    @property
-    def _emission(self) -> Emission:
-        return self.family
-
-    @property
-    def _plain(self) -> Self:
-        return self
-
-    @property
-    def _allowed(self) -> Bool[Array, "k k"]:
-        return jnp.tile(self._used[None], (self.k, 1)) if self.allowed is None else jnp.asarray(self.allowed)
+    # The driver's part of the model.
+    _inputs = forwarded("_parts.inputs")
+    _parameters = forwarded("_parts.parameters")
+    _cost = forwarded("_parts.cost")
+    _to_working = forwarded("_parts.to_working")
+    _starts = forwarded("_parts.starts")
+    _expect = forwarded("_parts.expect")
+    _objective = forwarded("_parts.objective")
+    _diagnosis = forwarded("_parts.diagnosis")
+    _publish = forwarded("_parts.publish")
+    _em = forwarded("_parts.em")
+    _gradients = forwarded("_parts.gradients")
+    _components = forwarded("_parts.components")
 
     @property
-    def _with_prior(self) -> Bool[Array, "k"]:
-        return self._used
+    def _n_components(self) -> int:
+        return self.k
 
-    def _point(self, params: HMMParams) -> HMMParams:
-        return params
+    @property
+    def _inference(self) -> HMMInference:
+        return HMMInference(self._parts)
 
-    def _mean_chain(self, params: HMMParams) -> tuple[Array, Array]:
-        return params.initial, params.transitions
+    @property
+    def _density(self) -> Density:
+        return Density(self._inference.sample, self._parts.terms)
 
-    def _log_chain(self, params: HMMParams) -> tuple[Array, Array]:
-        return log(params.initial), log(params.transitions)
-
-    def _parameter_counts(self, params: HMMParams, n_columns: int) -> dict[str, Any]:
-        k = self._n_used
-        counts = self.family._parameter_counts(k, n_columns)
-        return {
-            "initial": (params.initial != 0).sum(-1) - 1,
-            "transitions": (params.transitions[..., :k, :] != 0).sum((-2, -1)) - k,
-        } | {f"emissions.{path}": count for path, count in counts.items()}
-
-    def _as_params(self, params: Any, path: str) -> tuple[HMMParams, int | None]:
-        check_type(params, HMMParams, path)
-        initial = parameter_array(params.initial, (self.k,), f"{path}.initial")
-        transitions = parameter_array(params.transitions, (self.k, self.k), f"{path}.transitions")
-        emissions, n_columns = self.family._as_params(params.emissions, self.k, f"{path}.emissions")
-        return HMMParams(initial, transitions, emissions), n_columns
-
-    def _check_values(self, params: HMMParams, path: str) -> None:
-        check_probabilities(params.initial, f"{path}.initial")
-        check_transitions(params.transitions, f"{path}.transitions")
-        self._check_forbidden(params.transitions, f"{path}.transitions")
-        self.family._check_values(params.emissions, f"{path}.emissions")
-
-    def _check_forbidden(self, transitions: Any, path: str) -> None:
-        if self.allowed is not None and not is_traced((transitions, self.allowed)):
-            for source, target in np.argwhere((np.asarray(transitions) > 0) & ~np.asarray(self.allowed))[:1]:
-                raise ValueError(
-                    f"{path} leads from state {source} to {target}, which allowed forbids; set it to zero."
-                )
+    def _with_conjugate_priors(self) -> Self:
+        return self._replace(
+            family=with_conjugate_prior(self.family),
+            initial_prior=self.initial_prior or Dirichlet(1.0),
+            transitions_prior=self.transitions_prior or Dirichlet(1.0),
+        )
 
     def _check_labels(self, data: Inspection) -> None:
         labels, sequences = data.given.labels, data.given.sequences
@@ -174,78 +144,8 @@ class HMM(Sized, HMMInference):
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         return self._replace(
-            family=self.family._resolve(columns, rows, self._n_used), _mean_length=mean_length(rows)
+            family=self._parts.resolved_family(columns, rows), _mean_length=mean_length(rows)
         )
-
-    def _to_working(self, params: HMMParams) -> HMMParams:
-        transitions = jnp.where(self._allowed, params.transitions, 0)
-        return HMMParams(params.initial, transitions, self.family._to_working(params.emissions))
-
-    def _publish(self, params: HMMParams) -> HMMParams:
-        return params._replace(emissions=self.family._publish(params.emissions))
-
-    def _neutral(self, dtype: Any) -> HMMParams:
-        firsts, moves = self._used.astype(dtype), self._allowed.astype(dtype)
-        return HMMParams(
-            firsts / firsts.sum(), moves / moves.sum(1, keepdims=True), self.family._neutral_params(self.k)
-        )
-
-    def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
-        if "initial" not in fixed:
-            params = params._replace(initial=_mode(params.initial, initial, self.initial_prior))
-        if "transitions" not in fixed:
-            params = params._replace(
-                transitions=_mode(params.transitions, transitions, self.transitions_prior)
-            )
-        return params
-
-    def _widen_first_state(self, published: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
-        if "initial" in fixed:
-            return published
-        initial, sequences = published.initial, statistics.initial.sum()
-        if self.initial_prior is not None:
-            pseudo_counts = jnp.maximum(self.initial_prior._pseudo_counts(initial), 0)
-            sequences = sequences + jnp.where(initial > 0, pseudo_counts, 0).sum()
-        counts = sequences * initial + statistics.visited(initial > 0)
-        return published._replace(initial=counts / counts.sum())
-
-    def _penalty(self, params: HMMParams) -> Array | float:
-        penalty = self.family._log_prior(params.emissions, self._used)
-        for prior, probs, counted in (
-            (self.initial_prior, params.initial, True),
-            (self.transitions_prior, params.transitions, self._used),
-        ):
-            if prior is not None:
-                densities = prior._log_density(probs, probs > 0, floor=rate_floor(probs))
-                penalty = penalty + jnp.where(counted, densities, 0).sum()
-        return penalty
-
-    def _unranked(self, params: HMMParams) -> Array | float:
-        return self.family._unranked(params.emissions, self._used)
-
-    def _check_smooth(self, method: str) -> None:
-        check_bounded_priors(self, method)
-
-    def _apply_step(self, params: HMMParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> HMMParams:
-        initial, transitions, emissions = params
-        steps = Steps(cursor, total_weight * self._shares(params), total_weight / self.k)
-        floor = rate_floor(initial)
-        if "initial" not in fixed:
-            unit = first_step_unit(self._mean_length / self.k)
-            initial = on_simplex(initial, floor, initial > 0, unit * cursor.take(self.k))
-        if "transitions" not in fixed:
-            transitions = on_simplex(transitions, floor, transitions > 0, steps.each(self.k))
-        return HMMParams(
-            initial, transitions, self.family._apply_step(emissions, steps, fixed.under("emissions"))
-        )
-
-
-def _mode(old: Array, counts: Array, prior: Dirichlet | None) -> Array:
-    """Distributions along the last axis. A zero stays zero, and one with no counts stays as it is."""
-    support = counts if prior is None else jnp.maximum(counts + prior._pseudo_counts(counts), 0)
-    totals = jnp.where(old > 0, support, 0).sum(-1, keepdims=True)
-    probs = jnp.where(has_weight(totals), support / safe_counts(totals), old)
-    return jnp.where(old > 0, jnp.maximum(probs, rate_floor(old)), 0)
 
 
 def _checked_allowed(allowed: Any, k: int) -> Any:

@@ -1,6 +1,6 @@
 """An HMM's answers about given sequences, and its draws."""
 
-from abc import abstractmethod
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts
 from latentmix.families.base import UndefinedMoments
-from latentmix.models.base.emitting import mixed_moments
+from latentmix.families.conjugate.views import plain_of
+from latentmix.models.base.composite import mixed_moments
 from latentmix.models.base.overflow import least_log_density, or_undefined
-from latentmix.models.base.sequential import Forecast, Sequential
+from latentmix.models.base.sequential import Forecast, SequenceInference
 from latentmix.models.hmm import inference, logs
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.smoothing import scan_costs, smooth
@@ -37,55 +38,66 @@ class StateBelief(NamedTuple):
         return jnp.exp(self.log_probs)
 
 
-class HMMInference(Chained, Sequential):
-    @abstractmethod
-    def _point(self, params: HMMParams) -> HMMParams:
-        """Working parameters of the plain model."""
+@dataclass(frozen=True)
+class HMMInference(SequenceInference):
+    parts: Chained
 
     @property
-    def _state_size(self) -> int:
-        return self._n_components
+    def _plain(self) -> Chained:
+        """A posterior's predictive density is intractable, so the plain model at its mean stands in."""
+        model = self.parts.model
+        return (
+            model._replace(family=plain_of(model.family))._parts if model.family._is_posterior else self.parts
+        )
 
-    def _scan_costs(self, lanes: int) -> ScanCosts:
-        return scan_costs(self._n_components, lanes, self._plain.parallel)
+    def _point(self, params: HMMParams) -> HMMParams:
+        """Working parameters of `_plain`."""
+        return self._plain.to_working(self.parts.mean(params)) if self.parts.family._is_posterior else params
 
-    def _checked_belief(self, belief: Any, dtype: Any) -> Any:
+    @property
+    def state_size(self) -> int:
+        return self.parts.k
+
+    def scan_costs(self, lanes: int) -> ScanCosts:
+        return scan_costs(self.parts.k, lanes, self.parts.model.parallel)
+
+    def checked_belief(self, belief: Any, dtype: Any) -> Any:
         if belief is None:
             return None
         if not isinstance(belief, StateBelief):
             raise TypeError(f"belief must be None or the first result of filter_step, not {belief!r:.60}.")
-        return cast(parameter_array(belief.log_probs, (self._n_components,), "belief"), dtype)
+        return cast(parameter_array(belief.log_probs, (self.parts.k,), "belief"), dtype)
 
-    def _is_too_far(self, params: HMMParams, rows: Rows) -> Bool[Array, "slots"]:
-        is_near = (self._log_likelihoods(params, rows, False) > least_log_density(rows.x)).any(0)
-        return ~is_near & ~broken_rows(self._violations(rows.x), rows.x)
+    def is_too_far(self, params: HMMParams, rows: Rows) -> Bool[Array, "slots"]:
+        is_near = (self.parts.log_likelihoods(params, rows, False) > least_log_density(rows.x)).any(0)
+        return ~is_near & ~broken_rows(self.parts.violations(rows.x), rows.x)
 
     def _scored(self, params: HMMParams, timeline: Timeline) -> Trellis:
         """A step outside the family's support makes its sequence undefined."""
         rows = timeline.rows
-        outside = broken_rows(self._violations(rows.x), rows.x) & (rows.weights > 0)
-        log_likelihoods = jnp.where(outside[None], jnp.nan, self._log_likelihoods(params, rows, False))
-        return Trellis.of(*self._log_chain(params), log_likelihoods, timeline.tracks)
+        outside = broken_rows(self.parts.violations(rows.x), rows.x) & (rows.weights > 0)
+        log_likelihoods = jnp.where(outside[None], jnp.nan, self.parts.log_likelihoods(params, rows, False))
+        return Trellis.of(*self.parts.log_chain(params), log_likelihoods, timeline.tracks)
 
     def _at_point(self, params: HMMParams, timeline: Timeline) -> Trellis:
-        return self._plain._scored(self._point(params), timeline)
+        return HMMInference(self._plain)._scored(self._point(params), timeline)
 
-    def _log_prob(self, params: HMMParams, timeline: Timeline) -> Array:
+    def log_prob(self, params: HMMParams, timeline: Timeline) -> Array:
         return inference.log_prob(self._at_point(params, timeline), timeline)
 
-    def _filter(self, params: HMMParams, timeline: Timeline) -> Array:
+    def filter(self, params: HMMParams, timeline: Timeline) -> Array:
         return inference.filtered(self._at_point(params, timeline), timeline)
 
-    def _posterior(self, params: HMMParams, timeline: Timeline) -> Array:
+    def posterior(self, params: HMMParams, timeline: Timeline) -> Array:
         return inference.posterior(self._scored(params, timeline), timeline)
 
-    def _predict(self, params: HMMParams, timeline: Timeline) -> Array:
+    def predict(self, params: HMMParams, timeline: Timeline) -> Array:
         return inference.predict(self._scored(params, timeline), timeline)
 
-    def _sample_posterior(self, params: HMMParams, timeline: Timeline, key: Array, n: int) -> Array:
+    def sample_posterior(self, params: HMMParams, timeline: Timeline, key: Array, n: int) -> Array:
         return inference.sample_posterior(self._scored(params, timeline), timeline, key, n)
 
-    def _impute(self, params: HMMParams, timeline: Timeline) -> Array:
+    def impute(self, params: HMMParams, timeline: Timeline) -> Array:
         trellis, rows = self._at_point(params, timeline), timeline.raw_rows
         family, emissions, smoothed = self._plain.family, self._point(params).emissions, smooth(trellis)
         floats_per_row = family._kernel(emissions, False, rows.gaps).per_lane
@@ -95,7 +107,7 @@ class HMMInference(Chained, Sequential):
         guesses = inference.per_row(trellis, timeline, smoothed.normalisers, guesses)
         return jnp.where(jnp.isnan(x), guesses, x)
 
-    def _forecast(self, params: HMMParams, timeline: Timeline, steps: int) -> Forecast:
+    def forecast(self, params: HMMParams, timeline: Timeline, steps: int) -> Forecast:
         trellis, (_, transitions, emissions) = self._at_point(params, timeline), self._point(params)
         forward = logs.forward(trellis)
 
@@ -115,7 +127,7 @@ class HMMInference(Chained, Sequential):
             forecast = Forecast(probs, mean, within + between)
         return or_undefined(timeline.is_defined(trellis.log_probs(forward.normalisers)), forecast)
 
-    def _filter_step(self, params: HMMParams, timeline: Timeline, belief: Any) -> tuple[StateBelief, Array]:
+    def filter_step(self, params: HMMParams, timeline: Timeline, belief: Any) -> tuple[StateBelief, Array]:
         trellis = self._at_point(params, timeline)
         before = trellis.initial if belief is None else belief
         given = trellis.evidence[:, :1], jnp.array([belief is None])
@@ -123,7 +135,7 @@ class HMMInference(Chained, Sequential):
         log_prob = jnp.where(jnp.isnan(before).any(), jnp.nan, trellis.log_probs(normaliser)[0])
         return StateBelief(jnp.where(jnp.isfinite(log_prob), after.value[:, 0], jnp.nan)), log_prob
 
-    def _sample(
+    def sample(
         self, key: Array, params: HMMParams, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
         (initial, transitions, emissions), (state_key, row_key) = self._point(params), jax.random.split(key)

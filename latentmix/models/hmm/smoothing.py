@@ -11,7 +11,8 @@ from latentmix.data.layout.tracks import ScanCosts
 from latentmix.models.hmm import logs, scaled
 from latentmix.models.hmm.trellis import Smoothed, Trellis
 from latentmix.numerics.batching import any_lane
-from latentmix.numerics.blocks import on_cpu, power_of_two_below
+from latentmix.numerics.blocks import power_of_two_below
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum, inner
 
 # With fewer pairs of states over all steps, a second recursion cannot repay compiling it.

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items
 from latentmix.numerics.linalg import diagonal, diagonal_matrices, einsum, epsilon
 from latentmix.numerics.probability import log, safe_counts
+from latentmix.parameters.fixed import Fixed
 
 _LEAST_LOGIT = -60.0
 _LONGEST_STEP = 2.0

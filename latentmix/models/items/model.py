@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self, final
+from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,40 @@ from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Takes
 from latentmix.data.input.arrays import cast, checked_choice, checked_count, numeric_array
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
-from latentmix.data.input.parameters import check_range, check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.families.discrete.tallies import Tallies
-from latentmix.models.base.continuous import Continuous, Inference, Inferred
+from latentmix.models.base.abilities import (
+    Density,
+    Diagnosis,
+    Doubt,
+    Draw,
+    EMStep,
+    Gradients,
+    InputSpec,
+    LatentGrid,
+    Objective,
+    ParameterSpec,
+    Starts,
+    Words,
+    exceeds_outcomes,
+)
+from latentmix.models.base.continuous import Continuous, Inference, Inferred, marginal_totals
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.model import Doubt, Draw, Words
+from latentmix.models.base.model import checked_params
 from latentmix.models.factors.starts import principal_components
 from latentmix.models.items import coding, learning
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items
 from latentmix.numerics.batching import is_traced, is_tracing, namespace
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Cursor, Steps, grown
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import log, normalise, safe_counts
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import POSITIVE, REAL
+from latentmix.parameters.fixed import Fixed
 
 _KINDS = "rasch", "2pl", "graded"
 _MOST_NODES = 4096
@@ -44,6 +61,23 @@ _LOGISTIC_SCALE = 1.7
 # Of an answer: about what one row tells of an item's slope.
 _USUAL_VARIANCE = 0.2
 _FLAT_SLOPE = 0.1
+
+
+_WORDS: Words = {
+    "constant_columns": (
+        "everyone gives the same answer to {}",
+        "Such an item says nothing of ability, and its parameters are arbitrary. Drop it",
+    ),
+    "collapsed_columns": (
+        "the slope is at its limit for {}",
+        "Such an item may repeat another, or there are too few rows. Drop it, or add rows",
+    ),
+    "coarse_grid": ("the grid of abilities is too coarse for items this informative", "Raise nodes"),
+    "flat_latent": (
+        "the abilities have next to no spread, so they say nothing",
+        'The items may be unrelated, or some keyed the other way. Reverse those, or use "2pl"',
+    ),
+}
 
 
 class ItemResponseParams(NamedTuple):
@@ -93,24 +127,6 @@ class ItemResponse(Continuous):
     _least_nodes: int | None = resolved(is_static=True)
     """As many as the items were found to need."""
 
-    _has_fast_kernel: ClassVar[bool] = False
-    _most_starts: ClassVar[int] = 4
-    _words: ClassVar[Words] = {
-        "constant_columns": (
-            "everyone gives the same answer to {}",
-            "Such an item says nothing of ability, and its parameters are arbitrary. Drop it",
-        ),
-        "collapsed_columns": (
-            "the slope is at its limit for {}",
-            "Such an item may repeat another, or there are too few rows. Drop it, or add rows",
-        ),
-        "coarse_grid": ("the grid of abilities is too coarse for items this informative", "Raise nodes"),
-        "flat_latent": (
-            "the abilities have next to no spread, so they say nothing",
-            'The items may be unrelated, or some keyed the other way. Reverse those, or use "2pl"',
-        ),
-    }
-
     def __post_init__(self) -> None:
         checked_choice(self.kind, "kind", _KINDS)
         if self.n_categories is not None:
@@ -125,7 +141,7 @@ class ItemResponse(Continuous):
 
     def item_information(self, params: ItemResponseParams, abilities: ArrayLike) -> Float[Array, "n d"]:
         """Each item's Fisher information at each of n abilities. The sum over the items is the test's."""
-        params, _ = self._checked_params(params, "params")
+        params = checked_params(self, params)
         values = cast(numeric_array(abilities, "abilities"), params.slopes.dtype)
         return _information(self, params, values.reshape(-1))
 
@@ -150,13 +166,6 @@ class ItemResponse(Continuous):
         doublings = math.ceil(math.log2(spacing / _FINE_SPACING))
         return self._replace(_least_nodes=min((nodes - 1) * 2**doublings + 1, _MOST_NODES))
 
-    def _on_grid_of(self, other: Self) -> Self:
-        return self._replace(_least_nodes=other._least_nodes)
-
-    def _infer(self, parts: tuple[str, ...], params: Any, x: ArrayLike, covariates: Any) -> list[Array]:
-        finer = self._finer(self._checked_params(params, "params")[0])
-        return Continuous._infer(finer, parts, params, x, covariates)
-
     @property
     def _held_at_one(self) -> str:
         """The parameter that sets the unit of ability."""
@@ -170,34 +179,65 @@ class ItemResponse(Continuous):
         table = n_columns * size * nodes
         return Cost(table, 4 * table + 40 * nodes, 200 * size * table)
 
-    def _parameter_counts(self, params: ItemResponseParams, n_columns: int) -> dict[str, Any]:
-        others = (self._given if is_traced(self._given) else np.asarray(self._given)).sum(-1) - 1
-        shared = {"latent_variance": 1} if self.kind == "rasch" else {"slopes": (others > 0).sum(-1)}
-        return {"intercepts": others.sum(-1), **shared}
+    @property
+    def _inputs(self) -> InputSpec:
+        return InputSpec(
+            self._violations,
+            takes=lambda n_columns: [Takes.ORDERED] * n_columns,
+            takes_categories=True,
+            measures=lambda n_columns: [Measure.PROBABILITY] * n_columns,
+        )
 
-    def _n_outcomes(self, n_columns: int) -> float:
-        return float(min((self._n_answers or 2) ** min(n_columns, 64), 2**64))
+    @property
+    def _parameters(self) -> ParameterSpec:
+        is_rasch, thresholds = self.kind == "rasch", self._n_answers and self._n_answers - 1
+        description = ItemResponseParams(
+            Parameter(("columns",), n_free=lambda *_: 0 if is_rasch else (self._n_thresholds > 0).sum(-1)),
+            Parameter(
+                ("columns", thresholds or "thresholds"),
+                REAL,
+                lambda *_: self._n_thresholds.sum(-1),
+                _check_falling,
+            ),
+            Parameter((), POSITIVE, lambda *_: int(is_rasch)),
+        )
+        return ParameterSpec(description, canonical=self._canonical)
 
-    def _as_params(self, params: Any, path: str) -> tuple[ItemResponseParams, int]:
-        check_type(params, ItemResponseParams, path)
-        slopes = parameter_array(params.slopes, (None,), f"{path}.slopes")
-        shape = len(slopes), "thresholds" if self._n_answers is None else self._n_answers - 1
-        intercepts = parameter_array(params.intercepts, shape, f"{path}.intercepts")
-        variance = parameter_array(params.latent_variance, (), f"{path}.latent_variance")
-        return ItemResponseParams(slopes, intercepts, variance), len(slopes)
+    @property
+    def _objective(self) -> Objective:
+        return Objective(
+            grid=LatentGrid(self._finer, lambda other: self._replace(_least_nodes=other._least_nodes))
+        )
 
-    def _check_values(self, params: ItemResponseParams, path: str) -> None:
-        finite_values(params.slopes, f"{path}.slopes")
-        check_range(params.latent_variance, f"{path}.latent_variance", 0, strict=True)
-        intercepts = finite_values(params.intercepts, f"{path}.intercepts")
-        if intercepts is not None and (rises := (np.diff(intercepts) > 0).any(1)).any():
-            raise ValueError(f"{path}.intercepts rise along row {rises.argmax()}; put them in falling order.")
+    @property
+    def _starts(self) -> Starts:
+        return Starts(self._neutral, self._start, most=4)
 
-    def _takes(self, n_columns: int) -> list[Takes]:
-        return [Takes.ORDERED] * n_columns
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(
+            self._diagnose, words=_WORDS, doubts=self._doubts, is_overparameterized=self._is_overparameterized
+        )
 
-    def _measures(self, n_columns: int) -> list[Measure]:
-        return [Measure.PROBABILITY] * n_columns
+    @property
+    def _density(self) -> Density:
+        return Density(self._sample)
+
+    @property
+    def _em(self) -> EMStep:
+        return EMStep(self._maximize, self._changes, extrapolated=self._extrapolated)
+
+    @property
+    def _gradients(self) -> Gradients:
+        return Gradients(partial(marginal_totals, self), self._apply_step)
+
+    def _is_overparameterized(self, n_free: Any, n_columns: int, fixed: Fixed) -> Any:
+        return exceeds_outcomes(n_free, (self._n_answers or 2) ** min(n_columns, 64))
+
+    @property
+    def _n_thresholds(self) -> Any:
+        """Of each item: one fewer than the answers that occur."""
+        return (self._given if is_traced(self._given) else np.asarray(self._given)).sum(-1) - 1
 
     def _violations(self, x: Any) -> list[Violation]:
         size = self._n_answers or coding.MOST_CATEGORIES
@@ -285,16 +325,13 @@ class ItemResponse(Continuous):
 
         return rows.sum(on_block, per_lane=3 * nodes, shared=d * size)
 
-    def _recentred(self, statistics: Tallies, old: Items, new: Items) -> Tallies:
-        return statistics
-
     def _maximize(self, params: Items, statistics: Tallies, fixed: Fixed) -> Items:
         nodes, _ = _grid(statistics.outcomes.shape[2], params.slopes.dtype)
         if "intercepts" not in fixed:
             params = learning.admitted(params, statistics.outcomes, self._given)
         return learning.improve(params, statistics.outcomes, nodes, self._held(fixed))
 
-    def _changes(self, old: Items, new: Items) -> list[Change]:
+    def _changes(self, old: Items, new: Items, sample: Rows) -> list[Change]:
         nodes, log_weights = _grid(_CHANGE_NODES, old.slopes.dtype)
         before, after = (jnp.exp(items.log_probs(nodes) / 2) for items in (old, new))
         return [Change(2 * (after - before), jnp.exp(log_weights)[None, None])]
@@ -373,6 +410,11 @@ class _Table(NamedTuple):
         return einsum("dcq,dcn->qn", self.log_probs, indicators) + self.log_weights[:, None]
 
 
+def _check_falling(intercepts: Any, path: str) -> None:
+    if not is_traced(intercepts) and (rises := (np.diff(intercepts) > 0).any(1)).any():
+        raise ValueError(f"{path} rise along row {rises.argmax()}; put them in falling order.")
+
+
 def as_abilities(posterior: Any) -> Abilities:
     return Abilities(posterior.mean[:, 0], posterior.covariance[:, 0, 0] ** 0.5)
 
@@ -390,7 +432,7 @@ def _spacing(items: Items, size: int) -> Float[Array, ""]:
     return (nodes[1] - nodes[0]) * jnp.sqrt(1 + items.information(nodes).sum(0).max())
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled("size")
 def _published_spacing(params: ItemResponseParams, size: int) -> Float[Array, ""]:
     return _spacing(Items.of(params.slopes, params.intercepts, jnp.sqrt(params.latent_variance)), size)
 
@@ -400,7 +442,7 @@ def _indicators(block: Rows, size: int) -> Float[Array, "d categories rows"]:
     return (block.x[:, None] == jnp.arange(size, dtype=block.x.dtype)[None, :, None]).astype(block.x.dtype)
 
 
-@jax.jit
+@compiled()
 def _information(model: ItemResponse, params: ItemResponseParams, abilities: Array) -> Array:
     items = model._to_working(params)
     return items.information(abilities / items.deviation).T / params.latent_variance

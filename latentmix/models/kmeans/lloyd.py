@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from latentmix.data.layout.rows import Rows
 from latentmix.models.kmeans.distances import nearest, repays_products, squared_distances
 from latentmix.numerics.batching import any_lane
-from latentmix.numerics.blocks import on_cpu
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.reducing import apart, foldable, lowest_row

@@ -1,26 +1,40 @@
 """The k-means model."""
 
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self, final
+from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
-from latentmix.data.input.parameters import check_type, finite_values, parameter_array
+from latentmix.data.layout.coreset import coreset
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.profiles import Profile
+from latentmix.models.base.abilities import (
+    Assignment,
+    Components,
+    Diagnosis,
+    Draw,
+    EMStep,
+    FastKernel,
+    Gradients,
+    InputSpec,
+    Objective,
+    ParameterSpec,
+    Starts,
+    by_component,
+)
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.independent import Independent
-from latentmix.models.base.model import MOST_COMPONENTS, Assignment, Draw
+from latentmix.models.base.independent import Independent, gradients_of
+from latentmix.models.base.model import MOST_COMPONENTS, n_used
 from latentmix.models.base.objective import Joint
 from latentmix.models.base.scoring import Scorer
-from latentmix.models.base.sized import Sized
-from latentmix.models.kmeans import lloyd
+from latentmix.models.kmeans import gaps, lloyd
 from latentmix.models.kmeans.distances import nearest, squared_distances
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
@@ -31,6 +45,8 @@ from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.fixed import Fixed
 
 # Rounding a centre by this share of its cluster's radius raises the inertia by about 0.1%.
 _COARSE_SPACING = 0.1
@@ -58,20 +74,90 @@ class _Clusters(NamedTuple):
     """The same over all clusters."""
 
 
-class Centroids(Sized, Independent):
+@final
+class KMeans(Independent):
+    """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
+
+    The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
+    in the data's own units. There is no likelihood, and posteriors are zeros and ones.
+
+    Args:
+        k: the number of clusters.
+
+    Example:
+        >>> import jax, latentmix as lm
+        >>> fit = lm.fit(jax.random.key(0), lm.KMeans(2), [0.0, 1.0, 10.0, 11.0])
+        >>> sorted(fit.params.centers[:, 0].tolist()), float(fit.objective)
+        ([0.5, 10.5], -1.0)
+    """
+
     k: int = static()
     _size: Any = resolved()
     _columns: Columns = resolved()
-    _has_likelihood: ClassVar[bool] = False
-    _is_smooth: ClassVar[bool] = False
-    _revives: ClassVar[bool] = True
+    _takes_gaps: bool | None = resolved(is_static=True)
+    """Set by the estimator. It is for rows in memory only, as such statistics do not add up over parts."""
 
     def __post_init__(self) -> None:
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
 
     @property
-    def _is_exchangeable(self) -> bool:
-        return True
+    def _n_components(self) -> int:
+        return self.k
+
+    @property
+    def _inputs(self) -> InputSpec:
+        return InputSpec() if self._takes_gaps else InputSpec(self._violations)
+
+    @property
+    def _parameters(self) -> ParameterSpec:
+        return ParameterSpec(
+            KMeansParams(Parameter(("k", "columns"))),
+            profiles=lambda published, _: [Profile("point", published.centers)],
+        )
+
+    @property
+    def _objective(self) -> Objective:
+        return Objective(unit=self._unit, margin=lambda objective, *_: _SAME_INERTIA * jnp.abs(objective))
+
+    @property
+    def _starts(self) -> Starts:
+        return Starts(self._neutral, self._start, sample=self._sample_of)
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose)
+
+    @property
+    def _em(self) -> EMStep:
+        fast = None if self._takes_gaps else FastKernel(self._fast_error)
+        return EMStep(
+            self._maximize,
+            self._changes,
+            self._recentred,
+            rearranged=self._rearrange,
+            revives=True,
+            fast=fast,
+        )
+
+    @property
+    def _gradients(self) -> Gradients:
+        return gradients_of(self._joint, self._apply_step, calibrated=self._calibrated)
+
+    @property
+    def _components(self) -> Components:
+        return Components(
+            n_used=self.k if self._size is None else self._size,
+            is_exchangeable=True,
+            padded=lambda k: self._replace(k=k, _size=np.int32(self.k)),
+            subset=self._subset,
+            statistics_of=by_component,
+            collect=self._collect,
+            from_partition=self._from_partition,
+        )
+
+    @property
+    def _used(self) -> Bool[Array, "k"]:
+        return jnp.arange(self.k, dtype=jnp.int32) < n_used(self)
 
     def _subset(self, published: KMeansParams, index: Any, counts: Array) -> tuple[Self, KMeansParams]:
         return self._replace(k=len(index), _size=None), KMeansParams(published.centers[index])
@@ -80,19 +166,8 @@ class Centroids(Sized, Independent):
         """Ties go to the first centre, so a copy of it gets no rows."""
         return jnp.where(self._used[:, None], centers, centers[:1])
 
-    def _parameter_counts(self, params: KMeansParams, n_columns: int) -> dict[str, Any]:
-        return {"centers": self._n_used * n_columns}
-
     def _cost(self, n_columns: int) -> Cost:
         return Cost(self.k * n_columns, self.k * (4 * n_columns + 16), start_passes=1)
-
-    def _as_params(self, params: Any, path: str) -> tuple[KMeansParams, int]:
-        check_type(params, KMeansParams, path)
-        centers = parameter_array(params.centers, (self.k, None), f"{path}.centers")
-        return KMeansParams(centers), centers.shape[1]
-
-    def _check_values(self, params: KMeansParams, path: str) -> None:
-        finite_values(params.centers, f"{path}.centers")
 
     def _violations(self, x: Any) -> list[Violation]:
         rule = 'KMeans cannot take missing cells, so drop such rows or use lm.Mixture(lm.Gaussian("EII"), k)'
@@ -108,8 +183,14 @@ class Centroids(Sized, Independent):
     def _publish(self, params: _Clusters) -> KMeansParams:
         return KMeansParams(params.centers)
 
-    def _start_scales(self, columns: Columns) -> Array:
-        return jnp.full_like(columns.spread, common_spread(columns))
+    def _sample_of(self, rows: Rows, columns: Columns, size: int) -> Rows:
+        """Distances take all columns in one unit. Seeds and moves need whole rows."""
+        sample = coreset(
+            rows, columns.centre, jnp.full_like(columns.spread, common_spread(columns)), size, self.k
+        )
+        return (
+            sample._replace(x=sample.filled(columns.centre[:, None]), gaps=0) if self._takes_gaps else sample
+        )
 
     def _neutral(self, dtype: Any) -> _Clusters:
         return self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
@@ -135,8 +216,15 @@ class Centroids(Sized, Independent):
         centers = jax.lax.cond(any_lane(parent.is_known), lambda: swapped(parent.params), seeded)
         return self._to_working(KMeansParams(centers))
 
+    def _from_partition(self, key: Array, base: _Clusters, rows: Data, fixed: Fixed) -> _Clusters:
+        assign = partial(one_hot, k=self.k, dtype=base.centers.dtype)
+        residuals = rows.total(lambda part: self._collect(base, part, assign, part.starting_labels))
+        return self._maximize(base, residuals, fixed)
+
     def _expect(self, params: _Clusters, rows: Rows, fast: Fast) -> tuple[Array, Residuals]:
-        if fast:
+        if self._takes_gaps:
+            residuals = gaps.residuals(params.centers, rows)
+        elif fast:
             residuals = lloyd.fast_pass(params.centers, rows, self._columns.centre)
         else:
             residuals = lloyd.exact_pass(params.centers, rows)
@@ -148,14 +236,14 @@ class Centroids(Sized, Independent):
         norms = (shifted**2).sum(1)
 
         # A product will do: a gap that is lost in its rounding is far under the limit anyway.
-        def gaps_to_others(block: tuple[Array, Array, Array]) -> Array:
+        def spacings_from_others(block: tuple[Array, Array, Array]) -> Array:
             own, own_norms, index = block
-            gaps = norms[:, None] - 2 * einsum("kd,nd->kn", shifted, own) + own_norms[None]
-            return jnp.where(one_hot(index, self.k, jnp.bool_), jnp.inf, gaps).min(0)
+            spacings = norms[:, None] - 2 * einsum("kd,nd->kn", shifted, own) + own_norms[None]
+            return jnp.where(one_hot(index, self.k, jnp.bool_), jnp.inf, spacings).min(0)
 
-        gaps = map_blocks(gaps_to_others, (shifted, norms, jnp.arange(self.k)), self.k)
-        scales = jnp.maximum(jnp.minimum(gaps, params.pooled), tiny(gaps))
-        return epsilon(gaps) * (norms / scales).max()
+        spacings = map_blocks(spacings_from_others, (shifted, norms, jnp.arange(self.k)), self.k)
+        scales = jnp.maximum(jnp.minimum(spacings, params.pooled), tiny(spacings))
+        return epsilon(spacings) * (norms / scales).max()
 
     def _collect(self, params: _Clusters, rows: Rows, assign: Assignment, per_row: Array) -> Residuals:
         def on_block(block: Rows, given: Array) -> Residuals:
@@ -180,14 +268,19 @@ class Centroids(Sized, Independent):
         counts = jnp.where(self._used, counts, 1)
         return params._replace(centers=self._in_use(lloyd.relocate(params.centers, counts, sample)))
 
-    def _changes(self, old: _Clusters, new: _Clusters) -> list[Change]:
+    def _changes(self, old: _Clusters, new: _Clusters, sample: Rows) -> list[Change]:
         # In units of the radius, so that the gain is relative to the inertia. Clusters count
         # equally, or the move of an empty one would count for nothing.
         steps = (new.centers - old.centers) / jnp.sqrt(jnp.maximum(new.pooled, tiny(new.pooled)))
         return [Change(steps, jnp.full((1, 1), 2 / self.k, steps.dtype))]
 
     def _joint(self, params: _Clusters) -> Joint:
-        return Joint(lambda block: -squared_distances(params.centers, block.x), _assign, params.centers.size)
+        def scores(block: Rows) -> Array:
+            if self._takes_gaps:
+                return -(gaps.offsets(params.centers, block) ** 2).sum(1)
+            return -squared_distances(params.centers, block.x)
+
+        return Joint(scores, _assign, params.centers.size)
 
     def _apply_step(self, params: _Clusters, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Clusters:
         if "centers" in fixed:
@@ -228,10 +321,9 @@ class Centroids(Sized, Independent):
             imprecise_columns=((counts > 0)[:, None] & coarse & has_detail).any(0),
         )
 
-    def _margin(self, objective: Array, row_weight: Array, total_weight: Array) -> Array:
-        return _SAME_INERTIA * jnp.abs(objective)
-
-    def _scorer(self, params: _Clusters) -> Scorer:
+    def _scorer(self, params: _Clusters, is_predictive: bool) -> Scorer:
+        if self._takes_gaps:
+            return Scorer(self._joint(params).scores, _assign, lambda block, _: block.x, params.centers.size)
         labelling, floats_per_row = nearest(params.centers, partial(_nearest_from_afar, params.centers))
 
         def scores(block: Rows) -> Array:
@@ -239,24 +331,6 @@ class Centroids(Sized, Independent):
             return jnp.where(labels[None] < self.k, one_hot(labels, self.k, block.x.dtype), jnp.nan)
 
         return Scorer(scores, _assign, lambda block, _: block.x, floats_per_row)
-
-
-@final
-class KMeans(Centroids):
-    """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
-
-    The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
-    in the data's own units. There is no likelihood, and posteriors are zeros and ones.
-
-    Args:
-        k: the number of clusters.
-
-    Example:
-        >>> import jax, latentmix as lm
-        >>> fit = lm.fit(jax.random.key(0), lm.KMeans(2), [0.0, 1.0, 10.0, 11.0])
-        >>> sorted(fit.params.centers[:, 0].tolist()), float(fit.objective)
-        ([0.5, 10.5], -1.0)
-    """
 
 
 def _nearest_from_afar(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Array:

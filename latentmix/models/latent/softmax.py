@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.input.fixed import Fixed
-from latentmix.data.input.parameters import check_type, finite_values, parameter_array
 from latentmix.data.layout.rows import Rows
+from latentmix.families.base import Change
 from latentmix.families.covariates import Covariates
-from latentmix.models.latent.weights import Counts, MixingWeights
+from latentmix.models.latent.base import StateCounts, StatePrior
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.newton import Quadratic
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.fixed import Fixed
 
 # The share of the rows that a start gives to a component that has none.
 _LEAST_SHARE = 1e-4
@@ -46,51 +47,42 @@ class _Sums(NamedTuple):
 
 @final
 @dataclass(frozen=True)
-class Softmax(MixingWeights):
+class Softmax(StatePrior):
     """Only differences between components matter, so steps leave the first as it is."""
 
     on: Covariates
 
-    def as_params(self, params: Any, path: str) -> SoftmaxParams:
-        check_type(params, SoftmaxParams, path)
-        k = self.k
-        intercepts = parameter_array(params.intercepts, (k,), f"{path}.intercepts")
-        coefficients = parameter_array(params.coefficients, (k, self.on.size), f"{path}.coefficients")
-        return SoftmaxParams(intercepts, coefficients)
+    @property
+    def _parameters(self) -> SoftmaxParams:
+        intercepts = Parameter(("k",), n_free=lambda k, *_: k - 1)
+        slopes = Parameter(
+            ("k", self.on.size or "covariates"), n_free=lambda k, _, value: (k - 1) * value.shape[-1]
+        )
+        return SoftmaxParams(intercepts, slopes)
 
-    def check_values(self, published: SoftmaxParams, path: str) -> None:
-        for name, values in published._asdict().items():
-            finite_values(values, f"{path}.{name}")
+    def completed(self, published: SoftmaxParams, counts: StateCounts) -> SoftmaxParams:
+        return jax.tree.map(lambda leaf: leaf - leaf[:1], published)
 
-    def parameter_counts(self, k: Any) -> dict[str, Any]:
-        return {"weights.intercepts": k - 1, "weights.coefficients": (k - 1) * self.on.size}
-
-    def subset(self, published: SoftmaxParams, index: Any) -> SoftmaxParams:
-        return jax.tree.map(lambda leaf: leaf[index] - leaf[index][:1], published)
-
-    def to_working(self, published: SoftmaxParams) -> _Coefficients:
+    def _to_working(self, published: SoftmaxParams) -> _Coefficients:
         return self.on.to_working(*published)
 
-    def publish(self, params: _Coefficients) -> SoftmaxParams:
+    def _publish(self, params: _Coefficients) -> SoftmaxParams:
         return SoftmaxParams(*self.on.publish(params))
 
-    def neutral(self, dtype: Any) -> _Coefficients:
-        return self.start(jnp.ones(self.k, dtype))
-
-    def start(self, counts: Counts) -> _Coefficients:
+    def start(self, counts: StateCounts) -> _Coefficients:
         """Without slopes: those that fit a hard partition can be so steep that EM never leaves it."""
         logs = jnp.log(jnp.maximum(counts / counts.sum(), _LEAST_SHARE))
         return jnp.pad((logs - logs[0])[:, None], [(0, 0), (0, self.on.size or 0)])
 
-    def shares(self, params: _Coefficients) -> Array:
+    def probs(self, params: _Coefficients) -> Array:
         return jax.nn.softmax(params[:, 0], where=self.used)
 
-    def log_probs(self, params: _Coefficients, block: Rows) -> Array:
+    def logs_given(self, params: _Coefficients, block: Rows) -> Array:
         return jax.nn.log_softmax(self._predictors(params, block.covariates), axis=0)
 
     def sums(self, params: _Coefficients, block: Rows, resp: Array) -> _Sums:
         design = self.on.design(block.covariates, params.shape[1] - 1)
-        probs, weights = jnp.exp(self.log_probs(params, block)), resp.sum(0, keepdims=True)
+        probs, weights = jnp.exp(self.logs_given(params, block)), resp.sum(0, keepdims=True)
         spread = probs[:, None] * design[None]
         between = einsum("kpn,jqn->kpjq", spread * weights[None], spread)
         # A component's own block is taken from the others, since p - p**2 cancels where p is near one.
@@ -105,7 +97,7 @@ class Softmax(MixingWeights):
     def sums_of(self, sums: _Sums, index: Any) -> _Sums:
         return _Sums(sums.gradient[index], sums.curvature[index][:, :, index])
 
-    def update(self, params: _Coefficients, counts: Counts, sums: _Sums, fixed: Fixed) -> _Coefficients:
+    def update(self, params: _Coefficients, counts: StateCounts, sums: _Sums, fixed: Fixed) -> _Coefficients:
         all_but_first = jnp.eye(len(params), dtype=params.dtype)[:, 1:]
         if not (directions := self.on.free_directions(fixed)).size or len(params) == 1:
             return params
@@ -113,15 +105,19 @@ class Softmax(MixingWeights):
         step = sums.quadratic.step(jnp.kron(all_but_first, directions), information)
         return params + step.reshape(params.shape)
 
-    def extrapolated(self, params: _Coefficients, by: _Coefficients) -> _Coefficients:
+    def changes(self, old: _Coefficients, new: _Coefficients) -> list[Change]:
+        """Only rows can tell how much a change of coefficients matters."""
+        return []
+
+    def _extrapolated(self, params: _Coefficients, by: _Coefficients) -> _Coefficients:
         return params + by
 
-    def apply_step(self, params: _Coefficients, steps: Steps, fixed: Fixed) -> _Coefficients:
+    def _apply_step(self, params: _Coefficients, steps: Steps, fixed: Fixed) -> _Coefficients:
         directions = self.on.free_directions(fixed)
         moves = einsum("kf,pf->kp", steps.each(directions.shape[1]), directions)
         return params + (moves - moves[:1])
 
-    def draw(self, key: Array, params: _Coefficients, n: int, covariates: Any) -> Array:
+    def draw_states(self, key: Array, params: _Coefficients, n: int, covariates: Any) -> Array:
         return jax.random.categorical(key, self._predictors(params, covariates.T), axis=0).astype(jnp.int32)
 
     def _predictors(self, params: _Coefficients, covariates: Any) -> Float[Array, "k rows"]:

@@ -1,24 +1,42 @@
 """What a mixture does with its rows, whether its parameters are points or distributions."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, final
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.input.cells import broken_rows
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Evaluation, Fast, Kernel
+from latentmix.families.base import Change, Fast
 from latentmix.families.passes import log_densities, sum_statistics
-from latentmix.models.base.emitting import Emitting, within_labels
-from latentmix.models.base.independent import Independent
-from latentmix.models.base.model import Assignment, Draw
-from latentmix.models.base.objective import Joint
+from latentmix.models.base.abilities import (
+    Assignment,
+    Density,
+    Diagnosis,
+    Draw,
+    EMStep,
+    Gradients,
+    InputSpec,
+    ParameterSpec,
+    Unsupported,
+    by_component,
+    exceeds_outcomes,
+)
+from latentmix.models.base.composite import Composite, within_labels
+from latentmix.models.base.independent import gradients_of
+from latentmix.models.base.objective import terms
 from latentmix.models.base.scoring import Scorer
+from latentmix.models.latent.base import StatePrior
+from latentmix.models.latent.posteriors import Sticks
+from latentmix.numerics.batching import select
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import normalise
+from latentmix.parameters.fixed import Fixed
+
+# Components whose counts nearly tie would otherwise change places at every step.
+_LEAST_SORTING_GAIN = 1e-3
 
 
 class MixtureParams(NamedTuple):
@@ -54,60 +72,150 @@ def apart(statistics: Any) -> WithWeights:
     return statistics if isinstance(statistics, WithWeights) else WithWeights(statistics, None)
 
 
-class Mixing(Emitting, Independent):
-    _branch: ClassVar[str] = "components"
+@final
+class Mixing(Composite):
+    kind: ClassVar[Any] = MixtureParams
 
-    def _start(self, draw: Draw, sample: Rows, rows: Rows, base: MixtureParams, fixed: Fixed) -> Any:
-        parted = sample._replace(partition=self._partition(draw, sample, fixed))
-        return self._from_partition(draw.key, base, parted, fixed)
+    @property
+    def weights(self) -> StatePrior:
+        return self.priors[0]
 
-    def _expect(self, params: MixtureParams, rows: Rows, fast: Fast) -> tuple[Array, Any]:
-        return self._expect_at_power(params, rows, fast, 1)
+    @property
+    def takes_newton_steps(self) -> bool:
+        return self.model.weights_on is not None or self.family._takes_newton_steps
 
-    def _expect_tempered(self, params: MixtureParams, rows: Rows, temperature: Array) -> tuple[Array, Any]:
-        objective, statistics = self._expect_at_power(params, rows, False, 1 / temperature)
-        return temperature * objective, statistics
+    @property
+    def inputs(self) -> InputSpec:
+        spec, on = super().inputs, self.model.weights_on
+        if on is None:
+            return spec
+        return spec._replace(
+            uses_covariates=True,
+            n_covariates=lambda published: spec.n_covariates(published) or on._n_covariates,
+        )
 
-    def _expect_at_power(
-        self, params: MixtureParams, rows: Rows, fast: Fast, power: Any
-    ) -> tuple[Array, Any]:
+    @property
+    def parameters(self) -> ParameterSpec:
+        def shares(published: MixtureParams) -> Array:
+            return self.weights.probs(self.weights._to_working(published.weights))
+
+        return super().parameters._replace(shares=None if self.model.weights_on else shares)
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        if self.inputs.uses_covariates or self.family._is_posterior:
+            return super().diagnosis
+        return super().diagnosis._replace(
+            is_overparameterized=lambda n_free, d, _: exceeds_outcomes(n_free, self.family._n_outcomes(d))
+        )
+
+    @property
+    def density(self) -> Density:
+        return Density(self._sample, lambda params, rows, given: terms(self.as_mixture(params), rows, given))
+
+    @property
+    def em(self) -> EMStep | Unsupported:
+        em = super().em
+        return em._replace(rearranged=self._sorted) if em and isinstance(self.weights, Sticks) else em
+
+    @property
+    def gradients(self) -> Gradients:
+        return gradients_of(self.as_mixture, self.apply_step, **self.for_optimizers)
+
+    @property
+    def obstacle(self) -> str | None:
+        if self.model.drop_below is not None:
+            return f"cannot drop components, so drop_below cannot act; {self.remedy}."
+        return super().obstacle
+
+    def shares(self, params: MixtureParams) -> Array:
+        return self.weights.probs(params.weights)
+
+    def logs_given(self, params: MixtureParams, block: Rows) -> Array:
+        return self.weights.logs_given(params.weights, block)
+
+    def start(self, draw: Draw, sample: Rows, rows: Rows, base: MixtureParams, fixed: Fixed) -> Any:
+        parted = sample._replace(partition=self.partition(draw, sample, fixed))
+        return self.from_partition(draw.key, base, parted, fixed)
+
+    def start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
+        # Every component gets its chance: dropping begins with the climb.
+        weights = params.weights if fixed.under("weights") else self.weights.start(statistics.counts)
+        sums, everyone = apart(statistics).components, jnp.ones(self.k, bool)
+        return MixtureParams(
+            weights, self.family._start(params.components, sums, fixed.under("components"), everyone)
+        )
+
+    def expect_at_power(self, params: MixtureParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
         def respond(log_prob: Array, block: Rows) -> tuple[tuple[Array, Any], Array]:
-            scores = power * (log_prob + self._log_weights_of(params, block))
+            scores = power * (log_prob + self.logs_given(params, block))
             resp, log_prob = normalise(within_labels(scores, block), block.weights)
-            return (inner(block.weights, log_prob, 0), self._weight_sums(params, block, resp)), resp
+            return (inner(block.weights, log_prob, 0), self.weights.sums(params.weights, block, resp)), resp
 
-        (objective, of_weights), sums = sum_statistics(self._emission, params.components, rows, fast, respond)
+        (objective, of_weights), sums = sum_statistics(self.family, params.components, rows, fast, respond)
         return objective, joined(sums, of_weights)
 
-    def _collect(self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Array) -> Any:
+    def collect(self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Array) -> Any:
         def respond(_: Array, block: Rows, given: Array) -> tuple[Any, Array]:
             resp = assign(given) * block.weights[None]
-            return self._weight_sums(params, block, resp), resp
+            return self.weights.sums(params.weights, block, resp), resp
 
-        of_weights, sums = sum_statistics(self._emission, params.components, rows, False, respond, per_row)
+        of_weights, sums = sum_statistics(self.family, params.components, rows, False, respond, per_row)
         return joined(sums, of_weights)
 
-    def _weight_sums(self, params: MixtureParams, block: Rows, resp: Float[Array, "k rows"]) -> Any:
-        """What the M-step of the weights needs beside the counts, if anything."""
-        return None
+    def maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
+        sums, held = apart(statistics), self.held(fixed)
+        weights = self.weights.update(params.weights, sums.counts, sums.weights, held[0])
+        active = self.weights.active(weights)
+        return MixtureParams(
+            weights, self.family._update(params.components, sums.components, held[1], active)
+        )
 
-    def _joint(self, params: MixtureParams) -> Joint:
-        return self._as_mixture(params)
+    def recentred(self, statistics: Any, old: MixtureParams, new: MixtureParams) -> Any:
+        sums = apart(statistics)
+        of_weights = self.weights.recentred(sums.weights, old.weights, new.weights)
+        return joined(self.family._recentred(sums.components, old.components, new.components), of_weights)
 
-    def _scorer(self, params: MixtureParams) -> Scorer:
-        kernel = partial(self._emission._kernel, params.components, False)
-        return self._scorer_of(params, kernel, partial(self._log_weights_of, params))
+    def statistics_of(self, statistics: Any, index: Any) -> Any:
+        sums = apart(statistics)
+        return joined(by_component(sums.components, index), self.weights.sums_of(sums.weights, index))
 
-    def _scorer_of(
-        self,
-        params: MixtureParams,
-        kernel: Callable[[int], Kernel[Evaluation]],
-        log_weights: Callable[[Rows], Array],
-    ) -> Scorer:
-        of_components, floats_per_row = log_densities(kernel)
+    def latent_changes(self, old: MixtureParams, new: MixtureParams, shares: Array) -> list[Change]:
+        return self.weights.changes(old.weights, new.weights)
+
+    def _sorted(self, params: MixtureParams, counts: Array, sample: Rows, fixed: Fixed) -> MixtureParams:
+        """Sticks favour large components first, and no step can make two change places."""
+        if fixed or sample.labels is not None:
+            return params
+        order = jnp.argsort(-counts)
+        before, after = jax.vmap(self.priors[0].best_bound)(jnp.stack([counts, counts[order]]))
+        components = jax.tree.map(lambda leaf: leaf[order] if len(leaf) > 1 else leaf, params.components)
+        sorted_params = MixtureParams(self.weights.start(counts[order]), components)
+        return select(after > before + _LEAST_SORTING_GAIN, sorted_params, params)
+
+    def scorer(self, params: MixtureParams, is_predictive: bool) -> Scorer:
+        """Under a posterior, the density of a new row differs from what the E-step uses."""
+        is_predictive &= self.family._is_posterior
+        of_components, floats_per_row = log_densities(
+            partial(self.family.predictive, params.components)
+            if is_predictive
+            else partial(self.family._kernel, params.components, False)
+        )
 
         def scores(block: Rows) -> Array:
-            outside = broken_rows(self._violations(block.x), block.x)
-            return jnp.where(outside[None], jnp.nan, of_components(block) + log_weights(block))
+            outside = broken_rows(self.family._violations(block.x), block.x)
+            logs = (
+                self.priors[0].log_means(params.weights)[:, None]
+                if is_predictive
+                else self.logs_given(params, block)
+            )
+            return jnp.where(outside[None], jnp.nan, of_components(block) + logs)
 
-        return Scorer(scores, normalise, partial(self._emission._fill, params.components), floats_per_row)
+        return Scorer(scores, normalise, partial(self.family._fill, params.components), floats_per_row)
+
+    def _sample(
+        self, key: Array, params: MixtureParams, firsts: Array, covariates: Any
+    ) -> tuple[Array, Array]:
+        label_key, row_key = jax.random.split(key)
+        labels = self.weights.draw_states(label_key, params.weights, len(firsts), covariates)
+        return self.family._sample(row_key, params.components, labels, covariates), labels

@@ -2,36 +2,37 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self, final
+from typing import Any, ClassVar, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import checked_count, numeric_array
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import (
     check_setting_shape,
-    check_type,
     checked_setting,
 )
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Change, Emission
+from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.covariates import Covariates, with_named_covariates
 from latentmix.families.priors import Dirichlet, StickBreaking, check_prior
-from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.emitting import among, check_bounded_priors, checked_family, mixed_moments
-from latentmix.models.base.model import MOST_COMPONENTS
-from latentmix.models.base.sized import Sized
+from latentmix.models.base.composite import checked_family, mixed_moments
+from latentmix.models.base.independent import Independent
+from latentmix.models.base.model import (
+    MOST_COMPONENTS,
+    checked_covariates,
+    checked_params,
+    described,
+    forwarded,
+)
+from latentmix.models.latent.posteriors import DirichletPosterior, Sticks
 from latentmix.models.latent.softmax import Softmax
-from latentmix.models.latent.weights import MixingWeights, Proportions
-from latentmix.models.mixture.base import Mixing, MixtureParams, apart, joined
+from latentmix.models.latent.weights import Proportions
+from latentmix.models.mixture.base import Mixing, MixtureParams
 from latentmix.numerics.batching import is_traced
-from latentmix.numerics.coordinates import Cursor, Steps
-from latentmix.numerics.probability import log
 from latentmix.numerics.pytree import resolved, static
 
 
@@ -50,7 +51,7 @@ class MixtureMoments(NamedTuple):
 
 
 @final
-class Mixture(Sized, Mixing):
+class Mixture(Independent):
     """A finite mixture: p(x) = sum over j of weights[j] * p(x | components[j]).
 
     A component that `weights_prior` or `drop_below` takes to weight zero is inactive from then on.
@@ -74,6 +75,8 @@ class Mixture(Sized, Mixing):
     _size: Any = resolved()
     _labelled: Bool[Array, "k"] | None = resolved()
     """Which components have rows of known class, and so cannot be dropped."""
+
+    _settings_by_component: ClassVar[tuple[str, ...]] = "weights_prior", "_labelled"
 
     def __post_init__(self) -> None:
         vars(self)["family"] = checked_family(self.family)
@@ -106,12 +109,12 @@ class Mixture(Sized, Mixing):
             given: from a column's position to its value.
             covariates: one row of them, for a regression.
         """
-        params, n_columns = self._checked_params(params, "params")
-        if n_columns is None:
+        params = checked_params(self, params)
+        if (n_columns := described(self, params).n_columns) is None:
             raise ValueError(f"{self.family} cannot be conditioned on some of its columns; use posterior.")
         row = given_row(given, n_columns).astype(jax.tree.leaves(params)[0].dtype)
         unknown = tuple(column for column in range(n_columns) if column not in given)
-        covariates = self._checked_covariates(covariates, 1, params)
+        covariates = checked_covariates(self, covariates, 1, params)
         weights = self.posterior(params, row, covariates=covariates)[0]
         block = Rows.unweighted(
             row.T, covariates=None if covariates is None else covariates.T, gaps=n_columns
@@ -127,80 +130,59 @@ class Mixture(Sized, Mixing):
             raise ValueError(
                 "with weights_on, the moments depend on the covariates; take them from a sample."
             )
-        weights, components = jax.tree.map(jnp.asarray, self._checked_params(params, "params")[0])
+        weights, components = jax.tree.map(jnp.asarray, checked_params(self, params))
         means, covariances = self.family._moments(self.family._to_working(components))
         mean, within, between = mixed_moments(means, covariances, weights)
         return MixtureMoments(mean, within + between, within, between)
 
     @property
-    def _is_exchangeable(self) -> bool:
-        return self.family._is_exchangeable and not any(map(np.ndim, jax.tree.leaves(self.weights_prior)))
-
-    def _of_components(self, index: Any) -> Self:
-        settings = {name: among(getattr(self, name), index) for name in ("weights_prior", "_labelled")}
-        return self._replace(family=self.family._of_components(index), k=len(index), _size=None, **settings)
-
-    def _subset(self, published: MixtureParams, index: Any, counts: Array) -> tuple[Self, MixtureParams]:
-        components = self.family._subset(published.components, index, self.k)
-        return self._of_components(index), MixtureParams(
-            self._weights.subset(published.weights, index), components
-        )
-
-    @property
-    def _emission(self) -> Emission:
-        return self.family
-
-    @property
-    def _weights(self) -> MixingWeights:
+    def _parts(self) -> Mixing:
+        size = self.k, self.k if self._size is None else self._size
+        if self.family._is_posterior:
+            kind = Sticks if isinstance(self.weights_prior, StickBreaking) else DirichletPosterior
+            return Mixing(self, (kind(*size, self.weights_prior),))
         if self.weights_on is not None:
-            return Softmax(self.k, self._n_used, self.weights_on)
-        return Proportions(
-            self.k, self._n_used, self.weights_prior, self.min_weight, self.drop_below, self._labelled
+            return Mixing(self, (Softmax(*size, self.weights_on),))
+        return Mixing(
+            self, (Proportions(*size, self.weights_prior, self.min_weight, self.drop_below, self._labelled),)
         )
 
-    @property
-    def _takes_newton_steps(self) -> bool:
-        return self.weights_on is not None or self.family._takes_newton_steps
+    # The driver's part of the model.
+    _inputs = forwarded("_parts.inputs")
+    _parameters = forwarded("_parts.parameters")
+    _cost = forwarded("_parts.cost")
+    _to_working = forwarded("_parts.to_working")
+    _starts = forwarded("_parts.starts")
+    _expect = forwarded("_parts.expect")
+    _objective = forwarded("_parts.objective")
+    _diagnosis = forwarded("_parts.diagnosis")
+    _publish = forwarded("_parts.publish")
+    _density = forwarded("_parts.density")
+    _em = forwarded("_parts.em")
+    _gradients = forwarded("_parts.gradients")
+    _components = forwarded("_parts.components")
 
     @property
-    def _uses_covariates(self) -> bool:
-        return self.weights_on is not None or self.family._uses_covariates
+    def _n_components(self) -> int:
+        return self.k
 
-    def _n_covariates(self, params: MixtureParams) -> int | None:
-        if self.weights_on is None:
-            return super()._n_covariates(params)
-        return super()._n_covariates(params) or self.weights_on._n_covariates
+    _scorer = forwarded("_parts.scorer")
 
-    def _log_weights(self, params: MixtureParams) -> Array:
-        return log(self._weights.shares(params.weights))
-
-    def _log_weights_of(self, params: MixtureParams, block: Rows) -> Array:
-        return self._weights.log_probs(params.weights, block)
-
-    def _weight_sums(self, params: MixtureParams, block: Rows, resp: Array) -> Any:
-        return self._weights.sums(params.weights, block, resp)
-
-    def _parameter_counts(self, params: MixtureParams, n_columns: int) -> dict[str, Any]:
-        n_active = self._weights.n_active(params.weights)
-        k = self._n_used if n_active is None else n_active
-        counts = self.family._parameter_counts(k, n_columns)
-        return self._weights.parameter_counts(k) | {f"components.{path}": n for path, n in counts.items()}
-
-    def _n_outcomes(self, n_columns: int) -> float:
-        return float("inf") if self._uses_covariates else self.family._n_outcomes(n_columns)
-
-    def _as_params(self, params: Any, path: str) -> tuple[MixtureParams, int | None]:
-        check_type(params, MixtureParams, path)
-        weights = self._weights.as_params(params.weights, f"{path}.weights")
-        components, n_columns = self.family._as_params(params.components, self.k, f"{path}.components")
-        return MixtureParams(weights, components), n_columns
-
-    def _check_values(self, params: MixtureParams, path: str) -> None:
-        self._weights.check_values(params.weights, f"{path}.weights")
-        self.family._check_values(params.components, f"{path}.components")
+    def _with_conjugate_priors(self) -> Self:
+        if self.min_weight is not None or self.drop_below is not None:
+            raise ValueError(
+                "a posterior has no min_weight or drop_below; set weights_prior, and call prune on the fit."
+            )
+        if self.weights_on is not None:
+            raise ValueError(
+                "weights_on has no conjugate prior, so Variational cannot take it; fit the model itself."
+            )
+        return self._replace(
+            family=with_conjugate_prior(self.family), weights_prior=self.weights_prior or Dirichlet(1.0)
+        )
 
     def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
-        if isinstance(self.weights_prior, StickBreaking):
+        if isinstance(self.weights_prior, StickBreaking) and not self.family._is_posterior:
             raise ValueError(
                 "StickBreaking has no useful mode; fit lm.Variational(model), or use lm.Dirichlet."
             )
@@ -209,10 +191,10 @@ class Mixture(Sized, Mixing):
         return self._replace(family=family, weights_on=self.weights_on and self.weights_on.inspected(data))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
-        labelled = None
-        if rows.outline.labels is not None and self._weights.can_drop:
+        labelled, weights = None, self._parts.weights
+        if rows.outline.labels is not None and isinstance(weights, Proportions) and weights.can_drop:
             labelled = rows.total(self._label_counts) > 0
-        family, weights_on = self.family._resolve(columns, rows, self._n_used), self.weights_on
+        family, weights_on = self._parts.resolved_family(columns, rows), self.weights_on
         return self._replace(
             family=family, weights_on=weights_on and weights_on.resolved_on(rows), _labelled=labelled
         )
@@ -220,91 +202,6 @@ class Mixture(Sized, Mixing):
     def _label_counts(self, rows: Rows) -> Float[Array, "k"]:
         assert rows.labels is not None
         return jnp.zeros(self.k, rows.x.dtype).at[rows.labels].add(jnp.where(rows.labels >= 0, 1, 0))
-
-    def _to_working(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(
-            self._weights.to_working(params.weights), self.family._to_working(params.components)
-        )
-
-    def _publish(self, params: MixtureParams) -> MixtureParams:
-        return MixtureParams(self._weights.publish(params.weights), self.family._publish(params.components))
-
-    def _neutral(self, dtype: Any) -> MixtureParams:
-        return MixtureParams(self._weights.neutral(dtype), self.family._neutral_params(self.k))
-
-    def _start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
-        # Every component gets its chance: dropping begins with the climb.
-        weights = params.weights if fixed.under("weights") else self._weights.start(statistics.counts)
-        sums = apart(statistics).components
-        return MixtureParams(
-            weights, self.family._start(params.components, sums, fixed.under("components"), self._all)
-        )
-
-    def _penalty(self, params: MixtureParams) -> Array | float:
-        active = self._weights.active(params.weights)
-        return self._weights.log_prior(params.weights) + self.family._log_prior(params.components, active)
-
-    def _unranked(self, params: MixtureParams) -> Array | float:
-        return self.family._unranked(params.components, self._weights.active(params.weights))
-
-    def _maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
-        sums = apart(statistics)
-        weights = self._weights.update(params.weights, sums.counts, sums.weights, fixed.under("weights"))
-        components = self.family._update(
-            params.components, sums.components, fixed.under("components"), self._weights.active(weights)
-        )
-        return MixtureParams(weights, components)
-
-    def _recentred(self, statistics: Any, old: MixtureParams, new: MixtureParams) -> Any:
-        sums = apart(statistics)
-        of_weights = self._weights.recentred(sums.weights, old.weights, new.weights)
-        return joined(super()._recentred(sums.components, old, new), of_weights)
-
-    def _statistics_of(self, statistics: Any, index: Any) -> Any:
-        sums = apart(statistics)
-        return joined(
-            super()._statistics_of(sums.components, index), self._weights.sums_of(sums.weights, index)
-        )
-
-    def _changes(self, old: MixtureParams, new: MixtureParams) -> list[Change]:
-        of_components = self.family._changes(
-            old.components, new.components, self._weights.shares(new.weights)
-        )
-        return [*self._weights.changes(old.weights, new.weights), *of_components]
-
-    def _extrapolated(self, params: MixtureParams, by: MixtureParams) -> MixtureParams:
-        components = self.family._extrapolated(params.components, by.components)
-        return MixtureParams(self._weights.extrapolated(params.weights, by.weights), components)
-
-    def _check_smooth(self, method: str) -> None:
-        remedy = "use lm.EM()" if self._has_update else "leave it out"
-        if self.drop_below is not None:
-            raise ValueError(f"{method} cannot drop components, so drop_below cannot act; {remedy}.")
-        check_bounded_priors(self, method)
-
-    def _interior_start(self, params: MixtureParams, fixed: Fixed) -> MixtureParams:
-        weights = params.weights if "weights" in fixed else self._weights.interior_start(params.weights)
-        return super()._interior_start(params._replace(weights=weights), fixed)
-
-    def _apply_step(
-        self, params: MixtureParams, cursor: Cursor, total_weight: Array, fixed: Fixed
-    ) -> MixtureParams:
-        steps = Steps(cursor, total_weight * self._weights.shares(params.weights), total_weight / self.k)
-        weights = self._weights.apply_step(params.weights, steps, fixed.under("weights"))
-        return MixtureParams(
-            weights, self.family._apply_step(params.components, steps, fixed.under("components"))
-        )
-
-    def _diagnose(self, params: MixtureParams, counts: Array, row_weight: Array) -> Diagnostics:
-        found, active = super()._diagnose(params, counts, row_weight), self._weights.active(params.weights)
-        return found._replace(inactive=~active, empty=found.empty & active)
-
-    def _sample(
-        self, key: Array, params: MixtureParams, firsts: Array, covariates: Array | None
-    ) -> tuple[Array, Array]:
-        label_key, row_key = jax.random.split(key)
-        labels = self._weights.draw(label_key, params.weights, len(firsts), covariates)
-        return self.family._sample(row_key, params.components, labels, covariates), labels
 
 
 def given_row(given: Any, n_columns: int) -> Any:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.layout.rows import Rows
 from latentmix.models.base.objective import Joint
 from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.probability import first_minimum, inverse_cdf, one_hot
 
@@ -49,7 +50,7 @@ def split_and_merge(
     return _split_and_merged(key, index, standing, rows.weights, coordinates, used)
 
 
-@jax.jit
+@compiled()
 def _split_and_merged(
     key: Array, index: Array, standing: _Standing, weights: Array, coordinates: Array, used: Array
 ) -> Array:

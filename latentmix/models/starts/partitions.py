@@ -1,6 +1,5 @@
 """Varied partitions of a sample, from which any model with components can start."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jaxtyping import Array, Int
 from latentmix.data.layout.rows import GOLDEN_RATIO, Rows
 from latentmix.models.kmeans import lloyd
 from latentmix.models.kmeans.seeding import Anchors, draw_seeds, n_candidates
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
 
@@ -27,7 +27,7 @@ def varied_size(index: Int[Array, ""], k: Any) -> Int[Array, ""]:
     return jnp.where(index // N_KINDS % 2 == 0, k, fewer)
 
 
-@partial(jax.jit, static_argnames="k")
+@compiled("k")
 def draw_partition(key: Array, index: Int[Array, ""], rows: Rows, k: int, size: Any) -> Int[Array, "rows"]:
     """The labels of start number `index`, all under `size`, which may be traced.
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.gaps import conditional_scatter
 from latentmix.models.base.sequential import tracks_of
@@ -22,6 +21,7 @@ from latentmix.numerics import linalg
 from latentmix.numerics.blocks import sum_blocks
 from latentmix.numerics.linalg import einsum, epsilon, inner
 from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.parameters.fixed import Fixed
 
 _DAMPING_EPSILONS = 64
 

@@ -1,6 +1,7 @@
 """The linear-Gaussian state-space model, as the driver fits it."""
 
-from typing import Any, ClassVar, Self, final
+from functools import partial
+from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,6 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.input.arrays import checked_count
-from latentmix.data.input.cells import Violation
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Fast
@@ -17,11 +16,22 @@ from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.health.collapse import COLLAPSED_SHARE
 from latentmix.families.health.degeneracy import is_coarse
+from latentmix.models.base.abilities import (
+    Density,
+    Diagnosis,
+    Doubt,
+    Draw,
+    EMStep,
+    Gradients,
+    InputSpec,
+    ParameterSpec,
+    Starts,
+    Words,
+    unchanged,
+)
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.model import Doubt, Draw, Words
 from latentmix.models.base.objective import Totals
-from latentmix.models.base.probes import Probes
-from latentmix.models.base.sequential import first_step_unit, mean_length, tracks_of
+from latentmix.models.base.sequential import Sequential, first_step_unit, mean_length, tracks_of
 from latentmix.models.state_space import first_steps, kalman, learning, parameters, probes, starts
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
 from latentmix.models.state_space.scoring import StateSpaceInference
@@ -29,7 +39,8 @@ from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Cursor, Steps, at_origin, grown_triangles
 from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import safe_counts
-from latentmix.numerics.pytree import resolved
+from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.fixed import Fixed
 
 _MOST_STATE_DIM = 2**10
 _STEP_OPERATIONS = 4000
@@ -40,8 +51,17 @@ _VANISHED_SHARE, _SPIKE_GAIN = 1e-5, 8.0
 _FREE = Code("V", "V", "V")
 
 
+_WORDS: Words = {
+    "collapsed_columns": (
+        "the noise of the observations has collapsed along {}",
+        "A floor holds up the variance and inflates the log-likelihood. "
+        "Drop collinear columns, use a smaller state, or fix the noise",
+    )
+}
+
+
 @final
-class LinearGaussianSSM(StateSpaceInference):
+class LinearGaussianSSM(Sequential):
     """A state that moves and is observed linearly, with Gaussian noise. See `LinearGaussianSSMParams`.
 
     With nothing `fixed`, any change of the state's basis fits equally well. To give the state a meaning,
@@ -63,15 +83,7 @@ class LinearGaussianSSM(StateSpaceInference):
         1
     """
 
-    _has_fast_kernel: ClassVar[bool] = False
-    _has_components: ClassVar[bool] = False
-    _words: ClassVar[Words] = {
-        "collapsed_columns": (
-            "the noise of the observations has collapsed along {}",
-            "A floor holds up the variance and inflates the log-likelihood. "
-            "Drop collinear columns, use a smaller state, or fix the noise",
-        )
-    }
+    state_dim: int = static()
     _has_offset: bool | None = resolved(is_static=True)
     _columns: Columns = resolved()
     _means: Float[Array, "d"] = resolved()
@@ -81,33 +93,48 @@ class LinearGaussianSSM(StateSpaceInference):
         vars(self)["state_dim"] = checked_count(self.state_dim, "state_dim", 1, _MOST_STATE_DIM)
 
     @property
-    def _n_components(self) -> int:
-        return 1
+    def _inference(self) -> StateSpaceInference:
+        return StateSpaceInference(self.state_dim)
+
+    @property
+    def _inputs(self) -> InputSpec:
+        return InputSpec(is_sequential=True, scan_costs=self._inference.scan_costs)
+
+    @property
+    def _parameters(self) -> ParameterSpec:
+        description = partial(parameters.matched_system, self.state_dim)
+        return ParameterSpec(description, self._n_redundant, for_new_data=self._widen_first_state)
+
+    @property
+    def _starts(self) -> Starts:
+        # Rows out of order say nothing of the state, so all of them are the sample.
+        return Starts(self._neutral, self._start, sample=unchanged)
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose, "state", _WORDS, self._doubts)
+
+    @property
+    def _density(self) -> Density:
+        return Density(self._inference.sample)
+
+    @property
+    def _em(self) -> EMStep:
+        return EMStep(self._maximize, self._changes, learning.recentred, self._extrapolated, probes.probes)
+
+    @property
+    def _gradients(self) -> Gradients:
+        return Gradients(self._totals, self._apply_step, calibrated=self._calibrated)
 
     def _cost(self, n_columns: int) -> Cost:
         n, d = self.state_dim, n_columns
         operations = _STEP_OPERATIONS + 200 * n**3 + 20 * d * n * n + 2 * d * d * n
         return Cost(4 * n * n + d * (n + d), operations, update=8 * d**3, held=20 * n * n + d)
 
-    def _parameter_counts(self, params: LinearGaussianSSMParams, n_columns: int) -> dict[str, Any]:
-        n, d = self.state_dim, n_columns
-        of_states, of_noise = n * (n + 1) // 2, d * (d + 1) // 2
-        sizes = n, of_states, n * n, of_states, d * n, of_noise, d * bool(self._has_offset)
-        return dict(zip(params._fields, sizes, strict=True))
-
     def _n_redundant(self, fixed: Fixed) -> int:
         """A change of basis; or only a rotation, if the noise is fixed. Any other matrix may settle it."""
         n, of_state = self.state_dim, fixed - {"emission_covariance", "emission_offset"}
         return n * n if not of_state else n * (n - 1) // 2 if of_state == {"transition_covariance"} else 0
-
-    def _as_params(self, params: Any, path: str) -> tuple[LinearGaussianSSMParams, int]:
-        return parameters.as_params(params, self.state_dim, path)
-
-    def _check_values(self, params: LinearGaussianSSMParams, path: str) -> None:
-        parameters.check_values(params, path)
-
-    def _violations(self, x: Any) -> list[Violation]:
-        return []
 
     def _inspect(self, data: Inspection, params: LinearGaussianSSMParams | None) -> Self:
         return self._replace(_has_offset=params is None or params.emission_offset is not None)
@@ -131,10 +158,6 @@ class LinearGaussianSSM(StateSpaceInference):
     def _held(self, fixed: Fixed) -> Fixed:
         return fixed if self._has_offset else Fixed({*fixed, "emission_offset"})
 
-    def _stand_in(self, rows: Rows, columns: Columns, size: int) -> Rows:
-        """Rows out of order say nothing of the state."""
-        return rows
-
     def _neutral(self, dtype: Any) -> System:
         identity, zeros = jnp.eye(self.state_dim, dtype=dtype), jnp.zeros(self.state_dim, dtype)
         emission, root = jnp.outer(self._means, zeros), jnp.diag(self._columns.spread)
@@ -148,16 +171,16 @@ class LinearGaussianSSM(StateSpaceInference):
         links = kalman.forward(params, rows)
         return _log_likelihood(links, rows), learning.statistics(params, rows, links)
 
-    def _recentred(self, statistics: Any, old: System, new: System) -> learning.Statistics:
-        return learning.recentred(statistics, old, new)
-
     def _maximize(self, params: System, statistics: Any, fixed: Fixed) -> System:
         return learning.maximize(params, statistics, self._held(fixed), self._floors)
 
     def _widen_first_state(
         self, published: LinearGaussianSSMParams, statistics: Any, fixed: Fixed
     ) -> LinearGaussianSSMParams:
-        """The Gaussian with that mixture's moments, or with its second moment about a fixed mean."""
+        """Mix the fitted first state with one more sequence's worth of the states that were visited.
+
+        The result is the Gaussian with that mixture's moments, or with its second moment about a fixed mean.
+        """
         if "initial_covariance" in fixed:
             return published
         offset, visited = learning.visited(statistics)
@@ -171,7 +194,7 @@ class LinearGaussianSSM(StateSpaceInference):
             initial_covariance=(1 - share) * published.initial_covariance + added,
         )
 
-    def _changes(self, old: System, new: System) -> list[Change]:
+    def _changes(self, old: System, new: System, sample: Rows) -> list[Change]:
         moves, states = jax.tree.map(jnp.subtract, new, old), new.state_root
         emitted = einsum("dn,nm->dm", moves.emission_matrix, states).at[:, 0].add(moves.emission_offset)
         pushed, shifted = einsum("an,nm->am", moves.transition_matrix, states), moves.initial_mean[:, None]
@@ -206,11 +229,8 @@ class LinearGaussianSSM(StateSpaceInference):
             )
         ]
 
-    def _objective(self, params: System, rows: Rows) -> Totals:
+    def _totals(self, params: System, rows: Rows) -> Totals:
         return Totals(_log_likelihood(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
-
-    def _probes(self, params: System, fixed: Fixed) -> list[Probes]:
-        return probes.probes(params, fixed)
 
     def _extrapolated(self, params: System, by: System) -> System:
         return jax.tree.map(jnp.add, params, by)._replace(

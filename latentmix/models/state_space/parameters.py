@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.input.parameters import check_type, finite_values, parameter_array
+from latentmix.data.input.parameters import finite_values
 from latentmix.numerics import linalg
+from latentmix.parameters.description import Given, Parameter
+from latentmix.parameters.domains import COVARIANCE
 
 # What float32 leaves of symmetry, or of a zero eigenvalue, in a correlation matrix.
 _ROUNDING = 1e-5
@@ -109,28 +111,40 @@ def covariance_of(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
     return linalg.gram(root[None])[0]
 
 
-def as_params(params: Any, n: int, path: str) -> tuple[LinearGaussianSSMParams, int]:
-    check_type(params, LinearGaussianSSMParams, path)
-    d = len(parameter_array(params.emission_matrix, (None, n), f"{path}.emission_matrix"))
-    shapes = (n,), (n, n), (n, n), (n, n), (d, n), (d, d), (d,)
-    arrays = {
-        name: parameter_array(value, shape, f"{path}.{name}")
-        for (name, value), shape in zip(params._asdict().items(), shapes, strict=True)
-        if value is not None or name != "emission_offset"
-    }
-    return LinearGaussianSSMParams(**arrays), d
+def matched_system(n: int, given: Given) -> LinearGaussianSSMParams:
+    """Their description, for a state of n entries, matched with values."""
+    semidefinite = COVARIANCE._replace(check=_check_semidefinite)
+    of_states = Parameter((n, n), semidefinite)
+    has_offset = getattr(given.value, "emission_offset", None) is not None
+    return given.matched(
+        LinearGaussianSSMParams(
+            initial_mean=Parameter((n,)),
+            initial_covariance=of_states,
+            transition_matrix=Parameter((n, n)),
+            transition_covariance=of_states,
+            emission_matrix=Parameter(("columns", n)),
+            emission_covariance=Parameter(("columns", "columns"), semidefinite, check=_check_definite),
+            emission_offset=Parameter(("columns",)) if has_offset else None,
+        )
+    )
 
 
-def check_values(params: LinearGaussianSSMParams, path: str) -> None:
-    for name, value in params._asdict().items():
-        values = None if value is None else finite_values(value, f"{path}.{name}")
-        if values is None or not name.endswith("covariance"):
-            continue
-        scales = np.sqrt(np.where(np.diagonal(values) == 0, 1, np.abs(np.diagonal(values))))
-        correlations = values / np.outer(scales, scales)
-        least = np.linalg.eigvalsh(correlations)[0]
+def _check_semidefinite(covariance: Any, path: str) -> None:
+    if (correlations := _correlations(covariance, path)) is not None:
         is_symmetric = abs(correlations - correlations.T).max() < _ROUNDING
-        if not is_symmetric or least < -_ROUNDING:
-            raise ValueError(f"{path}.{name} is not symmetric and positive semi-definite; make it so.")
-        if name == "emission_covariance" and least <= 0:
-            raise ValueError(f"{path}.{name} is singular; give an exact sensor a small variance instead.")
+        if not is_symmetric or np.linalg.eigvalsh(correlations)[0] < -_ROUNDING:
+            raise ValueError(f"{path} is not symmetric and positive semi-definite; make it so.")
+
+
+def _check_definite(covariance: Any, path: str) -> None:
+    if (correlations := _correlations(covariance, path)) is not None and np.linalg.eigvalsh(correlations)[
+        0
+    ] <= 0:
+        raise ValueError(f"{path} is singular; give an exact sensor a small variance instead.")
+
+
+def _correlations(covariance: Any, path: str) -> np.ndarray | None:
+    if (values := finite_values(covariance, path)) is None:
+        return None
+    scales = np.sqrt(np.where(np.diagonal(values) == 0, 1, np.abs(np.diagonal(values))))
+    return values / np.outer(scales, scales)

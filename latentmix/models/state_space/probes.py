@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.models.base.probes import Probes
 from latentmix.models.state_space.kalman import lower_root
 from latentmix.models.state_space.parameters import System
 from latentmix.numerics.linalg import einsum, epsilon
+from latentmix.parameters.fixed import Fixed
 
 # All of these are ratios of standard deviations.
 _WIDENING, _VAGUE = 10, 100

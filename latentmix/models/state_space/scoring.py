@@ -1,5 +1,6 @@
 """A state-space model's answers about given sequences, and its draws."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,14 +15,14 @@ from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base.continuous import Normal
 from latentmix.models.base.overflow import least_log_density, or_undefined
-from latentmix.models.base.sequential import Forecast, Sequential
+from latentmix.models.base.sequential import Forecast, SequenceInference
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply
 from latentmix.models.state_space.observations import whiten
 from latentmix.models.state_space.parameters import System, covariance_of
-from latentmix.numerics.blocks import map_blocks, on_cpu
+from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum, gram
-from latentmix.numerics.pytree import static
 
 
 class NormalBelief(NamedTuple):
@@ -36,17 +37,18 @@ class NormalBelief(NamedTuple):
         return (products + products.mT) / 2
 
 
-class StateSpaceInference(Sequential):
-    state_dim: int = static()
+@dataclass(frozen=True)
+class StateSpaceInference(SequenceInference):
+    state_dim: int
 
     @property
-    def _state_size(self) -> int:
+    def state_size(self) -> int:
         return self.state_dim**2
 
-    def _scan_costs(self, lanes: int) -> ScanCosts:
-        return ScanCosts(max((2**12 if on_cpu() else 2**20) // (lanes * self._state_size), 32))
+    def scan_costs(self, lanes: int) -> ScanCosts:
+        return ScanCosts(max((2**12 if on_cpu() else 2**20) // (lanes * self.state_size), 32))
 
-    def _checked_belief(self, belief: Any, dtype: Any) -> Any:
+    def checked_belief(self, belief: Any, dtype: Any) -> Any:
         if belief is None:
             return None
         if not isinstance(belief, NormalBelief):
@@ -55,35 +57,35 @@ class StateSpaceInference(Sequential):
         root = parameter_array(belief.root, (self.state_dim, self.state_dim), "belief")
         return Rooted(cast(mean, dtype), cast(root, dtype))
 
-    def _is_too_far(self, system: System, rows: Rows) -> Bool[Array, "slots"]:
+    def is_too_far(self, system: System, rows: Rows) -> Bool[Array, "slots"]:
         # The noise alone would be no measure for an almost exact sensor.
         states = jnp.hstack([system.initial_root, system.transition_root])
         roots = jnp.hstack([einsum("dn,nm->dm", system.emission_matrix, states), system.emission_root])
         reach = (-2 * least_log_density(rows.x)) ** 0.5 * jnp.sqrt((roots**2).sum(1))
         return (jnp.abs(rows.x - system.emission_offset[:, None]) > reach[:, None]).any(0)
 
-    def _log_prob(self, system: System, timeline: Timeline) -> Array:
+    def log_prob(self, system: System, timeline: Timeline) -> Array:
         return timeline.totals(kalman.forward(system, timeline.rows).log_prob.ravel())
 
-    def _filter(self, system: System, timeline: Timeline) -> Normal:
+    def filter(self, system: System, timeline: Timeline) -> Normal:
         links = kalman.forward(system, timeline.rows)
         return _normal(_per_row(timeline, links, links.filtered))
 
-    def _posterior(self, system: System, timeline: Timeline) -> Normal:
+    def posterior(self, system: System, timeline: Timeline) -> Normal:
         links = kalman.forward(system, timeline.rows)
         return _normal(_per_row(timeline, links, kalman.smooth(links)))
 
-    def _predict(self, system: System, timeline: Timeline) -> Array:
-        return self._posterior(system, timeline).mean
+    def predict(self, system: System, timeline: Timeline) -> Array:
+        return self.posterior(system, timeline).mean
 
-    def _sample_posterior(self, system: System, timeline: Timeline, key: Array, n: int) -> Array:
+    def sample_posterior(self, system: System, timeline: Timeline, key: Array, n: int) -> Array:
         links = kalman.forward(system, timeline.rows)
         paths = map_blocks(
             jax.vmap(partial(kalman.draw, links)), jax.random.split(key, n), 4 * links.filtered.mean.size
         )
         return _per_row(timeline, links, paths.swapaxes(0, 1)).swapaxes(0, 1)
 
-    def _impute(self, system: System, timeline: Timeline) -> Array:
+    def impute(self, system: System, timeline: Timeline) -> Array:
         rows, tracks = timeline.rows, timeline.tracks
         links, white = kalman.forward(system, rows), whiten(system, rows)
         states = tracks.flat(kalman.smooth(links).mean)
@@ -93,7 +95,7 @@ class StateSpaceInference(Sequential):
         x = timeline.x[timeline.slots]
         return jnp.where(jnp.isnan(x), guesses, x)
 
-    def _forecast(self, system: System, timeline: Timeline, steps: int) -> Forecast:
+    def forecast(self, system: System, timeline: Timeline, steps: int) -> Forecast:
         links = kalman.forward(system, timeline.rows)
 
         def through(matrix: Array, state: Normal, root: Array) -> Normal:
@@ -112,7 +114,7 @@ class StateSpaceInference(Sequential):
         forecast = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_step)
         return or_undefined(timeline.is_defined(links.log_prob.ravel()), forecast)
 
-    def _filter_step(self, system: System, timeline: Timeline, belief: Any) -> tuple[NormalBelief, Array]:
+    def filter_step(self, system: System, timeline: Timeline, belief: Any) -> tuple[NormalBelief, Array]:
         row = timeline.rows.take(timeline.slots[:1])
         before = jax.tree.map(
             lambda leaf: leaf[..., None], belief or Rooted(system.initial_mean, system.initial_root)
@@ -122,7 +124,7 @@ class StateSpaceInference(Sequential):
         )
         return NormalBelief(*(leaf[..., 0] for leaf in link.filtered)), link.log_prob[0]
 
-    def _sample(
+    def sample(
         self, key: Array, system: System, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
         size, d = self.state_dim, len(system.emission_root)

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.layout.rows import Rows
 from latentmix.models.base.sequential import tracks_of
 from latentmix.models.state_space.parameters import System, covariance_of, root_of
 from latentmix.numerics.linalg import einsum, epsilon, inner
 from latentmix.numerics.probability import safe_counts
+from latentmix.parameters.fixed import Fixed
 
 # How much less each earlier step counts, from start to start.
 _DECAYS = 0.9, 0.5, 1.0, 0.7

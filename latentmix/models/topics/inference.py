@@ -16,7 +16,8 @@ from latentmix.families.conjugate.divergences import dirichlet_divergence, expec
 from latentmix.models.base.sequential import tracks_of
 from latentmix.models.topics.concentration import digamma
 from latentmix.numerics.batching import any_lane, select, take
-from latentmix.numerics.blocks import compensated_add, on_cpu
+from latentmix.numerics.blocks import compensated_add
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.derivatives import bounded_while_loop
 from latentmix.numerics.linalg import einsum, inner
 

@@ -1,7 +1,7 @@
 """Latent Dirichlet allocation, as the driver fits it."""
 
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self, final
+from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.arrays import Names, cast, checked_count
+from latentmix.data.frames.header import Names
+from latentmix.data.input.arrays import cast, checked_count
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.documents import PIECE, as_corpus
-from latentmix.data.input.fixed import Fixed
 from latentmix.data.input.observations import Inspection, Observations
 from latentmix.data.input.parameters import (
-    check_probabilities,
-    check_range,
     check_setting_shape,
-    check_type,
     checked_setting,
-    parameter_array,
 )
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.tracks import Folding, ScanCosts, fold
@@ -28,17 +24,33 @@ from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.conjugate.divergences import dirichlet_divergence, draw_logs, expected_logs, means
 from latentmix.families.discrete.tallies import draw_counts, not_counts, relative_change
 from latentmix.families.priors import spread_like
+from latentmix.families.profiles import Profile
+from latentmix.models.base.abilities import (
+    Density,
+    Diagnosis,
+    Documents,
+    Draw,
+    EMStep,
+    InputSpec,
+    Objective,
+    ParameterSpec,
+    Starts,
+    Unsupported,
+    unchanged,
+)
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.model import Draw, Model
-from latentmix.models.base.objective import Terms, Totals
+from latentmix.models.base.model import Model, checked_params
 from latentmix.models.base.sequential import tracks_of
 from latentmix.models.topics import inference
 from latentmix.models.topics.concentration import best_concentration
 from latentmix.models.topics.inference import Lexicon, Statistics
 from latentmix.numerics.batching import is_traced
-from latentmix.numerics.coordinates import Cursor
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.pytree import resolved, static
+from latentmix.parameters.description import Parameter
+from latentmix.parameters.domains import POSITIVE, SIMPLEX
+from latentmix.parameters.fixed import Fixed
 
 _MOST_TOPICS = 2**12
 # An E-step needs fewer sweeps where a document's memory carries on from the step before.
@@ -46,6 +58,8 @@ _SWEEPS_WITH_MEMORY, _SWEEPS_WITHOUT_MEMORY, _SCORING_SWEEPS = 25, 100, 200
 # The mean length of the documents that a model draws before it is fitted.
 _USUAL_LENGTH = 100.0
 _START_SPREAD = 0.1
+# A document is never cut.
+_SCAN_COSTS = ScanCosts(2**31)
 
 
 class LDAParams(NamedTuple):
@@ -100,15 +114,6 @@ class LDA(Model):
     _document_words: Float[Array, ""] = resolved()
     """The mean number of words in a piece, and in a document."""
 
-    _has_components: ClassVar[bool] = False
-    _has_fast_kernel: ClassVar[bool] = False
-    _is_smooth: ClassVar[bool] = False
-    _is_sequential: ClassVar[bool] = True
-    _is_bound: ClassVar[bool] = True
-    _reads_x: ClassVar[bool] = True
-    _sequence_noun: ClassVar[str] = "document"
-    _most_starts: ClassVar[int] = 4
-
     def __post_init__(self) -> None:
         vars(self)["k"] = checked_count(self.k, "k", 1, _MOST_TOPICS)
         vars(self)["learn_concentration"] = bool(self.learn_concentration)
@@ -137,7 +142,7 @@ class LDA(Model):
 
     def top_words(self, params: LDAParams, n: int = 10, vocabulary: Any = None) -> list[list[Any]]:
         """Each topic's n likeliest words: from `vocabulary`, a fitted frame's columns, or as positions."""
-        topics = np.asarray(self._checked_params(params, "params")[0].topics)
+        topics = np.asarray(checked_params(self, params).topics)
         names = self._vocabulary if vocabulary is None else vocabulary
         names = list(range(topics.shape[1]) if names is None else names)
         if len(names) != topics.shape[1] or isinstance(vocabulary, dict):
@@ -149,79 +154,86 @@ class LDA(Model):
 
     def _score(self, params: LDAParams, x: Any) -> tuple[Array, Array, Array]:
         """Each document's shares and bound, and the total count of words."""
-        params, _ = self._checked_params(params, "params")
+        params = checked_params(self, params)
         pieces, lengths, n_words, _ = as_corpus(x, self._vocabulary)
         _check_words(n_words, params.topics.shape[1])
         if not len(lengths):
             no_shares = jnp.zeros((0, self.k), params.topics.dtype)
             return no_shares, no_shares[:, 0], no_shares.sum()
-        folding = fold(lengths, len(pieces), self._scan_costs(1))
+        folding = fold(lengths, len(pieces), _SCAN_COSTS)
         return _scored(params, cast(pieces, params.topics.dtype), folding, np.cumsum(lengths) - lengths)
 
     @property
-    def _column_names(self) -> Names:
-        return self._vocabulary
+    def _inputs(self) -> InputSpec:
+        return InputSpec(
+            self._violations,
+            column_names=self._vocabulary,
+            is_sequential=True,
+            scan_costs=lambda lanes: _SCAN_COSTS,
+            documents=Documents(self._read, self._described),
+        )
 
-    def _read(self, x: Any, lengths: Any) -> tuple[Self, Any, Any]:
-        if lengths is not None:
-            raise ValueError("lengths are not used by LDA, whose rows are documents; leave them out.")
+    @property
+    def _parameters(self) -> ParameterSpec:
+        topics = Parameter((self.k, "words"), SIMPLEX, check=POSITIVE.check)
+        return ParameterSpec(
+            LDAParams(
+                topics, sizes=Parameter((self.k,), POSITIVE), concentration=Parameter((self.k,), POSITIVE)
+            ),
+            profiles=lambda published, _: [Profile("share", published.topics)],
+            shares=lambda published: published.sizes,
+        )
+
+    @property
+    def _objective(self) -> Objective:
+        return Objective(
+            self._penalty,
+            unit=lambda params: self._piece_words,
+            margin=self._margin,
+            why_no_likelihood="is undefined for LDA, whose objective is a bound; use held-out perplexity.",
+            is_rough=True,
+        )
+
+    @property
+    def _starts(self) -> Starts:
+        # Pieces out of order are no documents. The prior holds what a batch of few does not determine.
+        return Starts(
+            self._neutral,
+            self._start,
+            4,
+            sample=unchanged,
+            can_search_a_sample=False,
+            rows_needed=16 * self.k,
+        )
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose, noun="topic")
+
+    @property
+    def _density(self) -> Density:
+        return Density(
+            self._sample, Unsupported("has no parts for LDA; the first result of lm.e_step is the bound.")
+        )
+
+    @property
+    def _em(self) -> EMStep:
+        return EMStep(self._maximize, self._changes, with_row_state=self._remembering)
+
+    def _read(self, x: Any) -> tuple[Self, Any, Any]:
         pieces, lengths, n_words, names = as_corpus(x, self._vocabulary)
         _check_words(n_words, self._n_words or n_words)
         if not len(lengths):
             raise ValueError("x has no rows; pass at least one.")
         return self._replace(_n_words=n_words, _vocabulary=self._vocabulary or names), pieces, lengths
 
-    def _end_to_end(self, x: Any, lengths: Any) -> tuple[Any, Any]:
-        return x, lengths
-
-    def _described(self, total_weight: float, n_columns: int) -> str:
+    def _described(self, total_weight: float) -> str:
         words = total_weight * float(self._piece_words)
         return f"about {words:,.0f} words, from a vocabulary of {self._n_words:,}"
-
-    def _require_point_estimate(self, member: str) -> None:
-        raise ValueError(
-            f"{member} is undefined for LDA, whose objective is a bound; compare held-out perplexity."
-        )
-
-    def _check_smooth(self, method: str) -> None:
-        raise ValueError(f"{method} cannot fit LDA, whose E-step is a search; use lm.EM() or lm.MinibatchEM.")
-
-    @property
-    def _n_components(self) -> int:
-        return 1
-
-    @property
-    def _can_search_a_sample(self) -> bool:
-        return False
-
-    @property
-    def _is_rough(self) -> bool:
-        return True
-
-    def _rows_needed(self, n_columns: int) -> int:
-        """The prior holds what a batch does not determine."""
-        return 16 * self.k
-
-    def _scan_costs(self, lanes: int) -> ScanCosts:
-        return ScanCosts(2**31)
 
     def _cost(self, n_columns: int) -> Cost:
         size = self.k * (self._n_words or 1)
         return Cost(size, 8 * _SWEEPS_WITH_MEMORY * PIECE * self.k, 200 * size, held=PIECE * self.k)
-
-    def _parameter_counts(self, params: LDAParams, n_columns: int) -> dict[str, Any]:
-        return {}
-
-    def _as_params(self, params: Any, path: str) -> tuple[LDAParams, None]:
-        check_type(params, LDAParams, path)
-        shapes = zip(params, [(self.k, "words"), (self.k,), (self.k,)], params._fields, strict=True)
-        arrays = (parameter_array(leaf, shape, f"{path}.{name}") for leaf, shape, name in shapes)
-        return LDAParams(*arrays), None
-
-    def _check_values(self, params: LDAParams, path: str) -> None:
-        check_probabilities(params.topics, f"{path}.topics")
-        for name in params._fields:
-            check_range(getattr(params, name), f"{path}.{name}", 0, strict=True)
 
     def _violations(self, x: Any) -> list[Violation]:
         return [not_counts(x, "LDA"), Violation(x != x, "LDA takes no missing count")]
@@ -246,10 +258,6 @@ class LDA(Model):
 
     def _publish(self, params: Working) -> LDAParams:
         return LDAParams(means(params.topics), params.topics.sum(1), params.concentration)
-
-    def _stand_in(self, rows: Rows, columns: Columns, size: int) -> Rows:
-        """Pieces out of order are no documents."""
-        return rows
 
     def _prior(self, value: Any, like: Array) -> Array:
         return spread_like(1 / self.k if value is None else value, like)
@@ -283,9 +291,6 @@ class LDA(Model):
         prior = self._prior(self.topic_concentration, params.topics)
         return -dirichlet_divergence(params.topics, prior).sum()
 
-    def _recentred(self, statistics: Statistics, old: Working, new: Working) -> Statistics:
-        return statistics
-
     def _maximize(self, params: Working, statistics: Statistics, fixed: Fixed) -> Working:
         topics, concentration, _ = params
         if "sizes" in fixed and "topics" not in fixed:
@@ -296,10 +301,7 @@ class LDA(Model):
             concentration = best_concentration(concentration, statistics.log_shares / statistics.counts)
         return Working(topics, concentration, statistics.memory)
 
-    def _unit(self, params: Working) -> Array:
-        return self._piece_words
-
-    def _changes(self, old: Working, new: Working) -> list[Change]:
+    def _changes(self, old: Working, new: Working, sample: Rows) -> list[Change]:
         shares = means(new.topics.sum(1))[:, None] * self._piece_words
         return [relative_change(means(old.topics), means(new.topics), shares)]
 
@@ -310,16 +312,6 @@ class LDA(Model):
     def _margin(self, objective: Array, row_weight: Array, total_weight: Array) -> Array:
         """A corpus has a great many optima. These differ by a hundredth in perplexity."""
         return 0.01 * total_weight * self._piece_words
-
-    def _objective(self, params: Working, rows: Rows) -> Totals:
-        bound, statistics = self._expect(params, rows, False)
-        return Totals(bound, statistics.counts)
-
-    def _terms(self, params: Working, rows: Rows, given: Array | None) -> Terms:
-        raise ValueError("elbo has no parts for LDA; the first result of lm.e_step is the bound.")
-
-    def _apply_step(self, params: Working, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Working:
-        raise TypeError("LDA has no unconstrained coordinates.")
 
     def _sample(self, key: Array, params: Working, firsts: Array, covariates: Any) -> tuple[Array, Array]:
         share_key, key = jax.random.split(key)
@@ -339,7 +331,7 @@ def _check_words(given: int | None, fitted: int) -> None:
         )
 
 
-@jax.jit
+@compiled()
 def _scored(params: LDAParams, pieces: Array, folding: Folding, firsts: Array) -> tuple[Array, Array, Array]:
     tracks = folding.tracks._replace(weights=folding.tracks.weights.astype(pieces.dtype))
     rows = Rows(folding.arranged(pieces).T, tracks.weights, tracks=tracks)

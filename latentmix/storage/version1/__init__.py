@@ -1,21 +1,33 @@
-"""Bring the description and the arrays of a version 1 file to the current format."""
+"""The frozen reader of version 1. It rewrites a file's description and arrays as those of version 2.
+
+It knows the old records by their tags and fields alone, so no change to the library's classes can touch it.
+"""
 
 from typing import Any
 
 from latentmix.storage.archive import Arrays
-from latentmix.storage.version1 import fits, models, runs
+from latentmix.storage.version1.checkpoints import convert_state
+from latentmix.storage.version1.records import MIGRATIONS
 
-# From a record's tag to the function that rewrites its fields in place. Inner records come first.
-_MIGRATIONS = fits.MIGRATIONS | models.MIGRATIONS | runs.MIGRATIONS
+_CONVERSIONS = MIGRATIONS | {"state": convert_state}
+_RENAMED = {
+    "kmeans_with_gaps": "kmeans",
+    "variational_mixture": "variational",
+    "variational_hmm": "variational",
+}
 
 
 def migrate(node: Any, arrays: Arrays) -> None:
-    """Rewrite a node of the description in place, with everything under it."""
+    """Rewrite a node of the description in place, with everything under it. Inner records come first."""
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         migrate(child, arrays)
     match node:
-        case {"type": str(tag), "fields": dict(fields)} if tag in _MIGRATIONS:
-            _MIGRATIONS[tag](fields, arrays)
+        case {"type": str(tag), "fields": dict(fields)}:
+            if tag in _CONVERSIONS:
+                _CONVERSIONS[tag](fields, arrays)
+            node["type"] = _RENAMED.get(tag, tag)
+        case {"class": str(tag)}:
+            node["class"] = _RENAMED.get(tag, tag)
         case [{"class": "mixture"}, *_]:
             # A checkpoint lists its model's arguments, which now end with `weights_on`.
             node.append(None)

@@ -1,23 +1,33 @@
-"""What every variational model offers its users."""
+"""Mean-field variational Bayes for mixtures (Attias, 2000; Blei and Jordan, 2006) and HMMs (MacKay, 1997).
 
-from abc import abstractmethod
+It has no code of its own for a fit: it is the same model, with a posterior in place of each part.
+"""
+
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.data.frames.header import Headers
+from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import checked_setting
-from latentmix.models.base.model import Model
+from latentmix.data.layout.rows import Data
+from latentmix.families.conjugate.views import plain_of, posterior_of
+from latentmix.models.base.abilities import Components
+from latentmix.models.base.model import Model, checked_params, forwarded
+from latentmix.models.hmm.model import HMM
+from latentmix.models.mixture.model import Mixture
 from latentmix.numerics.batching import is_traced
+from latentmix.numerics.compiling import compiled
 
 _MOST_DRAWN = 2**28
 _DRAWN_AT_ONCE = 2**20
 
 
+@final
 class Variational(Model):
     """A model whose parameters are a mean-field posterior q(theta), and whose objective is the ELBO.
 
@@ -45,30 +55,23 @@ class Variational(Model):
     """
 
     model: Any
-    _is_bound: ClassVar[bool] = True
-    _is_posterior: ClassVar[bool] = True
-    _for_model: ClassVar[dict[type, type["Variational"]]] = {}
 
-    def __new__(cls, model: Any = None) -> Any:
-        if cls is Variational:
-            if type(model) not in cls._for_model:
-                error = ValueError if isinstance(model, Model) else TypeError
-                raise error(
-                    f"Variational takes a model such as lm.Mixture(lm.Gaussian(), k), not {model!r:.60}."
-                )
-            return object.__new__(cls._for_model[type(model)])
-        return object.__new__(cls)
+    def __post_init__(self) -> None:
+        if not isinstance(model := self.model, Mixture | HMM):
+            error = ValueError if isinstance(model, Model) else TypeError
+            raise error(f"Variational takes a model such as lm.Mixture(lm.Gaussian(), k), not {model!r:.60}.")
+        vars(self).update(model=model._with_conjugate_priors(), _headers=model._headers)
 
     def __repr__(self) -> str:
         return f"Variational({self.model})"
 
     def mean_params(self, params: Any) -> Any:
         """The posterior mean, as parameters of the plain `model`."""
-        return _mean(self, self._checked_params(params, "params")[0])
+        return _mean(self, checked_params(self, params))
 
     def sample_params(self, key: Array, params: Any, n: int) -> Any:
         """`n` draws from the posterior: parameters of the plain `model`, with a leading axis."""
-        params, _ = self._checked_params(params, "params")
+        params = checked_params(self, params)
         size = sum(leaf.size for leaf in jax.tree.leaves(params))
         n = checked_count(n, "the number of draws", 1, max(_MOST_DRAWN // size, 1))
         return _draws(checked_key(key), self, params, n, max(_DRAWN_AT_ONCE // size, 1))
@@ -84,42 +87,70 @@ class Variational(Model):
         return _quantiles(self.sample_params(jax.random.key(0), params, draws), level)
 
     @property
-    def _fitted_headers(self) -> Headers:
-        return self.model._fitted_headers
+    def _over_posteriors(self) -> Any:
+        return self.model._replace(family=posterior_of(self.model.family))
 
-    def _with_headers(self, headers: Headers | None) -> Self:
-        return self._replace(model=self.model._with_headers(headers))
+    def _of(self, over_posteriors: Any) -> Self:
+        return self._replace(model=over_posteriors._replace(family=plain_of(over_posteriors.family)))
 
-    def _require_point_estimate(self, member: str) -> None:
-        raise ValueError(
-            f"{member} is undefined for a variational fit, whose parameters are a distribution. Compare such "
-            "fits by their objective, the ELBO. Or pass fit.mean_params() to the methods of fit.model.model."
-        )
+    k = _n_components = forwarded("model.k")
+    log_prob = forwarded("_over_posteriors.log_prob")
+    posterior = forwarded("_over_posteriors.posterior")
+    predict = forwarded("_over_posteriors.predict")
+    impute = forwarded("_over_posteriors.impute")
+    filter = forwarded("_over_posteriors.filter")
+    filter_step = forwarded("_over_posteriors.filter_step")
+    forecast = forwarded("_over_posteriors.forecast")
+    sample_posterior = forwarded("_over_posteriors.sample_posterior")
 
-    def _parameter_counts(self, params: Any, n_columns: int) -> dict[str, Any]:
-        return {}
+    _inputs = forwarded("_over_posteriors._inputs")
+    _parameters = forwarded("_over_posteriors._parameters")
+    _cost = forwarded("_over_posteriors._cost")
+    _to_working = forwarded("_over_posteriors._to_working")
+    _starts = forwarded("_over_posteriors._starts")
+    _expect = forwarded("_over_posteriors._expect")
+    _objective = forwarded("_over_posteriors._objective")
+    _diagnosis = forwarded("_over_posteriors._diagnosis")
+    _publish = forwarded("_over_posteriors._publish")
+    _density = forwarded("_over_posteriors._density")
+    _em = forwarded("_over_posteriors._em")
+    _gradients = forwarded("_over_posteriors._gradients")
 
-    @abstractmethod
-    def _mean(self, params: Any) -> Any: ...
+    def _inspect(self, data: Inspection, params: Any) -> Self:
+        return self._of(self._over_posteriors._inspect(data, params))
 
-    @abstractmethod
-    def _draw(self, key: Array, params: Any) -> Any: ...
+    def _resolve(self, columns: Columns, rows: Data) -> Self:
+        return self._of(self._over_posteriors._resolve(columns, rows))
+
+    @property
+    def _components(self) -> Components:
+        components = self._over_posteriors._components
+
+        def subset(published: Any, index: Any, counts: Array) -> tuple[Self, Any]:
+            smaller, params = components.subset(published, index, counts)
+            return self._of(smaller), params
+
+        return components._replace(padded=lambda k: self._of(components.padded(k)), subset=subset)
 
 
-@jax.jit
+def without_posterior(model: Model) -> Model:
+    return model.model if isinstance(model, Variational) else model
+
+
+@compiled()
 def _mean(model: Variational, params: Any) -> Any:
-    return model._mean(model._to_working(params))
+    return model._over_posteriors._parts.mean(model._to_working(params))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@compiled("n", "at_once")
 def _draws(key: Array, model: Variational, params: Any, n: int, at_once: int) -> Any:
-    draw = partial(model._draw, params=model._to_working(params))
+    draw = partial(model._over_posteriors._parts.draw, params=model._to_working(params))
     groups = -(-n // at_once)
     drawn = jax.lax.map(jax.vmap(draw), jax.random.split(key, (groups, -(-n // groups))))
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], drawn)
 
 
-@jax.jit
+@compiled()
 def _quantiles(drawn: Any, level: Any) -> tuple[Any, Any]:
     def ends(leaf: Array) -> Array:
         tail = (1 - jnp.asarray(level, leaf.dtype)) / 2

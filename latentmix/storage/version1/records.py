@@ -1,9 +1,11 @@
-"""What changed since version 1 in fits, their diagnostics and their families."""
+"""What changed since version 1 in fits, their models and their families."""
+
+from typing import Any
 
 import numpy as np
 
 from latentmix.storage.archive import Arrays
-from latentmix.storage.version1.nodes import Fields, Migration, array_of, new_node
+from latentmix.storage.version1.nodes import Fields, Migration, array_of, drop, new_node
 
 
 def _diagnostics(fields: Fields, arrays: Arrays) -> None:
@@ -37,9 +39,39 @@ def _family_with_variances(fields: Fields, arrays: Arrays) -> None:
     fields["rounding"] = {"type": "rounding", "fields": unrounded}
 
 
+def _with_roles(fields: Fields, arrays: Arrays) -> None:
+    """No row was held out, and none was an outlier."""
+    if fields["means"] is None:
+        fields.update(limits=None, cut=None, held_share=None)
+        return
+    means = array_of(fields["means"], arrays)
+    fields["limits"] = new_node(np.full_like(means, np.finfo(means.dtype).max), arrays)
+    fields.update({name: new_node(np.zeros_like(means[..., 0]), arrays) for name in ("cut", "held_share")})
+
+
+def _own_family(fields: Fields, arrays: Arrays) -> None:
+    """It held working parameters, with a row of log-densities for each component."""
+    neutral = fields.pop("neutral")["fields"]
+    del fields["n_free"]
+    k = array_of(neutral["signatures"], arrays).shape[-2]
+    drop([neutral["units"], neutral["signatures"]], arrays)
+    fields.update(first_values=neutral["values"], k=k, faults=None)
+
+
+def _with(**added: Any) -> Migration:
+    return lambda fields, _: fields.update(added)
+
+
 MIGRATIONS: dict[str, Migration] = {
-    "categorical": lambda fields, _: fields.update(n_unobserved=None),
+    "bernoulli": _with(means=None),
+    "categorical": _with(n_unobserved=None),
     "diagnostics": _diagnostics,
     "fit": _fit,
+    "item_response": _with(least_nodes=None),
+    "kmeans": _with(takes_gaps=None),
+    "kmeans_with_gaps": _with(takes_gaps=True),
+    "mixture": _with(weights_on=None),
+    "own_family": _own_family,
+    "vae": _with_roles,
     **dict.fromkeys(("gaussian", "student_t", "regression"), _family_with_variances),
 }

@@ -1,0 +1,118 @@
+"""A fit's position as a file holds it: each run's published parameters and counters.
+
+The position itself, with working parameters and the methods' states, is an extra of bare arrays. A fit
+resumes from it step for step if its layout is still the driver's, and otherwise from the parameters.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.fitting.loop import Run, begin
+from latentmix.fitting.runners import in_groups
+from latentmix.fitting.search.ranking import RankedRuns
+from latentmix.fitting.search.rounds import Explored
+from latentmix.fitting.search.stages import Position, Search
+from latentmix.fitting.search.starts import runs_from
+from latentmix.fitting.states.foreign import Foreign
+from latentmix.fitting.states.row_state import without_row_state
+from latentmix.methods.base import Method
+from latentmix.models.base.model import Model
+from latentmix.numerics.batching import to_host
+from latentmix.numerics.compiling import compiled
+from latentmix.numerics.pytree import Record, static
+
+# Raise its number if a field of a position, or of a method's state, changes its meaning but not its name.
+_EXTRA_NAME = "position 1"
+
+
+class Checkpoint(Record):
+    """Its runs are those on all the rows, or the finalists of a search that has not ended."""
+
+    params: Any
+    objective: Float[Array, "runs"]
+    n_iter: Int[Array, "runs"]
+    converged: Bool[Array, "runs"]
+    records: Float[Array, "runs steps"]
+    """The objective at the start and after each step."""
+    is_searching: bool = static()
+    extra: Foreign | None
+
+    @classmethod
+    def of(cls, position: Position, model: Model) -> "Checkpoint":
+        position = without_row_state(position)
+        runs, explored = position.leading_runs, position.explored
+        params = to_host(_published(model, runs.report.params))
+        records: Any = explored.records if explored and position.runs is None else position.records
+        extra = Foreign.of(position)._replace(name=_EXTRA_NAME)
+        return cls(
+            params, runs.report.objective, runs.n_iter, runs.converged, records, position.runs is None, extra
+        )
+
+    def exact_position(self, search: Search) -> Position | None:
+        """None if the extra is missing, or was laid out by a driver that has since changed."""
+        if self.extra is None or self.extra.name != _EXTRA_NAME:
+            return None
+        like = _position_like(search, {path.partition(".")[0] for path in self.extra.layout})
+        saved, wanted = self.extra, Foreign.of(like)
+        if saved.layout != wanted.layout and _without_optimizer(saved) == _without_optimizer(wanted):
+            raise ValueError("resume is from a fit with another optimizer; pass the same method as then.")
+        if saved.layout != wanted.layout or len(saved.leaves) != len(wanted.leaves):
+            return None
+        if not all(map(_is_batch_of, saved.leaves, wanted.leaves)):
+            return None
+        position = jax.tree.unflatten(jax.tree.structure(like), saved.leaves)
+        return jax.tree.map(np.asarray, position)
+
+    def position_from_params(self, search: Search) -> Position:
+        """The method begins afresh, from the last parameters of each run. A search takes them as starts."""
+        params = to_host(_working(search.prepared.whole.model, self.params))
+        if self.is_searching and search.plan.most_rounds:
+            return Position(seeds=params)
+        problem, method = search.prepared.whole, search.setting.method
+        runs = in_groups(lambda group: runs_from(problem, method, group), params, search.plan.lanes)
+        if self.is_searching:
+            return Position(runs=runs, records=runs.report.objective[:, None])
+        # The first step evaluates these same parameters again.
+        n_iter = np.maximum(self.n_iter - 1, -1).astype(np.int32)
+        return Position(runs=runs._replace(n_iter=n_iter), records=np.array(self.records))  # type: ignore[arg-type]
+
+
+def _position_like(search: Search, fields: set[str]) -> Position:
+    """The structure of a position with these fields, and the shapes of one run."""
+    whole, base, (_, _, method, explorer, _) = search.prepared.whole, search.prepared.base, search.setting
+    number, count, flag = np.zeros((), whole.total_weight.dtype), np.int32(0), np.False_
+
+    def run_of(method: Method) -> Run:
+        return without_row_state(jax.eval_shape(begin, whole, method, base))
+
+    explored: Any = None
+    if "explored" in fields:
+        run = run_of(explorer)
+        found = jax.eval_shape(whole.model._diagnosis.diagnose, base, run.report.counts, number)
+        finalists = RankedRuns._make([run, found, number, number, flag])
+        starts = finalists._replace(runs=run._replace(state=None))
+        explored = Explored._make([starts, number, count, finalists, number, count, count])
+    on_all_rows: Any = (run_of(method), number) if "runs" in fields else (None, None)
+    return Position._make([explored, *on_all_rows, count if "leader" in fields else None, None])
+
+
+def _without_optimizer(extra: Foreign) -> list[str]:
+    return [path for path in extra.layout if ".optimizer" not in path]
+
+
+def _is_batch_of(leaf: Any, like: Any) -> bool:
+    shape = np.shape(leaf)[max(np.ndim(leaf) - len(like.shape), 0) :]
+    return shape == like.shape and jax.dtypes.result_type(leaf) == like.dtype
+
+
+@compiled()
+def _published(model: Model, params: Any) -> Any:
+    return jax.vmap(model._publish)(params)
+
+
+@compiled()
+def _working(model: Model, published: Any) -> Any:
+    return jax.vmap(model._to_working)(published)

@@ -1,0 +1,308 @@
+"""What a model gives the driver, grouped by purpose. Each group is a value, mostly of bound methods.
+
+Functions take working parameters unless they say otherwise. A field with a default may be left out.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from latentmix.data.columns import Columns
+from latentmix.data.frames.header import Names, Takes
+from latentmix.data.input.cells import Violation
+from latentmix.data.input.observations import Inspection
+from latentmix.data.input.weights import Weighting
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.tracks import ScanCosts
+from latentmix.families.base import Change, Measure
+from latentmix.families.profiles import Profile
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.objective import Terms, Totals
+from latentmix.models.base.probes import Probes
+from latentmix.models.starts.moves import Parent
+from latentmix.numerics.coordinates import Cursor
+from latentmix.parameters.fixed import Fixed
+
+_Ability = TypeVar("_Ability")
+_MARGIN, _MARGIN_PER_WEIGHT = 0.5, 1e-4
+# A climb that creeps stops about this far from its end.
+_ROUGH_MARGIN_PER_WEIGHT = 0.01
+
+Scalar = Float[Array, ""] | float
+
+Assignment = Callable[[Array], Float[Array, "k rows"]]
+"""From a block of some per-row array to responsibilities."""
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """Stands for an ability that a model lacks, and is false."""
+
+    reason: str
+    """It ends a sentence that begins with what the user asked for."""
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
+def supported(ability: _Ability | Unsupported, asked_for: str = "this") -> _Ability:
+    if isinstance(ability, Unsupported):
+        raise ValueError(f"{asked_for} {ability.reason}")
+    return ability
+
+
+def unchanged(value: Any, *_: Any) -> Any:
+    return value
+
+
+def _zero(*_: Any) -> float:
+    return 0.0
+
+
+class Documents(NamedTuple):
+    """For a model whose rows are documents, which the driver sees as sequences of pieces."""
+
+    read: Callable[[Any], tuple[Any, Any, Any]]
+    """From `x` to the model with its vocabulary, the pieces, and the number of them in each document."""
+    describe: Callable[[float], str]
+    """From the total weight of the pieces to what was fitted, in the user's terms."""
+
+
+class InputSpec(NamedTuple):
+    """The data that a model takes."""
+
+    violations: Callable[[Any], list[Violation]] = lambda x: []
+    """The cells of a (columns, rows) array, of NumPy or JAX, that lie outside the support."""
+    takes: Callable[[int], list[Takes]] = lambda n_columns: [Takes.NUMBERS] * n_columns
+    """What each column of a data frame may hold."""
+    takes_categories: bool = False
+    measures: Callable[[int], list[Measure]] = lambda n_columns: [Measure.DENSITY] * n_columns
+    column_names: Names = None
+    """The columns that it asks of a data frame, if it names any."""
+    uses_covariates: bool = False
+    n_covariates: Callable[[Any], int | None] = lambda published: 0
+    """How many published parameters are for, if they show it."""
+    is_sequential: bool = False
+    scan_costs: Callable[[int], ScanCosts | None] = lambda lanes: None
+    """For sequences, with this many restarts at once."""
+    documents: Documents | None = None
+
+
+class ParameterSpec(NamedTuple):
+    """What is known of the published parameters, which all of these take."""
+
+    description: Any
+    """See `parameters/description.py`."""
+    n_redundant: Callable[[Fixed], int] = lambda fixed: 0
+    """In how many directions the free ones can move without changing the distribution."""
+    canonical: Callable[[Any], Any] = unchanged
+    """Of those that give the same distribution, the ones that a fit from its own starts reports."""
+    for_new_data: Callable[[Any, Any, Fixed], Any] | None = None
+    """From them and the statistics of the fitted data, to those with which a fit meets a new sequence."""
+    profiles: Callable[[Any, int], list[Profile]] = lambda published, n_columns: []
+    """For plots, in NumPy."""
+    shares: Callable[[Any], Any] | None = None
+    """Of the components or topics, where the parameters tell them."""
+
+
+def likelihood_margin(objective: Array, row_weight: Array, total_weight: Array) -> Array:
+    return jnp.maximum(_MARGIN * row_weight, _MARGIN_PER_WEIGHT * total_weight)
+
+
+def rough_margin(objective: Array, row_weight: Array, total_weight: Array) -> Array:
+    return jnp.maximum(_MARGIN * row_weight, _ROUGH_MARGIN_PER_WEIGHT * total_weight)
+
+
+class LatentGrid(NamedTuple):
+    """For an objective that sums over a grid of latent values."""
+
+    refined: Callable[[Any], Any]
+    """The model itself, or one with a finer grid if these known published parameters need it."""
+    as_fine_as: Callable[[Any], Any]
+    """The model on the grid of another."""
+
+
+class Objective(NamedTuple):
+    """What is maximised: the E-step's value, plus a penalty."""
+
+    penalty: Callable[[Any], Scalar] = _zero
+    """Such as a log prior."""
+    unranked: Callable[[Any], Scalar] = _zero
+    """The part of the penalty that is left out when starts are compared."""
+    unit: Callable[[Any], Scalar] = lambda params: 1.0
+    """What counts as one nat."""
+    margin: Callable[[Array, Array, Array], Array] = likelihood_margin
+    """From an objective, one row's weight and the total weight, to how near an equally good optimum is."""
+    why_no_likelihood: str | None = None
+    """For an ELBO: the reason, as in `Unsupported`, why it has no likelihood to count parameters against."""
+    is_posterior: bool = False
+    """Whether the parameters are distributions over those of another model."""
+    is_rough: bool = False
+    """Whether a climb creeps on without end, so that it must stop on the gain of many steps."""
+    reseeded: Callable[[Array], Any] | None = None
+    """If it is estimated from random draws: from a key to the model with other draws."""
+    grid: LatentGrid | None = None
+
+    @property
+    def is_bound(self) -> bool:
+        return self.why_no_likelihood is not None
+
+    def scale(self, weighting: Weighting) -> Any:
+        """What it is divided by, to be for the weights as given. A log evidence is for rows."""
+        return 1 if self.is_posterior else weighting.scale
+
+
+class Draw(NamedTuple):
+    """What one start is made from. A model may vary its kind with the number, the most reliable first."""
+
+    key: Array
+    number: Int[Array, ""]
+    parent: Parent | None
+
+
+class Starts(NamedTuple):
+    neutral: Callable[[Any], Any]
+    """From a dtype to parameters that know nothing of the components."""
+    draw: Callable[[Draw, Rows, Rows, Any, Fixed], Any]
+    """A start, given a sample, the rows, and neutral parameters that hold the fixed values."""
+    most: int = 64
+    """In one round of a search. At one, the default is a single run."""
+    scales: Callable[[Columns], Float[Array, "columns"]] = lambda columns: columns.spread
+    """The units in which a row counts as far from the rest."""
+    sample: Callable[[Rows, Columns, int], Rows] | None = None
+    """Takes the place of the coreset from which starts are drawn and coordinates scaled."""
+    can_search_a_sample: bool = True
+    """Whether a search may explore a sample of the rows, or stretches of the sequences."""
+    rows_needed: int | None = None
+    """How many rows determine the parameters, if that does not follow from their number."""
+
+
+Words = Mapping[str, tuple[str, str]]
+"""From a field of the diagnostics to a finding, with a place for the columns, and advice."""
+
+
+class Doubt(NamedTuple):
+    """Something in the data that the user's choice of model goes against."""
+
+    columns: Bool[np.ndarray, "columns"]
+    finding: str
+    """With a place for the columns."""
+    advice: str
+
+
+class Diagnosis(NamedTuple):
+    diagnose: Callable[[Any, Float[Array, "k"], Float[Array, ""]], Diagnostics]
+    """From parameters, each component's weight, and the weight that counts as one row."""
+    noun: str = "component"
+    """What messages call one of the k."""
+    words: Words = MappingProxyType({})
+    """How a model without components words its warnings."""
+    doubts: Callable[[Inspection, Any, Fixed], list[Doubt]] = lambda data, published, fixed: []
+    """After a fit that is not traced: what only a look at the rows, on the host, can tell."""
+    is_overparameterized: Callable[[Any, int, Fixed], Any] | None = None
+    """From the numbers of free parameters and of columns."""
+
+
+def exceeds_outcomes(n_free: Any, n_outcomes: float) -> Any:
+    """Whether there are more parameters than this many different rows can determine."""
+    return n_free > int(min(n_outcomes - 1, 2**31 - 1))
+
+
+class Density(NamedTuple):
+    """For a probability model."""
+
+    sample: Callable[[Array, Any, Bool[Array, "n"], Any], tuple[Array, Array]]
+    """From a key, parameters, the rows at which a sequence starts and covariates, to rows and latents."""
+    terms: Callable[[Any, Rows, Any], Terms] | Unsupported = Unsupported(
+        "is not offered for a model whose E-step is exact and has no components; use log_prob."
+    )
+    """The parts of the bound at given (k, rows) responsibilities, or for None at the posterior."""
+
+
+class FastKernel(NamedTuple):
+    """For an E-step that has a form which is faster but less accurate."""
+
+    error: Callable[[Any], Float[Array, "*k"]]
+    """An estimate of its error in a log-density, overall or by component."""
+    constant: Callable[[Rows], Scalar] = _zero
+    """What it leaves out of the objective."""
+
+
+class EMStep(NamedTuple):
+    """For a model with an M-step."""
+
+    maximize: Callable[[Any, Any, Fixed], Any]
+    """From parameters and their statistics to parameters that need only improve the expected objective."""
+    changes: Callable[[Any, Any, Rows], list[Change]]
+    """From old and new parameters, and a sample for changes that only log-densities can measure."""
+    recentred: Callable[[Any, Any, Any], Any] = unchanged
+    """From statistics that were taken about old parameters, to what an M-step from new ones needs."""
+    extrapolated: Callable[[Any, Any], Any] | None = None
+    """About `params + by`, as far as an E-step can be taken there. None if EM's steps are not smooth."""
+    probes: Callable[[Any, Fixed], list[Probes]] = lambda params, fixed: []
+    """Leaps that are worth trying before a climb is taken for finished."""
+    rearranged: Callable[[Any, Float[Array, "k"], Rows, Fixed], Any] = unchanged
+    """Given the counts and a sample: a jump that no step would make, and that cannot lower the objective."""
+    revives: bool = False
+    """Whether that jump fills empty components, and so is part of the M-step that users call."""
+    takes_newton_steps: bool = False
+    """Whether the M-step may overshoot, so that the loop must be ready to shorten it."""
+    fast: FastKernel | None = None
+    tempered: Callable[[Any, Rows, Array], tuple[Array, Any]] | Unsupported = Unsupported(
+        "takes no temperature; only mixtures and HMMs do."
+    )
+    """The E-step under the joint density to the power 1 / temperature, with its free energy."""
+    with_row_state: Callable[[Any, Rows], Any] = unchanged
+    """A start with any state for each row, which a run carries if every step sees these same rows."""
+
+
+class Gradients(NamedTuple):
+    """For a model with unconstrained coordinates, which optimizers and implicit derivatives need."""
+
+    objective: Callable[[Any, Rows], Totals]
+    """What the E-step computes, without statistics and in a form that can be differentiated."""
+    apply_step: Callable[[Any, Cursor, Float[Array, ""], Fixed], Any]
+    """Parameters after a step, given the total weight. A unit step costs about `unit` / 2k per weight."""
+    expected_gain: Callable[[Any, Any, Rows], tuple[Array, Totals]] | Unsupported = Unsupported(
+        "cannot fit a model that has its own M-step and no other; use lm.EM() or lm.Gradient(optimizer)."
+    )
+    """Q(params) - Q(reference), with the E-step at the reference; and `objective` there."""
+    interior_start: Callable[[Any, Fixed], Any] = unchanged
+    """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""
+    calibrated: Callable[[Any, Rows], Any] = unchanged
+    """The same parameters, with those scales of their coordinates that only a sample can give."""
+    obstacle: str | None = None
+    """A reason, as in `Unsupported`, why no optimizer would reach an optimum under these settings."""
+
+
+class Components(NamedTuple):
+    """For a model whose latent variable is one of k."""
+
+    n_used: Any
+    """Fewer than k if the model is padded."""
+    is_exchangeable: bool
+    """Whether no setting tells one component from another."""
+    padded: Callable[[int], Any]
+    """An exchangeable model in the shapes of one with this many components, so that both share programs."""
+    subset: Callable[[Any, Any, Float[Array, "m"]], tuple[Any, Any]]
+    """From published parameters, an index and the counts there, to those components' model and parameters."""
+    statistics_of: Callable[[Any, Any], Any]
+    """Likewise, from statistics and an index."""
+    collect: Callable[[Any, Rows, Assignment, Array], Any]
+    """Statistics under responsibilities that come from outside, by way of a per-row array."""
+    from_partition: Callable[[Array, Any, Data, Fixed], Any]
+    """From a key, neutral parameters and rows with `starting_labels`, to a start."""
+    n_active: Callable[[Any], Any] = lambda published: None
+    """How many have not been dropped, or None if none can be."""
+
+
+def by_component(statistics: Any, index: Any) -> Any:
+    """The statistics of some components, in this order. A leaf without a leading axis of k is shared."""
+    k = len(statistics.counts)
+    return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == (k,) else leaf, statistics)

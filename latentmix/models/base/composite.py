@@ -1,0 +1,418 @@
+"""A model that is made of parts: priors over its latent states, and a family for what each state emits.
+
+A mixture is (weights, family), and an HMM (initial, transitions, family). Under `Variational` each part is
+a posterior. What does not depend on how the states tie rows together is written here, once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from latentmix.data.columns import Columns
+from latentmix.data.layout.rows import Data, Rows
+from latentmix.families.base import Active, Change, Cost, Emission, Fast
+from latentmix.families.custom.adapter import adapted
+from latentmix.families.health.collapse import floor_gains
+from latentmix.families.health.degeneracy import judge
+from latentmix.families.passes import log_densities
+from latentmix.families.priors import Beta, Dirichlet, Gamma
+from latentmix.models.base.abilities import (
+    Assignment,
+    Components,
+    Diagnosis,
+    Draw,
+    EMStep,
+    FastKernel,
+    InputSpec,
+    Objective,
+    ParameterSpec,
+    Starts,
+    Unsupported,
+    likelihood_margin,
+    rough_margin,
+)
+from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.model import NO_M_STEP, described, has_users_density
+from latentmix.models.base.objective import Joint, change
+from latentmix.models.starts.moves import split_and_merge
+from latentmix.models.starts.partitions import draw_partition, varied_size
+from latentmix.numerics.batching import any_lane, select
+from latentmix.numerics.coordinates import Cursor, Steps, at_origin
+from latentmix.numerics.linalg import einsum
+from latentmix.numerics.probability import log, normalise, one_hot
+from latentmix.parameters.fixed import Fixed
+
+_SOFTMAX_OPERATIONS = 40
+# A user's `init` divides by each component's weight, so none gets exactly zero.
+_STRAY_SHARE = 1e-6
+_EMPTY_ROWS = 1e-3
+# Under a posterior an unused component still gets a little of every row, and one with an outlier a whole one.
+_UNUSED_ROWS = 0.5
+_SETTLED, _MOST_START_PASSES = 1e-8, 20
+_NO_POINT_ESTIMATE = (
+    "is undefined for a variational fit, whose parameters are a distribution. Compare such fits by their "
+    "objective, the ELBO. Or pass fit.mean_params() to the methods of fit.model.model."
+)
+
+
+@dataclass(frozen=True)
+class Composite(ABC):
+    """Its parameters are a named tuple with those of each prior, and last the family's."""
+
+    model: Any
+    """The `Mixture` or `HMM`, which holds the settings."""
+    priors: tuple[Any, ...]
+    kind: ClassVar[Any]
+    """The type of the parameters."""
+
+    # What depends on how the rows are tied together
+
+    @abstractmethod
+    def shares(self, params: Any) -> Float[Array, "k"]:
+        """Of the rows in each state."""
+
+    def logs_given(self, params: Any, block: Rows) -> Float[Array, "k #rows"]:
+        """The log-probability of each state, for rows of which only the covariates are known."""
+        return log(self.shares(params))[:, None]
+
+    @abstractmethod
+    def start(self, draw: Draw, sample: Rows, rows: Rows, base: Any, fixed: Fixed) -> Any: ...
+
+    @abstractmethod
+    def start_step(self, params: Any, statistics: Any, fixed: Fixed) -> Any:
+        """The M-step for a partition."""
+
+    @abstractmethod
+    def expect_at_power(self, params: Any, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
+        """The E-step under the joint density to this power."""
+
+    @abstractmethod
+    def collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any: ...
+
+    @abstractmethod
+    def maximize(self, params: Any, statistics: Any, fixed: Fixed) -> Any: ...
+
+    @abstractmethod
+    def recentred(self, statistics: Any, old: Any, new: Any) -> Any: ...
+
+    @abstractmethod
+    def statistics_of(self, statistics: Any, index: Any) -> Any: ...
+
+    @abstractmethod
+    def latent_changes(self, old: Any, new: Any, shares: Float[Array, "k"]) -> list[Change]: ...
+
+    # The parts
+
+    @property
+    def family(self) -> Any:
+        return self.model.family
+
+    @property
+    def k(self) -> int:
+        return self.model.k
+
+    @property
+    def n_used(self) -> Any:
+        return self.priors[0].n_used
+
+    def map(self, function: Callable[..., Any], *per_part: Any) -> Any:
+        """Parameters from a function of each part and of its entry in each argument."""
+        return self.kind(*map(function, (*self.priors, self.family), *per_part))
+
+    def held(self, fixed: Fixed) -> list[Fixed]:
+        """What is fixed in each part."""
+        return [fixed.under(name) for name in self.kind._fields]
+
+    def with_family(self, params: Any, of_family: Any) -> Any:
+        return self.kind(*params[:-1], of_family)
+
+    def active(self, params: Any) -> Active:
+        return self.priors[0].active(params[0])
+
+    def to_working(self, published: Any) -> Any:
+        return self.map(lambda part, own: part._to_working(own), published)
+
+    def publish(self, params: Any) -> Any:
+        return self.map(lambda part, own: part._publish(own), params)
+
+    def mean(self, params: Any) -> Any:
+        """Of a posterior, as published parameters of the plain model."""
+        return self.map(lambda part, own: part.mean(own), params)
+
+    def draw(self, key: Array, params: Any) -> Any:
+        keys = jax.random.split(key, len(params))
+        return self.map(lambda part, own_key, own: part.draw(own_key, own), keys, params)
+
+    def resolved_family(self, columns: Columns, rows: Data) -> Emission:
+        return self.family._resolve(columns, rows, self.k if self.family._is_posterior else self.n_used)
+
+    def cost(self, n_columns: int) -> Cost:
+        cost = self.family._cost(self.k, n_columns)
+        operations = cost.operations + _SOFTMAX_OPERATIONS * self.k
+        return cost._replace(parameters=cost.parameters + self.k, operations=operations)
+
+    def expect(self, params: Any, rows: Rows, fast: Fast) -> tuple[Array, Any]:
+        return self.expect_at_power(params, rows, fast, 1)
+
+    # What the model hands to the driver
+
+    @property
+    def inputs(self) -> InputSpec:
+        family = self.family
+        return InputSpec(
+            family._violations,
+            family._takes,
+            family._takes_categories,
+            family._measures,
+            family._column_names,
+            family._uses_covariates,
+            lambda published: family._covariate_width(published[-1]),
+        )
+
+    @property
+    def parameters(self) -> ParameterSpec:
+        return ParameterSpec(
+            self.map(lambda part: part._parameters),
+            profiles=lambda published, n_columns: self.family._profiles(published[-1], self.k, n_columns),
+        )
+
+    @property
+    def objective(self) -> Objective:
+        is_posterior, is_rough = self.family._is_posterior, self.family._is_rough
+        return Objective(
+            self._penalty,
+            unranked=lambda params: self.family._unranked(params[-1], self.active(params)),
+            margin=rough_margin if is_rough else likelihood_margin,
+            why_no_likelihood=_NO_POINT_ESTIMATE if is_posterior else None,
+            is_posterior=is_posterior,
+            is_rough=is_rough,
+        )
+
+    @property
+    def starts(self) -> Starts:
+        return Starts(self._neutral, self.start)
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._diagnose_posterior if self.family._is_posterior else self._diagnose)
+
+    @property
+    def takes_newton_steps(self) -> bool:
+        return self.family._takes_newton_steps
+
+    @property
+    def em(self) -> EMStep | Unsupported:
+        if not self.family._has_update:
+            return NO_M_STEP
+        return EMStep(
+            self.maximize,
+            self._changes,
+            self.recentred,
+            lambda params, by: self.map(lambda part, *own: part._extrapolated(*own), params, by),
+            takes_newton_steps=self.takes_newton_steps,
+            fast=FastKernel(lambda params: self.family._fast_error(params[-1]), self.family._fast_constant),
+            tempered=self._expect_tempered,
+        )
+
+    @property
+    def for_optimizers(self) -> dict[str, Any]:
+        """The optional fields of `Gradients`."""
+        return {
+            "interior_start": self._interior_start,
+            "calibrated": self._calibrated,
+            "obstacle": self.obstacle,
+        }
+
+    @property
+    def obstacle(self) -> str | None:
+        """A mode at zero is out of an optimizer's reach."""
+        kinds = Dirichlet | Beta | Gamma
+        for node in jax.tree.leaves(self.model, is_leaf=lambda node: isinstance(node, kinds)):
+            if isinstance(node, kinds) and not self.family._is_posterior and node._is_unbounded:
+                return f"would climb without end, as {node} is infinite at zero; {self.remedy}."
+        return None
+
+    @property
+    def remedy(self) -> str:
+        return "use lm.EM()" if self.family._has_update else "leave it out"
+
+    @property
+    def components(self) -> Components:
+        model = self.model
+        # What a fit has resolved, such as which components are labelled, is no setting.
+        settings = jax.tree.leaves(
+            [getattr(model, name) for name in model._settings_by_component if name[0] != "_"]
+        )
+        return Components(
+            n_used=self.n_used,
+            is_exchangeable=self.family._is_exchangeable and not any(map(np.ndim, settings)),
+            padded=lambda k: model._replace(k=k, _size=np.int32(model.k)),
+            subset=self._subset,
+            statistics_of=self.statistics_of,
+            collect=self.collect,
+            from_partition=partial(self.from_partition, settle=True),
+            n_active=lambda published: self.priors[0].n_active(published[0]),
+        )
+
+    # Starts
+
+    def _neutral(self, dtype: Any) -> Any:
+        return self.kind(
+            *(prior.neutral(dtype) for prior in self.priors), self.family._neutral_params(self.k)
+        )
+
+    def start_coordinates(self, rows: Rows) -> Rows:
+        coordinates = rows._replace(x=self.family._start_coordinates(rows), covariates=None, gaps=1)
+        return coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
+
+    def partition(self, draw: Draw, sample: Rows, fixed: Fixed) -> Int[Array, "rows"]:
+        (key, number, parent), size = draw, self.n_used
+        if self.family._is_posterior and sample.labels is None and not fixed:
+            # A spare component can settle on a few rows, where the bound would be higher without it.
+            size = varied_size(number, size)
+        coordinates = self.start_coordinates(sample)
+        fresh = partial(draw_partition, key, number, coordinates, self.k, size)
+        if parent is None or self.k == 1:
+            return fresh()
+
+        def moved() -> Array:
+            joint, unordered = self.as_mixture(parent.params), sample._replace(tracks=None)
+            return split_and_merge(key, number, joint, unordered, coordinates.x, self.priors[0].used)
+
+        return jax.lax.cond(any_lane(parent.is_known), moved, fresh)
+
+    def from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed, settle: bool = False) -> Any:
+        """With `settle`, the passes go on until nothing is left of `base`, which depends on a sample."""
+        assign = partial(one_hot, k=self.k, dtype=rows.outline.x.dtype)
+
+        def step(params: Any) -> Any:
+            statistics = rows.total(lambda part: self.collect(params, part, assign, part.starting_labels))
+            return self.start_step(params, statistics, fixed)
+
+        passes = self.cost(len(rows.outline.x)).start_passes
+        seeded = self._seeded(key, base, rows.outline, fixed)
+        if not settle or passes == 1:
+            return jax.lax.fori_loop(0, passes, lambda _, params: step(params), seeded)
+
+        def measured_step(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+            taken, was_moving, old = carried
+            new = select(was_moving, step(old), old)
+            gain = sum((shares * steps**2).sum() for steps, shares in self._changes(old, new, rows.outline))
+            return taken + 1, (taken + 1 < passes) | (gain > _SETTLED), new
+
+        def turn(_: Array, carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+            return jax.lax.cond(any_lane(carried[1]), measured_step, lambda carried: carried, carried)
+
+        # A loop of set length has a reverse derivative.
+        return jax.lax.fori_loop(0, _MOST_START_PASSES, turn, (jnp.int32(0), jnp.array(True), seeded))[2]
+
+    def _seeded(self, key: Array, base: Any, rows: Rows, fixed: Fixed) -> Any:
+        """The part of a start from a partition that statistics cannot give."""
+        if self.family._has_update and not has_users_density(self.model):
+            return base
+        members = one_hot(rows.starting_labels, self.k, rows.x.dtype)
+        resp = jnp.maximum(members, _STRAY_SHARE) * rows.weights[None]
+        return self.with_family(base, self.family._seed(key, base[-1], rows, resp, self.held(fixed)[-1]))
+
+    # Steps
+
+    def as_mixture(self, params: Any) -> Joint:
+        of_components, floats_per_row = log_densities(partial(self.family._kernel, params[-1], False))
+
+        def scores(block: Rows) -> Array:
+            return within_labels(of_components(block) + self.logs_given(params, block), block)
+
+        return Joint(scores, normalise, floats_per_row)
+
+    def _expect_tempered(self, params: Any, rows: Rows, temperature: Array) -> tuple[Array, Any]:
+        objective, statistics = self.expect_at_power(params, rows, False, 1 / temperature)
+        return temperature * objective, statistics
+
+    def _penalty(self, params: Any) -> Array | float:
+        of_priors = (prior.log_prior(own) for prior, own in zip(self.priors, params[:-1], strict=True))
+        return sum(of_priors, self.family._log_prior(params[-1], self.active(params)))
+
+    def _changes(self, old: Any, new: Any, sample: Rows) -> list[Change]:
+        shares = self.shares(new)
+        changes = [*self.latent_changes(old, new, shares), *self.family._changes(old[-1], new[-1], shares)]
+        if has_users_density(self.model) or self.takes_newton_steps:
+            changes.append(change(self.as_mixture(old), self.as_mixture(new), sample))
+        return changes
+
+    def apply_step(self, params: Any, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Any:
+        steps = Steps(cursor, total_weight * self.shares(params), total_weight / self.k)
+        return self.map(lambda part, own, held: part._apply_step(own, steps, held), params, self.held(fixed))
+
+    def _interior_start(self, params: Any, fixed: Fixed) -> Any:
+        return self.map(lambda part, own, held: part._interior_start(own, held), params, self.held(fixed))
+
+    def _calibrated(self, params: Any, sample: Rows) -> Any:
+        if not has_users_density(self.model):
+            return params
+        # The sample has no order, so even a chain's rows are weighed as a mixture's would be.
+        joint = self.as_mixture(params)
+        resp = at_origin(joint.assign(joint.scores(sample))[0])
+        return self.with_family(params, self.family._calibrated(params[-1], sample, resp))
+
+    # Results
+
+    def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
+        empty, active = counts < _EMPTY_ROWS * row_weight, self.active(params)
+        rows = jnp.where(empty, 0, counts / row_weight)
+        found = judge(self.family._health(params[-1], rows), rows)
+        return Diagnostics(effective_counts=counts, inactive=~active, empty=empty & active, **found._asdict())
+
+    def _diagnose_posterior(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
+        unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
+        rows = jnp.where(unused, 0, counts / row_weight)
+        health, never = self.family._health(params[-1], rows), jnp.zeros_like(unused)
+        # The bound is finite and charges for each component, so a small one has earned its place.
+        gains = floor_gains(health.widths, rows)
+        found = judge(health, rows)._replace(small=never, spurious=never, spurious_gain=gains)
+        return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())
+
+    def _subset(self, published: Any, index: Any, counts: Array) -> tuple[Any, Any]:
+        settings = {
+            name: among(getattr(self.model, name), index) for name in self.model._settings_by_component
+        }
+        model = self.model._replace(
+            family=self.family._of_components(index), k=len(index), _size=None, **settings
+        )
+        *of_priors, of_family = described(self.model, published).of_components(index)
+        pairs = zip(model._parts.priors, of_priors, strict=True)
+        return model, self.kind(*(prior.completed(own, counts) for prior, own in pairs), of_family)
+
+
+def checked_family(family: Any) -> Emission:
+    family = adapted(family)
+    if not isinstance(family, Emission):
+        raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {family!r:.60}.')
+    return family
+
+
+def among(tree: Any, index: Any) -> Any:
+    """Arrays whose every axis runs over the components, for some of those."""
+    return jax.tree.map(lambda leaf: leaf[np.ix_(*[index] * np.ndim(leaf))] if np.ndim(leaf) else leaf, tree)
+
+
+def mixed_moments(
+    means: Float[Array, "k d"], covariances: Float[Array, "k d d"], weights: Float[Array, "k"]
+) -> tuple[Array, Array, Array]:
+    """A mixture's mean, and the parts of its covariance within and between the components."""
+    means = jnp.where(weights[:, None] > 0, means, 0)
+    mean = means[weights.argmax()] + einsum("k,kd->d", weights, means - means[weights.argmax()][None])
+    within = jnp.where(weights[:, None, None] > 0, weights[:, None, None] * covariances, 0).sum(0)
+    return mean, within, einsum("kd,ke->de", weights[:, None] * (means - mean[None]), means - mean[None])
+
+
+def within_labels(logits: Float[Array, "k rows"], block: Rows) -> Float[Array, "k rows"]:
+    if block.labels is None:
+        return logits
+    return jnp.where((block.labels < 0)[None] | one_hot(block.labels, len(logits), bool), logits, -jnp.inf)

@@ -1,0 +1,1 @@
+"""One description of the published parameters, and all that follows from it."""

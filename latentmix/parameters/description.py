@@ -1,0 +1,172 @@
+"""Describe published parameters once: their types, shapes and domains.
+
+A description is a tree like the parameters, with a `Parameter` in place of each array:
+
+    PoissonParams(rates=Parameter(("k", "columns"), NON_NEGATIVE))
+
+`describe` matches it with values. The result checks them, counts them, takes some of their components, and
+moves them in unconstrained coordinates. Where the tree depends on the values, as a user's own does, a
+function from a `Given` to its `matched` tree stands in its place.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from latentmix.data.input.parameters import check_type, parameter_array
+from latentmix.parameters.domains import REAL, Domain
+from latentmix.parameters.fixed import NOTHING, Fixed, path_text
+
+Axis = int | str | Callable[[int], int]
+"""A size, a name, or a function of the number of columns. Axes of one name must have one size.
+
+"k" runs over the components, and "columns" over the columns of the data.
+"""
+
+
+# A `Parameter` stands in place of an array, so type checkers must take it for anything.
+_Leaf: Any = object
+
+
+@dataclass(frozen=True)
+class Parameter(_Leaf):
+    axes: tuple[Axis, ...]
+    domain: Domain = REAL
+    n_free: Callable[[Any, int, Any], Any] | None = None
+    """From k, the number of columns and the value, where more is constrained than the domain says."""
+    check: Callable[[Any, str], None] | None = None
+    """From the value and its path, to refuse what the domain alone would let pass."""
+
+    def shape(self, sizes: dict[Any, int]) -> tuple[Any, ...]:
+        """With its name for each axis whose size is not among these."""
+        return tuple(
+            axis(sizes["columns"]) if callable(axis) else sizes.get(axis, axis) for axis in self.axes
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A parameter with its value."""
+
+    parameter: Parameter
+    value: Any
+    sizes: dict[str, int]
+
+    @property
+    def domain(self) -> Domain:
+        return self.parameter.domain
+
+    def n_free(self, k: Any) -> Any:
+        axes = self.parameter.axes
+        if self.parameter.n_free is not None:
+            return self.parameter.n_free(k, self.sizes.get("columns", 0), self.value)
+        shape = self.value.shape[self.value.ndim - len(axes) :]
+        return self.domain.n_free(tuple(k if axis == "k" else n for axis, n in zip(axes, shape, strict=True)))
+
+    def of_components(self, index: Any) -> Any:
+        value = self.value
+        for at, axis in enumerate(self.parameter.axes):
+            value = value[(*[slice(None)] * at, index)] if axis == "k" else value
+        return value
+
+
+class Given(NamedTuple):
+    """Values that are not yet checked."""
+
+    value: Any
+    path: str
+    """What messages call them."""
+    sizes: dict[str, int]
+    """Of the named axes that have been met so far."""
+    batch: tuple[int, ...]
+    """The leading axes of a batch of fits."""
+
+    def under(self, name: Any, value: Any) -> "Given":
+        return self._replace(value=value, path=_joined(self.path, str(name)))
+
+    def matched(self, description: Any) -> Any:
+        """A tree like the values, with an `Entry` in place of each array."""
+        if description is None or callable(description):
+            return description and description(self)
+        if isinstance(description, Parameter):
+            return self._entry(description)
+        check_type(self.value, type(description), self.path)
+        names = getattr(description, "_fields", None) or [f.name for f in dataclasses.fields(description)]
+        parts = {name: self.under(name, getattr(self.value, name)) for name in names}
+        return description._replace(**{n: part.matched(getattr(description, n)) for n, part in parts.items()})
+
+    def _entry(self, parameter: Parameter) -> Entry:
+        sizes, shape = self.sizes, parameter.shape(self.sizes)
+        array = parameter_array(self.value, (*self.batch, *shape), self.path)
+        found = zip(shape, array.shape[len(self.batch) :], strict=True)
+        sizes.update((name, size) for name, size in found if isinstance(name, str))
+        return Entry(parameter, array, sizes)
+
+
+class Described(NamedTuple):
+    """Published parameters of the right types and shapes. Methods give trees like them."""
+
+    entries: Any
+    argument: str
+    n_columns: int | None
+    """If the parameters show it."""
+
+    def arrays(self, dtype: Any = None) -> Any:
+        return self.mapped(lambda entry: entry.value if dtype is None else jnp.asarray(entry.value, dtype))
+
+    def by_path(self) -> dict[str, Entry]:
+        """A path is the label of a parameter in `fixed` and in messages."""
+        return {path_text(path): entry for path, entry in jax.tree.leaves_with_path(self.entries)}
+
+    def check_values(self) -> None:
+        """Refuse any that lie outside their domain. Traced ones pass."""
+        for path, entry in self.by_path().items():
+            for check in filter(None, (entry.domain.check, entry.parameter.check)):
+                check(entry.value, _joined(self.argument, path))
+
+    def n_free(self, k: Any, fixed: Fixed = NOTHING) -> Any:
+        """With `k` components in use, which may be an array."""
+        return sum(entry.n_free(k) for path, entry in self.by_path().items() if path not in fixed)
+
+    def of_components(self, index: Any) -> Any:
+        return self.mapped(lambda entry: entry.of_components(index))
+
+    def moved(self, step_of: Callable[..., Array], fixed: Fixed, *trees: Any) -> Any:
+        """After a step in the domains' coordinates. `step_of` takes a value and its leaf in each tree."""
+        return self.mapped(
+            lambda entry, *leaves: entry.domain.moved(entry.value, step_of(entry.value, *leaves)),
+            *trees,
+            fixed=fixed,
+        )
+
+    def inside(self, fixed: Fixed) -> Any:
+        """Clear of the bounds, which an optimizer cannot leave."""
+        return self.mapped(lambda entry: entry.domain.inside(entry.value), fixed=fixed)
+
+    def extrapolated(self, by: Any) -> Any:
+        return self.mapped(lambda entry, change: entry.domain.extrapolated(entry.value, change), by)
+
+    def mapped(self, function: Callable[..., Any], *trees: Any, fixed: Fixed = NOTHING) -> Any:
+        def on_entry(path: Any, entry: Entry, *leaves: Any) -> Any:
+            return entry.value if fixed and path_text(path) in fixed else function(entry, *leaves)
+
+        return jax.tree.map_with_path(on_entry, self.entries, *trees)
+
+
+def describe(
+    description: Any, params: Any, argument: str = "params", k: int | None = None, batch: tuple[int, ...] = ()
+) -> Described:
+    """Refuse parameters of other types or shapes. `argument` is what messages call them."""
+    sizes = {} if k is None else {"k": k}
+    return Described(
+        Given(params, argument, sizes, batch).matched(description), argument, sizes.get("columns")
+    )
+
+
+def _joined(argument: str, path: str) -> str:
+    return f"{argument}.{path}" if path else argument
