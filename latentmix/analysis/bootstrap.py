@@ -120,7 +120,7 @@ def bootstrap(
         variants = refitting.resampled(key, data, n, refitting.batch_size(model, data, 1, n))
     can_switch = is_exchangeable(model) and model._n_components > 1 and not fit._fixed and labels is None
     probe = refitting.Probe.of(fit, data, hard=False) if can_switch else None
-    refits = refitting.Job.of(model, data, method, 1, fit, probe).run(key, variants, n)
+    refits = refitting.RefitInputs.of(model, data, method, 1, fit, probe).run(key, variants, n)
 
     params = _aligned(fit, refits) if can_switch else refits.params
     if (unsound := int((~refits.is_sound).sum())) > _TOLERATED_SHARE * n:

@@ -104,7 +104,9 @@ def likelihood_ratio_test(
 
     def refits(model: Model) -> refitting.Refit:
         variants = refitting.simulated(draw_key, null, data.for_model(smaller), n, size)
-        return refitting.Job.of(model, data.for_model(model), method, restarts).run(fit_key, variants, n)
+        return refitting.RefitInputs.of(model, data.for_model(model), method, restarts).run(
+            fit_key, variants, n
+        )
 
     low, high = in_precision(dtype, lambda: (refits(null.model), refits(alternative.model)))
     simulated = 2 * (high.log_likelihood.astype(float) - low.log_likelihood)

@@ -70,7 +70,7 @@ class Probe(Record):
         return jnp.nan_to_num(fit.posterior(self.data.x, **self.data.options))
 
 
-class Job(Record):
+class RefitInputs(Record):
     """What all refits share."""
 
     model: Model
@@ -92,7 +92,7 @@ class Job(Record):
         restarts: int,
         start: Fit | None = None,
         probe: Probe | None = None,
-    ) -> "Job":
+    ) -> "RefitInputs":
         lengths = None if data.lengths is None else tuple(data.lengths.tolist())
         init, fixed = (None, NOTHING) if start is None else (start.params, start._fixed)
         return cls(model, method, init, data.covariates, probe, lengths, restarts, fixed, data.weighting)
@@ -148,7 +148,7 @@ def _simulate(keys: Array, model: Model, params: Any, data: Any, firsts: Array) 
 
 
 @compiled()
-def _refit(key: Array, job: Job, batch: Variant) -> Refit:
+def _refit(key: Array, job: RefitInputs, batch: Variant) -> Refit:
     def refit(key: Array, x: Array, labels: Array | None, weights: Array) -> Refit:
         fit = fit_model(
             key,

@@ -27,7 +27,7 @@ from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model, has_users_density, is_exchangeable, n_used
 from latentmix.numerics.precision import has_x64, on_device
-from latentmix.numerics.pytree import blueprint
+from latentmix.numerics.pytree import fingerprint
 
 _MOST_MODELS, _MOST_FOLDS, _MOST_THREADS = 10_000, 1000, 4
 # Past this much wasted arithmetic in a pass, padding costs more than compiling.
@@ -97,7 +97,7 @@ class _Contest(NamedTuple):
 
     def enter(self, model: Model, rounds: int | None) -> _Entry:
         def fitted(data: Dataset) -> Result:
-            return quiet_fit(_request_for(model, data, self.request)._replace(narrow_rounds=rounds))
+            return quiet_fit(_request_for(model, data, self.request)._replace(brief_search_rounds=rounds))
 
         try:
             data = self.data.for_model(model)
@@ -239,7 +239,7 @@ def _groups(
         if not (settled[index] and is_plain and is_exchangeable(model)) or has_users_density(model):
             groups.append({index: model})
             continue
-        kind = blueprint(supported(model._components).padded(0))
+        kind = fingerprint(supported(model._components).padded(0))
         host, group = widest.get(kind, (model, {}))
         waste = rows * (host._cost(n_columns).operations - model._cost(n_columns).operations)
         if not group or waste > _PADDING_OPERATIONS:

@@ -53,7 +53,9 @@ def stability(
             f"resampling under {FEWEST_SEQUENCES} sequences says little; cut them into pieces with lengths=."
         )
     size = refitting.batch_size(fit.model, data, restarts, n)
-    job = refitting.Job.of(fit.model, data, method, restarts, probe=refitting.Probe.of(fit, data, hard=True))
+    job = refitting.RefitInputs.of(
+        fit.model, data, method, restarts, probe=refitting.Probe.of(fit, data, hard=True)
+    )
     overlaps = job.run(key, refitting.resampled(key, data, n, size), n).overlaps
     unions = overlaps.sum(1, keepdims=True) + overlaps.sum(2, keepdims=True) - overlaps
     indices = overlaps / np.where(unions > 0, unions, 1)

@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Names, Takes
+from latentmix.data.frames.header import CellKind, Names
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
@@ -184,13 +184,13 @@ class Emission(Record, ABC):
         """The columns that the family asks of a data frame, if it names any."""
         return None
 
-    def _takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[CellKind]:
         """What each column of a data frame may hold."""
-        return [Takes.NUMBERS] * n_columns
+        return [CellKind.NUMBERS] * n_columns
 
     @property
     def _takes_categories(self) -> bool:
-        return self._takes(1) != [Takes.NUMBERS]
+        return self._takes(1) != [CellKind.NUMBERS]
 
     def _violations(self, x: Any) -> list[Violation]:
         """The cells of a (columns, rows) array, of NumPy or JAX, that lie outside the support."""

@@ -28,7 +28,7 @@ from latentmix.methods.smoothed import Smoothed
 from latentmix.models.base.input import read_documents
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
-from latentmix.numerics.pytree import blueprint
+from latentmix.numerics.pytree import fingerprint
 from latentmix.parameters.fixed import Fixed, checked_fixed
 
 _STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
@@ -50,13 +50,15 @@ class Job(NamedTuple):
     max_iter: int
     restarts: int | None
     """None for a search."""
-    narrow_rounds: int | None
+    brief_search_rounds: int | None
     fixed: Fixed
     restart_mesh: Mesh | None
     resume: State | None
     progress: bool | None
-    blueprint: Any
+    fingerprint: Any
     """Of the model as it was passed, which a fit that resumes must pass again."""
+    is_traced: bool
+    """Whether the fit runs under `jit` or `vmap`. The host then reads no value, and steers no loop."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -65,7 +67,8 @@ class Job(NamedTuple):
 
 def check(request: Request) -> Job:
     max_iter = checked_count(request.max_iter, "max_iter", 0, MOST_ITERATIONS)
-    progress, resume = checked_progress(request.progress), checked_resume(request)
+    is_traced_fit = is_tracing(request)
+    progress, resume = checked_progress(request.progress), _checked_resume(request.resume, is_traced_fit)
     check_one_start(request.init, request.init_labels)
     inputs, restart_mesh = _inputs_in_enough_digits(request)
     model, given = inputs.model, inputs.given
@@ -80,12 +83,13 @@ def check(request: Request) -> Job:
         stopping=stopping,
         max_iter=max_iter,
         restarts=restarts if resume is None else resume._restarts,
-        narrow_rounds=request.narrow_rounds,
+        brief_search_rounds=request.brief_search_rounds,
         fixed=fixed,
         restart_mesh=restart_mesh,
         resume=resume,
-        progress=progress,
-        blueprint=blueprint(request.model),
+        progress=not is_traced_fit and progress,
+        fingerprint=fingerprint(request.model),
+        is_traced=is_traced_fit,
     )
 
 
@@ -133,7 +137,7 @@ def _default_optimizer() -> Any:
     return optax.adam(_DEFAULT_LEARNING_RATE)
 
 
-def explorer(method: Method, model: Model, n_columns: int) -> Method:
+def method_on_samples(method: Method, model: Model, n_columns: int) -> Method:
     """The method for a sample, which is too small for minibatches of statistics to repay their noise."""
     return checked_method(None, model, n_columns) if isinstance(method, MinibatchEM) else method
 
@@ -170,11 +174,10 @@ def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtyp
     return Stopping(to_host(tol).astype(dtype), np.asarray(max_iter, np.int32), stop_on == "parameters")
 
 
-def checked_resume(request: Request) -> State | None:
-    resume = request.resume
+def _checked_resume(resume: Any, is_traced_fit: bool) -> State | None:
     if resume is not None and not isinstance(resume, State):
         raise TypeError(f"resume must be a state from lm.iterate, not {resume!r:.60}; for a fit, use init.")
-    if resume is not None and is_tracing(request):
+    if resume is not None and is_traced_fit:
         raise TypeError("resume cannot be traced; resume outside jit, or pass init=state.params.")
     return resume
 

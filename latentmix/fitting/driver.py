@@ -9,19 +9,18 @@ from latentmix.data.distributed.packing import ChunkNeeds, evenly_divisible
 from latentmix.data.input.arrays import cast
 from latentmix.data.layout.rows import Rows
 from latentmix.families.custom.wrapping import check_statistics
-from latentmix.fitting.checks import MOST_ITERATIONS, Job, check, check_enough_rows, explorer
+from latentmix.fitting.checks import MOST_ITERATIONS, Job, check, check_enough_rows, method_on_samples
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.report import Result, report
 from latentmix.fitting.retries import retry
 from latentmix.fitting.search.stages import Position, Search
-from latentmix.fitting.search.starts import Setting, set_up
+from latentmix.fitting.search.starts import RunArguments, set_up
 from latentmix.fitting.states.progress import shown
 from latentmix.fitting.states.state import State
 from latentmix.methods.minibatch import MinibatchEM
 from latentmix.models.base.model import n_used
-from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.precision import in_precision
 
@@ -51,18 +50,17 @@ def plan_for(job: Job) -> Plan:
     devices = 1 if job.restart_mesh is None else job.restart_mesh.size
     n_columns = job.inputs.given.x.shape[1]
     planned = make_plan(
-        model, summary.n_rows, n_columns, job.restarts, job.method, job.narrow_rounds, devices
+        model, summary.n_rows, n_columns, job.restarts, job.method, job.brief_search_rounds, devices
     )
     check_enough_rows(summary, n_used(model))
-    return planned
+    return planned._replace(is_traced=job.is_traced)
 
 
 class Fitting:
     """A fit that has been started. `state` is the last that it completed."""
 
     def __init__(self, search: Search, state: State, progress: bool | None) -> None:
-        self.search, self.state = search, state
-        self._progress = not is_tracing(search) and progress
+        self.search, self.state, self._progress = search, state, progress
 
     def run(self) -> None:
         for _ in self.states(MOST_ITERATIONS):
@@ -81,20 +79,20 @@ class Fitting:
 def start(job: Job, plan: Plan) -> Iterator[Fitting]:
     """The data stays open while the context lasts. An exception that ends it carries the last state."""
     model, method, n_columns = job.inputs.model, job.method, job.inputs.given.x.shape[1]
-    on_samples = explorer(method, model, n_columns) if plan.sample_operations else method
-    setting = Setting(job.key, model, method, on_samples, job.inputs.params)
+    on_samples = method_on_samples(method, model, n_columns) if plan.sample_operations else method
+    arguments = RunArguments(job.key, model, method, on_samples, job.inputs.params)
     runs_at_once = plan.finalists if plan.sample_operations else plan.starts
     needs = ChunkNeeds(plan.scan_costs, model._cost(n_columns).held * runs_at_once, method._batch_size)
     with job.inputs.table(needs) as tables:
         # Popping the table frees its copy of the rows, once `set_up` has sorted them.
-        prepared = set_up(setting, tables.pop(), plan, job.fixed, job.restart_mesh)
+        prepared = set_up(arguments, tables.pop(), plan, job.fixed, job.restart_mesh)
         check_statistics(prepared.whole.model, "MinibatchEM" if method._kind is MinibatchEM else None)
-        search = Search(setting, prepared, job.stopping, plan, job.max_iter)
+        search = Search(arguments, prepared, job.stopping, plan, job.max_iter)
         fitting = Fitting(search, _first_state(job, search), job.progress)
         try:
             yield fitting
         except (Exception, KeyboardInterrupt) as error:
-            if fitting.state._position.leading_runs is not None and not is_traced(fitting.state):
+            if fitting.state._position.leading_runs is not None and not job.is_traced:
                 error.state = fitting.state  # type: ignore[union-attr]
                 error.add_note("The last completed state is this exception's `state`; pass it as resume=.")
             raise
@@ -103,7 +101,7 @@ def start(job: Job, plan: Plan) -> Iterator[Fitting]:
 def _first_state(job: Job, search: Search) -> State:
     inputs, problem, header = job.inputs, search.prepared.whole, job.inputs.given.header
     must_agree = {
-        "model": job.blueprint,
+        "model": job.fingerprint,
         "method": job.method._kind.__name__,
         "set of fixed parameters": job.fixed,
         "number of columns": inputs.given.x.shape[1],

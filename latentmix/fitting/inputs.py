@@ -37,7 +37,7 @@ from latentmix.models.base.model import (
 )
 from latentmix.models.custom.adapter import adapted
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
-from latentmix.numerics.pytree import blueprint
+from latentmix.numerics.pytree import fingerprint
 
 
 class Inputs(NamedTuple):
@@ -111,7 +111,7 @@ def checked_inputs(
     given, data_summary = checked_cells(_in_final_codes(given, wanted, has_own_codes), rules_of(model))
     data_summary.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
-    if params is not None and blueprint(settled) != blueprint(model):
+    if params is not None and fingerprint(settled) != fingerprint(model):
         # Parameters can settle what the data may hold.
         checked_cells(given, rules_of(settled))
     if given.partition is not None:
@@ -191,7 +191,7 @@ def training_inputs(
     init = _params_for_data(model, init, "init", n_columns, row.weights.dtype)
     checked_covariates(model, row.covariates, 1, init)
     settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
-    if init is not None and blueprint(settled) != blueprint(model):
+    if init is not None and fingerprint(settled) != fingerprint(model):
         reader.summarise_cells(rules_of(settled))
     return Inputs(settled, row, data_summary, init, reader)
 

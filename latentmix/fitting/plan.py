@@ -39,6 +39,8 @@ class Plan(NamedTuple):
     is_small: bool = False
     """Whether a sample holds all the rows."""
     is_stochastic: bool = False
+    is_traced: bool = False
+    """As for a `Job`."""
 
     @property
     def finalists(self) -> int:
@@ -64,10 +66,10 @@ def make_plan(
     n_columns: int,
     restarts: int | None,
     method: Method | None = None,
-    narrow_rounds: int | None = None,
+    brief_search_rounds: int | None = None,
     devices: int = 1,
 ) -> Plan:
-    """Plan `restarts` starts, or a search if that is None. `narrow_rounds` makes it a short one.
+    """Plan `restarts` starts, or a search if that is None. `brief_search_rounds` makes it a short one.
 
     `devices` share the starts, and `lanes` is then for each.
     """
@@ -104,8 +106,8 @@ def make_plan(
     if scan_costs is not None and method._batch_size:
         # A minibatch is some of the tracks, so they are many and hold whole sequences.
         scan_costs = ScanCosts(rows)
-    if rounds and narrow_rounds:
-        restarts, rounds = min(restarts, _NARROW_STARTS), min(rounds, narrow_rounds)
+    if rounds and brief_search_rounds:
+        restarts, rounds = min(restarts, _NARROW_STARTS), min(rounds, brief_search_rounds)
     sample_operations = None if explored_rows == rows else operations_on(explored_rows)
     return Plan(
         restarts,

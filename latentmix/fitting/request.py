@@ -32,7 +32,7 @@ class Request(NamedTuple):
     resume: Any = None
     progress: Any = False
 
-    narrow_rounds: int | None = None
+    brief_search_rounds: int | None = None
     """For a search among many: a narrower one than usual, of at most this many rounds."""
     keeps_type: bool = False
     """Whether the result must be in the type of the input, as that of a traced call must."""

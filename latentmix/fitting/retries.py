@@ -9,7 +9,7 @@ from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.fitting.checks import Job
 from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
-from latentmix.numerics.batching import is_traced, to_host
+from latentmix.numerics.batching import to_host
 
 # In standard deviations. Beyond it, raw second moments in float32 keep under four digits of a variance.
 _FAR_FROM_ZERO = 30
@@ -18,7 +18,7 @@ _MANY_STEPS = 100
 
 def retry(request: Request, job: Job, fit: Fit) -> Request | None:
     """The request for another fit, or None if this one stands."""
-    if is_traced(fit):
+    if job.is_traced:
         return None
     given = job.inputs.data_summary.given_rows
     has_more_digits = given is not None and job.dtype != np.float64 and not request.keeps_type

@@ -36,7 +36,7 @@ def climb(
 ) -> tuple[Run, Any]:
     """Give every run up to `passes` steps. Its record, (runs, passes), has the objective after each."""
     steps = list(climbing(problem, method, stopping, plan, runs, passes))
-    if is_tracing(steps):
+    if plan.is_traced:
         return steps[0]
     records = [np.zeros((len(runs.running), 0), stopping.tol.dtype), *(record for _, record in steps)]
     rest = passes - sum(record.shape[1] for record in records)
@@ -57,7 +57,7 @@ def climbing(
     Stragglers are regrouped after stretches that follow from shapes alone, so the clock changes no result.
     """
     devices = problem.n_restart_devices
-    if is_tracing((problem, stopping, runs)):
+    if plan.is_traced:
         lanes = min(plan.lanes, -(-len(runs.running) // devices)) * devices
         yield in_groups(
             lambda group: run_steps(problem, method, stopping, group, passes, passes), runs, lanes

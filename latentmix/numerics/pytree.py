@@ -95,12 +95,12 @@ def _abridged(value: Any) -> str:
     return f"{float(value):.6g}"
 
 
-def blueprint(value: Any) -> Any:
+def fingerprint(value: Any) -> Any:
     """The types and static arguments of nested records, which can be compared even when they are traced."""
     if isinstance(value, tuple):
-        return tuple(map(blueprint, value))
+        return tuple(map(fingerprint, value))
     if not isinstance(value, Record):
         return None
     fields = [field for field in dataclasses.fields(value) if field.compare]  # type: ignore[arg-type]
     parts = [(field.metadata.get("static"), getattr(value, field.name)) for field in fields]
-    return type(value), *(part if is_static else blueprint(part) for is_static, part in parts)
+    return type(value), *(part if is_static else fingerprint(part) for is_static, part in parts)

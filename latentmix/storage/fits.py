@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.data.frames.header import Header, Headers, Takes
+from latentmix.data.frames.header import CellKind, Header, Headers
 from latentmix.data.input.weights import Weighting
 from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.guide import Guide
@@ -67,7 +67,7 @@ def checked_fit(fit: Any) -> Fit:
     check_precision(computed_with | {"online": fit._online}, form.dtype)
     check_fixed(fit._fixed, fit.params)
     _check_header(fit._header, fit.model._inputs.takes(form.n_columns), "header")
-    _check_header(fit._covariate_header, [Takes.NUMBERS] * n_covariates(fit.model), "covariate_header")
+    _check_header(fit._covariate_header, [CellKind.NUMBERS] * n_covariates(fit.model), "covariate_header")
     if fit._header is not None and fit.model._inputs.column_names not in (None, fit.columns):
         raise ValueError("the header and the model name different columns")
     return fit._replace(model=with_headers(fit.model, Headers(fit._header, fit._covariate_header)))
@@ -79,7 +79,7 @@ def _checked_unfitted(fit: Fit, form: DataForm) -> Fit:
     if has_foreign(params):
         params = conformed(params, outline_of(fit.model, None, form, whole=fit).params, "fit.params")
     check_sizes(fit.model, jax.tree.leaves(fit), form.n_columns)
-    model = constructed(fit.model)._with_headers(Headers(fit._header, fit._covariate_header))
+    model = with_headers(constructed(fit.model), Headers(fit._header, fit._covariate_header))
     columns = form.n_columns if has_users_density(model) and fit._header is None else None
     like = Fit(**unfitted_fields(model, params, columns, form.dtype))
     _check_header(fit._header, model._inputs.takes(form.n_columns), "header")
@@ -116,7 +116,7 @@ def check_fixed(fixed: Any, params: Any) -> None:
         raise ValueError("fixed does not list whole parameters")
 
 
-def _check_header(header: Any, takes: list[Takes], where: str) -> None:
+def _check_header(header: Any, takes: list[CellKind], where: str) -> None:
     if header is None:
         return
     fields: Any = (header.names, header.categories, header.ordered) if isinstance(header, Header) else [None]

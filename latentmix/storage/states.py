@@ -11,7 +11,7 @@ from latentmix.fitting.states.checkpoint import Checkpoint
 from latentmix.fitting.states.foreign import Foreign, conformed
 from latentmix.fitting.states.state import State
 from latentmix.models.autoencoder.model import VAE
-from latentmix.numerics.pytree import blueprint
+from latentmix.numerics.pytree import fingerprint
 from latentmix.storage.fits import COUNT, FLAG, NUMBER, check_fixed, check_precision
 from latentmix.storage.outline import DataForm, outline_of
 
@@ -33,7 +33,7 @@ def checked_state(state: Any) -> State:
         raise ValueError(f"origin must list {_ORIGIN}")
     if isinstance(state._model, VAE):
         # The file has only marks where these networks were.
-        origin["model"] = blueprint(state._model)
+        origin["model"] = fingerprint(state._model)
     form = DataForm(origin["number of columns"], state._total_weight.dtype)
     outline = outline_of(state._model, state._init, form, whole=state)
     check_fixed(state._fixed, outline.params)

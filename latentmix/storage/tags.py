@@ -18,6 +18,7 @@ from latentmix.families.custom import adapter
 from latentmix.families.custom import statistics as own_statistics
 from latentmix.families.directional import von_mises_fisher
 from latentmix.families.discrete import bernoulli, categorical, multinomial, poisson, tallies
+from latentmix.families.exponential import CellSums
 from latentmix.families.flow import family as flow
 from latentmix.families.gaussian import factors, low_rank, prior, rooted
 from latentmix.families.gaussian import family as gaussian
@@ -107,6 +108,7 @@ RECORDS: dict[str, type] = {
     "tallies": tallies.Tallies,
     "poisson": poisson.Poisson,
     "poisson.params": poisson.PoissonParams,
+    "cells.statistics": CellSums,
     "poisson.statistics": poisson._Sums,
     "von_mises_fisher": von_mises_fisher.VonMisesFisher,
     "von_mises_fisher.params": von_mises_fisher.VonMisesFisherParams,

@@ -14,7 +14,7 @@ Categories = tuple[str | float, ...] | None
 """The value of each code, or None for a column of numbers."""
 
 
-class Takes(enum.Enum):
+class CellKind(enum.Enum):
     """What a model can read in a column beside numbers, with the remedy if it holds something else."""
 
     NUMBERS = "convert the column to numbers, drop it, or if it holds categories give it to lm.Categorical()"
@@ -74,10 +74,10 @@ class Header(Record):
         declared = tuple(map(frozenset.union, self._declared, other._declared))
         return self._replace(categories=categories, ordered=ordered, declared=declared)
 
-    def taken(self, takes: Sequence[Takes]) -> "Header":
+    def taken(self, takes: Sequence[CellKind]) -> "Header":
         """Without the categories of those columns in which a model needs numbers."""
         kept = [
-            kind is Takes.CATEGORIES or (kind is Takes.ORDERED and is_ordered)
+            kind is CellKind.CATEGORIES or (kind is CellKind.ORDERED and is_ordered)
             for kind, is_ordered in zip(takes, self.ordered, strict=True)
         ]
         categories = tuple(own if keep else None for own, keep in zip(self.categories, kept, strict=True))
@@ -127,7 +127,7 @@ def in_order(values: Any) -> tuple[Any, ...]:
 
 
 def recoded(
-    matrix: Any, own: Header | None, wanted: Header | None, argument: str, takes: Sequence[Takes] = ()
+    matrix: Any, own: Header | None, wanted: Header | None, argument: str, takes: Sequence[CellKind] = ()
 ) -> Any:
     """A frame's matrix in the codes of another header, or in numbers alone. An array holds codes already."""
     if own is None:
@@ -156,7 +156,7 @@ def recoded(
     return result
 
 
-def _refusal(finding: str, categories: Categories, takes: Takes | None) -> Exception:
+def _refusal(finding: str, categories: Categories, takes: CellKind | None) -> Exception:
     if categories is None:
         remedy = "convert it to numbers or codes" if takes is None else takes.value
         return TextError(f"{finding}, which is text and not a number; {remedy}.")

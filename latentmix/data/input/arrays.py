@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentmix.data.frames.header import Header, NamedMatrix, Names, Takes, TextError, recoded
+from latentmix.data.frames.header import CellKind, Header, NamedMatrix, Names, TextError, recoded
 from latentmix.data.frames.reading import MISSING_TYPES, REAL_TYPES, encoded, is_column, named_columns
 from latentmix.numerics.batching import is_traced
 
 _ALIGNMENT, _WORTH_ALIGNING = 64, 2**14
 
-Taking = Callable[[int], list[Takes]]
+Taking = Callable[[int], list[CellKind]]
 """From the number of columns to what a model takes in each."""
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Names, Takes, names_of
+from latentmix.data.frames.header import CellKind, Names, names_of
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, take_columns
@@ -117,7 +117,7 @@ class Product(Emission):
     def _takes_categories(self) -> bool:
         return any(part.family._takes_categories for part in self.parts)
 
-    def _takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[CellKind]:
         kinds = [kind for family, at in self._placed(n_columns) for kind in family._takes(len(at))]
         return [kinds[at] for at in self._order(n_columns)]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Takes
+from latentmix.data.frames.header import CellKind
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
@@ -105,7 +105,7 @@ class Regression(Emission):
             each * size**2, each * (2 * size**2 + _LINK_OPERATIONS), 16 * each * size**3, _START_STEPS
         )
 
-    def _takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[CellKind]:
         return self.family._takes(n_columns)
 
     def _measures(self, n_columns: int) -> list[Measure]:
@@ -183,7 +183,7 @@ class Regression(Emission):
         return statistics._replace(gradient=gradient.reshape(old.shape))
 
     def _changes(self, old: _Coefficients, new: _Coefficients, shares: Array) -> list[Change]:
-        """Only rows can tell how much a change matters: see `Model._changes_on`."""
+        """Only rows can tell how much a change matters."""
         return []
 
     def _extrapolated(self, params: _Coefficients, by: _Coefficients) -> _Coefficients:

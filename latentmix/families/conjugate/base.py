@@ -12,7 +12,7 @@ import jax
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Takes
+from latentmix.data.frames.header import CellKind
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
@@ -46,7 +46,7 @@ class Conjugate(Emission):
     def _cost(self, k: int, n_columns: int) -> Cost:
         return self.family._cost(k, n_columns)
 
-    def _takes(self, n_columns: int) -> list[Takes]:
+    def _takes(self, n_columns: int) -> list[CellKind]:
         return self.family._takes(n_columns)
 
     def _measures(self, n_columns: int) -> list[Measure]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Takes
+from latentmix.data.frames.header import CellKind
 from latentmix.data.input.cells import Violation
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Measure
@@ -67,8 +67,8 @@ class Wrapper:
     def _uses_covariates(self) -> bool:
         return self.definition.takes_covariates
 
-    def _takes(self, n_columns: int) -> list[Takes]:
-        return [Takes.ORDERED] * n_columns
+    def _takes(self, n_columns: int) -> list[CellKind]:
+        return [CellKind.ORDERED] * n_columns
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.UNKNOWN] * n_columns

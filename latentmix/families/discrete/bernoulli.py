@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Takes, column_label
+from latentmix.data.frames.header import CellKind, column_label
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_setting_shape
@@ -94,8 +94,8 @@ class Bernoulli(ExponentialFamily):
     def _draw(self, key: Array, params: BernoulliParams) -> Array:
         return jax.random.bernoulli(key, params.probs, mode="high")
 
-    def _takes(self, n_columns: int) -> list[Takes]:
-        return [Takes.CATEGORIES] * n_columns
+    def _takes(self, n_columns: int) -> list[CellKind]:
+        return [CellKind.CATEGORIES] * n_columns
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.PROBABILITY] * n_columns

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Takes, column_label
+from latentmix.data.frames.header import CellKind, column_label
 from latentmix.data.frames.reading import MOST_CATEGORIES
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.cells import Violation
@@ -114,8 +114,8 @@ class Categorical(Emission):
             Parameter(("k", "columns", categories), SIMPLEX, self._n_free, self._check_padding)
         )
 
-    def _takes(self, n_columns: int) -> list[Takes]:
-        return [Takes.CATEGORIES] * n_columns
+    def _takes(self, n_columns: int) -> list[CellKind]:
+        return [CellKind.CATEGORIES] * n_columns
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.PROBABILITY] * n_columns

@@ -18,7 +18,7 @@ from latentmix.fitting.inputs import Inputs, checked_inputs
 from latentmix.fitting.plan import make_plan
 from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
-from latentmix.fitting.search.starts import Setting
+from latentmix.fitting.search.starts import RunArguments
 from latentmix.methods.base import Method
 from latentmix.methods.custom.adapter import CustomMethod
 from latentmix.models.base.input import read_documents, with_headers
@@ -117,9 +117,9 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
     def through_steps(request: Request) -> implicit.Outputs:
         model, table, init = inputs_of(request)
         method = checked_method(request.method, result.model, result._n_columns)
-        setting = Setting(request.key, model, method, method, init)
+        arguments = RunArguments(request.key, model, method, method, init)
         reached = result.objective * result.model._objective.scale(result._weighting)
-        return unrolled.follow(setting, table, reached, plan, held, int(request.max_iter))
+        return unrolled.follow(arguments, table, reached, plan, held, int(request.max_iter))
 
     if is_unrolled:
         return through_steps

@@ -14,7 +14,7 @@ from latentmix.fitting.loop import Run, Stopping, step_run
 from latentmix.fitting.plan import Plan
 from latentmix.fitting.problem import make_resolved_problem
 from latentmix.fitting.result.report import publish
-from latentmix.fitting.search.starts import Setting, StartInputs, neutral_base, start
+from latentmix.fitting.search.starts import RunArguments, StartInputs, neutral_base, start
 from latentmix.numerics.batching import take
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import following_steps
@@ -23,17 +23,17 @@ from latentmix.parameters.fixed import Fixed
 
 @compiled("plan", "fixed", "max_iter")
 def follow(
-    setting: Setting, table: Table, reached: Float[Array, ""], plan: Plan, fixed: Fixed, max_iter: int
+    arguments: RunArguments, table: Table, reached: Float[Array, ""], plan: Plan, fixed: Fixed, max_iter: int
 ) -> Outputs:
     """The results of a fit with `tol=0` as a function of its inputs. `reached` is the fit's own objective."""
     with following_steps(True):
-        return _follow(setting, table, reached, plan, fixed, max_iter)
+        return _follow(arguments, table, reached, plan, fixed, max_iter)
 
 
 def _follow(
-    setting: Setting, table: Table, reached: Array, plan: Plan, fixed: Fixed, max_iter: int
+    arguments: RunArguments, table: Table, reached: Array, plan: Plan, fixed: Fixed, max_iter: int
 ) -> Outputs:
-    key, model, method, _, init = setting
+    key, model, method, _, init = arguments
     # A start that is drawn depends on the data through the summary and the sample, too.
     columns = summarise(table.rows, jnp.asarray(table.merged), with_derivatives=True)
     model = model._resolve(columns, table.rows)

@@ -28,7 +28,7 @@ from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.precision import in_own_precision
-from latentmix.numerics.pytree import Record, blueprint, static
+from latentmix.numerics.pytree import Record, fingerprint, static
 from latentmix.parameters.fixed import NOTHING, Fixed, checked_fixed
 
 _CERTAIN = 1e-6
@@ -59,7 +59,7 @@ class Statistics(Record, repr=False, eq=False):
     _sums: Any
     _context: Averaged
     """A `_Context`."""
-    _blueprint: Any = static()
+    _fingerprint: Any = static()
 
     @property
     def effective_counts(self) -> Float[Array, "k"]:
@@ -123,7 +123,7 @@ def e_step(
             "soft responsibilities do not determine a chain's transitions; pass pair_responsibilities too, "
             "or the 0 and 1 of a path."
         )
-    return objective, statistics._replace(_blueprint=blueprint(model))
+    return objective, statistics._replace(_fingerprint=fingerprint(model))
 
 
 @in_own_precision
@@ -141,7 +141,7 @@ def m_step(model: Model, statistics: Statistics, *, fixed: Iterable[str] = ()) -
             f"statistics must be the second result of lm.e_step, not {type(statistics).__name__}."
         )
     own, params, _ = statistics._context.upper
-    if blueprint(model) != statistics._blueprint:
+    if fingerprint(model) != statistics._fingerprint:
         raise ValueError(f"statistics are for {own}, not {model}; pass the same model to both steps.")
     return _maximize(statistics, checked_fixed(fixed, params))
 

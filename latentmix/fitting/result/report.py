@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 from latentmix.data.frames.header import Headers
 from latentmix.data.input.observations import Inspection
 from latentmix.fitting.checks import Job, default_tol
-from latentmix.fitting.inputs import Inputs
 from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.update import Memory
 from latentmix.fitting.problem import Problem
@@ -29,7 +28,7 @@ from latentmix.fitting.search.stages import Outcome, Search
 from latentmix.methods.base import Method
 from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import described
-from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.batching import namespace, to_host
 from latentmix.numerics.compiling import program
 
 
@@ -41,11 +40,12 @@ class Result(NamedTuple):
 
 
 def report(job: Job, search: Search, outcome: Outcome) -> Result:
-    fit = _as_fit(job.inputs, search.prepared.whole, outcome)
-    return Result(fit, [] if is_traced(fit) else _messages(job, fit, outcome))
+    fit = _as_fit(job, search.prepared.whole, outcome)
+    return Result(fit, [] if job.is_traced else _messages(job, fit, outcome))
 
 
-def _as_fit(inputs: Inputs, problem: Problem, outcome: Outcome) -> Fit:
+def _as_fit(job: Job, problem: Problem, outcome: Outcome) -> Fit:
+    inputs = job.inputs
     given, init = inputs.given, inputs.params
     winner, diagnostics, trace, restart_objectives, has_fallen = outcome
     with problem.rows.reading():
@@ -79,7 +79,7 @@ def _as_fit(inputs: Inputs, problem: Problem, outcome: Outcome) -> Fit:
     )
     has_too_many = inputs.model._diagnosis.is_overparameterized if given.labels is None else None
     is_loose = has_too_many is not None and has_too_many(fit._count(), fit._n_columns, problem.fixed)
-    if is_traced(published):
+    if job.is_traced:
         # Only the input's own digits could tell columns that are collinear from those that nearly are.
         collinear = (diagnostics.collinear[:, None] & diagnostics.collapsed_columns).any(0)
         diagnostics = diagnostics._replace(imprecise_columns=diagnostics.imprecise_columns | collinear)

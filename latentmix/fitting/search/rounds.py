@@ -22,7 +22,6 @@ from latentmix.models.starts.moves import Parent
 from latentmix.numerics.batching import (
     any_lane,
     concatenate,
-    is_tracing,
     namespace,
     select,
     take,
@@ -76,7 +75,7 @@ def exploring(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Iterat
         is_settled = (state.idle_rounds >= _PATIENCE) & (state.within(1).sum() > 1)
         return (state.rounds < plan.fewest_rounds) | (state.rounds < plan.most_rounds) & ~is_settled
 
-    if is_tracing(inputs):
+    if plan.is_traced:
         # One body for all rounds, or each would be compiled anew.
         blank = zeros_like_result(lambda inputs: _round(inputs, plan, None), inputs)
 

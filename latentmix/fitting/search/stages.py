@@ -13,10 +13,10 @@ from latentmix.fitting.runners import climbing, in_groups
 from latentmix.fitting.search.ascent import has_fallen
 from latentmix.fitting.search.ranking import RankedRuns, judge
 from latentmix.fitting.search.rounds import Explored, RoundInputs, exploring
-from latentmix.fitting.search.starts import Prepared, Setting, StartInputs, given_starts, runs_from
+from latentmix.fitting.search.starts import Prepared, RunArguments, StartInputs, given_starts, runs_from
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import has_users_density
-from latentmix.numerics.batching import is_traced, namespace, select, take
+from latentmix.numerics.batching import namespace, select, take
 
 # Each finalist of a sample gets this many passes over all rows, which tell a good fit from an overfit.
 _TRIAL_PASSES = 3
@@ -53,7 +53,7 @@ class Outcome(NamedTuple):
 
 
 class Search(NamedTuple):
-    setting: Setting
+    arguments: RunArguments
     prepared: Prepared
     stopping: Stopping
     plan: Plan
@@ -61,17 +61,19 @@ class Search(NamedTuple):
 
     def positions(self, position: Position, most_at_once: int) -> Iterator[Position]:
         """Go on from a position, and give each later one. The last is the end."""
-        (key, _, _, explorer, _), plan = self.setting, self.plan
+        (key, _, _, method_on_samples, _), plan = self.arguments, self.plan
         if position.runs is None:
             if plan.most_rounds:
                 sampled, origin = self.prepared.sampled, StartInputs(key, self.prepared.base)
                 problem, at_hand = sampled or self.prepared.whole, sampled or self.prepared.for_starts()
-                inputs = RoundInputs(problem, at_hand, explorer, self.stopping, origin, position.seeds)
+                inputs = RoundInputs(
+                    problem, at_hand, method_on_samples, self.stopping, origin, position.seeds
+                )
                 for explored in exploring(inputs, plan.exploring, position.explored):
                     yield (position := Position(explored))
             position = self.prepared.whole.rows.agreed(self._first_position(position.explored))
         if plan.sample_operations and position.leader is None:
-            taken = 0 if is_traced(position) else int(position.runs.n_iter.max()) + 1
+            taken = 0 if plan.is_traced else int(position.runs.n_iter.max()) + 1
             for position in self._climbing(position, _TRIAL_PASSES - taken, most_at_once):  # noqa: B020
                 yield position
             leader = judge(self.prepared.whole, position.runs, plan.lanes).order()[:1]
@@ -86,7 +88,7 @@ class Search(NamedTuple):
 
     def choose(self, end: Position) -> Outcome:
         outcome, problem = self._ranked(end), self.prepared.whole
-        if not (has_users_density(problem.model) and self.setting.method._is_em):
+        if not (has_users_density(problem.model) and self.arguments.method._is_em):
             return outcome
         fell = has_fallen(end.runs, end.records, problem.total_weight)
         if end.explored is not None:
@@ -121,10 +123,10 @@ class Search(NamedTuple):
 
     def _first_position(self, explored: Explored | None) -> Position:
         if explored is None:
-            runs = given_starts(self.setting, self.prepared, self.plan)
+            runs = given_starts(self.arguments, self.prepared, self.plan)
         elif self.plan.sample_operations:
             problem, params = self.prepared.whole, explored.finalists.runs.report.params
-            runs = in_groups(lambda group: runs_from(problem, self.setting.method, group), params, 1)
+            runs = in_groups(lambda group: runs_from(problem, self.arguments.method, group), params, 1)
         else:
             runs = explored.finalists.runs
             return Position(
@@ -134,7 +136,7 @@ class Search(NamedTuple):
 
     def _climbing(self, position: Position, passes: int, most_at_once: int) -> Iterator[Position]:
         plan = self.plan._replace(lanes=1) if self.plan.sample_operations else self.plan
-        problem, method = self.prepared.whole, self.setting.method
+        problem, method = self.prepared.whole, self.arguments.method
         for runs, record in climbing(
             problem, method, self.stopping, plan, position.runs, passes, most_at_once
         ):

@@ -19,7 +19,7 @@ from latentmix.methods.base import Method
 from latentmix.models.base.abilities import Draw, supported
 from latentmix.models.base.model import Model, n_used
 from latentmix.models.starts.moves import Parent
-from latentmix.numerics.batching import is_tracing, on_default_device, select
+from latentmix.numerics.batching import on_default_device, select
 from latentmix.numerics.compiling import program
 from latentmix.parameters.fixed import Fixed
 
@@ -27,13 +27,13 @@ from latentmix.parameters.fixed import Fixed
 _BATCHES = 2**31 - 1
 
 
-class Setting(NamedTuple):
+class RunArguments(NamedTuple):
     """The checked arguments of a fit."""
 
     key: Array
     model: Model
     method: Method
-    explorer: Method
+    method_on_samples: Method
     """The method of a search's short runs."""
     init: Any
 
@@ -55,22 +55,24 @@ class Prepared(NamedTuple):
         )
 
 
-def set_up(setting: Setting, table: Table, plan: Plan, fixed: Fixed, restart_mesh: Mesh | None) -> Prepared:
-    rows, model, columns = table.rows, setting.model, None
+def set_up(
+    arguments: RunArguments, table: Table, plan: Plan, fixed: Fixed, restart_mesh: Mesh | None
+) -> Prepared:
+    rows, model, columns = table.rows, arguments.model, None
     with rows.reading():
         if rows.is_streamed:
             # Within a program passes may overlap, which not every source can bear.
             model, columns = resolved(model, table)
-        prepared = _set_up(table, model, columns, setting.init, plan.for_set_up, fixed)
+        prepared = _set_up(table, model, columns, arguments.init, plan.for_set_up, fixed)
         prepared = prepared if isinstance(rows, Rows) else on_default_device(prepared)
-    key = jax.random.fold_in(setting.key, _BATCHES) if plan.is_stochastic else None
+    key = jax.random.fold_in(arguments.key, _BATCHES) if plan.is_stochastic else None
 
     def ready(problem: Problem) -> Problem:
         rows, check = problem.rows.without_partition(), problem.check and problem.check.sorted_by_gaps()
         problem = problem._replace(
             rows=rows.sorted_by_gaps(), check=check, key=key, restart_mesh=restart_mesh
         )
-        if restart_mesh is None or is_tracing(problem):
+        if restart_mesh is None or plan.is_traced:
             return problem
         return problem._replace(rows=jax.device_put(problem.rows, NamedSharding(restart_mesh, jax.P())))
 
@@ -112,12 +114,12 @@ def neutral_base(model: Model, init: Any, fixed: Fixed, dtype: Any) -> Any:
     return model._to_working(fixed.restore(init, model._publish(base))) if fixed else base
 
 
-def given_starts(setting: Setting, prepared: Prepared, plan: Plan) -> Run:
+def given_starts(arguments: RunArguments, prepared: Prepared, plan: Plan) -> Run:
     """The runs of a fit with a set number of restarts."""
-    problem, origin = prepared.for_starts(), StartInputs(setting.key, prepared.base, setting.init)
+    problem, origin = prepared.for_starts(), StartInputs(arguments.key, prepared.base, arguments.init)
     with problem.rows.reading():
         return in_groups(
-            lambda numbers: start(problem, setting.method, origin, numbers, None, plan.starts == 1),
+            lambda numbers: start(problem, arguments.method, origin, numbers, None, plan.starts == 1),
             np.arange(plan.starts, dtype=np.int32),
             plan.lanes,
         )

@@ -71,7 +71,7 @@ class Checkpoint(Record):
         params = to_host(_working(search.prepared.whole.model, self.params))
         if self.is_searching and search.plan.most_rounds:
             return Position(seeds=params)
-        problem, method = search.prepared.whole, search.setting.method
+        problem, method = search.prepared.whole, search.arguments.method
         runs = in_groups(lambda group: runs_from(problem, method, group), params, search.plan.lanes)
         if self.is_searching:
             return Position(runs=runs, records=runs.report.objective[:, None])
@@ -82,7 +82,11 @@ class Checkpoint(Record):
 
 def _position_like(search: Search, fields: set[str]) -> Position:
     """The structure of a position with these fields, and the shapes of one run."""
-    whole, base, (_, _, method, explorer, _) = search.prepared.whole, search.prepared.base, search.setting
+    whole, base, (_, _, method, method_on_samples, _) = (
+        search.prepared.whole,
+        search.prepared.base,
+        search.arguments,
+    )
     number, count, flag = np.zeros((), whole.total_weight.dtype), np.int32(0), np.False_
 
     def run_of(method: Method) -> Run:
@@ -90,7 +94,7 @@ def _position_like(search: Search, fields: set[str]) -> Position:
 
     explored: Any = None
     if "explored" in fields:
-        run = run_of(explorer)
+        run = run_of(method_on_samples)
         found = jax.eval_shape(whole.model._diagnosis.diagnose, base, run.report.counts, number)
         finalists = RankedRuns._make([run, found, number, number, flag])
         starts = finalists._replace(runs=run._replace(state=None))

@@ -128,9 +128,9 @@ class State(Record, repr=False, eq=False):
             position = saved.exact_position(search) if self._origin == now._origin else None
             if position is None:
                 return saved.position_from_params(search)
-        (_, _, method, explorer, _), prepared = search.setting, search.prepared
+        (_, _, method, method_on_samples, _), prepared = search.arguments, search.prepared
         position = position._replace(
-            explored=with_row_state(position.explored, prepared.sampled or prepared.whole, explorer),
+            explored=with_row_state(position.explored, prepared.sampled or prepared.whole, method_on_samples),
             runs=with_row_state(position.runs, prepared.whole, method),
         )
         if (runs := position.runs) is None:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Names, Takes
+from latentmix.data.frames.header import CellKind, Names
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.weights import Weighting
@@ -79,7 +79,7 @@ class InputSpec(NamedTuple):
 
     violations: Callable[[Any], list[Violation]] = lambda x: []
     """The cells of a (columns, rows) array, of NumPy or JAX, that lie outside the support."""
-    takes: Callable[[int], list[Takes]] = lambda n_columns: [Takes.NUMBERS] * n_columns
+    takes: Callable[[int], list[CellKind]] = lambda n_columns: [CellKind.NUMBERS] * n_columns
     """What each column of a data frame may hold."""
     takes_categories: bool = False
     measures: Callable[[int], list[Measure]] = lambda n_columns: [Measure.DENSITY] * n_columns

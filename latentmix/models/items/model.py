@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.frames.header import Takes
+from latentmix.data.frames.header import CellKind
 from latentmix.data.input.arrays import cast, checked_choice, checked_count, numeric_array
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
@@ -183,7 +183,7 @@ class ItemResponse(Continuous):
     def _inputs(self) -> InputSpec:
         return InputSpec(
             self._violations,
-            takes=lambda n_columns: [Takes.ORDERED] * n_columns,
+            takes=lambda n_columns: [CellKind.ORDERED] * n_columns,
             takes_categories=True,
             measures=lambda n_columns: [Measure.PROBABILITY] * n_columns,
         )
