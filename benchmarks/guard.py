@@ -17,7 +17,7 @@ from sklearn.mixture import GaussianMixture
 import latentmix as lm
 from benchmarks.common import blobs, em_steps, parser, per_step, report
 from benchmarks.real import DATA
-from latentmix.fitting.guard import inaccurate
+from latentmix.problem.guard import inaccurate
 
 _ROWS, _COLUMNS, _K = 6000, 384, 256
 

@@ -19,7 +19,7 @@ from latentmix.models.base.model import Model
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "latentmix").glob("**/[!_]*.py"))
-LAYERS = ["numerics", "data", "parameters", "families", "models", "methods", "fitting", "analysis"]
+LAYERS = ["numerics", "data", "parameters", "families", "models", "problem", "methods", "fitting", "analysis"]
 LAYERS += ["storage", "estimators", "plot"]
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, final
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.methods.base import Method, Report
+from latentmix.methods.base import Method
 from latentmix.numerics.linalg import epsilon
+from latentmix.problem.results import Report
 
 _ROUNDING_EPSILONS = 4
 

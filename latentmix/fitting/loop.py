@@ -9,12 +9,13 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from latentmix.data.layout.rows import Rows
-from latentmix.fitting.problem import Problem
-from latentmix.methods.base import Method, Report
+from latentmix.methods.base import Method
 from latentmix.numerics.batching import any_lane, select
 from latentmix.numerics.compiling import program
 from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import Record, static
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 # One quiet step can be the end of a fast mode that hides a slow one.
 _QUIET_STEPS = 2

@@ -9,10 +9,10 @@ import numpy as np
 
 from latentmix.fitting.loop import Run, Stopping, run_steps
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method
 from latentmix.numerics.batching import concatenate, is_tracing, take, to_host
 from latentmix.numerics.compiling import on_cpu
+from latentmix.problem.problem import Problem
 
 _LONGEST_STRETCH = 256
 _PATIENT_STRETCHES, _MANY_PASSES = 2, 1024

@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.methods import probing
-from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.base import Method
 from latentmix.methods.em import EM
 from latentmix.methods.safeguarded import safeguarded
 from latentmix.methods.secants import Secants
@@ -19,6 +19,8 @@ from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import constant_where, safe_sqrt
 from latentmix.numerics.linalg import epsilon
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 _PLAIN, _LEAP, _LANDING = range(3)
 # In standard deviations. Early steps choose the basin, which a long leap might leave.

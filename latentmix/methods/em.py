@@ -5,12 +5,14 @@ from typing import Any, ClassVar, NamedTuple, final
 import jax
 from jaxtyping import Array
 
-from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.base import Method
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.safeguarded import safeguarded
 from latentmix.methods.strides import measure, scaled_step
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import zeros_like_result
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 
 class _State(NamedTuple):

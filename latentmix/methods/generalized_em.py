@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.input.arrays import checked_count
-from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.base import Method
 from latentmix.methods.optimizing import (
     Optimizing,
     check_optimizer,
@@ -23,6 +23,8 @@ from latentmix.numerics.batching import select, take
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.pytree import static
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 _SHORTENING, _LENGTHENING = 0.25, 2.0
 # Over this many standard deviations, Q is as good as quadratic.

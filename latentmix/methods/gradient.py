@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.input.arrays import checked_count
-from latentmix.methods.base import Method, Problem, Report, Surface
+from latentmix.methods.base import Method
 from latentmix.methods.optimizing import (
     Optimizing,
     check_optimizer,
@@ -20,6 +20,9 @@ from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.pytree import resolved, static
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
+from latentmix.problem.surface import Surface
 
 # A gradient this small is near an optimum, in standard deviations.
 _SHORT_STEP = 0.01

@@ -8,11 +8,13 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.parameters import checked_setting
-from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.base import Method
 from latentmix.methods.strides import largest_step, scaled_step
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import any_lane, is_free_of_nan, is_traced, select
 from latentmix.numerics.pytree import static
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 # About how many steps of EM are left when their size is known, but not their rate.
 _STEPS_TO_COME = 20

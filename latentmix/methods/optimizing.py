@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.methods.base import Method, Report, Surface
+from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.models.base.objective import Totals
 from latentmix.numerics.batching import is_free_of_nan
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import constant_where
+from latentmix.problem.results import Report
+from latentmix.problem.surface import Surface
 
 # The objective can be this much flatter than Q, along the directions in which EM is slow.
 _FLATNESS = 100

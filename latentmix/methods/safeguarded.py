@@ -5,11 +5,13 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 
-from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.base import Method
 from latentmix.methods.wrapping import WrappedMethod
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 # A smaller fall, in roundings of the objective, is noise.
 _ROUNDINGS = 16

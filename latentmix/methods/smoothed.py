@@ -5,8 +5,9 @@ from typing import Any, final
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.methods.base import Problem, Report
 from latentmix.methods.wrapping import WrappedMethod
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 _FEWEST_STEPS, _MOST_STEPS = 10, 100
 # An optimizer in minibatches can wander this long between two gains.

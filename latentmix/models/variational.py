@@ -103,6 +103,7 @@ class Variational(Model):
     forecast = forwarded("_over_posteriors.forecast")
     sample_posterior = forwarded("_over_posteriors.sample_posterior")
 
+    _score = forwarded("_over_posteriors._score")
     _inputs = forwarded("_over_posteriors._inputs")
     _parameters = forwarded("_over_posteriors._parameters")
     _cost = forwarded("_over_posteriors._cost")

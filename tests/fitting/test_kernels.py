@@ -11,8 +11,8 @@ from scipy.special import softmax
 
 import latentmix as lm
 from latentmix.data.layout.rows import Rows
-from latentmix.fitting.guard import expect, inaccurate
 from latentmix.fitting.plan import make_plan
+from latentmix.problem.guard import expect, inaccurate
 from tests import helpers
 from tests.families.test_custom import Correlated
 from tests.helpers import (

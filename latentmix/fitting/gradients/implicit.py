@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.table import Table
+from latentmix.fitting.binding import make_problem
 from latentmix.fitting.gradients.conjugate_gradients import solve
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import Problem, make_problem
-from latentmix.fitting.surface import Surface
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
@@ -25,6 +24,8 @@ from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.linalg import epsilon
 from latentmix.parameters.fixed import Fixed
+from latentmix.problem.problem import Problem
+from latentmix.problem.surface import Surface
 
 _MOST_NEWTON_STEPS = 100
 _MOST_PRODUCTS = 1000

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import summarise
 from latentmix.data.layout.table import Table
+from latentmix.fitting.binding import make_resolved_problem
 from latentmix.fitting.gradients.implicit import Outputs
 from latentmix.fitting.loop import Run, Stopping, step_run
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import make_resolved_problem
 from latentmix.fitting.result.report import publish
 from latentmix.fitting.search.starts import RunArguments, StartInputs, neutral_base, start
 from latentmix.numerics.batching import take

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.layout.table import Table
+from latentmix.fitting.binding import make_problem
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import make_problem
 from latentmix.fitting.pure.steps import Responsibilities, checked_step
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model

@@ -16,9 +16,9 @@ from latentmix.data.input.parameters import parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table, training_table
 from latentmix.families.custom.wrapping import check_statistics
+from latentmix.fitting.binding import make_problem
 from latentmix.fitting.inputs import checked_inputs, checked_model
 from latentmix.fitting.plan import Plan, make_plan
-from latentmix.fitting.problem import make_problem
 from latentmix.fitting.pure.averaging import Averaged
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import read_documents

@@ -12,7 +12,6 @@ from latentmix.data.input.observations import Inspection
 from latentmix.fitting.checks import Job, default_tol
 from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.update import Memory
-from latentmix.fitting.problem import Problem
 from latentmix.fitting.result.messages import (
     Message,
     degeneracies,
@@ -30,6 +29,7 @@ from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import described
 from latentmix.numerics.batching import namespace, to_host
 from latentmix.numerics.compiling import program
+from latentmix.problem.problem import Problem
 
 
 class Result(NamedTuple):

@@ -7,14 +7,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.rows import Rows
 from latentmix.fitting.loop import Run
-from latentmix.fitting.problem import Problem
 from latentmix.fitting.runners import in_groups
-from latentmix.methods.base import Report
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import Model, has_users_density
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.compiling import program
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 # About what a collapsing component with a thousandth of the rows still promises, however far it has gone.
 _STEEP_GAIN = 0.05

@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.fitting.loop import Stopping
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import Problem
 from latentmix.fitting.runners import climb, in_groups
 from latentmix.fitting.search.ranking import RankedRuns, judge
 from latentmix.fitting.search.starts import StartInputs, runs_from, start
@@ -28,6 +27,7 @@ from latentmix.numerics.batching import (
     to_host,
     zeros_like_result,
 )
+from latentmix.problem.problem import Problem
 
 # How much longer a finalist climbs. On a sample, more would only fit its noise.
 _SETTLING_FACTOR, _SAMPLE_SETTLING_FACTOR = 8, 2

@@ -11,9 +11,9 @@ from jaxtyping import Array
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table
+from latentmix.fitting.binding import make_resolved_problem, resolved_model
 from latentmix.fitting.loop import Run, begin
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.problem import Problem, make_resolved_problem, resolved
 from latentmix.fitting.runners import in_groups
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import Draw, supported
@@ -22,6 +22,7 @@ from latentmix.models.starts.moves import Parent
 from latentmix.numerics.batching import on_default_device, select
 from latentmix.numerics.compiling import program
 from latentmix.parameters.fixed import Fixed
+from latentmix.problem.problem import Problem
 
 # Starts fold their own numbers into the same key.
 _BATCHES = 2**31 - 1
@@ -62,7 +63,7 @@ def set_up(
     with rows.reading():
         if rows.is_streamed:
             # Within a program passes may overlap, which not every source can bear.
-            model, columns = resolved(model, table)
+            model, columns = resolved_model(model, table)
         prepared = _set_up(table, model, columns, arguments.init, plan.for_set_up, fixed)
         prepared = prepared if isinstance(rows, Rows) else on_default_device(prepared)
     key = jax.random.fold_in(arguments.key, _BATCHES) if plan.is_stochastic else None
@@ -90,7 +91,7 @@ def _set_up(
     table: Table, model: Model, columns: Columns | None, init: Any, plan: Plan, fixed: Fixed
 ) -> Prepared:
     """With `columns`, the model is resolved already."""
-    model, columns = resolved(model, table) if columns is None else (model, columns)
+    model, columns = resolved_model(model, table) if columns is None else (model, columns)
     problem, at_hand = make_resolved_problem(model, columns, table, plan, fixed)
     problem = problem._replace(
         valid=problem.valid & (problem.n_present >= jnp.asarray(n_used(model), problem.n_present.dtype)),

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 
 from latentmix.data.layout.rows import Rows
-from latentmix.fitting.problem import Problem
 from latentmix.methods.base import Method
 from latentmix.models.topics.model import LDA, Working
 from latentmix.numerics.compiling import compiled
+from latentmix.problem.problem import Problem
 
 
 def without_row_state(tree: Any) -> Any:

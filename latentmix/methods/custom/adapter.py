@@ -8,12 +8,14 @@ from jaxtyping import Array
 
 from latentmix.families.custom.parameters import check_shapes
 from latentmix.families.custom.subclassing import UserClass
-from latentmix.methods.base import Method, Problem, Report
+from latentmix.methods.base import Method
 from latentmix.methods.custom import method as public
 from latentmix.methods.custom.view import ProblemView
 from latentmix.methods.strides import measure, scaled_step
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import zeros_like_result
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Report
 
 
 class _State(NamedTuple):

@@ -7,8 +7,9 @@ from jaxtyping import Array, Float
 
 from latentmix.families.custom.parameters import check_shapes
 from latentmix.families.custom.statistics import as_floats
-from latentmix.methods.base import Problem, Update
 from latentmix.numerics.pytree import Record
+from latentmix.problem.problem import Problem
+from latentmix.problem.results import Update
 
 
 @final

@@ -9,11 +9,11 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import FastExcept
-from latentmix.methods.base import Update
 from latentmix.models.base.abilities import FastKernel, supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import any_lane, highest_lane, zeros_like_result
 from latentmix.numerics.compiling import compiled
+from latentmix.problem.results import Update
 
 # The fast kernel's largest estimated error in a log-density.
 _FAST_ERROR_LIMIT = {jnp.dtype("float32"): 1e-3, jnp.dtype("float64"): 1e-8}

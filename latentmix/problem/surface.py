@@ -22,7 +22,7 @@ _FOREIGN_DOUBT = 100
 
 
 class Surface(Record):
-    """See the protocol of this name in `methods/base.py`."""
+    """A loss is minus the objective, scaled so that its curvature is about one along every coordinate."""
 
     model: Model
     rows: Data
@@ -55,6 +55,7 @@ class Surface(Record):
         return jnp.where(self.running, self.scaled(objective), 0), Totals(objective, counts)
 
     def expected_loss(self, step: Float[Array, "size"]) -> tuple[Float[Array, ""], Totals]:
+        """Minus the gain in Q since the origin, scaled alike; and the totals at the origin."""
         params, penalty = self.at(step), self.model._objective.penalty(self.params)
         expected_gain = supported(supported(self.model._gradients).expected_gain)
         gain, (of_data, counts) = self._total(
@@ -64,19 +65,23 @@ class Surface(Record):
         return jnp.where(self.running, loss, 0), Totals(of_data + penalty, counts)
 
     def scaled(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """An objective as a loss."""
         weight = at_origin(self.total_weight * self.model._objective.unit(self.params))
         return objective * (-self.model._n_components / weight)
 
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """About how far rounding moves a loss near this objective."""
         size = jnp.abs(self.scaled(objective)) + self.model._n_components
         return _ROUNDING_EPSILONS * epsilon(size) * size
 
     def doubt(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """How far it might, for a density not known to be accurate. Gradients are then the better guide."""
         is_accurate = self.model._em and not has_users_density(self.model)
         unknown = _FOREIGN_DOUBT * epsilon(objective) ** 0.5 * self.model._n_components
         return self.rounding(objective) + (0 if is_accurate else unknown)
 
     def newton_gain(self, gradient: Float[Array, "size"]) -> Float[Array, ""]:
+        """What a step down this gradient gains per unit weight, at a curvature of one."""
         return (gradient**2).sum() / (2 * self.model._n_components)
 
     def _total(self, function: Callable[[Any, Rows], Any], params: Any, step: Array) -> tuple[Array, Any]:

@@ -1,7 +1,6 @@
 """A model bound to its data."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,16 +8,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.columns import Columns, summarise
-from latentmix.data.input.cells import broken_rows
+from latentmix.data.columns import Columns
 from latentmix.data.layout.coreset import coreset
-from latentmix.data.layout.rows import Data, Rows, row_weight
-from latentmix.data.layout.table import Table, is_in_range
+from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change
-from latentmix.fitting import guard
-from latentmix.fitting.plan import Plan
-from latentmix.fitting.surface import Surface
-from latentmix.methods.base import Report, Update
 from latentmix.models.base.abilities import EMStep, Gradients, supported
 from latentmix.models.base.model import Model, rows_needed
 from latentmix.numerics.batching import highest_lane
@@ -26,12 +19,14 @@ from latentmix.numerics.derivatives import constant_where
 from latentmix.numerics.linalg import epsilon, tiny
 from latentmix.numerics.pytree import Record, same_structure, static
 from latentmix.parameters.fixed import Fixed
-
-# Samples are drawn from the stand-ins of the parts, which together hold this many times as much.
-_OVERSAMPLING = 4
+from latentmix.problem import guard
+from latentmix.problem.results import Report, Update
+from latentmix.problem.surface import Surface
 
 
 class Problem(Record):
+    """A model with its data. Blocks and kernels are its business, not the method's."""
+
     model: Model
     rows: Data
     sample: Rows
@@ -40,6 +35,7 @@ class Problem(Record):
     row_weight: Float[Array, ""]
     """The weight that counts as one row."""
     n_present: Float[Array, ""]
+    """The rows that count."""
     fast_constant: Float[Array, ""] | float
     valid: Bool[Array, ""]
     try_fast: bool = static()
@@ -73,13 +69,16 @@ class Problem(Record):
 
     @property
     def needed_share(self) -> Float[Array, ""]:
+        """How much of the data it takes to determine the parameters."""
         return float(rows_needed(self.model, len(self.sample.x))) / self.n_present
 
     @property
     def has_whole_epochs(self) -> bool:
+        """Whether an epoch's batches hold every row, rather than a random share of them."""
         return self.rows.has_whole_epochs
 
     def objective(self, params: Any) -> Float[Array, ""]:
+        """On all the rows, by the exact kernel."""
         return self.expect(params)[0] + self.model._objective.penalty(params)
 
     def on_sample(self, at_hand: Rows, columns: Columns, size: int) -> "Problem":
@@ -87,7 +86,7 @@ class Problem(Record):
         rows = self.sample if at_hand.tracks is None else at_hand.in_windows(size)
         n_present = rows.weight_sums()[1]
         return self._replace(
-            check=_shrunk(self.model, columns, at_hand, 2 * size),
+            check=shrunk(self.model, columns, at_hand, 2 * size),
             rows=rows,
             sample=rows,
             row_weight=self.total_weight / n_present,
@@ -104,7 +103,10 @@ class Problem(Record):
         return update._replace(params=self.rearranged(update.params, update.statistics.counts))
 
     def blended_update(self, params: Any, blend: Callable[[Any], Any]) -> Update:
-        """By the fast kernel where that is accurate for both the input and the output."""
+        """An M-step from what `blend` makes of the statistics, with no rearranging.
+
+        It takes the fast kernel where that is accurate for both the input and the output.
+        """
 
         def completed(objective: Array, statistics: Any) -> Update:
             improved = self.em.maximize(params, blend(statistics), self.fixed)
@@ -121,6 +123,7 @@ class Problem(Record):
         return guard.guarded_step(step, needs_exact, params)
 
     def tempered(self, params: Any, temperature: Array) -> tuple[Float[Array, ""], Any]:
+        """The free energy and the statistics of an E-step at this temperature."""
         expect = supported(self.em.tempered, str(self.model))
         of_data, statistics = self.rows.total(lambda part: expect(params, part, temperature))
         return of_data + self.model._objective.penalty(params), statistics
@@ -132,6 +135,7 @@ class Problem(Record):
         return self.model._publish(params)
 
     def working(self, published: Any, like: Any) -> Any:
+        """Published parameters in the working form of `like`, and with its fixed values."""
         params = self.model._to_working(self.fixed.restore(self.published(like), published))
         has_row_state = not same_structure(params, like)
         return self.em.with_row_state(params, self.rows.outline) if has_row_state else params
@@ -140,6 +144,7 @@ class Problem(Record):
         return self.em.recentred(statistics, old, new)
 
     def previewed(self, params: Any) -> tuple[Float[Array, ""], Any]:
+        """The objective and the statistics, as a sample gives them."""
         assert self.preview is not None
         objective, statistics = self.model._expect(params, self.preview._replace(is_part=True), False)
         return objective + self.model._objective.penalty(params), statistics
@@ -163,6 +168,7 @@ class Problem(Record):
         return self.em.probes(params, self.fixed)
 
     def rounding(self, objective: Float[Array, ""]) -> Float[Array, ""]:
+        """About how far rounding moves an objective of this size."""
         return epsilon(objective) * (jnp.abs(objective) + self.total_weight)
 
     def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any:
@@ -185,7 +191,10 @@ class Problem(Record):
     def over_batches(
         self, function: Callable[[Any, Any, Array], Any], carry: Any, size: int, epoch: Int[Array, ""]
     ) -> Any:
-        """All restarts get the same batches."""
+        """An epoch, with the same batches for all restarts.
+
+        Each batch is weighted to stand for all the data, and comes with its share of that.
+        """
 
         assert self.key is not None
         key = jax.random.fold_in(self.key, highest_lane(epoch))
@@ -200,43 +209,7 @@ class Problem(Record):
         return self.rows.over_batches(on_batch, (jnp.int32(2**31 - 1), carry), size, key)[1]
 
 
-def resolved(model: Model, table: Table) -> tuple[Model, Columns]:
-    columns = summarise(table.rows, jnp.asarray(table.merged) if table.is_checked else None)
-    return model._resolve(columns, table.rows), columns
-
-
-def make_problem(model: Model, table: Table, plan: Plan, fixed: Fixed) -> Problem:
-    """Bind a model to a table."""
-    return make_resolved_problem(*resolved(model, table), table, plan, fixed)[0]
-
-
-def make_resolved_problem(
-    model: Model, columns: Columns, table: Table, plan: Plan, fixed: Fixed
-) -> tuple[Problem, Rows]:
-    """With the rows at hand: all of them, unless they are in parts and more than a sample."""
-
-    def sums(part: Rows) -> Any:
-        constant = guard.fast_kernel(model).constant(part) if plan.try_fast else None
-        return part.weight_sums(), constant, None if table.is_checked else _n_invalid(model, part)
-
-    size = None if plan.is_small else _OVERSAMPLING * plan.sample_rows
-    (weights, constant, n_invalid), at_hand = table.rows.digest(sums, partial(_shrunk, model, columns), size)
-    problem = Problem(
-        model=model,
-        rows=table.rows,
-        sample=_stand_in(model, at_hand, columns, plan.sample_rows),
-        total_weight=weights[0],
-        row_weight=row_weight(*weights),
-        n_present=weights[1],
-        fast_constant=0.0 if constant is None else constant,
-        valid=jnp.array(True) if table.is_checked else is_in_range(table.rows) & (n_invalid == 0),
-        try_fast=plan.try_fast,
-        fixed=fixed,
-    )
-    return problem, at_hand
-
-
-def _stand_in(model: Model, rows: Rows, columns: Columns, size: int) -> Rows:
+def stand_in(model: Model, rows: Rows, columns: Columns, size: int) -> Rows:
     """The sample from which starts are drawn and coordinates scaled."""
     starts = model._starts
     if starts.sample is not None:
@@ -244,21 +217,6 @@ def _stand_in(model: Model, rows: Rows, columns: Columns, size: int) -> Rows:
     return coreset(rows, columns.centre, starts.scales(columns), size, model._n_components)
 
 
-def _shrunk(model: Model, columns: Columns, rows: Rows, size: int) -> Rows:
+def shrunk(model: Model, columns: Columns, rows: Rows, size: int) -> Rows:
     """A stand-in on which an E-step can be taken."""
-    return _stand_in(model, rows, columns, size) if rows.tracks is None else rows.in_windows(size)
-
-
-def _n_invalid(model: Model, rows: Rows) -> Float[Array, ""]:
-    """Repeat, as data, the checks of single rows that traced input escapes."""
-
-    def count_broken(block: Rows) -> Array:
-        return broken_rows(model._inputs.violations(block.x), block.x).sum()
-
-    is_bad = ~(rows.weights >= 0)
-    if rows.labels is not None:
-        is_bad |= rows.labels >= model._n_components
-    if rows.partition is not None:
-        is_bad |= ((rows.partition < 0) | (rows.partition >= model._n_components)) & (rows.weights != 0)
-    is_broken = rows.sum(count_broken, per_lane=0, shared=2 * len(rows.x)) > 0
-    return (is_broken | is_bad.any()).astype(rows.x.dtype)
+    return stand_in(model, rows, columns, size) if rows.tracks is None else rows.in_windows(size)

@@ -1,0 +1,1 @@
+"""A model with its data, as a method sees it."""
