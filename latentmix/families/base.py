@@ -24,7 +24,7 @@ from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.custom.subclassing import refuse_ignored_overrides
 from latentmix.families.health.degeneracy import Health
-from latentmix.families.profiles import Evaluated, Profile
+from latentmix.families.profiles import DensityOnly, Profile
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.pytree import Record
@@ -324,7 +324,7 @@ class Emission(Record, ABC):
         """For plots and summaries, from published parameters in NumPy."""
         if n_columns > 1 or self._uses_covariates:
             return [Profile("unknown")]
-        return [Profile("unknown", marginal=lambda _: Evaluated(partial(_densities, self, published)))]
+        return [Profile("unknown", marginal=lambda _: DensityOnly(partial(_densities, self, published)))]
 
     def _condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
         """The family and published parameters of the `kept` columns, which are missing in `row`."""

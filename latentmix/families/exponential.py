@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.health.degeneracy import Health
-from latentmix.families.profiles import Profile
+from latentmix.families.profiles import DensityOnly, MassOnly, Profile
 from latentmix.numerics.batching import take
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import diagonal_matrices, einsum, tiny
@@ -141,7 +141,19 @@ class ExponentialFamily(Emission):
         return Health.of_bounded(divergence, len(rows), self._columns)
 
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
-        return [Profile("point", np.asarray(self._cell_moments(published)[0], float))]
+        def marginal(column: int) -> Any:
+            def density(x: np.ndarray) -> np.ndarray:
+                with jax.enable_x64(True):
+                    own = jax.tree.map(lambda leaf: leaf[None, :, column], published)
+                    return np.nan_to_num(np.exp(self._cell_log_prob(own, np.asarray(x, float))))  # type: ignore[arg-type]
+
+            return (
+                MassOnly(density)
+                if self._measures(n_columns)[column] is Measure.PROBABILITY
+                else DensityOnly(density)
+            )
+
+        return [Profile("point", np.asarray(self._cell_moments(published)[0], float), marginal)]
 
     def _sample(self, key: Array, params: Any, labels: Array, covariates: Array | None) -> Array:
         return self._draw(key, jax.tree.map(lambda leaf: leaf[labels], params)).astype(params[0].dtype)

@@ -59,7 +59,13 @@ class Tabled(NamedTuple):
         return self.probs.T[codes[:, 0].astype(int)]
 
 
-class Evaluated(NamedTuple):
+class DensityOnly(NamedTuple):
     """The marginal of a column of which only the density is known."""
 
     pdf: Callable[[np.ndarray], Float[np.ndarray, "n k"]]
+
+
+class MassOnly(NamedTuple):
+    """The marginal of a column of counts of which only the probabilities are known."""
+
+    pmf: Callable[[np.ndarray], Float[np.ndarray, "n k"]]

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from latentmix.data.layout.rows import Rows
 from latentmix.methods.base import Method
-from latentmix.numerics.batching import any_lane, select
+from latentmix.numerics.batching import any_lane, namespace, select
 from latentmix.numerics.compiling import program
 from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import Record, static
@@ -42,6 +42,10 @@ class Run(NamedTuple):
     @property
     def converged(self) -> Bool[Array, ""]:
         return (self.quiet_steps >= _QUIET_STEPS) & ~self.failed
+
+    def marked_converged(self, flags: Any) -> "Run":
+        quiet_steps = namespace(self.quiet_steps).where(flags, _QUIET_STEPS, self.quiet_steps)
+        return self._replace(quiet_steps=quiet_steps, running=self.running & ~flags)
 
 
 def begin(problem: Problem, method: Method, params: Any) -> Run:

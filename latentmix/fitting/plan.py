@@ -40,7 +40,7 @@ class Plan(NamedTuple):
     """Whether a sample holds all the rows."""
     is_stochastic: bool = False
     is_traced: bool = False
-    """As for a `Job`."""
+    """Whether the fit runs under `jit` or `vmap`, so that its loops cannot be steered from the host."""
 
     @property
     def finalists(self) -> int:

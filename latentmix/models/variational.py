@@ -65,6 +65,28 @@ class Variational(Model):
     def __repr__(self) -> str:
         return f"Variational({self.model})"
 
+    def log_prob(self, params: Any, x: Any, **options: Any) -> Array:
+        """The posterior predictive log-density of each row or sequence. `options` are the plain model's."""
+        return self._over_posteriors.log_prob(params, x, **options)
+
+    def posterior(self, params: Any, x: Any, **options: Any) -> Array:
+        """q(z): the probability of each component or state, for each row."""
+        return self._over_posteriors.posterior(params, x, **options)
+
+    def predict(self, params: Any, x: Any, **options: Any) -> Array:
+        """The most probable component of each row, or path of each sequence, under q(z)."""
+        return self._over_posteriors.predict(params, x, **options)
+
+    def impute(self, params: Any, x: Any, **options: Any) -> Array:
+        """`x` with each missing cell at its posterior predictive mean, or for a category its mode."""
+        return self._over_posteriors.impute(params, x, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        """The methods that only a model of sequences has."""
+        if name in ("filter", "filter_step", "forecast", "sample_posterior") and isinstance(self.model, HMM):
+            return getattr(self._over_posteriors, name)
+        raise AttributeError(f"Variational has no {name} for this model.")
+
     def mean_params(self, params: Any) -> Any:
         """The posterior mean, as parameters of the plain `model`."""
         return _mean(self, checked_params(self, params))
@@ -88,20 +110,13 @@ class Variational(Model):
 
     @property
     def _over_posteriors(self) -> Any:
+        """The plain model with a posterior for its family, which makes its other parts posteriors too."""
         return self.model._replace(family=posterior_of(self.model.family))
 
-    def _of(self, over_posteriors: Any) -> Self:
+    def _wrapping(self, over_posteriors: Any) -> Self:
         return self._replace(model=over_posteriors._replace(family=plain_of(over_posteriors.family)))
 
     k = _n_components = forwarded("model.k")
-    log_prob = forwarded("_over_posteriors.log_prob")
-    posterior = forwarded("_over_posteriors.posterior")
-    predict = forwarded("_over_posteriors.predict")
-    impute = forwarded("_over_posteriors.impute")
-    filter = forwarded("_over_posteriors.filter")
-    filter_step = forwarded("_over_posteriors.filter_step")
-    forecast = forwarded("_over_posteriors.forecast")
-    sample_posterior = forwarded("_over_posteriors.sample_posterior")
 
     _score = forwarded("_over_posteriors._score")
     _inputs = forwarded("_over_posteriors._inputs")
@@ -118,10 +133,10 @@ class Variational(Model):
     _gradients = forwarded("_over_posteriors._gradients")
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
-        return self._of(self._over_posteriors._inspect(data, params))
+        return self._wrapping(self._over_posteriors._inspect(data, params))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
-        return self._of(self._over_posteriors._resolve(columns, rows))
+        return self._wrapping(self._over_posteriors._resolve(columns, rows))
 
     @property
     def _components(self) -> Components:
@@ -129,9 +144,9 @@ class Variational(Model):
 
         def subset(published: Any, index: Any, counts: Array) -> tuple[Self, Any]:
             smaller, params = components.subset(published, index, counts)
-            return self._of(smaller), params
+            return self._wrapping(smaller), params
 
-        return components._replace(padded=lambda k: self._of(components.padded(k)), subset=subset)
+        return components._replace(padded=lambda k: self._wrapping(components.padded(k)), subset=subset)
 
 
 def without_posterior(model: Model) -> Model:

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from latentmix.data.input.arrays import numeric_array
 from latentmix.data.input.parameters import check_type, parameter_array
 from latentmix.parameters.domains import REAL, Domain
 from latentmix.parameters.fixed import NOTHING, Fixed, path_text
@@ -42,10 +43,11 @@ class Parameter(_Leaf):
     check: Callable[[Any, str], None] | None = None
     """From the value and its path, to refuse what the domain alone would let pass."""
 
-    def shape(self, sizes: dict[Any, int]) -> tuple[Any, ...]:
-        """With its name for each axis whose size is not among these."""
+    def shape(self, sizes: dict[Any, int], given: tuple[int, ...] = ()) -> tuple[Any, ...]:
+        """With a name for each axis whose size is unknown. A `given` shape may tell the number of columns."""
+        d = sizes.get("columns", dict(zip(self.axes, given, strict=False)).get("columns"))
         return tuple(
-            axis(sizes["columns"]) if callable(axis) else sizes.get(axis, axis) for axis in self.axes
+            sizes.get(axis, axis) if not callable(axis) else axis(d) if d else "n" for axis in self.axes
         )
 
 
@@ -101,8 +103,9 @@ class Given(NamedTuple):
         return description._replace(**{n: part.matched(getattr(description, n)) for n, part in parts.items()})
 
     def _entry(self, parameter: Parameter) -> Entry:
-        sizes, shape = self.sizes, parameter.shape(self.sizes)
-        array = parameter_array(self.value, (*self.batch, *shape), self.path)
+        sizes, array = self.sizes, numeric_array(self.value, self.path)
+        shape = parameter.shape(sizes, array.shape[len(self.batch) :])
+        array = parameter_array(array, (*self.batch, *shape), self.path)
         found = zip(shape, array.shape[len(self.batch) :], strict=True)
         sizes.update((name, size) for name, size in found if isinstance(name, str))
         return Entry(parameter, array, sizes)

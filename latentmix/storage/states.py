@@ -59,13 +59,13 @@ def _checked_runs(saved: Any, params: Any, form: DataForm) -> Checkpoint:
         raise ValueError("position must be a checkpoint")
     if not isinstance(saved.extra, Foreign | None):
         raise ValueError("extra must be null, or arrays with their layout")
-    runs, steps = len(saved.objective), np.shape(saved.records)[-1]
-    records = ShapeDtypeStruct((steps,), form.dtype)
+    runs, steps = len(saved.objective), np.shape(saved.traces)[-1]
+    traces = ShapeDtypeStruct((steps,), form.dtype)
     like = saved._replace(
-        params=params, objective=NUMBER, n_iter=COUNT, converged=FLAG, records=records, extra=None
+        params=params, objective=NUMBER, n_iter=COUNT, converged=FLAG, traces=traces, extra=None
     )
     checked = conformed(saved._replace(extra=None), like, "position", (runs,))
     check_precision({"position": checked}, form.dtype)
     if not -1 <= checked.n_iter.min() <= checked.n_iter.max() < steps:
-        raise ValueError(f"n_iter, beside the records, must be from -1 to {steps - 1}")
+        raise ValueError(f"n_iter, beside the traces, must be from -1 to {steps - 1}")
     return checked._replace(extra=saved.extra)

@@ -139,3 +139,9 @@ def test_no_rows_give_no_results(name):
         return *(score(params, x, **extra) for score in scores), model.sample(KEY, params, 0, **extra)[0]
 
     assert [result.shape for result in jax.eval_shape(results)] == [(0,), (0,), (0, 2), (0, 4), (0, 4)]
+
+
+def test_categories_for_another_number_of_columns_are_refused():
+    params = lm.MixtureParams([1.0], lm.CategoricalParams(np.full((1, 2, 2), 0.5)))
+    with pytest.raises(ValueError, match="3 entries for 2 column"):
+        lm.Mixture(lm.Categorical([2, 2, 2]), 1).sample(KEY, params, 2)

@@ -287,3 +287,23 @@ def broken(**methods):
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+class SharedScale(lm.Family):
+    def init(self, key, data, resp):
+        return {"means": resp.T @ data / resp.sum(0)[:, None], "scales": jnp.ones(data.shape[1])}
+
+    def log_prob(self, params, data):
+        return jax.scipy.stats.norm.logpdf(
+            data[:, None], params["means"][None], params["scales"][None, None]
+        ).sum(2)
+
+    def constraints(self, params):
+        return {"means": "real", "scales": "positive"}
+
+
+def test_a_shared_parameter_is_counted_whole_when_its_length_is_k_and_a_component_is_dropped():
+    x = np.random.default_rng(0).normal(size=(40, 3))
+    init = lm.MixtureParams([0.5, 0.5, 0.0], {"means": x[:3], "scales": np.ones(3)})
+    fit = quiet_fit(lm.Mixture(SharedScale(), 3, lm.Dirichlet(1.0)), x, init=init, max_iter=0)
+    assert fit.n_parameters == 1 + 2 * 3 + 3

@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import latentmix as lm
+from latentmix.families.base import Measure
 from latentmix.families.discrete.tallies import not_counts
 from latentmix.families.exponential import ExponentialFamily
 from latentmix.parameters.description import Parameter
@@ -25,6 +26,9 @@ class Geometric(ExponentialFamily):
 
     def _violations(self, x):
         return [not_counts(x, "Geometric")]
+
+    def _measures(self, n_columns):
+        return [Measure.PROBABILITY] * n_columns
 
     def _cell_log_prob(self, params, x):
         return jnp.log(params.probs) + x * jnp.log1p(-params.probs)
@@ -121,3 +125,9 @@ def test_two_parameters_are_fitted_from_the_library_s_own_starts():
         np.testing.assert_allclose(found, [mean * shape, shape], rtol=1e-2)
     with pytest.raises(ValueError, match="cannot fix only some"):
         lm.fit(KEY, fit.model, x, init=fit.params, fixed=["emissions.means"])
+
+
+def test_a_column_s_marginal_is_known_to_plots():
+    (profile,) = Geometric()._profiles(START.components, 2, 2)
+    counts = np.arange(5)[:, None]
+    np.testing.assert_allclose(profile.marginal(1).pmf(counts), stats.geom.pmf(counts + 1, PROBS[:, 1]))

@@ -92,7 +92,11 @@ def test_a_search_on_a_sample_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "message"),
-    [(lm.Gradient(optax.sgd(0.1, 0.9)), "another optimizer"), (lm.EM(), "another method")],
+    [
+        (lm.Gradient(optax.sgd(0.1, 0.9)), "another optimizer"),
+        (lm.Gradient(optax.adam(0.02, mu_dtype=jnp.bfloat16)), "another optimizer"),
+        (lm.EM(), "another method"),
+    ],
 )
 def test_another_method_is_refused(method, message):
     with pytest.raises(ValueError, match=message):
@@ -145,3 +149,11 @@ def test_a_checkpoint_of_version_1_climbs_on(name):
     from_params = case.fit(init=state.params, max_iter=30 - int(state.n_iter))
     assert resumed.n_iter >= state.n_iter
     assert resumed.objective >= from_params.objective - 1e-2 * abs(from_params.objective)
+
+
+def test_a_run_that_had_converged_stays_so_without_the_extra(tmp_path):
+    case = STATES["state_em"]._replace(options={"max_iter": 100})
+    *_, last = lm.iterate(KEY, case.model, case.x, **case.arguments)
+    resumed = case.fit(resume=lm.load(without_extra(last, tmp_path / "state.npz")), max_iter=int(last.n_iter))
+    assert (resumed.converged, resumed.n_iter) == (True, last.n_iter)
+    assert_close(resumed.trace, case.fit().trace[: last.n_iter])

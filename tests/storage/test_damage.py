@@ -175,7 +175,7 @@ def test_no_field_and_no_array_can_be_left_out(name, path):
 
 def is_free(key):
     """Whether nothing else in a file says how long this array is."""
-    return key.endswith(("trace", "records")) or ".definition." in key
+    return key.endswith(("trace", "traces")) or ".definition." in key
 
 
 @pytest.mark.parametrize(

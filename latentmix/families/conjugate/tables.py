@@ -84,7 +84,7 @@ class TablePosterior(Conjugate):
 
 @dataclass(frozen=True)
 class _Outcomes:
-    """How a family's probabilities make a table. As it stands, it is for one category in each column."""
+    """How a categorical family's probabilities make a table. Subclasses say it for the other two."""
 
     family: Any
 
@@ -136,7 +136,9 @@ class _Outcomes:
 
 
 @final
-class _Binary(_Outcomes):
+class _BernoulliOutcomes(_Outcomes):
+    """Each column has two outcomes, and a Beta posterior."""
+
     def parameters(self) -> Beta:
         each = Parameter(("k", "columns"), POSITIVE)
         return Beta()._replace(a=each, b=each)
@@ -164,7 +166,7 @@ class _Binary(_Outcomes):
 
 
 @final
-class _Counts(_Outcomes):
+class _MultinomialOutcomes(_Outcomes):
     """A row counts many outcomes, one in each column."""
 
     def parameters(self) -> Dirichlet:
@@ -197,4 +199,8 @@ class _Counts(_Outcomes):
         return self.family._sample(row_key, drawn, jnp.arange(len(labels)), None)
 
 
-_OUTCOMES: dict[type, type[_Outcomes]] = {Bernoulli: _Binary, Categorical: _Outcomes, Multinomial: _Counts}
+_OUTCOMES: dict[type, type[_Outcomes]] = {
+    Bernoulli: _BernoulliOutcomes,
+    Categorical: _Outcomes,
+    Multinomial: _MultinomialOutcomes,
+}

@@ -18,8 +18,8 @@ from latentmix.families.custom.wrapping import Wrapper
 from latentmix.families.health.degeneracy import Health
 from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.probability import has_weight
-from latentmix.numerics.pytree import resolved
-from latentmix.parameters.fixed import Fixed
+from latentmix.numerics.pytree import resolved, same_structure
+from latentmix.parameters.fixed import Fixed, path_text
 
 _PROBE_ROWS = 32
 # Guesses at what `log_prob` needs for one cell under one component.
@@ -40,6 +40,8 @@ class CustomFamily(Wrapper, Emission):
     _n_columns: int | None = resolved(is_static=True)
     _n_covariates: int | None = resolved(is_static=True)
     _k: int | None = resolved(is_static=True)
+    _shared: tuple[str, ...] | None = resolved(is_static=True)
+    """The paths of the parameters that all components share, where that is known."""
     _columns: Columns = resolved()
     _first_values: Any = resolved()
     """What the user's `init` gives for components that all hold the same rows."""
@@ -80,8 +82,21 @@ class CustomFamily(Wrapper, Emission):
             _columns=columns,
             _first_values=values,
             _k=k,
+            _shared=self._shared if self._k else frozen._shared_paths(values, few, k),
             _faults=frozen._faults_on(few, statistics, jax.lax.stop_gradient(values)),
         )
+
+    def _shared_paths(self, values: Any, rows: Rows, k: int) -> tuple[str, ...] | None:
+        """Those whose shapes stay the same for one more component. A shape alone may equal k by chance."""
+        resp = jnp.ones((k + 1, _PROBE_ROWS), rows.x.dtype)
+        try:
+            more = jax.eval_shape(self._init, jax.random.key(0), rows, resp)
+        except Exception:
+            # The user's class is written for one k.
+            return None
+        pairs = zip(jax.tree.leaves_with_path(values), jax.tree.leaves(more), strict=False)
+        shared = tuple(path_text(path) for (path, own), other in pairs if own.shape == other.shape)
+        return shared if same_structure(values, more) and len(shared) < len(jax.tree.leaves(more)) else None
 
     def _to_working(self, params: Any) -> _Working:
         signatures: Any = None

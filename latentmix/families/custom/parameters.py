@@ -26,8 +26,11 @@ _DOMAINS = {
 }
 
 
-def matched_to_constraints(definition: Any, given: Given) -> Any:
-    """`definition` is the user's family or model. A first axis of k is taken to run over the components."""
+def matched_to_constraints(definition: Any, given: Given, shared: tuple[str, ...]) -> Any:
+    """`definition` is the user's family or model.
+
+    A first axis of k runs over the components, unless the parameter's path is among the `shared`.
+    """
     name, params = type(definition).__name__, given.value
     if dataclasses.is_dataclass(params) and jax.tree_util.all_leaves([params]):
         raise TypeError(
@@ -51,7 +54,9 @@ def matched_to_constraints(definition: Any, given: Given) -> Any:
         shape, tied = part.value.shape[len(given.batch) :], _DOMAINS[domain].axes
         if len(shape) < tied or len(set(shape[len(shape) - tied :])) > 1:
             raise ValueError(f"{part.path} has shape {shape}, so it is no {domain!r}.")
-        is_by_component = len(shape) > tied and shape[0] == given.sizes.get("k")
+        is_by_component = (
+            len(shape) > tied and shape[0] == given.sizes.get("k") and path_text(path) not in shared
+        )
         entries.append(
             part.matched(Parameter(("k", *shape[1:]) if is_by_component else shape, _DOMAINS[domain]))
         )

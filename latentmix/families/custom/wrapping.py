@@ -82,7 +82,7 @@ class Wrapper:
     def _matched(self, given: Given) -> Any:
         if self._n_columns is not None:
             given.sizes["columns"] = self._n_columns
-        return matched_to_constraints(self.definition, given)
+        return matched_to_constraints(self.definition, given, vars(self).get("_shared") or ())
 
     def _described(self, values: Any, argument: str = "params") -> Described:
         return describe(self._matched, values, argument)

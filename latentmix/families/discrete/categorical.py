@@ -107,9 +107,7 @@ class Categorical(Emission):
 
     @property
     def _parameters(self) -> Any:
-        categories: Axis = (
-            "categories" if self.n_categories is None else max(np.ravel(self.n_categories).tolist())
-        )
+        categories: Axis = "categories" if self.n_categories is None else lambda d: max(self._sizes(d))
         return CategoricalParams(
             Parameter(("k", "columns", categories), SIMPLEX, self._n_free, self._check_padding)
         )

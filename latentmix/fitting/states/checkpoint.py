@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.fitting.loop import Run, begin
-from latentmix.fitting.runners import in_groups
+from latentmix.fitting.runners import climb, in_groups
 from latentmix.fitting.search.ranking import RankedRuns
 from latentmix.fitting.search.rounds import Explored
 from latentmix.fitting.search.stages import Position, Search
@@ -24,18 +24,18 @@ from latentmix.numerics.batching import to_host
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import Record, static
 
-# Raise its number if a field of a position, or of a method's state, changes its meaning but not its name.
+# Change this name whenever a field of a position, or of a method's state, gets a new meaning.
 _EXTRA_NAME = "position 1"
 
 
 class Checkpoint(Record):
-    """Its runs are those on all the rows, or the finalists of a search that has not ended."""
+    """Each array has a leading axis for the runs. While a search is under way, those are its finalists."""
 
     params: Any
     objective: Float[Array, "runs"]
     n_iter: Int[Array, "runs"]
     converged: Bool[Array, "runs"]
-    records: Float[Array, "runs steps"]
+    traces: Float[Array, "runs steps"]
     """The objective at the start and after each step."""
     is_searching: bool = static()
     extra: Foreign | None
@@ -56,15 +56,18 @@ class Checkpoint(Record):
         if self.extra is None or self.extra.name != _EXTRA_NAME:
             return None
         like = _position_like(search, {path.partition(".")[0] for path in self.extra.layout})
-        saved, wanted = self.extra, Foreign.of(like)
-        if saved.layout != wanted.layout and _without_optimizer(saved) == _without_optimizer(wanted):
+        saved, wanted = (
+            dict(zip(tree.layout, tree.leaves, strict=False)) for tree in (self.extra, Foreign.of(like))
+        )
+        shared = saved.keys() & wanted.keys()
+        unsuited = (saved.keys() | wanted.keys()) - {
+            at for at in shared if _is_batch_of(saved[at], wanted[at])
+        }
+        if unsuited and all(".optimizer" in path for path in unsuited):
             raise ValueError("resume is from a fit with another optimizer; pass the same method as then.")
-        if saved.layout != wanted.layout or len(saved.leaves) != len(wanted.leaves):
+        if unsuited:
             return None
-        if not all(map(_is_batch_of, saved.leaves, wanted.leaves)):
-            return None
-        position = jax.tree.unflatten(jax.tree.structure(like), saved.leaves)
-        return jax.tree.map(np.asarray, position)
+        return jax.tree.unflatten(jax.tree.structure(like), [np.asarray(saved[path]) for path in wanted])
 
     def position_from_params(self, search: Search) -> Position:
         """The method begins afresh, from the last parameters of each run. A search takes them as starts."""
@@ -75,9 +78,12 @@ class Checkpoint(Record):
         runs = in_groups(lambda group: runs_from(problem, method, group), params, search.plan.lanes)
         if self.is_searching:
             return Position(runs=runs, records=runs.report.objective[:, None])
-        # The first step evaluates these same parameters again.
-        n_iter = np.maximum(self.n_iter - 1, -1).astype(np.int32)
-        return Position(runs=runs._replace(n_iter=n_iter), records=np.array(self.records))  # type: ignore[arg-type]
+        # One pass evaluates the same parameters again. A run that had converged goes no further.
+        runs = runs._replace(n_iter=np.maximum(self.n_iter - 1, -1).astype(np.int32))
+        runs, _ = climb(problem, method, search.stopping, search.plan, runs, 1)
+        records = np.array(self.traces)
+        records[np.arange(len(records)), np.maximum(runs.n_iter, 0)] = runs.report.objective
+        return Position(runs=runs.marked_converged(self.converged), records=records)  # type: ignore[arg-type]
 
 
 def _position_like(search: Search, fields: set[str]) -> Position:
@@ -101,10 +107,6 @@ def _position_like(search: Search, fields: set[str]) -> Position:
         explored = Explored._make([starts, number, count, finalists, number, count, count])
     on_all_rows: Any = (run_of(method), number) if "runs" in fields else (None, None)
     return Position._make([explored, *on_all_rows, count if "leader" in fields else None, None])
-
-
-def _without_optimizer(extra: Foreign) -> list[str]:
-    return [path for path in extra.layout if ".optimizer" not in path]
 
 
 def _is_batch_of(leaf: Any, like: Any) -> bool:

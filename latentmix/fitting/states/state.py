@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.input.weights import Weighting
 from latentmix.fitting.search.stages import Position, Search
 from latentmix.fitting.states.checkpoint import Checkpoint
-from latentmix.fitting.states.row_state import with_row_state
+from latentmix.fitting.states.row_state import with_row_state, without_row_state
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import namespace, take
 from latentmix.numerics.compiling import compiled
@@ -36,7 +36,7 @@ class State(Record, repr=False, eq=False):
 
     _model: Model
     _position: Any
-    """A `Position`, or in a state that was loaded or unpickled, a `Checkpoint`."""
+    """A `Position`, or in a state that was loaded from a file, a `Checkpoint`."""
     _init: Any
     _total_weight: Float[Array, ""]
     _limits: Float[Array, "2 columns"] | None
@@ -79,7 +79,7 @@ class State(Record, repr=False, eq=False):
         return f"State of {self._model} after {self.n_iter} step(s), with objective {self.objective:,.7g}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self._for_file())
+        return vars(self._replace(_position=without_row_state(self._position)))
 
     def _for_file(self) -> "State":
         if isinstance(self._position, Checkpoint):

@@ -154,7 +154,10 @@ class VAE(Continuous):
 
     @property
     def _gradients(self) -> Gradients:
-        reason = "cannot fit a VAE, which has no E-step; leave method out, or use lm.Gradient."
+        reason = (
+            "cannot fit a VAE, which has no E-step; "
+            "leave method out, or use lm.Gradient(optimizer, batch_size)."
+        )
         return Gradients(self._totals, self._apply_step, expected_gain=Unsupported(reason))
 
     @property

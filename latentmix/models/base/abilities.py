@@ -87,7 +87,7 @@ class InputSpec(NamedTuple):
     """The columns that it asks of a data frame, if it names any."""
     uses_covariates: bool = False
     n_covariates: Callable[[Any], int | None] = lambda published: 0
-    """How many published parameters are for, if they show it."""
+    """From published parameters to the width of their table of covariates, if they show it."""
     is_sequential: bool = False
     scan_costs: Callable[[int], ScanCosts | None] = lambda lanes: None
     """For sequences, with this many restarts at once."""
@@ -293,7 +293,7 @@ class Components(NamedTuple):
     subset: Callable[[Any, Any, Float[Array, "m"]], tuple[Any, Any]]
     """From published parameters, an index and the counts there, to those components' model and parameters."""
     statistics_of: Callable[[Any, Any], Any]
-    """Likewise, from statistics and an index."""
+    """From statistics and an index, to the statistics of those components."""
     collect: Callable[[Any, Rows, Assignment, Array], Any]
     """Statistics under responsibilities that come from outside, by way of a per-row array."""
     from_partition: Callable[[Array, Any, Data, Fixed], Any]

@@ -68,7 +68,8 @@ class Composite(ABC):
 
     model: Any
     """The `Mixture` or `HMM`, which holds the settings."""
-    priors: tuple[Any, ...]
+    latents: tuple[Any, ...]
+    """The `StatePrior`s."""
     kind: ClassVar[Any]
     """The type of the parameters."""
 
@@ -90,8 +91,8 @@ class Composite(ABC):
         """The M-step for a partition."""
 
     @abstractmethod
-    def expect_at_power(self, params: Any, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
-        """The E-step under the joint density to this power."""
+    def e_step(self, params: Any, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
+        """Under the joint density to this power, which is one except while annealing."""
 
     @abstractmethod
     def collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any: ...
@@ -120,13 +121,13 @@ class Composite(ABC):
 
     @property
     def n_used(self) -> Any:
-        return self.priors[0].n_used
+        return self.latents[0].n_used
 
     def map(self, function: Callable[..., Any], *per_part: Any) -> Any:
         """Parameters from a function of each part and of its entry in each argument."""
-        return self.kind(*map(function, (*self.priors, self.family), *per_part))
+        return self.kind(*map(function, (*self.latents, self.family), *per_part))
 
-    def held(self, fixed: Fixed) -> list[Fixed]:
+    def fixed_by_part(self, fixed: Fixed) -> list[Fixed]:
         """What is fixed in each part."""
         return [fixed.under(name) for name in self.kind._fields]
 
@@ -134,7 +135,7 @@ class Composite(ABC):
         return self.kind(*params[:-1], of_family)
 
     def active(self, params: Any) -> Active:
-        return self.priors[0].active(params[0])
+        return self.latents[0].active(params[0])
 
     def to_working(self, published: Any) -> Any:
         return self.map(lambda part, own: part._to_working(own), published)
@@ -159,7 +160,7 @@ class Composite(ABC):
         return cost._replace(parameters=cost.parameters + self.k, operations=operations)
 
     def expect(self, params: Any, rows: Rows, fast: Fast) -> tuple[Array, Any]:
-        return self.expect_at_power(params, rows, fast, 1)
+        return self.e_step(params, rows, fast, 1)
 
     # What the model hands to the driver
 
@@ -236,7 +237,10 @@ class Composite(ABC):
         kinds = Dirichlet | Beta | Gamma
         for node in jax.tree.leaves(self.model, is_leaf=lambda node: isinstance(node, kinds)):
             if isinstance(node, kinds) and not self.family._is_posterior and node._is_unbounded:
-                return f"would climb without end, as {node} is infinite at zero; {self.remedy}."
+                return (
+                    f"cannot take {node}, which is infinite at zero, "
+                    f"where it would climb without end; {self.remedy}."
+                )
         return None
 
     @property
@@ -258,14 +262,14 @@ class Composite(ABC):
             statistics_of=self.statistics_of,
             collect=self.collect,
             from_partition=partial(self.from_partition, settle=True),
-            n_active=lambda published: self.priors[0].n_active(published[0]),
+            n_active=lambda published: self.latents[0].n_active(published[0]),
         )
 
     # Starts
 
     def _neutral(self, dtype: Any) -> Any:
         return self.kind(
-            *(prior.neutral(dtype) for prior in self.priors), self.family._neutral_params(self.k)
+            *(prior.neutral(dtype) for prior in self.latents), self.family._neutral_params(self.k)
         )
 
     def start_coordinates(self, rows: Rows) -> Rows:
@@ -284,7 +288,7 @@ class Composite(ABC):
 
         def moved() -> Array:
             joint, unordered = self.as_mixture(parent.params), sample._replace(tracks=None)
-            return split_and_merge(key, number, joint, unordered, coordinates.x, self.priors[0].used)
+            return split_and_merge(key, number, joint, unordered, coordinates.x, self.latents[0].used)
 
         return jax.lax.cond(any_lane(parent.is_known), moved, fresh)
 
@@ -319,7 +323,9 @@ class Composite(ABC):
             return base
         members = one_hot(rows.starting_labels, self.k, rows.x.dtype)
         resp = jnp.maximum(members, _STRAY_SHARE) * rows.weights[None]
-        return self.with_family(base, self.family._seed(key, base[-1], rows, resp, self.held(fixed)[-1]))
+        return self.with_family(
+            base, self.family._seed(key, base[-1], rows, resp, self.fixed_by_part(fixed)[-1])
+        )
 
     # Steps
 
@@ -332,11 +338,11 @@ class Composite(ABC):
         return Joint(scores, normalise, floats_per_row)
 
     def _expect_tempered(self, params: Any, rows: Rows, temperature: Array) -> tuple[Array, Any]:
-        objective, statistics = self.expect_at_power(params, rows, False, 1 / temperature)
+        objective, statistics = self.e_step(params, rows, False, 1 / temperature)
         return temperature * objective, statistics
 
     def _penalty(self, params: Any) -> Array | float:
-        of_priors = (prior.log_prior(own) for prior, own in zip(self.priors, params[:-1], strict=True))
+        of_priors = (prior.log_prior(own) for prior, own in zip(self.latents, params[:-1], strict=True))
         return sum(of_priors, self.family._log_prior(params[-1], self.active(params)))
 
     def _changes(self, old: Any, new: Any, sample: Rows) -> list[Change]:
@@ -348,10 +354,14 @@ class Composite(ABC):
 
     def apply_step(self, params: Any, cursor: Cursor, total_weight: Array, fixed: Fixed) -> Any:
         steps = Steps(cursor, total_weight * self.shares(params), total_weight / self.k)
-        return self.map(lambda part, own, held: part._apply_step(own, steps, held), params, self.held(fixed))
+        return self.map(
+            lambda part, own, held: part._apply_step(own, steps, held), params, self.fixed_by_part(fixed)
+        )
 
     def _interior_start(self, params: Any, fixed: Fixed) -> Any:
-        return self.map(lambda part, own, held: part._interior_start(own, held), params, self.held(fixed))
+        return self.map(
+            lambda part, own, held: part._interior_start(own, held), params, self.fixed_by_part(fixed)
+        )
 
     def _calibrated(self, params: Any, sample: Rows) -> Any:
         if not has_users_density(self.model):
@@ -386,8 +396,8 @@ class Composite(ABC):
             family=self.family._of_components(index), k=len(index), _size=None, **settings
         )
         *of_priors, of_family = described(self.model, published).of_components(index)
-        pairs = zip(model._parts.priors, of_priors, strict=True)
-        return model, self.kind(*(prior.completed(own, counts) for prior, own in pairs), of_family)
+        pairs = zip(model._parts.latents, of_priors, strict=True)
+        return model, self.kind(*(prior.after_subset(own, counts) for prior, own in pairs), of_family)
 
 
 def checked_family(family: Any) -> Emission:

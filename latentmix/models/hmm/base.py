@@ -103,16 +103,16 @@ class Chained(Composite):
         return Gradients(self._totals, self.apply_step, self._expected_gain, **self.for_optimizers)
 
     def log_chain(self, params: HMMParams) -> tuple[Array, Array]:
-        return self.priors[0].logs(params.initial), self.priors[1].logs(params.transitions)
+        return self.latents[0].logs(params.initial), self.latents[1].logs(params.transitions)
 
     def _mean_chain(self, params: HMMParams) -> tuple[Array, Array]:
-        return self.priors[0].probs(params.initial), self.priors[1].probs(params.transitions)
+        return self.latents[0].probs(params.initial), self.latents[1].probs(params.transitions)
 
     def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
         """The M-step of the chain, from its counts."""
         return params._replace(
-            initial=self.priors[0].update(params.initial, initial, None, fixed.under("initial")),
-            transitions=self.priors[1].update(
+            initial=self.latents[0].update(params.initial, initial, None, fixed.under("initial")),
+            transitions=self.latents[1].update(
                 params.transitions, transitions, None, fixed.under("transitions")
             ),
         )
@@ -122,7 +122,7 @@ class Chained(Composite):
         if fixed.under("initial"):
             return published
         assert statistics.initial is not None
-        wide = self.priors[0].widened(published.initial, statistics.initial.sum(), statistics.visited)
+        wide = self.latents[0].widened(published.initial, statistics.initial.sum(), statistics.visited)
         return published._replace(initial=wide)
 
     def cost(self, n_columns: int) -> Cost:
@@ -191,7 +191,7 @@ class Chained(Composite):
         initial, transitions, log_likelihoods = (power * part for part in logs)
         return Trellis.of(initial, transitions, log_likelihoods, tracks_of(rows))
 
-    def expect_at_power(self, params: HMMParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Counts]:
+    def e_step(self, params: HMMParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Counts]:
         trellis = self._trellis(params, rows, fast, power)
         smoothed = smooth(trellis)
         emissions = self._family_statistics(params, rows, fast, unchanged, smoothed.marginals)

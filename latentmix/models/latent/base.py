@@ -88,7 +88,7 @@ class StatePrior(ABC):
         """None if no state can be dropped."""
         return None
 
-    def completed(self, published: Any, counts: StateCounts) -> Any:
+    def after_subset(self, published: Any, counts: StateCounts) -> Any:
         """Published parameters that were indexed from those of more states, made valid for these counts."""
         return published
 

@@ -63,7 +63,7 @@ class Initial(_Probabilities):
         return on_simplex(params, rate_floor(params), params > 0, step)
 
     def widened(self, published: Array, sequences: Array, visited: Callable[[Array], Array]) -> Array:
-        """With one more sequence's worth of the visited states, among those that a sequence may start in."""
+        """As if one more sequence had been seen, starting in each state by its share of the steps."""
         if self.prior is not None:
             pseudo_counts = jnp.maximum(self.prior._pseudo_counts(published), 0)
             sequences = sequences + jnp.where(published > 0, pseudo_counts, 0).sum()

@@ -51,15 +51,15 @@ class DirichletPosterior(StatePrior):
     def probs(self, params: Concentrations) -> Array:
         return divergences.means(params)
 
-    def composed(self, table: Concentrations, logs: Concentrations) -> Array:
+    def state_logs(self, table: Concentrations, logs: Concentrations) -> Array:
         """The log-probabilities of the states, from logs of the table's proportions or their expectations."""
         return jnp.where(table > 0, logs, -jnp.inf)
 
     def logs(self, params: Concentrations) -> Array:
-        return self.composed(params, divergences.expected_logs(params))
+        return self.state_logs(params, divergences.expected_logs(params))
 
     def log_means(self, params: Concentrations) -> Array:
-        return self.composed(params, divergences.log_means(params))
+        return self.state_logs(params, divergences.log_means(params))
 
     def start(self, counts: StateCounts) -> Concentrations:
         """The posterior after these counts."""
@@ -78,11 +78,14 @@ class DirichletPosterior(StatePrior):
         """Padding goes back to the prior too, and so adds nothing to the divergence."""
         return jnp.ones(self.k, bool)
 
+    def after_subset(self, published: Any, counts: StateCounts) -> Any:
+        return self._publish(self.start(counts))
+
     def mean(self, params: Concentrations) -> Array:
         return self.probs(params)
 
     def draw(self, key: Array, params: Concentrations) -> Array:
-        return jnp.exp(self.composed(params, divergences.draw_logs(key, params)))
+        return jnp.exp(self.state_logs(params, divergences.draw_logs(key, params)))
 
 
 @final
@@ -103,7 +106,7 @@ class Sticks(DirichletPosterior):
     def probs(self, params: Concentrations) -> Array:
         return jnp.exp(self.log_means(params))
 
-    def composed(self, table: Concentrations, logs: Concentrations) -> Array:
+    def state_logs(self, table: Concentrations, logs: Concentrations) -> Array:
         totals = jnp.pad(logs[:, 0], (0, 1)) + jnp.pad(jnp.cumsum(logs[:, 1]), (1, 0))
         return jnp.where(self.used, totals, -jnp.inf)
 
@@ -111,9 +114,6 @@ class Sticks(DirichletPosterior):
         later = jax.lax.cumsum(counts, reverse=True)[1:]
         left = jnp.where(self.used[1:], spread_like(self.prior.concentration, later) + later, 0)
         return jnp.stack([1 + counts[:-1], left], axis=1)
-
-    def completed(self, published: Beta, counts: StateCounts) -> Beta:
-        return self._publish(self.start(counts))
 
     def best_bound(self, counts: StateCounts) -> Float[Array, ""]:
         """The weights' part of the ELBO, if the components hold these counts in this order."""
@@ -128,6 +128,9 @@ class InitialPosterior(DirichletPosterior):
     @property
     def _parameters(self) -> Dirichlet:
         return as_dirichlet(Parameter(("k",), NON_NEGATIVE))
+
+    def after_subset(self, published: Dirichlet, counts: StateCounts) -> Dirichlet:
+        return published
 
     def widened(self, published: Dirichlet, sequences: Array, visited: Callable[[Array], Array]) -> Dirichlet:
         """The default prior already gives every state a sequence's worth. A sparse one does not."""
@@ -152,6 +155,6 @@ class TransitionsPosterior(DirichletPosterior):
     def _to_working(self, published: Dirichlet) -> Concentrations:
         return jnp.where(self.possible, published.concentration, 0)
 
-    def completed(self, published: Dirichlet, counts: StateCounts) -> Dirichlet:
+    def after_subset(self, published: Dirichlet, counts: StateCounts) -> Dirichlet:
         check_successors(published.concentration, "pruning")
         return published

@@ -60,7 +60,7 @@ class Softmax(StatePrior):
         )
         return SoftmaxParams(intercepts, slopes)
 
-    def completed(self, published: SoftmaxParams, counts: StateCounts) -> SoftmaxParams:
+    def after_subset(self, published: SoftmaxParams, counts: StateCounts) -> SoftmaxParams:
         return jax.tree.map(lambda leaf: leaf - leaf[:1], published)
 
     def _to_working(self, published: SoftmaxParams) -> _Coefficients:

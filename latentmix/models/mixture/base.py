@@ -78,7 +78,7 @@ class Mixing(Composite):
 
     @property
     def weights(self) -> StatePrior:
-        return self.priors[0]
+        return self.latents[0]
 
     @property
     def takes_newton_steps(self) -> bool:
@@ -146,7 +146,7 @@ class Mixing(Composite):
             weights, self.family._start(params.components, sums, fixed.under("components"), everyone)
         )
 
-    def expect_at_power(self, params: MixtureParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
+    def e_step(self, params: MixtureParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
         def respond(log_prob: Array, block: Rows) -> tuple[tuple[Array, Any], Array]:
             scores = power * (log_prob + self.logs_given(params, block))
             resp, log_prob = normalise(within_labels(scores, block), block.weights)
@@ -164,7 +164,7 @@ class Mixing(Composite):
         return joined(sums, of_weights)
 
     def maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
-        sums, held = apart(statistics), self.held(fixed)
+        sums, held = apart(statistics), self.fixed_by_part(fixed)
         weights = self.weights.update(params.weights, sums.counts, sums.weights, held[0])
         active = self.weights.active(weights)
         return MixtureParams(
@@ -188,7 +188,7 @@ class Mixing(Composite):
         if fixed or sample.labels is not None:
             return params
         order = jnp.argsort(-counts)
-        before, after = jax.vmap(self.priors[0].best_bound)(jnp.stack([counts, counts[order]]))
+        before, after = jax.vmap(self.latents[0].best_bound)(jnp.stack([counts, counts[order]]))
         components = jax.tree.map(lambda leaf: leaf[order] if len(leaf) > 1 else leaf, params.components)
         sorted_params = MixtureParams(self.weights.start(counts[order]), components)
         return select(after > before + _LEAST_SORTING_GAIN, sorted_params, params)
@@ -205,7 +205,7 @@ class Mixing(Composite):
         def scores(block: Rows) -> Array:
             outside = broken_rows(self.family._violations(block.x), block.x)
             logs = (
-                self.priors[0].log_means(params.weights)[:, None]
+                self.latents[0].log_means(params.weights)[:, None]
                 if is_predictive
                 else self.logs_given(params, block)
             )

@@ -37,7 +37,7 @@ def convert_state(fields: Fields, arrays: Arrays) -> None:
         "objective": runs["report"]["fields"]["objective"],
         "n_iter": runs["n_iter"],
         "converged": new_node((quiet_steps >= _QUIET_STEPS) & ~failed, arrays),
-        "records": stage["records"],
+        "traces": stage["records"],
         "is_searching": is_searching,
         "extra": None,
     }

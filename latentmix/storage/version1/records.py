@@ -55,7 +55,7 @@ def _own_family(fields: Fields, arrays: Arrays) -> None:
     del fields["n_free"]
     k = array_of(neutral["signatures"], arrays).shape[-2]
     drop([neutral["units"], neutral["signatures"]], arrays)
-    fields.update(first_values=neutral["values"], k=k, faults=None)
+    fields.update(first_values=neutral["values"], k=k, shared=None, faults=None)
 
 
 def _with(**added: Any) -> Migration:
