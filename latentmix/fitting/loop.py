@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from latentmix.data.layout.rows import Rows
 from latentmix.methods.base import Method
 from latentmix.numerics.batching import any_lane, namespace, select
-from latentmix.numerics.compiling import program
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import Record, static
 from latentmix.problem.problem import Problem
@@ -57,7 +57,7 @@ def begin(problem: Problem, method: Method, params: Any) -> Run:
     return Run(state, report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid)
 
 
-@program("capacity")
+@compiled("capacity", data="problem")
 def run_steps(
     problem: Problem, method: Method, stopping: Stopping, runs: Run, passes: int, capacity: int
 ) -> tuple[Run, Float[Array, "lanes capacity"]]:

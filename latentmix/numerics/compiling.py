@@ -1,28 +1,38 @@
 """The one way in which the library compiles. On small data, that is nearly all of a fit's time."""
 
-from collections.abc import Callable
-from functools import cache, partial, wraps
-from typing import Any
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from latentmix.numerics.batching import is_tracing
+from latentmix.numerics.programs import memory, waiting
+from latentmix.numerics.programs.executable import Executable
+from latentmix.numerics.programs.signatures import NotPortable, Signature
 
 # On a CPU, level 1 compiles a sixth sooner than the default, and only long loops run slower for it.
 # Level 0 compiles in a third of that time, and runs three times as long.
 _SMALL_ARRAY, _TINY_ARRAY = 2**15, 2**12
 # The older code generator compiles a third sooner again. JAX 0.12 no longer has it.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# These act at each call of a `jax.jit`, and an executable would ignore them.
+_DEBUGGING = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_debug_key_reuse"
+_SECONDS_BETWEEN_CHECKS = 1.0
+
+Function = Callable[..., Any]
+
+_rehearsal: ContextVar[Callable[[], Any] | None] = ContextVar("rehearsal", default=None)
+_is_rehearsing = ContextVar("is_rehearsing", default=False)
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
-
-
-def compiled(*static_argnames: str, level: int | None = None) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit`. A `level` of optimization is for a CPU, and only an outermost call takes one."""
-    options = None if level is None else _CPU_OPTIONS | {"xla_backend_optimization_level": level}
-    return partial(jax.jit, static_argnames=static_argnames, compiler_options=options)
 
 
 def optimization_level(size: int, is_brief: bool) -> int | None:
@@ -32,27 +42,161 @@ def optimization_level(size: int, is_brief: bool) -> int | None:
     return 0 if is_brief and size <= _TINY_ARRAY else 1
 
 
-def program(
-    *static_argnames: str, is_brief: bool = False
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`compiled`, at the level that suits the size of the first argument.
+def compiled(
+    *static_argnames: str, data: str | None = None, is_brief: bool = False
+) -> Callable[[Function], Any]:
+    """`jax.jit`, with the library's own store of programs.
 
-    A brief program does the work of a few passes.
+    How far a program is optimized follows from the size of the argument named `data`, or else of all.
+    A brief one does the work of a few passes over that.
     """
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @cache
-        def jitted(level: int | None) -> Callable[..., Any]:
-            return compiled(*static_argnames, level=level)(function)
+    def decorate(function: Function) -> Function:
+        if "<locals>" in getattr(function, "__qualname__", "<locals>"):
+            # What JAX compiles of a closure goes when the closure does.
+            return jax.jit(function, static_argnames=static_argnames)
+        signature = inspect.signature(function)
+        place_of = list(signature.parameters).index
+        places = tuple(map(place_of, static_argnames))
 
         @wraps(function)
-        def call(*arguments: Any) -> Any:
-            if not on_cpu() or is_tracing(arguments):
-                return jitted(None)(*arguments)
-            sized = jax.tree.leaves(arguments[0], is_leaf=lambda node: hasattr(node, "size"))
-            size = max(getattr(leaf, "size", 1) for leaf in sized)
-            return jitted(optimization_level(size, is_brief))(*arguments)
+        def call(*arguments: Any, **options: Any) -> Any:
+            arguments = signature.bind(*arguments, **options).args if options else arguments
+            statics = tuple((place, arguments[place]) for place in places if place < len(arguments))
+            dynamic = [None if place in places else value for place, value in enumerate(arguments)]
+            leaves, structure = jax.tree.flatten(dynamic)
+            if is_tracing(leaves):
+                return _traced(function, places)(*arguments)
+            size = _largest_size(leaves if data is None else arguments[place_of(data)])
+            level = optimization_level(size, is_brief) if on_cpu() else None
+            return _run(_Call.of(function, statics, structure, leaves, level), leaves)
 
         return call
 
     return decorate
+
+
+@contextmanager
+def compiling_ahead(rehearsal: Callable[[], Any] | None) -> Iterator[None]:
+    """At the first program that is not ready, run `rehearsal` to find those that will follow.
+
+    In it, programs return ones and are only prepared. So each compiles while the next is traced.
+    """
+    token = _rehearsal.set(rehearsal)
+    try:
+        yield
+    finally:
+        _rehearsal.reset(token)
+
+
+def _largest_size(tree: Any) -> int:
+    """A stream has a size too."""
+    sized = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "size"))
+    return max(getattr(leaf, "size", 1) for leaf in sized)
+
+
+class _Call(NamedTuple):
+    """All that decides a program, within one process."""
+
+    function: Function
+    statics: tuple[tuple[int, Any], ...]
+    structure: PyTreeDef
+    types: tuple[Any, ...]
+    level: int | None
+    settings: tuple[tuple[str, Any], ...]
+    placement: Any
+    """None if it all is on the default device."""
+
+    @classmethod
+    def of(cls, function: Function, statics: Any, structure: Any, leaves: list[Any], level: int | None) -> "_Call":
+        types = tuple(map(jax.typeof, leaves))
+        settings = jax.config.values
+        shardings = frozenset(leaf.sharding for leaf in leaves if isinstance(leaf, jax.Array))
+        is_plain = (
+            shardings <= {jax.sharding.SingleDeviceSharding(jax.local_devices()[0])}
+            and jax.sharding.get_abstract_mesh().empty
+            and settings["jax_default_device"] is None
+            and not any(map(settings.get, _DEBUGGING))
+        )
+        placement = None if is_plain else shardings
+        return cls(function, statics, structure, types, level, tuple(settings.items()), placement)
+
+    def program(self) -> Executable | Function:
+        """One that holds a user's code, or spans devices, is JAX's to compile and stays in memory."""
+        function, statics, structure, types, level, settings, placement = self
+
+        def on_leaves(leaves: list[Any]) -> Any:
+            arguments = structure.unflatten(leaves)
+            for place, value in statics:
+                arguments[place] = value
+            return function(*arguments)
+
+        on_leaves.__name__ = function.__name__
+        options = None if level is None else _CPU_OPTIONS | {"xla_backend_optimization_level": level}
+        jitted = partial(jax.jit, compiler_options=options)
+        with suppress(NotPortable):
+            if placement is None:
+                shapes = [(kind.shape, str(kind.dtype), kind.weak_type) for kind in types]
+                spelled = repr((shapes, options, sorted(settings)))
+                return Executable(on_leaves, jitted, types, Signature((function, statics, structure, spelled)))
+        return _Jitted(jitted(on_leaves))
+
+
+class _Jitted:
+    def __init__(self, function: Function) -> None:
+        self._function, self._has_run = function, False
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        if self._has_run:
+            return self._function(leaves)
+        memory.make_room()
+        with waiting.compiling():
+            result, self._has_run = self._function(leaves), True
+        return result
+
+
+def _run(call: _Call, leaves: list[Any]) -> Any:
+    program = memory.kept(call, call.program)
+    if _is_rehearsing.get():
+        if not isinstance(program, Executable):
+            raise NotPortable
+        program.prepare()
+        return program.placeholders()
+    if isinstance(program, Executable) and not program.is_ready:
+        with waiting.compiling():
+            program.prepare()
+            _rehearse()
+            program.wait()
+    return program(leaves)
+
+
+def _rehearse() -> None:
+    if (rehearsal := _rehearsal.get()) is None:
+        return
+    _rehearsal.set(None)
+    token = _is_rehearsing.set(True)
+    try:
+        with suppress(NotPortable):
+            rehearsal()
+    finally:
+        _is_rehearsing.reset(token)
+
+
+_last_check = 0.0
+
+
+def _traced(function: Function, static_argnums: tuple[int, ...]) -> Function:
+    """For use inside a trace. Under a bare `vmap` or `grad` it is compiled too, so it must be evictable."""
+    global _last_check
+    if time.monotonic() - _last_check > _SECONDS_BETWEEN_CHECKS:
+        _last_check = time.monotonic()
+        memory.make_room()
+
+    def make() -> Function:
+        def copy(*arguments: Any) -> Any:
+            return function(*arguments)
+
+        copy.__name__ = function.__name__
+        return jax.jit(copy, static_argnums=static_argnums)
+
+    return memory.kept(function, make)

@@ -94,8 +94,38 @@ def cholesky(matrices: Float[Array, "k d d"], magnitudes: Float[Array, "k d"]) -
     Where rounding has made a matrix indefinite, a ridge in proportion to them mends it.
     """
     ridge = diagonal_matrices(epsilon(matrices) ** 0.5 * magnitudes)
-    plain, mended = jax.lax.linalg.cholesky(jnp.stack([matrices, matrices + ridge]), symmetrize_input=False)
+    both = jnp.stack([matrices, matrices + ridge])
+    plain, mended = _by_columns(both) if _is_tiny(both) else jax.lax.linalg.cholesky(both, symmetrize_input=False)
     return jnp.where((plain[:, -1:, -1:] > 0), plain, mended)
+
+
+def _is_tiny(matrices: Array) -> bool:
+    """LAPACK takes matrices one call at a time, and importing it takes longer than a small fit."""
+    return matrices.shape[-1] <= _TINY_SIDE and on_cpu()
+
+
+@compiled()
+def _by_columns(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
+    """Cholesky's method on all the matrices at once. A pivot that is not positive makes the last one NaN."""
+    index = jnp.arange(matrices.shape[-1], dtype=jnp.int32)
+
+    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+        column = jax.lax.dynamic_index_in_dim(rest, j, -1, keepdims=False)
+        pivot = jax.lax.dynamic_index_in_dim(column, j, -1)
+        column = jnp.where(jnp.broadcast_to(index >= j, column.shape), column / jnp.sqrt(pivot), 0)
+        return rest - column[..., :, None] * column[..., None, :], column
+
+    return jnp.moveaxis(jax.lax.scan(eliminate, matrices, index)[1], 0, -1)
+
+
+@compiled()
+def _by_substitution(factors: Float[Array, "k d d"], right: Float[Array, "k d d"]) -> Float[Array, "k d d"]:
+    def solve_row(rest: Array, j: Array) -> tuple[Array, Array]:
+        column = jax.lax.dynamic_index_in_dim(factors, j, 2)
+        row = jax.lax.dynamic_index_in_dim(rest, j, 1) / jax.lax.dynamic_index_in_dim(column, j, 1)
+        return rest - column * row, row[:, 0]
+
+    return jnp.moveaxis(jax.lax.scan(solve_row, right, jnp.arange(factors.shape[1], dtype=jnp.int32))[1], 0, 1)
 
 
 def semidefinite_roots(matrices: Float[Array, "k d d"]) -> Float[Array, "k d d"]:
@@ -138,6 +168,8 @@ def gram(roots: Float[Array, "k d m"]) -> Float[Array, "k d d"]:
 
 def invert_lower(factors: Float[Array, "k d d"]) -> Float[Array, "k d d"]:
     identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
+    if _is_tiny(factors):
+        return _by_substitution(factors, identity)
     return jax.lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)
 
 

@@ -1,5 +1,6 @@
 """Feed parts from the host to a compiled loop. A thread reads ahead while the devices compute."""
 
+from typing import ClassVar
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -36,6 +37,9 @@ class Stream(Record):
     """How many parts each device gets in a pass."""
     structure: Any = static()
     leaves: tuple[jax.ShapeDtypeStruct, ...] = static()
+
+    # A program that calls back into this process is of no use to another.
+    _calls_back: ClassVar[bool] = True
 
     @property
     def size(self) -> int:

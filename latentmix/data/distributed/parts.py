@@ -15,7 +15,7 @@ from latentmix.data.distributed.processes import in_unison
 from latentmix.data.layout.rows import Data, OnBatch, Rows, representatives
 from latentmix.numerics.batching import is_traced, on_default_device, select, zeros_like_result
 from latentmix.numerics.blocks import compensated_add
-from latentmix.numerics.compiling import compiled, program
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import static
 
@@ -199,7 +199,7 @@ def _over_stream(
     return total, stacked
 
 
-@program(is_brief=True)
+@compiled(data="parts", is_brief=True)
 def _outlines(parts: Parts) -> tuple[Rows, Rows]:
     each = max(-(-_OUTLINE_ROWS // parts.n_parts), _FEWEST_FROM_A_PART)
 

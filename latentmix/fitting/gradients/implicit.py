@@ -19,7 +19,7 @@ from latentmix.fitting.plan import Plan
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import select
-from latentmix.numerics.compiling import compiled, program
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.linalg import epsilon
@@ -66,7 +66,7 @@ class _Newton(NamedTuple):
     finished: Bool[Array, ""]
 
 
-@program("plan", "fixed")
+@compiled("plan", "fixed", data="inputs")
 def polish(inputs: Inputs, published: Any, plan: Plan, fixed: Fixed) -> Optimum:
     """Finish a fit by Newton's method: an error in the optimum is one in its derivative."""
     problem, published = jax.lax.stop_gradient(

@@ -28,7 +28,7 @@ from latentmix.methods.base import Method
 from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import described
 from latentmix.numerics.batching import namespace, to_host
-from latentmix.numerics.compiling import program
+from latentmix.numerics.compiling import compiled
 from latentmix.problem.problem import Problem
 
 
@@ -127,7 +127,7 @@ class Published(NamedTuple):
     watch: DriftMonitor
 
 
-@program("is_own", is_brief=True)
+@compiled("is_own", data="problem", is_brief=True)
 def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Published:
     """The final parameters, with an exact pass at them. `is_own` if no start was given."""
     model = problem.model

@@ -12,7 +12,7 @@ from latentmix.models.base.abilities import supported
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import Model, has_users_density
 from latentmix.numerics.batching import namespace
-from latentmix.numerics.compiling import program
+from latentmix.numerics.compiling import compiled
 from latentmix.problem.problem import Problem
 from latentmix.problem.results import Report
 
@@ -81,7 +81,7 @@ def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
     return RankedRuns(runs, diagnostics, merits, margins, unsound)
 
 
-@program()
+@compiled(data="rows")
 def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
     rows = rows._replace(lanes=len(jax.tree.leaves(params)[0]))
     return jax.vmap(
@@ -89,7 +89,7 @@ def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
     )(params)
 
 
-@program(is_brief=True)
+@compiled(data="reports", is_brief=True)
 def _judge(reports: Report, model: Model, sample: Rows | None, row_weight: Array, total_weight: Array) -> Any:
     """A user's components can be compared only on a sample."""
 

@@ -20,7 +20,7 @@ from latentmix.models.base.abilities import Draw, supported
 from latentmix.models.base.model import Model, n_used
 from latentmix.models.starts.moves import Parent
 from latentmix.numerics.batching import on_default_device, select
-from latentmix.numerics.compiling import program
+from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed
 from latentmix.problem.problem import Problem
 
@@ -86,7 +86,7 @@ def set_up(
     return prepared._replace(whole=ready(whole), sampled=sampled and ready(sampled), parted=parted)
 
 
-@program("plan", "fixed", is_brief=True)
+@compiled("plan", "fixed", data="table", is_brief=True)
 def _set_up(
     table: Table, model: Model, columns: Columns | None, init: Any, plan: Plan, fixed: Fixed
 ) -> Prepared:
@@ -132,7 +132,7 @@ class StartInputs(NamedTuple):
     init: Any = None
 
 
-@program("is_alone", is_brief=True)
+@compiled("is_alone", data="problem", is_brief=True)
 def start(
     problem: Problem,
     method: Method,
@@ -161,7 +161,7 @@ def start(
     return jax.vmap(one, in_axes=(0, parent and Parent(0, None)))(numbers, parent)
 
 
-@program()
+@compiled(data="problem")
 def runs_from(problem: Problem, method: Method, params: Any) -> Run:
     """A batch of runs from working parameters."""
     return jax.vmap(lambda params: begin(problem, method, params))(params)

@@ -53,7 +53,7 @@ def impute(scorer: Scorer, block: Rows) -> Array:
     return block.filled(jnp.where(jnp.isfinite(densities)[None], scorer.fill(block, resp), jnp.nan)).T
 
 
-@compiled("function", "gaps")
+@compiled("function", "gaps", is_brief=True)
 def score_blocks(
     function: Callable[[Scorer, Rows], Array], gaps: int, model: Any, params: Any, x: Array, covariates: Any
 ) -> Array:

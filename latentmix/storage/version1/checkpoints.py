@@ -3,10 +3,10 @@
 Every array of parameters has a leading axis for the runs.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from latentmix.storage.archive import Arrays
 from latentmix.storage.version1.nodes import Fields, array_of, drop, new_node
@@ -74,7 +74,8 @@ class _Publisher:
                 )
             case "item_response":
                 logits, cuts = own["logits"], range(1, own["logits"].shape[-1])
-                odds = [logsumexp(logits[..., c:], -1) - logsumexp(logits[..., :c], -1) for c in cuts]
+                log_total = partial(np.logaddexp.reduce, axis=-1)
+                odds = [log_total(logits[..., c:]) - log_total(logits[..., :c]) for c in cuts]
                 intercepts = np.minimum.accumulate(np.stack(odds, -1), -1).astype(logits.dtype)
                 variance = own["deviation"] ** 2
                 return self._record(

@@ -1,0 +1,1 @@
+"""Where compiled programs are kept: in this process, and on disk for later ones."""

@@ -1,0 +1,158 @@
+"""A program for one set of shapes, which is loaded from disk if it is there, and otherwise compiled."""
+
+import gc
+import hashlib
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.tree_util import PyTreeDef
+from jaxlib.mlir import passmanager
+
+from latentmix.numerics.programs import disk, environment, memory
+from latentmix.numerics.programs.signatures import Signature
+
+# XLA compiles and loads without Python's lock, so these run beside the tracing of the next program.
+_workers = ThreadPoolExecutor(4, "latentmix-compiler")
+
+
+class Outputs(NamedTuple):
+    structure: PyTreeDef
+    types: list[tuple[tuple[int, ...], np.dtype, bool]]
+    """Each leaf's shape and type, and whether that is weak."""
+
+
+class Executable:
+    """It takes the leaves of its arguments. `jitted` makes a function of those into a `jax.jit`."""
+
+    def __init__(
+        self,
+        function: Callable[[list[Any]], Any],
+        jitted: Callable[[Callable[..., Any]], Any],
+        types: tuple[Any, ...],
+        signature: Signature,
+    ) -> None:
+        self._function, self._jitted, self._types, self._signature = function, jitted, types, signature
+        self._lock = threading.RLock()
+        self._outputs: Outputs | None = None
+        self._ready: Future[Any] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._ready is not None and self._ready.done()
+
+    def prepare(self) -> None:
+        """Begin to load or compile it in the background."""
+        with self._lock:
+            if self._ready is None:
+                memory.make_room()
+                self._ready = self._loading() or self._compiling()
+
+    def wait(self) -> None:
+        assert self._ready is not None
+        with self._lock:
+            if self._ready.exception() is not None:
+                # An entry that XLA cannot load is as good as none, and a compiler's error may pass.
+                self._ready = self._compiling()
+        self._ready.result()
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        assert self._ready is not None and self._outputs is not None
+        if self._ready.exception() is not None:
+            self.wait()
+        return self._outputs.structure.unflatten(self._ready.result()(*leaves))
+
+    def placeholders(self) -> Any:
+        """Ones in the shapes and types of the result."""
+        assert self._outputs is not None
+
+        def ones(shape: tuple[int, ...], dtype: np.dtype, is_weak: bool) -> Any:
+            one = np.ones((), dtype)
+            return jax.device_put(one.item()) if is_weak and not shape else np.broadcast_to(one, shape)
+
+        return self._outputs.structure.unflatten([ones(*leaf) for leaf in self._outputs.types])
+
+    def _place(self) -> tuple[Path, str] | None:
+        """The folder, and the entry's name."""
+        with suppress(OSError):
+            if (folder := disk.folder()) is not None and environment.is_source_as_imported():
+                parts = environment.installation(), environment.compiler_flags(), self._signature.text
+                return folder, hashlib.sha256(repr(parts).encode()).hexdigest()
+        return None
+
+    def _loading(self) -> Future[Any] | None:
+        if (place := self._place()) is None or (content := disk.read(*place)) is None:
+            return None
+        outputs, uses_lapack, serialized = pickle.loads(content)
+        self._outputs = self._signature.unpickled(outputs)
+        if uses_lapack:
+            _start_lapack()
+        return _in_background(
+            serialize_executable.deserialize_and_load, *serialized, None, jax.local_devices()[:1]
+        )
+
+    def _compiling(self) -> Future[Any]:
+        def on_leaves(*leaves: Any) -> list[Any]:
+            results, structure = jax.tree.flatten(self._function(list(leaves)))
+            types = [(kind.shape, kind.dtype, kind.weak_type) for kind in map(jax.typeof, results)]
+            self._outputs = Outputs(structure, types)
+            return results
+
+        on_leaves.__name__ = self._function.__name__
+        like = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type) for kind in self._types]
+        with _without_garbage_collection():
+            lowered = self._jitted(on_leaves).lower(*like)
+        module = lowered.compiler_ir()
+        with module.context:
+            # Locations name the files and functions of the user's program.
+            passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        return _in_background(self._compile, lowered, self._place())
+
+    def _compile(self, lowered: Any, place: tuple[Path, str] | None) -> Any:
+        compiled = lowered.compile()
+        # A device that cannot serialize its programs keeps them in memory only.
+        with suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+            if place is not None:
+                serialized = serialize_executable.serialize(compiled)
+                entry = self._signature.pickled(self._outputs), b"lapack_" in serialized[0], serialized
+                disk.write(*place, pickle.dumps(entry))
+        return compiled
+
+
+def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    has_x64 = jax.config.values["jax_enable_x64"]
+
+    def run() -> Any:
+        # JAX's settings belong to a thread.
+        with jax.enable_x64(has_x64):
+            return function(*arguments)
+
+    return _workers.submit(run)
+
+
+@cache
+def _start_lapack() -> None:
+    """JAX looks LAPACK's routines up when it first lowers a call. A loaded program would crash without."""
+    from jaxlib import lapack
+
+    lapack.prepare_lapack_call("potrf_ffi", np.dtype(np.float32))
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes many objects that last, and each collection would visit them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,55 @@
+"""The programs that this process holds. They are bounded, and the least recently used go first."""
+
+import gc
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+MOST_PROGRAMS = 256
+"""A fit has five."""
+# A program takes up to hundreds of memory mappings, and Linux ends a process that has too many.
+_SHARE_OF_MAPPINGS = 0.4
+_FEWEST_PROGRAMS = 16
+
+_programs: OrderedDict[Hashable, Any] = OrderedDict()
+_lock = threading.RLock()
+
+
+def kept(key: Hashable, make: Callable[[], Any]) -> Any:
+    """The program under this key, which `make` gives if there is none. It must be quick."""
+    with _lock:
+        if (program := _programs.get(key)) is not None:
+            _programs.move_to_end(key)
+            return program
+        _evict(len(_programs) + 1 - MOST_PROGRAMS)
+        program = _programs[key] = make()
+        return program
+
+
+def make_room() -> None:
+    """Before a program is compiled or loaded."""
+    with _lock:
+        while len(_programs) > _FEWEST_PROGRAMS and _used_share_of_mappings() > _SHARE_OF_MAPPINGS:
+            _evict(len(_programs) // 2)
+            # JAX's records of a program refer to each other.
+            gc.collect()
+
+
+def forget_all() -> None:
+    with _lock:
+        _programs.clear()
+
+
+def _evict(count: int) -> None:
+    for _ in range(count):
+        _programs.popitem(last=False)
+
+
+def _used_share_of_mappings() -> float:
+    try:
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+        return Path("/proc/self/maps").read_bytes().count(b"\n") / limit
+    except OSError:
+        return 0.0
