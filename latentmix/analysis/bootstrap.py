@@ -115,12 +115,16 @@ def bootstrap(
     if parametric:
         supported(model._density, "a parametric bootstrap")
         data = data.unweighted("a parametric bootstrap")
-        variants = refitting.simulated(key, fit, data, n, refitting.batch_size(model, data, 1, n))
-    else:
-        variants = refitting.resampled(key, data, n, refitting.batch_size(model, data, 1, n))
     can_switch = is_exchangeable(model) and model._n_components > 1 and not fit._fixed and labels is None
     probe = refitting.Probe.of(fit, data, hard=False) if can_switch else None
-    refits = refitting.RefitInputs.of(model, data, method, 1, fit, probe).run(key, variants, n)
+    data = refitting.in_bucket(model, data, 1)
+    size = refitting.batch_size(model, data, 1, n)
+    variants = (
+        refitting.simulated(key, fit, data, n, size)
+        if parametric
+        else refitting.resampled(key, data, n, size)
+    )
+    refits = refitting.RefitInputs.of(model, data, method, 1, fit, probe).run(key, variants, n, "bootstrap")
 
     params = _aligned(fit, refits) if can_switch else refits.params
     if (unsound := int((~refits.is_sound).sum())) > _TOLERATED_SHARE * n:

@@ -187,6 +187,14 @@ class Dataset(NamedTuple):
         repeated = self._taken(np.repeat(np.arange(len(self.weights)), self.weights.astype(int)))
         return repeated._replace(weights=np.ones_like(repeated.weights))
 
+    def padded(self, rows: int) -> "Dataset":
+        """Independent rows, followed by copies of weight zero."""
+        extra = rows - len(self.x)
+        copied = self._taken(
+            np.pad(np.arange(len(self.x)), (0, extra), constant_values=self.weights.argmax())
+        )
+        return copied._replace(weights=np.pad(self.weights, (0, extra)))
+
     def resampled_weights(self, rng: np.random.Generator, n: int) -> np.ndarray:
         """(n, units). Counts are resampled as the units that they stand for."""
         draws = (self.weights > 0 if self.is_relative else self.weights).astype(float)

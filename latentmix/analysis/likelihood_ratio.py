@@ -100,12 +100,13 @@ def likelihood_ratio_test(
     data = data._replace(x=data.x.astype(dtype), weights=data.weights.astype(dtype))
     # Both models are refitted in the wider of their types.
     null = jax.tree.map(lambda leaf: _widened(leaf, dtype), null)
+    data = refitting.in_bucket(alternative.model, data, restarts)
     size = refitting.batch_size(alternative.model, data, restarts, n)
 
     def refits(model: Model) -> refitting.Refit:
         variants = refitting.simulated(draw_key, null, data.for_model(smaller), n, size)
         return refitting.RefitInputs.of(model, data.for_model(model), method, restarts).run(
-            fit_key, variants, n
+            fit_key, variants, n, "likelihood_ratio_test"
         )
 
     low, high = in_precision(dtype, lambda: (refits(null.model), refits(alternative.model)))

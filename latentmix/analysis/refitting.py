@@ -11,20 +11,27 @@ from jaxtyping import Array, Float
 from latentmix.analysis.dataset import Dataset, host_generator
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.weights import WeightingChoice
+from latentmix.fitting.checks import checked_method
 from latentmix.fitting.fit import fit as fit_model
 from latentmix.fitting.result.record import Fit
+from latentmix.fitting.search.sharing import can_be_padded, own_params, padded_params, shared_k, spare_rows
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
+from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import Model
-from latentmix.numerics.batching import concatenate, take, to_host
+from latentmix.numerics.batching import concatenate, namespace, take, to_host
+from latentmix.numerics.blocks import bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled, on_cpu
 from latentmix.numerics.linalg import einsum
+from latentmix.numerics.programs.waiting import waiting
 from latentmix.numerics.pytree import Record, static
 from latentmix.parameters.fixed import NOTHING, Fixed
 
 MOST_REPLICATES = 100_000
 _MOST_RESTARTS = 1000
 _PROBE_ROWS = 2**14
+# Padding costs the usual number of refits about what it costs a search with this many starts.
+_REFITS_AS_STARTS = 64
 
 
 class Variant(NamedTuple):
@@ -57,17 +64,26 @@ class Probe(Record):
 
     @classmethod
     def of(cls, fit: Fit, data: Dataset, hard: bool) -> "Probe":
-        probe = cls(data.thinned(_PROBE_ROWS), None, hard)
-        return probe._replace(members=probe._members(fit) * probe.data.row_weights[:, None])
+        probe = cls(in_bucket(fit.model, data.thinned(_PROBE_ROWS), 1), None, hard)
+        return probe._replace(members=to_host(probe._members(fit)) * probe.data.row_weights[:, None])
 
     def overlaps(self, refit: Fit) -> Float[Array, "k k"]:
         return einsum("ni,nj->ij", self.members, self._members(refit))
 
     def _members(self, fit: Fit) -> Float[Array, "rows k"]:
         if self.hard:
-            labels = fit.predict(self.data.x, **self.data.options)
-            return jax.nn.one_hot(labels, fit.model._n_components, dtype=fit.objective.dtype)
-        return jnp.nan_to_num(fit.posterior(self.data.x, **self.data.options))
+            labels = to_host(fit.predict(self.data.x, **self.data.options))
+            return (labels[:, None] == np.arange(fit.model._n_components, dtype=labels.dtype)[None]).astype(
+                fit._dtype
+            )
+        probs = to_host(fit.posterior(self.data.x, **self.data.options))
+        return namespace(probs).nan_to_num(probs)
+
+
+class _Lengths(tuple[int, ...]):
+    """A program holds these as constants. They are the user's data, so it is not written to disk."""
+
+    _stays_in_memory = True
 
 
 class RefitInputs(Record):
@@ -82,6 +98,7 @@ class RefitInputs(Record):
     restarts: int = static()
     fixed: Fixed = static()
     weighting: WeightingChoice = static()
+    shared_k: int | None = static()
 
     @classmethod
     def of(
@@ -93,20 +110,54 @@ class RefitInputs(Record):
         start: Fit | None = None,
         probe: Probe | None = None,
     ) -> "RefitInputs":
-        lengths = None if data.lengths is None else tuple(data.lengths.tolist())
+        lengths = None if data.lengths is None else _Lengths(data.lengths.tolist())
         init, fixed = (None, NOTHING) if start is None else (start.params, start._fixed)
-        return cls(model, method, init, data.covariates, probe, lengths, restarts, fixed, data.weighting)
+        (rows, n_columns), k = data.x.shape, None
+        is_plain = not fixed and data.labels is None and not model._objective.is_posterior
+        if is_plain and can_be_padded(model, checked_method(method, model, n_columns)):
+            k = shared_k(model, rows, n_columns, _REFITS_AS_STARTS * restarts)
+        return cls(model, method, init, data.covariates, probe, lengths, restarts, fixed, data.weighting, k)
 
-    def run(self, key: Array, variants: Iterator[Variant], n: int) -> Refit:
-        """The first n refits, with a leading axis."""
-        batches = [
-            to_host(_refit(jax.random.fold_in(key, i), self, batch)) for i, batch in enumerate(variants)
-        ]
-        return take(concatenate(batches), slice(n))
+    def run(self, key: Array, variants: Iterator[Variant], n: int, task: str) -> Refit:
+        """The first n refits, with a leading axis. `task` is for a progress bar."""
+        batches: list[Refit] = []
+        with waiting(task) as status:
+            status.stage = lambda: (
+                f"{min(sum(len(batch.is_sound) for batch in batches), n):,} of {n:,} refits"
+            )
+            shared = self._in_shared_form()
+            for index, variant in enumerate(variants):
+                batches.append(to_host(_refit(jax.random.fold_in(key, index), shared, variant)))
+        refits = take(concatenate(batches), slice(n))
+        if self.shared_k is None:
+            return refits
+        k = self.model._n_components
+        return refits._replace(
+            params=own_params(self.model, shared.model, refits.params, (n,)),
+            counts=refits.counts[:, :k],
+            overlaps=None if refits.overlaps is None else refits.overlaps[:, :k, :k],
+        )
+
+    def _in_shared_form(self) -> "RefitInputs":
+        """Without names of columns, and padded to the k that small fits share."""
+        model, k = with_headers(self.model, None), self.shared_k
+        if k is None:
+            return self._replace(model=model)
+        init = None if self.init is None else padded_params(model, to_host(self.init), k)
+        widths = [(0, 0), (0, k - model._n_components)]
+        probe = self.probe and self.probe._replace(members=np.pad(self.probe.members, widths))
+        return self._replace(model=supported(model._components).padded(k), init=init, probe=probe)
 
 
 def checked_restarts(restarts: Any) -> int:
     return checked_count(restarts, "restarts", 1, _MOST_RESTARTS)
+
+
+def in_bucket(model: Model, data: Dataset, restarts: int) -> Dataset:
+    """With rows of weight zero added, so that data of similar sizes shares the refits' program."""
+    rows, n_columns = data.x.shape
+    spare = spare_rows(_REFITS_AS_STARTS * restarts, model._cost(n_columns).operations)
+    return data if data.lengths is not None else data.padded(bucket(rows, spare))
 
 
 def batch_size(model: Model, data: Dataset, restarts: int, n: int) -> int:
@@ -115,7 +166,7 @@ def batch_size(model: Model, data: Dataset, restarts: int, n: int) -> int:
     rows, n_columns = data.x.shape
     cost = model._cost(n_columns)
     held = rows * n_columns + restarts * (rows * (cost.held + model._n_components) + 32 * cost.parameters)
-    return max(min(lanes // restarts, floats // held, n), 1)
+    return max(min(lanes // restarts, floats // held, power_of_two_above(n)), 1)
 
 
 def resampled(key: Array, data: Dataset, n: int, size: int) -> Iterator[Variant]:
@@ -129,12 +180,13 @@ def simulated(key: Array, fit: Fit, data: Dataset, n: int, size: int) -> Iterato
     firsts = np.zeros(len(data.x), bool)
     firsts[0 if data.lengths is None else np.cumsum(data.lengths) - data.lengths] = True
     data = jax.device_put(data._replace(header=None, covariate_header=None))
+    model = with_headers(fit.model, None)
     for first in range(0, n, size):
         keys = jax.random.split(jax.random.fold_in(key, first), size)
-        yield _simulate(keys, fit.model, fit.params, data, firsts)
+        yield _simulate(keys, model, fit.params, data, firsts)
 
 
-@compiled()
+@compiled(data="data", is_brief=True)
 def _simulate(keys: Array, model: Model, params: Any, data: Any, firsts: Array) -> Variant:
     covariates = None if data.covariates is None else jnp.nan_to_num(data.covariates.astype(data.x.dtype))
 

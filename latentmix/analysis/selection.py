@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -23,10 +24,12 @@ from latentmix.fitting.request import Request
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.report import Result
+from latentmix.fitting.search.sharing import can_be_padded, stand_in
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
-from latentmix.models.base.model import Model, has_users_density, is_exchangeable, n_used
+from latentmix.models.base.model import Model, is_exchangeable, n_used
 from latentmix.numerics.precision import has_x64, on_device
+from latentmix.numerics.programs.waiting import Status, waiting
 from latentmix.numerics.pytree import fingerprint
 
 _MOST_MODELS, _MOST_FOLDS, _MOST_THREADS = 10_000, 1000, 4
@@ -131,8 +134,8 @@ def select(
     A model that fails or degenerates is marked in the table. A collapsed component competes, but gains
     nothing by its floor. Densities and probabilities of the same column are not compared.
 
-    Models that differ only in k share their compiled programs. Under `restarts="auto"` each gets a short
-    search, and the leading three a long one.
+    Models that differ only in k, or in a like covariance structure, share their compiled programs. Under
+    `restarts="auto"` each gets a short search, and the leading three a long one.
 
     Args:
         key: a JAX PRNG key.
@@ -178,10 +181,13 @@ def select(
 
     padded = {index: model for group in groups for index, model in group.items()}
     is_race = isinstance(restarts, str) and len(models) > _LEADERS
-    entries = _in_threads(contest, groups, min(max(_SHARED_ROUNDS // len(models), 1), 4) if is_race else None)
-    if is_race:
-        leaders = sorted(entries, key=lambda index: entries[index].rank)[:_LEADERS]
-        entries |= _in_threads(contest, [{index: padded[index]} for index in leaders], None)
+    rounds = min(max(_SHARED_ROUNDS // len(models), 1), 4) if is_race else None
+    with waiting("select") as status:
+        entries = _in_threads(contest, groups, rounds, status)
+        if is_race:
+            status.task = "select, the leaders"
+            leaders = sorted(entries, key=lambda index: entries[index].rank)[:_LEADERS]
+            entries |= _in_threads(contest, [{index: padded[index]} for index in leaders], None, status)
     order = sorted(entries, key=lambda index: (entries[index].rank, index))
     best = entries[order[0]]
     if best.fit is None:
@@ -233,13 +239,13 @@ def _groups(
     for index in sorted(range(len(models)), key=lambda index: -models[index]._n_components):
         model = settled[index] or models[index]
         try:
-            is_plain = not checked_method(method, model, n_columns)._uses_gradients
+            is_plain = can_be_padded(model, checked_method(method, model, n_columns))
         except ValueError:
             is_plain = False
-        if not (settled[index] and is_plain and is_exchangeable(model)) or has_users_density(model):
+        if not (settled[index] and is_plain):
             groups.append({index: model})
             continue
-        kind = fingerprint(supported(model._components).padded(0))
+        kind = fingerprint(stand_in(model, 0))
         host, group = widest.get(kind, (model, {}))
         waste = rows * (host._cost(n_columns).operations - model._cost(n_columns).operations)
         if not group or waste > _PADDING_OPERATIONS:
@@ -249,18 +255,27 @@ def _groups(
     return groups
 
 
-def _in_threads(contest: _Contest, groups: list[dict[int, Model]], rounds: int | None) -> dict[int, _Entry]:
+def _in_threads(
+    contest: _Contest, groups: list[dict[int, Model]], rounds: int | None, status: Status
+) -> dict[int, _Entry]:
     """Compiling, and running small programs, each keep only one core busy."""
     x64, device = has_x64(), jax.config.values["jax_default_device"]
+    entries: dict[int, _Entry] = {}
+    status.stage = lambda: f"{len(entries):,} of {sum(map(len, groups)):,} models"
 
-    def run(group: dict[int, Model]) -> dict[int, _Entry]:
+    def run(group: dict[int, Model]) -> None:
         # JAX's settings belong to a thread.
         with jax.enable_x64(x64), jax.default_device(device):
-            return {index: contest.enter(model, rounds) for index, model in group.items()}
+            for index, model in group.items():
+                entries[index] = contest.enter(model, rounds)
 
     is_small = contest.data.x.size <= _SMALL_CELLS
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS) if is_small else 1) as pool:
-        return {index: entry for results in pool.map(run, groups) for index, entry in results.items()}
+        longest_first = sorted(groups, key=len, reverse=True)
+        # The context holds the bar.
+        for running in [pool.submit(copy_context().run, run, group) for group in longest_first]:
+            running.result()
+    return dict(sorted(entries.items()))
 
 
 def _label(model: Model) -> str:

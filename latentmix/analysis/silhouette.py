@@ -19,6 +19,7 @@ from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
 
 _MOST_ROWS = 2**18
+_SPARE_ROWS = 256
 _FEWEST_SLOTS = 16
 _BLOCK = 256
 _MISSING = "nan", "<NA>"
@@ -67,7 +68,8 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
     matrix = (matrix / (np.abs(matrix).max() or 1)).astype(dtype)
     own = np.ones_like(weights) if (weights == np.round(weights)).all() else weights
     padded = (
-        pad_rows(array, bucket(len(matrix))) for array in (matrix, labels.astype(np.int32), weights, own)
+        pad_rows(array, bucket(len(matrix), _SPARE_ROWS))
+        for array in (matrix, labels.astype(np.int32), weights, own)
     )
     values = np.full(rows, np.nan, dtype)
     slots = max(power_of_two_below(2 * len(clusters) - 1), _FEWEST_SLOTS)

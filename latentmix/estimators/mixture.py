@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.layout.rows import Rows
-from latentmix.data.layout.table import pad_rows
 from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
@@ -25,7 +24,6 @@ from latentmix.models.base import scoring
 from latentmix.models.base.input import checked_rows
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
-from latentmix.numerics.blocks import bucket
 
 _FORMS = ("full", "tied", "diag", "spherical")
 # Where several were assigned, the first counts. It is the one that scikit-learn predicts from.
@@ -191,8 +189,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
         x = inputs.new_rows(self, given)
         model, params = self._fitted()
         with jax.enable_x64(True):
-            padded = model._score(function, params, pad_rows(x, bucket(len(x)), "edge"), None)
-        return np.array(padded)[: len(x)]
+            return np.array(model._score(function, params, x, None))
 
 
 def _expected_log_prob(scorer: scoring.Scorer, block: Rows) -> Array:

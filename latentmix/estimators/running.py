@@ -70,7 +70,7 @@ class Runner(NamedTuple):
             restarts=restarts,
             max_iter=self.max_iter,
             tol=None if self.stopping is None else self.stopping.tol,
-            progress=is_verbose,
+            progress=is_verbose or None,
         )
         with jax.enable_x64(True):
             fit, messages = apart_from_context(quiet_fit, request)

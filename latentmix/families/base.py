@@ -227,6 +227,18 @@ class Emission(Record, ABC):
         """The family with the settings of some of its components."""
         return self
 
+    def _generic(self) -> Self:
+        """For EM: the family with its variant as data, so that variants share programs."""
+        return self
+
+    def _restored(self, generic: Self) -> Self:
+        """This family, with all that a fit has resolved in its generic form."""
+        return generic
+
+    def _from_generic(self, published: Any) -> Any:
+        """Parameters of the generic form, with any leading axes, in this family's shapes."""
+        return published
+
     # Starts
 
     @abstractmethod

@@ -16,7 +16,6 @@ from latentmix.fitting.inputs import Inputs, training_inputs
 from latentmix.fitting.loop import Stopping
 from latentmix.fitting.placement import checked_placement
 from latentmix.fitting.request import Request
-from latentmix.fitting.states.progress import checked_progress
 from latentmix.fitting.states.state import State
 from latentmix.methods.accelerated import AcceleratedEM
 from latentmix.methods.base import Method
@@ -54,7 +53,6 @@ class Job(NamedTuple):
     fixed: Fixed
     restart_mesh: Mesh | None
     resume: State | None
-    progress: bool | None
     fingerprint: Any
     """Of the model as it was passed, which a fit that resumes must pass again."""
     is_traced: bool
@@ -68,7 +66,7 @@ class Job(NamedTuple):
 def check(request: Request) -> Job:
     max_iter = checked_count(request.max_iter, "max_iter", 0, MOST_ITERATIONS)
     is_traced_fit = is_tracing(request)
-    progress, resume = checked_progress(request.progress), _checked_resume(request.resume, is_traced_fit)
+    resume = _checked_resume(request.resume, is_traced_fit)
     check_one_start(request.init, request.init_labels)
     inputs, restart_mesh = _inputs_in_enough_digits(request)
     model, given = inputs.model, inputs.given
@@ -87,7 +85,6 @@ def check(request: Request) -> Job:
         fixed=fixed,
         restart_mesh=restart_mesh,
         resume=resume,
-        progress=not is_traced_fit and progress,
         fingerprint=fingerprint(request.model),
         is_traced=is_traced_fit,
     )
@@ -172,6 +169,12 @@ def checked_stopping(tol: Any, max_iter: int, stop_on: Any, method: Method, dtyp
     if tol.ndim or (not is_traced(tol) and not 0 <= float(tol) < np.inf):
         raise ValueError(f"tol must be one finite number that is not negative, not {tol}.")
     return Stopping(to_host(tol).astype(dtype), np.asarray(max_iter, np.int32), stop_on == "parameters")
+
+
+def checked_progress(progress: Any) -> bool | None:
+    if progress is not None and not isinstance(progress, bool):
+        raise TypeError(f"progress must be None, True or False, not {progress!r:.60}.")
+    return progress
 
 
 def _checked_resume(resume: Any, is_traced_fit: bool) -> State | None:

@@ -5,73 +5,130 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from latentmix.data.distributed.packing import ChunkNeeds, evenly_divisible
 from latentmix.data.input.arrays import cast
 from latentmix.data.layout.rows import Rows
 from latentmix.families.custom.wrapping import check_statistics
-from latentmix.fitting.checks import MOST_ITERATIONS, Job, check, check_enough_rows, method_on_samples
+from latentmix.fitting.checks import (
+    MOST_ITERATIONS,
+    Job,
+    check,
+    check_enough_rows,
+    checked_progress,
+    method_on_samples,
+)
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
-from latentmix.fitting.result.report import Result, report
+from latentmix.fitting.result.report import Result, final_pass, own_model, report
 from latentmix.fitting.retries import retry
+from latentmix.fitting.search.sharing import can_be_padded, shared_k, spare_rows, stand_in
 from latentmix.fitting.search.stages import Position, Search
 from latentmix.fitting.search.starts import RunArguments, set_up
-from latentmix.fitting.states.progress import shown
 from latentmix.fitting.states.state import State
 from latentmix.methods.minibatch import MinibatchEM
-from latentmix.models.base.model import n_used
+from latentmix.models.base.model import Model, n_used
+from latentmix.numerics.batching import is_tracing
+from latentmix.numerics.compiling import compiling_ahead
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.precision import in_precision
+from latentmix.numerics.programs.waiting import Status, waiting
+
+_REHEARSED_CELLS = 2**22
 
 
 def quiet_fit(request: Request) -> Result:
     """The fit and its messages. It issues no warning itself, as `select` and the estimators choose theirs."""
-    while True:
-        job = check(request)
-        result = in_precision(
-            job.dtype, partial(_fit if job.inputs.mesh is None else _fit_on_each_device, job)
-        )
-        # The result may show that float32, or a model's grid, was too coarse.
-        if (again := retry(request, job, result.fit)) is None:
-            return result
-        request = again
+    progress = checked_progress(request.progress)
+    with waiting("fit", not is_tracing(request) and progress) as status:
+        while True:
+            job = check(request)
+            run = _fit if job.inputs.mesh is None else _fit_on_each_device
+            result = in_precision(job.dtype, partial(run, job, status))
+            # The result may show that float32, or a model's grid, was too coarse.
+            if (again := retry(request, job, result.fit)) is None:
+                return result
+            request = again
 
 
-def _fit(job: Job) -> Result:
-    with start(job, plan_for(job)) as fitting:
-        fitting.run()
-        outcome = fitting.search.choose(fitting.state._position)
-        return report(job, fitting.search, outcome)
+def _fit(job: Job, status: Status) -> Result:
+    plan = plan_for(job)
+    with compiling_ahead(partial(_rehearse, job, plan) if _is_quick_to_rehearse(job, plan) else None):
+        return _follow(job, plan, status)
+
+
+def _follow(job: Job, plan: Plan, status: Status) -> Result:
+    with start(job, plan) as fitting:
+        for _ in fitting.states(MOST_ITERATIONS, status):
+            pass
+        return report(job, fitting.search, fitting.search.choose(fitting.state._position))
+
+
+def _is_quick_to_rehearse(job: Job, plan: Plan) -> bool:
+    """A rehearsal lays the data out again."""
+    is_at_hand = job.inputs.reader is None and job.restart_mesh is None and job.resume is None
+    return is_at_hand and not job.is_traced and job.inputs.given.x.size <= _REHEARSED_CELLS
+
+
+@np.errstate(all="ignore")
+def _rehearse(job: Job, plan: Plan) -> None:
+    """The shortest fit that calls the same programs."""
+    plan = plan._replace(most_rounds=min(plan.most_rounds, 1), starts=min(plan.starts, max(plan.lanes, 2)))
+    with start(job._replace(max_iter=0), plan) as fitting:
+        *_, end = fitting.search.positions(Position(), MOST_ITERATIONS)
+        winner = fitting.search.choose(end).winner
+        final_pass(job, fitting.search.prepared.whole, winner)
 
 
 def plan_for(job: Job) -> Plan:
     model, summary = job.inputs.model, job.inputs.data_summary
     devices = 1 if job.restart_mesh is None else job.restart_mesh.size
-    n_columns = job.inputs.given.x.shape[1]
-    planned = make_plan(
-        model, summary.n_rows, n_columns, job.restarts, job.method, job.brief_search_rounds, devices
-    )
+    n_rows, n_columns = summary.n_rows, job.inputs.given.x.shape[1]
+
+    def planned(model: Model) -> Plan:
+        return make_plan(model, n_rows, n_columns, job.restarts, job.method, job.brief_search_rounds, devices)
+
+    plan = planned(model)._replace(is_traced=job.is_traced)
     check_enough_rows(summary, n_used(model))
-    return planned._replace(is_traced=job.is_traced)
+    if (k := _stand_in_k(job, plan)) is not None:
+        padded = planned(stand_in(model, k))
+        # The search is the model's own. Only what decides shapes is the stand-in's.
+        plan = plan._replace(shared_k=k, lanes=min(padded.lanes, plan.starts), scan_costs=padded.scan_costs)
+        model = stand_in(model, k)
+    if plan.is_stochastic or (job.is_traced and job.inputs.params is not None):
+        # Drawn starts follow the layout, which is the only reason for a traced fit to pad it.
+        return plan
+    per_row = model._cost(n_columns).operations * job.method._passes
+    return plan._replace(spare_rows=spare_rows(plan.starts, per_row))
+
+
+def _stand_in_k(job: Job, plan: Plan) -> int | None:
+    inputs, model = job.inputs, job.inputs.model
+    if job.resume is not None:
+        return job.resume._stand_in_k
+    is_plain = inputs.params is None and inputs.given.labels is None and inputs.given.partition is None
+    is_at_hand = plan.is_small and inputs.reader is None and job.restart_mesh is None and not job.is_traced
+    # The default prior of a posterior depends on k.
+    if not (is_plain and is_at_hand and can_be_padded(model, job.method)) or model._objective.is_posterior:
+        return None
+    if not isinstance(n_used(model), int):
+        # `select` has padded it already.
+        return model._n_components
+    return shared_k(model, inputs.data_summary.n_rows, inputs.given.x.shape[1], plan.starts)
 
 
 class Fitting:
     """A fit that has been started. `state` is the last that it completed."""
 
-    def __init__(self, search: Search, state: State, progress: bool | None) -> None:
-        self.search, self.state, self._progress = search, state, progress
+    def __init__(self, search: Search, state: State) -> None:
+        self.search, self.state = search, state
 
-    def run(self) -> None:
-        for _ in self.states(MOST_ITERATIONS):
-            pass
-
-    def states(self, most_steps_between: int) -> Iterator[State]:
-        return shown(self._states(most_steps_between), self._progress)
-
-    def _states(self, most_steps_between: int) -> Iterator[State]:
+    def states(self, most_steps_between: int, status: Status) -> Iterator[State]:
         for position in self.search.positions(self.state._position, most_steps_between):
             self.state = self.state._replace(_position=position)
+            status.stage = self.state._stage
             yield self.state
 
 
@@ -79,16 +136,19 @@ class Fitting:
 def start(job: Job, plan: Plan) -> Iterator[Fitting]:
     """The data stays open while the context lasts. An exception that ends it carries the last state."""
     model, method, n_columns = job.inputs.model, job.method, job.inputs.given.x.shape[1]
+    model, init = (
+        (model, job.inputs.params) if plan.shared_k is None else (stand_in(model, plan.shared_k), None)
+    )
     on_samples = method_on_samples(method, model, n_columns) if plan.sample_operations else method
-    arguments = RunArguments(job.key, model, method, on_samples, job.inputs.params)
+    arguments = RunArguments(job.key, model, method, on_samples, init)
     runs_at_once = plan.finalists if plan.sample_operations else plan.starts
     needs = ChunkNeeds(plan.scan_costs, model._cost(n_columns).held * runs_at_once, method._batch_size)
-    with job.inputs.table(needs) as tables:
+    with job.inputs.table(needs, plan.spare_rows) as tables:
         # Popping the table frees its copy of the rows, once `set_up` has sorted them.
         prepared = set_up(arguments, tables.pop(), plan, job.fixed, job.restart_mesh)
         check_statistics(prepared.whole.model, "MinibatchEM" if method._kind is MinibatchEM else None)
         search = Search(arguments, prepared, job.stopping, plan, job.max_iter)
-        fitting = Fitting(search, _first_state(job, search), job.progress)
+        fitting = Fitting(search, _first_state(job, search))
         try:
             yield fitting
         except (Exception, KeyboardInterrupt) as error:
@@ -111,7 +171,7 @@ def _first_state(job: Job, search: Search) -> State:
     }
     limits = inputs.data_summary.limits
     state = State(
-        _model=problem.model,
+        _model=own_model(inputs.model, search),
         _position=Position(),
         _init=inputs.params if job.fixed else None,
         _total_weight=problem.total_weight,
@@ -122,17 +182,19 @@ def _first_state(job: Job, search: Search) -> State:
         _fixed=job.fixed,
         _origin=tuple(must_agree.items()),
     )
+    if search.plan.shared_k is not None:
+        state = state._replace(_stand_in=problem.model)
     return state if job.resume is None else state._replace(_position=job.resume._continued(state, search))
 
 
-def _fit_on_each_device(job: Job) -> Result:
+def _fit_on_each_device(job: Job, status: Status) -> Result:
     """For traced rows that are sharded. Every device runs the whole fit, and they add their sums."""
     inputs = job.inputs
 
     def on_device(own: Rows, shared: Any) -> Fit:
         key, method, stopping, model, init, weighting = shared
         local = inputs._replace(model=model, params=init, own=own, weighting=weighting)
-        return _fit(job._replace(key=key, inputs=local, method=method, stopping=stopping)).fit
+        return _fit(job._replace(key=key, inputs=local, method=method, stopping=stopping), status).fit
 
     assert inputs.mesh is not None
     rows = evenly_divisible(inputs.given, inputs.data_summary, inputs.mesh.size)

@@ -75,7 +75,7 @@ class Inputs(NamedTuple):
         return alongside(value, self.given.sequences and self.given.sequences.lengths, argument)
 
     @contextmanager
-    def table(self, chunk_needs: packing.ChunkNeeds) -> Iterator[list[Table]]:
+    def table(self, chunk_needs: packing.ChunkNeeds, spare_rows: int = 0) -> Iterator[list[Table]]:
         """The table comes in a list of one, so that the caller can pop it and free its memory early."""
         if self.reader is not None:
             with packing.packed(self.reader, self.given, self.data_summary, chunk_needs) as parts:
@@ -84,7 +84,7 @@ class Inputs(NamedTuple):
             parts = Parts(laid_out(self.own), self.mesh, is_on_device=True)
             yield [Table(parts.outlined(), self.data_summary.merged(self.given), False)]
         else:
-            yield [training_table(self.given, self.data_summary, chunk_needs.scan_costs)[0]]
+            yield [training_table(self.given, self.data_summary, chunk_needs.scan_costs, spare_rows)[0]]
 
 
 def checked_inputs(

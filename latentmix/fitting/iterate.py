@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from latentmix.data.distributed.sources import replayable
 from latentmix.data.input.arrays import checked_key
-from latentmix.fitting.checks import Job, check
+from latentmix.fitting.checks import Job, check, checked_progress
 from latentmix.fitting.driver import plan_for, start
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.placement import chosen_mesh
@@ -20,6 +20,7 @@ from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_tracing
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import in_precision
+from latentmix.numerics.programs.waiting import Status, drawn
 
 
 def iterate(
@@ -86,7 +87,7 @@ def iterate(
     if is_tracing(request):
         raise TypeError("iterate is a Python loop, so it cannot be traced; use fit, or e_step and m_step.")
     job = apart_from_context(check, request)
-    states = _states(job)
+    states = _states(job, checked_progress(progress))
 
     def step() -> State | None:
         # The caller's mesh and precision hold again between the steps.
@@ -97,7 +98,8 @@ def iterate(
     return iter(step, None)
 
 
-def _states(job: Job) -> Iterator[State]:
+def _states(job: Job, progress: bool | None) -> Iterator[State]:
     with start(job, plan_for(job)) as fitting:
         yield fitting.state
-        yield from fitting.states(1)
+        with drawn(status := Status("fit"), progress):
+            yield from fitting.states(1, status)

@@ -39,6 +39,10 @@ class Plan(NamedTuple):
     is_small: bool = False
     """Whether a sample holds all the rows."""
     is_stochastic: bool = False
+    spare_rows: int = 0
+    """How many rows of padding are worth it, to share programs with data of other sizes."""
+    shared_k: int | None = None
+    """That of the model's stand-in, if it has one."""
     is_traced: bool = False
     """Whether the fit runs under `jit` or `vmap`, so that its loops cannot be steered from the host."""
 
@@ -57,7 +61,9 @@ class Plan(NamedTuple):
     @property
     def for_set_up(self) -> "Plan":
         """Without what only the runs need, so that more fits share a program."""
-        return self._replace(starts=0, lanes=0, operations=0, scan_costs=None, most_rounds=0)
+        return self._replace(
+            starts=0, lanes=0, operations=0, scan_costs=None, most_rounds=0, spare_rows=0, shared_k=None
+        )
 
 
 def make_plan(

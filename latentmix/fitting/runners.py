@@ -10,8 +10,8 @@ import numpy as np
 from latentmix.fitting.loop import Run, Stopping, run_steps
 from latentmix.fitting.plan import Plan
 from latentmix.methods.base import Method
-from latentmix.numerics.batching import concatenate, is_tracing, take, to_host
-from latentmix.numerics.compiling import on_cpu
+from latentmix.numerics.batching import concatenate, is_tracing, take
+from latentmix.numerics.compiling import on_cpu, side_by_side
 from latentmix.problem.problem import Problem
 
 _LONGEST_STRETCH = 256
@@ -28,7 +28,7 @@ def in_groups(function: Callable[[Any], Any], batch: Any, lanes: int) -> Any:
     if is_tracing(batch) and len(groups) > 1:
         results = jax.lax.map(function, take(batch, groups))
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], results)
-    return take(concatenate(to_host([function(take(batch, group)) for group in groups])), slice(size))
+    return take(concatenate(side_by_side(function, [take(batch, group) for group in groups])), slice(size))
 
 
 def climb(
@@ -93,11 +93,12 @@ def _run_groups(
 ) -> tuple[Run, np.ndarray]:
     runs = jax.tree.map(np.array, runs)
     record = np.zeros((len(runs.running), steps), runs.report.objective.dtype)
-    for group in groups:
-        with problem.rows.reading():
-            advanced, objectives = to_host(
-                run_steps(problem, method, stopping, take(runs, group), steps, _LONGEST_STRETCH)
-            )
+    with problem.rows.reading():
+        results = side_by_side(
+            lambda group: run_steps(problem, method, stopping, take(runs, group), steps, _LONGEST_STRETCH),
+            groups,
+        )
+    for group, (advanced, objectives) in zip(groups, results, strict=True):
         for leaf, values in zip(jax.tree.leaves(runs), jax.tree.leaves(advanced), strict=True):
             leaf[group] = values
         record[group] = objectives[:, :steps]

@@ -146,7 +146,12 @@ class Variational(Model):
             smaller, params = components.subset(published, index, counts)
             return self._wrapping(smaller), params
 
-        return components._replace(padded=lambda k: self._wrapping(components.padded(k)), subset=subset)
+        return components._replace(
+            padded=lambda k: self._wrapping(components.padded(k)),
+            generic=lambda: self,
+            restored=lambda other: other._replace(model=self.model._components.restored(other.model)),
+            subset=subset,
+        )
 
 
 def without_posterior(model: Model) -> Model:

@@ -10,6 +10,8 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Int
 
+_LIGHT_CELLS = 2**20
+
 
 @custom_vmap
 def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
@@ -49,7 +51,36 @@ def is_tracing(tree: Any) -> bool:
 
 def to_host(tree: Any) -> Any:
     """NumPy arrays where values are known. Bookkeeping on those compiles nothing."""
-    return tree if is_traced(tree) else jax.device_get(tree)
+    if is_traced(tree):
+        return tree
+    if jax.default_backend() != "cpu":
+        # This starts all the copies before it waits for any, which on a CPU only costs time.
+        return jax.device_get(tree)
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "__array__") else leaf, tree)
+
+
+def is_light(array: Any) -> bool:
+    """Whether a JAX array is small and tied to no device, so that NumPy may as well work on it."""
+    return (
+        isinstance(array, jax.Array)
+        and not is_traced(array)
+        and not array.committed
+        and array.size <= _LIGHT_CELLS
+    )
+
+
+def without_compiling(function: Callable[[Any], Any], array: Any) -> Any:
+    """A step that either library can take. On a light array it is NumPy's, as JAX compiles for each shape."""
+    if not is_light(array) or is_tracing(()):
+        return function(array)
+    return jax.device_put(function(np.asarray(array)))
+
+
+def trimmed(results: Any, n: int) -> Any:
+    """Without the padding that follows the first n entries of every leaf."""
+    return jax.tree.map(
+        lambda leaf: leaf if len(leaf) == n else without_compiling(lambda own: own[:n], leaf), results
+    )
 
 
 def on_default_device(tree: Any) -> Any:

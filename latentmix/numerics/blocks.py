@@ -11,15 +11,27 @@ from jaxtyping import Array, Bool
 from latentmix.numerics.batching import zeros_like_result
 from latentmix.numerics.compiling import compiled, on_cpu
 
-_LARGEST_BUCKET, _WIDEST_STEP = 2**16, 2**11
+LARGEST_BUCKET, _SMALLEST_BUCKET, _WIDEST_STEP = 2**16, 32, 2**11
+SPARE_IN_SCORING = 2**12
+"""One pass over this many rows of padding takes far less time than compiling."""
 
 
-def bucket(rows: int) -> int:
-    """Round a small row count up, by a quarter at most, so that similar sizes share a program."""
-    if rows > _LARGEST_BUCKET:
+def bucket(rows: int, spare: int = 0) -> int:
+    """Round a small row count up, so that similar sizes share a program.
+
+    It goes to a power of two if that adds at most `spare` rows, and otherwise grows by a quarter at most.
+    """
+    if not 0 < rows <= LARGEST_BUCKET:
         return rows
-    step = min(max(32, 2 ** (rows.bit_length() - 3)), _WIDEST_STEP)
+    if (power := max(power_of_two_above(rows), _SMALLEST_BUCKET)) - rows <= spare:
+        return power
+    step = min(max(_SMALLEST_BUCKET, 2 ** (rows.bit_length() - 3)), _WIDEST_STEP)
     return step * -(-rows // step)
+
+
+def power_of_two_above(n: int) -> int:
+    """Or n itself, if it is one."""
+    return 1 << max(n - 1, 0).bit_length()
 
 
 def power_of_two_below(n: int) -> int:

@@ -2,18 +2,20 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
-from latentmix.numerics.batching import is_tracing
+from latentmix.numerics.batching import is_tracing, to_host
 from latentmix.numerics.programs import memory, waiting
-from latentmix.numerics.programs.executable import Executable
+from latentmix.numerics.programs.executable import Executable, LeafType
 from latentmix.numerics.programs.signatures import NotPortable, Signature
 
 # On a CPU, level 1 compiles a sixth sooner than the default, and only long loops run slower for it.
@@ -29,6 +31,7 @@ Function = Callable[..., Any]
 
 _rehearsal: ContextVar[Callable[[], Any] | None] = ContextVar("rehearsal", default=None)
 _is_rehearsing = ContextVar("is_rehearsing", default=False)
+_is_side_by_side = ContextVar("is_side_by_side", default=False)
 
 
 def on_cpu() -> bool:
@@ -76,17 +79,20 @@ def compiled(
     return decorate
 
 
-@contextmanager
-def compiling_ahead(rehearsal: Callable[[], Any] | None) -> Iterator[None]:
+def compiling_ahead(rehearsal: Callable[[], Any] | None) -> AbstractContextManager[None]:
     """At the first program that is not ready, run `rehearsal` to find those that will follow.
 
     In it, programs return ones and are only prepared. So each compiles while the next is traced.
     """
-    token = _rehearsal.set(rehearsal)
-    try:
-        yield
-    finally:
-        _rehearsal.reset(token)
+    return _holding(_rehearsal, rehearsal)
+
+
+def side_by_side(call: Callable[[Any], Any], inputs: Iterable[Any]) -> list[Any]:
+    """The results on the host, where `call` returns that of one program. A small one keeps one core busy."""
+    inputs = list(inputs)
+    with _holding(_is_side_by_side, len(inputs) > 1):
+        results = [call(given) for given in inputs]
+    return [to_host(result.result() if isinstance(result, Future) else result) for result in results]
 
 
 def _largest_size(tree: Any) -> int:
@@ -101,15 +107,17 @@ class _Call(NamedTuple):
     function: Function
     statics: tuple[tuple[int, Any], ...]
     structure: PyTreeDef
-    types: tuple[Any, ...]
+    types: tuple[LeafType, ...]
     level: int | None
     settings: tuple[tuple[str, Any], ...]
     placement: Any
     """None if it all is on the default device."""
 
     @classmethod
-    def of(cls, function: Function, statics: Any, structure: Any, leaves: list[Any], level: int | None) -> "_Call":
-        types = tuple(map(jax.typeof, leaves))
+    def of(
+        cls, function: Function, statics: Any, structure: Any, leaves: list[Any], level: int | None
+    ) -> "_Call":
+        types = tuple(map(_type_of, leaves))
         settings = jax.config.values
         shardings = frozenset(leaf.sharding for leaf in leaves if isinstance(leaf, jax.Array))
         is_plain = (
@@ -136,10 +144,19 @@ class _Call(NamedTuple):
         jitted = partial(jax.jit, compiler_options=options)
         with suppress(NotPortable):
             if placement is None:
-                shapes = [(kind.shape, str(kind.dtype), kind.weak_type) for kind in types]
-                spelled = repr((shapes, options, sorted(settings)))
-                return Executable(on_leaves, jitted, types, Signature((function, statics, structure, spelled)))
+                spelled = repr((types, options, sorted(settings)))
+                return Executable(
+                    on_leaves, jitted, types, Signature((function, statics, structure, spelled))
+                )
         return _Jitted(jitted(on_leaves))
+
+
+def _type_of(leaf: Any) -> LeafType:
+    if type(leaf) is np.ndarray or isinstance(leaf, np.generic):
+        # `jax.typeof` takes ten times as long, which counts beside a small program.
+        return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False
+    kind = jax.typeof(leaf)
+    return kind.shape, kind.dtype, kind.weak_type
 
 
 class _Jitted:
@@ -160,26 +177,41 @@ def _run(call: _Call, leaves: list[Any]) -> Any:
     if _is_rehearsing.get():
         if not isinstance(program, Executable):
             raise NotPortable
-        program.prepare()
+        _apart(program.prepare)
         return program.placeholders()
-    if isinstance(program, Executable) and not program.is_ready:
+    if not isinstance(program, Executable):
+        return _apart(partial(program, leaves))
+    if not program.is_ready:
         with waiting.compiling():
-            program.prepare()
+            _apart(program.prepare)
             _rehearse()
             program.wait()
+    if _is_side_by_side.get() and call.level is not None:
+        return program.submitted(leaves)
     return program(leaves)
+
+
+def _apart(function: Callable[[], Any]) -> Any:
+    """Programs that are called while another is traced must run, and return their results at once."""
+    with _holding(_is_side_by_side, False), _holding(_is_rehearsing, False), _holding(_rehearsal, None):
+        return function()
+
+
+@contextmanager
+def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _rehearse() -> None:
     if (rehearsal := _rehearsal.get()) is None:
         return
     _rehearsal.set(None)
-    token = _is_rehearsing.set(True)
-    try:
-        with suppress(NotPortable):
-            rehearsal()
-    finally:
-        _is_rehearsing.reset(token)
+    with _holding(_is_rehearsing, True), suppress(NotPortable):
+        rehearsal()
 
 
 _last_check = 0.0

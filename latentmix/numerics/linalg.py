@@ -95,7 +95,9 @@ def cholesky(matrices: Float[Array, "k d d"], magnitudes: Float[Array, "k d"]) -
     """
     ridge = diagonal_matrices(epsilon(matrices) ** 0.5 * magnitudes)
     both = jnp.stack([matrices, matrices + ridge])
-    plain, mended = _by_columns(both) if _is_tiny(both) else jax.lax.linalg.cholesky(both, symmetrize_input=False)
+    plain, mended = (
+        _by_columns(both) if _is_tiny(both) else jax.lax.linalg.cholesky(both, symmetrize_input=False)
+    )
     return jnp.where((plain[:, -1:, -1:] > 0), plain, mended)
 
 
@@ -125,7 +127,9 @@ def _by_substitution(factors: Float[Array, "k d d"], right: Float[Array, "k d d"
         row = jax.lax.dynamic_index_in_dim(rest, j, 1) / jax.lax.dynamic_index_in_dim(column, j, 1)
         return rest - column * row, row[:, 0]
 
-    return jnp.moveaxis(jax.lax.scan(solve_row, right, jnp.arange(factors.shape[1], dtype=jnp.int32))[1], 0, 1)
+    return jnp.moveaxis(
+        jax.lax.scan(solve_row, right, jnp.arange(factors.shape[1], dtype=jnp.int32))[1], 0, 1
+    )
 
 
 def semidefinite_roots(matrices: Float[Array, "k d d"]) -> Float[Array, "k d d"]:

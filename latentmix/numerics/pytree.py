@@ -19,9 +19,9 @@ def resolved(*, is_static: bool = False, shown: bool = False, init: Literal[Fals
     return dataclasses.field(default=None, init=init, repr=shown, compare=False, metadata=metadata)
 
 
-def unsaved(*, init: Literal[False] = False) -> Any:
-    """Mark a static field that is `resolved`, and that files leave out."""
-    metadata = {"static": True, "unsaved": True}
+def unsaved(*, is_static: bool = True, init: Literal[False] = False) -> Any:
+    """Mark a field that is `resolved`, and that files leave out."""
+    metadata = {"static": is_static, "unsaved": True}
     return dataclasses.field(default=None, init=init, repr=False, compare=False, metadata=metadata)
 
 
@@ -39,16 +39,21 @@ class Record:
         statics = [field.name for field in fields if field.metadata.get("static")]
         children = [field.name for field in fields if field.name not in statics]
 
-        def flatten(record: Record) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-            keyed = [(jax.tree_util.GetAttrKey(name), getattr(record, name)) for name in children]
-            return keyed, tuple(getattr(record, name) for name in statics)
+        def flatten(record: Record) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(record, name) for name in children], tuple(
+                [getattr(record, name) for name in statics]
+            )
+
+        def flatten_with_keys(record: Record) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            values, static_values = flatten(record)
+            return list(zip(map(jax.tree_util.GetAttrKey, children), values, strict=True)), static_values
 
         def unflatten(static_values: tuple[Any, ...], child_values: Any) -> Record:
             record = object.__new__(cls)
             vars(record).update(zip(statics + children, (*static_values, *child_values), strict=True))
             return record
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def __repr__(self) -> str:
         """As the constructor would be called, without what is unset and with arrays abridged."""

@@ -71,8 +71,8 @@ class Entry:
         return self.domain.n_free(tuple(k if axis == "k" else n for axis, n in zip(axes, shape, strict=True)))
 
     def of_components(self, index: Any) -> Any:
-        value = self.value
-        for at, axis in enumerate(self.parameter.axes):
+        value, axes = self.value, self.parameter.axes
+        for at, axis in enumerate(axes, value.ndim - len(axes)):
             value = value[(*[slice(None)] * at, index)] if axis == "k" else value
         return value
 

@@ -1,13 +1,12 @@
 """Feed parts from the host to a compiled loop. A thread reads ahead while the devices compute."""
 
-from typing import ClassVar
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, count, cycle, repeat
 from queue import Empty, Full, Queue
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ class Stream(Record):
     leaves: tuple[jax.ShapeDtypeStruct, ...] = static()
 
     # A program that calls back into this process is of no use to another.
-    _calls_back: ClassVar[bool] = True
+    _stays_in_memory: ClassVar[bool] = True
 
     @property
     def size(self) -> int:

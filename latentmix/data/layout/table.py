@@ -15,10 +15,10 @@ import numpy as np
 from latentmix.data.input.observations import DataSummary, Observations, extents_out_of_range
 from latentmix.data.input.weights import WEIGHT_RANGE
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.data.layout.tracks import Grid, ScanCosts, common_grid, fold_into
+from latentmix.data.layout.tracks import Grid, ScanCosts, fold_into, shared_grid
 from latentmix.data.layout.transposing import laid_out
-from latentmix.numerics.batching import is_traced, namespace
-from latentmix.numerics.blocks import bucket
+from latentmix.numerics.batching import is_traced, namespace, trimmed
+from latentmix.numerics.blocks import SPARE_IN_SCORING, bucket
 from latentmix.numerics.pytree import Record, static
 
 
@@ -33,12 +33,15 @@ class Table(Record):
 
 
 def training_table(
-    given: Observations, data_summary: DataSummary, scan_costs: ScanCosts | None
+    given: Observations, data_summary: DataSummary, scan_costs: ScanCosts | None, spare: int = 0
 ) -> tuple[Table, Callable[[Any], Any]]:
-    """Lay checked input out for a fit. The function arranges any other array of rows alike."""
-    shape: int | Grid = len(given.x) if is_traced(given.x) else bucket(len(given.x))
+    """Lay checked input out for a fit. The function arranges any other array of rows alike.
+
+    `spare` is how many rows of padding are worth it, to share programs with data of other sizes.
+    """
+    shape: int | Grid = len(given.x) if is_traced(given.x) else bucket(len(given.x), spare)
     if given.sequences is not None and scan_costs is not None:
-        shape = common_grid([given.sequences.lengths], len(given.x), scan_costs)
+        shape = shared_grid(given.sequences.lengths, len(given.x), scan_costs, spare)
     rows, arranged = arrange(given, data_summary.gaps, shape)
     return Table(laid_out(rows), data_summary.merged(given), not is_traced(given)), arranged
 
@@ -67,6 +70,16 @@ def pad_rows(array: Any, rows: int, mode: str = "constant") -> Any:
     if len(array) == rows:
         return array
     return namespace(array).pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1), mode)
+
+
+def in_bucket(score: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """`score` of arrays with the same rows, padded to a number that other batches share."""
+    if is_traced((x, others)):
+        return score(x, *others)
+    padding = partial(pad_rows, rows=bucket(len(x), SPARE_IN_SCORING), mode="edge")
+    with jax.ensure_compile_time_eval():
+        padded = jax.tree.map(padding, (x, *others))
+    return trimmed(score(*padded), len(x))
 
 
 def is_in_range(data: Data) -> Any:

@@ -13,7 +13,7 @@ from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
 from latentmix.data.layout.transposing import lay_out
 from latentmix.numerics.batching import namespace
-from latentmix.numerics.blocks import bucket
+from latentmix.numerics.blocks import LARGEST_BUCKET, SPARE_IN_SCORING, bucket
 from latentmix.numerics.pytree import Record, static
 
 _RUN = 256
@@ -37,12 +37,13 @@ class Timeline(Record):
         rows, n = len(x), len(lengths)
         folding, xp = fold(lengths, rows, scan_costs), namespace(lengths)
         last_slots = folding.slots[xp.cumsum(lengths) - 1]
+        padded = rows if rows > LARGEST_BUCKET else len(folding.sources)
         return cls(
             *jax.tree.map(folding.arranged, (x, covariates)),  # type: ignore[call-arg]
             folding.tracks,
-            pad_rows(folding.slots, bucket(rows)),
-            xp.pad(sequence_of_rows(lengths, rows), (0, bucket(rows) - rows), constant_values=n),
-            pad_rows(last_slots, n if n == 1 else bucket(n)),
+            pad_rows(folding.slots, padded),
+            xp.pad(sequence_of_rows(lengths, rows), (0, padded - rows), constant_values=n),
+            pad_rows(last_slots, n if n == 1 else bucket(n, SPARE_IN_SCORING)),
             are_lengths_valid(lengths, rows),
             gaps_of(x, but_empty_rows=True),
         )

@@ -14,10 +14,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.input.sequences import sequence_of_rows
 from latentmix.numerics.batching import is_traced, namespace
-from latentmix.numerics.blocks import bucket, power_of_two_below
+from latentmix.numerics.blocks import (
+    LARGEST_BUCKET,
+    SPARE_IN_SCORING,
+    bucket,
+    power_of_two_above,
+    power_of_two_below,
+)
 from latentmix.numerics.pytree import Record, static
 
-_SHORTEST_CUT_TRACK = 16
+_SHORTEST_CUT_TRACK, _FEWEST_SLOTS = 16, 32
 
 
 class ScanCosts(NamedTuple):
@@ -86,7 +92,26 @@ class Grid(NamedTuple):
 
 
 def fold(lengths: Any, rows: int, scan_costs: ScanCosts) -> Folding:
-    return fold_into(lengths, rows, common_grid([lengths], rows, scan_costs))
+    """For one pass, as in scoring."""
+    return fold_into(lengths, rows, shared_grid(lengths, rows, scan_costs, SPARE_IN_SCORING))
+
+
+def shared_grid(lengths: Any, rows: int, scan_costs: ScanCosts, spare: int) -> Grid:
+    """A shape in powers of two, which suits many other lengths too, if that adds at most `spare` slots."""
+    own = common_grid([lengths], rows, scan_costs)
+    if not spare or is_traced(lengths) or rows > LARGEST_BUCKET:
+        return own
+    n, most_tracks = power_of_two_above(len(lengths)), power_of_two_below(scan_costs.tracks)
+    if own.is_cut:
+        slots = bucket(rows, spare)
+        count = max(min(most_tracks, power_of_two_below(slots // _SHORTEST_CUT_TRACK)), 2)
+        return Grid(count, slots // count, -(-n // count), True)
+    # With a track for each sequence, the shape depends only on their number and the longest.
+    for count in min(n, most_tracks), min(power_of_two_above(own.tracks), most_tracks):
+        steps = power_of_two_above(max(_dealt(lengths, count)[0], _FEWEST_SLOTS // count))
+        if count * steps <= own.tracks * own.steps + spare:
+            return Grid(count, steps, -(-n // count), False)
+    return own
 
 
 def common_grid(groups: list[Any], rows: int, scan_costs: ScanCosts) -> Grid:

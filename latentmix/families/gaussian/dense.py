@@ -13,7 +13,7 @@ from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.expanded import quadratic_kernel, shared_quadratic_kernel
 from latentmix.families.gaussian.gaps import conditional_scatter, project
 from latentmix.families.gaussian.rooted import Moments, Rooted
-from latentmix.families.gaussian.spectra import fit_factors
+from latentmix.families.gaussian.spectra import either, fit_factors
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps, grown_triangles
@@ -45,8 +45,8 @@ class Dense(Rooted):
         update = (512 if self.is_constrained else 64) * copies * d**3
         return Cost(k * d + copies * d * d, 8 * k * d + 2 * copies * d * (d + 1), update)
 
-    def rows_needed(self, d: int) -> int:
-        return 2 * d if self.code.orientation == "V" else 2
+    def rows_needed(self, d: int) -> Any:
+        return either(self.constraint.own_axes, lambda: 2 * d, lambda: 2)
 
     def jitter(self, d: int) -> float:
         # Independent errors in d * d entries move an eigenvalue in proportion to sqrt(d).
@@ -120,9 +120,9 @@ class Dense(Rooted):
         if not self.is_constrained:
             return free
         # Eigenvectors keep more digits on columns of one size.
-        spread = limits.columns.spread
-        units = (spread if self.code.is_scale_free else common_spread(limits.columns)[None])[None, :, None]
-        return units * fit_factors(self.code, free / units, params.factors / units, counts)
+        units = jnp.where(self.constraint.is_scale_free, limits.columns.spread, common_spread(limits.columns))
+        units = units[None, :, None]
+        return units * fit_factors(self.constraint, free / units, params.factors / units, counts)
 
     def moved_factors(self, params: Factored, floors: Array, steps: Steps) -> Array:
         return moved_factors(self.code, params.factors, _whitened(params, floors), steps)

@@ -1,10 +1,11 @@
 """Axis-aligned covariances. A factor is a (k, d) array of standard deviations."""
 
+from collections.abc import Callable
 from typing import Any, final
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.layout.rows import Rows
@@ -86,10 +87,10 @@ class Diagonal(Rooted):
         variances = variances + self.ridge(params, variances, counts, limits.columns)
         rounding = 0 if limits.rounding is None else limits.rounding[None]
         free = jnp.where(has_weight(counts)[:, None], variances, current)
-        if self.code.is_mixed:
-            variances = fit_spectra(self.code, jnp.maximum(free, rounding), current, counts)
-        else:
-            variances = jnp.maximum(fit_spectra(self.code, free, current, counts), rounding)
+        # A floor that came last would break a constraint that is partly common to the components.
+        floored_first = jnp.where(self.constraint.is_mixed, jnp.maximum(free, rounding), free)
+        variances = fit_spectra(self.constraint, floored_first, current, counts)
+        variances = jnp.where(self.constraint.is_mixed, variances, jnp.maximum(variances, rounding))
         if (least := limits.min_variance) is not None:
             variances = jnp.maximum(variances, least.max() if self.spherical else least[None])
         return jnp.sqrt(variances)
@@ -105,15 +106,19 @@ class Diagonal(Rooted):
 
     def floors(self, columns: Columns) -> Array:
         floors = super().floors(columns)
-        return jnp.full_like(floors, floors.min()) if self.spherical else floors
+        return self._alike_if_spherical(floors, jnp.min)
 
     def rounding_floors(self, variances: Array, columns: Columns) -> Array:
-        if not self.spherical:
-            return variances
-        return jnp.full_like(variances, jnp.where(columns.constant, variances.max(), variances).min())
+        return self._alike_if_spherical(
+            variances, lambda own: jnp.where(columns.constant, own.max(), own).min()
+        )
 
     def start_scales(self, columns: Columns) -> Array:
-        return jnp.full_like(columns.spread, common_spread(columns)) if self.spherical else columns.spread
+        return self._alike_if_spherical(columns.spread, lambda _: common_spread(columns))
+
+    def _alike_if_spherical(self, values: Float[Array, "d"], common: Callable[[Array], Array]) -> Array:
+        is_spherical = self.constraint.is_spherical
+        return values if is_spherical is False else jnp.where(is_spherical, common(values), values)
 
     def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
         if fast:

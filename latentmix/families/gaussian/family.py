@@ -1,5 +1,6 @@
 """The Gaussian family."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, final
 
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.mostly_fast import mostly_fast_kernel
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Rooted
-from latentmix.families.gaussian.spectra import CODES, Code
+from latentmix.families.gaussian.spectra import CODES, Code, Constraint
 from latentmix.families.gaussian.structure import CLEARANCE, Distances, Factored, Limits, Structure
 from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation, loses_detail
@@ -30,13 +31,13 @@ from latentmix.families.profiles import Profile, elliptical
 from latentmix.numerics.batching import take
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import inner
-from latentmix.numerics.pytree import resolved, static
+from latentmix.numerics.pytree import resolved, static, unsaved
 from latentmix.parameters.description import Parameter
 from latentmix.parameters.fixed import Fixed
 
 _ALIASES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
 _ROOTED: dict[str, Rooted] = {
-    name: (Diagonal if code.endswith("I") else Dense)(Code(*code))
+    name: (Diagonal if code.endswith("I") else Dense)(Code(*code), Constraint.of(Code(*code)))
     for name, code in (_ALIASES | {code: code for code in CODES}).items()
 }
 # An added variance above this share of a column's own is meant to smooth, and hides no collapse.
@@ -83,6 +84,8 @@ class Gaussian(Emission):
     """None where the user chose a floor, and in a factor model, whose noise may rightly vanish."""
     _added_variance: Any = resolved()
     """What each M-step adds to every variance. Only the estimators set it, for `reg_covar`."""
+    _constraint: Constraint | None = unsaved(is_static=False)
+    """In a generic family, that of the code for which it stands in."""
 
     def __post_init__(self) -> None:
         is_low_rank = isinstance(self.covariance, LowRank)
@@ -107,7 +110,27 @@ class Gaussian(Emission):
 
     @property
     def _rooted(self) -> Rooted:
-        return _ROOTED[str(self.covariance)]
+        rooted = _ROOTED[str(self.covariance)]
+        return rooted if self._constraint is None else replace(rooted, constraint=self._constraint)
+
+    def _generic(self) -> Self:
+        """The six diagonal codes differ only in their M-steps, and so do the six constrained dense ones."""
+        if isinstance(self.covariance, LowRank) or self.prior is not None or self.min_variance is not None:
+            return self
+        rooted = self._rooted
+        if isinstance(rooted, Dense) and not rooted.is_constrained:
+            return self._replace(covariance="".join(rooted.code))
+        constraint = Constraint(*map(np.asarray, rooted.constraint))
+        return self._replace(covariance="VEV" if isinstance(rooted, Dense) else "VVI", _constraint=constraint)
+
+    def _restored(self, generic: Self) -> Self:
+        return generic._replace(covariance=self.covariance, _constraint=None)
+
+    def _from_generic(self, published: GaussianParams) -> GaussianParams:
+        is_spherical = isinstance(self._structure, Diagonal) and self._structure.spherical
+        if is_spherical and published.covariances.ndim == published.means.ndim:
+            return published._replace(covariances=published.covariances[..., 0])
+        return published
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         return self._structure.cost(k, n_columns)

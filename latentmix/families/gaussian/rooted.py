@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Kernel
-from latentmix.families.gaussian.spectra import Code
+from latentmix.families.gaussian.spectra import Code, Constraint, either
 from latentmix.families.gaussian.structure import Distances, Factored, Limits, Structure, is_on_floor
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps, above, at_origin
@@ -40,6 +41,8 @@ class Rooted(Structure):
     """A `matrix` is a factor or a whitener."""
 
     code: Code
+    constraint: Constraint
+    """That of `code`, or of another code that this one stands in for. EM goes by it."""
 
     @property
     def equal_volumes(self) -> bool:  # type: ignore[override]
@@ -114,20 +117,20 @@ class Rooted(Structure):
         if "covariances" in limits.fixed:
             return params
         factors = self.refactor(params, statistics, shifts, limits)
-        if self.code.is_mixed and limits.rounding is not None:
-            factors = self._lifted(factors, limits.rounding, has_weight(statistics.counts))
-        return self.with_factors(params, factors)
+        if limits.rounding is None:
+            return self.with_factors(params, factors)
+        lifted = partial(self._lifted, factors, limits.rounding, has_weight(statistics.counts))
+        return self.with_factors(params, either(self.constraint.is_mixed, lifted, lambda: factors))
 
     def _lifted(self, factors: Array, floors: Float[Array, "d"], present: Bool[Array, "k"]) -> Array:
         """All components widened alike, which keeps the constraint, until none is under a floor."""
         ratios = jnp.where(present[:, None], floors[None] / self.variances(factors), 0)
-        ratios = ratios.max(0 if self.code.is_scale_free else None, keepdims=True)
+        ratios = jnp.where(self.constraint.is_scale_free, ratios.max(0, keepdims=True), ratios.max())
         return _scaled(factors, jnp.sqrt(jnp.maximum(ratios, 1)))
 
     def is_on_floor(self, params: Factored, floors: Array) -> Array:
-        if not self.code.is_mixed:
-            return super().is_on_floor(params, floors)
-        return is_on_floor(self.variances(params.factors), floors[None], _MIXED_FLOOR_REACH)
+        is_reached = partial(is_on_floor, self.variances(params.factors), floors[None])
+        return either(self.constraint.is_mixed, partial(is_reached, _MIXED_FLOOR_REACH), is_reached)
 
     def recentred(self, statistics: Moments, old: Factored, new: Factored) -> Moments:
         """A whitened row w becomes turn @ w + offsets."""

@@ -5,6 +5,7 @@ each component's free covariance, and the functions here find the best constrain
 Where there is no closed form they alternate from the current covariances, so a step never loses.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -50,46 +51,92 @@ class Code(NamedTuple):
         return self.shape != "I" and self.orientation in ("I", self.shape)
 
 
-def fit_spectra(code: Code, free: Spectra, current: Spectra, counts: Float[Array, "k"]) -> Spectra:
+class Constraint(NamedTuple):
+    """What an M-step needs to know of a code. Where codes share a program, these are arrays."""
+
+    equal_volumes: Any
+    equal_shapes: Any
+    is_spherical: Any
+    couples_volume_and_shape: Any
+    """Whether one is equal across components while the other varies."""
+    own_axes: Any
+    is_mixed: Any
+    is_scale_free: Any
+
+    @classmethod
+    def of(cls, code: Code) -> "Constraint":
+        volume, shape, orientation = code
+        is_coupled = {volume, shape} == {"E", "V"}
+        return cls(
+            volume == "E",
+            shape == "E",
+            shape == "I",
+            is_coupled,
+            orientation == "V",
+            code.is_mixed,
+            code.is_scale_free,
+        )
+
+
+def either(flag: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """By a flag of a `Constraint`. If it is known, the other branch is not even traced."""
+    if isinstance(flag, bool):
+        return if_true() if flag else if_false()
+    return jax.lax.cond(flag, if_true, if_false)
+
+
+def fit_spectra(
+    constraint: Constraint, free: Spectra, current: Spectra, counts: Float[Array, "k"]
+) -> Spectra:
     """The best volumes and shapes along given axes."""
     shares = (counts / counts.sum())[:, None]
 
-    def pooled(values: Array, letter: str) -> Array:
-        return (
-            jnp.broadcast_to((shares * values).sum(0, keepdims=True), values.shape)
-            if letter == "E"
-            else values
-        )
+    def pooled(values: Array, is_equal: Any) -> Array:
+        return jnp.where(is_equal, (shares * values).sum(0, keepdims=True), values)
 
     def alternate(_: Any, spectra: Array) -> Array:
-        volumes = _geometric_means(spectra)
-        shapes = jnp.ones_like(free) if code.shape == "I" else pooled(free / volumes, code.shape)
+        shapes = pooled(free / _geometric_means(spectra), constraint.equal_shapes)
         shapes = shapes / _geometric_means(shapes)
-        return shapes * pooled((free / shapes).mean(1, keepdims=True), code.volume)
+        return shapes * pooled((free / shapes).mean(1, keepdims=True), constraint.equal_volumes)
 
-    if code.volume == code.shape:
-        return pooled(free, code.volume)
-    if code.shape == "I":
-        return jnp.broadcast_to(pooled(free.mean(1, keepdims=True), code.volume), free.shape)
-    return (
-        alternate(0, free) if code.shape == "V" else jax.lax.fori_loop(0, _ALTERNATIONS, alternate, current)
-    )
+    def alternated() -> Array:
+        # With shapes that vary, one turn from any volumes is exact.
+        turns, start = either(constraint.equal_shapes, lambda: (_ALTERNATIONS, current), lambda: (1, free))
+        return jax.lax.fori_loop(0, turns, alternate, start)
+
+    def in_closed_form() -> Array:
+        own = jnp.where(constraint.is_spherical, free.mean(1, keepdims=True), free)
+        return pooled(own, constraint.equal_volumes)
+
+    return either(constraint.couples_volume_and_shape, alternated, in_closed_form)
 
 
 def fit_factors(
-    code: Code, free: Float[Array, "k d d"], current: Float[Array, "k d d"], counts: Float[Array, "k"]
+    constraint: Constraint,
+    free: Float[Array, "k d d"],
+    current: Float[Array, "k d d"],
+    counts: Float[Array, "k"],
 ) -> Float[Array, "k d d"]:
     """The best lower factors with orientation E or V."""
-    if code.orientation == "V":
+
+    def on_own_axes() -> Array:
         axes = jnp.linalg.svd(free)[0].mT
         # Only their volumes matter, and a triangle's diagonal has that.
-        spectra = fit_spectra(code, along(axes, free), linalg.diagonal(current) ** 2, counts)
-    else:
-        axes, spectra = _fit_common_axes(code, free, current, counts)
-    return linalg.triangularise(axes.mT * jnp.sqrt(spectra)[:, None])
+        return _roots(axes, fit_spectra(constraint, along(axes, free), linalg.diagonal(current) ** 2, counts))
+
+    def on_common_axes() -> Array:
+        return _roots(*_fit_common_axes(constraint, free, current, counts))
+
+    return linalg.triangularise(either(constraint.own_axes, on_own_axes, on_common_axes))
 
 
-def _fit_common_axes(code: Code, free: Array, current: Array, counts: Array) -> tuple[Array, Array]:
+def _roots(axes: Float[Array, "#k d d"], spectra: Spectra) -> Float[Array, "k d d"]:
+    return axes.mT * jnp.sqrt(spectra)[:, None]
+
+
+def _fit_common_axes(
+    constraint: Constraint, free: Array, current: Array, counts: Array
+) -> tuple[Array, Array]:
     """Jacobi's method: turn pairs of axes by the best angle, all disjoint pairs at once."""
     d = free.shape[1]
     shares, own = (counts / counts.sum())[:, None], jnp.arange(d)
@@ -107,13 +154,13 @@ def _fit_common_axes(code: Code, free: Array, current: Array, counts: Array) -> 
 
     def sweep(_: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         axes, turned, spectra = state
-        spectra = fit_spectra(code, (turned**2).sum(2), spectra, counts)
+        spectra = fit_spectra(constraint, (turned**2).sum(2), spectra, counts)
         return jax.lax.scan(turn, (axes, turned, spectra), own)[0]
 
     axes = common_axes(current)
     start = axes, einsum("ked,kdf->kef", axes, free), along(axes, current)
     axes, turned, spectra = jax.lax.fori_loop(0, _SWEEPS, sweep, start)
-    return axes, fit_spectra(code, (turned**2).sum(2), spectra, counts)
+    return axes, fit_spectra(constraint, (turned**2).sum(2), spectra, counts)
 
 
 def common_axes(factors: Float[Array, "k d d"]) -> Float[Array, "1 d d"]:

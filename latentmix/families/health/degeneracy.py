@@ -108,7 +108,7 @@ def loses_detail(
 def judge(health: Health, rows: Float[Array, "k"]) -> Degeneracy:
     """Judge each component by itself, and against its host: the other that best explains its mean."""
     k, d, present = len(rows), health.dimensions, rows > 0
-    needed = max(health.rows_needed, _FEWEST_ROWS)
+    needed = jnp.maximum(health.rows_needed, _FEWEST_ROWS).astype(rows.dtype)
     small = present & (rows < needed)
 
     is_flat = present[:, None] & health.widths.is_collapsed

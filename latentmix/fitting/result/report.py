@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from latentmix.data.frames.header import Headers
 from latentmix.data.input.observations import Inspection
 from latentmix.fitting.checks import Job, default_tol
+from latentmix.fitting.loop import Run
 from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.update import Memory
 from latentmix.fitting.result.messages import (
@@ -23,10 +24,12 @@ from latentmix.fitting.result.messages import (
     users_steps,
 )
 from latentmix.fitting.result.record import Fit
+from latentmix.fitting.search.sharing import own_params
 from latentmix.fitting.search.stages import Outcome, Search
 from latentmix.methods.base import Method
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import with_headers
-from latentmix.models.base.model import described
+from latentmix.models.base.model import Model, described
 from latentmix.numerics.batching import namespace, to_host
 from latentmix.numerics.compiling import compiled
 from latentmix.problem.problem import Problem
@@ -40,23 +43,39 @@ class Result(NamedTuple):
 
 
 def report(job: Job, search: Search, outcome: Outcome) -> Result:
-    fit = _as_fit(job, search.prepared.whole, outcome)
+    fit = _as_fit(job, search, outcome)
     return Result(fit, [] if job.is_traced else _messages(job, fit, outcome))
 
 
-def _as_fit(job: Job, problem: Problem, outcome: Outcome) -> Fit:
-    inputs = job.inputs
-    given, init = inputs.given, inputs.params
-    winner, diagnostics, trace, restart_objectives, has_fallen = outcome
+def final_pass(job: Job, problem: Problem, winner: Run) -> "Published":
+    init = job.inputs.params
     with problem.rows.reading():
-        held = init if problem.fixed else None
-        published = to_host(publish(problem, winner.report.params, held, init is None))
+        return to_host(publish(problem, winner.report.params, init if problem.fixed else None, init is None))
+
+
+def own_model(model: Model, search: Search) -> Model:
+    """The model that was passed, with all that the fit has resolved."""
+    resolved = search.prepared.whole.model
+    return resolved if search.plan.shared_k is None else supported(model._components).restored(resolved)
+
+
+def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:
+    inputs, problem, given = job.inputs, search.prepared.whole, job.inputs.given
+    winner, diagnostics, trace, restart_objectives, has_fallen = outcome
+    model, published = own_model(inputs.model, search), final_pass(job, problem, winner)
+    if search.plan.shared_k is not None:
+        used = np.arange(model._n_components)
+        diagnostics = diagnostics._of_components(used)
+        published = published._replace(
+            params=own_params(model, problem.model, published.params),
+            statistics=supported(problem.model._components).statistics_of(published.statistics, used),
+        )
     valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
     headers = Headers(given.header and given.header._replace(declared=None), given.covariate_header)
     assert inputs.weighting is not None
     scale, of_objective = inputs.weighting.scale, problem.model._objective.scale(inputs.weighting)
     fit = Fit(
-        model=with_headers(problem.model, headers),
+        model=with_headers(model, headers),
         params=published.params,
         objective=objective / of_objective,
         trace=trace / of_objective,

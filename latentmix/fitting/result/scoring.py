@@ -16,13 +16,11 @@ from latentmix.data.frames.reading import check_aligned, is_column, is_frame
 from latentmix.data.input.arrays import numeric_array
 from latentmix.data.input.new_rows import scoring_matrix
 from latentmix.data.input.sequences import alongside, with_columns
-from latentmix.data.layout.table import pad_rows
 from latentmix.fitting.result.chunked import Score, score_sharded, score_streamed
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import joined_sequences, rules_of, with_headers
-from latentmix.models.base.model import Model, check_covariates_given, checked_covariates
-from latentmix.numerics.batching import is_traced, is_tracing, namespace, take, to_host
-from latentmix.numerics.blocks import bucket
+from latentmix.models.base.model import Model, check_covariates_given
+from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import with_methods_in_own_precision
 from latentmix.numerics.pytree import Record, static
@@ -118,7 +116,7 @@ class FitScoring(Record, repr=False, eq=False):
         )
 
     def _entropy(self, x: Any, lengths: Any, covariates: Any) -> Array:
-        return jax.scipy.special.entr(self._score("posterior", x, lengths, covariates)).sum(1)
+        return without_compiling(_entropies, self._score("posterior", x, lengths, covariates))
 
     def _imputed(self, x: Any, lengths: Any, covariates: Any) -> Any:
         pieces = x if isinstance(x, list | tuple) and x else [x]
@@ -133,7 +131,12 @@ class FitScoring(Record, repr=False, eq=False):
         given = self._checked_rows(x) if is_named else numeric_array(x, "x")
         filled = filled if isinstance(given, jax.Array) else to_host(filled)
         dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
-        filled = namespace(filled).where(given != given, filled.reshape(given.shape), given.astype(dtype))
+
+        def with_given(filled: Any) -> Any:
+            own = np.asarray(given) if isinstance(filled, np.ndarray) else given
+            return namespace(filled).where(own != own, filled.reshape(own.shape), own.astype(dtype))
+
+        filled = without_compiling(with_given, filled)
         return with_observed_cells(x, filled, given != given) if isinstance(filled, np.ndarray) else filled
 
     def _score(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
@@ -142,16 +145,7 @@ class FitScoring(Record, repr=False, eq=False):
         matrix, options = self._checked_steps(x, lengths, covariates)
         if self.model._inputs.is_sequential:
             return method(self._scoring_params, matrix, **options)
-        rows, covariates = len(matrix), options["covariates"]
-        if is_traced((matrix, covariates)) or bucket(rows) == rows:
-            return method(self.params, matrix, covariates=covariates)
-        if covariates is not None:
-            covariates = pad_rows(
-                checked_covariates(self.model, covariates, rows, None), bucket(rows), "edge"
-            )
-        return take(
-            method(self.params, pad_rows(matrix, bucket(rows), "edge"), covariates=covariates), slice(rows)
-        )
+        return method(self.params, matrix, covariates=options["covariates"])
 
     def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
         check_aligned(x, covariates=covariates)
@@ -183,3 +177,8 @@ class FitScoring(Record, repr=False, eq=False):
                 f"this Fit is a batch of shape {self.objective.shape}; call its methods under jax.vmap, "
                 "or take one fit with jax.tree.map(lambda leaf: leaf[i], fits)."
             )
+
+
+def _entropies(probs: Any) -> Any:
+    xp = namespace(probs)
+    return xp.abs((probs * xp.log(xp.where(probs > 0, probs, 1))).sum(1))

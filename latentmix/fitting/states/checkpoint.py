@@ -4,6 +4,7 @@ The position itself, with working parameters and the methods' states, is an extr
 resumes from it step for step if its layout is still the driver's, and otherwise from the parameters.
 """
 
+import re
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from latentmix.fitting.loop import Run, begin
 from latentmix.fitting.runners import climb, in_groups
 from latentmix.fitting.search.ranking import RankedRuns
 from latentmix.fitting.search.rounds import Explored
+from latentmix.fitting.search.sharing import padded_params
 from latentmix.fitting.search.stages import Position, Search
 from latentmix.fitting.search.starts import runs_from
 from latentmix.fitting.states.foreign import Foreign
@@ -41,19 +43,26 @@ class Checkpoint(Record):
     extra: Foreign | None
 
     @classmethod
-    def of(cls, position: Position, model: Model) -> "Checkpoint":
+    def of(cls, position: Position, params: Any, stand_in_k: int | None) -> "Checkpoint":
         position = without_row_state(position)
         runs, explored = position.leading_runs, position.explored
-        params = to_host(_published(model, runs.report.params))
         records: Any = explored.records if explored and position.runs is None else position.records
-        extra = Foreign.of(position)._replace(name=_EXTRA_NAME)
+        extra = Foreign.of(position)._replace(name=_extra_name(stand_in_k))
         return cls(
             params, runs.report.objective, runs.n_iter, runs.converged, records, position.runs is None, extra
         )
 
+    @property
+    def stand_in_k(self) -> int | None:
+        """That of the stand-in whose position the extra is."""
+        found = self.extra and re.fullmatch(
+            rf"{_EXTRA_NAME} of a stand-in with k=(\d{{1,4}})", self.extra.name
+        )
+        return int(found[1]) if found else None
+
     def exact_position(self, search: Search) -> Position | None:
         """None if the extra is missing, or was laid out by a driver that has since changed."""
-        if self.extra is None or self.extra.name != _EXTRA_NAME:
+        if self.extra is None or self.extra.name != _extra_name(search.plan.shared_k):
             return None
         like = _position_like(search, {path.partition(".")[0] for path in self.extra.layout})
         saved, wanted = (
@@ -69,9 +78,11 @@ class Checkpoint(Record):
             return None
         return jax.tree.unflatten(jax.tree.structure(like), [np.asarray(saved[path]) for path in wanted])
 
-    def position_from_params(self, search: Search) -> Position:
+    def position_from_params(self, search: Search, model: Model) -> Position:
         """The method begins afresh, from the last parameters of each run. A search takes them as starts."""
-        params = to_host(_working(search.prepared.whole.model, self.params))
+        params, k = self.params, search.plan.shared_k
+        params = params if k is None else padded_params(model, params, k, self.n_iter.shape)
+        params = to_host(_working(search.prepared.whole.model, params))
         if self.is_searching and search.plan.most_rounds:
             return Position(seeds=params)
         problem, method = search.prepared.whole, search.arguments.method
@@ -84,6 +95,10 @@ class Checkpoint(Record):
         records = np.array(self.traces)
         records[np.arange(len(records)), np.maximum(runs.n_iter, 0)] = runs.report.objective
         return Position(runs=runs.marked_converged(self.converged), records=records)  # type: ignore[arg-type]
+
+
+def _extra_name(stand_in_k: int | None) -> str:
+    return _EXTRA_NAME if stand_in_k is None else f"{_EXTRA_NAME} of a stand-in with k={stand_in_k}"
 
 
 def _position_like(search: Search, fields: set[str]) -> Position:
@@ -112,11 +127,6 @@ def _position_like(search: Search, fields: set[str]) -> Position:
 def _is_batch_of(leaf: Any, like: Any) -> bool:
     shape = np.shape(leaf)[max(np.ndim(leaf) - len(like.shape), 0) :]
     return shape == like.shape and jax.dtypes.result_type(leaf) == like.dtype
-
-
-@compiled()
-def _published(model: Model, params: Any) -> Any:
-    return jax.vmap(model._publish)(params)
 
 
 @compiled()

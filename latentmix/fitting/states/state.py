@@ -7,14 +7,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.input.weights import Weighting
+from latentmix.fitting.search.sharing import own_params
 from latentmix.fitting.search.stages import Position, Search
 from latentmix.fitting.states.checkpoint import Checkpoint
 from latentmix.fitting.states.row_state import with_row_state, without_row_state
 from latentmix.models.base.model import Model
-from latentmix.numerics.batching import namespace, take
+from latentmix.numerics.batching import namespace, take, to_host
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.precision import in_precision
-from latentmix.numerics.pytree import Record, static
+from latentmix.numerics.pytree import Record, static, unsaved
 from latentmix.parameters.fixed import Fixed
 
 _SAME_WEIGHT = 1e-4
@@ -47,6 +48,8 @@ class State(Record, repr=False, eq=False):
     _fixed: Fixed = static()
     _origin: tuple[tuple[str, Any], ...] = static()
     """What else a fit that resumes must agree on, by name."""
+    _stand_in: Model | None = unsaved(is_static=False)
+    """The model whose working parameters a `Position` holds, if that is not `_model`."""
 
     @property
     def params(self) -> Any:
@@ -55,7 +58,7 @@ class State(Record, repr=False, eq=False):
             published = take(self._position.params, self._best)
         else:
             working = take(self._position.leading_runs.report.params, self._best)
-            published = in_precision(self._dtype, lambda: _published(self._model, working))
+            published = in_precision(self._dtype, lambda: self._published(working, ()))
         return self._fixed.restore(self._init, published)
 
     @property
@@ -84,9 +87,30 @@ class State(Record, repr=False, eq=False):
     def _for_file(self) -> "State":
         if isinstance(self._position, Checkpoint):
             return self
+        runs = without_row_state(self._position).leading_runs
+        params = in_precision(self._dtype, lambda: self._published(runs.report.params, runs.n_iter.shape))
         return self._replace(
-            _position=in_precision(self._dtype, lambda: Checkpoint.of(self._position, self._model))
+            _position=Checkpoint.of(self._position, to_host(params), self._stand_in_k), _stand_in=None
         )
+
+    def _published(self, working: Any, batch: tuple[int, ...]) -> Any:
+        published = _published(self._stand_in or self._model, working, bool(batch))
+        if self._stand_in is None:
+            return published
+        return jax.device_put(own_params(self._model, self._stand_in, to_host(published), batch))
+
+    @property
+    def _stand_in_k(self) -> int | None:
+        """A fit that resumes runs in the same shapes."""
+        if isinstance(self._position, Checkpoint):
+            return self._position.stand_in_k
+        return None if self._stand_in is None else self._stand_in._n_components
+
+    def _stage(self) -> str:
+        """For a progress bar."""
+        explored, runs = self._position[:2]
+        reached = f"search round {explored.rounds}" if runs is None else f"step {max(runs.n_iter.max(), 0)}"
+        return f"{reached}, objective={self.objective:,.8g}"
 
     @property
     def _dtype(self) -> np.dtype:
@@ -127,7 +151,7 @@ class State(Record, repr=False, eq=False):
         if isinstance(saved := position, Checkpoint):
             position = saved.exact_position(search) if self._origin == now._origin else None
             if position is None:
-                return saved.position_from_params(search)
+                return saved.position_from_params(search, now._model)
         (_, _, method, method_on_samples, _), prepared = search.arguments, search.prepared
         position = position._replace(
             explored=with_row_state(position.explored, prepared.sampled or prepared.whole, method_on_samples),
@@ -140,6 +164,6 @@ class State(Record, repr=False, eq=False):
         return position._replace(runs=runs._replace(running=np.asarray(running)))
 
 
-@compiled()
-def _published(model: Model, working: Any) -> Any:
-    return model._publish(working)
+@compiled("is_batch", is_brief=True)
+def _published(model: Model, working: Any, is_batch: bool) -> Any:
+    return jax.vmap(model._publish)(working) if is_batch else model._publish(working)

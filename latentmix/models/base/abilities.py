@@ -290,6 +290,10 @@ class Components(NamedTuple):
     """Whether no setting tells one component from another."""
     padded: Callable[[int], Any]
     """An exchangeable model in the shapes of one with this many components, so that both share programs."""
+    generic: Callable[[], Any]
+    """The model with its family's variant as data, so that variants share programs too."""
+    restored: Callable[[Any], Any]
+    """From a padded or generic form that a fit has resolved, to this model with the same filled in."""
     subset: Callable[[Any, Any, Float[Array, "m"]], tuple[Any, Any]]
     """From published parameters, an index and the counts there, to those components' model and parameters."""
     statistics_of: Callable[[Any, Any], Any]
@@ -300,6 +304,8 @@ class Components(NamedTuple):
     """From a key, neutral parameters and rows with `starting_labels`, to a start."""
     n_active: Callable[[Any], Any] = lambda published: None
     """How many have not been dropped, or None if none can be."""
+    from_generic: Callable[[Any], Any] = unchanged
+    """From published parameters of the generic form, to those of this model."""
 
 
 def by_component(statistics: Any, index: Any) -> Any:

@@ -257,7 +257,14 @@ class Composite(ABC):
         return Components(
             n_used=self.n_used,
             is_exchangeable=self.family._is_exchangeable and not any(map(np.ndim, settings)),
-            padded=lambda k: model._replace(k=k, _size=np.int32(model.k)),
+            padded=lambda k: model._replace(k=k, _size=np.int32(self.n_used)),
+            generic=lambda: model._replace(family=self.family._generic()),
+            restored=lambda other: other._replace(
+                k=model.k, _size=model._size, family=self.family._restored(other.family)
+            ),
+            from_generic=lambda published: self.with_family(
+                published, self.family._from_generic(published[-1])
+            ),
             subset=self._subset,
             statistics_of=self.statistics_of,
             collect=self.collect,
@@ -282,7 +289,7 @@ class Composite(ABC):
             # A spare component can settle on a few rows, where the bound would be higher without it.
             size = varied_size(number, size)
         coordinates = self.start_coordinates(sample)
-        fresh = partial(draw_partition, key, number, coordinates, self.k, size)
+        fresh = partial(draw_partition, key, number, coordinates, self.k, self.n_used, size)
         if parent is None or self.k == 1:
             return fresh()
 

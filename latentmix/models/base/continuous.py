@@ -11,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from latentmix.data.input.cells import broken_rows, gaps_of
 from latentmix.data.layout.rows import Rows
-from latentmix.models.base.input import checked_rows, with_given_cells
+from latentmix.data.layout.table import in_bucket
+from latentmix.models.base.input import checked_rows, with_given_cells, with_headers
 from latentmix.models.base.model import Model
 from latentmix.models.base.objective import Totals
 from latentmix.numerics.blocks import map_blocks
@@ -79,10 +80,10 @@ def inferred(model: Any, parts: tuple[str, ...], params: Any, x: ArrayLike, cova
     params, matrix, _ = checked_rows(model, params, x, covariates)
     if grid := model._objective.grid:
         model = grid.refined(params)
-    return _in_blocks(parts, gaps_of(matrix), model, params, matrix)
+    return in_bucket(partial(_in_blocks, parts, gaps_of(matrix), with_headers(model, None), params), matrix)
 
 
-@compiled("parts", "gaps")
+@compiled("parts", "gaps", is_brief=True)
 def _in_blocks(parts: tuple[str, ...], gaps: int, model: Any, params: Any, x: Array) -> list[Array]:
     infer, floats_per_row = model._inference(model._to_working(params), gaps)
 

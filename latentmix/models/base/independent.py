@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from latentmix.data.input.cells import gaps_of
+from latentmix.data.layout.table import in_bucket
 from latentmix.models.base import objective, scoring
 from latentmix.models.base.abilities import Gradients, supported
 from latentmix.models.base.input import checked_rows, with_given_cells, with_headers
@@ -34,9 +36,8 @@ class Independent(Model):
 
     def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
         params, matrix, covariates = checked_rows(self, params, x, covariates)
-        return scoring.score_blocks(
-            function, gaps_of(matrix), with_headers(self, None), params, matrix, covariates
-        )
+        score = partial(scoring.score_blocks, function, gaps_of(matrix), with_headers(self, None), params)
+        return in_bucket(score, matrix, covariates)
 
     @abstractmethod
     def _scorer(self, params: Any, is_predictive: bool) -> scoring.Scorer:

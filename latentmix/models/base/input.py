@@ -12,7 +12,7 @@ from latentmix.data.input.cells import Rules, Violation
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.sequences import end_to_end, with_columns
 from latentmix.models.base.model import Model, checked_covariates, checked_params, described, fitted_headers
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, without_compiling
 
 _Model = TypeVar("_Model", bound=Model)
 
@@ -43,7 +43,7 @@ def checked_rows(model: Model, params: Any, x: Any, covariates: Any) -> tuple[An
 def with_given_cells(model: Model, x: Any, imputed: Any) -> Any:
     """An imputed matrix in the shape of `x`: in NumPy, if its type would round the observed cells."""
     given = numeric_array(_in_fitted_order(model, x), "x")
-    imputed = imputed.reshape(given.shape)
+    imputed = without_compiling(lambda matrix: matrix.reshape(given.shape), imputed)
     if is_traced(imputed) or isinstance(given, jax.Array) or np.can_cast(given.dtype, imputed.dtype):
         return imputed
     return np.where(given != given, np.asarray(imputed), given)

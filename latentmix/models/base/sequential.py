@@ -1,6 +1,8 @@
 """What every model of sequences offers its users."""
 
 from abc import ABC, abstractmethod
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +19,7 @@ from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base import overflow
 from latentmix.models.base.input import checked_rows, with_given_cells
 from latentmix.models.base.model import Model
-from latentmix.numerics.batching import take
+from latentmix.numerics.batching import trimmed, without_compiling
 from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed
 
@@ -121,7 +123,8 @@ class Sequential(Model):
         """`n` paths of the state, drawn given the observations."""
         params, timeline, rows, _ = self._timeline(params, x, lengths, covariates)
         n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // rows, 1))
-        return _infer("sample_posterior", (n,), self, params, timeline, checked_key(key))[:, :rows]
+        paths = _infer("sample_posterior", (n,), self, params, timeline, checked_key(key))
+        return without_compiling(lambda padded: padded[:, :rows], paths)
 
     def forecast(
         self, params: Any, x: Any, steps: int, *, lengths: Any = None, covariates: Any = None
@@ -132,7 +135,9 @@ class Sequential(Model):
         size = n * (timeline.x.shape[1] ** 2 + self._inference.state_size)
         steps = checked_count(steps, "steps", 1, max(MOST_RESULTS // size, 1))
         forecast = _infer("forecast", (steps,), self, params, timeline)
-        return take(forecast, 0) if lengths is None else trimmed(forecast, n)
+        if lengths is None:
+            return jax.tree.map(partial(without_compiling, itemgetter(0)), forecast)
+        return trimmed(forecast, n)
 
     def filter_step(
         self, params: Any, belief: Any, x: Any, *, covariates: Any = None
@@ -186,7 +191,7 @@ def _infer(
     return _inferred(member, sizes, overflow.may_overflow(timeline), model, params, timeline, *others)
 
 
-@compiled("member", "sizes", "may_overflow")
+@compiled("member", "sizes", "may_overflow", is_brief=True)
 def _inferred(
     member: str,
     sizes: tuple[int, ...],
@@ -203,10 +208,6 @@ def _inferred(
     is_lost = overflow.overflowing(steps, lambda: frozen_model._inference.is_too_far(frozen, steps.rows))
     result = infer(working, overflow.without_steps(timeline, is_lost), *others, *sizes)
     return overflow.marked(member, result, timeline, is_lost)
-
-
-def trimmed(results: Any, n: int) -> Any:
-    return jax.tree.map(lambda leaf: leaf if len(leaf) == n else leaf[:n], results)
 
 
 def as_step(value: Any, argument: str) -> Any:
@@ -249,6 +250,6 @@ def for_new_data(model: Model, published: Any, statistics: Any, fixed: Fixed) ->
     )
 
 
-@compiled("fixed")
+@compiled("fixed", is_brief=True)
 def _widened(model: Any, published: Any, statistics: Any, fixed: Fixed) -> Any:
     return model._parameters.for_new_data(published, statistics, fixed)

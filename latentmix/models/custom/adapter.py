@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from latentmix.data.columns import Columns
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, representatives
+from latentmix.data.layout.table import in_bucket
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.custom.parameters import check_shapes, step_units
 from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
@@ -82,7 +83,8 @@ class CustomModel(Wrapper, Model):
         return with_given_cells(self, x, self._per_row("impute", params, x, covariates))
 
     def _per_row(self, method: str, params: Any, x: ArrayLike, covariates: Any) -> Any:
-        return _in_blocks(method, with_headers(self, None), *checked_rows(self, params, x, covariates))
+        params, matrix, covariates = checked_rows(self, params, x, covariates)
+        return in_bucket(partial(_in_blocks, method, with_headers(self, None), params), matrix, covariates)
 
     @property
     def _inputs(self) -> InputSpec:

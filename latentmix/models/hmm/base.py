@@ -151,7 +151,7 @@ class Chained(Composite):
             is_by_time = (number % N_KINDS == N_KINDS - 1) & (parent is None or ~parent.is_known)
             labels = jnp.where(is_by_time, by_time, labels)
         params = super().from_partition(key, base, sample._replace(tracks=None, partition=labels), fixed)
-        each = sample.weights.sum() / k
+        each = sample.weights.sum() / jnp.asarray(self.n_used, dtype)
         initial = jnp.full(k, each / self.model._mean_length)
         return self._with_chain(params, initial, each * sticky(number, allowed, dtype), fixed)
 

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from typing import Any, final
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.input.arrays import cast, checked_count, checked_key, working_dtype
 from latentmix.data.input.parameters import check_probabilities, parameter_array
 from latentmix.data.input.sequences import checked_lengths, end_to_end
 from latentmix.data.layout.timeline import Timeline
-from latentmix.models.base.sequential import MOST_RESULTS, trimmed
+from latentmix.models.base.sequential import MOST_RESULTS
 from latentmix.models.hmm import inference
 from latentmix.models.hmm.smoothing import checked_parallel, scan_costs
 from latentmix.models.hmm.trellis import Trellis
 from latentmix.models.latent.chain import check_transitions
+from latentmix.numerics.batching import is_light, trimmed, without_compiling
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.probability import log
 from latentmix.numerics.pytree import Record, static
@@ -77,7 +79,8 @@ class MarkovChain(Record):
         """`n` paths, drawn given the evidence."""
         timeline, rows, _ = self._timeline(log_likelihoods, lengths)
         n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // rows, 1))
-        return _infer(inference.sample_posterior, (n,), self, timeline, checked_key(key))[:, :rows]
+        paths = _infer(inference.sample_posterior, (n,), self, timeline, checked_key(key))
+        return without_compiling(lambda padded: padded[:, :rows], paths)
 
     def _per_step(self, function: Callable[..., Array], log_likelihoods: Any, lengths: Any) -> Array:
         timeline, rows, _ = self._timeline(log_likelihoods, lengths)
@@ -86,6 +89,7 @@ class MarkovChain(Record):
     def _timeline(self, log_likelihoods: Any, lengths: Any) -> tuple[Timeline, int, int]:
         k, (joined, lengths) = len(self.initial), end_to_end(log_likelihoods, lengths, "log_likelihoods")
         matrix = parameter_array(joined, ("rows", k), "log_likelihoods")
+        matrix = np.asarray(matrix) if is_light(matrix) else matrix
         lengths = checked_lengths(lengths, len(matrix), "log_likelihoods")
         timeline = Timeline.of(
             cast(matrix, working_dtype(matrix)), None, lengths, scan_costs(k, 1, self.parallel)

@@ -37,7 +37,7 @@ from latentmix.models.base.scoring import Scorer
 from latentmix.models.kmeans import gaps, lloyd
 from latentmix.models.kmeans.distances import nearest, squared_distances
 from latentmix.models.kmeans.lloyd import Residuals
-from latentmix.models.kmeans.seeding import draw_seeds, n_candidates
+from latentmix.models.kmeans.seeding import draw_seeds, n_candidates, seeding_quantiles
 from latentmix.models.starts.moves import split_and_merge
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks
@@ -148,7 +148,9 @@ class KMeans(Independent):
         return Components(
             n_used=self.k if self._size is None else self._size,
             is_exchangeable=True,
-            padded=lambda k: self._replace(k=k, _size=np.int32(self.k)),
+            padded=lambda k: self._replace(k=k, _size=np.int32(n_used(self))),
+            generic=lambda: self,
+            restored=lambda other: other._replace(k=self.k, _size=self._size),
             subset=self._subset,
             statistics_of=by_component,
             collect=self._collect,
@@ -199,7 +201,8 @@ class KMeans(Independent):
         key, number, parent = draw
 
         def seeded() -> Array:
-            quantiles = jax.random.uniform(key, (self.k, n_candidates(self.k)), sample.x.dtype)
+            draws = jax.random.uniform(key, (self.k * n_candidates(self.k),), sample.x.dtype)
+            quantiles, _ = seeding_quantiles(draws, self.k, n_used(self))
             return self._in_use(draw_seeds(quantiles, sample))
 
         def swapped(params: _Clusters) -> Array:
@@ -239,11 +242,13 @@ class KMeans(Independent):
         def spacings_from_others(block: tuple[Array, Array, Array]) -> Array:
             own, own_norms, index = block
             spacings = norms[:, None] - 2 * einsum("kd,nd->kn", shifted, own) + own_norms[None]
-            return jnp.where(one_hot(index, self.k, jnp.bool_), jnp.inf, spacings).min(0)
+            return jnp.where(one_hot(index, self.k, jnp.bool_) | ~self._used[:, None], jnp.inf, spacings).min(
+                0
+            )
 
         spacings = map_blocks(spacings_from_others, (shifted, norms, jnp.arange(self.k)), self.k)
         scales = jnp.maximum(jnp.minimum(spacings, params.pooled), tiny(spacings))
-        return epsilon(spacings) * (norms / scales).max()
+        return epsilon(spacings) * jnp.where(self._used, norms / scales, 0).max()
 
     def _collect(self, params: _Clusters, rows: Rows, assign: Assignment, per_row: Array) -> Residuals:
         def on_block(block: Rows, given: Array) -> Residuals:
@@ -272,7 +277,8 @@ class KMeans(Independent):
         # In units of the radius, so that the gain is relative to the inertia. Clusters count
         # equally, or the move of an empty one would count for nothing.
         steps = (new.centers - old.centers) / jnp.sqrt(jnp.maximum(new.pooled, tiny(new.pooled)))
-        return [Change(steps, jnp.full((1, 1), 2 / self.k, steps.dtype))]
+        used = self._used[:, None].astype(steps.dtype)
+        return [Change(used * steps, 2 * used / used.sum())]
 
     def _joint(self, params: _Clusters) -> Joint:
         def scores(block: Rows) -> Array:

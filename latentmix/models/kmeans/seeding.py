@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.layout.rows import Rows
@@ -20,6 +21,18 @@ _CLEAR_OF_ROUNDING = 16
 
 def n_candidates(k: int) -> int:
     return 2 + int(math.log(k))
+
+
+def seeding_quantiles(
+    draws: Float[Array, "n"], k: int, n_used: Any
+) -> tuple[Float[Array, "k candidates"], Any]:
+    """From the first of these uniform draws, and how many that took.
+
+    A padded model gets those that it would get unpadded, with its last candidate repeated.
+    """
+    each = jnp.asarray(np.array([n_candidates(size) for size in range(1, k + 1)], np.int32))[n_used - 1]
+    places = jnp.minimum(np.arange(n_candidates(k), dtype=np.int32), each - 1)
+    return draws[np.arange(k, dtype=np.int32)[:, None] * each + places[None]], n_used * each
 
 
 Choice = Callable[[Float[Array, "candidates d"], Float[Array, "rows"], Array], tuple[Array, Array]]

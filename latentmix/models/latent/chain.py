@@ -53,6 +53,9 @@ class Initial(_Probabilities):
     def _parameters(self) -> Parameter:
         return Parameter(("k",), SIMPLEX, lambda k, _, probs: (probs != 0).sum(-1) - 1)
 
+    def _to_working(self, published: Array) -> Array:
+        return jnp.where(self.used, published, 0)
+
     def neutral(self, dtype: Any) -> Array:
         return self.start(self.used.astype(dtype))
 

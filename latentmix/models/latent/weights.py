@@ -36,6 +36,9 @@ class Proportions(StatePrior):
     def _parameters(self) -> Parameter:
         return Parameter(("k",), SIMPLEX)
 
+    def _to_working(self, published: Array) -> Array:
+        return jnp.where(self.used, published, 0)
+
     def neutral(self, dtype: Any) -> Array:
         return jnp.full(self.k, 1 / self.k, dtype)
 

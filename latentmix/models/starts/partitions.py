@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 
 from latentmix.data.layout.rows import GOLDEN_RATIO, Rows
 from latentmix.models.kmeans import lloyd
-from latentmix.models.kmeans.seeding import Anchors, draw_seeds, n_candidates
+from latentmix.models.kmeans.seeding import Anchors, draw_seeds, n_candidates, seeding_quantiles
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
@@ -28,17 +28,19 @@ def varied_size(index: Int[Array, ""], k: Any) -> Int[Array, ""]:
 
 
 @compiled("k")
-def draw_partition(key: Array, index: Int[Array, ""], rows: Rows, k: int, size: Any) -> Int[Array, "rows"]:
+def draw_partition(
+    key: Array, index: Int[Array, ""], rows: Rows, k: int, n_used: Any, size: Any
+) -> Int[Array, "rows"]:
     """The labels of start number `index`, all under `size`, which may be traced.
 
-    Rows of zero weight do not change the labels of the others.
+    Neither rows of zero weight, nor padding from `n_used` components to k, change any label.
     """
     kind = jnp.array(_CYCLE)[index % N_KINDS]
-    n_seed_draws = k * n_candidates(k)
-    draws = jax.random.uniform(key, (n_seed_draws + len(rows.weights),), rows.x.dtype)
+    draws = jax.random.uniform(key, (k * n_candidates(k) + len(rows.weights),), rows.x.dtype)
+    quantiles, n_seed_draws = seeding_quantiles(draws, k, n_used)
     greedy = (kind == _KMEANS) | (kind == _SPREAD_SEEDS)
     anchors = None if rows.labels is None else class_means(rows, rows.labels, k)
-    seeds = draw_seeds(draws[:n_seed_draws].reshape(k, -1), rows, greedy, anchors)
+    seeds = draw_seeds(quantiles, rows, greedy, anchors)
 
     def in_use(centers: Array) -> Array:
         """Ties go to the first centre, so a copy of it gets no rows."""
@@ -49,8 +51,8 @@ def draw_partition(key: Array, index: Int[Array, ""], rows: Rows, k: int, size: 
         return in_use(jnp.where(kind == _KMEANS, moved, centers))
 
     centers = jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd_step, in_use(seeds))
-    rank_among_present = jnp.cumsum(rows.weights > 0) - 1
-    places = jnp.asarray(size, draws.dtype) * draws[n_seed_draws:][rank_among_present]
+    rank_among_present = jnp.cumsum(rows.weights > 0, dtype=jnp.int32) - 1
+    places = jnp.asarray(size, draws.dtype) * draws[n_seed_draws + rank_among_present]
     random_labels = jnp.minimum(places.astype(jnp.int32), size - 1)
     return jnp.where(kind == _RANDOM_PARTITION, random_labels, lloyd.labels_of(centers, rows))
 

@@ -19,7 +19,8 @@ from latentmix.data.input.parameters import (
     checked_setting,
 )
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.data.layout.tracks import Folding, ScanCosts, fold
+from latentmix.data.layout.table import pad_rows
+from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.conjugate.divergences import dirichlet_divergence, draw_logs, expected_logs, means
 from latentmix.families.discrete.tallies import draw_counts, not_counts, relative_change
@@ -44,7 +45,8 @@ from latentmix.models.base.sequential import tracks_of
 from latentmix.models.topics import inference
 from latentmix.models.topics.concentration import best_concentration
 from latentmix.models.topics.inference import Lexicon, Statistics
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, trimmed
+from latentmix.numerics.blocks import SPARE_IN_SCORING, bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.pytree import resolved, static
@@ -60,6 +62,8 @@ _USUAL_LENGTH = 100.0
 _START_SPREAD = 0.1
 # A document is never cut.
 _SCAN_COSTS = ScanCosts(2**31)
+# Nothing walks along a track here, so scoring packs many documents into each.
+_PIECES_IN_A_TRACK = 128
 
 
 class LDAParams(NamedTuple):
@@ -124,21 +128,19 @@ class LDA(Model):
 
     def log_prob(self, params: LDAParams, x: Any) -> Float[Array, "documents"]:
         """A lower bound on the log-probability of each document's words, in a given order."""
-        return self._score(params, x)[1]
+        return self._score(params, x).bounds
 
     def posterior(self, params: LDAParams, x: Any) -> Float[Array, "documents k"]:
         """Each document's topic shares, as posterior means."""
-        return self._score(params, x)[0]
+        return self._score(params, x).shares
 
     def predict(self, params: LDAParams, x: Any) -> Int[Array, "documents"]:
         """Each document's largest topic, or -1 where that cannot be computed."""
-        shares = self.posterior(params, x)
-        return jnp.where(jnp.isnan(shares[:, 0]), -1, shares.argmax(1))
+        return self._score(params, x).labels
 
     def perplexity(self, params: LDAParams, x: Any) -> Float[Array, ""]:
         """exp(-total log_prob / total words). Lower is better. With no words it is NaN."""
-        _, bounds, words = self._score(params, x)
-        return jnp.exp(-bounds.sum() / words)
+        return self._score(params, x).perplexity
 
     def top_words(self, params: LDAParams, n: int = 10, vocabulary: Any = None) -> list[list[Any]]:
         """Each topic's n likeliest words: from `vocabulary`, a fitted frame's columns, or as positions."""
@@ -152,16 +154,19 @@ class LDA(Model):
         order = np.argsort(-topics, axis=1, kind="stable")[:, : checked_count(n, "n", 0, 2**31 - 1)]
         return [[names[word] for word in words] for words in order]
 
-    def _score(self, params: LDAParams, x: Any) -> tuple[Array, Array, Array]:
-        """Each document's shares and bound, and the total count of words."""
+    def _score(self, params: LDAParams, x: Any) -> "_Scores":
         params = checked_params(self, params)
         pieces, lengths, n_words, _ = as_corpus(x, self._vocabulary)
         _check_words(n_words, params.topics.shape[1])
         if not len(lengths):
             no_shares = jnp.zeros((0, self.k), params.topics.dtype)
-            return no_shares, no_shares[:, 0], no_shares.sum()
-        folding = fold(lengths, len(pieces), _SCAN_COSTS)
-        return _scored(params, cast(pieces, params.topics.dtype), folding, np.cumsum(lengths) - lengths)
+            return _Scores(no_shares, no_shares[:, 0], jnp.zeros(0, int), no_shares.sum() * jnp.nan)
+        tracks = max(power_of_two_above(len(pieces)) // _PIECES_IN_A_TRACK, 1)
+        folding, n = fold(lengths, len(pieces), ScanCosts(tracks)), len(lengths)
+        firsts = pad_rows(folding.slots[np.cumsum(lengths) - lengths], bucket(n, SPARE_IN_SCORING))
+        arranged = folding.arranged(cast(pieces, params.topics.dtype))
+        *per_document, perplexity = _scored(params, arranged, folding.tracks, firsts, np.int32(n))
+        return _Scores._make([*trimmed(per_document, n), perplexity])
 
     @property
     def _inputs(self) -> InputSpec:
@@ -331,10 +336,19 @@ def _check_words(given: int | None, fitted: int) -> None:
         )
 
 
+class _Scores(NamedTuple):
+    shares: Float[Array, "documents k"]
+    bounds: Float[Array, "documents"]
+    labels: Int[Array, "documents"]
+    perplexity: Float[Array, ""]
+
+
 @compiled()
-def _scored(params: LDAParams, pieces: Array, folding: Folding, firsts: Array) -> tuple[Array, Array, Array]:
-    tracks = folding.tracks._replace(weights=folding.tracks.weights.astype(pieces.dtype))
-    rows = Rows(folding.arranged(pieces).T, tracks.weights, tracks=tracks)
+def _scored(params: LDAParams, pieces: Array, tracks: Tracks, firsts: Array, n: Array) -> _Scores:
+    """`firsts` are the slots at which the documents start, and past the first n they are padding."""
+    words = jnp.where(tracks.weights[:, None], pieces[:, PIECE:], 0).sum()
+    tracks = tracks._replace(weights=tracks.weights.astype(pieces.dtype))
+    rows = Rows(pieces.T, tracks.weights, tracks=tracks)
     lexicon = Lexicon.of(jnp.log(jnp.maximum(params.topics, tiny(pieces))))
 
     def on_block(block: inference.Block) -> tuple[Array, Array]:
@@ -343,5 +357,7 @@ def _scored(params: LDAParams, pieces: Array, folding: Folding, firsts: Array) -
         found = inference.infer(lexicon, params.concentration, block, _SCORING_SWEEPS)
         return means(found.concentrations), found.bounds
 
-    shares, bounds = inference.over_documents(on_block, rows, len(params.topics), folding.slots[firsts])
-    return shares, bounds, pieces[:, PIECE:].sum()
+    shares, bounds = inference.over_documents(on_block, rows, len(params.topics), firsts)
+    total = jnp.where(jnp.arange(len(firsts), dtype=jnp.int32) < n, bounds, 0).sum()
+    labels = jnp.where(jnp.isnan(shares[:, 0]), -1, shares.argmax(1))
+    return _Scores(shares, bounds, labels, jnp.exp(-total / words))

@@ -18,7 +18,9 @@ _PROCESSOR_FIELDS = re.compile(r"^(?:flags|Features|isa|model name|CPU part|cpu)
 
 def _source_files() -> list[tuple[str, int, int]]:
     """Each with its size and time, by which Python itself tells that a module has changed."""
-    paths = [f"{folder}/{name}" for folder, _, names in os.walk(_PACKAGE) for name in names if name[-3:] == ".py"]
+    paths = [
+        f"{folder}/{name}" for folder, _, names in os.walk(_PACKAGE) for name in names if name[-3:] == ".py"
+    ]
     return sorted((path, (found := os.stat(path)).st_size, found.st_mtime_ns) for path in paths)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator
@@ -17,17 +18,21 @@ from jax.experimental import serialize_executable
 from jax.tree_util import PyTreeDef
 from jaxlib.mlir import passmanager
 
+from latentmix.numerics.batching import to_host
 from latentmix.numerics.programs import disk, environment, memory
 from latentmix.numerics.programs.signatures import Signature
 
 # XLA compiles and loads without Python's lock, so these run beside the tracing of the next program.
 _workers = ThreadPoolExecutor(4, "latentmix-compiler")
+_runners = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "latentmix-runner")
+
+LeafType = tuple[tuple[int, ...], Any, bool]
+"""A shape, a dtype, and whether that is weak."""
 
 
 class Outputs(NamedTuple):
     structure: PyTreeDef
-    types: list[tuple[tuple[int, ...], np.dtype, bool]]
-    """Each leaf's shape and type, and whether that is weak."""
+    types: list[LeafType]
 
 
 class Executable:
@@ -37,7 +42,7 @@ class Executable:
         self,
         function: Callable[[list[Any]], Any],
         jitted: Callable[[Callable[..., Any]], Any],
-        types: tuple[Any, ...],
+        types: tuple[LeafType, ...],
         signature: Signature,
     ) -> None:
         self._function, self._jitted, self._types, self._signature = function, jitted, types, signature
@@ -47,7 +52,7 @@ class Executable:
 
     @property
     def is_ready(self) -> bool:
-        return self._ready is not None and self._ready.done()
+        return self._ready is not None and self._ready.done() and self._ready.exception() is None
 
     def prepare(self) -> None:
         """Begin to load or compile it in the background."""
@@ -65,10 +70,13 @@ class Executable:
         self._ready.result()
 
     def __call__(self, leaves: list[Any]) -> Any:
-        assert self._ready is not None and self._outputs is not None
-        if self._ready.exception() is not None:
-            self.wait()
+        assert self._ready is not None
+        assert self._outputs is not None
         return self._outputs.structure.unflatten(self._ready.result()(*leaves))
+
+    def submitted(self, leaves: list[Any]) -> Future[Any]:
+        """XLA runs the calls of one thread in turn, and those of several threads at once."""
+        return _in_thread(_runners, lambda: to_host(self(leaves)))
 
     def placeholders(self) -> Any:
         """Ones in the shapes and types of the result."""
@@ -95,8 +103,8 @@ class Executable:
         self._outputs = self._signature.unpickled(outputs)
         if uses_lapack:
             _start_lapack()
-        return _in_background(
-            serialize_executable.deserialize_and_load, *serialized, None, jax.local_devices()[:1]
+        return _in_thread(
+            _workers, serialize_executable.deserialize_and_load, *serialized, None, jax.local_devices()[:1]
         )
 
     def _compiling(self) -> Future[Any]:
@@ -107,14 +115,16 @@ class Executable:
             return results
 
         on_leaves.__name__ = self._function.__name__
-        like = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type) for kind in self._types]
+        like = [
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak) for shape, dtype, is_weak in self._types
+        ]
         with _without_garbage_collection():
             lowered = self._jitted(on_leaves).lower(*like)
         module = lowered.compiler_ir()
         with module.context:
             # Locations name the files and functions of the user's program.
             passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
-        return _in_background(self._compile, lowered, self._place())
+        return _in_thread(_workers, self._compile, lowered, self._place())
 
     def _compile(self, lowered: Any, place: tuple[Path, str] | None) -> Any:
         compiled = lowered.compile()
@@ -127,7 +137,7 @@ class Executable:
         return compiled
 
 
-def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+def _in_thread(pool: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
     has_x64 = jax.config.values["jax_enable_x64"]
 
     def run() -> Any:
@@ -135,7 +145,7 @@ def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]
         with jax.enable_x64(has_x64):
             return function(*arguments)
 
-    return _workers.submit(run)
+    return pool.submit(run)
 
 
 @cache

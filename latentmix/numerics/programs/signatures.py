@@ -14,7 +14,7 @@ from jax.tree_util import Partial, PyTreeDef
 
 _PLAIN = type(None), bool, int, float, str
 # A `Partial` holds its function in a wrapper of this type.
-_PARTIAL_FUNCTION = type(jax.tree.structure(Partial(abs)).node_data()[1])  # type: ignore[index]
+_PARTIAL_FUNCTION = type(jax.tree.structure(Partial(abs)).node_data()[1])  # type: ignore[attr-defined]
 
 
 class NotPortable(Exception):
@@ -84,6 +84,10 @@ def _name(definition: Any) -> str:
     # A class in a docstring's example takes the name of that module, but is not in it.
     found: Any = getattr(sys.modules.get(definition.__module__), definition.__qualname__, None)
     is_defined_there = definition is found or definition is getattr(found, "__wrapped__", None)
-    if name.startswith("latentmix.") and is_defined_there and not getattr(definition, "_calls_back", False):
+    if (
+        name.startswith("latentmix.")
+        and is_defined_there
+        and not getattr(definition, "_stays_in_memory", False)
+    ):
         return name
     raise NotPortable

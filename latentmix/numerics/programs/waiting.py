@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,11 +19,12 @@ class Status:
     """What the bar says. The work sets it as it goes."""
 
     task: str
-    stage: str = ""
+    stage: Callable[[], str] = str
+    """It is called only if a bar is drawn."""
     is_compiling: bool = False
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, [self.task, self.stage, "compiling" * self.is_compiling]))
+        return ", ".join(filter(None, [self.task, self.stage(), "compiling" * self.is_compiling]))
 
 
 _current: ContextVar[Status | None] = ContextVar("status", default=None)
