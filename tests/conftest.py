@@ -8,9 +8,12 @@ import pytest
 from hypothesis import settings
 
 from latentmix.numerics import compiling
+from latentmix.numerics.programs import disk, memory
 
 # Compilation is nearly all of the tests' time. They also share shapes where they can.
-jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
+CACHE = Path(__file__).parents[1] / ".cache"
+os.environ.setdefault(disk.VARIABLE, str(CACHE / "latentmix"))
+jax.config.update("jax_compilation_cache_dir", str(CACHE / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -65,10 +68,25 @@ def x64():
         yield
 
 
-@pytest.fixture(autouse=True)
-def bounded_mappings():
-    """JAX keeps every program, each with hundreds of memory mappings, and Linux allows a process 65,530."""
+@pytest.fixture
+def compilations(monkeypatch):
+    """The names of the programs that are new to this process."""
+    names = []
+
+    def record(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(details["fun_name"])
+
+    monkeypatch.setenv(disk.VARIABLE, "off")
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture
+def own_programs(monkeypatch):
+    """For a test that patches code which is traced. It shares no program with any other test."""
+    monkeypatch.setenv(disk.VARIABLE, "off")
+    memory.forget_all()
     yield
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        jax.clear_caches()
+    memory.forget_all()

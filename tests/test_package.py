@@ -85,7 +85,7 @@ def test_every_public_name_is_documented():
 def test_every_member_of_a_public_class_is_documented():
     """Whatever has no underscore is kept for good."""
     manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
-    for kind in map(vars(lm).get, lm.__all__):
+    for kind in (getattr(lm, name) for name in lm.__all__):
         if isinstance(kind, type) and not issubclass(kind, tuple | Warning):
             for member in (name for name in dir(kind) if not name.startswith("_")):
                 assert re.search(rf"[`.(]{member}\b|\b{member}[:,=]", manual + kind.__doc__), (kind, member)

@@ -101,7 +101,7 @@ def plan_for(job: Job) -> Plan:
         # Drawn starts follow the layout, which is the only reason for a traced fit to pad it.
         return plan
     per_row = model._cost(n_columns).operations * job.method._passes
-    return plan._replace(spare_rows=spare_rows(plan.starts, per_row))
+    return plan._replace(spare_rows=spare_rows(_usual_starts(model, plan), per_row))
 
 
 def _stand_in_k(job: Job, plan: Plan) -> int | None:
@@ -116,7 +116,12 @@ def _stand_in_k(job: Job, plan: Plan) -> int | None:
     if not isinstance(n_used(model), int):
         # `select` has padded it already.
         return model._n_components
-    return shared_k(model, inputs.data_summary.n_rows, inputs.given.x.shape[1], plan.starts)
+    return shared_k(model, inputs.data_summary.n_rows, inputs.given.x.shape[1], _usual_starts(model, plan))
+
+
+def _usual_starts(model: Model, plan: Plan) -> int:
+    """Searches of any length are padded alike, so that they share programs."""
+    return model._starts.most if plan.most_rounds else plan.starts
 
 
 class Fitting:

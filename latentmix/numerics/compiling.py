@@ -46,12 +46,12 @@ def optimization_level(size: int, is_brief: bool) -> int | None:
 
 
 def compiled(
-    *static_argnames: str, data: str | None = None, is_brief: bool = False
+    *static_argnames: str, data: str | None = None, is_brief: bool | Callable[..., bool] = False
 ) -> Callable[[Function], Any]:
     """`jax.jit`, with the library's own store of programs.
 
     How far a program is optimized follows from the size of the argument named `data`, or else of all.
-    A brief one does the work of a few passes over that.
+    A brief one does the work of a few passes over that. `is_brief` may be a function of the arguments.
     """
 
     def decorate(function: Function) -> Function:
@@ -71,7 +71,8 @@ def compiled(
             if is_tracing(leaves):
                 return _traced(function, places)(*arguments)
             size = _largest_size(leaves if data is None else arguments[place_of(data)])
-            level = optimization_level(size, is_brief) if on_cpu() else None
+            brief = is_brief(*arguments) if callable(is_brief) else is_brief
+            level = optimization_level(size, brief) if on_cpu() else None
             return _run(_Call.of(function, statics, structure, leaves, level), leaves)
 
         return call

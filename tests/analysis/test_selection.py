@@ -42,13 +42,10 @@ def test_the_criteria_match_their_formulas():
     assert pd.DataFrame(chosen["bic"].table).shape == (5, 7)
 
 
-def test_a_sweep_over_k_traces_the_loop_once(monkeypatch):
-    traced, step = [], lm.AcceleratedEM._step
-    monkeypatch.setattr(lm.AcceleratedEM, "_step", lambda *given: traced.append(1) or step(*given))
-    lm.select(
-        KEY, [lm.Mixture(lm.Poisson(), k) for k in range(1, 7)], np.arange(77) % 2 * 30 + np.arange(77) % 5
-    )
-    assert len(traced) == 1
+def test_a_sweep_over_k_compiles_the_loop_once(compilations):
+    models = [lm.Mixture(lm.Poisson(), k) for k in range(1, 7)]
+    lm.select(KEY, models, np.arange(77) % 2 * 30 + np.arange(77) % 5)
+    assert compilations.count("jit(run_steps)") == 1
 
 
 PRIOR = lm.Gaussian("tied", prior=lm.NormalInverseWishart())

@@ -14,19 +14,6 @@ from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit
 X, LABELS = clusters(gap=2.0)
 
 
-@pytest.fixture
-def compilations():
-    names = []
-
-    def record(event, duration, **details):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            names.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(record)
-
-
 def test_the_same_key_gives_the_same_fit_and_another_gives_other_starts():
     first, again, raw = (lm.fit(key, mixture(), X) for key in (KEY, KEY, jax.random.PRNGKey(0)))
     assert_close(first, again, 0, 0)

@@ -11,7 +11,7 @@ import pytest
 
 import latentmix as lm
 from latentmix.fitting import runners
-from latentmix.fitting.states import progress
+from latentmix.numerics.programs import waiting
 from tests.helpers import KEY, assert_close, clusters, em_step, log_prob, mixture, quiet_fit, random_params
 
 X, MODEL, START = clusters(gap=2.0)[0], mixture(), random_params("full")
@@ -83,13 +83,12 @@ def test_ctrl_c_leaves_the_last_state(monkeypatch):
             raise KeyboardInterrupt
         return run_steps(*arguments)
 
+    uninterrupted = quiet_fit(MODEL, X, **options)
     monkeypatch.setattr(runners, "run_steps", interrupted)
     with pytest.raises(KeyboardInterrupt) as caught:
         quiet_fit(MODEL, X, **options)
     assert 0 < caught.value.state.n_iter < 600
-    assert_identical(
-        quiet_fit(MODEL, X, **options, resume=caught.value.state), quiet_fit(MODEL, X, **options)
-    )
+    assert_identical(quiet_fit(MODEL, X, **options, resume=caught.value.state), uninterrupted)
 
 
 class Terminal(io.StringIO):
@@ -112,9 +111,9 @@ def test_a_bar_appears_when_asked_for_or_for_a_long_fit_that_is_watched(
 ):
     monkeypatch.setattr(sys, "stderr", screen())
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    monkeypatch.setattr(progress, "_LONG_SECONDS", -1 if is_long else np.inf)
+    monkeypatch.setattr(waiting, "_LONG_SECONDS", -1 if is_long else np.inf)
     fit = quiet_fit(MODEL, X, init=START, progress=option)
     assert bool(sys.stderr.getvalue()) == is_shown
     if option:
-        assert f"step {fit.n_iter} " in sys.stderr.getvalue()
+        assert f"step {fit.n_iter}," in sys.stderr.getvalue()
         assert f"objective={fit.trace[-1]:,.8g}" in sys.stderr.getvalue()

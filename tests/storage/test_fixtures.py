@@ -40,25 +40,19 @@ def assert_as_recorded(found, name, version, tolerance=1e-4):
 
 
 @pytest.fixture
-def first_states_as_fitted(name, version, monkeypatch):
+def first_states_as_fitted(name, version, monkeypatch, request):
     """The release of version 1 did not widen the first state of a new sequence."""
-    is_sequential = version == 1 and FITS[name].model._inputs.is_sequential
-    if is_sequential:
+    if version == 1 and FITS[name].model._inputs.is_sequential:
+        request.getfixturevalue("own_programs")
         monkeypatch.setattr(sequential, "_widened", lambda model, published, *_: published)
-    yield
-    if is_sequential:
-        jax.clear_caches()
 
 
 @pytest.fixture
-def no_rows_held_out(name, version, monkeypatch):
+def no_rows_held_out(name, version, monkeypatch, request):
     """The release of version 1 trained a VAE on all its rows."""
-    is_autoencoder = version == 1 and isinstance(STATES[name].model, lm.VAE)
-    if is_autoencoder:
+    if version == 1 and isinstance(STATES[name].model, lm.VAE):
+        request.getfixturevalue("own_programs")
         monkeypatch.setattr(roles, "_HELD_SHARE", 0.0)
-    yield
-    if is_autoencoder:
-        jax.clear_caches()
 
 
 def test_the_saved_fields_are_those_of_this_version_of_the_format():

@@ -98,7 +98,7 @@ class Fit(FitScoring, repr=False, eq=False):
         supported(self.model._density, "log_likelihood")
         require_point_estimate(self.model, "log_likelihood")
         self._require_data("log_likelihood")
-        if not is_traced(self._is_updated) and np.any(self._is_updated):
+        if not is_traced(self._is_updated) and np.asarray(self._is_updated).any():
             raise ValueError("an updated fit has not seen all its rows at its last parameters; sum log_prob.")
         return self._log_likelihood
 

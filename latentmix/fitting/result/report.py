@@ -84,7 +84,7 @@ def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:
         restart_objectives=restart_objectives / of_objective,
         diagnostics=diagnostics,
         _log_likelihood=published.log_likelihood / scale,
-        _total_weight=problem.total_weight,
+        _total_weight=to_host(problem.total_weight),
         _weighting=inputs.weighting,
         _statistics=published.statistics,
         _is_updated=xp.asarray(False),

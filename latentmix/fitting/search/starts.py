@@ -26,6 +26,7 @@ from latentmix.problem.problem import Problem
 
 # Starts fold their own numbers into the same key.
 _BATCHES = 2**31 - 1
+_FEW_COMPONENTS = 4
 
 
 class RunArguments(NamedTuple):
@@ -132,7 +133,14 @@ class StartInputs(NamedTuple):
     init: Any = None
 
 
-@compiled("is_alone", data="problem", is_brief=True)
+def _is_brief(
+    problem: Problem, method: Method, origin: Any, numbers: Any, parent: Any, is_alone: bool
+) -> bool:
+    """A search among more than a few components takes many rounds, each with new starts."""
+    return parent is None or problem.model._n_components <= _FEW_COMPONENTS
+
+
+@compiled("is_alone", data="problem", is_brief=_is_brief)
 def start(
     problem: Problem,
     method: Method,

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import os
 import pickle
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -114,7 +115,10 @@ class Executable:
             self._outputs = Outputs(structure, types)
             return results
 
-        on_leaves.__name__ = self._function.__name__
+        on_leaves.__name__, place = self._function.__name__, self._place()
+        if place is not None and jax.config.values["jax_compilation_cache_dir"]:
+            # A program out of JAX's own cache is serialized without its code. A new name is never in there.
+            on_leaves.__name__ += f"_{secrets.token_hex(8)}"
         like = [
             jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak) for shape, dtype, is_weak in self._types
         ]
@@ -124,7 +128,7 @@ class Executable:
         with module.context:
             # Locations name the files and functions of the user's program.
             passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
-        return _in_thread(_workers, self._compile, lowered, self._place())
+        return _in_thread(_workers, self._compile, lowered, place)
 
     def _compile(self, lowered: Any, place: tuple[Path, str] | None) -> Any:
         compiled = lowered.compile()
