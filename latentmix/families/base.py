@@ -338,8 +338,12 @@ class Emission(Record, ABC):
             return [Profile("unknown")]
         return [Profile("unknown", marginal=lambda _: DensityOnly(partial(_densities, self, published)))]
 
-    def _condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
+    def _given(self, published: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Emission", Any]:
         """The family and published parameters of the `kept` columns, which are missing in `row`."""
+        return _conditioned(self, published, row, np.array(kept, np.int32))
+
+    def _condition(self, params: Any, row: Rows, kept: Int[Array, "m"]) -> tuple["Emission", Any]:
+        """The same from working parameters. The columns are traced, so any m of them share a program."""
         raise ValueError(f"{self} cannot be conditioned on some of its columns; give all or none.")
 
     def _moments(self, params: Any) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
@@ -359,3 +363,8 @@ def _densities(family: Emission, published: Any, values: np.ndarray) -> Float[np
 @compiled()
 def _log_densities(family: Emission, published: Any, x: Array) -> Float[Array, "k n"]:
     return family._kernel(family._to_working(published), False, 0).evaluate(Rows.unweighted(x)).log_prob
+
+
+@compiled(is_brief=True)
+def _conditioned(family: Emission, published: Any, row: Rows, kept: Array) -> tuple[Emission, Any]:
+    return family._condition(family._to_working(published), row, kept)

@@ -161,8 +161,8 @@ class ExponentialFamily(Emission):
     def _fill(self, params: Any, block: Rows, resp: Array) -> Array:
         return einsum("kd,kn->dn", self._cell_moments(params)[0], resp)
 
-    def _condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple[Emission, Any]:
-        return type(self)(), jax.tree.map(lambda leaf: leaf[:, np.array(kept)], params)
+    def _condition(self, params: Any, row: Rows, kept: Array) -> tuple[Emission, Any]:
+        return type(self)(), jax.tree.map(lambda leaf: leaf[:, kept], params)
 
     def _moments(self, params: Any) -> tuple[Array, Array]:
         means, variances = self._cell_moments(params)

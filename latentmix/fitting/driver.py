@@ -30,7 +30,7 @@ from latentmix.fitting.search.starts import RunArguments, set_up
 from latentmix.fitting.states.state import State
 from latentmix.methods.minibatch import MinibatchEM
 from latentmix.models.base.model import Model, n_used
-from latentmix.numerics.batching import is_tracing
+from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.compiling import compiling_ahead
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.precision import in_precision
@@ -91,7 +91,8 @@ def plan_for(job: Job) -> Plan:
         return make_plan(model, n_rows, n_columns, job.restarts, job.method, job.brief_search_rounds, devices)
 
     plan = planned(model)._replace(is_traced=job.is_traced)
-    check_enough_rows(summary, n_used(model))
+    if not is_traced(n_used(model)):
+        check_enough_rows(summary, n_used(model))
     if (k := _stand_in_k(job, plan)) is not None:
         padded = planned(stand_in(model, k))
         # The search is the model's own. Only what decides shapes is the stand-in's.

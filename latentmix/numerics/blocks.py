@@ -12,7 +12,7 @@ from latentmix.numerics.batching import zeros_like_result
 from latentmix.numerics.compiling import compiled, on_cpu
 
 LARGEST_BUCKET, _SMALLEST_BUCKET, _WIDEST_STEP = 2**16, 32, 2**11
-SPARE_IN_SCORING = 2**12
+SPARE_IN_ONE_PASS = 2**12
 """One pass over this many rows of padding takes far less time than compiling."""
 
 

@@ -83,7 +83,7 @@ def compiled(
 def compiling_ahead(rehearsal: Callable[[], Any] | None) -> AbstractContextManager[None]:
     """At the first program that is not ready, run `rehearsal` to find those that will follow.
 
-    In it, programs return ones and are only prepared. So each compiles while the next is traced.
+    In it, programs return placeholders and are only prepared. So each compiles while the next is traced.
     """
     return _holding(_rehearsal, rehearsal)
 

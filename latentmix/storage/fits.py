@@ -60,7 +60,7 @@ def checked_fit(fit: Any) -> Fit:
     )
     statistics, memory = fit._statistics, fit._online
     fit = conformed(fit._replace(_statistics=None, _online=None), like, "fit", batch)
-    sums = _statistics.eval_shape(outline.model, outline.working, form)
+    sums = jax.eval_shape(lambda *given: _statistics(*given, form), outline.model, outline.working)
     fit = fit._replace(_statistics=conformed(statistics, sums, "fit.statistics", batch))
     fit = fit._replace(_online=_checked_memory(memory, fit, outline.params, sums))
     computed_with = {"objective": fit.objective, "params": fit.params, "statistics": fit._statistics}

@@ -55,7 +55,9 @@ def outline_of(
     known = None if has_foreign(params) else params
     # Numbers that the description spells out stay known, so that the constructors check their ranges.
     numbers, _ = some_leaves(model, lambda leaf: type(leaf) in (bool, int, float))
-    return _outline.eval_shape(*abstract((model, known), batch), form, tuple(numbers.items()))
+    return jax.eval_shape(
+        lambda *given: _outline(*given, form, tuple(numbers.items())), *abstract((model, known), batch)
+    )
 
 
 def made_up_rows(model: Any, form: DataForm) -> Rows:

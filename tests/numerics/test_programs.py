@@ -24,7 +24,7 @@ PROGRAM = """
 import json, sys, jax, numpy as np, latentmix as lm
 traced = []
 jax.monitoring.register_event_duration_secs_listener(
-    lambda event, _, **details: event.endswith("to_mlir_module_duration") and traced.append(details["fun_name"])
+    lambda event, _, **details: "to_mlir_module" in event and traced.append(details["fun_name"])
 )
 x = np.random.default_rng(0).normal(size=(64, 8)) + 9 * (np.arange(64) % 2)[:, None]
 {body}

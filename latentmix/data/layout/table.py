@@ -18,7 +18,7 @@ from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.tracks import Grid, ScanCosts, fold_into, shared_grid
 from latentmix.data.layout.transposing import laid_out
 from latentmix.numerics.batching import is_traced, namespace, trimmed
-from latentmix.numerics.blocks import SPARE_IN_SCORING, bucket
+from latentmix.numerics.blocks import SPARE_IN_ONE_PASS, bucket
 from latentmix.numerics.pytree import Record, static
 
 
@@ -76,7 +76,7 @@ def in_bucket(score: Callable[..., Any], x: Any, *others: Any) -> Any:
     """`score` of arrays with the same rows, padded to a number that other batches share."""
     if is_traced((x, others)):
         return score(x, *others)
-    padding = partial(pad_rows, rows=bucket(len(x), SPARE_IN_SCORING), mode="edge")
+    padding = partial(pad_rows, rows=bucket(len(x), SPARE_IN_ONE_PASS), mode="edge")
     with jax.ensure_compile_time_eval():
         padded = jax.tree.map(padding, (x, *others))
     return trimmed(score(*padded), len(x))

@@ -13,7 +13,7 @@ from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
 from latentmix.data.layout.transposing import lay_out
 from latentmix.numerics.batching import namespace
-from latentmix.numerics.blocks import LARGEST_BUCKET, SPARE_IN_SCORING, bucket
+from latentmix.numerics.blocks import LARGEST_BUCKET, SPARE_IN_ONE_PASS, bucket
 from latentmix.numerics.pytree import Record, static
 
 _RUN = 256
@@ -43,7 +43,7 @@ class Timeline(Record):
             folding.tracks,
             pad_rows(folding.slots, padded),
             xp.pad(sequence_of_rows(lengths, rows), (0, padded - rows), constant_values=n),
-            pad_rows(last_slots, n if n == 1 else bucket(n, SPARE_IN_SCORING)),
+            pad_rows(last_slots, n if n == 1 else bucket(n, SPARE_IN_ONE_PASS)),
             are_lengths_valid(lengths, rows),
             gaps_of(x, but_empty_rows=True),
         )

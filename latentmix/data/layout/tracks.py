@@ -16,7 +16,7 @@ from latentmix.data.input.sequences import sequence_of_rows
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import (
     LARGEST_BUCKET,
-    SPARE_IN_SCORING,
+    SPARE_IN_ONE_PASS,
     bucket,
     power_of_two_above,
     power_of_two_below,
@@ -93,7 +93,7 @@ class Grid(NamedTuple):
 
 def fold(lengths: Any, rows: int, scan_costs: ScanCosts) -> Folding:
     """For one pass, as in scoring."""
-    return fold_into(lengths, rows, shared_grid(lengths, rows, scan_costs, SPARE_IN_SCORING))
+    return fold_into(lengths, rows, shared_grid(lengths, rows, scan_costs, SPARE_IN_ONE_PASS))
 
 
 def shared_grid(lengths: Any, rows: int, scan_costs: ScanCosts, spare: int) -> Grid:

@@ -284,17 +284,15 @@ class Product(Emission):
         parts = self._with(params, self._split(block))
         return self._joined([family._fill(own, own_rows, resp) for family, own, own_rows in parts], 0)
 
-    def _condition(self, params: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Product", tuple[Any, ...]]:
-        parts, published = [], []
-        for family, own, at in self._with(params, positions_of(self.parts, len(row.x))):
+    def _given(self, published: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Product", tuple[Any, ...]]:
+        parts, params = [], []
+        for family, own, at in self._with(published, positions_of(self.parts, len(row.x))):
             if local := tuple(i for i, position in enumerate(at) if position in kept):
-                if len(local) == len(at):
-                    own = family._publish(own)
-                else:
-                    family, own = family._condition(own, row.of_columns(at), local)
+                if len(local) < len(at):
+                    family, own = family._given(own, row.of_columns(at), local)
                 parts.append(([kept.index(at[i]) for i in local], family))
-                published.append(own)
-        return Product(parts), tuple(published)
+                params.append(own)
+        return Product(parts), tuple(params)
 
     def _moments(self, params: Any) -> tuple[Array, Array]:
         means, covariances = zip(*(family._moments(own) for family, own in self._with(params)), strict=True)

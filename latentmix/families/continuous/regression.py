@@ -4,7 +4,6 @@ from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.columns import Columns, summarise, variance_floors
@@ -265,8 +264,8 @@ class LinearRegression(Emission):
     def _fill(self, params: _Lines, block: Rows, resp: Array) -> Array:
         return inner(resp[:, None], params.levels[:, :, None] + _rises(params, block), 0)
 
-    def _condition(self, params: _Lines, row: Rows, kept: tuple[int, ...]) -> tuple["LinearRegression", Any]:
-        return LinearRegression(), jax.tree.map(lambda leaf: leaf[:, np.array(kept)], self._publish(params))
+    def _condition(self, params: _Lines, row: Rows, kept: Array) -> tuple["LinearRegression", Any]:
+        return LinearRegression(), jax.tree.map(lambda leaf: leaf[:, kept], self._publish(params))
 
     def _placed(self, params: _Lines) -> tuple[Float[Array, "k p"], Float[Array, "k p"]]:
         """Where each component's covariates lie, and how widely. Published parameters do not say."""

@@ -256,9 +256,7 @@ class StudentT(Emission):
     def _fill(self, params: _Working, block: Rows, resp: Array) -> Array:
         return self._core._fill(params.core, block, resp)
 
-    def _condition(
-        self, params: _Working, row: Rows, kept: tuple[int, ...]
-    ) -> tuple["StudentT", StudentTParams]:
+    def _condition(self, params: _Working, row: Rows, kept: Array) -> tuple["StudentT", StudentTParams]:
         gaussian, (locations, scales) = self._core._condition(params.core, row, kept)
         df = params.df + row.observed.sum()
         squares = self._core._distances(params.core, False, row.gaps).evaluate(row).squares[:, 0]

@@ -224,10 +224,8 @@ class Categorical(Emission):
     def _fill(self, params: CategoricalParams, block: Rows, resp: Array) -> Array:
         return einsum("kdc,kn->dcn", params.probs, resp).argmax(1).astype(resp.dtype)
 
-    def _condition(
-        self, params: CategoricalParams, row: Rows, kept: tuple[int, ...]
-    ) -> tuple["Categorical", Any]:
-        return Categorical(), CategoricalParams(params.probs[:, np.array(kept)])
+    def _condition(self, params: CategoricalParams, row: Rows, kept: Array) -> tuple["Categorical", Any]:
+        return Categorical(), CategoricalParams(params.probs[:, kept])
 
     def _sizes(self, d: int) -> tuple[int, ...]:
         if isinstance(self.n_categories, int):

@@ -3,7 +3,6 @@
 from typing import Any, final
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.columns import Columns, common_spread
@@ -164,8 +163,8 @@ class Dense(Rooted):
     def expected_offsets(self, params: Factored, block: Rows) -> Array:
         return self.apply(params.factors, self._project(params, block)[0])
 
-    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple[str, Any]:
-        precision_roots = linalg.triangularise(params.whiteners[:, :, np.array(kept)].mT)
+    def condition(self, params: Factored, row: Rows, kept: Array) -> tuple[str, Any]:
+        precision_roots = linalg.triangularise(params.whiteners[:, :, kept].mT)
         matrices = linalg.gram(linalg.invert_lower(precision_roots).mT)
         return "full", jnp.broadcast_to(matrices, (len(params.means), *matrices.shape[1:]))
 

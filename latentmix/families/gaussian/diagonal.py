@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, final
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns, common_spread
@@ -144,5 +143,5 @@ class Diagonal(Rooted):
     def expected_offsets(self, params: Factored, block: Rows) -> Array:
         return jnp.zeros((*params.means.shape, len(block.weights)), params.means.dtype)
 
-    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple[str, Any]:
-        return "diag", params.factors[:, np.array(kept)] ** 2
+    def condition(self, params: Factored, row: Rows, kept: Array) -> tuple[str, Any]:
+        return "diag", params.factors[:, kept] ** 2

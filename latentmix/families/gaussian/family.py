@@ -294,12 +294,10 @@ class Gaussian(Emission):
         offsets = (params.means[:, :, None] - base[None]) + self._structure.expected_offsets(params, block)
         return base + inner(resp[:, None], offsets, 0)
 
-    def _condition(
-        self, params: Factored, row: Rows, kept: tuple[int, ...]
-    ) -> tuple["Gaussian", GaussianParams]:
+    def _condition(self, params: Factored, row: Rows, kept: Array) -> tuple["Gaussian", GaussianParams]:
         means = params.means + self._structure.expected_offsets(params, row)[:, :, 0]
         covariance, covariances = self._structure.condition(params, row, kept)
-        return Gaussian(covariance), GaussianParams(means[:, np.array(kept)], covariances)
+        return Gaussian(covariance), GaussianParams(means[:, kept], covariances)
 
     def _moments(self, params: Factored) -> tuple[Array, Array]:
         k, d = params.means.shape

@@ -257,10 +257,10 @@ class LowRankStructure(Structure):
     def expected_offsets(self, params: Factored, block: Rows) -> Array:
         return einsum("kdr,krn->kdn", params.factors.loadings, infer(params, block)[1])
 
-    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple["LowRank", Any]:
+    def condition(self, params: Factored, row: Rows, kept: Array) -> tuple["LowRank", Any]:
         covariances = infer(params, row)[2][..., 0]
         root = linalg.cholesky(covariances, linalg.diagonal(covariances))
-        loadings, deviations = (leaf[:, np.array(kept)] for leaf in params.factors)
+        loadings, deviations = (leaf[:, kept] for leaf in params.factors)
         return LowRank(self.rank), LowRankCovariances(einsum("kdr,krs->kds", loadings, root), deviations**2)
 
 

@@ -202,7 +202,7 @@ class Structure(ABC):
         """How far the observed cells move the mean of each missing one."""
 
     @abstractmethod
-    def condition(self, params: Factored, row: Rows, kept: tuple[int, ...]) -> tuple[Any, Any]:
+    def condition(self, params: Factored, row: Rows, kept: Array) -> tuple[Any, Any]:
         """The argument `covariance`, and k published covariances, of the kept columns given the rest."""
 
     # Regularisation

@@ -25,7 +25,7 @@ from latentmix.models.base.abilities import EMStep, supported
 from latentmix.models.base.input import read_documents, rules_of
 from latentmix.models.base.model import has_users_density
 from latentmix.numerics.batching import everywhere, is_traced, namespace, select
-from latentmix.numerics.blocks import compensated_add
+from latentmix.numerics.blocks import SPARE_IN_ONE_PASS, compensated_add
 from latentmix.numerics.compiling import compiled
 
 # The anchor moves to the fit's parameters once a component has taken in this share of its weight.
@@ -97,7 +97,9 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
     check_arguments(model, row_arguments)
     given = observed(model, matrix, None, options["lengths"], row_arguments, dtype, None)
     given = given if weights is None else given.scaled(fit._weighting.scale)
-    table, _ = training_table(*checked_cells(given, rules_of(model)), model._inputs.scan_costs(1))
+    table, _ = training_table(
+        *checked_cells(given, rules_of(model)), model._inputs.scan_costs(1), SPARE_IN_ONE_PASS
+    )
     result = _stepped(fit, table.rows, namespace(forget).asarray(forget, dtype))
     if not is_traced(result):
         warn(degeneracies(result), stacklevel=3)

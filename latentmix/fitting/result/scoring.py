@@ -129,7 +129,7 @@ class FitScoring(Record, repr=False, eq=False):
         filled = self._score("impute", x, lengths, covariates)
         is_named = is_frame(x) or isinstance(x, NamedMatrix)
         given = self._checked_rows(x) if is_named else numeric_array(x, "x")
-        filled = filled if isinstance(given, jax.Array) else to_host(filled)
+        filled = jax.device_put(filled) if isinstance(given, jax.Array) else to_host(filled)
         dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
 
         def with_given(filled: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, final
 
 import jax
@@ -14,6 +15,7 @@ from latentmix.data.input.arrays import as_matrix, cast, checked_choice, checked
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.table import in_bucket
 from latentmix.families.base import Cost, Fast, Measure
 from latentmix.families.health.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
@@ -115,7 +117,7 @@ class VAE(Continuous):
         """The mean of each cell, given the latent variable, (rows, latent_dim)."""
         params, matrix = checked_params(self, params), as_matrix(z, argument="z")
         check_width(matrix, self.latent_dim, "z")
-        return _decode(self, params, cast(matrix, params.mean.dtype))
+        return in_bucket(partial(_decode, self, params), cast(matrix, params.mean.dtype))
 
     @property
     def _inputs(self) -> InputSpec:

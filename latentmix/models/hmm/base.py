@@ -172,9 +172,7 @@ class Chained(Composite):
     def start_step(self, params: HMMParams, statistics: Counts, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
         return params._replace(
-            emissions=self.family._start(
-                params.emissions, statistics.emissions, branch, jnp.ones(self.k, bool)
-            )
+            emissions=self.family._start(params.emissions, statistics.emissions, branch, self.latents[0].used)
         )
 
     def log_likelihoods(self, params: HMMParams, rows: Rows, fast: Fast) -> Float[Array, "k slots"]:

@@ -15,6 +15,7 @@ from latentmix.data.input.arrays import cast, checked_choice, checked_count, num
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.table import in_bucket
 from latentmix.families.base import Change, Cost, Fast, Measure
 from latentmix.families.discrete.tallies import Tallies
 from latentmix.models.base.abilities import (
@@ -38,7 +39,7 @@ from latentmix.models.base.model import checked_params
 from latentmix.models.factors.starts import principal_components
 from latentmix.models.items import coding, learning
 from latentmix.models.items.curves import STEEPEST, UNUSED, Items
-from latentmix.numerics.batching import is_traced, is_tracing, namespace
+from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Cursor, Steps, grown
 from latentmix.numerics.linalg import einsum, inner
@@ -142,8 +143,8 @@ class ItemResponse(Continuous):
     def item_information(self, params: ItemResponseParams, abilities: ArrayLike) -> Float[Array, "n d"]:
         """Each item's Fisher information at each of n abilities. The sum over the items is the test's."""
         params = checked_params(self, params)
-        values = cast(numeric_array(abilities, "abilities"), params.slopes.dtype)
-        return _information(self, params, values.reshape(-1))
+        values = cast(to_host(numeric_array(abilities, "abilities")), params.slopes.dtype)
+        return in_bucket(partial(_information, self, params), values.reshape(-1))
 
     @property
     def _n_answers(self) -> int | None:
@@ -416,7 +417,8 @@ def _check_falling(intercepts: Any, path: str) -> None:
 
 
 def as_abilities(posterior: Any) -> Abilities:
-    return Abilities(posterior.mean[:, 0], posterior.covariance[:, 0, 0] ** 0.5)
+    mean = without_compiling(lambda means: means[:, 0], posterior.mean)
+    return Abilities(mean, without_compiling(lambda matrices: matrices[:, 0, 0] ** 0.5, posterior.covariance))
 
 
 def _grid(size: int, dtype: Any) -> tuple[Array, Array]:

@@ -141,7 +141,7 @@ class Mixing(Composite):
     def start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         # Every component gets its chance: dropping begins with the climb.
         weights = params.weights if fixed.under("weights") else self.weights.start(statistics.counts)
-        sums, everyone = apart(statistics).components, jnp.ones(self.k, bool)
+        sums, everyone = apart(statistics).components, self.weights.used
         return MixtureParams(
             weights, self.family._start(params.components, sums, fixed.under("components"), everyone)
         )

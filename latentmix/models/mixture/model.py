@@ -119,9 +119,7 @@ class Mixture(Independent):
         block = Rows.unweighted(
             row.T, covariates=None if covariates is None else covariates.T, gaps=n_columns
         )
-        family, components = self.family._condition(
-            self.family._to_working(params.components), block, unknown
-        )
+        family, components = self.family._given(params.components, block, unknown)
         return Mixture(family, self.k), MixtureParams(weights, components)
 
     def moments(self, params: MixtureParams) -> MixtureMoments:

@@ -46,7 +46,7 @@ from latentmix.models.topics import inference
 from latentmix.models.topics.concentration import best_concentration
 from latentmix.models.topics.inference import Lexicon, Statistics
 from latentmix.numerics.batching import is_traced, trimmed
-from latentmix.numerics.blocks import SPARE_IN_SCORING, bucket, power_of_two_above
+from latentmix.numerics.blocks import SPARE_IN_ONE_PASS, bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.pytree import resolved, static
@@ -163,7 +163,7 @@ class LDA(Model):
             return _Scores(no_shares, no_shares[:, 0], jnp.zeros(0, int), no_shares.sum() * jnp.nan)
         tracks = max(power_of_two_above(len(pieces)) // _PIECES_IN_A_TRACK, 1)
         folding, n = fold(lengths, len(pieces), ScanCosts(tracks)), len(lengths)
-        firsts = pad_rows(folding.slots[np.cumsum(lengths) - lengths], bucket(n, SPARE_IN_SCORING))
+        firsts = pad_rows(folding.slots[np.cumsum(lengths) - lengths], bucket(n, SPARE_IN_ONE_PASS))
         arranged = folding.arranged(cast(pieces, params.topics.dtype))
         *per_document, perplexity = _scored(params, arranged, folding.tracks, firsts, np.int32(n))
         return _Scores._make([*trimmed(per_document, n), perplexity])

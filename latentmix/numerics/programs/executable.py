@@ -80,14 +80,14 @@ class Executable:
         return _in_thread(_runners, lambda: to_host(self(leaves)))
 
     def placeholders(self) -> Any:
-        """Ones in the shapes and types of the result."""
+        """Like the result, with counters at zero and other leaves at one, as in a run that just began."""
         assert self._outputs is not None
 
-        def ones(shape: tuple[int, ...], dtype: np.dtype, is_weak: bool) -> Any:
-            one = np.ones((), dtype)
-            return jax.device_put(one.item()) if is_weak and not shape else np.broadcast_to(one, shape)
+        def like(shape: tuple[int, ...], dtype: np.dtype, is_weak: bool) -> Any:
+            value = np.full((), dtype.kind != "i", dtype)
+            return jax.device_put(value.item()) if is_weak and not shape else np.broadcast_to(value, shape)
 
-        return self._outputs.structure.unflatten([ones(*leaf) for leaf in self._outputs.types])
+        return self._outputs.structure.unflatten([like(*leaf) for leaf in self._outputs.types])
 
     def _place(self) -> tuple[Path, str] | None:
         """The folder, and the entry's name."""
