@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= dev
+# Left empty, the tests' programs are optimised as users' are.
+OPTIMISE ?= 0
 
 .PHONY: demo test test-slow test-rest test-manual lint docs bench gpu roofline
 
@@ -19,12 +21,12 @@ demo:
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal $(if $(CASES),--cases $(CASES))
 
 test:
-	$(PYTEST) -m "not slow" $(if $(OPTIMISE),--optimise $(OPTIMISE)) $(TESTS)
+	$(PYTEST) -m "not slow$(if $(THOROUGH),, and not thorough)" $(if $(OPTIMISE),--optimise $(OPTIMISE)) $(TESTS)
 
 test-slow: test-manual
 	$(PYTEST) --optimise 0 -m slow --ignore tests/test_manual.py
 
-# With `test` and `test-manual`, this runs every test function.
+# With `test THOROUGH=1` and `test-manual`, this runs every test function.
 test-rest:
 	$(PYTEST) --optimise 0 --without-quick --cases 1 -m slow --ignore tests/test_manual.py
 
@@ -54,12 +56,13 @@ bench:
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.many_fits
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.large
 
 # Test workers share the card, so none may reserve it.
 gpu:
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) roofline test test-slow bench EXTRAS=dev,cuda
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) roofline test test-slow bench EXTRAS=dev,cuda THOROUGH=1 OPTIMISE=
 
 roofline: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/python -m benchmarks.roofline $(if $(SMALL),--small)

@@ -68,6 +68,7 @@ nav:
       - fitting.md
       - search.md
       - long-runs.md
+      - compilation.md
       - saving.md
       - optax.md
       - precision.md

@@ -5,6 +5,7 @@ affects both alike.
 """
 
 import multiprocessing
+import os
 import sys
 import tempfile
 import warnings
@@ -133,6 +134,8 @@ def compared_first_calls(pools: list[ProcessPoolExecutor], name: str) -> dict:
 
 
 def main() -> None:
+    # The workers inherit this, so that no first call finds its programs on disk.
+    os.environ["LATENTMIX_CACHE_DIR"] = "off"
     arguments = parser(__doc__, "compare")
     arguments.add_argument("other", type=Path, help="the root of the other checkout")
     arguments.add_argument("--first-calls", action="store_true", help="compare default fits, not steps")

@@ -1,12 +1,11 @@
-"""What the first default fit of each model costs on small data: importing, tracing, compiling and running.
+"""What the first default fit of each model takes on small data: with nothing compiled, and from disk.
 
-Each model gets a new process with no compilation cache. Tracing is what is left of the first call.
-The import is timed in another, and includes Python's and JAX's own start.
+Each call is in a new process. The import is not counted.
 """
 
 import multiprocessing
-import subprocess
-import sys
+import os
+import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -15,7 +14,7 @@ import jax
 import numpy as np
 
 import latentmix as lm
-from benchmarks.common import CompileClock, blobs, parser, report, timed
+from benchmarks.common import blobs, parser, report, timed
 
 _REAL = blobs(500, 6, 3)
 _COUNTS, _BITS = np.round(np.exp(_REAL / 2)), np.median(_REAL, 0) < _REAL
@@ -36,18 +35,19 @@ CASES: dict[str, tuple[Any, np.ndarray]] = {
 }
 
 
-def measure(name: str) -> dict[str, Any]:
+def first_and_second_call(name: str, folder: str) -> list[float]:
     warnings.simplefilter("ignore", lm.FitWarning)
     jax.config.update("jax_enable_compilation_cache", False)
-    key, clock = jax.random.key(0), CompileClock()
-    first, again = (timed(lambda: lm.fit(key, *CASES[name]))[0] for _ in range(2))
-    return {
-        "model": name,
-        "import_s": timed(lambda: subprocess.check_call([sys.executable, "-c", "import latentmix"]))[0],
-        "trace_s": first - again - clock.seconds,
-        "compile_s": clock.seconds,
-        "run_s": again,
-    }
+    os.environ["LATENTMIX_CACHE_DIR"], key = folder, jax.random.key(0)
+    return [timed(lambda: lm.fit(key, *CASES[name]))[0] for _ in range(2)]
+
+
+def measure(pool: ProcessPoolExecutor, name: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        (cold, _), (from_disk, again) = (
+            pool.submit(first_and_second_call, name, folder).result() for _ in range(2)
+        )
+    return {"model": name, "empty_cache_s": cold, "second_process_s": from_disk, "again_s": again}
 
 
 def main() -> None:
@@ -55,7 +55,7 @@ def main() -> None:
     arguments.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     options = arguments.parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        report(list(pool.map(measure, options.models)), options.json)
+        report([measure(pool, name) for name in options.models], options.json)
 
 
 if __name__ == "__main__":

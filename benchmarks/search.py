@@ -4,6 +4,7 @@ The sweep runs twice in a fresh cache, so its first time includes compilation. T
 timed with compilation subtracted.
 """
 
+import os
 import warnings
 from functools import partial
 from typing import Any
@@ -15,10 +16,11 @@ from sklearn.datasets import load_iris
 import latentmix as lm
 from benchmarks.common import CompileClock, blobs, parser, report, timed
 from latentmix.families.gaussian.spectra import CODES
+from latentmix.numerics.programs import disk, memory
 
 
 def sweep(name: str, x: Any) -> dict[str, Any]:
-    jax.clear_caches()
+    memory.forget_all()
     models = [lm.Mixture(lm.Gaussian(code), k) for code in CODES for k in range(1, 10)]
     (cold, _), (warm, selection) = (
         timed(partial(lm.select, jax.random.key(seed), models, x)) for seed in (0, 1)
@@ -46,6 +48,7 @@ def million(separation: float) -> dict[str, Any]:
 
 
 def main() -> None:
+    os.environ[disk.VARIABLE] = "off"
     arguments = parser(__doc__, "search")
     arguments.add_argument("--separation", type=float, nargs="*", default=[0.7], help="of the blobs' means")
     options = arguments.parse_args()

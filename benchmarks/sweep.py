@@ -3,8 +3,6 @@
 import warnings
 from typing import Any
 
-import jax
-
 import latentmix as lm
 from benchmarks.common import blobs, matmul_rate, parser, product_operations, report, step_seconds
 
@@ -15,8 +13,6 @@ _RANGES = {"rows": (10_000, 1_000_000), "columns": (2, 6, 60, 200), "k": (2, 6, 
 def measure(kind: str, peak: float, rows: int, columns: int, k: int) -> dict[str, Any]:
     model = lm.KMeans(k) if kind == "kmeans" else lm.Mixture(lm.Gaussian(kind), k)
     seconds = step_seconds(model, blobs(rows, columns, k, 0.7))
-    # Each case's programs would otherwise stay mapped.
-    jax.clear_caches()
     share = rows * product_operations(kind, columns, k) / seconds / peak
     return {
         "model": kind,

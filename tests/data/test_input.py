@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 
 import latentmix as lm
-from tests.helpers import KEY, assert_close, clusters, mixture, random_params
+from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, random_params
 
 X = clusters()[0]
 WHOLE = np.round(5 * X + 110)
@@ -46,7 +46,7 @@ def with_components(**changes):
     ],
 )
 def test_other_containers_and_types_give_the_same_fit(convert):
-    expected, fit = lm.fit(KEY, mixture(), WHOLE), lm.fit(KEY, mixture(), convert(WHOLE))
+    expected, fit = (quiet_fit(mixture(), x, restarts=2) for x in (WHOLE, convert(WHOLE)))
     assert fit.objective.dtype == np.float32
     assert_close(fit.params, expected.params, rtol=0, atol=0)
     np.testing.assert_array_equal(fit.predict(convert(WHOLE)), expected.predict(WHOLE))

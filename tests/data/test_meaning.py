@@ -14,6 +14,8 @@ from latentmix import estimators
 from latentmix.data.frames.filling import with_observed_cells
 from tests.helpers import KEY, assert_close, quiet_fit
 
+pytestmark = pytest.mark.thorough
+
 RNG = np.random.default_rng(0)
 X = np.float32(RNG.normal([0, 5], size=(64, 2)))
 MASK = np.arange(128).reshape(64, 2) % 10 == 0

@@ -106,6 +106,7 @@ class Logistic(lm.Family):
         return {"direction": "unit_vector", "length": "positive"}
 
 
+@pytest.mark.thorough
 def test_the_manuals_zero_inflated_poisson_finds_the_maximum():
     fit, x = manual()["fit"], manual()["x"]
 

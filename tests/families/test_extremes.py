@@ -10,6 +10,8 @@ from scipy.special import gammaln, logsumexp
 import latentmix as lm
 from tests.helpers import KEY, assert_close, exact32, quiet_fit, same_partition, warned_fit
 
+pytestmark = pytest.mark.thorough
+
 LABELS = np.random.default_rng(0).permutation(600) % 2
 
 

@@ -11,6 +11,8 @@ import latentmix as lm
 from latentmix.estimators import Estimator, GaussianMixture
 from tests.helpers import KEY, clusters, labelled_params, quiet_fit, same_partition, slow_except, warned_fit
 
+pytestmark = pytest.mark.thorough
+
 ROWS = 600
 CLASSES = np.arange(ROWS) % 2
 

@@ -22,6 +22,8 @@ from tests.helpers import (
     warned_fit,
 )
 
+pytestmark = pytest.mark.thorough
+
 every_covariance = pytest.mark.parametrize("covariance", slow_except(["full"], COVARIANCES))
 
 

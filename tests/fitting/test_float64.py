@@ -21,6 +21,8 @@ from tests.helpers import (
     slow_except,
 )
 
+pytestmark = pytest.mark.thorough
+
 ROWS = 600
 LABELS = np.arange(ROWS) % 3
 EPOCH = 1.7e9

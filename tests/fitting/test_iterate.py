@@ -6,7 +6,6 @@ import pickle
 import sys
 
 import jax
-import numpy as np
 import pytest
 
 import latentmix as lm
@@ -111,7 +110,7 @@ def test_a_bar_appears_when_asked_for_or_for_a_long_fit_that_is_watched(
 ):
     monkeypatch.setattr(sys, "stderr", screen())
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    monkeypatch.setattr(waiting, "_LONG_SECONDS", -1 if is_long else np.inf)
+    monkeypatch.setattr(waiting, "_LONG_SECONDS", -1 if is_long else 1e6)
     fit = quiet_fit(MODEL, X, init=START, progress=option)
     assert bool(sys.stderr.getvalue()) == is_shown
     if option:

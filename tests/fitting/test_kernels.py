@@ -26,6 +26,8 @@ from tests.helpers import (
     slow_except,
 )
 
+pytestmark = pytest.mark.thorough
+
 ROWS = 250_003
 WEIGHTS = exact32(np.random.default_rng(0).uniform(0, 2, ROWS))
 

@@ -11,6 +11,8 @@ import latentmix as lm
 from tests.helpers import assert_close, best_params, log_joint, mixture, quiet_fit, slow_except
 from tests.storage.cases import assert_identical
 
+pytestmark = pytest.mark.thorough
+
 TWO = mixture("diag", 2)
 
 

@@ -14,6 +14,8 @@ from tests.cases import CASES
 from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, slow_except
 from tests.storage.cases import FITS
 
+pytestmark = pytest.mark.thorough
+
 X = clusters(gap=3.0, rows=120)[0] * [1, 2, 0.5]
 COUNTS = np.round(np.exp(X / 4))
 COVARIATES = {"covariates": X[:, :1]}

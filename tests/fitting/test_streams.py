@@ -32,6 +32,8 @@ from tests.spread import (
     problem,
 )
 
+pytestmark = pytest.mark.thorough
+
 MODEL, _, OPTIONS = problem("mixture")
 CHUNKS = np.split(X, [100, 100, 101, 700])
 # The checks, an outline, a sample, and two for the start from a partition.

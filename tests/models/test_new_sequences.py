@@ -8,6 +8,8 @@ import latentmix as lm
 from tests.helpers import KEY, assert_close, exact32, quiet_fit, warned_fit
 from tests.sequences import dense, normal_hmm, smoothed_normal
 
+pytestmark = pytest.mark.thorough
+
 HMM, LEVEL = lm.HMM(lm.Gaussian("diag"), 2), lm.LinearGaussianSSM(1)
 CHAIN = normal_hmm([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], [0, 4])
 WALK = lm.LinearGaussianSSMParams([0.0], [[1.0]], [[1.0]], [[1.0]], [[1.0]], [[1.0]])

@@ -253,8 +253,9 @@ def test_bad_input_is_named(options, message):
         ("emission_covariance", np.diag([1, 1e-8])),
     ],
 )
-def test_a_fit_leaves_one_narrow_direction(name, narrow):
-    rng, eye = np.random.default_rng(1), np.eye(2)
+@pytest.mark.parametrize("seed", [1, 7, 13])
+def test_a_fit_leaves_one_narrow_direction(name, narrow, seed):
+    rng, eye = np.random.default_rng(seed), np.eye(2)
     x = exact32(np.cumsum(rng.normal(size=(100, 2)), 0) + 2 * rng.normal(size=(100, 2)))
     truth = lm.LinearGaussianSSMParams(np.zeros(2), eye, eye, eye, eye, 4 * eye)
     fit = lm.fit(KEY, MODEL, x, init=truth._replace(**{name: narrow}), fixed=KNOWN)

@@ -19,6 +19,8 @@ from latentmix.numerics.programs import disk, memory, waiting
 from tests.helpers import KEY, clusters, mixture, quiet_fit
 from tests.storage.cases import REAL, Laplace
 
+pytestmark = pytest.mark.thorough
+
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import json, sys, jax, numpy as np, latentmix as lm
@@ -216,7 +218,7 @@ def test_a_process_keeps_only_so_many_programs_and_evicts_none_of_the_users(monk
     users(1.0)
     assert [scored(k) for k in range(2, 14)] == [[0, k - 1] for k in range(2, 14)]
     compilations.clear()
-    assert (users(1.0), scored(13), compilations) == (2, [0, 12], [])
+    assert (float(users(1.0)), scored(13), compilations) == (2, [0, 12], [])
     assert (scored(2), compilations) == ([0, 1], ["jit(score_blocks)"])
 
 

@@ -18,6 +18,8 @@ import latentmix as lm
 from latentmix.storage.tags import RECORDS, VERSION
 from tests.storage.cases import FITS, STATES, V1, assert_identical, fixture, load
 
+pytestmark = pytest.mark.thorough
+
 CASES = FITS | STATES
 WHOLE = (V1 / "frame.npz").read_bytes()
 

@@ -18,6 +18,7 @@ from latentmix.parameters.fixed import Fixed
 _WIDENING, _VAGUE = 10, 100
 _NARROW = 0.3
 _LEAST_FIRST = 0.01
+_LEAST_FELT = 1e-3
 
 
 def probes(system: System, fixed: Fixed) -> list[Probes]:
@@ -36,6 +37,10 @@ def probes(system: System, fixed: Fixed) -> list[Probes]:
         if name.replace("root", "covariance") not in fixed:
             is_narrow = jnp.abs(jnp.diagonal(getattr(frozen, name))) <= _NARROW * spreads
             found.append(_widened(system, name, is_narrow, least))
+    if "transition_covariance" not in fixed:
+        # Far under the state's spread, widening gains less than rounding, and so may lose by chance.
+        is_unfelt = jnp.abs(jnp.diagonal(frozen.transition_root)) < _LEAST_FELT * spreads
+        found.append(_widened(system, "transition_root", is_unfelt, _LEAST_FELT * spreads))
     return found
 
 
