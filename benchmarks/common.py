@@ -106,15 +106,22 @@ def product_operations(model: str, columns: int, k: int) -> int:
 
 
 class CompileClock:
-    """Seconds that JAX has spent lowering and compiling since this was made."""
+    """The time since this was made in which JAX was lowering or compiling. Threads do so at once."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
-        jax.monitoring.register_event_duration_secs_listener(self._add)
+        self._spans: list[tuple[float, float]] = []
+        jax.monitoring.register_event_time_span_listener(self._add)
 
-    def _add(self, event: str, duration: float, **_: Any) -> None:
+    def _add(self, event: str, start: float, end: float, **_: Any) -> None:
         if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
-            self.seconds += duration
+            self._spans.append((start, end))
+
+    @property
+    def seconds(self) -> float:
+        total, reached = 0.0, 0.0
+        for start, end in sorted(self._spans):
+            total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+        return total
 
 
 def report(rows: list[dict[str, Any]], path: Path) -> None:

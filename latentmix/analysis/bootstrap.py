@@ -117,14 +117,13 @@ def bootstrap(
         data = data.unweighted("a parametric bootstrap")
     can_switch = is_exchangeable(model) and model._n_components > 1 and not fit._fixed and labels is None
     probe = refitting.Probe.of(fit, data, hard=False) if can_switch else None
-    data = refitting.in_bucket(model, data, 1)
-    size = refitting.batch_size(model, data, 1, n)
-    variants = (
-        refitting.simulated(key, fit, data, n, size)
-        if parametric
-        else refitting.resampled(key, data, n, size)
-    )
-    refits = refitting.RefitInputs.of(model, data, method, 1, fit, probe).run(key, variants, n, "bootstrap")
+    padded = refitting.with_spare_rows(model, data, 1)
+    size = refitting.batch_size(model, padded, 1, n)
+    if parametric:
+        variants = refitting.simulated(key, fit, padded, n, size)
+    else:
+        variants = refitting.resampled(key, data, padded, n, size)
+    refits = refitting.RefitInputs.of(model, padded, method, 1, fit, probe).run(key, variants, n, "bootstrap")
 
     params = _aligned(fit, refits) if can_switch else refits.params
     if (unsound := int((~refits.is_sound).sum())) > _TOLERATED_SHARE * n:

@@ -100,7 +100,7 @@ def likelihood_ratio_test(
     data = data._replace(x=data.x.astype(dtype), weights=data.weights.astype(dtype))
     # Both models are refitted in the wider of their types.
     null = jax.tree.map(lambda leaf: _widened(leaf, dtype), null)
-    data = refitting.in_bucket(alternative.model, data, restarts)
+    data = refitting.with_spare_rows(alternative.model, data, restarts)
     size = refitting.batch_size(alternative.model, data, restarts, n)
 
     def refits(model: Model) -> refitting.Refit:

@@ -31,7 +31,7 @@ MOST_REPLICATES = 100_000
 _MOST_RESTARTS = 1000
 _PROBE_ROWS = 2**14
 # Padding costs the usual number of refits about what it costs a search with this many starts.
-_REFITS_AS_STARTS = 64
+_STARTS_OF_EQUAL_WORK = 64
 
 
 class Variant(NamedTuple):
@@ -64,7 +64,7 @@ class Probe(Record):
 
     @classmethod
     def of(cls, fit: Fit, data: Dataset, hard: bool) -> "Probe":
-        probe = cls(in_bucket(fit.model, data.thinned(_PROBE_ROWS), 1), None, hard)
+        probe = cls(with_spare_rows(fit.model, data.thinned(_PROBE_ROWS), 1), None, hard)
         return probe._replace(members=to_host(probe._members(fit)) * probe.data.row_weights[:, None])
 
     def overlaps(self, refit: Fit) -> Float[Array, "k k"]:
@@ -115,7 +115,7 @@ class RefitInputs(Record):
         (rows, n_columns), k = data.x.shape, None
         is_plain = not fixed and data.labels is None and not model._objective.is_posterior
         if is_plain and can_be_padded(model, checked_method(method, model, n_columns)):
-            k = shared_k(model, rows, n_columns, _REFITS_AS_STARTS * restarts)
+            k = shared_k(model, rows, n_columns, _STARTS_OF_EQUAL_WORK * restarts)
         return cls(model, method, init, data.covariates, probe, lengths, restarts, fixed, data.weighting, k)
 
     def run(self, key: Array, variants: Iterator[Variant], n: int, task: str) -> Refit:
@@ -153,10 +153,10 @@ def checked_restarts(restarts: Any) -> int:
     return checked_count(restarts, "restarts", 1, _MOST_RESTARTS)
 
 
-def in_bucket(model: Model, data: Dataset, restarts: int) -> Dataset:
+def with_spare_rows(model: Model, data: Dataset, restarts: int) -> Dataset:
     """With rows of weight zero added, so that data of similar sizes shares the refits' program."""
     rows, n_columns = data.x.shape
-    spare = spare_rows(_REFITS_AS_STARTS * restarts, model._cost(n_columns).operations)
+    spare = spare_rows(_STARTS_OF_EQUAL_WORK * restarts, model._cost(n_columns).operations)
     return data if data.lengths is not None else data.padded(bucket(rows, spare))
 
 
@@ -169,10 +169,12 @@ def batch_size(model: Model, data: Dataset, restarts: int, n: int) -> int:
     return max(min(lanes // restarts, floats // held, power_of_two_above(n)), 1)
 
 
-def resampled(key: Array, data: Dataset, n: int, size: int) -> Iterator[Variant]:
-    rng, (x, labels) = host_generator(key), jax.device_put((data.x, data.labels))
+def resampled(key: Array, data: Dataset, padded: Dataset, n: int, size: int) -> Iterator[Variant]:
+    """In the rows of `padded`. The draws are those of `data`, so that padding does not change them."""
+    rng, (x, labels) = host_generator(key), jax.device_put((padded.x, padded.labels))
+    widths = [(0, 0), (0, len(padded.weights) - len(data.weights))]
     for _ in range(0, n, size):
-        yield Variant(x, labels, jax.device_put(data.resampled_weights(rng, size)))
+        yield Variant(x, labels, jax.device_put(np.pad(data.resampled_weights(rng, size), widths)))
 
 
 def simulated(key: Array, fit: Fit, data: Dataset, n: int, size: int) -> Iterator[Variant]:

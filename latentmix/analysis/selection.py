@@ -2,8 +2,9 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import copy_context
 from dataclasses import dataclass
 from itertools import islice
@@ -24,7 +25,7 @@ from latentmix.fitting.request import Request
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.report import Result
-from latentmix.fitting.search.sharing import can_be_padded, stand_in
+from latentmix.fitting.search.sharing import can_be_padded, shared_form
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model, is_exchangeable, n_used
@@ -134,7 +135,7 @@ def select(
     A model that fails or degenerates is marked in the table. A collapsed component competes, but gains
     nothing by its floor. Densities and probabilities of the same column are not compared.
 
-    Models that differ only in k, or in a like covariance structure, share their compiled programs. Under
+    Models that differ only in k, or in a similar covariance structure, share their compiled programs. Under
     `restarts="auto"` each gets a short search, and the leading three a long one.
 
     Args:
@@ -245,7 +246,7 @@ def _groups(
         if not (settled[index] and is_plain):
             groups.append({index: model})
             continue
-        kind = fingerprint(stand_in(model, 0))
+        kind = fingerprint(shared_form(model, 0))
         host, group = widest.get(kind, (model, {}))
         waste = rows * (host._cost(n_columns).operations - model._cost(n_columns).operations)
         if not group or waste > _PADDING_OPERATIONS:
@@ -261,20 +262,28 @@ def _in_threads(
     """Compiling, and running small programs, each keep only one core busy."""
     x64, device = has_x64(), jax.config.values["jax_default_device"]
     entries: dict[int, _Entry] = {}
+    has_ended = threading.Event()
     status.stage = lambda: f"{len(entries):,} of {sum(map(len, groups)):,} models"
 
     def run(group: dict[int, Model]) -> None:
         # JAX's settings belong to a thread.
         with jax.enable_x64(x64), jax.default_device(device):
             for index, model in group.items():
-                entries[index] = contest.enter(model, rounds)
+                if not has_ended.is_set():
+                    entries[index] = contest.enter(model, rounds)
 
     is_small = contest.data.x.size <= _SMALL_CELLS
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS) if is_small else 1) as pool:
         longest_first = sorted(groups, key=len, reverse=True)
-        # The context holds the bar.
-        for running in [pool.submit(copy_context().run, run, group) for group in longest_first]:
-            running.result()
+        try:
+            # The context holds the bar.
+            for running in as_completed(
+                [pool.submit(copy_context().run, run, group) for group in longest_first]
+            ):
+                running.result()
+        finally:
+            # After Ctrl-C or an error, no further model begins.
+            has_ended.set()
     return dict(sorted(entries.items()))
 
 

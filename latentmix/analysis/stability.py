@@ -52,9 +52,12 @@ def stability(
         raise ValueError(
             f"resampling under {FEWEST_SEQUENCES} sequences says little; cut them into pieces with lengths=."
         )
-    probe, data = refitting.Probe.of(fit, data, hard=True), refitting.in_bucket(fit.model, data, restarts)
-    variants = refitting.resampled(key, data, n, refitting.batch_size(fit.model, data, restarts, n))
-    job = refitting.RefitInputs.of(fit.model, data, method, restarts, probe=probe)
+    probe, padded = (
+        refitting.Probe.of(fit, data, hard=True),
+        refitting.with_spare_rows(fit.model, data, restarts),
+    )
+    variants = refitting.resampled(key, data, padded, n, refitting.batch_size(fit.model, padded, restarts, n))
+    job = refitting.RefitInputs.of(fit.model, padded, method, restarts, probe=probe)
     overlaps = job.run(key, variants, n, "stability").overlaps
     unions = overlaps.sum(1, keepdims=True) + overlaps.sum(2, keepdims=True) - overlaps
     indices = overlaps / np.where(unions > 0, unions, 1)

@@ -1,7 +1,7 @@
 """Plain EM under scikit-learn's rules for `tol`, which look at the last step and not at what is to come."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple, final
+from typing import Any, ClassVar, NamedTuple, final
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -27,8 +27,10 @@ class UntilSmall(Method):
     last_objective: float = -float("inf")
     """Per unit weight, for a warm start."""
 
+    _can_run_padded: ClassVar[bool] = True
+
     @abstractmethod
-    def _change(self, state: _State, objective: Array, params: Any) -> Array: ...
+    def _change(self, state: _State, objective: Array, params: Any, model: Any) -> Array: ...
 
     def _init(self, problem: Any, params: Any) -> _State:
         like = problem.total_weight
@@ -38,7 +40,9 @@ class UntilSmall(Method):
         objective, statistics, params = problem.update(state.params)
         mean = objective / problem.total_weight
         # The loop waits for a second quiet step, and ends on the parameters that went into it.
-        change = jnp.where(state.change < self.tol, state.change, self._change(state, mean, params))
+        change = jnp.where(
+            state.change < self.tol, state.change, self._change(state, mean, params, problem.model)
+        )
         report = Report(state.params, objective, statistics.counts, change, change)
         return _State(params, mean, change), report
 
@@ -47,7 +51,7 @@ class UntilSmall(Method):
 class UntilSmallGain(UntilSmall):
     """For mixtures: the change of the objective per unit weight."""
 
-    def _change(self, state: _State, objective: Array, params: Any) -> Array:
+    def _change(self, state: _State, objective: Array, params: Any, model: Any) -> Array:
         return jnp.abs(objective - state.objective)
 
 
@@ -55,8 +59,8 @@ class UntilSmallGain(UntilSmall):
 class UntilSmallShift(UntilSmall):
     """For k-means: the sum of the squared moves of the centres."""
 
-    def _change(self, state: _State, objective: Array, params: Any) -> Array:
-        moves = params.centers - state.params.centers
+    def _change(self, state: _State, objective: Array, params: Any, model: Any) -> Array:
+        moves = jnp.where(model._used[:, None], params.centers - state.params.centers, 0)
         # Once no label changes, only rounding moves a centre.
         sizes = jnp.abs(params.centers) + jnp.sqrt(jnp.abs(objective))
         return (jnp.where(jnp.abs(moves) > _ROUNDING_EPSILONS * epsilon(moves) * sizes, moves, 0) ** 2).sum()

@@ -231,11 +231,11 @@ class Emission(Record, ABC):
         """For EM: the family with its variant as data, so that variants share programs."""
         return self
 
-    def _restored(self, generic: Self) -> Self:
+    def _resolved_like(self, generic: Self) -> Self:
         """This family, with all that a fit has resolved in its generic form."""
         return generic
 
-    def _from_generic(self, published: Any) -> Any:
+    def _params_from_generic(self, published: Any) -> Any:
         """Parameters of the generic form, with any leading axes, in this family's shapes."""
         return published
 

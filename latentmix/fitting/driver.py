@@ -24,7 +24,7 @@ from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.report import Result, final_pass, own_model, report
 from latentmix.fitting.retries import retry
-from latentmix.fitting.search.sharing import can_be_padded, shared_k, spare_rows, stand_in
+from latentmix.fitting.search.sharing import can_be_padded, shared_form, shared_k, spare_rows
 from latentmix.fitting.search.stages import Position, Search
 from latentmix.fitting.search.starts import RunArguments, set_up
 from latentmix.fitting.states.state import State
@@ -93,11 +93,11 @@ def plan_for(job: Job) -> Plan:
     plan = planned(model)._replace(is_traced=job.is_traced)
     if not is_traced(n_used(model)):
         check_enough_rows(summary, n_used(model))
-    if (k := _stand_in_k(job, plan)) is not None:
-        padded = planned(stand_in(model, k))
-        # The search is the model's own. Only what decides shapes is the stand-in's.
+    if (k := _shared_k(job, plan)) is not None:
+        padded = planned(shared_form(model, k))
+        # The search is the model's own. Only what decides shapes is the shared form's.
         plan = plan._replace(shared_k=k, lanes=min(padded.lanes, plan.starts), scan_costs=padded.scan_costs)
-        model = stand_in(model, k)
+        model = shared_form(model, k)
     if plan.is_stochastic or (job.is_traced and job.inputs.params is not None):
         # Drawn starts follow the layout, which is the only reason for a traced fit to pad it.
         return plan
@@ -105,10 +105,10 @@ def plan_for(job: Job) -> Plan:
     return plan._replace(spare_rows=spare_rows(_usual_starts(model, plan), per_row))
 
 
-def _stand_in_k(job: Job, plan: Plan) -> int | None:
+def _shared_k(job: Job, plan: Plan) -> int | None:
     inputs, model = job.inputs, job.inputs.model
     if job.resume is not None:
-        return job.resume._stand_in_k
+        return job.resume._shared_k
     is_plain = inputs.params is None and inputs.given.labels is None and inputs.given.partition is None
     is_at_hand = plan.is_small and inputs.reader is None and job.restart_mesh is None and not job.is_traced
     # The default prior of a posterior depends on k.
@@ -143,7 +143,7 @@ def start(job: Job, plan: Plan) -> Iterator[Fitting]:
     """The data stays open while the context lasts. An exception that ends it carries the last state."""
     model, method, n_columns = job.inputs.model, job.method, job.inputs.given.x.shape[1]
     model, init = (
-        (model, job.inputs.params) if plan.shared_k is None else (stand_in(model, plan.shared_k), None)
+        (model, job.inputs.params) if plan.shared_k is None else (shared_form(model, plan.shared_k), None)
     )
     on_samples = method_on_samples(method, model, n_columns) if plan.sample_operations else method
     arguments = RunArguments(job.key, model, method, on_samples, init)
@@ -189,7 +189,7 @@ def _first_state(job: Job, search: Search) -> State:
         _origin=tuple(must_agree.items()),
     )
     if search.plan.shared_k is not None:
-        state = state._replace(_stand_in=problem.model)
+        state = state._replace(_shared_form=problem.model)
     return state if job.resume is None else state._replace(_position=job.resume._continued(state, search))
 
 

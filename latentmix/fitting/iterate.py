@@ -20,7 +20,7 @@ from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_tracing
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import in_precision
-from latentmix.numerics.programs.waiting import Status, drawn
+from latentmix.numerics.programs.waiting import Status, drawn, waiting
 
 
 def iterate(
@@ -91,7 +91,8 @@ def iterate(
 
     def step() -> State | None:
         # The caller's mesh and precision hold again between the steps.
-        return in_precision(job.dtype, partial(apart_from_context, lambda _: next(states, None), None))
+        with waiting("fit", None if progress is None else False):
+            return in_precision(job.dtype, partial(apart_from_context, lambda _: next(states, None), None))
 
     # Bad input is refused now, and not at the first step.
     step()
@@ -101,5 +102,6 @@ def iterate(
 def _states(job: Job, progress: bool | None) -> Iterator[State]:
     with start(job, plan_for(job)) as fitting:
         yield fitting.state
-        with drawn(status := Status("fit"), progress):
+        # A bar that was not asked for would go on while the caller does something else.
+        with drawn(status := Status("fit"), bool(progress)):
             yield from fitting.states(1, status)

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     spare_rows: int = 0
     """How many rows of padding are worth it, to share programs with data of other sizes."""
     shared_k: int | None = None
-    """That of the model's stand-in, if it has one."""
+    """That of the model's shared form, if it has one."""
     is_traced: bool = False
     """Whether the fit runs under `jit` or `vmap`, so that its loops cannot be steered from the host."""
 

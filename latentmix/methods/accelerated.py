@@ -89,6 +89,7 @@ class AcceleratedEM(Method):
     """
 
     _is_em: ClassVar[bool] = True
+    _can_run_padded: ClassVar[bool] = True
     _copies: ClassVar[int] = 3
 
     def _for(self, model: Model) -> Method:

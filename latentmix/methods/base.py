@@ -14,6 +14,8 @@ class Method(Record, ABC):
     """A way to climb the objective. The first step after `_init` evaluates the start itself."""
 
     _uses_gradients: ClassVar[bool] = False
+    _can_run_padded: ClassVar[bool] = False
+    """Whether unused components leave its steps as they are. Optimizers and users' methods would see them."""
     _is_em: ClassVar[bool] = False
     """Whether it takes the model's own M-step on all the rows, so that the objective should never fall."""
     _copies: ClassVar[int] = 1

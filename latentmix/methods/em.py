@@ -33,6 +33,7 @@ class EM(Method):
     """
 
     _is_em: ClassVar[bool] = True
+    _can_run_padded: ClassVar[bool] = True
 
     def _for(self, model: Model) -> Method:
         return safeguarded(self, model) if model._em else GeneralizedEM()._for(model)

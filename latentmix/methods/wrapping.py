@@ -11,6 +11,10 @@ class WrappedMethod(Method):
         return self.method._uses_gradients
 
     @property
+    def _can_run_padded(self) -> bool:  # type: ignore[override]
+        return self.method._can_run_padded
+
+    @property
     def _copies(self) -> int:  # type: ignore[override]
         return self.method._copies
 

@@ -149,7 +149,9 @@ class Variational(Model):
         return components._replace(
             padded=lambda k: self._wrapping(components.padded(k)),
             generic=lambda: self,
-            restored=lambda other: other._replace(model=self.model._components.restored(other.model)),
+            resolved_like=lambda other: other._replace(
+                model=self.model._components.resolved_like(other.model)
+            ),
             subset=subset,
         )
 

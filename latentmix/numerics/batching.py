@@ -10,7 +10,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Int
 
-_LIGHT_CELLS = 2**20
+_MOST_CELLS_FOR_NUMPY = 2**20
 
 
 @custom_vmap
@@ -59,19 +59,19 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "__array__") else leaf, tree)
 
 
-def is_light(array: Any) -> bool:
+def suits_numpy(array: Any) -> bool:
     """Whether a JAX array is small and tied to no device, so that NumPy may as well work on it."""
     return (
         isinstance(array, jax.Array)
         and not is_traced(array)
         and not array.committed
-        and array.size <= _LIGHT_CELLS
+        and array.size <= _MOST_CELLS_FOR_NUMPY
     )
 
 
 def without_compiling(function: Callable[[Any], Any], array: Any) -> Any:
-    """A step that either library can take. On a light array it is NumPy's, as JAX compiles for each shape."""
-    if not is_light(array) or is_tracing(()):
+    """A step that either library can take. On a small array it is NumPy's, as JAX compiles for each shape."""
+    if not suits_numpy(array) or is_tracing(()):
         return function(array)
     return jax.device_put(function(np.asarray(array)))
 

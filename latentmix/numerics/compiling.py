@@ -85,13 +85,13 @@ def compiling_ahead(rehearsal: Callable[[], Any] | None) -> AbstractContextManag
 
     In it, programs return placeholders and are only prepared. So each compiles while the next is traced.
     """
-    return _holding(_rehearsal, rehearsal)
+    return _set_to(_rehearsal, rehearsal)
 
 
 def side_by_side(call: Callable[[Any], Any], inputs: Iterable[Any]) -> list[Any]:
     """The results on the host, where `call` returns that of one program. A small one keeps one core busy."""
     inputs = list(inputs)
-    with _holding(_is_side_by_side, len(inputs) > 1):
+    with _set_to(_is_side_by_side, len(inputs) > 1):
         results = [call(given) for given in inputs]
     return [to_host(result.result() if isinstance(result, Future) else result) for result in results]
 
@@ -178,13 +178,13 @@ def _run(call: _Call, leaves: list[Any]) -> Any:
     if _is_rehearsing.get():
         if not isinstance(program, Executable):
             raise NotPortable
-        _apart(program.prepare)
+        _run_plainly(program.prepare)
         return program.placeholders()
     if not isinstance(program, Executable):
-        return _apart(partial(program, leaves))
+        return _run_plainly(partial(program, leaves))
     if not program.is_ready:
         with waiting.compiling():
-            _apart(program.prepare)
+            _run_plainly(program.prepare)
             _rehearse()
             program.wait()
     if _is_side_by_side.get() and call.level is not None:
@@ -192,14 +192,14 @@ def _run(call: _Call, leaves: list[Any]) -> Any:
     return program(leaves)
 
 
-def _apart(function: Callable[[], Any]) -> Any:
+def _run_plainly(function: Callable[[], Any]) -> Any:
     """Programs that are called while another is traced must run, and return their results at once."""
-    with _holding(_is_side_by_side, False), _holding(_is_rehearsing, False), _holding(_rehearsal, None):
+    with _set_to(_is_side_by_side, False), _set_to(_is_rehearsing, False), _set_to(_rehearsal, None):
         return function()
 
 
 @contextmanager
-def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def _set_to(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -211,7 +211,7 @@ def _rehearse() -> None:
     if (rehearsal := _rehearsal.get()) is None:
         return
     _rehearsal.set(None)
-    with _holding(_is_rehearsing, True), suppress(NotPortable):
+    with _set_to(_is_rehearsing, True), suppress(NotPortable):
         rehearsal()
 
 

@@ -1,5 +1,7 @@
 """Choosing among models."""
 
+import time
+
 import jax
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ from scipy import special, stats
 from sklearn.metrics import silhouette_samples
 
 import latentmix as lm
+from latentmix.analysis import selection
 from latentmix.analysis.criteria import draw_folds
 from latentmix.analysis.dataset import Dataset
 from tests import datasets
@@ -46,6 +49,21 @@ def test_a_sweep_over_k_compiles_the_loop_once(compilations):
     models = [lm.Mixture(lm.Poisson(), k) for k in range(1, 7)]
     lm.select(KEY, models, np.arange(77) % 2 * 30 + np.arange(77) % 5)
     assert compilations.count("jit(run_steps)") == 1
+
+
+def test_no_model_begins_after_an_interruption(monkeypatch):
+    begun = []
+
+    def enter(contest, model, rounds):
+        begun.append(model)
+        if len(begun) == 1:
+            raise KeyboardInterrupt
+        time.sleep(0.2)
+
+    monkeypatch.setattr(selection._Contest, "enter", enter)
+    with pytest.raises(KeyboardInterrupt):
+        lm.select(KEY, [mixture(code, k) for code in ("VVV", "EEE", "VVI", "VEV") for k in range(1, 30)], X)
+    assert len(begun) < 29
 
 
 PRIOR = lm.Gaussian("tied", prior=lm.NormalInverseWishart())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import latentmix as lm
+from latentmix.analysis import refitting
 from latentmix.families.gaussian.spectra import CODES
 from latentmix.fitting import driver
 from tests.cases import CASES
@@ -64,13 +65,13 @@ STAND_INS = {
 
 
 @pytest.mark.parametrize("name", slow_except(["VII", "k-means"], STAND_INS))
-def test_a_stand_in_draws_the_same_starts_and_takes_the_same_steps(name, monkeypatch):
+def test_a_shared_form_draws_the_same_starts_and_takes_the_same_steps(name, monkeypatch):
     model, x, options = STAND_INS[name]
     if x is None:
         x, _, options = CASES[name].draw(rows=128)
     options = options | {"restarts": 4, "method": lm.EM(), "max_iter": 6, "tol": 0}
     shared = quiet_fit(model, x, **options)
-    monkeypatch.setattr(driver, "_stand_in_k", lambda *_: None)
+    monkeypatch.setattr(driver, "_shared_k", lambda *_: None)
     alone = quiet_fit(model, x, **options)
     assert_close(shared.restart_objectives, alone.restart_objectives, rtol=1e-4)
     assert jax.tree.structure(shared) == jax.tree.structure(alone)
@@ -82,7 +83,7 @@ def test_a_stand_in_draws_the_same_starts_and_takes_the_same_steps(name, monkeyp
 @pytest.mark.parametrize(
     "model", slow_except([mixture("VII")], [mixture("VII"), lm.HMM(lm.Gaussian("VEI"), 3)])
 )
-def test_a_checkpoint_of_a_stand_in_has_the_models_own_shapes_and_resumes(model, tmp_path):
+def test_a_checkpoint_of_a_shared_form_has_the_models_own_shapes_and_resumes(model, tmp_path):
     state = next(itertools.islice(lm.iterate(KEY, model, X, restarts=2), 3, None))
     whole = quiet_fit(model, X, restarts=2)
     lm.save(tmp_path / "state.npz", state)
@@ -95,6 +96,34 @@ def test_a_checkpoint_of_a_stand_in_has_the_models_own_shapes_and_resumes(model,
     outdated = extra._replace(layout=(*extra.layout[:-1], "runs.renamed"))
     loaded = loaded._replace(_position=loaded._position._replace(extra=outdated))
     assert_close(quiet_fit(model, X, restarts=2, resume=loaded).objective, whole.objective, rtol=1e-4)
+
+
+def test_a_users_method_sees_the_models_own_shapes():
+    shapes = set()
+
+    class Watching(lm.Method):
+        def step(self, problem, params, state):
+            shapes.add((params.weights.shape, params.components.covariances.shape))
+            return problem.m_step(problem.e_step(params)[1]), state
+
+    quiet_fit(mixture("spherical", 2), X, method=Watching(), restarts=1)
+    assert shapes == {((2,), (2,))}
+
+
+def test_minibatches_take_the_models_own_steps(monkeypatch):
+    options = {"method": lm.MinibatchEM(16), "restarts": 1, "max_iter": 3}
+    fit = quiet_fit(mixture("diag", 5), X, **options)
+    monkeypatch.setattr(driver, "_shared_k", lambda *_: None)
+    assert_close(fit.params, quiet_fit(mixture("diag", 5), X, **options).params)
+
+
+def test_padding_does_not_change_a_bootstrap(monkeypatch):
+    x = clusters(rows=90)[0]
+    fit = lm.fit(KEY, mixture("spherical"), x)
+    padded = lm.bootstrap(KEY, fit, x, n=8)
+    monkeypatch.setattr(refitting, "with_spare_rows", lambda model, data, restarts: data)
+    monkeypatch.setattr(refitting, "can_be_padded", lambda *_: False)
+    assert_close(padded.params, lm.bootstrap(KEY, fit, x, n=8).params, 1e-4, 1e-4)
 
 
 def test_bootstraps_of_other_sizes_compile_once(compilations):

@@ -161,6 +161,23 @@ def test_other_settings_get_other_programs(variables, folder):
     assert process(folder, **variables).has_compiled
 
 
+def test_flags_that_xla_has_read_count_even_once_they_are_unset(folder):
+    unset = f"import os; jax.numpy.ones(1).sum(); os.environ['XLA_FLAGS'] = {os.environ['XLA_FLAGS']!r}"
+    assert process(folder, unset + SCORE, XLA_FLAGS="--xla_cpu_enable_fast_math=true").has_compiled
+
+
+def test_a_thread_can_compile_after_the_main_one_has_ended(tmp_path):
+    body = """
+import os, threading
+def work():
+    threading.main_thread().join()
+    print(json.dumps([lm.KMeans(2).predict(lm.KMeansParams(x[:2]), x[:2]).tolist(), traced]))
+threading.Thread(target=work).start()
+sys.exit()
+"""
+    assert process(tmp_path, body).result == [0, 1]
+
+
 @pytest.mark.parametrize("target", ["folder", "entry"])
 def test_what_others_can_write_to_is_not_loaded(target, folder):
     (entry,) = folder.iterdir()

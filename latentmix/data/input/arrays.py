@@ -12,7 +12,7 @@ import numpy as np
 
 from latentmix.data.frames.header import CellKind, Header, NamedMatrix, Names, TextError, recoded
 from latentmix.data.frames.reading import MISSING_TYPES, REAL_TYPES, encoded, is_column, named_columns
-from latentmix.numerics.batching import is_light, is_traced
+from latentmix.numerics.batching import is_traced, suits_numpy
 
 _ALIGNMENT, _WORTH_ALIGNING = 64, 2**14
 
@@ -110,7 +110,7 @@ def as_matrix(x: Any, argument: str = "x") -> Any:
         )
     array = numeric_array(x, argument)
     # Checking it on its device would compile programs for each number of rows.
-    array = np.asarray(array) if is_light(array) else array
+    array = np.asarray(array) if suits_numpy(array) else array
     if array.ndim not in (1, 2):
         remedy = "; to fit a stack of data sets, use jax.vmap" if array.ndim > 2 else ""
         raise ValueError(

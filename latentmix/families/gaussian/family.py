@@ -123,10 +123,10 @@ class Gaussian(Emission):
         constraint = Constraint(*map(np.asarray, rooted.constraint))
         return self._replace(covariance="VEV" if isinstance(rooted, Dense) else "VVI", _constraint=constraint)
 
-    def _restored(self, generic: Self) -> Self:
+    def _resolved_like(self, generic: Self) -> Self:
         return generic._replace(covariance=self.covariance, _constraint=None)
 
-    def _from_generic(self, published: GaussianParams) -> GaussianParams:
+    def _params_from_generic(self, published: GaussianParams) -> GaussianParams:
         is_spherical = isinstance(self._structure, Diagonal) and self._structure.spherical
         if is_spherical and published.covariances.ndim == published.means.ndim:
             return published._replace(covariances=published.covariances[..., 0])

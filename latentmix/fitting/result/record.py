@@ -17,6 +17,7 @@ from latentmix.fitting.result.unfitted import unfitted_fields
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import n_parameters, require_point_estimate
 from latentmix.models.base.sequential import Forecast, Sequential, as_step, for_new_data
 from latentmix.models.factors.model import FactorModel
@@ -137,7 +138,7 @@ class Fit(FitScoring, repr=False, eq=False):
         A regression needs n rows of covariates.
         """
         self._require_single()
-        return self.model.sample(
+        return with_headers(self.model, None).sample(
             key, self._scoring_params, n, covariates=self._checked_covariates(covariates)
         )
 

@@ -56,7 +56,7 @@ def final_pass(job: Job, problem: Problem, winner: Run) -> "Published":
 def own_model(model: Model, search: Search) -> Model:
     """The model that was passed, with all that the fit has resolved."""
     resolved = search.prepared.whole.model
-    return resolved if search.plan.shared_k is None else supported(model._components).restored(resolved)
+    return resolved if search.plan.shared_k is None else supported(model._components).resolved_like(resolved)
 
 
 def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:

@@ -7,7 +7,7 @@ import numpy as np
 
 from latentmix.fitting.result.markup import html_table
 from latentmix.fitting.result.messages import degeneracies
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, to_host
 
 _MOST_LISTED = 10
 
@@ -26,6 +26,8 @@ def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
     leaves = jax.tree.leaves(fit)
     if is_traced(leaves) or not all(hasattr(leaf, "__array__") for leaf in leaves):
         return f"Fit of {fit.model} (abstract)", []
+    # In NumPy, the arithmetic that follows compiles nothing.
+    fit = to_host(fit)
     if shape := np.shape(fit.objective):
         return f"Batch of {shape} fits of {fit.model}: {np.sum(fit.converged)} converged", []
     if fit._statistics is None:

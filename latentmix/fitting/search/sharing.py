@@ -1,6 +1,6 @@
 """Small fits share programs, as compiling takes longer than they do.
 
-A model runs as its *stand-in*: padded with unused components, and with its family's variant as data. That
+A model runs in its *shared form*: padded with unused components, and with its family's variant as data. That
 draws the same starts and takes the same steps, so its results differ by rounding alone.
 """
 
@@ -13,27 +13,25 @@ from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model, described, has_users_density, is_exchangeable
 
 _FEW_COMPONENTS, _WIDE_STEP = 4, 12
-# The arithmetic that padding may add to a step of all the starts, and to a step of one.
-_SPARE_IN_ALL, _SPARE_IN_ONE = 2**25, 2**21
-# Rows can fall back on finer buckets, so they get less.
-_SPARE_ROWS_IN_ALL = 2**22
-# The coarsest padding is only for where it costs next to nothing.
+# The arithmetic that padding may add to one step: of one start, and of all the starts together.
+_WASTE_PER_START = 2**21
+_WASTE_BY_COMPONENTS, _WASTE_BY_ROWS = 2**25, 2**22
+# The coarsest padding may take only this share of that.
 _COARSE_SHARE = 1 / 4
 
 
 def can_be_padded(model: Model, method: Method) -> bool:
-    """Optimizers take a step for every coordinate, and a user's code would see the padding."""
-    return is_exchangeable(model) and not method._uses_gradients and not has_users_density(model)
+    return is_exchangeable(model) and method._can_run_padded and not has_users_density(model)
 
 
 def spare_rows(starts: int, operations_per_row: int) -> int:
     """How many rows of padding are worth it."""
-    return min(_SPARE_ROWS_IN_ALL // starts, _SPARE_IN_ONE) // operations_per_row
+    return min(_WASTE_BY_ROWS // starts, _WASTE_PER_START) // operations_per_row
 
 
 def shared_k(model: Model, rows: int, n_columns: int, starts: int) -> int:
     """The k whose programs this model should use: a multiple of twelve or of four, or else its own."""
-    k, spare = model._n_components, min(_SPARE_IN_ALL // starts, _SPARE_IN_ONE)
+    k, spare = model._n_components, min(_WASTE_BY_COMPONENTS // starts, _WASTE_PER_START)
 
     def operations(size: int) -> int:
         cost = supported(model._components).padded(size)._cost(n_columns)
@@ -46,14 +44,14 @@ def shared_k(model: Model, rows: int, n_columns: int, starts: int) -> int:
     return fine if operations(fine) - operations(k) <= spare else k
 
 
-def stand_in(model: Model, k: int) -> Model:
+def shared_form(model: Model, k: int) -> Model:
     return supported(supported(model._components).padded(k)._components).generic()
 
 
-def own_params(model: Model, stand_in: Model, published: Any, batch: tuple[int, ...] = ()) -> Any:
-    """From a stand-in's published parameters."""
-    used = described(stand_in, published, batch=batch).of_components(np.arange(model._n_components))
-    return supported(model._components).from_generic(used)
+def own_params(model: Model, shared_form: Model, published: Any, batch: tuple[int, ...] = ()) -> Any:
+    """From a shared form's published parameters."""
+    used = described(shared_form, published, batch=batch).of_components(np.arange(model._n_components))
+    return supported(model._components).params_from_generic(used)
 
 
 def padded_params(model: Model, published: Any, k: int, batch: tuple[int, ...] = ()) -> Any:

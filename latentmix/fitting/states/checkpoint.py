@@ -43,20 +43,20 @@ class Checkpoint(Record):
     extra: Foreign | None
 
     @classmethod
-    def of(cls, position: Position, params: Any, stand_in_k: int | None) -> "Checkpoint":
+    def of(cls, position: Position, params: Any, shared_k: int | None) -> "Checkpoint":
         position = without_row_state(position)
         runs, explored = position.leading_runs, position.explored
         records: Any = explored.records if explored and position.runs is None else position.records
-        extra = Foreign.of(position)._replace(name=_extra_name(stand_in_k))
+        extra = Foreign.of(position)._replace(name=_extra_name(shared_k))
         return cls(
             params, runs.report.objective, runs.n_iter, runs.converged, records, position.runs is None, extra
         )
 
     @property
-    def stand_in_k(self) -> int | None:
-        """That of the stand-in whose position the extra is."""
+    def shared_k(self) -> int | None:
+        """That of the shared form whose position the extra is."""
         found = self.extra and re.fullmatch(
-            rf"{_EXTRA_NAME} of a stand-in with k=(\d{{1,4}})", self.extra.name
+            rf"{_EXTRA_NAME} of a shared form with k=(\d{{1,4}})", self.extra.name
         )
         return int(found[1]) if found else None
 
@@ -97,8 +97,8 @@ class Checkpoint(Record):
         return Position(runs=runs.marked_converged(self.converged), records=records)  # type: ignore[arg-type]
 
 
-def _extra_name(stand_in_k: int | None) -> str:
-    return _EXTRA_NAME if stand_in_k is None else f"{_EXTRA_NAME} of a stand-in with k={stand_in_k}"
+def _extra_name(shared_k: int | None) -> str:
+    return _EXTRA_NAME if shared_k is None else f"{_EXTRA_NAME} of a shared form with k={shared_k}"
 
 
 def _position_like(search: Search, fields: set[str]) -> Position:

@@ -48,7 +48,7 @@ class State(Record, repr=False, eq=False):
     _fixed: Fixed = static()
     _origin: tuple[tuple[str, Any], ...] = static()
     """What else a fit that resumes must agree on, by name."""
-    _stand_in: Model | None = unsaved(is_static=False)
+    _shared_form: Model | None = unsaved(is_static=False)
     """The model whose working parameters a `Position` holds, if that is not `_model`."""
 
     @property
@@ -90,21 +90,21 @@ class State(Record, repr=False, eq=False):
         runs = without_row_state(self._position).leading_runs
         params = in_precision(self._dtype, lambda: self._published(runs.report.params, runs.n_iter.shape))
         return self._replace(
-            _position=Checkpoint.of(self._position, to_host(params), self._stand_in_k), _stand_in=None
+            _position=Checkpoint.of(self._position, to_host(params), self._shared_k), _shared_form=None
         )
 
     def _published(self, working: Any, batch: tuple[int, ...]) -> Any:
-        published = _published(self._stand_in or self._model, working, bool(batch))
-        if self._stand_in is None:
+        published = _published(self._shared_form or self._model, working, bool(batch))
+        if self._shared_form is None:
             return published
-        return jax.device_put(own_params(self._model, self._stand_in, to_host(published), batch))
+        return jax.device_put(own_params(self._model, self._shared_form, to_host(published), batch))
 
     @property
-    def _stand_in_k(self) -> int | None:
+    def _shared_k(self) -> int | None:
         """A fit that resumes runs in the same shapes."""
         if isinstance(self._position, Checkpoint):
-            return self._position.stand_in_k
-        return None if self._stand_in is None else self._stand_in._n_components
+            return self._position.shared_k
+        return None if self._shared_form is None else self._shared_form._n_components
 
     def _stage(self) -> str:
         """For a progress bar."""

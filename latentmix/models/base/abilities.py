@@ -292,7 +292,7 @@ class Components(NamedTuple):
     """An exchangeable model in the shapes of one with this many components, so that both share programs."""
     generic: Callable[[], Any]
     """The model with its family's variant as data, so that variants share programs too."""
-    restored: Callable[[Any], Any]
+    resolved_like: Callable[[Any], Any]
     """From a padded or generic form that a fit has resolved, to this model with the same filled in."""
     subset: Callable[[Any, Any, Float[Array, "m"]], tuple[Any, Any]]
     """From published parameters, an index and the counts there, to those components' model and parameters."""
@@ -304,7 +304,7 @@ class Components(NamedTuple):
     """From a key, neutral parameters and rows with `starting_labels`, to a start."""
     n_active: Callable[[Any], Any] = lambda published: None
     """How many have not been dropped, or None if none can be."""
-    from_generic: Callable[[Any], Any] = unchanged
+    params_from_generic: Callable[[Any], Any] = unchanged
     """From published parameters of the generic form, to those of this model."""
 
 

@@ -259,11 +259,11 @@ class Composite(ABC):
             is_exchangeable=self.family._is_exchangeable and not any(map(np.ndim, settings)),
             padded=lambda k: model._replace(k=k, _size=np.int32(self.n_used)),
             generic=lambda: model._replace(family=self.family._generic()),
-            restored=lambda other: other._replace(
-                k=model.k, _size=model._size, family=self.family._restored(other.family)
+            resolved_like=lambda other: other._replace(
+                k=model.k, _size=model._size, family=self.family._resolved_like(other.family)
             ),
-            from_generic=lambda published: self.with_family(
-                published, self.family._from_generic(published[-1])
+            params_from_generic=lambda published: self.with_family(
+                published, self.family._params_from_generic(published[-1])
             ),
             subset=self._subset,
             statistics_of=self.statistics_of,

@@ -16,7 +16,7 @@ from latentmix.models.hmm import inference
 from latentmix.models.hmm.smoothing import checked_parallel, scan_costs
 from latentmix.models.hmm.trellis import Trellis
 from latentmix.models.latent.chain import check_transitions
-from latentmix.numerics.batching import is_light, trimmed, without_compiling
+from latentmix.numerics.batching import suits_numpy, trimmed, without_compiling
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.probability import log
 from latentmix.numerics.pytree import Record, static
@@ -89,7 +89,7 @@ class MarkovChain(Record):
     def _timeline(self, log_likelihoods: Any, lengths: Any) -> tuple[Timeline, int, int]:
         k, (joined, lengths) = len(self.initial), end_to_end(log_likelihoods, lengths, "log_likelihoods")
         matrix = parameter_array(joined, ("rows", k), "log_likelihoods")
-        matrix = np.asarray(matrix) if is_light(matrix) else matrix
+        matrix = np.asarray(matrix) if suits_numpy(matrix) else matrix
         lengths = checked_lengths(lengths, len(matrix), "log_likelihoods")
         timeline = Timeline.of(
             cast(matrix, working_dtype(matrix)), None, lengths, scan_costs(k, 1, self.parallel)

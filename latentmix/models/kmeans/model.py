@@ -150,7 +150,7 @@ class KMeans(Independent):
             is_exchangeable=True,
             padded=lambda k: self._replace(k=k, _size=np.int32(n_used(self))),
             generic=lambda: self,
-            restored=lambda other: other._replace(k=self.k, _size=self._size),
+            resolved_like=lambda other: other._replace(k=self.k, _size=self._size),
             subset=self._subset,
             statistics_of=by_component,
             collect=self._collect,

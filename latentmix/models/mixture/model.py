@@ -33,6 +33,7 @@ from latentmix.models.latent.softmax import Softmax
 from latentmix.models.latent.weights import Proportions
 from latentmix.models.mixture.base import Mixing, MixtureParams
 from latentmix.numerics.batching import is_traced
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import resolved, static
 
 
@@ -128,10 +129,7 @@ class Mixture(Independent):
             raise ValueError(
                 "with weights_on, the moments depend on the covariates; take them from a sample."
             )
-        weights, components = jax.tree.map(jnp.asarray, checked_params(self, params))
-        means, covariances = self.family._moments(self.family._to_working(components))
-        mean, within, between = mixed_moments(means, covariances, weights)
-        return MixtureMoments(mean, within + between, within, between)
+        return _moments(self.family, checked_params(self, params))
 
     @property
     def _parts(self) -> Mixing:
@@ -200,6 +198,13 @@ class Mixture(Independent):
     def _label_counts(self, rows: Rows) -> Float[Array, "k"]:
         assert rows.labels is not None
         return jnp.zeros(self.k, rows.x.dtype).at[rows.labels].add(jnp.where(rows.labels >= 0, 1, 0))
+
+
+@compiled(is_brief=True)
+def _moments(family: Any, params: MixtureParams) -> MixtureMoments:
+    means, covariances = family._moments(family._to_working(params.components))
+    mean, within, between = mixed_moments(means, covariances, params.weights)
+    return MixtureMoments(mean, within + between, within, between)
 
 
 def given_row(given: Any, n_columns: int) -> Any:

@@ -18,7 +18,7 @@ from latentmix.parameters.fixed import Fixed
 _WIDENING, _VAGUE = 10, 100
 _NARROW = 0.3
 _LEAST_FIRST = 0.01
-_LEAST_FELT = 1e-3
+_LEAST_MEASURABLE = 1e-3
 
 
 def probes(system: System, fixed: Fixed) -> list[Probes]:
@@ -39,8 +39,8 @@ def probes(system: System, fixed: Fixed) -> list[Probes]:
             found.append(_widened(system, name, is_narrow, least))
     if "transition_covariance" not in fixed:
         # Far under the state's spread, widening gains less than rounding, and so may lose by chance.
-        is_unfelt = jnp.abs(jnp.diagonal(frozen.transition_root)) < _LEAST_FELT * spreads
-        found.append(_widened(system, "transition_root", is_unfelt, _LEAST_FELT * spreads))
+        is_tiny = jnp.abs(jnp.diagonal(frozen.transition_root)) < _LEAST_MEASURABLE * spreads
+        found.append(_widened(system, "transition_root", is_tiny, _LEAST_MEASURABLE * spreads))
     return found
 
 

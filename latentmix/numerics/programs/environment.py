@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 import jax
+from jax.extend.backend import get_compile_options
 
 _PACKAGE = Path(__file__).parents[2]
 _TRACED_LIBRARIES = "jax", "jaxlib", "numpy", "optax", "scipy"
@@ -44,8 +45,10 @@ def installation() -> str:
     return digest.hexdigest()
 
 
-def compiler_flags() -> str:
-    return repr(sorted(item for item in os.environ.items() if item[0].startswith(("XLA_", "LIBTPU_"))))
+def compiler_flags() -> tuple[object, ...]:
+    """XLA reads its flags once, so its own options count, whatever the environment has said since."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(("XLA_", "LIBTPU_")))
+    return get_compile_options(1, 1).SerializeAsString(), variables
 
 
 def _processor() -> tuple[object, ...]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from latentmix.numerics.programs.signatures import Signature
 # XLA compiles and loads without Python's lock, so these run beside the tracing of the next program.
 _workers = ThreadPoolExecutor(4, "latentmix-compiler")
 _runners = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "latentmix-runner")
+_collector_lock = threading.Lock()
 
 LeafType = tuple[tuple[int, ...], Any, bool]
 """A shape, a dtype, and whether that is weak."""
@@ -91,7 +93,8 @@ class Executable:
 
     def _place(self) -> tuple[Path, str] | None:
         """The folder, and the entry's name."""
-        with suppress(OSError):
+        # A user may have no home folder, and a bundled application no records of its packages.
+        with suppress(OSError, RuntimeError, PackageNotFoundError):
             if (folder := disk.folder()) is not None and environment.is_source_as_imported():
                 parts = environment.installation(), environment.compiler_flags(), self._signature.text
                 return folder, hashlib.sha256(repr(parts).encode()).hexdigest()
@@ -149,7 +152,16 @@ def _in_thread(pool: ThreadPoolExecutor, function: Callable[..., Any], *argument
         with jax.enable_x64(has_x64):
             return function(*arguments)
 
-    return pool.submit(run)
+    try:
+        return pool.submit(run)
+    except RuntimeError:
+        # Pools close when the main thread ends, and other threads may still be fitting.
+        done: Future[Any] = Future()
+        try:
+            done.set_result(run())
+        except Exception as error:
+            done.set_exception(error)
+        return done
 
 
 @cache
@@ -163,10 +175,15 @@ def _start_lapack() -> None:
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """Tracing makes many objects that last, and each collection would visit them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # Of several threads that trace at once, the first speaks for all.
+    is_first = _collector_lock.acquire(blocking=False)
+    must_resume = is_first and gc.isenabled()
     try:
+        if must_resume:
+            gc.disable()
         yield
     finally:
-        if was_enabled:
+        if must_resume:
             gc.enable()
+        if is_first:
+            _collector_lock.release()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MOST_PROGRAMS = 256
-"""A fit has five."""
+"""Enough for about fifty kinds of fit, each of which has five."""
 # A program takes up to hundreds of memory mappings, and Linux ends a process that has too many.
 _SHARE_OF_MAPPINGS = 0.4
 _FEWEST_PROGRAMS = 16
