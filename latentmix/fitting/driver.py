@@ -168,7 +168,7 @@ def _first_state(job: Job, search: Search) -> State:
     inputs, problem, header = job.inputs, search.prepared.whole, job.inputs.given.header
     must_agree = {
         "model": job.fingerprint,
-        "method": job.method._kind.__name__,
+        "method": job.method._name,
         "set of fixed parameters": job.fixed,
         "number of columns": inputs.given.x.shape[1],
         "set of categories": header.categories if header and header.has_categories else None,

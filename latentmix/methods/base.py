@@ -35,6 +35,11 @@ class Method(Record, ABC):
         return type(self)
 
     @property
+    def _name(self) -> str:
+        """By which a fit that resumes knows it."""
+        return self._kind.__name__
+
+    @property
     def _batch_size(self) -> int | None:
         """For a method that takes random minibatches."""
         return None

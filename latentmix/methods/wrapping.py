@@ -23,6 +23,10 @@ class WrappedMethod(Method):
         return self.method._kind
 
     @property
+    def _name(self) -> str:
+        return self.method._name
+
+    @property
     def _is_exact(self) -> bool:
         return self.method._is_exact
 

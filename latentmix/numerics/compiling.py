@@ -211,7 +211,8 @@ def _rehearse() -> None:
     if (rehearsal := _rehearsal.get()) is None:
         return
     _rehearsal.set(None)
-    with _set_to(_is_rehearsing, True), suppress(NotPortable):
+    # It only saves time. Any real error comes again in the run itself.
+    with _set_to(_is_rehearsing, True), suppress(Exception):
         rehearsal()
 
 

@@ -27,8 +27,8 @@ def by_index(selection, column):
 
 def test_the_criteria_match_their_formulas():
     chosen = {name: lm.select(KEY, iter(SWEEP), X, name) for name in ("bic", "aic", "icl")}
-    for name, selection in chosen.items():
-        fit = selection.fits[2]
+    for name, result in chosen.items():
+        fit = result.fits[2]
         joint = log_joint("diag", fit.params, X)
         deviance, entropy = (
             -2 * special.logsumexp(joint, 1).sum(),
@@ -36,7 +36,7 @@ def test_the_criteria_match_their_formulas():
         )
         bic = deviance + 20 * np.log(600)
         expected = {"bic": bic, "aic": deviance + 40, "icl": bic + 2 * entropy}[name]
-        assert_close(by_index(selection, name)[2], expected)
+        assert_close(by_index(result, name)[2], expected)
     best = chosen["bic"].best
     assert best.model == SWEEP[2]
     assert_close(best.log_prob(X).sum(), best.log_likelihood)

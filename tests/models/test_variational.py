@@ -239,6 +239,18 @@ def test_an_axis_aligned_prior_does_not_shrink_wide_data(covariance):
 
 
 @pytest.mark.slow
+def test_chance_gaps_in_one_column_make_no_groups():
+    def scale(x):
+        fit = quiet_fit(lm.Variational(mixture()), x, restarts=1, max_iter=1)
+        return fit.model.model.family.prior.scale.item()
+
+    for seed in range(4):
+        x = np.random.default_rng(seed).normal(size=1000)
+        assert_close(scale(x), x.var(ddof=1) / 16, rtol=1e-3)
+        assert 0.8 < scale(x + 100 * (np.arange(1000) % 5)) < 1.2
+
+
+@pytest.mark.slow
 def test_a_column_that_varies_in_one_row_has_a_proper_prior():
     x = np.c_[np.random.default_rng(0).normal(size=600), np.arange(600) == 0]
     fit = quiet_fit(lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), x)

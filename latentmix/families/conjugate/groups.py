@@ -109,15 +109,27 @@ def _components(squares: Float[Array, "n n"]) -> Int[Array, "n"]:
 
     neighbours, lengths = jax.lax.scan(nearest, squares, length=_NEIGHBOURS)[1]
     is_linked = jnp.isfinite(lengths) & (lengths <= _REACH**2 * lengths[2][neighbours])
-    links = jnp.where(is_linked, neighbours, order[None])
+    labels = _lowest_reached(jnp.where(is_linked, neighbours, order[None]), order)
+    # Along a line, so few links break at gaps that are mere chance. Those are bridged.
+    others, gaps = first_minimum(jnp.where(labels[:, None] == labels[None], jnp.inf, squares))
+    # How distances grow with their rank tells the dimension. This reaches about three times as many points.
+    has_all = jnp.isfinite(lengths[-1])
+    growth = jnp.where(has_all, jnp.log(lengths[-1] / lengths[1]), 0).sum() / jnp.maximum(
+        has_all.sum(), 1
+    ).astype(gaps.dtype)
+    is_chance = jnp.isfinite(gaps) & (gaps <= jnp.exp(growth) * jnp.minimum(lengths[-1], lengths[-1][others]))
+    bridges = jnp.where(is_chance, others.astype(jnp.int32), order)
+    return _lowest_reached(jnp.stack([labels, bridges]), labels)
 
+
+def _lowest_reached(links: Int[Array, "m n"], labels: Int[Array, "n"]) -> Int[Array, "n"]:
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
         _, old = state
         new = jnp.minimum(old, old[links].min(0))
         new = new.at[links].min(jnp.broadcast_to(new[None], links.shape))
         return (new != old).any(), new[new]
 
-    return jax.lax.while_loop(lambda state: state[0], spread, (jnp.array(True), order))[1]
+    return jax.lax.while_loop(lambda state: state[0], spread, (jnp.array(True), labels))[1]
 
 
 def _nearest(x: Float[Array, "d n"], units: Array, centres: Array, n_centres: Array) -> Int[Array, "n"]:
