@@ -6,7 +6,6 @@ They draw from the random state as scikit-learn does, so that one seed gives bot
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn import cluster
 
 from latentmix.estimators.inputs import Training
 
@@ -27,7 +26,7 @@ class Groups(NamedTuple):
 def spread_seeds(data: Training, k: int, rng: np.random.RandomState) -> np.ndarray:
     """The positions of k rows, by greedy k-means++."""
     centred = data.filled() - data.means().astype(data.x.dtype)
-    return cluster.kmeans_plusplus(centred, k, sample_weight=data.weights, random_state=rng)[1]
+    return _clustering().kmeans_plusplus(centred, k, sample_weight=data.weights, random_state=rng)[1]
 
 
 def random_seeds(data: Training, k: int, rng: np.random.RandomState) -> np.ndarray:
@@ -41,7 +40,9 @@ def drawn_groups(
     x, variances = data.filled(), data.variances()
     variances = np.where(variances > 0, variances, 1)
     if kind == "kmeans":
-        labels = cluster.KMeans(k, n_init=1, random_state=rng).fit(x, sample_weight=data.weights).labels_
+        labels = (
+            _clustering().KMeans(k, n_init=1, random_state=rng).fit(x, sample_weight=data.weights).labels_
+        )
         shares = (labels[:, None] == np.arange(k)) * data.weights[:, None]
     elif kind == "random":
         shares = rng.uniform(size=(len(x), k))
@@ -55,6 +56,13 @@ def drawn_groups(
         # Round components, so that each row goes to its nearest seed.
         x, shares, variances = x[seeds], np.eye(k), np.full_like(variances, variances.mean())
     return _groups(x, shares, form, reg_covar or _START_RIDGE * variances)
+
+
+def _clustering() -> Any:
+    """Importing it takes about as long as a small fit, and the default starts do without."""
+    from sklearn import cluster
+
+    return cluster
 
 
 def _groups(x: np.ndarray, shares: np.ndarray, form: str, ridge: float | np.ndarray) -> Groups:

@@ -20,7 +20,7 @@ from latentmix.numerics.programs.signatures import NotPortable, Signature
 
 # On a CPU, level 1 compiles a sixth sooner than the default, and only long loops run slower for it.
 # Level 0 compiles in a third of that time, and runs three times as long.
-_SMALL_ARRAY, _TINY_ARRAY = 2**15, 2**12
+_SMALL_ARRAY, _TINY_ARRAY, _BRIEF_FACTOR = 2**15, 2**12, 4
 # The older code generator compiles a third sooner again. JAX 0.12 no longer has it.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # These act at each call of a `jax.jit`, and an executable would ignore them.
@@ -40,7 +40,7 @@ def on_cpu() -> bool:
 
 def optimization_level(size: int, is_brief: bool) -> int | None:
     """For a program on a CPU whose largest array has `size` cells. None leaves it to XLA."""
-    if size > _SMALL_ARRAY:
+    if size > _SMALL_ARRAY * (_BRIEF_FACTOR if is_brief else 1):
         return None
     return 0 if is_brief and size <= _TINY_ARRAY else 1
 

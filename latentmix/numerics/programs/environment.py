@@ -34,15 +34,15 @@ def is_source_as_imported() -> bool:
 
 
 @cache
-def installation() -> str:
-    """A digest of the library's source, of the packages that it traces, and of the machine."""
+def installation() -> str | None:
+    """A digest of the library's source, of the packages that it traces, and of the machine, if it has one."""
     digest, device = hashlib.sha256(), jax.local_devices()[0]
     for path, size, _ in _AT_IMPORT:
         digest.update(f"{path[len(str(_PACKAGE)) :]} {size}".encode() + Path(path).read_bytes())
     versions = sys.version, jax.__version__, *map(metadata.version, _TRACED_LIBRARIES)
     hardware = device.platform, device.device_kind, device.client.platform_version, _processor()
     digest.update(repr((versions, hardware, jax.local_device_count())).encode())
-    return digest.hexdigest()
+    return digest.hexdigest() if is_source_as_imported() else None
 
 
 def compiler_flags() -> tuple[object, ...]:

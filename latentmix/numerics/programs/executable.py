@@ -95,7 +95,7 @@ class Executable:
         """The folder, and the entry's name."""
         # A user may have no home folder, and a bundled application no records of its packages.
         with suppress(OSError, RuntimeError, PackageNotFoundError):
-            if (folder := disk.folder()) is not None and environment.is_source_as_imported():
+            if (folder := disk.folder()) is not None and environment.installation() is not None:
                 parts = environment.installation(), environment.compiler_flags(), self._signature.text
                 return folder, hashlib.sha256(repr(parts).encode()).hexdigest()
         return None
@@ -136,8 +136,9 @@ class Executable:
     def _compile(self, lowered: Any, place: tuple[Path, str] | None) -> Any:
         compiled = lowered.compile()
         # A device that cannot serialize its programs keeps them in memory only.
-        with suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
-            if place is not None:
+        with suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+            # A module that was imported late may hold an edit that the digest lacks.
+            if place is not None and environment.is_source_as_imported():
                 serialized = serialize_executable.serialize(compiled)
                 entry = self._signature.pickled(self._outputs), b"lapack_" in serialized[0], serialized
                 disk.write(*place, pickle.dumps(entry))
