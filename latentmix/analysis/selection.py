@@ -29,6 +29,7 @@ from latentmix.fitting.search.sharing import can_be_padded, shared_form
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model, is_exchangeable, n_used
+from latentmix.numerics.compiling import among_threads
 from latentmix.numerics.precision import has_x64, on_device
 from latentmix.numerics.programs.waiting import Status, waiting
 from latentmix.numerics.pytree import fingerprint
@@ -267,7 +268,7 @@ def _in_threads(
 
     def run(group: dict[int, Model]) -> None:
         # JAX's settings belong to a thread.
-        with jax.enable_x64(x64), jax.default_device(device):
+        with jax.enable_x64(x64), jax.default_device(device), among_threads():
             for index, model in group.items():
                 if not has_ended.is_set():
                     entries[index] = contest.enter(model, rounds)

@@ -15,7 +15,7 @@ from jax.tree_util import PyTreeDef
 
 from latentmix.numerics.batching import is_tracing, to_host
 from latentmix.numerics.programs import memory, waiting
-from latentmix.numerics.programs.executable import Executable, LeafType
+from latentmix.numerics.programs.executable import Executable, LeafType, one_at_a_time
 from latentmix.numerics.programs.signatures import NotPortable, Signature
 
 # On a CPU, level 1 compiles a sixth sooner than the default, and only long loops run slower for it.
@@ -31,6 +31,7 @@ Function = Callable[..., Any]
 
 _rehearsal: ContextVar[Callable[[], Any] | None] = ContextVar("rehearsal", default=None)
 _is_rehearsing = ContextVar("is_rehearsing", default=False)
+_is_among_threads = ContextVar("is_among_threads", default=False)
 _is_side_by_side = ContextVar("is_side_by_side", default=False)
 
 
@@ -86,6 +87,11 @@ def compiling_ahead(rehearsal: Callable[[], Any] | None) -> AbstractContextManag
     In it, programs return placeholders and are only prepared. So each compiles while the next is traced.
     """
     return _set_to(_rehearsal, rehearsal)
+
+
+def among_threads() -> AbstractContextManager[None]:
+    """For a thread that fits beside others. A user's code may call LAPACK, so its programs run alone."""
+    return _set_to(_is_among_threads, True)
 
 
 def side_by_side(call: Callable[[Any], Any], inputs: Iterable[Any]) -> list[Any]:
@@ -181,13 +187,16 @@ def _run(call: _Call, leaves: list[Any]) -> Any:
         _run_plainly(program.prepare)
         return program.placeholders()
     if not isinstance(program, Executable):
-        return _run_plainly(partial(program, leaves))
+        if not (_is_among_threads.get() and on_cpu()):
+            return _run_plainly(partial(program, leaves))
+        with one_at_a_time:
+            return jax.block_until_ready(_run_plainly(partial(program, leaves)))
     if not program.is_ready:
         with waiting.compiling():
             _run_plainly(program.prepare)
             _rehearse()
             program.wait()
-    if _is_side_by_side.get() and call.level is not None:
+    if _is_side_by_side.get() and call.level is not None and not program.uses_lapack:
         return program.submitted(leaves)
     return program(leaves)
 

@@ -166,6 +166,20 @@ def test_flags_that_xla_has_read_count_even_once_they_are_unset(folder):
     assert process(folder, unset + SCORE, XLA_FLAGS="--xla_cpu_enable_fast_math=true").has_compiled
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process to some cores")
+def test_programs_that_call_lapack_do_not_hang_in_threads():
+    """Two such calls at once would take both of XLA's threads."""
+    body = """
+import faulthandler, os, warnings
+faulthandler.dump_traceback_later(300, exit=True), warnings.simplefilter("ignore")
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+x = np.random.default_rng(0).normal(size=(500, 16)) + 5 * (np.arange(500) % 8)[:, None]
+models = [lm.Mixture(lm.Gaussian(prior=prior), 8) for prior in (None, lm.NormalInverseWishart())]
+result = [fit.objective for fit in lm.select(jax.random.key(0), models, x, max_iter=20).fits]
+"""
+    assert np.isfinite(process("off", body, XLA_FLAGS="").result).all()
+
+
 def test_a_thread_can_compile_after_the_main_one_has_ended(tmp_path):
     body = """
 import os, threading

@@ -29,6 +29,10 @@ _workers = ThreadPoolExecutor(4, "latentmix-compiler")
 _runners = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "latentmix-runner")
 _collector_lock = threading.Lock()
 
+one_at_a_time = threading.RLock()
+"""jaxlib's batched LAPACK calls wait on XLA's threads for work that they give to the same threads.
+So as many calls at once as there are cores hang for good."""
+
 LeafType = tuple[tuple[int, ...], Any, bool]
 """A shape, a dtype, and whether that is weak."""
 
@@ -52,6 +56,7 @@ class Executable:
         self._lock = threading.RLock()
         self._outputs: Outputs | None = None
         self._ready: Future[Any] | None = None
+        self.uses_lapack = True
 
     @property
     def is_ready(self) -> bool:
@@ -75,7 +80,11 @@ class Executable:
     def __call__(self, leaves: list[Any]) -> Any:
         assert self._ready is not None
         assert self._outputs is not None
-        return self._outputs.structure.unflatten(self._ready.result()(*leaves))
+        compiled = self._ready.result()
+        if not self.uses_lapack:
+            return self._outputs.structure.unflatten(compiled(*leaves))
+        with one_at_a_time:
+            return self._outputs.structure.unflatten(jax.block_until_ready(compiled(*leaves)))
 
     def submitted(self, leaves: list[Any]) -> Future[Any]:
         """XLA runs the calls of one thread in turn, and those of several threads at once."""
@@ -103,9 +112,9 @@ class Executable:
     def _loading(self) -> Future[Any] | None:
         if (place := self._place()) is None or (content := disk.read(*place)) is None:
             return None
-        outputs, uses_lapack, serialized = pickle.loads(content)
+        outputs, self.uses_lapack, serialized = pickle.loads(content)
         self._outputs = self._signature.unpickled(outputs)
-        if uses_lapack:
+        if self.uses_lapack:
             _start_lapack()
         return _in_thread(
             _workers, serialize_executable.deserialize_and_load, *serialized, None, jax.local_devices()[:1]
@@ -134,13 +143,13 @@ class Executable:
         return _in_thread(_workers, self._compile, lowered, place)
 
     def _compile(self, lowered: Any, place: tuple[Path, str] | None) -> Any:
-        compiled = lowered.compile()
+        compiled, self.uses_lapack = lowered.compile(), "@lapack_" in lowered.as_text()
         # A device that cannot serialize its programs keeps them in memory only.
         with suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
             # A module that was imported late may hold an edit that the digest lacks.
             if place is not None and environment.is_source_as_imported():
                 serialized = serialize_executable.serialize(compiled)
-                entry = self._signature.pickled(self._outputs), b"lapack_" in serialized[0], serialized
+                entry = self._signature.pickled(self._outputs), self.uses_lapack, serialized
                 disk.write(*place, pickle.dumps(entry))
         return compiled
 
