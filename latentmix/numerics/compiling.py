@@ -128,7 +128,7 @@ class _Call(NamedTuple):
         settings = jax.config.values
         shardings = frozenset(leaf.sharding for leaf in leaves if isinstance(leaf, jax.Array))
         is_plain = (
-            shardings <= {jax.sharding.SingleDeviceSharding(jax.local_devices()[0])}
+            all(map(_is_on_default_device, shardings))
             and jax.sharding.get_abstract_mesh().empty
             and settings["jax_default_device"] is None
             and not any(map(settings.get, _DEBUGGING))
@@ -156,6 +156,12 @@ class _Call(NamedTuple):
                     on_leaves, jitted, types, Signature((function, statics, structure, spelled))
                 )
         return _Jitted(jitted(on_leaves))
+
+
+def _is_on_default_device(sharding: Any) -> bool:
+    return not isinstance(sharding, jax.sharding.NamedSharding) and sharding.device_set == {
+        jax.local_devices()[0]
+    }
 
 
 def _type_of(leaf: Any) -> LeafType:
