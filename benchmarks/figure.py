@@ -52,7 +52,8 @@ def calls() -> Ratios:
         *ratios(fits, "k-means, predict, " + shape, "predict, ms", "scikit-learn, ms"),
         *ratios(fits, "k-means, " + search + shape, "search, s", "scikit-learn, s"),
         *ratios("Real data", "full, " + search + "{data}", "fit, s", "scikit-learn, s"),
-        *ratios("A whole process", "small data, with import and compiling, k={k}", "seconds", "scikit-learn"),
+        *ratios("A whole process", "first process, {job}", "empty cache, s", "peer, s"),
+        *ratios("A whole process", "second process, {job}", "second process, s", "peer, s"),
     ]
 
 
