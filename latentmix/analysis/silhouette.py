@@ -13,7 +13,7 @@ from latentmix.data.input.arrays import as_matrix, working_dtype
 from latentmix.data.input.cells import Violation, summarise_cells
 from latentmix.data.input.weights import checked_weights
 from latentmix.data.layout.table import pad_rows
-from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_below, sum_blocks
+from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_above, sum_blocks
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
@@ -72,7 +72,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
         for array in (matrix, labels.astype(np.int32), weights, own)
     )
     values = np.full(rows, np.nan, dtype)
-    slots = max(power_of_two_below(2 * len(clusters) - 1), _FEWEST_SLOTS)
+    slots = max(power_of_two_above(len(clusters)), _FEWEST_SLOTS)
     values[present] = np.asarray(_silhouette(slots, *padded))[: len(matrix)]
     return jax.device_put(values)
 

@@ -94,10 +94,10 @@ def plan_for(job: Job) -> Plan:
     if not is_traced(n_used(model)):
         check_enough_rows(summary, n_used(model))
     if (k := _shared_k(job, plan)) is not None:
-        padded = planned(shared_form(model, k))
+        model = shared_form(model, k)
+        padded = planned(model)
         # The search is the model's own. Only what decides shapes is the shared form's.
         plan = plan._replace(shared_k=k, lanes=min(padded.lanes, plan.starts), scan_costs=padded.scan_costs)
-        model = shared_form(model, k)
     if plan.is_stochastic or (job.is_traced and job.inputs.params is not None):
         # Drawn starts follow the layout, which is the only reason for a traced fit to pad it.
         return plan

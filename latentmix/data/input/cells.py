@@ -9,6 +9,7 @@ import numpy as np
 
 from latentmix.data.frames.header import Categories, Header, column_label
 from latentmix.numerics.batching import is_traced, namespace
+from latentmix.numerics.blocks import power_of_two_above
 from latentmix.numerics.compiling import compiled
 
 _CELLS_PER_PIECE = 2**17
@@ -98,7 +99,7 @@ def gaps_of(x: Any, but_empty_rows: bool = False) -> int:
 
 def gap_bound(most: int, n_columns: int) -> int:
     """A bound on a row's missing cells, rounded up so that similar data shares a program."""
-    return 0 if most == 0 else min(n_columns, max(8, 1 << (most - 1).bit_length()))
+    return 0 if most == 0 else min(n_columns, max(8, power_of_two_above(most)))
 
 
 def _look(x: Any, present: Any, rules: Rules) -> CellSummary:

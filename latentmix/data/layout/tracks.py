@@ -104,7 +104,7 @@ def shared_grid(lengths: Any, rows: int, scan_costs: ScanCosts, spare: int) -> G
     n, most_tracks = power_of_two_above(len(lengths)), power_of_two_below(scan_costs.tracks)
     if own.is_cut:
         slots = bucket(rows, spare)
-        count = max(min(most_tracks, power_of_two_below(slots // _SHORTEST_CUT_TRACK)), 2)
+        count = _cut_tracks(slots, most_tracks)
         return Grid(count, slots // count, -(-n // count), True)
     # With a track for each sequence, the shape depends only on their number and the longest.
     for count in min(n, most_tracks), min(power_of_two_above(own.tracks), most_tracks):
@@ -125,7 +125,7 @@ def common_grid(groups: list[Any], rows: int, scan_costs: ScanCosts) -> Grid:
         depth = -(-n // min(scan_costs.tracks, int(rows / max(map(np.max, groups)) + 0.5)))
         count = -(-n // depth)
         steps = max(_dealt(lengths, count)[0] for lengths in groups)
-    cut_count = max(min(scan_costs.tracks, power_of_two_below(rows // _SHORTEST_CUT_TRACK)), 2)
+    cut_count = _cut_tracks(rows, scan_costs.tracks)
     cut_steps = -(-rows // cut_count)
     is_cut = (
         scan_costs.cutting <= 0 or scan_costs.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
@@ -155,6 +155,10 @@ def fold_into(lengths: Any, rows: int, grid: Grid) -> Folding:
     progress = (place.astype(np.float32) + 0.5) / lengths.astype(np.float32)[sequence]
     per_slot = scattered(row >= 0, False), scattered(place == 0, True), scattered(progress, 0)
     return Folding(Tracks(*per_slot, count, depth, is_cut), slots, scattered(row, 0))
+
+
+def _cut_tracks(rows: int, most: int) -> int:
+    return max(min(most, power_of_two_below(rows // _SHORTEST_CUT_TRACK)), 2)
 
 
 def _dealt(lengths: np.ndarray, count: int) -> tuple[int, np.ndarray]:
