@@ -23,7 +23,9 @@ from latentmix.methods.custom.adapter import adapted
 from latentmix.methods.em import EM
 from latentmix.methods.gradient import Gradient
 from latentmix.methods.minibatch import MinibatchEM
+from latentmix.methods.overrelaxed import OverrelaxedEM
 from latentmix.methods.smoothed import Smoothed
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import read_documents
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
@@ -37,6 +39,7 @@ MOST_ITERATIONS = 10_000_000
 MOST_RESTARTS = 100_000
 # Past this, the memory of recent steps would take a gigabyte for each start.
 _MOST_ACCELERATED_PARAMETERS = 2**23
+_MANY_COMPONENTS, _MANY_PARAMETERS, _COSTLY_PASS = 32, 2**13, 2**27
 
 
 class Job(NamedTuple):
@@ -73,6 +76,11 @@ def check(request: Request) -> Job:
     fixed = checked_fixed(request.fixed, inputs.params)
     method = checked_method(request.method, model, given.x.shape[1])
     stopping = checked_stopping(request.tol, max_iter, request.stop_on, method, given.weights.dtype)
+    if request.tol is None and not request.needs_optimum and _climbs_without_end(inputs, method, stopping):
+        stopping = stopping._replace(when_level=True)
+        is_drawn = request.init is None and request.init_labels is None
+        if request.method is None and is_drawn and supported(model._em).overrelaxed:
+            method = OverrelaxedEM()
     restarts = checked_restarts(request.restarts, model, inputs.params, request.init_labels, fixed)
     return Job(
         key=request.key,
@@ -88,6 +96,15 @@ def check(request: Request) -> Job:
         fingerprint=fingerprint(request.model),
         is_traced=is_traced_fit,
     )
+
+
+def _climbs_without_end(inputs: Inputs, method: Method, stopping: Stopping) -> bool:
+    """Whether the fit is a costly one whose components would go on trading rows for hundreds of steps."""
+    model, cost = inputs.model, inputs.model._cost(inputs.given.x.shape[1])
+    is_large = model._n_components >= _MANY_COMPONENTS or cost.parameters >= _MANY_PARAMETERS
+    is_costly = inputs.data_summary.n_rows * cost.operations >= _COSTLY_PASS
+    is_plain_em = method._is_em and method._is_exact and not stopping.on_parameters
+    return is_large and is_costly and is_plain_em and model._n_components > 1
 
 
 def _inputs_in_enough_digits(request: Request) -> tuple[Inputs, Mesh | None]:

@@ -19,12 +19,16 @@ from latentmix.problem.results import Report
 
 # One quiet step can be the end of a fast mode that hides a slow one.
 _QUIET_STEPS = 2
+# A climb is level if this many steps gain less than this share of the margin between equal optima.
+_WINDOW, _LEVEL_SHARE = 6, 1 / 4
 
 
 class Stopping(Record):
     tol: Float[Array, ""]
     max_iter: Int[ArrayLike, ""]
     on_parameters: bool = static()
+    when_level: bool = static(default=False)
+    """Whether a run also stops once several steps together have gained nothing that matters."""
 
 
 class Run(NamedTuple):
@@ -38,6 +42,8 @@ class Run(NamedTuple):
     quiet_steps: Int[Array, ""]
     failed: Bool[Array, ""]
     running: Bool[Array, ""]
+    recent: Float[Array, "window"]
+    """The objectives before the last steps, oldest first."""
 
     @property
     def converged(self) -> Bool[Array, ""]:
@@ -54,7 +60,8 @@ def begin(problem: Problem, method: Method, params: Any) -> Run:
     if em and isinstance(problem.rows, Rows) and problem.is_whole and not method._batch_size:
         params = em.with_row_state(params, problem.rows)
     state, report = method._init(problem, params), problem.unknown(params)
-    return Run(state, report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid)
+    recent = jnp.full(_WINDOW, report.objective)
+    return Run(state, report, jnp.int32(-1), jnp.int32(0), ~problem.valid, problem.valid, recent)
 
 
 @compiled("capacity", data="problem")
@@ -118,8 +125,15 @@ def step_run(problem: Problem, method: Method, stopping: Stopping, run: Run) -> 
     accepted = run.running & jnp.isfinite(report.objective)
     change = report.movement if stopping.on_parameters else report.remaining_gain
     quiet_steps = jnp.where(change < stopping.tol, run.quiet_steps + 1, 0)
+    recent = run.recent
+    if stopping.when_level:
+        gain, late_gain = report.objective - recent[0], report.objective - recent[_WINDOW // 2]
+        # A climb that gathers pace is leaving a saddle.
+        is_level = (gain < _LEVEL_SHARE * problem.margin(report)) & (2 * late_gain <= gain)
+        quiet_steps = jnp.where(is_level, _QUIET_STEPS, quiet_steps)
+        recent = jnp.append(recent[1:], report.objective)
     running = (quiet_steps < _QUIET_STEPS) & (run.n_iter + 1 < stopping.max_iter)
-    stepped = Run(state, report, run.n_iter + 1, quiet_steps, run.failed, running)
+    stepped = Run(state, report, run.n_iter + 1, quiet_steps, run.failed, running, recent)
     halted = run._replace(failed=run.failed | run.running, running=jnp.zeros_like(running))
     # The state of a run that has stopped is never read again, so it need not be restored.
     return select(accepted, stepped._replace(state=None), halted._replace(state=None))._replace(state=state)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from latentmix.data.layout.tracks import ScanCosts
+from latentmix.families.base import Cost
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
 from latentmix.models.base.model import Model, n_used
@@ -12,12 +13,18 @@ from latentmix.numerics.compiling import on_cpu
 MOST_PARAMETERS = 2**28
 """A fit holds about a dozen copies of the parameters, so this is 12 GiB in float32."""
 
-_FEWEST_STARTS, _NARROW_STARTS = 8, 16
-_STARTS_PER_FINALIST = 8
-# The first round is of fresh starts. Past the usual number, rounds end once the finalists agree.
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 2, 4, 12
-# A search may take a few seconds on a CPU, or the arithmetic of a long climb on all rows.
-_SEARCH_OPERATIONS, _SEARCH_PASSES = 2**37, 100
+_NARROW_STARTS, _STARTS_PER_FINALIST = 16, 8
+# The first round may take about half a second on a CPU, or the arithmetic of a short climb on all rows.
+_ROUND_OPERATIONS, _ROUND_PASSES = 2**35, 25
+# While they keep gaining, all the rounds may take this many times as much.
+_MOST_BUDGETS, _FEWEST_ROUNDS, _MOST_ROUNDS = 16, 4, 32
+# With more components, or parameters, chance evens out within a start, and one is about as good as another.
+_FEW_COMPONENTS, _FEW_PARAMETERS, _FEWEST_STARTS = 16, 2**11, 8
+# Rounds of single moves are enough for this many components.
+_MOST_WITHOUT_REPAIRS = 12
+_REPAIR_CELLS = 2**24
+# A smaller component could not hide a sound one.
+_HIDING_ROWS = 512
 # Below this much arithmetic in a pass over all restarts, the fast kernel cannot repay compiling it.
 _FAST_KERNEL_OPERATIONS = 2**25
 
@@ -45,14 +52,24 @@ class Plan(NamedTuple):
     """That of the model's shared form, if it has one."""
     is_traced: bool = False
     """Whether the fit runs under `jit` or `vmap`, so that its loops cannot be steered from the host."""
+    repair_rows: int = 0
+    """How many rows the search looks at to repair its leader. At zero it does not."""
+    looks_for_rare: bool = False
+    """Whether repairs include a component for a few rows."""
 
     @property
     def finalists(self) -> int:
         return min(max(self.starts // _STARTS_PER_FINALIST, 2), self.starts)
 
     @property
-    def fewest_rounds(self) -> int:
-        return min(self.most_rounds, _USUAL_ROUNDS)
+    def settled_moves(self) -> int:
+        """How many of each finalist's moves climb on."""
+        return 2 if self.starts >= _STARTS_PER_FINALIST * self.finalists else 1
+
+    @property
+    def patience(self) -> int:
+        """How many rounds may gain nothing at first. A narrow search is a costly one."""
+        return max(self.starts // 12, 1)
 
     @property
     def exploring(self) -> "Plan":
@@ -62,7 +79,14 @@ class Plan(NamedTuple):
     def for_set_up(self) -> "Plan":
         """Without what only the runs need, so that more fits share a program."""
         return self._replace(
-            starts=0, lanes=0, operations=0, scan_costs=None, most_rounds=0, spare_rows=0, shared_k=None
+            starts=0,
+            lanes=0,
+            operations=0,
+            scan_costs=None,
+            most_rounds=0,
+            spare_rows=0,
+            shared_k=None,
+            looks_for_rare=False,
         )
 
 
@@ -96,10 +120,7 @@ def make_plan(
             explored_rows = sample_rows
         # Settling a round's finalists about doubles its short climbs.
         one_climb = operations_on(explored_rows) * method._exploring_steps * 2
-        climbs = max(_SEARCH_OPERATIONS, _SEARCH_PASSES * operations) // one_climb
-        restarts = min(max(power_of_two_below(climbs // _USUAL_ROUNDS), _FEWEST_STARTS), model._starts.most)
-        restarts = min(restarts, power_of_two_below(most_held))
-        rounds = min(max(climbs // restarts, _FEWEST_ROUNDS), _MOST_ROUNDS) if n_used(model) > 1 else 1
+        restarts, rounds = _search_size(model, cost, operations, one_climb, most_held)
 
     each = -(-restarts // devices)
     lanes = _lanes(each, k, cost.parameters, min(rows, sample_rows), explored_rows * cost.held)
@@ -115,6 +136,8 @@ def make_plan(
     if rounds and brief_search_rounds:
         restarts, rounds = min(restarts, _NARROW_STARTS), min(rounds, brief_search_rounds)
     sample_operations = None if explored_rows == rows else operations_on(explored_rows)
+    is_thorough = restarts >= _FEWEST_STARTS and explored_rows == rows and k <= _MOST_WITHOUT_REPAIRS
+    repairs = bool(rounds and model._starts.repairs and n_used(model) > 1 and not is_thorough)
     return Plan(
         restarts,
         lanes,
@@ -126,7 +149,24 @@ def make_plan(
         sample_operations,
         rows <= sample_rows,
         bool(method._batch_size),
+        repair_rows=max(_REPAIR_CELLS // n_columns, sample_rows) if repairs else 0,
+        looks_for_rare=rows >= _HIDING_ROWS * k,
     )
+
+
+def _search_size(
+    model: Model, cost: Cost, operations: int, one_climb: int, most_held: int
+) -> tuple[int, int]:
+    """The starts in a round, and the most rounds. How many it takes is up to what they find."""
+    k, starts = n_used(model), model._starts
+    size = k / _FEW_COMPONENTS if model._components else cost.parameters / _FEW_PARAMETERS
+    size = 0 if model._objective.is_rough and not model._components else size
+    budget = max(_ROUND_OPERATIONS, _ROUND_PASSES * operations)
+    fewest = min(int(1 / max(size, 1e-3) ** 2), _FEWEST_STARTS)
+    width = max(int(budget / max(size, 1) ** 2 / one_climb), fewest)
+    width = power_of_two_below(min(width, starts.most, most_held))
+    rounds = min(max(_MOST_BUDGETS * budget // (width * one_climb), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    return width, rounds if k > 1 and width > 1 else 1
 
 
 def _most_runs(model: Model, n_columns: int, restarts: int | None, method: Method) -> int:

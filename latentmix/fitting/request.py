@@ -32,6 +32,8 @@ class Request(NamedTuple):
     resume: Any = None
     progress: Any = False
 
+    needs_optimum: bool = False
+    """Whether even a large fit must meet `tol`, as it must for a derivative."""
     brief_search_rounds: int | None = None
     """For a search among many: a narrower one than usual, of at most this many rounds."""
     keeps_type: bool = False

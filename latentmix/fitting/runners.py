@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 
 from latentmix.fitting.loop import Run, Stopping, run_steps
 from latentmix.fitting.plan import Plan
 from latentmix.methods.base import Method
-from latentmix.numerics.batching import concatenate, is_tracing, take
+from latentmix.numerics.batching import concatenate, is_tracing, namespace, take
 from latentmix.numerics.compiling import on_cpu, side_by_side
 from latentmix.problem.problem import Problem
 
@@ -86,6 +88,20 @@ def climbing(
                 )
             stretch -= steps
             yield runs, record
+
+
+def extended(records: Any, lengths: Int[Array, "runs"], more: Any) -> Any:
+    """Each run's record, continued from its own length."""
+    xp = namespace((records, lengths, more))
+    records = xp.pad(records, [(0, 0), (0, more.shape[1])])
+    index = (
+        np.arange(len(records))[:, None],
+        lengths[:, None] + np.arange(more.shape[1], dtype=np.int32)[None],
+    )
+    if xp is jnp:
+        return records.at[index].set(more)
+    records[index] = more
+    return records
 
 
 def _run_groups(

@@ -23,6 +23,11 @@ from latentmix.problem import guard
 from latentmix.problem.results import Report, Update
 from latentmix.problem.surface import Surface
 
+# Each parameter fits half a nat of noise, so this is a sixteenth of a large model's overfit.
+_FEW_PARAMETERS, _PARAMETERS_PER_NAT = 2**11, 32
+# As a share of the objective.
+_WIDEST_MARGIN = 3e-3
+
 
 class Problem(Record):
     """A model with its data. Blocks and kernels are its business, not the method's."""
@@ -71,6 +76,15 @@ class Problem(Record):
     def needed_share(self) -> Float[Array, ""]:
         """How much of the data it takes to determine the parameters."""
         return float(rows_needed(self.model, len(self.sample.x))) / self.n_present
+
+    @property
+    def chance_spread(self) -> float:
+        """In nats, how far the optima of a large model differ by what each fits of the noise."""
+        parameters = self.model._cost(len(self.sample.x)).parameters
+        return max(parameters - _FEW_PARAMETERS, 0) / _PARAMETERS_PER_NAT
+
+    def margin(self, report: Report) -> Float[Array, ""]:
+        return margin(self.model, report, self.row_weight, self.total_weight, self.chance_spread)
 
     @property
     def has_whole_epochs(self) -> bool:
@@ -207,6 +221,13 @@ class Problem(Record):
 
         # Downward, as parts fold their own numbers into the same key.
         return self.rows.over_batches(on_batch, (jnp.int32(2**31 - 1), carry), size, key)[1]
+
+
+def margin(model: Model, report: Report, row_weight: Array, total_weight: Array, spread: float) -> Array:
+    """An objective that differs from this one by less is as good."""
+    own = model._objective.margin(report.objective, row_weight, total_weight)
+    by_chance = spread * row_weight * model._objective.unit(report.params)
+    return jnp.maximum(own, jnp.minimum(by_chance, _WIDEST_MARGIN * jnp.abs(report.objective)))
 
 
 def stand_in(model: Model, rows: Rows, columns: Columns, size: int) -> Rows:

@@ -46,7 +46,7 @@ def with_derivatives(run: Callable[[Request], Fit], request: Request) -> Fit:
 
     @partial(fit.defjvp, symbolic_zeros=True)
     def fit_and_tangents(primals: Any, tangents: Any) -> tuple[Fit, Fit]:
-        result = fit(*primals)
+        result = with_derivatives(run, filled(*primals)._replace(needs_optimum=True))
 
         def as_fitted(values: dict[int, Any]) -> Request:
             request = filled(values)

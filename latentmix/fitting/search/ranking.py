@@ -13,7 +13,7 @@ from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import Model, has_users_density
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.compiling import compiled
-from latentmix.problem.problem import Problem
+from latentmix.problem.problem import Problem, margin
 from latentmix.problem.results import Report
 
 # About what a collapsing component with a thousandth of the rows still promises, however far it has gone.
@@ -40,6 +40,10 @@ class RankedRuns(NamedTuple):
     def standing(self) -> Standing:
         return Standing(self.merits, self.margins, self.unsound)
 
+    def without_states(self) -> "RankedRuns":
+        """For runs that will not go on."""
+        return self._replace(runs=self.runs._replace(state=None))
+
     def order(self, last: Any = False) -> Any:
         """Best first, and those marked `last` after all others."""
         n_idle = self._n_idle(self.diagnostics.collapsed.any())
@@ -63,7 +67,7 @@ class RankedRuns(NamedTuple):
 
 
 def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
-    model, weights = problem.model, (problem.row_weight, problem.total_weight)
+    model, weights = problem.model, (problem.row_weight, problem.total_weight, problem.chance_spread)
     sample = problem.sample if has_users_density(model) else None
     diagnostics, merits, margins = in_groups(
         lambda group: _judge(group, model, sample, *weights), runs.report, lanes
@@ -90,7 +94,9 @@ def _objectives(rows: Rows, model: Model, params: Any) -> Float[Array, "lanes"]:
 
 
 @compiled(data="reports", is_brief=True)
-def _judge(reports: Report, model: Model, sample: Rows | None, row_weight: Array, total_weight: Array) -> Any:
+def _judge(
+    reports: Report, model: Model, sample: Rows | None, row_weight: Array, total_weight: Array, spread: float
+) -> Any:
     """A user's components can be compared only on a sample."""
 
     def one(report: Report) -> tuple[Diagnostics, Array, Array]:
@@ -99,6 +105,6 @@ def _judge(reports: Report, model: Model, sample: Rows | None, row_weight: Array
         )
         found = model._diagnosis.diagnose(params, report.counts, row_weight)
         merit = report.objective - model._objective.unranked(report.params) - found._total_spurious_gain
-        return found, merit, model._objective.margin(report.objective, row_weight, total_weight)
+        return found, merit, margin(model, report, row_weight, total_weight, spread)
 
     return jax.vmap(one)(reports)

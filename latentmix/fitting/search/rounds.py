@@ -1,6 +1,7 @@
 """The rounds of a search. The first tries many starts; each later one tries moves from the finalists.
 
-A finalist is replaced only by its own moves, so the finalists stay independent witnesses of the optimum.
+A finalist is replaced only by its own moves, though these may borrow a component from another run.
+Rounds go on for as long as they keep finding better optima.
 """
 
 from collections.abc import Iterator
@@ -29,11 +30,12 @@ from latentmix.numerics.batching import (
 )
 from latentmix.problem.problem import Problem
 
-# How much longer a finalist climbs. On a sample, more would only fit its noise.
-_SETTLING_FACTOR, _SAMPLE_SETTLING_FACTOR = 8, 2
-_PATIENCE = 2
+# How much longer a promising run climbs. On a sample, more would only fit its noise.
+_SETTLING_FACTOR, _SAMPLE_SETTLING_FACTOR = 4, 2
 # In margins.
 _SAME_OPTIMUM = 0.125
+# If this share of the starts and finalists agree on the best, one round of moves is enough to confirm it.
+_EASY_SHARE = 1 / 4
 
 
 class Explored(NamedTuple):
@@ -43,15 +45,18 @@ class Explored(NamedTuple):
     chosen: Int[Array, "finalists"]
     finalists: RankedRuns
     records: Float[Array, "finalists steps"]
+    parents: RankedRuns
+    """Where each finalist's moves begin: its best optimum that no other finalist held already."""
+    donors: Any
+    """The parameters that the last round tried, best first."""
     rounds: Any
     idle_rounds: Any
     """Since the best merit last rose."""
 
-    def within(self, margins: float) -> Bool[Array, "finalists"]:
-        """The finalists that are as sound as the best, and this near it."""
-        own = self.finalists.standing
-        best = take(own, self.finalists.order()[0])
-        return (own.merits >= best.merits - margins * best.margins) & (own.unsound == best.unsound)
+    def near_best(self, runs: RankedRuns, margins: float) -> Bool[Array, "runs"]:
+        """Those that are as sound as the best finalist, and this near it."""
+        best = take(self.finalists.standing, self.finalists.order()[0])
+        return (runs.merits >= best.merits - margins * best.margins) & (runs.unsound == best.unsound)
 
 
 class RoundInputs(NamedTuple):
@@ -69,13 +74,10 @@ class RoundInputs(NamedTuple):
 
 def exploring(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Iterator[Explored]:
     """The state after each round that follows `state`. Traced, only the last."""
-    turn = partial(_round, inputs, plan)
-
-    def goes_on(state: Explored) -> Any:
-        is_settled = (state.idle_rounds >= _PATIENCE) & (state.within(1).sum() > 1)
-        return (state.rounds < plan.fewest_rounds) | (state.rounds < plan.most_rounds) & ~is_settled
-
-    if plan.is_traced:
+    turn, goes_on = partial(_round, inputs, plan), partial(_goes_on, plan)
+    if plan.is_traced and plan.most_rounds == 1:
+        yield turn(None)
+    elif plan.is_traced:
         # One body for all rounds, or each would be compiled anew.
         blank = zeros_like_result(lambda inputs: _round(inputs, plan, None), inputs)
 
@@ -83,55 +85,115 @@ def exploring(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Iterat
             return jax.tree.map(partial(jax.numpy.where, goes_on(state)), turn(state), state)
 
         yield jax.lax.while_loop(lambda state: any_lane(goes_on(state)), live_turn, blank)
-        return
-    # Failed runs have infinite objectives, whose differences are never used.
-    quietly = np.errstate(invalid="ignore")
-    while state is None or quietly(goes_on)(state):
-        yield (state := quietly(turn)(state))
+    else:
+        # Failed runs have infinite objectives, whose differences are never used.
+        quietly = np.errstate(invalid="ignore")
+        while state is None or quietly(goes_on)(state):
+            yield (state := quietly(turn)(state))
+
+
+def _goes_on(plan: Plan, state: Explored) -> Any:
+    """The later the last gain came, the longer the next is waited for."""
+    last_gain, xp = state.rounds - state.idle_rounds, namespace(state)
+    n_agreeing = state.near_best(state.starts, 1).sum() + state.near_best(state.finalists, 1).sum()
+    is_easy = (last_gain == 1) & (n_agreeing >= int(_EASY_SHARE * (plan.starts + plan.finalists)))
+    patience = xp.where(is_easy, min(plan.patience, 2), plan.patience + last_gain * plan.patience // 8)
+    return (state.rounds == 0) | (state.rounds < plan.most_rounds) & (state.idle_rounds < patience)
 
 
 def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
     """A state with no rounds behind it is as good as None."""
-    problem, at_hand, method, stopping, origin, seeds = inputs
-    rounds, numbers = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
-    owners = numbers * plan.finalists // plan.starts
-    base = jax.tree.map(lambda leaf: leaf[None], to_host(origin.base))
-    parents = take(state.finalists.runs.report.params, owners) if state else take(base, 0 * owners)
-    runs = in_groups(
-        lambda group: start(at_hand, method, origin, group[0], Parent(group[1], rounds > 0), False),
-        (rounds * plan.starts + numbers, parents),
-        plan.lanes,
-    )
-    if seeds is not None and state is None:
-        seeded = in_groups(lambda group: runs_from(at_hand, method, group), seeds, plan.lanes)
-        runs = take(concatenate([seeded, runs]), slice(plan.starts))
+    problem, _, method, stopping, _, _ = inputs
+    rounds = state.rounds if state else np.int32(0)
     factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
     short, long = method._exploring_steps + 1, factor * method._exploring_steps
-    runs, early = climb(problem, method, stopping, plan, runs, short)
+    runs, early = climb(problem, method, stopping, plan, _new_runs(inputs, plan, state), short)
     tried = judge(problem, runs, plan.lanes)
-    chosen, xp = tried.order()[: plan.finalists], namespace(tried)
+    order, xp = tried.order(), namespace(tried)
+    promising = order[: plan.finalists * plan.settled_moves]
     if state:
-        chosen = xp.where(
-            rounds > 0, _best_moves(tried, state.finalists, owners).astype(chosen.dtype), chosen
+        promising = xp.where(
+            rounds > 0, _best_moves(tried, state.parents, plan).astype(order.dtype), promising
         )
-    runs, late = climb(problem, method, stopping, plan, take(runs, chosen), long)
-    finalists, records = judge(problem, runs, plan.lanes), xp.concatenate([early[chosen], late], axis=1)
-    starts = tried._replace(runs=tried.runs._replace(state=None))
-    latest = Explored(starts, early, chosen, finalists, records, rounds + 1, np.int32(0))
-    return select(rounds > 0, _improved(state, latest, plan), latest) if state else latest
+    runs, late = climb(problem, method, stopping, plan, take(runs, promising), long)
+    settled = judge(problem, runs, plan.lanes)
+    records = xp.concatenate([early[promising], late], axis=1)
+
+    donors = take(tried.runs.report.params, order)
+    best = settled.order()[: plan.finalists]
+    finalists = take(settled, best)
+    first = Explored(
+        starts=tried.without_states(),
+        start_records=early,
+        chosen=promising[best],
+        finalists=finalists,
+        records=records[best],
+        parents=finalists.without_states(),
+        donors=donors,
+        rounds=np.int32(1),
+        idle_rounds=np.int32(0),
+    )
+    if not state:
+        return first
+    return select(rounds > 0, _improved(state, settled, records, plan)._replace(donors=donors), first)
 
 
-def _best_moves(tried: RankedRuns, holders: RankedRuns, owners: np.ndarray) -> Int[Array, "finalists"]:
-    """One for each finalist. A move that has found its way back has nothing to offer."""
-    xp, held, n = namespace(tried), take(holders.standing, owners), len(holders.merits)
+def _new_runs(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Any:
+    _, at_hand, method, _, origin, seeds = inputs
+    rounds, places = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
+    if state:
+        fits = state.parents.runs.report.params
+        # Every other donor is a finalist. The rest lost the last round, yet may hold a good component.
+        partners = (_owners(plan) + 1 + (places // 2 + rounds) % max(plan.finalists - 1, 1)) % plan.finalists
+        losers = (places // 2 + rounds) % max(plan.starts // 2, 1)
+        donors = select(places % 2 == 0, take(fits, partners), take(state.donors, losers))
+        parents = take(fits, _owners(plan))
+    else:
+        donors = parents = take(jax.tree.map(lambda leaf: leaf[None], to_host(origin.base)), 0 * places)
+
+    def started(group: tuple[Any, Any, Any]) -> Any:
+        parent = Parent(group[1], group[2], rounds > 0) if plan.starts > 1 else None
+        return start(at_hand, method, origin, group[0], parent, False)
+
+    runs = in_groups(started, (rounds * plan.starts + places, parents, donors), plan.lanes)
+    if seeds is None or state is not None:
+        return runs
+    seeded = in_groups(lambda group: runs_from(at_hand, method, group), seeds, plan.lanes)
+    return take(concatenate([seeded, runs]), slice(plan.starts))
+
+
+def _owners(plan: Plan) -> Int[np.ndarray, "starts"]:
+    return np.arange(plan.starts, dtype=np.int32) * plan.finalists // plan.starts
+
+
+def _best_moves(tried: RankedRuns, parents: RankedRuns, plan: Plan) -> Int[Array, "promising"]:
+    """Each finalist's best move, then each one's second. A move that found its way back offers nothing."""
+    xp, held = namespace(tried), take(parents.standing, _owners(plan))
     is_back = xp.abs(tried.merits - held.merits) < _SAME_OPTIMUM * held.margins
-    return xp.argsort(tried.order(last=is_back)).reshape(n, -1).argmin(1) + np.arange(n) * (len(owners) // n)
+    ranks = xp.argsort(tried.order(last=is_back)).reshape(plan.finalists, -1)
+    firsts = np.arange(plan.finalists, dtype=np.int32) * ranks.shape[1]
+    return (xp.argsort(ranks, axis=1)[:, : plan.settled_moves].T + firsts[None]).ravel()
 
 
-def _improved(state: Explored, latest: Explored, plan: Plan) -> Explored:
-    wins = latest.finalists.beats(state.finalists, must_settle=not plan.sample_operations)
-    finalists, records = select(wins, (latest.finalists, latest.records), (state.finalists, state.records))
+def _improved(state: Explored, settled: RankedRuns, records: Array, plan: Plan) -> Explored:
+    finalists, kept, parents = state.finalists, state.records, state.parents
+    xp, must_settle = namespace(settled), not plan.sample_operations
+    for own in np.arange(len(records), dtype=np.int32).reshape(-1, plan.finalists):
+        moved = take(settled, own)
+        finalists, kept = select(
+            moved.beats(finalists, must_settle), (moved, records[own]), (finalists, kept)
+        )
+        # Parents that differ have more to lend each other.
+        rivals = xp.concatenate([parents.merits, moved.merits])
+        is_same = xp.abs(moved.merits[:, None] - rivals[None]) < _SAME_OPTIMUM * moved.margins[:, None]
+        is_held = (is_same & np.tri(*is_same.shape, plan.finalists - 1, bool)).any(1)
+        parents = select(moved.beats(parents, False) & ~is_held, moved.without_states(), parents)
     new, old = (take(judged.standing, judged.order()[0]) for judged in (finalists, state.finalists))
     is_idle = (new.merits < old.merits + old.margins) & (new.unsound == old.unsound)
-    idle_rounds = namespace(is_idle).where(is_idle, state.idle_rounds + 1, 0)
-    return state._replace(finalists=finalists, records=records, rounds=latest.rounds, idle_rounds=idle_rounds)
+    return state._replace(
+        finalists=finalists,
+        records=kept,
+        parents=parents,
+        rounds=state.rounds + 1,
+        idle_rounds=xp.where(is_idle, state.idle_rounds + 1, 0),
+    )

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.fitting.loop import Run, Stopping
 from latentmix.fitting.plan import Plan
-from latentmix.fitting.runners import climbing, in_groups
+from latentmix.fitting.runners import climbing, extended, in_groups
 from latentmix.fitting.search.ascent import has_fallen
 from latentmix.fitting.search.ranking import RankedRuns, judge
+from latentmix.fitting.search.repairing import MOST_REPAIRS, Leader, repairing
 from latentmix.fitting.search.rounds import Explored, RoundInputs, exploring
 from latentmix.fitting.search.starts import Prepared, RunArguments, StartInputs, given_starts, runs_from
 from latentmix.models.base.diagnostics import Diagnostics
@@ -36,6 +36,8 @@ class Position(NamedTuple):
     """Which finalist of a sample was best on all the rows, and alone goes on."""
     seeds: Any = None
     """Working parameters from a checkpoint, which take the place of a search's first starts."""
+    repairs_left: Int[Array, ""] | None = None
+    """None until repairs begin."""
 
     @property
     def leading_runs(self) -> Run:
@@ -79,6 +81,9 @@ class Search(NamedTuple):
             leader = judge(self.prepared.whole, position.runs, plan.lanes).order()[:1]
             runs, records = take((position.runs, position.records), leader)
             position = self.prepared.whole.rows.agreed(Position(position.explored, runs, records, leader[0]))
+        if plan.repair_rows and position.explored is not None:
+            for position in self._repairing(position):  # noqa: B020
+                yield position
         has_moved = False
         for position in self._climbing(position, self.max_iter + 1, most_at_once):  # noqa: B020
             has_moved = True
@@ -98,7 +103,7 @@ class Search(NamedTuple):
     # Failed runs have infinite objectives, whose differences are never used.
     @np.errstate(invalid="ignore")
     def _ranked(self, position: Position) -> Outcome:
-        (explored, runs, records, leader, _), xp = position, namespace(position)
+        (explored, runs, records, leader, *_), xp = position, namespace(position)
         assert records is not None
         if explored is None:
             judged = judge(self.prepared.whole, runs, self.plan.lanes)
@@ -134,13 +139,32 @@ class Search(NamedTuple):
             )
         return Position(explored, runs, runs.report.objective[:, None])
 
+    def _repairing(self, position: Position) -> Iterator[Position]:
+        assert position.records is not None
+        left = np.int32(MOST_REPAIRS) if position.repairs_left is None else position.repairs_left
+        best, xp = judge(self.prepared.whole, position.runs, self._lanes).order()[:1], namespace(position)
+        is_best = np.arange(len(position.records), dtype=np.int32) == best.astype(np.int32)
+        first, (key, _, method, _, _) = (
+            Leader(*take((position.runs, position.records), best), left),
+            self.arguments,
+        )
+        for run, record, left in repairing(self.prepared, method, self.stopping, self.plan, key, first):
+            records = xp.pad(position.records, [(0, 0), (0, record.shape[1] - position.records.shape[1])])
+            runs, records = select(is_best, (run, record), (position.runs, records))
+            yield position._replace(runs=runs, records=records, repairs_left=left)
+
+    @property
+    def _lanes(self) -> int:
+        """On all the rows."""
+        return 1 if self.plan.sample_operations else self.plan.lanes
+
     def _climbing(self, position: Position, passes: int, most_at_once: int) -> Iterator[Position]:
-        plan = self.plan._replace(lanes=1) if self.plan.sample_operations else self.plan
+        plan = self.plan._replace(lanes=self._lanes)
         problem, method = self.prepared.whole, self.arguments.method
         for runs, record in climbing(
             problem, method, self.stopping, plan, position.runs, passes, most_at_once
         ):
-            records = _extended(position.records, position.runs.n_iter + 1, record)
+            records = extended(position.records, position.runs.n_iter + 1, record)
             yield (position := position._replace(runs=runs, records=records))
 
     def _outcome(self, winner: RankedRuns, record: Array, starts: RankedRuns, best: Array) -> Outcome:
@@ -161,25 +185,11 @@ class Search(NamedTuple):
 
 @np.errstate(invalid="ignore")
 def _dropped(explored: Explored) -> Any:
-    return explored.finalists.runs.running & ~explored.within(_CATCHING_MARGINS)
-
-
-def _extended(records: Any, lengths: Int[Array, "runs"], more: Any) -> Any:
-    """Each run's record, continued from its own length."""
-    xp = namespace((records, lengths, more))
-    records = xp.pad(records, [(0, 0), (0, more.shape[1])])
-    index = (
-        np.arange(len(records))[:, None],
-        lengths[:, None] + np.arange(more.shape[1], dtype=np.int32)[None],
-    )
-    if xp is jnp:
-        return records.at[index].set(more)
-    records[index] = more
-    return records
+    return explored.finalists.runs.running & ~explored.near_best(explored.finalists, _CATCHING_MARGINS)
 
 
 def _with_finalists(explored: Explored, finalists: RankedRuns) -> RankedRuns:
     """Every start, where it ended."""
     is_finalist = explored.chosen[None] == np.arange(len(explored.starts.merits), dtype=np.int32)[:, None]
-    finalists = finalists._replace(runs=finalists.runs._replace(state=None))
+    finalists = finalists.without_states()
     return select(is_finalist.any(1), take(finalists, is_finalist.argmax(1)), explored.starts)

@@ -22,7 +22,7 @@ from latentmix.models.starts.moves import Parent
 from latentmix.numerics.batching import on_default_device, select
 from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed
-from latentmix.problem.problem import Problem
+from latentmix.problem.problem import Problem, stand_in
 
 # Starts fold their own numbers into the same key.
 _BATCHES = 2**31 - 1
@@ -50,11 +50,17 @@ class Prepared(NamedTuple):
     """For data in parts, the rows from which starts are made."""
     parted: Any = None
     """The rows with `init_labels`."""
+    large_sample: Rows | None = None
+    """What repairs look at, where the rows at hand are too many."""
 
     def for_starts(self) -> Problem:
         return self.whole._replace(
             rows=self.parted or self.at_hand or self.whole.rows, is_whole=self.at_hand is None
         )
+
+    def for_repairs(self) -> Problem:
+        problem = self.for_starts()
+        return problem._replace(sample=self.large_sample or problem.rows.outline)
 
 
 def set_up(
@@ -105,9 +111,11 @@ def _set_up(
     if plan.is_stochastic and sampled is not None:
         problem, sampled = (own._replace(preview=sampled.rows) for own in (problem, sampled))
     at_hand_apart = None if isinstance(table.rows, Rows) else at_hand.without_partition()
-    return Prepared(
-        problem._replace(rows=None), sampled if plan.sample_operations else None, base, at_hand_apart
-    )
+    sampled, large = sampled if plan.sample_operations else None, None
+    # A model may prepare its sample, as k-means fills gaps.
+    if plan.repair_rows and (len(at_hand.weights) > plan.repair_rows or at_hand.gaps):
+        large = stand_in(model, at_hand.without_partition(), columns, plan.repair_rows)
+    return Prepared(problem._replace(rows=None), sampled, base, at_hand_apart, None, large)
 
 
 def neutral_base(model: Model, init: Any, fixed: Fixed, dtype: Any) -> Any:
@@ -160,13 +168,13 @@ def start(
         elif init is not None and is_alone:
             params = model._to_working(init)
         else:
-            draw = Draw(jax.random.fold_in(key, number), number, parent)
+            draw = Draw(jax.random.fold_in(key, number), number, parent, problem.try_fast)
             params = model._starts.draw(draw, sample, rows.outline, base, fixed)
             if init is not None:
                 params = select(number == 0, model._to_working(init), params)
         return begin(problem, method, params)
 
-    return jax.vmap(one, in_axes=(0, parent and Parent(0, None)))(numbers, parent)
+    return jax.vmap(one, in_axes=(0, parent and Parent(0, 0, None, 0)))(numbers, parent)
 
 
 @compiled(data="problem")

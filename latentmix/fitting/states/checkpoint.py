@@ -27,7 +27,7 @@ from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import Record, static
 
 # Change this name whenever a field of a position, or of a method's state, gets a new meaning.
-_EXTRA_NAME = "position 1"
+_EXTRA_NAME = "position 2"
 
 
 class Checkpoint(Record):
@@ -118,10 +118,11 @@ def _position_like(search: Search, fields: set[str]) -> Position:
         run = run_of(method_on_samples)
         found = jax.eval_shape(whole.model._diagnosis.diagnose, base, run.report.counts, number)
         finalists = RankedRuns._make([run, found, number, number, flag])
-        starts = finalists._replace(runs=run._replace(state=None))
-        explored = Explored._make([starts, number, count, finalists, number, count, count])
+        starts, donors = finalists.without_states(), run.report.params
+        explored = Explored._make([starts, number, count, finalists, number, starts, donors, count, count])
     on_all_rows: Any = (run_of(method), number) if "runs" in fields else (None, None)
-    return Position._make([explored, *on_all_rows, count if "leader" in fields else None, None])
+    leader, repairs_left = (count if name in fields else None for name in ("leader", "repairs_left"))
+    return Position._make([explored, *on_all_rows, leader, None, repairs_left])
 
 
 def _is_batch_of(leaf: Any, like: Any) -> bool:

@@ -26,6 +26,7 @@ from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.objective import Terms, Totals
 from latentmix.models.base.probes import Probes
 from latentmix.models.starts.moves import Parent
+from latentmix.models.starts.repairs import Repair
 from latentmix.numerics.coordinates import Cursor
 from latentmix.parameters.fixed import Fixed
 
@@ -36,7 +37,7 @@ _ROUGH_MARGIN_PER_WEIGHT = 0.01
 
 Scalar = Float[Array, ""] | float
 
-Assignment = Callable[[Array], Float[Array, "k rows"]]
+Assignment = Callable[[Any], Float[Array, "k rows"]]
 """From a block of some per-row array to responsibilities."""
 
 
@@ -164,6 +165,15 @@ class Draw(NamedTuple):
     key: Array
     number: Int[Array, ""]
     parent: Parent | None
+    try_fast: bool = False
+    """Whether passes are costly, so that a start should do without exact ones."""
+
+
+class RepairOptions(NamedTuple):
+    row_weight: Float[Array, ""]
+    looks_for_rare: bool
+    """Whether components are so large that a whole cluster could hide in one."""
+    try_fast: bool
 
 
 class Starts(NamedTuple):
@@ -181,6 +191,8 @@ class Starts(NamedTuple):
     """Whether a search may explore a sample of the rows, or stretches of the sequences."""
     rows_needed: int | None = None
     """How many rows determine the parameters, if that does not follow from their number."""
+    repairs: Callable[[Array, Any, Rows, RepairOptions], list[Repair]] | None = None
+    """For a model whose starts can be moves: from a key, parameters and many rows, to aimed ones."""
 
 
 Words = Mapping[str, tuple[str, str]]
@@ -245,6 +257,8 @@ class EMStep(NamedTuple):
     """From statistics that were taken about old parameters, to what an M-step from new ones needs."""
     extrapolated: Callable[[Any, Any], Any] | None = None
     """About `params + by`, as far as an E-step can be taken there. None if EM's steps are not smooth."""
+    overrelaxed: Callable[[Any, Any, Any, Any], Any] | None = None
+    """From parameters, their M-step, the one before and the statistics, to a point beyond that is no worse."""
     probes: Callable[[Any, Fixed], list[Probes]] = lambda params, fixed: []
     """Leaps that are worth trying before a climb is taken for finished."""
     rearranged: Callable[[Any, Float[Array, "k"], Rows, Fixed], Any] = unchanged

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Data, Rows
@@ -33,6 +33,7 @@ from latentmix.models.base.abilities import (
     InputSpec,
     Objective,
     ParameterSpec,
+    RepairOptions,
     Starts,
     Unsupported,
     likelihood_margin,
@@ -41,9 +42,11 @@ from latentmix.models.base.abilities import (
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import NO_M_STEP, described, has_users_density
 from latentmix.models.base.objective import Joint, change
-from latentmix.models.starts.moves import split_and_merge
+from latentmix.models.starts.assignments import Assignments, Move, Points
+from latentmix.models.starts.moves import random_move
 from latentmix.models.starts.partitions import draw_partition, varied_size
-from latentmix.numerics.batching import any_lane, select
+from latentmix.models.starts.repairs import Repair, covering_clump, covering_outliers, splitting
+from latentmix.numerics.batching import any_lane, select, take
 from latentmix.numerics.coordinates import Cursor, Steps, at_origin
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import log, normalise, one_hot
@@ -52,6 +55,8 @@ from latentmix.parameters.fixed import Fixed
 _SOFTMAX_OPERATIONS = 40
 # A user's `init` divides by each component's weight, so none gets exactly zero.
 _STRAY_SHARE = 1e-6
+# An error in the log-densities that cannot mislead a move.
+_ROUGH_ERROR = 0.1
 _EMPTY_ROWS = 1e-3
 # Under a posterior an unused component still gets a little of every row, and one with an outlier a whole one.
 _UNUSED_ROWS = 0.5
@@ -95,7 +100,9 @@ class Composite(ABC):
         """Under the joint density to this power, which is one except while annealing."""
 
     @abstractmethod
-    def collect(self, params: Any, rows: Rows, assign: Assignment, per_row: Array) -> Any: ...
+    def collect(
+        self, params: Any, rows: Rows, assign: Assignment, per_row: Any, fast: bool = False
+    ) -> Any: ...
 
     @abstractmethod
     def maximize(self, params: Any, statistics: Any, fixed: Fixed) -> Any: ...
@@ -198,7 +205,7 @@ class Composite(ABC):
 
     @property
     def starts(self) -> Starts:
-        return Starts(self._neutral, self.start)
+        return Starts(self._neutral, self.start, repairs=self._repairs)
 
     @property
     def diagnosis(self) -> Diagnosis:
@@ -268,7 +275,7 @@ class Composite(ABC):
             subset=self._subset,
             statistics_of=self.statistics_of,
             collect=self.collect,
-            from_partition=partial(self.from_partition, settle=True),
+            from_partition=self.from_partition,
             n_active=lambda published: self.latents[0].n_active(published[0]),
         )
 
@@ -283,32 +290,99 @@ class Composite(ABC):
         coordinates = rows._replace(x=self.family._start_coordinates(rows), covariates=None, gaps=1)
         return coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
 
-    def partition(self, draw: Draw, sample: Rows, fixed: Fixed) -> Int[Array, "rows"]:
-        (key, number, parent), size = draw, self.n_used
+    def move(self, draw: Draw, sample: Rows, fixed: Fixed) -> Move:
+        """A fresh start is a move that places every row."""
+        (key, number, parent, _), size = draw, self.n_used
+        if parent is not None and parent.move is not None:
+            return parent.move
         if self.family._is_posterior and sample.labels is None and not fixed:
             # A spare component can settle on a few rows, where the bound would be higher without it.
             size = varied_size(number, size)
-        coordinates = self.start_coordinates(sample)
-        fresh = partial(draw_partition, key, number, coordinates, self.k, self.n_used, size)
+        coordinates, used = self.start_coordinates(sample), self.latents[0].used
+
+        def fresh() -> Move:
+            return Move.to_partition(
+                draw_partition(key, number, coordinates, self.k, self.n_used, size), self.k
+            )
+
         if parent is None or self.k == 1:
             return fresh()
 
-        def moved() -> Array:
-            joint, unordered = self.as_mixture(parent.params), sample._replace(tracks=None)
-            return split_and_merge(key, number, joint, unordered, coordinates.x, self.latents[0].used)
+        def moved() -> Move:
+            fits = jax.tree.map(lambda *leaves: jnp.stack(leaves), parent.params, parent.donor)
+            both = jax.lax.map(lambda params: Assignments.of(self.as_mixture(params), sample, used), fits)
+            return random_move(key, Points.of(coordinates.x, sample), take(both, 0), take(both, 1), used)
 
         return jax.lax.cond(any_lane(parent.is_known), moved, fresh)
 
-    def from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed, settle: bool = False) -> Any:
-        """With `settle`, the passes go on until nothing is left of `base`, which depends on a sample."""
+    def _repairs(self, key: Array, params: Any, sample: Rows, options: RepairOptions) -> list[Repair]:
+        points, used = Points.of(self.start_coordinates(sample).x, sample), self.latents[0].used
+
+        def assigned(fast: bool) -> Assignments:
+            return Assignments.of(self.as_mixture(params, fast), sample, used)
+
+        # The fast kernel leaves out terms that tell how well a row is explained.
+        if options.try_fast and not options.looks_for_rare:
+            is_rough = any_lane(~(self.family._fast_error(params[-1]).max() < _ROUGH_ERROR))
+            fitted = jax.lax.cond(is_rough, lambda: assigned(False), lambda: assigned(True))
+        else:
+            fitted = assigned(False)
+        overfit = options.row_weight * (self.cost(len(sample.x)).parameters / self.k / 2)
+        repairs = [splitting(key, points, fitted, used, overfit)]
+        if options.looks_for_rare:
+            repairs += [covering_outliers(points, fitted, used), covering_clump(points, fitted, used)]
+        return repairs
+
+    def from_move(self, draw: Draw, move: Move, sample: Rows, base: Any, fixed: Fixed) -> Any:
+        weights = jnp.where(move.is_left_out, _STRAY_SHARE, 1) * sample.weights
+        rows, parent = sample._replace(tracks=None, partition=move.labels, weights=weights), draw.parent
+        if parent is None:
+            return self._from_labels(draw.key, base, rows, fixed, is_rough=draw.try_fast)
+        joint = self.as_mixture(parent.params)
+        is_open = self.latents[0].used & ~move.dissolved
+
+        def assign(per_row: tuple[Rows, Array]) -> Array:
+            block, is_placed = per_row
+            resp, _ = normalise(jnp.where(is_open[:, None], joint.scores(block), -jnp.inf))
+            is_soft = ~is_placed & ~jnp.isnan(resp[0])
+            return jnp.where(is_soft[None], resp, one_hot(block.starting_labels, self.k, resp.dtype))
+
+        def collected(params: Any, fast: bool) -> Any:
+            return self.collect(params, rows, assign, (rows, move.is_placed), fast)
+
+        return self._fitted_to(collected, self._seeded(draw.key, base, rows, fixed), rows, fixed)
+
+    def from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed) -> Any:
+        return self._from_labels(key, base, rows, fixed, settle=True)
+
+    def _from_labels(self, key: Array, base: Any, rows: Data, fixed: Fixed, **options: bool) -> Any:
         assign = partial(one_hot, k=self.k, dtype=rows.outline.x.dtype)
 
-        def step(params: Any) -> Any:
-            statistics = rows.total(lambda part: self.collect(params, part, assign, part.starting_labels))
-            return self.start_step(params, statistics, fixed)
+        def collected(params: Any, fast: bool) -> Any:
+            return rows.total(lambda part: self.collect(params, part, assign, part.starting_labels, fast))
+
+        return self._fitted_to(
+            collected, self._seeded(key, base, rows.outline, fixed), rows, fixed, **options
+        )
+
+    def _fitted_to(
+        self,
+        collected: Callable[[Any, bool], Any],
+        seeded: Any,
+        rows: Data,
+        fixed: Fixed,
+        is_rough: bool = False,
+        settle: bool = False,
+    ) -> Any:
+        """With `settle`, the passes go on until nothing is left of `seeded`, which depends on a sample."""
+
+        def step(params: Any, fast: bool = False) -> Any:
+            return self.start_step(params, collected(params, fast), fixed)
 
         passes = self.cost(len(rows.outline.x)).start_passes
-        seeded = self._seeded(key, base, rows.outline, fixed)
+        if is_rough and passes == 2 and not fixed:
+            # About neutral parameters the fast kernel is accurate. A narrow component comes out too wide.
+            return step(seeded, True)
         if not settle or passes == 1:
             return jax.lax.fori_loop(0, passes, lambda _, params: step(params), seeded)
 
@@ -336,8 +410,8 @@ class Composite(ABC):
 
     # Steps
 
-    def as_mixture(self, params: Any) -> Joint:
-        of_components, floats_per_row = log_densities(partial(self.family._kernel, params[-1], False))
+    def as_mixture(self, params: Any, fast: bool = False) -> Joint:
+        of_components, floats_per_row = log_densities(partial(self.family._kernel, params[-1], fast))
 
         def scores(block: Rows) -> Array:
             return within_labels(of_components(block) + self.logs_given(params, block), block)

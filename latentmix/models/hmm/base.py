@@ -27,9 +27,10 @@ from latentmix.models.base.composite import Composite, among, within_labels
 from latentmix.models.base.objective import Terms, Totals
 from latentmix.models.base.sequential import tracks_of
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, scan_costs, smooth
-from latentmix.models.hmm.starts import states_of_parts, sticky, stretches
+from latentmix.models.hmm.starts import states_of_parts, sticky, stretches, without_states
 from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts
 from latentmix.models.kmeans import lloyd
+from latentmix.models.starts.assignments import Move
 from latentmix.models.starts.partitions import N_KINDS, class_means
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum, inner
@@ -136,34 +137,41 @@ class Chained(Composite):
         return [found._replace(cells=found.cells & is_observed) for found in self.family._violations(x)]
 
     def start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
-        (key, number, parent), k, dtype = draw, self.k, sample.x.dtype
+        (key, number, parent, _), k, dtype = draw, self.k, sample.x.dtype
         may_start, allowed = (probs > 0 for probs in self._mean_chain(base))
-        labels = self.partition(draw, sample, fixed)
-        if rows.labels is None and (self.model.allowed is not None or {"initial", "transitions"} & fixed):
-            centres = class_means(self.start_coordinates(sample), labels, k).centers
+        move, is_fresh = self.move(draw, sample, fixed), parent is None or ~jnp.asarray(parent.is_known)
+        is_ordered = rows.labels is None and (
+            self.model.allowed is not None or {"initial", "transitions"} & fixed
+        )
+        if is_ordered:
+            centres = class_means(self.start_coordinates(sample), move.labels, k).centers
             members = one_hot(lloyd.labels_of(centres, self.start_coordinates(rows)), k, dtype)
             members = jnp.where(rows.weights[None] > 0, members, 0)
             states = states_of_parts(tracks_of(rows), members, may_start, allowed, number % 2 == 1)
-            labels = states[labels]
+            move = Move.to_partition(states[move.labels], k)
         if rows.labels is None:
             # These take the place of the last kind of partition, the random one.
             by_time = stretches(key, number // N_KINDS, sample, self.n_used)
-            is_by_time = (number % N_KINDS == N_KINDS - 1) & (parent is None or ~parent.is_known)
-            labels = jnp.where(is_by_time, by_time, labels)
-        params = super().from_partition(key, base, sample._replace(tracks=None, partition=labels), fixed)
+            is_by_time = (number % N_KINDS == N_KINDS - 1) & is_fresh
+            move = move._replace(labels=jnp.where(is_by_time, by_time, move.labels))
+        params = self.from_move(draw, move, sample, base, fixed)
+        transitions = sticky(number, allowed, dtype)
+        if parent is not None and not is_ordered:
+            inherited = without_states(self._mean_chain(parent.params)[1], move.dissolved, allowed)
+            inherits = ~is_fresh & ((parent.move is not None) | (number // 2 % 2 == 0))
+            transitions = jnp.where(inherits, inherited, transitions)
         each = sample.weights.sum() / jnp.asarray(self.n_used, dtype)
-        initial = jnp.full(k, each / self.model._mean_length)
-        return self._with_chain(params, initial, each * sticky(number, allowed, dtype), fixed)
+        return self._with_chain(
+            params, jnp.full(k, each / self.model._mean_length), each * transitions, fixed
+        )
 
-    def from_partition(
-        self, key: Array, base: HMMParams, rows: Data, fixed: Fixed, settle: bool = False
-    ) -> HMMParams:
+    def from_partition(self, key: Array, base: HMMParams, rows: Data, fixed: Fixed) -> HMMParams:
         def count_chain(part: Rows) -> tuple[Array, Array]:
             members = one_hot(part.starting_labels, self.k, part.x.dtype)
             return chain_counts(tracks_of(part), jnp.where(part.weights[None] > 0, members, 0))
 
         unordered = rows.mapped(lambda part: part._replace(tracks=None))
-        params = super().from_partition(key, base, unordered, fixed, settle)
+        params = super().from_partition(key, base, unordered, fixed)
         initial, transitions = (
             counts + _BLUR * counts.mean(-1, keepdims=True) for counts in rows.total(count_chain)
         )
@@ -206,8 +214,10 @@ class Chained(Composite):
 
         return sum_statistics(self.family, params.emissions, rows, fast, respond, per_row)[1]
 
-    def collect(self, params: HMMParams, rows: Rows, assign: Assignment, per_row: Array) -> Counts:
-        emissions = self._family_statistics(params, rows, False, assign, per_row)
+    def collect(
+        self, params: HMMParams, rows: Rows, assign: Assignment, per_row: Any, fast: bool = False
+    ) -> Counts:
+        emissions = self._family_statistics(params, rows, fast, assign, per_row)
         if rows.tracks is None:
             return Counts(emissions.counts, None, None, emissions)
         return Counts(emissions.counts, *chain_counts(rows.tracks, assign(per_row)), emissions)

@@ -15,6 +15,8 @@ from latentmix.numerics.probability import safe_counts
 
 # The chance of staying in a state, from start to start. Five meet each of the four kinds of partition.
 _STAYING = 0.9, 0.5, 0.98, 0.0, 0.8
+# EM is slow to raise a transition from any lower.
+_RARELY = 2e-3
 
 
 def stretches(key: Array, turn: Int[Array, ""], sample: Rows, k: Any) -> Int[Array, "rows"]:
@@ -33,6 +35,17 @@ def sticky(number: Int[Array, ""], allowed: Bool[Array, "k k"], dtype: jnp.dtype
     staying = jnp.array(_STAYING, dtype)[number % len(_STAYING)]
     moves = allowed.astype(dtype) / allowed.sum(1, keepdims=True).astype(dtype)
     return (1 - staying) * moves + jnp.where(allowed & jnp.eye(len(allowed), dtype=bool), staying, 0)
+
+
+def without_states(
+    transitions: Float[Array, "k k"], dissolved: Bool[Array, "k"], allowed: Bool[Array, "k k"]
+) -> Float[Array, "k k"]:
+    """A fit's transitions, where some states begin anew: seldom entered, and sticky."""
+    kept = jnp.where(dissolved[None], 0, transitions) + jnp.where(allowed, _RARELY, 0).astype(
+        transitions.dtype
+    )
+    kept = kept / safe_counts(kept.sum(1, keepdims=True))
+    return jnp.where(dissolved[:, None], sticky(jnp.int32(0), allowed, transitions.dtype), kept)
 
 
 def states_of_parts(

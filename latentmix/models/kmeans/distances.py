@@ -23,6 +23,11 @@ def squared_distances(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -
     return ((x[None] - centers[:, :, None]) ** 2).sum(1)
 
 
+def rough_distances(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Float[Array, "k rows"]:
+    """Squared, by a product, so only to a precision that is relative to the squared lengths."""
+    return (centers**2).sum(1, keepdims=True) - 2 * einsum("kd,dn->kn", centers, x) + (x * x).sum(0)[None]
+
+
 def repays_products(k: int, x: Float[Array, "d rows"]) -> bool:
     return k * x.size >= _MOST_SUBTRACTED
 

@@ -43,7 +43,7 @@ def soft_residuals(centers: Float[Array, "k d"], block: Rows, resp: Float[Array,
 def hard_residuals(centers: Float[Array, "k d"], block: Rows, labels: Int[Array, "rows"]) -> Residuals:
     """The label k, which no centre has, makes the sums NaN."""
     k, own = len(centers), centers.at[labels].get(mode="fill", fill_value=jnp.nan)
-    return _sums(jnp.minimum(labels, k - 1), k, block.x - own.T, block.weights)
+    return cluster_sums(jnp.minimum(labels, k - 1), k, block.x - own.T, block.weights)
 
 
 def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
@@ -73,7 +73,7 @@ def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"
         labels = (
             apart(lowest_row, products, norms) if on_cpu() else first_minimum(products + norms[:, None])[0]
         )
-        return _sums(labels, k, z, block.weights)
+        return cluster_sums(labels, k, z, block.weights)
 
     counts, linear, squares = rows.sum(
         on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d, is_light=True
@@ -82,7 +82,7 @@ def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"
     return Residuals(counts, first, squares - (shifted * (linear + first)).sum(1))
 
 
-def _sums(labels: Int[Array, "rows"], k: int, z: Float[Array, "d rows"], weights: Array) -> Residuals:
+def cluster_sums(labels: Int[Array, "rows"], k: int, z: Float[Array, "d rows"], weights: Array) -> Residuals:
     if on_cpu() and k >= _FEWEST_TO_SCATTER:
         return _scattered_sums(labels, k, z, weights)
     return _multiplied_sums(one_hot(labels, k, z.dtype) * weights[None], z, (z * z).sum(0))

@@ -26,6 +26,7 @@ from latentmix.models.base.abilities import (
     InputSpec,
     Objective,
     ParameterSpec,
+    RepairOptions,
     Starts,
     by_component,
 )
@@ -35,10 +36,12 @@ from latentmix.models.base.model import MOST_COMPONENTS, n_used
 from latentmix.models.base.objective import Joint
 from latentmix.models.base.scoring import Scorer
 from latentmix.models.kmeans import gaps, lloyd
-from latentmix.models.kmeans.distances import nearest, squared_distances
+from latentmix.models.kmeans.distances import nearest, repays_products, rough_distances, squared_distances
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates, seeding_quantiles
-from latentmix.models.starts.moves import split_and_merge
+from latentmix.models.starts.assignments import Assignments, Move, Points
+from latentmix.models.starts.moves import Parent, random_move
+from latentmix.models.starts.repairs import Repair, splitting
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor, at_origin
@@ -52,6 +55,8 @@ from latentmix.parameters.fixed import Fixed
 _COARSE_SPACING = 0.1
 # Lloyd's algorithm has many optima that differ by a few rows, and by less than this share.
 _SAME_INERTIA = 1e-3
+# How far a centre goes past its mean: this share of its step, but only so many of the mean's own moves.
+_OVERSHOOT, _DRIFTS_BEYOND = 0.8, 4
 
 
 class KMeansParams(NamedTuple):
@@ -121,7 +126,7 @@ class KMeans(Independent):
 
     @property
     def _starts(self) -> Starts:
-        return Starts(self._neutral, self._start, sample=self._sample_of)
+        return Starts(self._neutral, self._start, sample=self._sample_of, repairs=self._repairs)
 
     @property
     def _diagnosis(self) -> Diagnosis:
@@ -134,6 +139,7 @@ class KMeans(Independent):
             self._maximize,
             self._changes,
             self._recentred,
+            overrelaxed=self._overrelaxed,
             rearranged=self._rearrange,
             revives=True,
             fast=fast,
@@ -198,26 +204,50 @@ class KMeans(Independent):
         return self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: _Clusters, fixed: Fixed) -> _Clusters:
-        key, number, parent = draw
+        key, _, parent, _ = draw
 
         def seeded() -> Array:
             draws = jax.random.uniform(key, (self.k * n_candidates(self.k),), sample.x.dtype)
             quantiles, _ = seeding_quantiles(draws, self.k, n_used(self))
             return self._in_use(draw_seeds(quantiles, sample))
 
-        def swapped(params: _Clusters) -> Array:
-            coordinates = (sample.x - self._columns.centre[:, None]) / common_spread(self._columns)
-            labels = split_and_merge(key, number, self._joint(params), sample, coordinates, self._used)
-            residuals = partial(lloyd.hard_residuals, params.centers)
-            sums = sample.sum(residuals, labels, per_lane=self.k + 2 * len(sample.x))
-            return self._maximize(params, sums, fixed).centers
+        def swapped(parent: Parent) -> Array:
+            move = parent.move
+            if move is None:
+                own, donor = (self._assignments(params, sample) for params in (parent.params, parent.donor))
+                move = random_move(key, self._points(sample), own, donor, self._used)
+            return self._moved(parent.params, move, sample, fixed).centers
 
         if "centers" in fixed:
             return base
         if parent is None or self.k == 1:
-            return self._to_working(KMeansParams(seeded()))
-        centers = jax.lax.cond(any_lane(parent.is_known), lambda: swapped(parent.params), seeded)
+            centers = seeded()
+        elif parent.move is not None:
+            centers = swapped(parent)
+        else:
+            centers = jax.lax.cond(any_lane(parent.is_known), lambda: swapped(parent), seeded)
         return self._to_working(KMeansParams(centers))
+
+    def _points(self, sample: Rows) -> Points:
+        return Points.of((sample.x - self._columns.centre[:, None]) / common_spread(self._columns), sample)
+
+    def _assignments(self, params: _Clusters, sample: Rows) -> Assignments:
+        """In the units of `_points`. A move can do with distances that are not exact."""
+        centers = (params.centers - self._columns.centre[None]) / common_spread(self._columns)
+        measured = rough_distances if repays_products(self.k, sample.x) else squared_distances
+        floats_per_row = 2 * self.k if measured is rough_distances else centers.size
+        joint = Joint(lambda block: -measured(centers, self._points(block).x), _assign, floats_per_row)
+        return Assignments.of(joint, sample, self._used)
+
+    def _moved(self, params: _Clusters, move: Move, sample: Rows, fixed: Fixed) -> _Clusters:
+        kept = sample._replace(weights=jnp.where(move.is_left_out, 0, sample.weights))
+        residuals = partial(lloyd.hard_residuals, params.centers)
+        sums = kept.sum(residuals, move.labels, per_lane=self.k + 2 * len(sample.x))
+        return self._maximize(params, sums, fixed)
+
+    def _repairs(self, key: Array, params: _Clusters, sample: Rows, options: RepairOptions) -> list[Repair]:
+        move, gain = splitting(key, self._points(sample), self._assignments(params, sample), self._used, None)
+        return [Repair(move, gain * common_spread(self._columns) ** 2)]
 
     def _from_partition(self, key: Array, base: _Clusters, rows: Data, fixed: Fixed) -> _Clusters:
         assign = partial(one_hot, k=self.k, dtype=base.centers.dtype)
@@ -266,6 +296,15 @@ class KMeans(Independent):
         mean_squares = squares / jnp.where(counts > 0, counts, 1)
         centers = params.centers if "centers" in fixed else lloyd.recentre(params.centers, statistics)
         return _Clusters(self._in_use(centers), mean_squares, squares.sum() / counts.sum())
+
+    def _overrelaxed(self, old: _Clusters, new: _Clusters, last: _Clusters, sums: Residuals) -> _Clusters:
+        """A centre that ends nearer its mean than it began lowers the inertia. It stops once its mean does."""
+        steps, drifts = new.centers - old.centers, new.centers - last.centers
+        lengths, drifts = (jnp.sqrt((moves**2).sum(1, keepdims=True)) for moves in (steps, drifts))
+        beyond = jnp.minimum(_OVERSHOOT, _DRIFTS_BEYOND * drifts / jnp.maximum(lengths, tiny(lengths)))
+        # A first step goes from a seed to a mean, and tells nothing of where that is heading.
+        has_begun = (sums.counts > 0)[:, None] & (old.pooled < jnp.finfo(steps.dtype).max)
+        return new._replace(centers=self._in_use(new.centers + jnp.where(has_begun, beyond, 0) * steps))
 
     def _rearrange(self, params: _Clusters, counts: Array, sample: Rows, fixed: Fixed) -> _Clusters:
         if "centers" in fixed:

@@ -135,8 +135,7 @@ class Mixing(Composite):
         return self.weights.logs_given(params.weights, block)
 
     def start(self, draw: Draw, sample: Rows, rows: Rows, base: MixtureParams, fixed: Fixed) -> Any:
-        parted = sample._replace(partition=self.partition(draw, sample, fixed))
-        return self.from_partition(draw.key, base, parted, fixed)
+        return self.from_move(draw, self.move(draw, sample, fixed), sample, base, fixed)
 
     def start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         # Every component gets its chance: dropping begins with the climb.
@@ -155,12 +154,14 @@ class Mixing(Composite):
         (objective, of_weights), sums = sum_statistics(self.family, params.components, rows, fast, respond)
         return objective, joined(sums, of_weights)
 
-    def collect(self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Array) -> Any:
+    def collect(
+        self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Any, fast: bool = False
+    ) -> Any:
         def respond(_: Array, block: Rows, given: Array) -> tuple[Any, Array]:
             resp = assign(given) * block.weights[None]
             return self.weights.sums(params.weights, block, resp), resp
 
-        of_weights, sums = sum_statistics(self.family, params.components, rows, False, respond, per_row)
+        of_weights, sums = sum_statistics(self.family, params.components, rows, fast, respond, per_row)
         return joined(sums, of_weights)
 
     def maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:

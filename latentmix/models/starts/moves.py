@@ -1,7 +1,7 @@
-"""Split-and-merge moves (Ueda and others, 2000), as partitions from which a new run starts.
+"""Random moves from a fit to a new start.
 
-A move dissolves one component into the others, and gives it part of the rows of another. For k-means
-that is a swap. Every draw is by inverse CDF, so rows of zero weight change nothing.
+Most dissolve one component into the others and give it new rows, as the split-and-merge moves of Ueda and
+others (2000) do. For k-means that is a swap. Every draw is by inverse CDF, so padding changes nothing.
 """
 
 from typing import Any, NamedTuple
@@ -10,94 +10,103 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.layout.rows import Rows
-from latentmix.models.base.objective import Joint
-from latentmix.numerics.blocks import map_blocks
+from latentmix.models.starts.assignments import WIDEST_MARGIN, Assignments, Move, Points
+from latentmix.models.starts.clumps import around, crowding, fewest_in_clump, shortfalls
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum, tiny
-from latentmix.numerics.probability import first_minimum, inverse_cdf, one_hot
+from latentmix.numerics.probability import inverse_cdf, one_hot
 
-# No kind of split is best on all data, so moves cycle through them.
-_KINDS = _ACROSS, _ANYWHERE, _AROUND, _CORE = range(4)
+(
+    _SPLIT_ACROSS,  # A component's long axis.
+    _SPLIT_ANYWHERE,
+    _SPLIT_CORE,  # From its rim.
+    _CLUMP_ANYWHERE,
+    _CLUMP_CROWDED,
+    _CLUMP_IN_PLACE,  # A small component begins again near one of its own rows.
+    _BORROW_BETTER,  # A component of the donor that explains its rows better.
+    _BORROW_NEW,  # One that is unlike any of the parent's.
+    _RESAMPLE,  # Half the rows are left out, as a row holds on to the component that it helped to fit.
+) = range(9)
+# No kind is best on all data. These are about how often each gave the last gain on real tables.
+_ODDS = 1, 1, 1, 1, 2, 2, 4, 2, 2
 _POWER_STEPS = 3
-# In nats: a row that only one component can explain must not outweigh all others.
-_WIDEST_MARGIN = 1e30
+_SEEDS, _MOST_NEIGHBOURS = 8, 2**14
+_CLUMP_SIZE_RANGE = 6
+_LEAST_ODDS = 1e-3
 
 
 class Parent(NamedTuple):
-    """The parameters that a start varies."""
+    """The fit that a start varies."""
 
     params: Any
+    donor: Any
+    """The parameters of another fit, from which a move may borrow a component."""
     is_known: Any
     """If not, the start is a fresh one. This is the same for a whole batch."""
-
-
-class _Standing(NamedTuple):
-    best: Int[Array, "rows"]
-    second: Int[Array, "rows"]
-    score: Float[Array, "rows"]
-    margin: Float[Array, "rows"]
-    """What the row would lose without its best component."""
-
-
-def split_and_merge(
-    key: Array, index: Int[Array, ""], joint: Joint, rows: Rows, coordinates: Array, used: Bool[Array, "k"]
-) -> Int[Array, "rows"]:
-    """The labels of move number `index`. `coordinates` is the rows as a start sees them."""
-    standing = map_blocks(
-        lambda block: _standing(joint.scores(block), used), rows, joint.floats_per_row * rows.lanes, axis=-1
-    )
-    return _split_and_merged(key, index, standing, rows.weights, coordinates, used)
+    move: Move | None = None
+    """None for a random one."""
 
 
 @compiled()
-def _split_and_merged(
-    key: Array, index: Array, standing: _Standing, weights: Array, coordinates: Array, used: Array
-) -> Array:
-    k, shares = len(used), weights / weights.sum()
-    draws = jax.random.uniform(key, (6,), weights.dtype)
+def random_move(
+    key: Array, points: Points, own: Assignments, donor: Assignments, used: Bool[Array, "k"]
+) -> Move:
+    k, shares = len(used), points.weights / points.weights.sum()
+    draws, coins = jnp.split(jax.random.uniform(key, (9 + _SEEDS + len(shares),), shares.dtype), [9 + _SEEDS])
+    kind = inverse_cdf(jnp.array(_ODDS, shares.dtype), draws[:1])[0]
+    members, theirs = (one_hot(fit.best, k, shares.dtype) for fit in (own, donor))
+    overlaps = einsum("an,bn->ab", members * shares[None], theirs)
+    sizes, their_sizes = overlaps.sum(1), overlaps.sum(0)
+    unlike = 1 - overlaps / jnp.maximum(sizes[:, None] + their_sizes[None] - overlaps, tiny(shares))
+
     # The less a component is missed, the likelier it is to go.
-    losses = jnp.zeros(k, shares.dtype).at[standing.best].add(shares * standing.margin)
-    ranks = (losses[None] < losses[:, None]) & used[None]
-    dissolved = inverse_cdf(jnp.where(used, 1 / (1 + ranks.sum(1).astype(shares.dtype)), 0), draws[:1])[0]
-    is_orphan = standing.best == dissolved
-    labels = jnp.where(is_orphan, standing.second, standing.best)
-    scores = standing.score - jnp.where(is_orphan, standing.margin, 0)
+    losses = einsum("kn,n->k", members, shares * own.margin)
+    ranks = ((losses[None] < losses[:, None]) & used[None]).sum(1).astype(shares.dtype)
+    odds = jnp.select(
+        [kind <= _CLUMP_CROWDED, kind == _CLUMP_IN_PLACE],
+        [1 / (1 + ranks), 1 / jnp.maximum(sizes, _LEAST_ODDS)],
+        unlike.min(1) + _LEAST_ODDS,
+    )
+    target = inverse_cdf(jnp.where(used, odds, 0), draws[1:2])[0]
+    dissolved = (jnp.arange(k, dtype=jnp.int32) == target) & (kind != _RESAMPLE)
 
-    # The worse a row is explained, the likelier its component is to be split. An orphan counts as it was.
-    shortfalls = jnp.where(shares > 0, standing.score, -jnp.inf).max() - standing.score
-    seed = inverse_cdf(shares * jnp.clip(shortfalls, tiny(shares) ** 0.5, _WIDEST_MARGIN), draws[1:2])[0]
-    members = jnp.where(labels == labels[seed], shares, 0)
-    kind = index % len(_KINDS)
-    leaves = _split(kind, draws[2:], coordinates, scores, members / members.sum(), seed)
-    return jnp.where((members > 0) & leaves, dissolved, labels).astype(jnp.int32)
+    gains = jnp.maximum(einsum("kn,n->k", theirs, shares * (donor.score - own.score)), 0)
+    odds = jnp.where(kind == _BORROW_BETTER, jnp.minimum(gains, WIDEST_MARGIN), unlike.min(0)) + _LEAST_ODDS
+    borrowed = donor.best == inverse_cdf(jnp.where(their_sizes > 0, odds, 0), draws[2:3])[0]
 
+    # The worse a row is explained, the likelier a new component is to begin there.
+    odds = jnp.where(kind == _CLUMP_ANYWHERE, 1, shortfalls(points, own.score))
+    odds = jnp.where((kind == _CLUMP_IN_PLACE) & (sizes[target] > 0), members[target], odds)
+    seeds = inverse_cdf(jnp.where(points.is_complete | (kind <= _SPLIT_CORE), shares * odds, 0), draws[9:])
+    most_crowded = crowding(points, own.score, seeds, _MOST_NEIGHBOURS).argmax()
+    seed = seeds[jnp.where(kind == _CLUMP_CROWDED, most_crowded, 0)]
+    clump = around(points, seed, fewest_in_clump(points) * _CLUMP_SIZE_RANGE ** draws[3])
 
-def _standing(scores: Float[Array, "k rows"], used: Bool[Array, "k"]) -> _Standing:
-    k, costs = len(scores), -jnp.clip(jnp.nan_to_num(scores, nan=-jnp.inf), -_WIDEST_MARGIN, _WIDEST_MARGIN)
-    costs = jnp.where(used[:, None], costs, jnp.inf)
-    best, lowest = first_minimum(costs)
-    second, next_lowest = first_minimum(jnp.where(one_hot(best, k, bool), jnp.inf, costs))
-    return _Standing(best, second, -lowest, jnp.minimum(next_lowest - lowest, _WIDEST_MARGIN))
+    labels = own.without(dissolved)
+    scores = own.score - jnp.where(labels == own.best, 0, own.margin)
+    of_host = jnp.where(labels == labels[seed], shares, 0)
+    split = (of_host > 0) & _split(kind, draws[4:8], points.x, scores, of_host / of_host.sum(), seed)
+
+    is_placed = jnp.select(
+        [kind <= _SPLIT_CORE, kind <= _CLUMP_IN_PLACE, kind <= _BORROW_NEW], [split, clump, borrowed], False
+    )
+    is_left_out = (kind == _RESAMPLE) & (coins[jnp.cumsum(shares > 0, dtype=jnp.int32) - 1] < 0.5)
+    return Move.refilling(own, dissolved, is_placed, target)._replace(is_left_out=is_left_out)
 
 
 def _split(
-    kind: Array, draws: Array, x: Float[Array, "d rows"], scores: Array, members: Array, seed: Array
+    kind: Array, draws: Array, x: Float[Array, "d rows"], scores: Array, members: Array, seed: Int[Array, ""]
 ) -> Bool[Array, "rows"]:
-    """Across the members' long axis, across any line, around the seed, or between core and rim."""
-    other, *bounds = inverse_cdf(members, draws[:4])
+    other, *bounds = inverse_cdf(members, draws)
     centred = x - einsum("dn,n->d", x, members)[:, None]
 
     def sharpened(_: Array, axis: Array) -> Array:
         longer = einsum("dn,n->d", centred, members * einsum("dn,d->n", centred, axis))
-        return jnp.where(kind == _ACROSS, longer / jnp.maximum(jnp.abs(longer).max(), tiny(x)), axis)
+        return jnp.where(kind == _SPLIT_ACROSS, longer / jnp.maximum(jnp.abs(longer).max(), tiny(x)), axis)
 
     axis = jax.lax.fori_loop(0, _POWER_STEPS, sharpened, x[:, seed] - x[:, other])
-    nearness = -((x - x[:, seed][:, None]) ** 2).sum(0)
-    values = jnp.select(
-        [kind == _AROUND, kind == _CORE], [nearness, scores], einsum("dn,d->n", centred, axis)
-    )
+    values = jnp.where(kind == _SPLIT_CORE, scores, einsum("dn,d->n", centred, axis))
     # The middle one of three members' values, so that few splits are lopsided.
     a, b, c = values[jnp.stack(bounds)]
     bound = jnp.clip(a, jnp.minimum(b, c), jnp.maximum(b, c))
-    return values >= jnp.where(kind == _ACROSS, 0, bound)
+    return values >= jnp.where(kind == _SPLIT_ACROSS, 0, bound)
