@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.layout.rows import Data, representatives
+from latentmix.data.layout.rows import Data, Rows, representatives
+from latentmix.data.layout.sparse import weighted_sums
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.linalg import epsilon, tiny
@@ -40,6 +41,8 @@ def summarise(data: Data, merged: Bool[Array, "columns"] | None, with_derivative
     `merged` is None for traced input, which was cast before it came.
     """
     data = data if with_derivatives else jax.lax.stop_gradient(data)
+    if data.outline.is_sparse:
+        return _of_sparse(data.outline)
     (low, high), (ordered, n_observed) = data.limits(), sorted_sample(data, with_derivatives)
     lower, centre, upper = jnp.take_along_axis(ordered, jnp.arange(1, 4)[None] * n_observed // 4, axis=1).T
     extent = high - low
@@ -58,6 +61,14 @@ def summarise(data: Data, merged: Bool[Array, "columns"] | None, with_derivative
     resolution = jnp.where((gaps > 0) & ~constant[:, None], gaps, extent[:, None]).min(1)
     merged = _may_be_merged(ordered, gaps) if merged is None else merged
     return Columns(centre, spread, resolution, constant, merged)
+
+
+def _of_sparse(rows: Rows) -> Columns:
+    """Most cells are zero, so that is the centre. No model that takes such rows has floors to resolve."""
+    cells: Any = rows.x
+    (squares,) = weighted_sums(rows.weights[None] / rows.weights.sum(), cells.mapped(jnp.square))
+    ones, constant = jnp.ones_like(squares), squares == 0
+    return Columns(0 * ones, jnp.where(constant, 1, jnp.sqrt(squares)), ones, constant, constant & False)
 
 
 def _may_be_merged(ordered: Float[Array, "columns rows"], gaps: Array) -> Bool[Array, "columns"]:

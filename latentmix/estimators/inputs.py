@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array
-from sklearn.utils import check_random_state
+from scipy import sparse
+from sklearn.utils import check_random_state, get_tags
+from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from latentmix.data.frames.header import Header
@@ -21,7 +23,8 @@ FLOATS = [np.float64, np.float32]
 class Training(NamedTuple):
     """Checked rows, and their weights. A row with no observed cell has none."""
 
-    x: np.ndarray
+    x: Any
+    """An array, or for k-means a CSR matrix."""
     weights: np.ndarray
     header: Header | None
     """So that warnings and the fit know a frame's columns by name."""
@@ -30,12 +33,19 @@ class Training(NamedTuple):
         return self._averaged(self.x)
 
     def variances(self) -> np.ndarray:
+        if sparse.issparse(self.x):
+            return mean_variance_axis(self.x, 0, self.weights.astype(self.x.dtype))[1]
         return self._averaged((self.x - self.means()) ** 2)
 
-    def filled(self) -> np.ndarray:
+    @property
+    def has_gaps(self) -> bool:
+        return not sparse.issparse(self.x) and bool(np.isnan(self.x).any())
+
+    def filled(self) -> Any:
         """With each missing cell at its column's mean."""
-        missing = np.isnan(self.x)
-        return np.where(missing, self.means().astype(self.x.dtype), self.x) if missing.any() else self.x
+        return (
+            np.where(np.isnan(self.x), self.means().astype(self.x.dtype), self.x) if self.has_gaps else self.x
+        )
 
     def _averaged(self, values: np.ndarray) -> np.ndarray:
         observed = ~np.isnan(values)
@@ -46,8 +56,8 @@ def training_rows(estimator: Any, given: Any, sample_weight: Any, count: str, fe
     """`count` names the argument that holds the number of components."""
     k = checked_count(getattr(estimator, count), count, 1, 2**31 - 1)
     x = _validated(estimator, given, True, fewest)
-    observed = ~np.isnan(x)
-    weights = np.where(observed.any(1), checked_sample_weight(sample_weight, len(x)), 0)
+    observed = np.ones((x.shape[0], 1), bool) if sparse.issparse(x) else ~np.isnan(x)
+    weights = np.where(observed.any(1), checked_sample_weight(sample_weight, x.shape[0]), 0)
     if (unseen := ~observed[weights > 0].any(0)).any():
         raise ValueError(f"X has no observed value in column {unseen.argmax()}; drop the column.")
     if (rows := np.count_nonzero(weights)) < k:
@@ -66,6 +76,8 @@ def new_rows(estimator: Any, given: Any) -> np.ndarray:
 
 def _validated(estimator: Any, given: Any, is_fitting: bool, fewest: int) -> np.ndarray:
     rules = {"dtype": FLOATS, "ensure_all_finite": "allow-nan", "ensure_min_samples": fewest}
+    if sparse.issparse(given) and get_tags(estimator).input_tags.sparse:
+        rules |= {"accept_sparse": "csr", "ensure_all_finite": True}
     if not is_frame(given):
         return validate_data(estimator, with_gaps_as_nan(given), reset=is_fitting, **rules)
     # Our reading names the column of a bad cell, and takes every kind of missing one.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
 from latentmix.data.input.arrays import checked_choice, checked_count
@@ -71,7 +72,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """Cluster (rows, columns) `X`, with NaN in missing cells.
 
         Args:
-            X: the data. The fit is in float32 if this is, and otherwise in float64.
+            X: the data, dense or sparse. The fit is in float32 if this is, and otherwise in float64.
             y: unused, as in every unsupervised estimator.
             sample_weight: (rows,) a weight of 2 counts a row twice.
         """
@@ -81,7 +82,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         max_iter = checked_count(self.max_iter, "max_iter", 1, MOST_ITERATIONS)
         tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
         data = inputs.training_rows(self, X, sample_weight, "n_clusters")
-        model = core.KMeans(self.n_clusters)._replace(_takes_gaps=bool(np.isnan(data.x).any()) or None)
+        model = core.KMeans(self.n_clusters)._replace(_takes_gaps=data.has_gaps or None)
         stopping = None
         if tol is not None:
             # At zero the run still ends, when the centres stand still.
@@ -124,7 +125,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
@@ -138,7 +139,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         if isinstance(init, str):
             draw = _SEEDS[checked_choice(init, "init", ("auto", *_SEEDS))]
             count = n_init or (_RANDOM_STARTS if init == "random" else 1)
-            return (x[draw(data, k, rng)] for _ in range(count))
+            seeds = (x[draw(data, k, rng)] for _ in range(count))
+            return (own.toarray() if sparse.issparse(own) else own for own in seeds)
         if callable(init):
             drawn = (init(x, k, random_state=rng) for _ in range(n_init or _RANDOM_STARTS))
             return (inputs.checked_array(centers, "the result of init", shape) for centers in drawn)

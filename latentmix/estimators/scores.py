@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.utils import gen_batches
 
 from latentmix.estimators.inputs import checked_sample_weight
 
 _DISTANCES_AT_ONCE = 2**20
+_PRODUCT_ROUNDING = 1e-12
 
 
 def total(scores: np.ndarray, sample_weight: Any) -> float:
@@ -31,8 +33,12 @@ def bic(log_densities: np.ndarray, sample_weight: Any, n_parameters: int, x: np.
     return -2 * total(log_densities, sample_weight) + n_parameters * float(np.log(rows))
 
 
-def squared_distances(x: np.ndarray, centers: np.ndarray) -> np.ndarray:
+def squared_distances(x: Any, centers: np.ndarray) -> np.ndarray:
     """(rows, k), over the cells that each row has."""
+    if sparse.issparse(x):
+        x, centers = x.astype(float), centers.astype(float)
+        lengths = np.asarray(x.multiply(x).sum(1)).reshape(-1, 1)
+        return np.maximum(lengths - 2 * (x @ centers.T) + (centers**2).sum(1), 0)
     squares = cdist(x, centers, "sqeuclidean")
     if (has_gaps := np.isnan(squares[:, 0])).any():
         rows = x[has_gaps].astype(float)
@@ -40,10 +46,33 @@ def squared_distances(x: np.ndarray, centers: np.ndarray) -> np.ndarray:
     return squares
 
 
-def nearest(x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def nearest(x: Any, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's nearest centre, and its squared distance from it."""
-    labels, lowest = np.empty(len(x), np.int32), np.empty(len(x))
-    for rows in gen_batches(len(x), max(_DISTANCES_AT_ONCE // len(centers), 1)):
-        squares = squared_distances(x[rows], centers)
-        labels[rows], lowest[rows] = squares.argmin(1), squares.min(1)
+    n, is_sparse = x.shape[0], sparse.issparse(x)
+    labels, lowest = np.empty(n, np.int32), np.empty(n)
+    for rows in gen_batches(
+        n, max(_DISTANCES_AT_ONCE // max(len(centers), 0 if is_sparse else x.shape[1]), 1)
+    ):
+        labels[rows], lowest[rows] = (_of_all if is_sparse else _by_products)(x[rows], centers)
+    return labels, lowest
+
+
+def _of_all(x: Any, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    squares = squared_distances(x, centers)
+    return squares.argmin(1), squares.min(1)
+
+
+def _by_products(x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A row with gaps, or with a second centre that is as near to within rounding, is measured exactly."""
+    origin = np.median(centers.astype(float), 0)
+    z, shifted = x - origin, centers - origin
+    norms = (shifted**2).sum(1)
+    rough = z @ (-2 * shifted.T)
+    rough += norms
+    labels = rough.argmin(1)
+    doubt = _PRODUCT_ROUNDING * (np.einsum("nd,nd->n", z, z) + norms.max())
+    is_open = (rough <= (rough[np.arange(len(x)), labels] + doubt)[:, None]).sum(1) != 1
+    offsets = x - centers[labels].astype(float)
+    lowest = np.einsum("nd,nd->n", offsets, offsets)
+    labels[is_open], lowest[is_open] = _of_all(x[is_open], centers)
     return labels, lowest

@@ -6,6 +6,7 @@ They draw from the random state as scikit-learn does, so that one seed gives bot
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from latentmix.estimators.inputs import Training
 
@@ -25,12 +26,12 @@ class Groups(NamedTuple):
 
 def spread_seeds(data: Training, k: int, rng: np.random.RandomState) -> np.ndarray:
     """The positions of k rows, by greedy k-means++."""
-    centred = data.filled() - data.means().astype(data.x.dtype)
+    centred = data.x if sparse.issparse(data.x) else data.filled() - data.means().astype(data.x.dtype)
     return _clustering().kmeans_plusplus(centred, k, sample_weight=data.weights, random_state=rng)[1]
 
 
 def random_seeds(data: Training, k: int, rng: np.random.RandomState) -> np.ndarray:
-    return rng.choice(len(data.x), k, replace=False, p=data.weights / data.weights.sum())
+    return rng.choice(len(data.weights), k, replace=False, p=data.weights / data.weights.sum())
 
 
 def drawn_groups(

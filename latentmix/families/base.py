@@ -189,6 +189,11 @@ class Emission(Record, ABC):
         return [CellKind.NUMBERS] * n_columns
 
     @property
+    def _takes_sparse(self) -> bool:
+        """Whether its kernel and starts take a `Sparse`. Its rules must then treat all columns alike."""
+        return False
+
+    @property
     def _takes_categories(self) -> bool:
         return self._takes(1) != [CellKind.NUMBERS]
 

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import checked_choice, checked_count, numeric_array
 from latentmix.data.input.observations import DataSummary
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.data.input.weights import checked_weighting
 from latentmix.fitting.inputs import Inputs, training_inputs
 from latentmix.fitting.loop import Stopping
@@ -75,6 +76,10 @@ def check(request: Request) -> Job:
     model, given = inputs.model, inputs.given
     fixed = checked_fixed(request.fixed, inputs.params)
     method = checked_method(request.method, model, given.x.shape[1])
+    if isinstance(given.x, SparseMatrix) and (method._uses_gradients or request.needs_optimum):
+        raise TypeError(
+            "x is sparse, which has no gradients; use an EM method outside grad, or pass x.toarray()."
+        )
     stopping = checked_stopping(request.tol, max_iter, request.stop_on, method, given.weights.dtype)
     if request.tol is None and not request.needs_optimum and _climbs_without_end(inputs, method, stopping):
         stopping = stopping._replace(when_level=True)

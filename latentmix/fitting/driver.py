@@ -9,6 +9,7 @@ import numpy as np
 
 from latentmix.data.distributed.packing import ChunkNeeds, evenly_divisible
 from latentmix.data.input.arrays import cast
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.data.layout.rows import Rows
 from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting.checks import (
@@ -91,6 +92,8 @@ def plan_for(job: Job) -> Plan:
         return make_plan(model, n_rows, n_columns, job.restarts, job.method, job.brief_search_rounds, devices)
 
     plan = planned(model)._replace(is_traced=job.is_traced)
+    if isinstance(job.inputs.given.x, SparseMatrix):
+        plan = plan._replace(try_fast=False)
     if not is_traced(n_used(model)):
         check_enough_rows(summary, n_used(model))
     if (k := _shared_k(job, plan)) is not None:

@@ -21,6 +21,7 @@ from latentmix.data.input.labels import checked_labels, checked_partition
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import DataSummary, Inspection, Observations, checked_cells
 from latentmix.data.input.sequences import Sequences, alongside, checked_lengths, per_step, with_columns
+from latentmix.data.input.sparse import as_sparse
 from latentmix.data.input.weights import UNWEIGHTED, Weighting, WeightSums, checked_weights
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table, training_table
@@ -104,6 +105,7 @@ def checked_inputs(
     # Refits of one table with other weights must share its codes.
     has_own_codes = not isinstance(x, NamedMatrix)
     model, x, row_arguments, wanted = _matched_by_name(model, x, row_arguments, params)
+    x = as_sparse(x, model._inputs.takes_sparse)
     matrix, header, lengths = as_table(model, np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     n_columns, dtype = matrix.shape[1], working_dtype(matrix) if dtype is None else dtype
     params = _params_for_data(model, params, argument, n_columns, dtype)

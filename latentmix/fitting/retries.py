@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from latentmix.data.input.digits import are_nearly_collinear
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.fitting.checks import Job
 from latentmix.fitting.request import Request
@@ -21,7 +22,10 @@ def retry(request: Request, job: Job, fit: Fit) -> Request | None:
     if job.is_traced:
         return None
     given = job.inputs.data_summary.given_rows
-    has_more_digits = given is not None and job.dtype != np.float64 and not request.keeps_type
+    may_widen = job.dtype != np.float64 and not request.keeps_type
+    has_more_digits = may_widen and given is not None
+    if may_widen and isinstance(job.inputs.given.x, SparseMatrix) and fit.diagnostics.imprecise_columns.any():
+        return request._replace(needs_float64=True, resume=None)
     if has_more_digits and (_lost_digits(fit, given) or _users_m_step_may_have_lost_digits(fit, job)):
         return request._replace(needs_float64=True, resume=None)
     if (grid := fit.model._objective.grid) and (finer := grid.refined(fit.params)) is not fit.model:

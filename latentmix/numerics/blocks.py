@@ -10,10 +10,26 @@ from jaxtyping import Array, Bool
 
 from latentmix.numerics.batching import zeros_like_result
 from latentmix.numerics.compiling import compiled, on_cpu
+from latentmix.numerics.pytree import Record
 
 LARGEST_BUCKET, _SMALLEST_BUCKET, _WIDEST_STEP = 2**16, 32, 2**11
 SPARE_IN_ONE_PASS = 2**12
 """One pass over this many rows of padding takes far less time than compiling."""
+
+
+class Uncut(Record):
+    """Arrays that are not laid out by rows. Every block gets the whole of them."""
+
+    value: Any
+
+
+def cut(function: Callable[[Array], Array], arrays: Any) -> Any:
+    """`function` of each array that is laid out by rows."""
+    return jax.tree.map(
+        lambda node: node if isinstance(node, Uncut) else function(node),
+        arrays,
+        is_leaf=lambda node: isinstance(node, Uncut),
+    )
 
 
 def bucket(rows: int, spare: int = 0) -> int:
@@ -121,4 +137,4 @@ def map_blocks(function: Callable[[Any], Any], arrays: Any, floats_per_row: int,
 
 
 def _block(arrays: Any, start: Array, size: int, axis: int) -> Any:
-    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size, axis), arrays)
+    return cut(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size, axis), arrays)

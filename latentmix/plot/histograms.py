@@ -9,13 +9,14 @@ from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.sequences import checked_lengths
 from latentmix.data.input.weights import valid_weights
 from latentmix.fitting.result.record import Fit
+from latentmix.numerics.blocks import power_of_two_above
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import DrawnComponents
 from latentmix.plot.subject import Subject
 
 _FEWEST_BINS, _MOST_BINS, _MOST_GIVEN_BINS = 15, 80, 10_000
-_MOST_BARS, _GRID, _GRID_OF_COMPONENT = 40, 512, 65
+_MOST_BARS, _GRID, _GRID_OF_COMPONENT, _MOST_POINTS = 40, 512, 65, 2**13
 # In ranges between the 5th and the 95th percentile. Rows farther out would squeeze the rest into one bin.
 _FARTHEST = 3.0
 _MARGIN, _TAIL = 0.15, 1e-4
@@ -121,9 +122,9 @@ def _checked_edges(values: np.ndarray, bins: Any) -> np.ndarray:
 
 
 def _weighted(components: DrawnComponents, column: int, grid: np.ndarray) -> np.ndarray:
-    """(points, k) each component's part of the density."""
+    """(points, k) each component's part of the density, on its own column of `grid` or on the only one."""
     marginal = components.marginal(column)
-    return (marginal.pmf if hasattr(marginal, "pmf") else marginal.pdf)(grid[:, None]) * components.shares
+    return (marginal.pmf if hasattr(marginal, "pmf") else marginal.pdf)(grid) * components.shares
 
 
 def _bars(
@@ -139,7 +140,7 @@ def _bars(
     slots = np.searchsorted(codes, values).clip(max=len(codes) - 1)
     observed = np.bincount(slots, weights * (codes[slots] == values), len(codes))
     data = ax.bar(places, observed, 0.9, color=style.PALE, label="data")
-    parts = _weighted(components, column, codes)
+    parts = _weighted(components, column, codes[:, None])
     bottoms, looks = parts.cumsum(1) - parts, components.looks
     stacks = [
         ax.bar(places, parts[:, j], 0.45, bottoms[:, j], color=looks[j].color, label=components.label(j))
@@ -155,21 +156,31 @@ def _curves(
     ax: Axes, components: DrawnComponents, column: int, edges: np.ndarray, is_discrete: bool
 ) -> list[Any]:
     marginal, margin = components.marginal(column), _MARGIN * (edges[-1] - edges[0])
-    if hasattr(marginal, "ppf"):
-        # A narrow component would fall between the points of an even grid.
+    is_known = hasattr(marginal, "ppf")
+    if is_known:
         low, high = edges[0] - margin, edges[-1] + margin
-        own = marginal.ppf(np.linspace(_TAIL, 1 - _TAIL, _GRID_OF_COMPONENT)[:, None])[:, components.live]
-        tails = np.linspace(own[0], own[-1], _GRID_OF_COMPONENT)
-        grid = np.concatenate([np.linspace(low, high, _GRID), own.ravel(), tails.ravel()]).clip(low, high)
     else:
         # Nothing is known of such a family's support beyond the data.
-        grid = np.linspace(edges[0], edges[-1], _GRID)
-        grid = grid.clip(np.ceil(edges[0]), np.floor(edges[-1])) if is_discrete else grid
-    grid = np.unique(np.round(grid) if is_discrete else grid)
-    grid = grid[grid >= 0] if hasattr(marginal, "pmf") else grid
-    parts, handles = _weighted(components, column, grid), []
+        low, high = (np.ceil(edges[0]), np.floor(edges[-1])) if is_discrete else edges[[0, -1]]
+    low = max(low, 0) if hasattr(marginal, "pmf") else low
+
+    def on_support(grid: np.ndarray) -> np.ndarray:
+        return np.round(grid.clip(low, high)) if is_discrete else grid.clip(low, high)
+
+    grids = total_grid = np.unique(on_support(np.linspace(low, high, _GRID)))[:, None]
+    if is_known:
+        # A narrow component would fall between the points of an even grid, so each has its own too.
+        own = marginal.ppf(np.linspace(_TAIL, 1 - _TAIL, _GRID_OF_COMPONENT)[:, None])
+        own = on_support(np.stack([own, np.linspace(own[0], own[-1], _GRID_OF_COMPONENT)], 1))
+        grids = np.sort(np.vstack([np.tile(grids, own.shape[2]), own.reshape(-1, own.shape[2])]), 0)
+        # Its tails and its median stay, however many components share the total's points.
+        stride = min(power_of_two_above(own.size // _MOST_POINTS), _GRID_OF_COMPONENT // 2)
+        total_grid = np.unique(np.append(total_grid, own[::stride, :, components.live]))[:, None]
+    parts, handles = _weighted(components, column, grids), []
     for j in components.live if len(components.live) > 1 else []:
-        color, _, dashes = components.looks[j]
-        handles += ax.plot(grid, parts[:, j], color=color, linestyle=dashes, label=components.label(j))
-        ax.fill_between(grid, parts[:, j], color=color, alpha=0.18, linewidth=0)
-    return handles + ax.plot(grid, parts.sum(1), color=style.INK, linewidth=1.1, label="total")
+        (color, _, dashes), (grid, at) = components.looks[j], np.unique(grids[:, j % grids.shape[1]], True)
+        handles += ax.plot(grid, parts[at, j], color=color, linestyle=dashes, label=components.label(j))
+        ax.fill_between(grid, parts[at, j], color=color, alpha=0.18, linewidth=0)
+    pieces = np.array_split(total_grid, -(-len(total_grid) // _GRID))
+    total = np.concatenate([_weighted(components, column, piece).sum(1) for piece in pieces])
+    return handles + ax.plot(total_grid[:, 0], total, color=style.INK, linewidth=1.1, label="total")

@@ -12,6 +12,7 @@ import numpy as np
 
 from latentmix.data.frames.header import CellKind, Header, NamedMatrix, Names, TextError, recoded
 from latentmix.data.frames.reading import MISSING_TYPES, REAL_TYPES, encoded, is_column, named_columns
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.numerics.batching import is_traced, suits_numpy
 
 _ALIGNMENT, _WORTH_ALIGNING = 64, 2**14
@@ -40,7 +41,7 @@ def read_for(x: Any, takes: Taking, names: Names = None) -> tuple[Any, Header | 
 def numeric_array(value: Any, argument: str) -> Any:
     """A real array of any shape: on its device for a JAX array, else in NumPy. Missing cells are NaN."""
     if hasattr(type(value), "toarray"):
-        raise TypeError(f"{argument} is a sparse matrix; pass {argument}.toarray().")
+        raise TypeError(f"{argument} is a sparse matrix, which is not taken here; pass {argument}.toarray().")
     if isinstance(value, jax.Array):
         array: Any = value
     elif isinstance(frame := encoded(value, argument), NamedMatrix):
@@ -103,6 +104,8 @@ def _from_objects(array: np.ndarray, argument: str) -> np.ndarray:
 
 def as_matrix(x: Any, argument: str = "x") -> Any:
     """`x` as (rows, columns), with its values not yet checked."""
+    if isinstance(x, SparseMatrix):
+        return x
     if isinstance(x, str | PathLike) or hasattr(type(x), "iter_batches"):
         raise TypeError(
             f"{argument} is a file or its name, not its rows; pass np.load(path, mmap_mode='r'), "

@@ -1,6 +1,7 @@
 """One look at the values of a matrix: their range, their gaps, and whether a model can take them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.frames.header import Categories, Header, column_label
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.blocks import power_of_two_above
 from latentmix.numerics.compiling import compiled
@@ -52,6 +54,8 @@ def summarise_cells(
     """Summarise the present rows of a concrete (rows, columns) matrix, and refuse the first bad cell."""
     # A traced setting cannot take part. Compiled code repeats the checks with it.
     rules = jax.tree.map(lambda leaf: None if is_traced(leaf) else np.asarray(leaf), rules)
+    if isinstance(x, SparseMatrix):
+        rules = partial(_without_gaps, rules)
     found = _look_at_all(x, present, rules)
     if found.broken.any():
         row = int(found.broken.argmax())
@@ -65,8 +69,20 @@ def summarise_cells(
     return found
 
 
+def _without_gaps(rules: Rules, x: Any) -> list[Violation]:
+    return [
+        Violation(x != x, "a sparse matrix cannot have gaps, so drop such rows or pass a dense one"),
+        *rules(x),
+    ]
+
+
 def _look_at_all(x: Any, present: np.ndarray, rules: Rules) -> CellSummary:
     """An array on a device stays there."""
+    if isinstance(x, SparseMatrix):
+        is_broken = np.zeros(len(x), bool)
+        for rows, cells in x.packed_rows():
+            is_broken[rows] = broken_rows(_violations(cells, rules), cells)
+        return CellSummary(*x.limits(present), np.zeros(len(x), np.int32), is_broken & present)
     if isinstance(x, jax.Array):
         # Inside a caller's `jit`, work on a constant array would otherwise be staged.
         with jax.ensure_compile_time_eval():

@@ -11,6 +11,7 @@ from latentmix.data.frames.header import Header, column_label
 from latentmix.data.input.cells import Rules, Violation, gap_bound, gaps_of, summarise_cells
 from latentmix.data.input.digits import GivenRows
 from latentmix.data.input.sequences import Sequences
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.numerics.batching import is_traced, namespace
 
 X64_REMEDY = 'turn on float64 with jax.config.update("jax_enable_x64", True) and pass float64 data'
@@ -113,6 +114,11 @@ COVARIATE_RULES = jax.tree_util.Partial(complete_covariates)
 def checked_cells(given: Observations, rules: Rules) -> tuple[Observations, DataSummary]:
     """Refuse bad cells, and give rows with nothing observed no weight."""
     x, (rows, n_columns) = given.x, given.x.shape
+    is_sparse = isinstance(x, SparseMatrix)
+    if is_sparse and is_traced(given):
+        raise TypeError(
+            "x is sparse, so what goes with it cannot be traced; fit outside jit, or pass x.toarray()."
+        )
     if is_traced((x, given.weights)):
         unknown = DataSummary(None, None, gaps_of(x), None, rows, rows)
         return without_empty_rows(given, (x != x).all(1)), unknown
@@ -127,7 +133,8 @@ def checked_cells(given: Observations, rules: Rules) -> tuple[Observations, Data
         )
         covariate_limits = np.stack(found[:2])
     bound = gap_bound(int(gaps.max(initial=0, where=present)), n_columns)
-    given_rows = GivenRows.of(x, None if covariate_limits is None else given.covariates, present)
+    covariates = None if covariate_limits is None else given.covariates
+    given_rows = None if is_sparse else GivenRows.of(x, covariates, present)
     limits = np.stack([low, high])
     return given, DataSummary(limits, covariate_limits, bound, given_rows, rows, int(present.sum()))
 

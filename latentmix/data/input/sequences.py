@@ -22,7 +22,9 @@ class Sequences(NamedTuple):
 def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
     """All the steps as one table, and the lengths if `x` or the caller gave them."""
     x = _listed(x, argument)
-    if getattr(x, "ndim", None) == 3:
+    if _are_plain_arrays(x):
+        x, found = np.concatenate(x), list(map(len, x))
+    elif getattr(x, "ndim", None) == 3:
         stack = numeric_array(x, argument)
         x, found = stack.reshape(len(stack) * stack.shape[1], stack.shape[2]), [stack.shape[1]] * len(stack)
     elif _is_list_of_sequences(x, lengths, argument):
@@ -103,6 +105,22 @@ def per_step(weights: Any, lengths: Any, rows: int) -> Any:
         return weights[sequence_of_rows(lengths, rows)]
     repeated = jnp.asarray(weights)[sequence_of_rows(lengths, rows)]
     return jnp.where(are_lengths_valid(lengths, rows), repeated, jnp.nan)
+
+
+def _are_plain_arrays(x: Any) -> bool:
+    """Whether these are sequences that need no reading one by one, which is slow for many short ones."""
+    if not isinstance(x, list | tuple) or set(map(type, x)) != {np.ndarray}:
+        return False
+    (dtype, shape), *others = {(piece.dtype, piece.shape[1:]) for piece in x}
+    if (
+        others
+        or dtype.kind not in "biuf"
+        or len(shape) > 1
+        or not all(piece.ndim and piece.size for piece in x)
+    ):
+        return False
+    # Vectors of one length may be steps.
+    return bool(shape) or len(set(map(len, x))) > 1
 
 
 def _size(piece: Any) -> int | None:

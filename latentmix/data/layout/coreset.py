@@ -23,6 +23,11 @@ def coreset(
     """
     if len(rows.weights) <= count:
         return rows
+    if rows.is_sparse:
+        # Among so many columns, all rows are about as far from the pivots.
+        return rows.take(representatives(rows.weights, count))._replace(
+            weights=jnp.full(count, rows.weights.sum() / count)
+        )
 
     def standardised(x: Array) -> Array:
         return (rows._replace(x=x).filled(centre[:, None]) - centre[:, None]) / scales[:, None]

@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.batches import Epoch, draw_epoch
+from latentmix.data.layout.sparse import Sparse, weighted_sums
 from latentmix.data.layout.tracks import Tracks
 from latentmix.numerics.batching import any_lane
-from latentmix.numerics.blocks import map_blocks, sum_blocks
+from latentmix.numerics.blocks import cut, map_blocks, sum_blocks
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.probability import inverse_cdf, safe_counts
@@ -97,6 +98,8 @@ class Data(Record, ABC):
             return inner(block.filled(), shares, 1), inner(block.observed, shares, 1)
 
         total = self.outline.weights.sum()
+        if self.outline.is_sparse:
+            return self.sum(lambda block: weighted_sums(block.weights[None] / total, block.x)[0], per_lane=0)
         sums, counts = self.sum(on_block, per_lane=0, shared=2 * len(self.outline.x))
         return sums / safe_counts(counts)
 
@@ -105,6 +108,7 @@ class Rows(Data):
     """A data set in one array, or some of one. Rows lie on the last axis, along which kernels vectorise."""
 
     x: Float[Array, "columns rows"]
+    """Or a `Sparse`, for a model that takes one."""
     weights: Float[Array, "rows"]
     covariates: Float[Array, "covariates rows"] | None = None
     labels: Int[Array, "rows"] | None = None
@@ -123,6 +127,10 @@ class Rows(Data):
     @classmethod
     def unweighted(cls, x: Float[Array, "columns rows"], **others: Any) -> "Rows":
         return cls(x, jnp.ones(x.shape[1], x.dtype), **others)
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.x, Sparse)
 
     @property
     def missing(self) -> Bool[Array, "columns rows"]:
@@ -147,7 +155,7 @@ class Rows(Data):
         return jnp.where(self.missing, value, self.x) if self.gaps else self.x
 
     def take(self, index: Int[Array, "n"] | slice) -> "Rows":
-        return jax.tree.map(lambda leaf: leaf[..., index], self)
+        return cut(lambda leaf: leaf[..., index], self)
 
     def total(self, function: Callable[["Rows"], Any]) -> Any:
         return function(self)
@@ -251,6 +259,9 @@ class Rows(Data):
             block, rest = arrays
             return function(block._replace(weights=jnp.where(fresh, block.weights, 0)), *rest)
 
+        if self.is_sparse:
+            # Beside the few cells of a short block, its sums for every column would be most of the work.
+            return sum_blocks(on_block, (self, per_row), self.lanes, is_light=True)
         return sum_blocks(on_block, (self, per_row), per_lane * self.lanes + shared, is_light)
 
     def map(self, function: Callable[[Array], Array], *, per_lane: int) -> Array:

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.input.observations import DataSummary, Observations, extents_out_of_range
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.data.input.weights import WEIGHT_RANGE
 from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.sparse import Sparse
 from latentmix.data.layout.tracks import Grid, ScanCosts, fold_into, shared_grid
 from latentmix.data.layout.transposing import laid_out
 from latentmix.numerics.batching import is_traced, namespace, trimmed
@@ -80,6 +82,14 @@ def in_bucket(score: Callable[..., Any], x: Any, *others: Any) -> Any:
     with jax.ensure_compile_time_eval():
         padded = jax.tree.map(padding, (x, *others))
     return trimmed(score(*padded), len(x))
+
+
+def sparse_in_bucket(score: Callable[..., Any], x: SparseMatrix, covariates: Any, dtype: Any) -> Any:
+    """Likewise for a sparse matrix, which `score` gets as a `Sparse`."""
+    rows = bucket(max(len(x), 1), SPARE_IN_ONE_PASS)
+    table = x.table if len(x) else type(x.table)((1, x.shape[1]))
+    cells = Sparse.of(table, dtype, np.arange(rows) < table.shape[0])
+    return trimmed(score(cells, None if covariates is None else pad_rows(covariates, rows)), len(x))
 
 
 def is_in_range(data: Data) -> Any:

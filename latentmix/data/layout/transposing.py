@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.input.arrays import aligned_empty
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.sparse import Sparse
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.compiling import compiled
 
@@ -44,6 +46,8 @@ def lay_out(x: Any, weights: Any) -> Float[Array, "columns padded_rows"]:
 
     Rows of zero weight may hold anything, and 0 * NaN is NaN: they become copies of a real row.
     """
+    if isinstance(x, SparseMatrix):
+        return jax.device_put(Sparse.of(x.table, weights.dtype, weights > 0))
     if isinstance(x, jax.Array) or is_traced(weights):
         return _on_device(x if isinstance(x, jax.Array) else _on_host(x, weights.dtype, len(x)).T, weights)
     laid_out, present = _on_host(x, weights.dtype, len(weights)), weights > 0

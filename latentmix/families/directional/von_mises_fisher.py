@@ -1,6 +1,6 @@
 """The von Mises-Fisher family, for directions."""
 
-from typing import Any, NamedTuple, Self, final
+from typing import Any, Literal, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -8,27 +8,27 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
+from latentmix.data.input.arrays import checked_choice
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.sparse import products, squared_lengths, unit_rows, weighted_sums
 from latentmix.families.anchoring import Anchored, pairwise
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.directional.bessel import Bessel, bessel
+from latentmix.families.directional.rules import no_direction
 from latentmix.families.discrete.tallies import partly_missing
 from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation
 from latentmix.families.profiles import Profile
-from latentmix.numerics.batching import namespace
 from latentmix.numerics.coordinates import Steps, above, at_origin, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny, unit_vectors
 from latentmix.numerics.probability import has_weight, safe_counts
-from latentmix.numerics.pytree import resolved
+from latentmix.numerics.pytree import resolved, static
 from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import NON_NEGATIVE, UNIT_VECTOR
 from latentmix.parameters.fixed import Fixed
 
-# Of a row's cells, so that float32 can scale it to unit length.
-_LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e36
 # If every component sits on one direction, each is credited as if its rows were this far off, squared.
 _NOMINAL_VARIANCE = 1e-4
 
@@ -63,30 +63,41 @@ class VonMisesFisher(Emission):
     """Directions, such as text embeddings: p(x) is in proportion to exp(concentration * direction . x).
 
     Each row is scaled to unit length first. The density is per unit of the sphere's surface, as in SciPy.
+
+    Args:
+        concentration: "free" for one in each component, or "tied" for one that all share. In many columns
+            a free one lets a diffuse component take every row that lies between the others.
     """
 
+    concentration: Literal["free", "tied"] = static(default="free")
     _columns: Columns = resolved()
+
+    def __post_init__(self) -> None:
+        checked_choice(self.concentration, "concentration", ("free", "tied"))
+
+    @property
+    def _is_tied(self) -> bool:
+        return self.concentration == "tied"
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * (n_columns + 1), 8 * k * n_columns)
 
     @property
     def _parameters(self) -> Any:
-        return VonMisesFisherParams(Parameter(("k", "columns"), UNIT_VECTOR), Parameter(("k",), NON_NEGATIVE))
+        tied = (lambda *_: 1, _check_equal) if self._is_tied else ()
+        return VonMisesFisherParams(
+            Parameter(("k", "columns"), UNIT_VECTOR), Parameter(("k",), NON_NEGATIVE, *tied)
+        )
 
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.SPHERE] * n_columns
 
+    @property
+    def _takes_sparse(self) -> bool:
+        return True
+
     def _violations(self, x: Any) -> list[Violation]:
-        squares = namespace(x).broadcast_to((x * x).sum(0, keepdims=True), x.shape)
-        return [
-            partly_missing(x, "VonMisesFisher"),
-            Violation(
-                squares < _LEAST_SQUARES,
-                "the row is a zero vector or next to one, which has no direction; drop it",
-            ),
-            Violation(squares > _MOST_SQUARES, "the row is too long to be scaled to unit length; rescale it"),
-        ]
+        return [partly_missing(x, "VonMisesFisher"), *no_direction(x)]
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         if len(data.columns) < 2:
@@ -106,19 +117,19 @@ class VonMisesFisher(Emission):
         return VonMisesFisherParams(jnp.full((k, d), d**-0.5, dtype), jnp.ones(k, dtype))
 
     def _start_coordinates(self, rows: Rows) -> Array:
-        return unit_vectors(rows.x, axis=0)
+        return unit_rows(rows.x) if rows.is_sparse else unit_vectors(rows.x, axis=0)
 
     def _kernel(self, params: VonMisesFisherParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         (k, d), (directions, kappa) = params.directions.shape, params
         peaks = _log_peaks(params)[:, None]
-        separations = None if fast else pairwise(lambda a, b: (a - b) ** 2, directions)
+        separations: Any = None if fast else pairwise(lambda a, b: (a - b) ** 2, directions)
 
         def evaluate(block: Rows) -> Evaluation:
             x, observed = block.filled(1), block.observed[:1]
-            scales = jax.lax.rsqrt((x * x).sum(0, keepdims=True))
-            cosines = einsum("kd,dn->kn", directions, x) * scales
+            scales = jax.lax.rsqrt(squared_lengths(x))[None]
+            cosines, is_exact = products(directions, x) * scales, not (fast or block.is_sparse)
             squares = 2 - 2 * cosines
-            if separations is not None:
+            if is_exact:
                 anchored = Anchored.of(directions, cosines)
                 residuals = x * scales - anchored.anchors
                 squares = (residuals**2).sum(0, keepdims=True) + anchored.pairs(separations)
@@ -126,10 +137,10 @@ class VonMisesFisher(Emission):
 
             def sums(resp: Array) -> _Sums:
                 seen = resp * observed
-                if fast:
-                    first = einsum("kn,dn->kd", seen * scales, x) - seen.sum(1, keepdims=True) * directions
-                else:
+                if is_exact:
                     first = anchored.centred_sums(seen, residuals)
+                else:
+                    first = weighted_sums(seen * scales, x) - seen.sum(1, keepdims=True) * directions
                 return _Sums(resp.sum(1), seen.sum(1), first, inner(seen, squares, 1))
 
             return Evaluation((peaks - kappa[:, None] / 2 * squares) * observed, sums)
@@ -151,6 +162,10 @@ class VonMisesFisher(Emission):
             # A long move cancels digits. Err on the wide side; the next step is exact.
             shortfall = (jnp.maximum(squares - moved, 0) + 4 * epsilon(moved) * moved) / (1 + length)
             directions = jnp.where((present & (length > 0))[:, None], unit_vectors(mean), directions)
+        if self._is_tied:
+            shares = statistics.mass / safe_counts(statistics.mass.sum())
+            length, shortfall = (jnp.full_like(own, (shares * own).sum()) for own in (length, shortfall))
+            present = jnp.full_like(present, present.any())
         if "concentrations" not in fixed:
             kappa = jnp.where(present, _concentrations(length, shortfall, directions.shape[1]), kappa)
         return VonMisesFisherParams(directions, kappa)
@@ -177,7 +192,9 @@ class VonMisesFisher(Emission):
         if "concentrations" not in fixed:
             # The reciprocal has a floor, where a component sits on one direction.
             least, spread = 1 / _highest_concentration(kappa, d), 1 / jnp.maximum(kappa, epsilon(kappa))
-            growth = steps.each() / jnp.maximum(of_concentration * kappa, 1)
+            growth = (steps.pooled() if self._is_tied else steps.each()) / jnp.maximum(
+                of_concentration * kappa, 1
+            )
             kappa = 1 / above(spread, least, jnp.sqrt(spread) * growth / 2)
         return VonMisesFisherParams(directions, kappa)
 
@@ -236,6 +253,11 @@ class VonMisesFisher(Emission):
             * directions[:, None]
         )
         return directions * length[:, None], diagonal_matrices(jnp.tile(across[:, None], (1, d))) + along
+
+
+def _check_equal(concentrations: Any, path: str) -> None:
+    if not np.allclose(concentrations, concentrations[..., :1]):
+        raise ValueError(f'{path} differ, but concentration="tied" shares one; make them equal.')
 
 
 def _root_information(kappa: Array, d: int) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_setting_shape
 from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.sparse import Sparse, products, weighted_sums
 from latentmix.families.base import Active, Change, Cost, Evaluation, Fast, Kernel, Link, Measure
 from latentmix.families.discrete.tallies import (
     IMPOSSIBLE,
@@ -100,6 +101,10 @@ class Bernoulli(ExponentialFamily):
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.PROBABILITY] * n_columns
 
+    @property
+    def _takes_sparse(self) -> bool:
+        return True
+
     def _violations(self, x: Any) -> list[Violation]:
         cells = (x != 0) & (x != 1) & (x == x)
         return [Violation(cells, "Bernoulli takes 0 and 1, so recode the column or use lm.Categorical")]
@@ -133,6 +138,8 @@ class Bernoulli(ExponentialFamily):
         logs = log(_both(probs).reshape(k, 2 * d), at_zero=IMPOSSIBLE)
 
         def evaluate(block: Rows) -> Evaluation:
+            if isinstance(block.x, Sparse):
+                return _evaluate_sparse(probs, block.x)
             # A missing cell equals neither.
             indicators = (block.x[None] == jnp.arange(2, dtype=probs.dtype)[:, None, None]).reshape(2 * d, -1)
             indicators = indicators.astype(probs.dtype)
@@ -201,6 +208,25 @@ def _both(probs: Float[Array, "k d"]) -> Float[Array, "k 2 d"]:
     return jnp.stack([1 - probs, probs], axis=1)
 
 
+def _evaluate_sparse(probs: Float[Array, "k d"], x: Sparse) -> Evaluation:
+    log_zeros, certain = log(1 - probs, 0), (probs == 1).astype(probs.dtype)
+    log_zeros = jnp.where(probs < 0.5, jnp.log1p(-jnp.minimum(probs, 0.5)), log_zeros)
+    slopes = jnp.vstack([log(probs, 0) - log_zeros, (probs == 0).astype(probs.dtype) - certain])
+    log_prob, contradictions = jnp.split(
+        products(slopes, x) + jnp.vstack([log_zeros, certain]).sum(1, keepdims=True), 2
+    )
+
+    def sums(resp: Array) -> Tallies:
+        return _from_ones((resp.sum(1), weighted_sums(resp, x)))
+
+    return Evaluation(jnp.where(contradictions > 0, -jnp.inf, log_prob), sums)
+
+
+def _from_ones(totals: tuple[Array, Array]) -> Tallies:
+    counts, ones = totals
+    return Tallies(counts, jnp.stack([jnp.maximum(counts[:, None] - ones, 0), ones], axis=1))
+
+
 def _fast_kernel(probs: Float[Array, "k d"]) -> Kernel[Evaluation]:
     """Half the arithmetic: the zeros are what the ones leave."""
     log_zeros = jnp.log1p(-probs)
@@ -210,8 +236,4 @@ def _fast_kernel(probs: Float[Array, "k d"]) -> Kernel[Evaluation]:
         log_prob = einsum("kd,dn->kn", logits, block.x) + constants
         return Evaluation(log_prob, lambda resp: (resp.sum(1), einsum("kn,dn->kd", resp, block.x)))
 
-    def statistics(totals: tuple[Array, Array]) -> Tallies:
-        counts, ones = totals
-        return Tallies(counts, jnp.stack([jnp.maximum(counts[:, None] - ones, 0), ones], axis=1))
-
-    return Kernel(evaluate, 2 * len(probs), probs.shape[1], statistics)
+    return Kernel(evaluate, 2 * len(probs), probs.shape[1], _from_ones)

@@ -42,6 +42,8 @@ from latentmix.parameters.fixed import Fixed
 
 # With more rows than this and no value twice, a column is an identifier.
 _FEW_ROWS = 100
+# A table of probabilities is worth packing if it is larger than this, and this many times its outcomes.
+_FEW_CELLS, _MOST_PADDING = 2**10, 4
 
 
 class CategoricalParams(NamedTuple):
@@ -100,7 +102,7 @@ class Categorical(Emission):
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         sizes = self._sizes(n_columns)
-        return Cost(k * n_columns * max(sizes), 4 * k * sum(sizes))
+        return Cost(k * (sum(sizes) if self._is_ragged else n_columns * max(sizes)), 4 * k * sum(sizes))
 
     def _n_outcomes(self, n_columns: int) -> float:
         return float(min(math.prod(self._n_seen or self._sizes(n_columns)), 2**1000))
@@ -156,10 +158,37 @@ class Categorical(Emission):
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(_columns=columns)
 
+    @property
+    def _is_ragged(self) -> bool:
+        """If so, the working `probs` is (k, outcomes), as most of the published one is padding."""
+        sizes = self.n_categories
+        return isinstance(sizes, tuple) and len(sizes) * max(sizes) > max(
+            _MOST_PADDING * sum(sizes), _FEW_CELLS
+        )
+
+    def _to_working(self, params: CategoricalParams) -> CategoricalParams:
+        return (
+            CategoricalParams(params.probs[:, *_outcomes_of(self.n_categories)])
+            if self._is_ragged
+            else params
+        )
+
+    def _publish(self, params: CategoricalParams) -> CategoricalParams:
+        if not self._is_ragged:
+            return params
+        sizes, probs = self.n_categories, params.probs
+        padded = jnp.zeros((len(probs), len(sizes), max(sizes)), probs.dtype)
+        return CategoricalParams(padded.at[:, *_outcomes_of(sizes)].set(probs))
+
+    def _width(self, params: CategoricalParams) -> int:
+        return len(self.n_categories) if self._is_ragged else params.probs.shape[1]
+
     def _neutral_params(self, k: int) -> CategoricalParams:
         d, dtype = len(self._columns.centre), self._columns.centre.dtype
         allowed = jnp.asarray(_has_code(self._sizes(d)) if self._seen is None else self._seen, dtype)
-        return CategoricalParams(jnp.tile((allowed / allowed.sum(1, keepdims=True))[None], (k, 1, 1)))
+        return self._to_working(
+            CategoricalParams(jnp.tile((allowed / allowed.sum(1, keepdims=True))[None], (k, 1, 1)))
+        )
 
     def _start_coordinates(self, rows: Rows) -> Array:
         columns, codes = _outcomes_of(self._sizes(len(rows.x)))
@@ -170,40 +199,58 @@ class Categorical(Emission):
         return self._update(params, statistics._replace(outcomes=outcomes), fixed, active)
 
     def _kernel(self, params: CategoricalParams, fast: Fast, gaps: int) -> Kernel[Evaluation]:
-        sizes = self._sizes_in(params.probs)
+        sizes = self._sizes_in(probs := self._publish(params).probs)
         if fast and not gaps:
-            return _fast_kernel(params.probs, sizes)
-        return outcome_kernel(log(params.probs, at_zero=IMPOSSIBLE), sizes, self.n_categories is None)
+            return _fast_kernel(probs, sizes)
+        return outcome_kernel(log(probs, at_zero=IMPOSSIBLE), sizes, self.n_categories is None)
 
     def _fast_error(self, params: CategoricalParams) -> Array:
-        last = _of_last(params.probs, self._sizes_in(params.probs))
+        if self._is_ragged:
+            last = params.probs[:, np.cumsum(self.n_categories) - 1]
+        else:
+            last = _of_last(params.probs, self._sizes_in(params.probs))
         return -epsilon(last) * jnp.log(last).sum(1).min()
 
     def _update(self, params: CategoricalParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         if "probs" in fixed:
             return params
-        tallies, possible = statistics.outcomes, params.probs > 0
+        tallies = statistics.outcomes
         if self.prior is not None:
             tallies = jnp.maximum(tallies + self.prior._pseudo_counts(tallies), 0)
-        tallies = jnp.where(possible, tallies, 0)
-        informed = has_weight(tallies.sum(2, keepdims=True)) & active[:, None, None]
-        least = epsilon(tallies) * possible.astype(tallies.dtype)
-        return CategoricalParams(proportions(jnp.where(informed, tallies, params.probs), least))
+        if not self._is_ragged:
+            return CategoricalParams(_best_probs(params.probs, tallies, active))
+        # Columns of about one size are updated together.
+        sizes, probs = np.array(self.n_categories), params.probs
+        firsts, classes = np.cumsum(sizes) - sizes, np.ceil(np.log2(sizes))
+        for columns in (np.flatnonzero(classes == own) for own in np.unique(classes)):
+            has_code = _has_code(tuple(sizes[columns]))
+            places = firsts[columns][:, None] + np.where(has_code, np.arange(has_code.shape[1]), 0)
+            old = jnp.where(has_code[None], params.probs[:, places], 0)
+            new = _best_probs(old, tallies[:, :, : has_code.shape[1]][:, columns], active)
+            probs = probs.at[:, places[has_code]].set(new[:, *np.nonzero(has_code)])
+        return CategoricalParams(probs)
 
     def _log_prior(self, params: CategoricalParams, active: Active) -> Array | float:
         if self.prior is None:
             return 0.0
+        params = self._publish(params)
         densities = self.prior._log_density(params.probs, params.probs > 0, floor=epsilon(params.probs))
         return jnp.where(active[:, None], densities, 0).sum()
 
     def _changes(self, old: CategoricalParams, new: CategoricalParams, shares: Array) -> list[Change]:
-        return [relative_change(old.probs, new.probs, shares[:, None, None])]
+        return [
+            relative_change(
+                old.probs, new.probs, shares[:, None] if self._is_ragged else shares[:, None, None]
+            )
+        ]
 
     def _apply_step(self, params: CategoricalParams, steps: Steps, fixed: Fixed) -> CategoricalParams:
         if "probs" in fixed:
             return params
-        probs = params.probs
-        return CategoricalParams(on_simplex(probs, epsilon(probs), probs > 0, steps.each(*probs.shape[1:])))
+        probs = self._publish(params).probs
+        return self._to_working(
+            CategoricalParams(on_simplex(probs, epsilon(probs), probs > 0, steps.each(*probs.shape[1:])))
+        )
 
     def _health(self, params: CategoricalParams, rows: Array) -> Health:
         return Health.of_bounded(hellinger(params.probs), len(rows), self._columns)
@@ -214,6 +261,8 @@ class Categorical(Emission):
     def _sample(
         self, key: Array, params: CategoricalParams, labels: Array, covariates: Array | None
     ) -> Array:
+        params = self._publish(params)
+
         def draw(block: tuple[Array, Array]) -> Array:
             quantiles, labels = block
             return jax.vmap(jax.vmap(inverse_cdf))(params.probs[labels], quantiles)[:, :, 0]
@@ -222,10 +271,10 @@ class Categorical(Emission):
         return map_blocks(draw, (quantiles, labels), 2 * params.probs[0].size).astype(params.probs.dtype)
 
     def _fill(self, params: CategoricalParams, block: Rows, resp: Array) -> Array:
-        return einsum("kdc,kn->dcn", params.probs, resp).argmax(1).astype(resp.dtype)
+        return einsum("kdc,kn->dcn", self._publish(params).probs, resp).argmax(1).astype(resp.dtype)
 
     def _condition(self, params: CategoricalParams, row: Rows, kept: Array) -> tuple["Categorical", Any]:
-        return Categorical(), CategoricalParams(params.probs[:, kept])
+        return Categorical(), CategoricalParams(self._publish(params).probs[:, kept])
 
     def _sizes(self, d: int) -> tuple[int, ...]:
         if isinstance(self.n_categories, int):
@@ -243,6 +292,13 @@ class Categorical(Emission):
 
     def _with_seen(self, seen: Any) -> Self:
         return self._replace(_seen=seen, _n_seen=None if is_traced(seen) else tuple(seen.sum(1).tolist()))
+
+
+def _best_probs(old: Float[Array, "k d categories"], tallies: Array, active: Active) -> Array:
+    possible = old > 0
+    tallies = jnp.where(possible, tallies, 0)
+    informed = has_weight(tallies.sum(2, keepdims=True)) & active[:, None, None]
+    return proportions(jnp.where(informed, tallies, old), epsilon(tallies) * possible.astype(tallies.dtype))
 
 
 def outcome_kernel(

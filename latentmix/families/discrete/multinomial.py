@@ -15,8 +15,10 @@ from latentmix.data.input.parameters import (
     check_setting_shape,
 )
 from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.sparse import Cells, Sparse, products, weighted_sums
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.discrete.tallies import (
+    IMPOSSIBLE,
     Tallies,
     count_deviances,
     hellinger,
@@ -25,13 +27,14 @@ from latentmix.families.discrete.tallies import (
     partly_missing,
     rate_floor,
     relative_change,
+    ruled_out,
 )
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.families.profiles import Profile
 from latentmix.numerics.coordinates import Steps, on_simplex
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon
-from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.probability import has_weight, log, safe_counts
 from latentmix.numerics.pytree import resolved, static
 from latentmix.numerics.special import log_factorial, log_poisson_peak
 from latentmix.parameters.description import Parameter
@@ -80,6 +83,10 @@ class Multinomial(Emission):
     def _measures(self, n_columns: int) -> list[Measure]:
         return [Measure.GIVEN_TOTAL] * n_columns
 
+    @property
+    def _takes_sparse(self) -> bool:
+        return True
+
     def _violations(self, x: Any) -> list[Violation]:
         return [not_counts(x, "Multinomial"), partly_missing(x, "Multinomial")]
 
@@ -98,8 +105,10 @@ class Multinomial(Emission):
     def _neutral_params(self, k: int) -> MultinomialParams:
         return MultinomialParams(jnp.tile(jnp.full_like(self._means, 1 / len(self._means))[None], (k, 1)))
 
-    def _start_coordinates(self, rows: Rows) -> Array:
+    def _start_coordinates(self, rows: Rows) -> Cells:
         # Hellinger's distance, which a row's length does not sway. A row of zeros is nowhere.
+        if isinstance(rows.x, Sparse):
+            return rows.x.scaled(1 / safe_counts(rows.x.totals())).mapped(jnp.sqrt)
         return jnp.sqrt(rows.x / rows.x.sum(0, keepdims=True))
 
     def _start(self, params: MultinomialParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
@@ -112,14 +121,17 @@ class Multinomial(Emission):
 
         def evaluate(block: Rows) -> Evaluation:
             x = block.filled()
-            if deviances is None:
+            if isinstance(x, Sparse):
+                orders = log_factorial(x.totals()) - x.totals(log_factorial)
+                log_prob = ruled_out(products(log(params.probs, IMPOSSIBLE), x)) + orders[None]
+            elif deviances is None:
                 log_prob = einsum("kd,dn->kn", jnp.log(params.probs), x)
             else:
                 # Independent Poisson counts, given their total.
                 totals = x.sum(0, keepdims=True)
                 peaks = log_poisson_peak(x).sum(0, keepdims=True) - log_poisson_peak(totals)
                 log_prob = peaks - deviances(x, totals)[0]
-            return Evaluation(log_prob, lambda resp: Tallies(resp.sum(1), einsum("kn,dn->kd", resp, x)))
+            return Evaluation(log_prob, lambda resp: Tallies(resp.sum(1), weighted_sums(resp, x)))
 
         return Kernel(evaluate, 2 * k if fast else 6 * k + 3 * d, 2 * d)
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, representatives
+from latentmix.data.layout.sparse import dense
 from latentmix.numerics.linalg import inner, tiny
 from latentmix.numerics.probability import safe_counts
 
@@ -17,6 +18,7 @@ _CLIP = 3
 _LEAST_VARIANCE = 0.25
 # A squared number of standard errors, to which testing many columns adds.
 _SIGNIFICANT = 16
+_SPARSE_ROWS = 32
 
 
 class DriftMonitor(NamedTuple):
@@ -34,6 +36,7 @@ class DriftMonitor(NamedTuple):
 
     @classmethod
     def of(cls, sample: Rows, n_rows: Float[Array, ""]) -> "DriftMonitor":
+        sample = _as_dense(sample)
         x, weights = jax.lax.stop_gradient((_columns(sample), sample.weights))
         centre = _mean(x, weights)
         scale = 1.25 * _mean(jnp.abs(x - centre[:, None]), weights) + tiny(x) ** 0.5
@@ -45,12 +48,23 @@ class DriftMonitor(NamedTuple):
 
     def seeing(self, rows: Rows, rate: Array, n_latest: Array, dependence: float) -> "DriftMonitor":
         """With new rows, a share `rate` of the latest. `dependence` rows are worth one independent row."""
+        if rows.is_sparse:
+            n_latest = jnp.minimum(n_latest, _SPARSE_ROWS / rate)
+        rows = _as_dense(rows)
         x, weights, rate, n_latest = jax.lax.stop_gradient((_columns(rows), rows.weights, rate, n_latest))
         found = _mean(_features(x, self.centre, self.scale) - self.means[..., None], weights)
         shifts = self.shifts + rate * (found - self.shifts)
         errors = dependence * self.variances * (1 / self.n_rows + 1 / n_latest)
         drifts = (shifts**2 > (_SIGNIFICANT + 2 * math.log(shifts.size)) * errors).any()
         return self._replace(shifts=shifts, has_drifted=self.has_drifted | drifts)
+
+
+def _as_dense(rows: Rows) -> Rows:
+    """A few rows stand for sparse ones."""
+    if not rows.is_sparse:
+        return rows
+    drawn = rows.take(representatives(rows.weights, _SPARSE_ROWS))
+    return Rows.unweighted(dense(drawn.x), covariates=drawn.covariates)
 
 
 def _columns(rows: Rows) -> Float[Array, "columns rows"]:

@@ -16,6 +16,7 @@ from latentmix.data.frames.reading import check_aligned, is_column, is_frame
 from latentmix.data.input.arrays import numeric_array
 from latentmix.data.input.new_rows import scoring_matrix
 from latentmix.data.input.sequences import alongside, with_columns
+from latentmix.data.input.sparse import as_sparse
 from latentmix.fitting.result.chunked import Score, score_sharded, score_streamed
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import joined_sequences, rules_of, with_headers
@@ -157,6 +158,7 @@ class FitScoring(Record, repr=False, eq=False):
         return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}
 
     def _checked_rows(self, x: Any) -> Any:
+        x = as_sparse(x, self.model._inputs.takes_sparse)
         return scoring_matrix(x, self.objective.dtype, self._n_columns, self._wanted, rules_of(self.model))
 
     def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:

@@ -13,11 +13,14 @@ from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import Model, has_users_density
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.compiling import compiled
+from latentmix.problem.guard import fast_kernel
 from latentmix.problem.problem import Problem, margin
 from latentmix.problem.results import Report
 
 # About what a collapsing component with a thousandth of the rows still promises, however far it has gone.
 _STEEP_GAIN = 0.05
+# In a log-density.
+_SPARSE_ERROR = 3e-3
 
 
 class Standing(NamedTuple):
@@ -77,12 +80,23 @@ def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
             lambda params: _objectives(problem.check, model, params), runs.report.params, lanes
         )
         merits = namespace(merits).where(runs.failed, merits, estimates - (runs.report.objective - merits))
+    if problem.sample.is_sparse:
+        is_rough = in_groups(lambda params: _are_rough(model, params), runs.report.params, lanes)
+        diagnostics = diagnostics._replace(
+            imprecise_columns=diagnostics.imprecise_columns | is_rough[:, None]
+        )
     unsound = diagnostics.spurious.any(1)
     if has_users_density(model):
         # A user's family cannot say that it has collapsed, but such a start never levels off.
         is_steep = ~runs.converged & (runs.report.remaining_gain > _STEEP_GAIN)
         unsound = unsound | (runs.converged.any() & is_steep)
     return RankedRuns(runs, diagnostics, merits, margins, unsound)
+
+
+@compiled()
+def _are_rough(model: Model, params: Any) -> Bool[Array, "lanes"]:
+    """Sparse rows have no kernel but the fast one, whose terms can cancel."""
+    return jax.vmap(lambda own: fast_kernel(model).error(own).max() > _SPARSE_ERROR)(params)
 
 
 @compiled(data="rows")

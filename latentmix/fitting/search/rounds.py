@@ -186,7 +186,7 @@ def _improved(state: Explored, settled: RankedRuns, records: Array, plan: Plan) 
         # Parents that differ have more to lend each other.
         rivals = xp.concatenate([parents.merits, moved.merits])
         is_same = xp.abs(moved.merits[:, None] - rivals[None]) < _SAME_OPTIMUM * moved.margins[:, None]
-        is_held = (is_same & np.tri(*is_same.shape, plan.finalists - 1, bool)).any(1)
+        is_held = (is_same & np.tri(len(own), len(rivals), len(own) - 1, bool)).any(1)
         parents = select(moved.beats(parents, False) & ~is_held, moved.without_states(), parents)
     new, old = (take(judged.standing, judged.order()[0]) for judged in (finalists, state.finalists))
     is_idle = (new.merits < old.merits + old.margins) & (new.unsound == old.unsound)

@@ -174,7 +174,8 @@ def start(
                 params = select(number == 0, model._to_working(init), params)
         return begin(problem, method, params)
 
-    return jax.vmap(one, in_axes=(0, parent and Parent(0, 0, None, 0)))(numbers, parent)
+    axes = Parent._make([0, 0, None, 0])
+    return jax.vmap(one, in_axes=(0, parent and axes))(numbers, parent)
 
 
 @compiled(data="problem")

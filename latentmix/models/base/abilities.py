@@ -89,6 +89,7 @@ class InputSpec(NamedTuple):
     uses_covariates: bool = False
     n_covariates: Callable[[Any], int | None] = lambda published: 0
     """From published parameters to the width of their table of covariates, if they show it."""
+    takes_sparse: bool = False
     is_sequential: bool = False
     scan_costs: Callable[[int], ScanCosts | None] = lambda lanes: None
     """For sequences, with this many restarts at once."""
@@ -257,8 +258,6 @@ class EMStep(NamedTuple):
     """From statistics that were taken about old parameters, to what an M-step from new ones needs."""
     extrapolated: Callable[[Any, Any], Any] | None = None
     """About `params + by`, as far as an E-step can be taken there. None if EM's steps are not smooth."""
-    overrelaxed: Callable[[Any, Any, Any, Any], Any] | None = None
-    """From parameters, their M-step, the one before and the statistics, to a point beyond that is no worse."""
     probes: Callable[[Any, Fixed], list[Probes]] = lambda params, fixed: []
     """Leaps that are worth trying before a climb is taken for finished."""
     rearranged: Callable[[Any, Float[Array, "k"], Rows, Fixed], Any] = unchanged
@@ -274,6 +273,8 @@ class EMStep(NamedTuple):
     """The E-step under the joint density to the power 1 / temperature, with its free energy."""
     with_row_state: Callable[[Any, Rows], Any] = unchanged
     """A start with any state for each row, which a run carries if every step sees these same rows."""
+    overrelaxed: Callable[[Any, Any, Any, Any], Any] | None = None
+    """From parameters, their M-step, the one before and the statistics, to a sound point beyond."""
 
 
 class Gradients(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Data, Rows
@@ -42,11 +42,13 @@ from latentmix.models.base.abilities import (
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import NO_M_STEP, described, has_users_density
 from latentmix.models.base.objective import Joint, change
+from latentmix.models.starts import wide
 from latentmix.models.starts.assignments import Assignments, Move, Points
 from latentmix.models.starts.moves import random_move
 from latentmix.models.starts.partitions import draw_partition, varied_size
 from latentmix.models.starts.repairs import Repair, covering_clump, covering_outliers, splitting
 from latentmix.numerics.batching import any_lane, select, take
+from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor, Steps, at_origin
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import log, normalise, one_hot
@@ -57,6 +59,8 @@ _SOFTMAX_OPERATIONS = 40
 _STRAY_SHARE = 1e-6
 # An error in the log-densities that cannot mislead a move.
 _ROUGH_ERROR = 0.1
+# Wide data has this many columns, and parameters for each row, but few for each column of a component.
+_WIDE_COLUMNS, _WIDE_PER_ROW, _WIDE_PER_CELL = 64, 4, 32
 _EMPTY_ROWS = 1e-3
 # Under a posterior an unused component still gets a little of every row, and one with an outlier a whole one.
 _UNUSED_ROWS = 0.5
@@ -286,9 +290,16 @@ class Composite(ABC):
             *(prior.neutral(dtype) for prior in self.latents), self.family._neutral_params(self.k)
         )
 
-    def start_coordinates(self, rows: Rows) -> Rows:
-        coordinates = rows._replace(x=self.family._start_coordinates(rows), covariates=None, gaps=1)
+    def all_coordinates(self, rows: Rows) -> Rows:
+        coordinates = rows._replace(x=self.family._start_coordinates(rows), covariates=None, gaps=0)
+        if coordinates.is_sparse:
+            return coordinates
+        coordinates = coordinates._replace(gaps=1)
         return coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
+
+    def start_coordinates(self, sample: Rows) -> Rows:
+        rows = self.all_coordinates(sample)
+        return rows._replace(x=wide.start_coordinates(rows.x, rows.weights, self.k))
 
     def move(self, draw: Draw, sample: Rows, fixed: Fixed) -> Move:
         """A fresh start is a move that places every row."""
@@ -336,7 +347,11 @@ class Composite(ABC):
     def from_move(self, draw: Draw, move: Move, sample: Rows, base: Any, fixed: Fixed) -> Any:
         weights = jnp.where(move.is_left_out, _STRAY_SHARE, 1) * sample.weights
         rows, parent = sample._replace(tracks=None, partition=move.labels, weights=weights), draw.parent
-        if parent is None:
+        if parent is not None and self._is_wide(sample):
+            rows = rows._replace(
+                partition=self._cross_validated(draw, rows, base, fixed), weights=sample.weights
+            )
+        if parent is None or self._is_wide(sample):
             return self._from_labels(draw.key, base, rows, fixed, is_rough=draw.try_fast)
         joint = self.as_mixture(parent.params)
         is_open = self.latents[0].used & ~move.dissolved
@@ -351,6 +366,23 @@ class Composite(ABC):
             return self.collect(params, rows, assign, (rows, move.is_placed), fast)
 
         return self._fitted_to(collected, self._seeded(draw.key, base, rows, fixed), rows, fixed)
+
+    def _is_wide(self, sample: Rows) -> bool:
+        """Whether EM would hardly move a row. Part of a component's rows must still be able to fit it."""
+        (d, n), parameters = sample.x.shape, self.cost(len(sample.x)).parameters
+        is_plain = self.family._has_update and not has_users_density(self.model) and sample.labels is None
+        return (
+            is_plain and d >= _WIDE_COLUMNS and _WIDE_PER_ROW * n <= parameters <= _WIDE_PER_CELL * self.k * d
+        )
+
+    def _cross_validated(self, draw: Draw, rows: Rows, base: Any, fixed: Fixed) -> Int[Array, "rows"]:
+        def scores_of(labels: Array, weights: Array) -> Array:
+            kept = rows._replace(partition=labels, weights=weights)
+            joint = self.as_mixture(self._from_labels(draw.key, base, kept, fixed, is_rough=draw.try_fast))
+            scores = map_blocks(joint.scores, rows, joint.floats_per_row * rows.lanes, axis=-1)
+            return jnp.where(self.latents[0].used[:, None], scores, -jnp.inf)
+
+        return wide.cross_validated(draw.key, rows.starting_labels, rows.weights, scores_of)
 
     def from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed) -> Any:
         return self._from_labels(key, base, rows, fixed, settle=True)

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from latentmix.data.input.arrays import numeric_array
 from latentmix.data.input.cells import gaps_of
-from latentmix.data.layout.table import in_bucket
+from latentmix.data.input.sparse import SparseMatrix, as_sparse
+from latentmix.data.layout.table import in_bucket, sparse_in_bucket
 from latentmix.models.base import objective, scoring
 from latentmix.models.base.abilities import Gradients, supported
 from latentmix.models.base.input import checked_rows, with_given_cells, with_headers
@@ -35,7 +38,12 @@ class Independent(Model):
         return with_given_cells(self, x, self._score(scoring.impute, params, x, covariates))
 
     def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
+        x = numeric_array(x, "x") if function is scoring.impute and isinstance(x, SparseMatrix) else x
+        x = as_sparse(x, self._inputs.takes_sparse and function is not scoring.impute)
         params, matrix, covariates = checked_rows(self, params, x, covariates)
+        if isinstance(matrix, SparseMatrix):
+            score = partial(scoring.score_blocks, function, 0, with_headers(self, None), params)
+            return sparse_in_bucket(score, matrix, covariates, jax.tree.leaves(params)[0].dtype)
         score = partial(scoring.score_blocks, function, gaps_of(matrix), with_headers(self, None), params)
         return in_bucket(score, matrix, covariates)
 

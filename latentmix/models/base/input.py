@@ -8,9 +8,10 @@ import numpy as np
 from latentmix.data.frames.header import Header, Headers
 from latentmix.data.frames.reading import in_order_of, named_columns
 from latentmix.data.input.arrays import as_matrix, cast, numeric_array, read_for
-from latentmix.data.input.cells import Rules, Violation
+from latentmix.data.input.cells import Rules, Violation, summarise_cells
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.sequences import end_to_end, with_columns
+from latentmix.data.input.sparse import SparseMatrix
 from latentmix.models.base.model import Model, checked_covariates, checked_params, described, fitted_headers
 from latentmix.numerics.batching import is_traced, without_compiling
 
@@ -36,6 +37,9 @@ def checked_rows(model: Model, params: Any, x: Any, covariates: Any) -> tuple[An
     params, matrix = checked_params(model, params), as_matrix(_in_fitted_order(model, x))
     check_width(matrix, described(model, params).n_columns)
     covariates = checked_covariates(model, covariates, len(matrix), params)
+    if isinstance(matrix, SparseMatrix):
+        summarise_cells(matrix, np.ones(len(matrix), bool), rules_of(model), "x", None)
+        return params, matrix, covariates
     with jax.ensure_compile_time_eval():
         return params, cast(matrix, jax.tree.leaves(params)[0].dtype), covariates
 

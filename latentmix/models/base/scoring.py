@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.layout.rows import Rows
-from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.blocks import cut, map_blocks
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.probability import first_minimum
 
@@ -60,7 +59,7 @@ def score_blocks(
     scorer = model._scorer(model._to_working(params), function in (log_prob, impute))
 
     def on_block(arrays: Any) -> Array:
-        x, covariates = jax.tree.map(jnp.transpose, arrays)
+        x, covariates = cut(jnp.transpose, arrays)
         return function(scorer, Rows.unweighted(x, covariates=covariates, gaps=gaps))
 
     # Filling holds what the kernel for gaps would, which the scores take in smaller blocks of their own.

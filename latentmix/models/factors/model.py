@@ -55,7 +55,7 @@ _FAMILY_PATHS = {"mean": "means", "loadings": "covariances.loadings", "noise": "
 # Of a column's variance given all the others, the share that is its own noise.
 _HEYWOOD_SHARE, _DOUBTFUL_SHARE = 0.005, 0.2
 _NARROWING = 0.3
-_START_NOISE = 0.1
+_START_NOISE, _FAVOUR = 0.1, 0.1
 _FACTOR_WORDS: Words = {
     "collapsed_columns": (
         "the uniqueness is at zero (a Heywood case) for {}",
@@ -215,13 +215,17 @@ class FactorModel(Model):
         scales = self._structure.start_scales(self._columns)
         if not self._structure.is_spherical:
             stretches = jnp.exp(jax.random.normal(scale_key, scales.shape, scales.dtype))
+            # A Heywood optimum spends a factor on one column, so every other start singles some out.
+            is_favoured = stretches <= jnp.sort(stretches)[draw.number // 2 % self.rank]
+            stretches = jnp.where(draw.number % 2 == 0, stretches, jnp.where(is_favoured, _FAVOUR, 1))
             scales = jnp.where(draw.number == 0, scales, scales * stretches)
         loadings, left = principal_components(key, sample, mean, scales, self.rank)
         floors = self._structure.floors(self._columns)
         if self._structure.is_spherical:
             noise = left.sum() / (len(left) - self.rank) + floors[0]
         else:
-            noise = left + _START_NOISE * (loadings**2).sum(1) + floors
+            added = jnp.where(is_favoured & (draw.number % 2 == 1), _FAVOUR**2, _START_NOISE)
+            noise = left + added.astype(left.dtype) * (loadings**2).sum(1) + floors
         return self._to_working(fixed.restore(given, FactorParams(mean, loadings, noise)))
 
     def _expect(self, params: Factored, rows: Rows, fast: Fast) -> tuple[Array, factors.Sums]:
@@ -309,7 +313,7 @@ class FactorAnalysis(FactorModel):
     """
 
     _kind: ClassVar[type[LowRank]] = LowRank
-    _most_starts: ClassVar[int] = 16
+    _most_starts: ClassVar[int] = 32
 
     @property
     def _diagnosis(self) -> Diagnosis:

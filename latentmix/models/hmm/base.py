@@ -144,8 +144,8 @@ class Chained(Composite):
             self.model.allowed is not None or {"initial", "transitions"} & fixed
         )
         if is_ordered:
-            centres = class_means(self.start_coordinates(sample), move.labels, k).centers
-            members = one_hot(lloyd.labels_of(centres, self.start_coordinates(rows)), k, dtype)
+            centres = class_means(self.all_coordinates(sample), move.labels, k).centers
+            members = one_hot(lloyd.labels_of(centres, self.all_coordinates(rows)), k, dtype)
             members = jnp.where(rows.weights[None] > 0, members, 0)
             states = states_of_parts(tracks_of(rows), members, may_start, allowed, number % 2 == 1)
             move = Move.to_partition(states[move.labels], k)

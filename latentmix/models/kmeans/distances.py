@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from latentmix.data.layout.sparse import Sparse, products, squared_lengths
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.linalg import einsum, epsilon
 from latentmix.numerics.probability import first_minimum
@@ -19,17 +20,19 @@ Labelling = Callable[[Float[Array, "d rows"]], Int[Array, "rows"]]
 
 
 def squared_distances(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Float[Array, "k rows"]:
-    """By subtraction, so exact however far the rows are from the origin."""
+    """By subtraction, so exact however far the rows are from the origin, unless they are sparse."""
+    if isinstance(x, Sparse):
+        return jnp.maximum(rough_distances(centers, x), 0)
     return ((x[None] - centers[:, :, None]) ** 2).sum(1)
 
 
 def rough_distances(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Float[Array, "k rows"]:
     """Squared, by a product, so only to a precision that is relative to the squared lengths."""
-    return (centers**2).sum(1, keepdims=True) - 2 * einsum("kd,dn->kn", centers, x) + (x * x).sum(0)[None]
+    return (centers**2).sum(1, keepdims=True) - 2 * products(centers, x) + squared_lengths(x)[None]
 
 
 def repays_products(k: int, x: Float[Array, "d rows"]) -> bool:
-    return k * x.size >= _MOST_SUBTRACTED
+    return k * len(x) * x.shape[1] >= _MOST_SUBTRACTED
 
 
 def product_doubt(x: Float[Array, "d rows"]) -> float:
@@ -55,9 +58,9 @@ def nearest(centers: Float[Array, "k d"], exactly: Labelling | None = None) -> t
         if not repays_products(k, x):
             return exactly(x)
         z = x - origin[:, None]
-        products = einsum("kd,dn->kn", 2 * shifted, z)
-        surely = highest(products - (1 + doubt) * norms) - 2 * doubt * (z * z).sum(0)
-        is_ruled_out = products - (1 - doubt) * norms < surely[None]
+        inner_products = einsum("kd,dn->kn", 2 * shifted, z)
+        surely = highest(inner_products - (1 + doubt) * norms) - 2 * doubt * (z * z).sum(0)
+        is_ruled_out = inner_products - (1 - doubt) * norms < surely[None]
         left, labels = einsum("tk,kn->tn", tallies, (~is_ruled_out).astype(x.dtype))
         return settled(exactly, x, labels.astype(jnp.int32), (left != 1) | ~jnp.isfinite(surely))
 

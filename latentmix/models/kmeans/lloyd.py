@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.sparse import Sparse, rows_at, squared_lengths, sums_by_label, weighted_sums
 from latentmix.models.kmeans.distances import nearest, repays_products, squared_distances
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.compiling import on_cpu
@@ -34,14 +35,23 @@ def labels_of(centers: Float[Array, "k d"], rows: Rows) -> Int[Array, "rows"]:
 
 
 def soft_residuals(centers: Float[Array, "k d"], block: Rows, resp: Float[Array, "k rows"]) -> Residuals:
-    offsets = block.x[None] - centers[:, :, None]
     resp = resp * block.weights[None]
+    if block.is_sparse:
+        squares = einsum("kn,n->k", resp, squared_lengths(block.x))
+        return _about(centers, Residuals(resp.sum(1), weighted_sums(resp, block.x), squares))
+    offsets = block.x[None] - centers[:, :, None]
     weighted = resp[:, None] * offsets
     return Residuals(resp.sum(1), weighted.sum(2), inner(weighted, offsets, (1, 2)))
 
 
 def hard_residuals(centers: Float[Array, "k d"], block: Rows, labels: Int[Array, "rows"]) -> Residuals:
     """The label k, which no centre has, makes the sums NaN."""
+    if isinstance(block.x, Sparse):
+        counts, _, squares = cluster_sums(
+            labels, len(centers), squared_lengths(block.x)[None] ** 0.5, block.weights
+        )
+        linear = sums_by_label(labels, len(centers), block.weights, block.x)
+        return _about(centers, Residuals(counts, linear, squares))
     k, own = len(centers), centers.at[labels].get(mode="fill", fill_value=jnp.nan)
     return cluster_sums(jnp.minimum(labels, k - 1), k, block.x - own.T, block.weights)
 
@@ -53,6 +63,11 @@ def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
         offsets = block.x - einsum("kd,kn->dn", centers, members)
         return _multiplied_sums(members * block.weights[None], offsets, lowest)
 
+    def on_sparse(block: Rows) -> Residuals:
+        return hard_residuals(centers, block, first_minimum(squared_distances(centers, block.x))[0])
+
+    if rows.is_sparse:
+        return rows.sum(on_sparse, per_lane=len(centers))
     if not repays_products(len(centers), rows.x):
         return rows.sum(by_subtraction, per_lane=centers.size)
     labelling, floats_per_row = nearest(centers)
@@ -75,11 +90,13 @@ def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"
         )
         return cluster_sums(labels, k, z, block.weights)
 
-    counts, linear, squares = rows.sum(
-        on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d, is_light=True
-    )
-    first = linear - counts[:, None] * shifted
-    return Residuals(counts, first, squares - (shifted * (linear + first)).sum(1))
+    return _about(shifted, rows.sum(on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d, is_light=True))
+
+
+def _about(centers: Float[Array, "k d"], about_origin: Residuals) -> Residuals:
+    counts, linear, squares = about_origin
+    first = linear - counts[:, None] * centers
+    return Residuals(counts, first, squares - (centers * (linear + first)).sum(1))
 
 
 def cluster_sums(labels: Int[Array, "rows"], k: int, z: Float[Array, "d rows"], weights: Array) -> Residuals:
@@ -131,19 +148,21 @@ def relocate(centers: Float[Array, "k d"], counts: Float[Array, "k"], rows: Rows
         cluster, row = empty.argmax(), distances.argmax()
         helps = empty[cluster] & (distances[row] > 0)
         targets = targets.at[cluster].set(jnp.where(helps, row.astype(jnp.int32), targets[cluster]))
-        distances = jnp.minimum(distances, squared_distances(x[None, :, row], x)[0])
+        distances = jnp.minimum(distances, squared_distances(rows_at(x, row[None]).T, x)[0])
         return targets, empty.at[cluster].set(False) & helps, distances
 
     def move_all() -> Array:
         # The loop only chooses rows, so that it need not be differentiated.
         old, sample = jax.lax.stop_gradient((centers, rows))
 
+        per_row = len(centers) if rows.is_sparse else centers.size
+
         def to_occupied(x: Array) -> Array:
             return jnp.where(counts[:, None] > 0, squared_distances(old, x), jnp.inf).min(0)
 
-        distances = jnp.where(sample.weights > 0, sample.map(to_occupied, per_lane=centers.size), 0)
+        distances = jnp.where(sample.weights > 0, sample.map(to_occupied, per_lane=per_row), 0)
         start = jnp.full(len(centers), -1, jnp.int32), counts == 0, distances
         targets = jax.lax.while_loop(lambda state: state[1].any(), partial(move, sample.x), start)[0]
-        return jnp.where(targets[:, None] < 0, centers, rows.x[:, targets].T)
+        return jnp.where(targets[:, None] < 0, centers, rows_at(rows.x, targets).T)
 
     return jax.lax.cond(any_lane((counts == 0).any()), move_all, lambda: centers)

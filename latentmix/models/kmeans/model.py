@@ -1,19 +1,21 @@
 """The k-means model."""
 
 from functools import partial
-from typing import Any, NamedTuple, Self, final
+from typing import Any, Literal, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.columns import Columns, common_spread
-from latentmix.data.input.arrays import checked_count
+from latentmix.data.columns import Columns, common_spread, summarise
+from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.input.cells import Violation
 from latentmix.data.layout.coreset import coreset
 from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.sparse import Cells, Sparse, dense, unit_rows
 from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.directional.rules import no_direction
 from latentmix.families.profiles import Profile
 from latentmix.models.base.abilities import (
     Assignment,
@@ -39,13 +41,15 @@ from latentmix.models.kmeans import gaps, lloyd
 from latentmix.models.kmeans.distances import nearest, repays_products, rough_distances, squared_distances
 from latentmix.models.kmeans.lloyd import Residuals
 from latentmix.models.kmeans.seeding import draw_seeds, n_candidates, seeding_quantiles
+from latentmix.models.starts import wide
 from latentmix.models.starts.assignments import Assignments, Move, Points
 from latentmix.models.starts.moves import Parent, random_move
+from latentmix.models.starts.partitions import draw_partition
 from latentmix.models.starts.repairs import Repair, splitting
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor, at_origin
-from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
+from latentmix.numerics.linalg import einsum, epsilon, inner, tiny, unit_vectors
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.pytree import resolved, static
 from latentmix.parameters.description import Parameter
@@ -88,6 +92,8 @@ class KMeans(Independent):
 
     Args:
         k: the number of clusters.
+        metric: "cosine" gives spherical k-means. Only a row's direction counts, centres have unit length,
+            and the objective is minus the weighted sum of 1 - cosine.
 
     Example:
         >>> import jax, latentmix as lm
@@ -97,6 +103,7 @@ class KMeans(Independent):
     """
 
     k: int = static()
+    metric: Literal["euclidean", "cosine"] = static(default="euclidean")
     _size: Any = resolved()
     _columns: Columns = resolved()
     _takes_gaps: bool | None = resolved(is_static=True)
@@ -104,6 +111,7 @@ class KMeans(Independent):
 
     def __post_init__(self) -> None:
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
+        checked_choice(self.metric, "metric", ("euclidean", "cosine"))
 
     @property
     def _n_components(self) -> int:
@@ -111,7 +119,7 @@ class KMeans(Independent):
 
     @property
     def _inputs(self) -> InputSpec:
-        return InputSpec() if self._takes_gaps else InputSpec(self._violations)
+        return InputSpec() if self._takes_gaps else InputSpec(self._violations, takes_sparse=True)
 
     @property
     def _parameters(self) -> ParameterSpec:
@@ -167,11 +175,25 @@ class KMeans(Independent):
     def _used(self) -> Bool[Array, "k"]:
         return jnp.arange(self.k, dtype=jnp.int32) < n_used(self)
 
+    @property
+    def _is_spherical(self) -> bool:
+        return self.metric == "cosine"
+
+    @property
+    def _loss_per_square(self) -> float:
+        """Between unit vectors, 1 - cosine is half the squared distance."""
+        return 0.5 if self._is_spherical else 1.0
+
+    def _measured(self, rows: Rows) -> Rows:
+        """The rows between which distances are Euclidean."""
+        return rows._replace(x=unit_rows(rows.x)) if self._is_spherical else rows
+
     def _subset(self, published: KMeansParams, index: Any, counts: Array) -> tuple[Self, KMeansParams]:
         return self._replace(k=len(index), _size=None), KMeansParams(published.centers[index])
 
     def _in_use(self, centers: Array) -> Array:
         """Ties go to the first centre, so a copy of it gets no rows."""
+        centers = unit_vectors(centers) if self._is_spherical else centers
         return jnp.where(self._used[:, None], centers, centers[:1])
 
     def _cost(self, n_columns: int) -> Cost:
@@ -179,20 +201,24 @@ class KMeans(Independent):
 
     def _violations(self, x: Any) -> list[Violation]:
         rule = 'KMeans cannot take missing cells, so drop such rows or use lm.Mixture(lm.Gaussian("EII"), k)'
-        return [Violation(x != x, rule)]
+        return [Violation(x != x, rule), *(no_direction(x) if self._is_spherical else [])]
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
-        return self._replace(_columns=columns)
+        return self._replace(
+            _columns=summarise(rows.mapped(self._measured), None) if self._is_spherical else columns
+        )
 
     def _to_working(self, params: KMeansParams) -> _Clusters:
         unknown = jnp.full(self.k, jnp.finfo(params.centers.dtype).max, params.centers.dtype)
-        return _Clusters(params.centers, unknown, unknown[0])
+        centers = unit_vectors(params.centers) if self._is_spherical else params.centers
+        return _Clusters(centers, unknown, unknown[0])
 
     def _publish(self, params: _Clusters) -> KMeansParams:
         return KMeansParams(params.centers)
 
     def _sample_of(self, rows: Rows, columns: Columns, size: int) -> Rows:
         """Distances take all columns in one unit. Seeds and moves need whole rows."""
+        rows, columns = self._measured(rows), self._columns
         sample = coreset(
             rows, columns.centre, jnp.full_like(columns.spread, common_spread(columns)), size, self.k
         )
@@ -204,12 +230,16 @@ class KMeans(Independent):
         return self._to_working(KMeansParams(jnp.tile(self._columns.centre[None], (self.k, 1))))
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: _Clusters, fixed: Fixed) -> _Clusters:
-        key, _, parent, _ = draw
+        (key, _, parent, _), sample = draw, self._measured(sample)
 
         def seeded() -> Array:
+            if len(sample.x) > wide.MOST_COORDINATES:
+                points, size = Rows(self._points(sample).x, sample.weights), n_used(self)
+                labels = draw_partition(key, jnp.int32(0), points, self.k, size, size)
+                return self._moved(base, Move.to_partition(labels, self.k), sample, fixed).centers
             draws = jax.random.uniform(key, (self.k * n_candidates(self.k),), sample.x.dtype)
             quantiles, _ = seeding_quantiles(draws, self.k, n_used(self))
-            return self._in_use(draw_seeds(quantiles, sample))
+            return self._in_use(draw_seeds(quantiles, sample._replace(x=dense(sample.x))))
 
         def swapped(parent: Parent) -> Array:
             move = parent.move
@@ -228,15 +258,21 @@ class KMeans(Independent):
             centers = jax.lax.cond(any_lane(parent.is_known), lambda: swapped(parent), seeded)
         return self._to_working(KMeansParams(centers))
 
+    def _standardised(self, x: Cells) -> Cells:
+        """The centre of sparse rows is zero."""
+        if isinstance(x, Sparse):
+            return x.scaled(1 / common_spread(self._columns))
+        return (x - self._columns.centre[:, None]) / common_spread(self._columns)
+
     def _points(self, sample: Rows) -> Points:
-        return Points.of((sample.x - self._columns.centre[:, None]) / common_spread(self._columns), sample)
+        return Points.of(wide.start_coordinates(self._standardised(sample.x), sample.weights, self.k), sample)
 
     def _assignments(self, params: _Clusters, sample: Rows) -> Assignments:
         """In the units of `_points`. A move can do with distances that are not exact."""
         centers = (params.centers - self._columns.centre[None]) / common_spread(self._columns)
         measured = rough_distances if repays_products(self.k, sample.x) else squared_distances
         floats_per_row = 2 * self.k if measured is rough_distances else centers.size
-        joint = Joint(lambda block: -measured(centers, self._points(block).x), _assign, floats_per_row)
+        joint = Joint(lambda block: -measured(centers, self._standardised(block.x)), _assign, floats_per_row)
         return Assignments.of(joint, sample, self._used)
 
     def _moved(self, params: _Clusters, move: Move, sample: Rows, fixed: Fixed) -> _Clusters:
@@ -246,8 +282,9 @@ class KMeans(Independent):
         return self._maximize(params, sums, fixed)
 
     def _repairs(self, key: Array, params: _Clusters, sample: Rows, options: RepairOptions) -> list[Repair]:
+        sample = self._measured(sample)
         move, gain = splitting(key, self._points(sample), self._assignments(params, sample), self._used, None)
-        return [Repair(move, gain * common_spread(self._columns) ** 2)]
+        return [Repair(move, self._loss_per_square * gain * common_spread(self._columns) ** 2)]
 
     def _from_partition(self, key: Array, base: _Clusters, rows: Data, fixed: Fixed) -> _Clusters:
         assign = partial(one_hot, k=self.k, dtype=base.centers.dtype)
@@ -255,13 +292,14 @@ class KMeans(Independent):
         return self._maximize(base, residuals, fixed)
 
     def _expect(self, params: _Clusters, rows: Rows, fast: Fast) -> tuple[Array, Residuals]:
+        rows = self._measured(rows)
         if self._takes_gaps:
             residuals = gaps.residuals(params.centers, rows)
         elif fast:
             residuals = lloyd.fast_pass(params.centers, rows, self._columns.centre)
         else:
             residuals = lloyd.exact_pass(params.centers, rows)
-        return -residuals.squares.sum(), residuals
+        return -self._loss_per_square * residuals.squares.sum(), residuals
 
     def _fast_error(self, params: _Clusters) -> Array:
         """The error of a squared distance, against both the inertia and the gap to the next centre."""
@@ -282,7 +320,7 @@ class KMeans(Independent):
 
     def _collect(self, params: _Clusters, rows: Rows, assign: Assignment, per_row: Array) -> Residuals:
         def on_block(block: Rows, given: Array) -> Residuals:
-            return lloyd.soft_residuals(params.centers, block, assign(given))
+            return lloyd.soft_residuals(params.centers, self._measured(block), assign(given))
 
         return rows.sum(on_block, per_row, per_lane=2 * params.centers.size)
 
@@ -298,7 +336,7 @@ class KMeans(Independent):
         return _Clusters(self._in_use(centers), mean_squares, squares.sum() / counts.sum())
 
     def _overrelaxed(self, old: _Clusters, new: _Clusters, last: _Clusters, sums: Residuals) -> _Clusters:
-        """A centre that ends nearer its mean than it began lowers the inertia. It stops once its mean does."""
+        """A centre that ends nearer its mean than it began lowers the inertia. It stops with its mean."""
         steps, drifts = new.centers - old.centers, new.centers - last.centers
         lengths, drifts = (jnp.sqrt((moves**2).sum(1, keepdims=True)) for moves in (steps, drifts))
         beyond = jnp.minimum(_OVERSHOOT, _DRIFTS_BEYOND * drifts / jnp.maximum(lengths, tiny(lengths)))
@@ -323,27 +361,30 @@ class KMeans(Independent):
         def scores(block: Rows) -> Array:
             if self._takes_gaps:
                 return -(gaps.offsets(params.centers, block) ** 2).sum(1)
-            return -squared_distances(params.centers, block.x)
+            return -self._loss_per_square * squared_distances(params.centers, self._measured(block).x)
 
         return Joint(scores, _assign, params.centers.size)
 
     def _apply_step(self, params: _Clusters, cursor: Cursor, total_weight: Array, fixed: Fixed) -> _Clusters:
         if "centers" in fixed:
             return params
-        steps = cursor.take(*params.centers.shape) * jnp.sqrt(self._unit(params) / 2)
-        return params._replace(centers=params.centers + steps)
+        steps = cursor.take(*params.centers.shape) * jnp.sqrt(
+            self._unit(params) / (2 * self._loss_per_square)
+        )
+        return params._replace(centers=self._in_use(params.centers + steps))
 
     def _unit(self, params: _Clusters) -> Array:
         # Where every row lies on a centre, any scale will do.
         fallback = common_spread(self._columns) ** 2
         return (
             2
+            * self._loss_per_square
             / params.centers.shape[1]
             * jnp.where(params.pooled > epsilon(fallback) ** 2 * fallback, params.pooled, fallback)
         )
 
     def _calibrated(self, params: _Clusters, sample: Rows) -> _Clusters:
-        residuals = lloyd.exact_pass(at_origin(params.centers), sample)
+        residuals = lloyd.exact_pass(at_origin(params.centers), self._measured(sample))
         return self._maximize(params, residuals, Fixed({"centers"}))
 
     def _diagnose(self, params: _Clusters, counts: Array, row_weight: Array) -> Diagnostics:
@@ -372,7 +413,10 @@ class KMeans(Independent):
         labelling, floats_per_row = nearest(params.centers, partial(_nearest_from_afar, params.centers))
 
         def scores(block: Rows) -> Array:
-            labels = labelling(block.x)
+            x = self._measured(block).x
+            labels = (
+                first_minimum(squared_distances(params.centers, x))[0] if block.is_sparse else labelling(x)
+            )
             return jnp.where(labels[None] < self.k, one_hot(labels, self.k, block.x.dtype), jnp.nan)
 
         return Scorer(scores, _assign, lambda block, _: block.x, floats_per_row)

@@ -86,7 +86,7 @@ class Mixing(Composite):
 
     @property
     def inputs(self) -> InputSpec:
-        spec, on = super().inputs, self.model.weights_on
+        spec, on = super().inputs._replace(takes_sparse=self.family._takes_sparse), self.model.weights_on
         if on is None:
             return spec
         return spec._replace(
@@ -204,12 +204,15 @@ class Mixing(Composite):
         )
 
         def scores(block: Rows) -> Array:
-            outside = broken_rows(self.family._violations(block.x), block.x)
             logs = (
                 self.latents[0].log_means(params.weights)[:, None]
                 if is_predictive
                 else self.logs_given(params, block)
             )
+            if block.is_sparse:
+                # Its cells are never traced, and have been checked.
+                return of_components(block) + logs
+            outside = broken_rows(self.family._violations(block.x), block.x)
             return jnp.where(outside[None], jnp.nan, of_components(block) + logs)
 
         return Scorer(scores, normalise, partial(self.family._fill, params.components), floats_per_row)

@@ -49,7 +49,7 @@ class Points(NamedTuple):
     @classmethod
     def of(cls, coordinates: Float[Array, "d rows"], sample: Rows) -> "Points":
         present = sample.weights > 0
-        is_complete = present & ~sample.missing.any(0)
+        is_complete = present & ~sample.missing.any(0) if sample.gaps else present
         return cls(coordinates, sample.weights, jnp.where(is_complete.any(), is_complete, present))
 
     def totals(

@@ -135,7 +135,7 @@ def _halves(key: Array, points: Points, labels: Int[Array, "rows"], k: int) -> _
 
 
 def _likelihood_gains(halves: _Halves, d: int) -> Float[Array, "k"]:
-    """As for spherical Gaussians. The halves have one row's less scatter, or two rows would gain without end."""
+    """As for spherical Gaussians. One row keeps its scatter, or a pair of rows would gain without end."""
     counts = halves.counts.sum(0)
     within = jnp.maximum(halves.within + halves.between / safe_counts(counts), tiny(counts))
     of_weights = xlogy(halves.counts, halves.counts / safe_counts(counts)[None]).sum(0)

@@ -68,10 +68,11 @@ MIGRATIONS: dict[str, Migration] = {
     "diagnostics": _diagnostics,
     "fit": _fit,
     "item_response": _with(least_nodes=None),
-    "kmeans": _with(takes_gaps=None),
-    "kmeans_with_gaps": _with(takes_gaps=True),
+    "kmeans": _with(takes_gaps=None, metric="euclidean"),
+    "kmeans_with_gaps": _with(takes_gaps=True, metric="euclidean"),
     "mixture": _with(weights_on=None),
     "own_family": _own_family,
+    "von_mises_fisher": _with(concentration="free"),
     "vae": _with_roles,
     **dict.fromkeys(("gaussian", "student_t", "regression"), _family_with_variances),
 }

@@ -1,0 +1,20 @@
+"""What a row must be to have a direction."""
+
+from typing import Any
+
+from latentmix.data.input.cells import Violation
+from latentmix.numerics.batching import namespace
+
+# Of a row's cells, so that float32 can scale it to unit length.
+_LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e36
+
+
+def no_direction(x: Any) -> list[Violation]:
+    squares = namespace(x).broadcast_to((x * x).sum(0, keepdims=True), x.shape)
+    return [
+        Violation(
+            squares < _LEAST_SQUARES,
+            "the row is a zero vector or next to one, which has no direction; drop it",
+        ),
+        Violation(squares > _MOST_SQUARES, "the row is too long to be scaled to unit length; rescale it"),
+    ]
