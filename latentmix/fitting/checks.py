@@ -41,6 +41,8 @@ MOST_RESTARTS = 100_000
 # Past this, the memory of recent steps would take a gigabyte for each start.
 _MOST_ACCELERATED_PARAMETERS = 2**23
 _MANY_COMPONENTS, _MANY_PARAMETERS, _COSTLY_PASS = 32, 2**13, 2**27
+# For each parameter: a pass with less arithmetic takes hardly longer than planning a leap does.
+_LEAP_OPERATIONS = 2**16
 
 
 class Job(NamedTuple):
@@ -83,9 +85,8 @@ def check(request: Request) -> Job:
     stopping = checked_stopping(request.tol, max_iter, request.stop_on, method, given.weights.dtype)
     if request.tol is None and not request.needs_optimum and _climbs_without_end(inputs, method, stopping):
         stopping = stopping._replace(when_level=True)
-        is_drawn = request.init is None and request.init_labels is None
-        if request.method is None and is_drawn and supported(model._em).overrelaxed:
-            method = OverrelaxedEM()
+        if request.method is None and request.init is None and request.init_labels is None:
+            method = _method_for_large_fit(method, inputs)
     restarts = checked_restarts(request.restarts, model, inputs.params, request.init_labels, fixed)
     return Job(
         key=request.key,
@@ -110,6 +111,15 @@ def _climbs_without_end(inputs: Inputs, method: Method, stopping: Stopping) -> b
     is_costly = inputs.data_summary.n_rows * cost.operations >= _COSTLY_PASS
     is_plain_em = method._is_em and method._is_exact and not stopping.on_parameters
     return is_large and is_costly and is_plain_em and model._n_components > 1
+
+
+def _method_for_large_fit(default: Method, inputs: Inputs) -> Method:
+    model, x = inputs.model, inputs.given.x
+    if supported(model._em).overrelaxed:
+        return OverrelaxedEM()
+    cost = model._cost(x.shape[1])
+    repays_leaps = inputs.data_summary.n_rows * cost.operations > _LEAP_OPERATIONS * cost.parameters
+    return default if repays_leaps and not isinstance(x, SparseMatrix) else EM()._for(model)
 
 
 def _inputs_in_enough_digits(request: Request) -> tuple[Inputs, Mesh | None]:

@@ -113,7 +113,10 @@ def make_plan(
     sample_rows = max(min(power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
     explored_rows, operations, rounds = rows, operations_on(rows), 0
     if restarts is None:
-        sample_rows = max(sample_rows, min(power_of_two_below(8 * cost.parameters), 2**17))
+        sample_rows = max(
+            sample_rows,
+            min(power_of_two_below(8 * cost.parameters), 2**17),
+        )
         if rows <= 2 * sample_rows:
             sample_rows = max(sample_rows, bucket(rows))
         elif model._starts.can_search_a_sample:
@@ -150,7 +153,7 @@ def make_plan(
         rows <= sample_rows,
         bool(method._batch_size),
         repair_rows=max(_REPAIR_CELLS // n_columns, sample_rows) if repairs else 0,
-        looks_for_rare=rows >= _HIDING_ROWS * k,
+        looks_for_rare=rows >= _HIDING_ROWS * k and (explored_rows < rows or restarts > 1),
     )
 
 

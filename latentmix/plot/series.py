@@ -107,16 +107,18 @@ def forecast(
     history = max(_LEAST_HISTORY, 5 * steps) if history is None else history
     shown = slice(-checked_count(history, "history", 1, 2**31 - 1), None)
     clock = Clock.of(time, x, len(matrix))
-    ahead = fit.forecast(matrix, steps, covariates=options["covariates"])
+    model = fit._sequential("forecast")
+    ahead = model._state_forecast(fit._scoring_params, matrix, steps, options["covariates"])
 
     tails = np.array([[(1 - level) / 2, (1 + level) / 2] for level in widest_first]).reshape(-1, 2, 1)
     if fit.model._components:
-        probs, components = np.asarray(ahead.latent, float), subject.components
+        probs, components = np.asarray(ahead, float), subject.components
         mean = probs @ components.centres([column])[:, 0]
         bands = _mixture_quantiles(components.marginal(column), probs, tails)
     else:
-        mean = np.asarray(ahead.mean, float)[:, column]
-        bands = stats.norm.ppf(tails, mean, np.sqrt(np.asarray(ahead.covariance, float)[:, column, column]))
+        mean, variance = _signal(fit, column, *ahead)
+        noise = np.asarray(fit.params.emission_covariance, float)[column, column]
+        bands = stats.norm.ppf(tails, mean, np.sqrt(variance + noise))
 
     ax, color = style.axes(ax, _SIZE), style.PALETTE[0]
     past = draw_series(ax, subject, column, clock._replace(times=clock.times[shown]), matrix[shown, column])
@@ -171,12 +173,17 @@ def _draw_regimes(
     ax.text(-0.008, _STRIP / 2, "P(state)", transform=ax.transAxes, ha="right", va="center", size="x-small")
 
 
-def _draw_signal(ax: Axes, fit: Fit, column: int, clock: Clock, posterior: Any, level: float) -> list[Any]:
-    starts, offset = stretches(len(clock.times)), fit.params.emission_offset
-    mean, covariance = (np.asarray(moment)[starts].astype(float) for moment in posterior)
-    row = np.asarray(fit.params.emission_matrix, float)[column]
+def _signal(fit: Fit, column: int, mean: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the state's moments to the mean and variance of a column without its noise."""
+    row, offset = np.asarray(fit.params.emission_matrix, float)[column], fit.params.emission_offset
     signal = mean @ row + (0.0 if offset is None else np.asarray(offset, float)[column])
-    reach = stats.norm.ppf((1 + level) / 2) * np.sqrt(np.maximum(row @ covariance @ row, 0))
+    return signal, np.maximum(row @ covariance @ row, 0)
+
+
+def _draw_signal(ax: Axes, fit: Fit, column: int, clock: Clock, posterior: Any, level: float) -> list[Any]:
+    starts = stretches(len(clock.times))
+    signal, variance = _signal(fit, column, *(np.asarray(moment)[starts] for moment in posterior))
+    reach = stats.norm.ppf((1 + level) / 2) * np.sqrt(variance)
     times, color = clock.times[starts], style.PALETTE[0]
     band = ax.fill_between(times, signal - reach, signal + reach, color=color, alpha=0.25, linewidth=0)
     band.set_label(_percent(level))

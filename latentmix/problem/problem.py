@@ -27,6 +27,8 @@ from latentmix.problem.surface import Surface
 _FEW_PARAMETERS, _PARAMETERS_PER_NAT = 2**11, 32
 # As a share of the objective.
 _WIDEST_MARGIN = 3e-3
+# The exact kernel's own error is a few roundings for each column.
+_MANY_COLUMNS, _EXACT_ROUNDINGS = 64, 8
 
 
 class Problem(Record):
@@ -111,6 +113,15 @@ class Problem(Record):
     def expect(self, params: Any) -> tuple[Float[Array, ""], Any]:
         """By the exact kernel."""
         return self.rows.total(lambda part: self.model._expect(params, part, False))
+
+    def expect_at_end(self, params: Any) -> tuple[Float[Array, ""], Any]:
+        """As accurately as by the exact kernel. In many columns the fast one often is, and far quicker."""
+        n_columns = len(self.sample.x)
+        if not self.try_fast or n_columns < _MANY_COLUMNS:
+            return self.expect(params)
+        errors = guard.fast_kernel(self.model).error(params).max(keepdims=True).reshape(1)
+        is_rough = ~(errors < _EXACT_ROUNDINGS * n_columns * epsilon(errors))
+        return guard.expect(self.model, params, self.rows, self.fast_constant, is_rough)
 
     def update(self, params: Any) -> Update:
         update = self.blended_update(params, lambda statistics: statistics)

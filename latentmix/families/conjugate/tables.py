@@ -47,10 +47,10 @@ class TablePosterior(Conjugate):
         return self._outcomes.published(params)
 
     def typical(self, params: Array) -> Any:
-        return self._outcomes.plain(divergences.means(params))
+        return self.family._to_working(self._outcomes.plain(divergences.means(params)))
 
     def _neutral_params(self, k: int) -> Array:
-        return self._outcomes.neutral(self.family._neutral_params(k).probs)
+        return self._outcomes.neutral(self.family._publish(self.family._neutral_params(k)).probs)
 
     def _kernel(self, params: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         return self._outcomes.expected(params, fast, gaps)
@@ -125,7 +125,8 @@ class _Outcomes:
         return self._kernel_of(table, divergences.log_means(table))
 
     def sample(self, key: Array, table: Array, labels: Array) -> Array:
-        return self.family._sample(key, self.plain(divergences.means(table)), labels, None)
+        means = self.family._to_working(self.plain(divergences.means(table)))
+        return self.family._sample(key, means, labels, None)
 
     def _sizes(self, table: Array) -> tuple[int, ...]:
         return self.family._sizes_in(table)

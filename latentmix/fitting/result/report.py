@@ -153,7 +153,7 @@ def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Publishe
     params = problem.fixed.restore(init, model._publish(working))
     params = model._parameters.canonical(params) if is_own else params
     working = model._to_working(params)
-    of_data, statistics = problem.expect(working)
+    of_data, statistics = problem.expect_at_end(working)
     results = params, of_data, of_data + model._objective.penalty(working), statistics
     params, of_data, objective, statistics = jax.tree.map(
         lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results

@@ -58,7 +58,7 @@ def repairing(
 
 
 def _trial_steps(method: Method) -> int:
-    return method._exploring_steps // 2
+    return method._exploring_steps // 3
 
 
 def _attempt(

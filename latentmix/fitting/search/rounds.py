@@ -106,6 +106,8 @@ def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
     problem, _, method, stopping, _, _ = inputs
     rounds = state.rounds if state else np.int32(0)
     factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
+    # A lone start has no rival to be told from, and its repairs are best made early.
+    factor = 0 if plan.starts == 1 and not plan.sample_operations else factor
     short, long = method._exploring_steps + 1, factor * method._exploring_steps
     runs, early = climb(problem, method, stopping, plan, _new_runs(inputs, plan, state), short)
     tried = judge(problem, runs, plan.lanes)
@@ -115,7 +117,9 @@ def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
         promising = xp.where(
             rounds > 0, _best_moves(tried, state.parents, plan).astype(order.dtype), promising
         )
-    runs, late = climb(problem, method, stopping, plan, take(runs, promising), long)
+    runs, late = take(runs, promising), early[promising, :0]
+    if long:
+        runs, late = climb(problem, method, stopping, plan, runs, long)
     settled = judge(problem, runs, plan.lanes)
     records = xp.concatenate([early[promising], late], axis=1)
 

@@ -19,7 +19,7 @@ from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base import overflow
 from latentmix.models.base.input import checked_rows, with_given_cells
 from latentmix.models.base.model import Model
-from latentmix.numerics.batching import trimmed, without_compiling
+from latentmix.numerics.batching import take, to_host, trimmed, without_compiling
 from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed
 
@@ -80,6 +80,9 @@ class SequenceInference(ABC):
     @abstractmethod
     def forecast(self, params: Any, timeline: Timeline, steps: int) -> Forecast: ...
 
+    def state_forecast(self, params: Any, timeline: Timeline, steps: int) -> Any:
+        return self.forecast(params, timeline, steps).latent
+
     @abstractmethod
     def filter_step(self, params: Any, timeline: Timeline, belief: Any) -> tuple[Any, Array]: ...
 
@@ -138,6 +141,11 @@ class Sequential(Model):
         if lengths is None:
             return jax.tree.map(partial(without_compiling, itemgetter(0)), forecast)
         return trimmed(forecast, n)
+
+    def _state_forecast(self, params: Any, x: Any, steps: int, covariates: Any) -> Any:
+        """Of one sequence, without the observations' covariance, which is large for many columns."""
+        params, timeline, _, _ = self._timeline(params, x, None, covariates)
+        return take(to_host(_infer("state_forecast", (steps,), self, params, timeline)), 0)
 
     def filter_step(
         self, params: Any, belief: Any, x: Any, *, covariates: Any = None

@@ -17,6 +17,8 @@ from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import inverse_cdf
 
 _CLEAR_OF_ROUNDING = 16
+# Many seeds draw their candidates several at a time, so that one product over the rows serves them all.
+_FEWEST_DRAWS, _MOST_AT_ONCE = 32, 16
 
 
 def n_candidates(k: int) -> int:
@@ -35,9 +37,9 @@ def seeding_quantiles(
     return draws[np.arange(k, dtype=np.int32)[:, None] * each + places[None]], n_used * each
 
 
-Choice = Callable[[Float[Array, "candidates d"], Float[Array, "rows"], Array], tuple[Array, Array]]
-"""From candidates, the rows' distances to the seeds so far, and whether to take the best candidate rather
-than the first: to the distances with that one added, and the candidate."""
+Choice = Callable[[Float[Array, "seeds candidates d"], Float[Array, "rows"], Array], tuple[Array, Array]]
+"""From the candidates for some seeds, the rows' distances to the seeds so far, and whether to take the best
+candidate rather than the first: to the distances with those seeds added, and the seeds."""
 
 
 class Anchors(NamedTuple):
@@ -60,30 +62,41 @@ def draw_seeds(
     candidate, drawn by weight alone among the rows that are not yet centres.
     """
     shares = rows.weights / rows.weights.sum()
-    choose = (_by_products if repays_products(len(quantiles), rows.x) else _by_subtraction)(rows, shares)
+    k, by_products = len(quantiles), repays_products(len(quantiles), rows.x)
+    choose = (_by_products if by_products else _by_subtraction)(rows, shares)
+    at_once = min(k // _FEWEST_DRAWS, _MOST_AT_ONCE) if by_products and greedy is True and not anchors else 0
+    at_once = max(at_once, 1)
 
-    def add_seed(distances: Array, step: tuple[Array, Array, Anchors | None]) -> tuple[Array, Array]:
+    def add_seeds(distances: Array, step: tuple[Array, Array, Anchors | None]) -> tuple[Array, Array]:
         is_first, step_quantiles, anchor = step
         by_distance = greedy & ~is_first
-        masses = shares * jnp.where(by_distance, distances, jnp.sign(distances))
-        candidates = rows.x[:, inverse_cdf(masses, step_quantiles)].T
+        masses = shares * jnp.where(by_distance[0], distances, jnp.sign(distances))
+        candidates = rows.x[:, inverse_cdf(masses, step_quantiles.ravel())].T
         if anchor is not None:
-            candidates = jnp.where(anchor.known, anchor.centers[None], candidates)
-        return choose(candidates, distances, by_distance)
+            candidates = jnp.where(anchor.known, anchor.centers, candidates)
+        return choose(candidates.reshape(at_once, -1, len(rows.x)), distances, by_distance)
+
+    def in_steps(leaf: Array) -> Array:
+        padded = jnp.pad(leaf, [(0, -k % at_once)] + [(0, 0)] * (leaf.ndim - 1))
+        return padded.reshape(-1, at_once, *leaf.shape[1:])
 
     # Anchors go first, so that the other seeds keep away from them.
     order = None if anchors is None else jnp.argsort(~anchors.known)
-    steps = jnp.arange(len(quantiles)) == 0, quantiles, take(anchors, order)
-    seeds = jax.lax.scan(add_seed, jnp.full_like(shares, jnp.finfo(shares.dtype).max), steps)[1]
+    anchors = anchors and take(anchors._replace(known=anchors.known[:, None]), order)
+    steps = jax.tree.map(in_steps, (jnp.arange(k) == 0, quantiles, anchors))
+    seeds = jax.lax.scan(add_seeds, jnp.full_like(shares, jnp.finfo(shares.dtype).max), steps)[1]
+    seeds = seeds.reshape(-1, len(rows.x))[:k]
     return seeds if order is None else seeds[jnp.argsort(order)]
 
 
 def _by_subtraction(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
+    """For one seed at a time."""
+
     def choose(candidates: Array, distances: Array, by_distance: Array) -> tuple[Array, Array]:
-        to_candidates = rows.map(partial(squared_distances, candidates), per_lane=candidates.size)
+        to_candidates = rows.map(partial(squared_distances, candidates[0]), per_lane=candidates.size)
         outcomes = jnp.minimum(distances[None], to_candidates)
-        best = jnp.where(by_distance, inner(outcomes, shares[None], 1).argmin(), 0)
-        return outcomes[best], candidates[best]
+        best = jnp.where(by_distance[0], inner(outcomes, shares[None], 1).argmin(), 0)
+        return outcomes[best], candidates[:, best]
 
     return choose
 
@@ -95,15 +108,20 @@ def _by_products(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
     z = rows.x - origin[:, None]
     norms = (z * z).sum(0)
 
-    def choose(candidates: Array, distances: Array, by_distance: Array) -> tuple[Array, Array]:
-        shifted = jax.lax.stop_gradient(candidates) - origin[None]
-        sizes = norms[None] + (shifted**2).sum(1, keepdims=True)
-        rough = sizes - 2 * einsum("cd,dn->cn", shifted, z)
+    def add_best(distances: Array, step: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
+        candidates, own_norms, crossed, by_distance = step
+        rough = norms[None] + own_norms[:, None] + crossed
         inertias = einsum("cn,n->c", jnp.minimum(distances[None], rough), shares)
-        seed, rough, sizes = take((candidates, rough, sizes), jnp.where(by_distance, inertias.argmin(), 0))
+        best = jnp.where(by_distance, inertias.argmin(), 0)
+        sizes, frozen = norms + own_norms[best], jax.lax.stop_gradient(candidates[best][None])
+        rough = sizes + crossed[best]
         is_open = ~(rough > _CLEAR_OF_ROUNDING * product_doubt(z) * sizes)
-        frozen = jax.lax.stop_gradient(seed[None])
         to_seed = settled(lambda x: squared_distances(frozen, x)[0], rows.x, rough, is_open)
-        return jnp.minimum(distances, to_seed), seed
+        return jnp.minimum(distances, to_seed), candidates[best]
+
+    def choose(candidates: Array, distances: Array, by_distance: Array) -> tuple[Array, Array]:
+        shifted = jax.lax.stop_gradient(candidates) - origin[None, None]
+        crossed = einsum("scd,dn->scn", -2 * shifted, z)
+        return jax.lax.scan(add_best, distances, (candidates, (shifted**2).sum(2), crossed, by_distance))
 
     return choose

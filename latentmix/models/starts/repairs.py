@@ -11,7 +11,7 @@ from latentmix.data.layout.rows import representatives
 from latentmix.models.starts.assignments import Assignments, Move, Points
 from latentmix.models.starts.clumps import around, crowding, fewest_in_clump, shortfalls
 from latentmix.numerics.blocks import power_of_two_below
-from latentmix.numerics.linalg import einsum, tiny
+from latentmix.numerics.linalg import einsum, epsilon, tiny
 from latentmix.numerics.probability import safe_counts
 
 _POWER_STEPS, _CUT_STEPS = 3, 4
@@ -23,6 +23,10 @@ _ORPHANED_SHARE = 0.25
 _CLUMP_OPERATIONS, _MOST_SEEDS, _ROWS_PER_SEED = 2**31, 2**13, 4
 # Among thousands of seeds, chance alone crowds one by about 2.5 nats.
 _CHANCE_CROWDING = 4
+# A clump may be the core of a cluster that is this many times as large.
+_CLUMP_GROWTH = 16
+# In nats for each row: what a component wins back when it widens to take in a neighbour.
+_REGAINED_BY_MERGING = 2
 _OUTLYING_DEVIATIONS = 3
 
 
@@ -52,8 +56,7 @@ def splitting(
     gains = halves.between if overfit is None else _likelihood_gains(halves, len(points.x)) - overfit
     gains = jnp.where(halves.between > _TWO_MODES * halves.within_along_axis, jnp.maximum(gains, 0), 0)
     losses = _losses(points, fitted, used)
-    # A component that merges with another is missed less than its own rows say.
-    losses = losses if overfit is None else jnp.maximum(losses - 2 * overfit, 0)
+    losses = losses if overfit is None else _after_merging(losses - 2 * overfit, halves.counts.sum(0))
     is_orphaned = (losses[fitted.second] < losses[fitted.best]).astype(gains.dtype)
     must_stay = points.totals(fitted.best, k, is_orphaned[None])[0] > _ORPHANED_SHARE * halves.counts.sum(0)
     losses = jnp.where(must_stay | (gains > losses), jnp.inf, losses)
@@ -78,7 +81,7 @@ def covering_outliers(points: Points, fitted: Assignments, used: Bool[Array, "k"
     excess = beyond_typical(jnp.where(beyond_typical(shares) <= 0, shares, 0))
     excess = jnp.where(shares > 0, excess - jnp.log((shares > 0).sum().astype(shares.dtype)), 0)
     gain = einsum("n,n->", points.weights, jnp.maximum(excess, 0))
-    return Repair(_into_spare(points, fitted, used, excess > 0), gain)
+    return _into_spare(points, fitted, used, excess > 0, gain)
 
 
 def covering_clump(points: Points, fitted: Assignments, used: Bool[Array, "k"]) -> Repair:
@@ -89,8 +92,11 @@ def covering_clump(points: Points, fitted: Assignments, used: Bool[Array, "k"]) 
     seeds = representatives(odds, min(n_seeds, len(odds)))
     crowdings = crowding(points, fitted.score, seeds, _ROWS_PER_SEED * n_seeds)
     clump = around(points, seeds[crowdings.argmax()], 2 * fewest_in_clump(points))
-    is_clear = crowdings.max() > jnp.median(crowdings) + _CHANCE_CROWDING
-    return Repair(_into_spare(points, fitted, used, clump), jnp.where(is_clear, jnp.inf, 0 * odds[0]))
+    excess = crowdings.max() - jnp.median(crowdings)
+    gain = jnp.where(
+        excess > _CHANCE_CROWDING, _CLUMP_GROWTH * excess * jnp.where(clump, points.weights, 0).sum(), 0
+    )
+    return _into_spare(points, fitted, used, clump, gain)
 
 
 def _losses(points: Points, fitted: Assignments, used: Bool[Array, "k"]) -> Float[Array, "k"]:
@@ -98,11 +104,19 @@ def _losses(points: Points, fitted: Assignments, used: Bool[Array, "k"]) -> Floa
     return jnp.where(used, points.totals(fitted.best, len(used), fitted.margin[None])[0], jnp.inf)
 
 
+def _after_merging(losses: Float[Array, "k"], counts: Float[Array, "k"]) -> Float[Array, "k"]:
+    """Those that vanish keep their order."""
+    return jnp.maximum(losses - _REGAINED_BY_MERGING * counts, epsilon(losses) * jnp.maximum(losses, 0))
+
+
 def _into_spare(
-    points: Points, fitted: Assignments, used: Bool[Array, "k"], rows: Bool[Array, "rows"]
-) -> Move:
-    spare = _losses(points, fitted, used).argmin().astype(jnp.int32)
-    return Move.refilling(fitted, jnp.arange(len(used), dtype=jnp.int32) == spare, rows, spare)
+    points: Points, fitted: Assignments, used: Bool[Array, "k"], rows: Bool[Array, "rows"], gain: Array
+) -> Repair:
+    (counts,) = points.totals(fitted.best, len(used), jnp.ones_like(points.weights)[None])
+    losses = _after_merging(_losses(points, fitted, used), counts)
+    spare = losses.argmin().astype(jnp.int32)
+    move = Move.refilling(fitted, jnp.arange(len(used), dtype=jnp.int32) == spare, rows, spare)
+    return Repair(move, gain - losses[spare])
 
 
 def _halves(key: Array, points: Points, labels: Int[Array, "rows"], k: int) -> _Halves:
