@@ -15,6 +15,8 @@ _RENAMED = {
     "variational_mixture": "variational",
     "variational_hmm": "variational",
 }
+# A checkpoint lists the arguments of its model and families. These have each gained one at the end.
+_LAST_ARGUMENTS = {"mixture": None, "kmeans": "euclidean", "von_mises_fisher": "free"}
 
 
 def migrate(node: Any, arrays: Arrays) -> None:
@@ -28,6 +30,5 @@ def migrate(node: Any, arrays: Arrays) -> None:
             node["type"] = _RENAMED.get(tag, tag)
         case {"class": str(tag)}:
             node["class"] = _RENAMED.get(tag, tag)
-        case [{"class": "mixture"}, *_]:
-            # A checkpoint lists its model's arguments, which now end with `weights_on`.
-            node.append(None)
+        case [{"class": str(tag)}, *_] if tag in _LAST_ARGUMENTS:
+            node.append(_LAST_ARGUMENTS[tag])
