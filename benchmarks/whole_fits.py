@@ -106,7 +106,11 @@ def draw(points: list[dict[str, Any]], path: Path) -> None:
     figure, axes = plt.subplots(len(titles) // 2, 2, figsize=(10, 1.7 * len(titles)), layout="constrained")
     for ax, title in zip(axes.flat, titles, strict=True):
         for library, colour in _COLOURS.items():
-            own = [(p["seconds"], p["objective"]) for p in points if (p["case"], p["library"]) == (title, library)]
+            own = [
+                (p["seconds"], p["objective"])
+                for p in points
+                if (p["case"], p["library"]) == (title, library)
+            ]
             if own:
                 ax.plot(*zip(*own, strict=True), ".-", color=colour, label=library)
                 ax.plot(*own[-1], "o", color=colour, markersize=9)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from jax.custom_batching import sequential_vmap
 
 from latentmix.data.distributed.packing import ChunkNeeds, evenly_divisible
 from latentmix.data.input.arrays import cast
@@ -32,12 +33,15 @@ from latentmix.fitting.states.state import State
 from latentmix.methods.minibatch import MinibatchEM
 from latentmix.models.base.model import Model, n_used
 from latentmix.numerics.batching import is_traced, is_tracing
-from latentmix.numerics.compiling import compiling_ahead
+from latentmix.numerics.compiling import compiled, compiling_ahead, on_cpu
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.precision import in_precision
 from latentmix.numerics.programs.waiting import Status, waiting
+from latentmix.numerics.pytree import some_leaves
 
 _REHEARSED_CELLS = 2**22
+# A fit with more arithmetic in a step fills a CPU's cache alone, so a caller's `vmap` runs such fits in turn.
+_OPERATIONS_IN_CACHE = 2**26
 
 
 def quiet_fit(request: Request) -> Result:
@@ -56,6 +60,10 @@ def quiet_fit(request: Request) -> Result:
 
 def _fit(job: Job, status: Status) -> Result:
     plan = plan_for(job)
+    if job.is_traced and on_cpu() and plan.operations * plan.lanes > _OPERATIONS_IN_CACHE:
+        traced, filled = some_leaves(job, is_traced)
+        follow = compiled()(lambda values: _follow(filled(values), plan, status).fit)
+        return Result(sequential_vmap(follow)(traced), [])
     with compiling_ahead(partial(_rehearse, job, plan) if _is_quick_to_rehearse(job, plan) else None):
         return _follow(job, plan, status)
 

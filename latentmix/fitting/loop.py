@@ -19,8 +19,8 @@ from latentmix.problem.results import Report
 
 # One quiet step can be the end of a fast mode that hides a slow one.
 _QUIET_STEPS = 2
-# A climb is level if this many steps gain less than this share of the margin between equal optima.
-_WINDOW, _LEVEL_SHARE = 6, 1 / 4
+# A climb is level if this many steps gain less than the margin between equal optima.
+_WINDOW = 6
 
 
 class Stopping(Record):
@@ -129,7 +129,7 @@ def step_run(problem: Problem, method: Method, stopping: Stopping, run: Run) -> 
     if stopping.when_level:
         gain, late_gain = report.objective - recent[0], report.objective - recent[_WINDOW // 2]
         # A climb that gathers pace is leaving a saddle.
-        is_level = (gain < _LEVEL_SHARE * problem.margin(report)) & (2 * late_gain <= gain)
+        is_level = (gain < problem.margin(report)) & (2 * late_gain <= gain)
         quiet_steps = jnp.where(is_level, _QUIET_STEPS, quiet_steps)
         recent = jnp.append(recent[1:], report.objective)
     running = (quiet_steps < _QUIET_STEPS) & (run.n_iter + 1 < stopping.max_iter)

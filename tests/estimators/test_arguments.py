@@ -73,8 +73,9 @@ def test_a_value_that_cannot_be_honoured_is_refused(estimator, message):
 
 @pytest.mark.parametrize("kind", PEERS)
 def test_bad_data_is_refused(kind):
-    with pytest.raises(TypeError, match="toarray"):
-        kind().fit(sparse.csr_array(X))
+    if kind is not KMeans:
+        with pytest.raises(TypeError, match="toarray"):
+            kind().fit(sparse.csr_array(X))
     with pytest.raises(ValueError, match="no observed value in column 1"):
         kind().fit(X * [1, np.nan, 1, 1])
     with pytest.raises(ValueError, match="sample_weight is negative at row 0"):

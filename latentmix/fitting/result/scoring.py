@@ -19,8 +19,10 @@ from latentmix.data.input.sequences import alongside, with_columns
 from latentmix.data.input.sparse import as_sparse
 from latentmix.fitting.result.chunked import Score, score_sharded, score_streamed
 from latentmix.models.base.abilities import supported
+from latentmix.models.base.independent import Independent
 from latentmix.models.base.input import joined_sequences, rules_of, with_headers
 from latentmix.models.base.model import Model, check_covariates_given
+from latentmix.models.base.scoring import entropies
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import with_methods_in_own_precision
@@ -117,7 +119,9 @@ class FitScoring(Record, repr=False, eq=False):
         )
 
     def _entropy(self, x: Any, lengths: Any, covariates: Any) -> Array:
-        return without_compiling(_entropies, self._score("posterior", x, lengths, covariates))
+        if isinstance(self.model, Independent):
+            return self._score("_entropy", x, lengths, covariates)
+        return without_compiling(entropies, self._score("posterior", x, lengths, covariates))
 
     def _imputed(self, x: Any, lengths: Any, covariates: Any) -> Any:
         pieces = x if isinstance(x, list | tuple) and x else [x]
@@ -179,8 +183,3 @@ class FitScoring(Record, repr=False, eq=False):
                 f"this Fit is a batch of shape {self.objective.shape}; call its methods under jax.vmap, "
                 "or take one fit with jax.tree.map(lambda leaf: leaf[i], fits)."
             )
-
-
-def _entropies(probs: Any) -> Any:
-    xp = namespace(probs)
-    return xp.abs((probs * xp.log(xp.where(probs > 0, probs, 1))).sum(1))

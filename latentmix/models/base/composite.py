@@ -353,7 +353,9 @@ class Composite(ABC):
             )
         if parent is None or self._is_wide(sample):
             return self._from_labels(draw.key, base, rows, fixed, is_rough=draw.try_fast)
-        joint = self.as_mixture(parent.params)
+        # In many columns, exact passes would take longer than the climb that follows.
+        is_rough = draw.try_fast and len(sample.x) >= _WIDE_COLUMNS
+        joint = self.as_mixture(parent.params, is_rough)
         is_open = self.latents[0].used & ~move.dissolved
 
         def assign(per_row: tuple[Rows, Array]) -> Array:
@@ -365,7 +367,7 @@ class Composite(ABC):
         def collected(params: Any, fast: bool) -> Any:
             return self.collect(params, rows, assign, (rows, move.is_placed), fast)
 
-        return self._fitted_to(collected, self._seeded(draw.key, base, rows, fixed), rows, fixed)
+        return self._fitted_to(collected, self._seeded(draw.key, base, rows, fixed), rows, fixed, is_rough)
 
     def _is_wide(self, sample: Rows) -> bool:
         """Whether EM would hardly move a row. Part of a component's rows must still be able to fit it."""
@@ -378,7 +380,8 @@ class Composite(ABC):
     def _cross_validated(self, draw: Draw, rows: Rows, base: Any, fixed: Fixed) -> Int[Array, "rows"]:
         def scores_of(labels: Array, weights: Array) -> Array:
             kept = rows._replace(partition=labels, weights=weights)
-            joint = self.as_mixture(self._from_labels(draw.key, base, kept, fixed, is_rough=draw.try_fast))
+            params = self._from_labels(draw.key, base, kept, fixed, is_rough=draw.try_fast)
+            joint = self.as_mixture(params, draw.try_fast)
             scores = map_blocks(joint.scores, rows, joint.floats_per_row * rows.lanes, axis=-1)
             return jnp.where(self.latents[0].used[:, None], scores, -jnp.inf)
 

@@ -37,6 +37,9 @@ class Independent(Model):
         supported(self._density, "impute")
         return with_given_cells(self, x, self._score(scoring.impute, params, x, covariates))
 
+    def _entropy(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
+        return self._score(scoring.entropy, params, x, covariates)
+
     def _score(self, function: Callable[..., Any], params: Any, x: ArrayLike, covariates: Any) -> Array:
         x = numeric_array(x, "x") if function is scoring.impute and isinstance(x, SparseMatrix) else x
         x = as_sparse(x, self._inputs.takes_sparse and function is not scoring.impute)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from latentmix.data.layout.rows import Rows
+from latentmix.numerics.batching import namespace
 from latentmix.numerics.blocks import cut, map_blocks
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.probability import first_minimum
@@ -22,6 +23,8 @@ class Scorer(NamedTuple):
     fill: Callable[[Rows, Float[Array, "k rows"]], Float[Array, "columns rows"]]
     """From a block and its responsibilities to the best guess of each missing cell."""
     floats_per_row: int
+    labels: Callable[[Rows], Int[Array, "rows"]] | None = None
+    """Each row's best component or -1, where that can be found without the scores."""
 
 
 def _assigned(scorer: Scorer, block: Rows) -> tuple[Array, Array]:
@@ -40,7 +43,18 @@ def posterior(scorer: Scorer, block: Rows) -> Array:
     return _assigned(scorer, block)[0].T
 
 
+def entropy(scorer: Scorer, block: Rows) -> Array:
+    return entropies(posterior(scorer, block))
+
+
+def entropies(probs: Any) -> Any:
+    xp = namespace(probs)
+    return xp.abs((probs * xp.log(xp.where(probs > 0, probs, 1))).sum(1))
+
+
 def predict(scorer: Scorer, block: Rows) -> Array:
+    if scorer.labels is not None:
+        return scorer.labels(block)
     labels, lowest = first_minimum(-scorer.scores(block))
     return jnp.where(jnp.isfinite(lowest), labels, -1)
 

@@ -61,6 +61,8 @@ _COARSE_SPACING = 0.1
 _SAME_INERTIA = 1e-3
 # How far a centre goes past its mean: this share of its step, but only so many of the mean's own moves.
 _OVERSHOOT, _DRIFTS_BEYOND = 0.8, 4
+# Seeding takes a pass over its rows for each centre, and more rows than these give no better seeds.
+_SEEDING_ROWS_PER_CLUSTER, _FEWEST_SEEDING_ROWS = 32, 2**13
 
 
 class KMeansParams(NamedTuple):
@@ -239,7 +241,9 @@ class KMeans(Independent):
                 return self._moved(base, Move.to_partition(labels, self.k), sample, fixed).centers
             draws = jax.random.uniform(key, (self.k * n_candidates(self.k),), sample.x.dtype)
             quantiles, _ = seeding_quantiles(draws, self.k, n_used(self))
-            return self._in_use(draw_seeds(quantiles, sample._replace(x=dense(sample.x))))
+            size = max(_SEEDING_ROWS_PER_CLUSTER * self.k, _FEWEST_SEEDING_ROWS)
+            few = sample if len(sample.weights) < 2 * size else self._sample_of(sample, self._columns, size)
+            return self._in_use(draw_seeds(quantiles, few._replace(x=dense(few.x))))
 
         def swapped(parent: Parent) -> Array:
             move = parent.move
@@ -412,14 +416,18 @@ class KMeans(Independent):
             return Scorer(self._joint(params).scores, _assign, lambda block, _: block.x, params.centers.size)
         labelling, floats_per_row = nearest(params.centers, partial(_nearest_from_afar, params.centers))
 
-        def scores(block: Rows) -> Array:
+        def labels(block: Rows) -> Array:
             x = self._measured(block).x
-            labels = (
+            found = (
                 first_minimum(squared_distances(params.centers, x))[0] if block.is_sparse else labelling(x)
             )
-            return jnp.where(labels[None] < self.k, one_hot(labels, self.k, block.x.dtype), jnp.nan)
+            return jnp.where(found < self.k, found, -1)
 
-        return Scorer(scores, _assign, lambda block, _: block.x, floats_per_row)
+        def scores(block: Rows) -> Array:
+            found = labels(block)
+            return jnp.where(found[None] >= 0, one_hot(found, self.k, block.x.dtype), jnp.nan)
+
+        return Scorer(scores, _assign, lambda block, _: block.x, floats_per_row, labels)
 
 
 def _nearest_from_afar(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Array:
