@@ -55,6 +55,8 @@ def nearest(centers: Float[Array, "k d"], exactly: Labelling | None = None) -> t
 
     def labelling(x: Array) -> Array:
         x = jax.lax.stop_gradient(x)
+        if isinstance(x, Sparse):
+            return first_minimum(squared_distances(centers, x))[0]
         if not repays_products(k, x):
             return exactly(x)
         z = x - origin[:, None]

@@ -417,10 +417,7 @@ class KMeans(Independent):
         labelling, floats_per_row = nearest(params.centers, partial(_nearest_from_afar, params.centers))
 
         def labels(block: Rows) -> Array:
-            x = self._measured(block).x
-            found = (
-                first_minimum(squared_distances(params.centers, x))[0] if block.is_sparse else labelling(x)
-            )
+            found = labelling(self._measured(block).x)
             return jnp.where(found < self.k, found, -1)
 
         def scores(block: Rows) -> Array:
