@@ -113,7 +113,9 @@ class MinibatchEM(Method):
             )
 
         before, zero = state.report, jnp.zeros_like(state.report.objective)
-        first = state.memory, _Totals(zero, jnp.zeros_like(before.counts), zero)
+        # The penalty of a large model can take longer than a batch.
+        penalty = zero + problem.model._objective.penalty(state.memory.params)
+        first = state.memory, _Totals(penalty, jnp.zeros_like(before.counts), zero)
         memory, totals = problem.over_batches(take_in, first, self.batch_size, state.n_epochs)
         memory = _rearranged(problem, memory, totals.counts)
 

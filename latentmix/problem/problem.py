@@ -125,17 +125,20 @@ class Problem(Record):
 
     def update(self, params: Any) -> Update:
         update = self.blended_update(params, lambda statistics: statistics)
-        return update._replace(params=self.rearranged(update.params, update.statistics.counts))
+        return update._replace(
+            objective=update.objective + self.model._objective.penalty(params),
+            params=self.rearranged(update.params, update.statistics.counts),
+        )
 
     def blended_update(self, params: Any, blend: Callable[[Any], Any]) -> Update:
-        """An M-step from what `blend` makes of the statistics, with no rearranging.
+        """An M-step from what `blend` makes of the statistics, with no rearranging and no penalty.
 
         It takes the fast kernel where that is accurate for both the input and the output.
         """
 
         def completed(objective: Array, statistics: Any) -> Update:
             improved = self.em.maximize(params, blend(statistics), self.fixed)
-            return Update(objective + self.model._objective.penalty(params), statistics, improved)
+            return Update(objective, statistics, improved)
 
         def step(exact: guard.ComponentMask) -> Update:
             return completed(*guard.expect(self.model, params, self.rows, self.fast_constant, exact))

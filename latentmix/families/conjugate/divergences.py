@@ -4,6 +4,8 @@ The textbook forms subtract terms of size a log a, which is all of float32's dig
 These keep only Stirling's small remainders.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -17,22 +19,21 @@ Concentrations = Float[Array, "*batch n"]
 
 def log_shortfall(shape: Array, d: int = 1) -> Array:
     """E log det - log det E of a d x d Wishart with 2 * shape degrees of freedom. For d = 1, a gamma."""
-    shape, offsets = _with_offsets(shape, d)
-    return (digamma_minus_log(shape - offsets) + jnp.log1p(-offsets / shape)).sum(-1)
+    return _over_offsets(
+        lambda shape, offset: digamma_minus_log(shape - offset) + jnp.log1p(-offset / shape), shape, d
+    )
 
 
 def shape_divergence(shape: Array, prior_shape: Array, d: int = 1) -> Array:
     """The Kullback-Leibler divergence between two such distributions with equal means."""
 
-    def remainder(shape: Array) -> Array:
-        shape, offsets = _with_offsets(shape, d)
-        lowered = shape - offsets
-        return ((lowered - 0.5) * jnp.log1p(-offsets / shape) + stirling_error(lowered)).sum(-1)
+    def remainder(shape: Array, offset: Array | float) -> Array:
+        lowered = shape - offset
+        return (lowered - 0.5) * jnp.log1p(-offset / shape) + stirling_error(lowered)
 
     growth = d * (d + 1) / 4 * jnp.log(shape / prior_shape)
-    return (
-        (shape - prior_shape) * log_shortfall(shape, d) + growth - remainder(shape) + remainder(prior_shape)
-    )
+    own, of_prior = _over_offsets(remainder, shape, d), _over_offsets(remainder, prior_shape, d)
+    return (shape - prior_shape) * log_shortfall(shape, d) + growth - own + of_prior
 
 
 def means(alpha: Concentrations) -> Concentrations:
@@ -74,6 +75,9 @@ def moved_concentrations(alpha: Concentrations, steps: Steps) -> Concentrations:
     return means(alpha * jnp.exp(of_each)) * (totals * jnp.exp(of_total))
 
 
-def _with_offsets(shape: Array, d: int) -> tuple[Array, Array]:
+def _over_offsets(term: Callable[[Array, Array | float], Array], shape: Array, d: int) -> Array:
+    """The sum over the offsets 0, 1/2, ... (d - 1)/2. On a CPU, a sum over an axis of one is very slow."""
+    if d == 1:
+        return term(shape, 0.0)
     offsets = jnp.arange(d, dtype=shape.dtype) / 2
-    return shape[..., None], jnp.broadcast_to(offsets, (*shape.shape, d))
+    return term(shape[..., None], jnp.broadcast_to(offsets, (*shape.shape, d))).sum(-1)
