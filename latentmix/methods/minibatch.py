@@ -18,6 +18,8 @@ from latentmix.problem.results import Report
 
 # About how many steps of EM are left when their size is known, but not their rate.
 _STEPS_TO_COME = 20
+# What a start counts for in the average, where it is to fade slowly (the delay of Hoffman and others, 2013).
+_BATCHES_IN_A_START = 24
 
 
 class _Memory(NamedTuple):
@@ -46,6 +48,7 @@ class MinibatchEM(Method):
 
     Batch t enters the average at the rate (t + 1) ** -decay. The rate is held low enough that the average
     always stands on several rows for each parameter. A batch of all the rows gives plain EM.
+    For `LDA`, t counts from 24, so that the start smooths the topics until many words have been seen.
     For a variational model this is stochastic variational inference, and for k-means, minibatch k-means.
 
     A step of the fit is one epoch, which is one pass. Its objective in `trace` is the sum over its batches,
@@ -89,7 +92,10 @@ class MinibatchEM(Method):
     def _init(self, problem: Problem, params: Any) -> _State:
         objective, statistics = problem.previewed(params)
         report = problem.unknown(params)._replace(objective=objective, counts=statistics.counts)
-        return _State(_Memory(params, statistics, jnp.zeros_like(objective)), report, jnp.int32(-1))
+        memory = _Memory(params, statistics, jnp.zeros_like(objective))
+        if (implied := problem.em.implied) is not None:
+            memory = _Memory(params, implied(params, statistics), memory.n_batches + _BATCHES_IN_A_START)
+        return _State(memory, report, jnp.int32(-1))
 
     def _step(self, problem: Problem, state: _State) -> tuple[_State, Report]:
         has_begun, kept = state.n_epochs >= 0, (state.memory, state.report)

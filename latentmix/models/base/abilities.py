@@ -275,6 +275,11 @@ class EMStep(NamedTuple):
     """A start with any state for each row, which a run carries if every step sees these same rows."""
     overrelaxed: Callable[[Any, Any, Any, Any], Any] | None = None
     """From parameters, their M-step, the one before and the statistics, to a sound point beyond."""
+    implied: Callable[[Any, Any], Any] | None = None
+    """From a start and a sample's statistics, to statistics whose M-step gives the start back.
+
+    It is for a model that would never undo what its first few minibatches made of it.
+    """
 
 
 class Gradients(NamedTuple):

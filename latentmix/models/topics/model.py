@@ -223,7 +223,7 @@ class LDA(Model):
 
     @property
     def _em(self) -> EMStep:
-        return EMStep(self._maximize, self._changes, with_row_state=self._remembering)
+        return EMStep(self._maximize, self._changes, with_row_state=self._remembering, implied=self._implied)
 
     def _read(self, x: Any) -> tuple[Self, Any, Any]:
         pieces, lengths, n_words, names = as_corpus(x, self._vocabulary)
@@ -305,6 +305,10 @@ class LDA(Model):
         if self.learn_concentration and "concentration" not in fixed and self.k > 1:
             concentration = best_concentration(concentration, statistics.log_shares / statistics.counts)
         return Working(topics, concentration, statistics.memory)
+
+    def _implied(self, params: Working, statistics: Statistics) -> Statistics:
+        counts = params.topics - self._prior(self.topic_concentration, params.topics)
+        return statistics._replace(assigned=jnp.maximum(counts, 0).T)
 
     def _changes(self, old: Working, new: Working, sample: Rows) -> list[Change]:
         shares = means(new.topics.sum(1))[:, None] * self._piece_words
