@@ -81,6 +81,9 @@ class Variational(Model):
         """`x` with each missing cell at its posterior predictive mean, or for a category its mode."""
         return self._over_posteriors.impute(params, x, **options)
 
+    def _entropy(self, params: Any, x: Any, **options: Any) -> Array:
+        return self._over_posteriors._entropy(params, x, **options)
+
     def __getattr__(self, name: str) -> Any:
         """The methods that only a model of sequences has."""
         if name in ("filter", "filter_step", "forecast", "sample_posterior") and isinstance(self.model, HMM):

@@ -26,7 +26,8 @@ from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture, MixtureMoments, given_row
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational import Variational, without_posterior
-from latentmix.numerics.batching import is_traced, namespace, to_host
+from latentmix.numerics.batching import is_traced, namespace, take, to_host
+from latentmix.numerics.blocks import streamed_rows
 from latentmix.numerics.precision import in_own_precision, on_device, with_methods_in_own_precision
 from latentmix.numerics.pytree import static
 from latentmix.parameters.fixed import Fixed
@@ -307,11 +308,19 @@ class Fit(FitScoring, repr=False, eq=False):
         gains = np.asarray(self.diagnostics.spurious_gain, float)
         if not gains.any():
             return 0.0
-        if self.model._components:
-            gains = np.asarray(self.posterior(x, lengths=lengths, covariates=covariates)) @ gains
         matrix, options = self._checked_steps(x, lengths, covariates)
+        is_sequential = self.model._inputs.is_sequential
+        if self.model._components and is_sequential:
+            gains = np.asarray(self.posterior(x, lengths=lengths, covariates=covariates)) @ gains
+        elif self.model._components:
+            # In pieces, as rows by components may not fit in memory.
+            size = streamed_rows(len(gains))
+            cut = (
+                take((matrix, options), slice(first, first + size)) for first in range(0, len(matrix), size)
+            )
+            gains = np.concatenate([np.asarray(self.posterior(rows, **own)) @ gains for rows, own in cut])
         gains = np.where(np.isnan(matrix).all(1), 0, gains)
-        if not self.model._inputs.is_sequential:
+        if not is_sequential:
             return gains
         lengths = np.asarray([len(matrix)] if options["lengths"] is None else options["lengths"])
         return np.add.reduceat(gains, np.cumsum(lengths) - lengths)

@@ -23,6 +23,7 @@ from latentmix.models.base.independent import Independent
 from latentmix.models.base.input import joined_sequences, rules_of, with_headers
 from latentmix.models.base.model import Model, check_covariates_given
 from latentmix.models.base.scoring import entropies
+from latentmix.models.variational import without_posterior
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import with_methods_in_own_precision
@@ -119,7 +120,7 @@ class FitScoring(Record, repr=False, eq=False):
         )
 
     def _entropy(self, x: Any, lengths: Any, covariates: Any) -> Array:
-        if isinstance(self.model, Independent):
+        if isinstance(without_posterior(self.model), Independent):
             return self._score("_entropy", x, lengths, covariates)
         return without_compiling(entropies, self._score("posterior", x, lengths, covariates))
 
