@@ -44,6 +44,8 @@ docs:
 bench:
 	$(BIN)/python -m benchmarks.iteration
 	$(BIN)/python -m benchmarks.clustering
+	$(BIN)/python -m benchmarks.whole_fits
+	$(BIN)/python -m benchmarks.wide
 	$(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.real
 	$(BIN)/python -m benchmarks.guard
@@ -54,6 +56,7 @@ bench:
 	$(BIN)/python -m benchmarks.sequences
 	$(BIN)/python -m benchmarks.latents
 	$(BIN)/python -m benchmarks.quality
+	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.many_fits

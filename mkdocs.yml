@@ -52,6 +52,7 @@ nav:
   - Data:
       - frames.md
       - missing-data.md
+      - embeddings.md
       - scale.md
   - Models:
       - families.md

@@ -60,12 +60,12 @@ def fit(
         model: such as `Mixture(Gaussian("full"), k=3)` or `KMeans(k=3)`.
         x: (rows, columns), or 1-D for one column, with NaN in missing cells. The fit is in float32,
             unless `x` has more digits and either needs them or x64 is on. A model of sequences also
-            takes a list of those.
+            takes a list of those. `KMeans`, `LDA` and some mixtures take a SciPy sparse matrix.
             An array on disk, or chunks that can be replayed, are streamed. A sharded array stays so.
         method: `AcceleratedEM()`, `EM()`, `GeneralizedEM(optimizer)`, `Gradient(optimizer)` or
             `MinibatchEM(batch_size)`. None chooses the first of these that the model can take.
-        restarts: "auto" searches, by many short runs and then split-and-merge moves from the best, on a
-            sample if the data is large. An integer runs that many starts to the end.
+        restarts: "auto" searches, by many short runs and then moves from the best, for as long as
+            those gain. An integer runs that many starts to the end.
         init: parameters to start one run from. With `fixed`, further restarts redraw the free ones.
         init_labels: (rows,) or a partition into 0, ..., k - 1 to start one run from.
         weights: (rows,) a weight of 2 counts a row twice, and a row of weight zero is absent,
@@ -81,6 +81,7 @@ def fit(
         max_iter: the most steps that a start may take.
         tol: the threshold for `stop_on`; by default 1e-6 for the objective and 1e-4 for the
             parameters, and in minibatches, or for LDA, a VAE or a flow, 1e-3 and 1e-2.
+            By default a large fit with many components also stops once it is level.
             Zero runs exactly `max_iter` steps.
         stop_on: "objective" stops when the estimated gain still to come, per unit weight, is under
             `tol`; for k-means, relative to the inertia. "parameters" stops when no parameter moves

@@ -7,7 +7,7 @@ import pytest
 
 import latentmix as lm
 from tests.cases import CASES
-from tests.helpers import KEY, assert_close, warned_fit
+from tests.helpers import KEY, assert_close, quiet_fit, warned_fit
 
 BITS = np.random.default_rng(0).integers(2, size=(200, 4)).astype(float)
 
@@ -157,3 +157,18 @@ def test_more_parameters_than_outcomes_warns():
 def test_the_parts_of_a_product_unpack_as_they_were_given():
     pairs = [([0, 3], lm.Gaussian()), (slice(1, 3), lm.Poisson())]
     assert [tuple(part) for part in lm.Product(pairs).parts] == pairs
+
+
+@pytest.mark.slow
+def test_one_long_category_among_short_ones_takes_the_textbook_step():
+    rng, sizes = np.random.default_rng(0), [150, *[2] * 12, 5]
+    x, labels = rng.integers(sizes, size=(3000, len(sizes))), rng.integers(2, size=3000)
+    model = lm.Mixture(lm.Categorical(), 2)
+    start = quiet_fit(model, x, init_labels=labels, max_iter=0).params
+    probs = np.float64(start.components.probs)
+    joint = probs[:, np.arange(len(sizes)), x].prod(2).T * np.asarray(start.weights)
+    resp = joint / joint.sum(1, keepdims=True)
+    expected = np.einsum("nk,ndc->kdc", resp, np.eye(150)[x]) / resp.sum(0)[:, None, None]
+    fit = quiet_fit(model, x, init=start, method=lm.EM(), max_iter=1)
+    assert_close(model.log_prob(start, x), np.log(joint.sum(1)))
+    assert_close(fit.params.components.probs, expected)

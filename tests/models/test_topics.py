@@ -135,6 +135,16 @@ def test_minibatches_come_near_in_three_passes():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_one_pass_of_minibatches_is_as_good_as_scikit_learns():
+    x, model = datasets.reuters(), lm.LDA(20)
+    train, test = x[np.arange(x.shape[0]) % 5 > 0], x[::5]
+    peer = LatentDirichletAllocation(20, learning_method="online", batch_size=32, max_iter=1, random_state=0)
+    fit = quiet_fit(model, train, method=lm.MinibatchEM(32), restarts=1, max_iter=1)
+    assert fit.perplexity(test) < model.perplexity(of_peer(peer.fit(train)), test)
+
+
+@pytest.mark.slow
 def test_jit_equals_eager(fit):
     traced = jax.jit(lambda x: lm.fit(KEY, MODEL, x, restarts=1))(np.float32(X))
     assert_close(traced.objective, fit.objective, 1e-4)
