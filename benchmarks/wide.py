@@ -44,10 +44,8 @@ def sparse_fit(name: str, folder: Path) -> dict[str, Any]:
 def sparse_fits(documents: int, words: int) -> list[dict[str, Any]]:
     counts, spawn = corpus(documents, words, _K), multiprocessing.get_context("spawn")
     forms = {"counts": counts, "presence": counts > 0, "tfidf": TfidfTransformer().fit_transform(counts)}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-    ):
+    pool = ProcessPoolExecutor(1, spawn, max_tasks_per_child=1)
+    with tempfile.TemporaryDirectory() as folder, pool:
         for form, x in forms.items():
             sparse.save_npz(Path(folder) / f"{form}.npz", x, compressed=False)
         return list(pool.map(partial(sparse_fit, folder=Path(folder)), _SPARSE))

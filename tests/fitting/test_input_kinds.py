@@ -70,9 +70,12 @@ def runs_as_itself(name, method):
     return running._kind is type(METHODS[method])
 
 
-def refusal(name, kind):
+def refusal(name, kind, method):
     """What the manual says is raised, if anything."""
-    row = "`LDA`" if name == "LDA" else "of sequences" if name in SEQUENTIAL else "of rows"
+    own_rows = {"LDA": "`LDA`", "KMeans": "`KMeans`, and some mixtures"}
+    row = own_rows.get(name, "of sequences" if name in SEQUENTIAL else "others of rows")
+    if (name, kind) == ("KMeans", "sparse") and method._uses_gradients:
+        return MESSAGES["no (13)"]
     table = {cells[0]: dict(zip(KINDS, cells[1:], strict=True)) for cells in LINES if len(cells) == 5}
     return MESSAGES.get(table[row].get(kind))
 
@@ -110,7 +113,7 @@ def test_every_kind_of_input_gives_the_same_climb(name, method, tmp_path):
     gain, rounding = expected - float(start.objective), 2e-5 * abs(expected)
     assert gain > 50 * rounding
     for kind, call in fits(fit, x, tmp_path).items():
-        if message := refusal(name, kind):
+        if message := refusal(name, kind, checked_method(method, model, 4)):
             with pytest.raises(TypeError, match=re.escape(message)):
                 call()
             continue

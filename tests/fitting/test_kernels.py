@@ -146,7 +146,8 @@ def test_a_lloyd_step_is_accurate_near_and_far(gap, k):
     assert_close(stepped.centers, members.T @ x / members.sum(0)[:, None], 1e-6, 2e-4)
 
 
-@pytest.mark.parametrize("model", [*map(mixture, COVARIANCES), lm.KMeans(8)], ids=str)
+# No other axis is as long as these k. A search holds a label for each row in each of its three repairs.
+@pytest.mark.parametrize("model", [*(mixture(name, 5) for name in COVARIANCES), lm.KMeans(8)], ids=str)
 def test_the_program_for_cuda_has_exact_products_and_no_whole_posterior(model):
     check_program_for_cuda(lambda x: jax.tree.leaves(lm.fit(KEY, model, x)), model.k)
 
