@@ -6,7 +6,7 @@ from latentmix.data.layout.tracks import ScanCosts
 from latentmix.families.base import Cost
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
-from latentmix.models.base.model import Model, n_used
+from latentmix.models.base.model import Model, has_users_density, n_used
 from latentmix.numerics.blocks import bucket, power_of_two_below
 from latentmix.numerics.compiling import on_cpu
 
@@ -113,10 +113,7 @@ def make_plan(
     sample_rows = max(min(power_of_two_below(16 * k * n_columns), 2**16), 16 * k, 2**13)
     explored_rows, operations, rounds = rows, operations_on(rows), 0
     if restarts is None:
-        sample_rows = max(
-            sample_rows,
-            min(power_of_two_below(8 * cost.parameters), 2**17),
-        )
+        sample_rows = max(sample_rows, min(power_of_two_below(8 * cost.parameters), 2**17))
         if rows <= 2 * sample_rows:
             sample_rows = max(sample_rows, bucket(rows))
         elif model._starts.can_search_a_sample:
@@ -141,6 +138,8 @@ def make_plan(
     sample_operations = None if explored_rows == rows else operations_on(explored_rows)
     is_thorough = restarts >= _FEWEST_STARTS and explored_rows == rows and k <= _MOST_WITHOUT_REPAIRS
     repairs = bool(rounds and model._starts.repairs and n_used(model) > 1 and not is_thorough)
+    # A start of these models holds every row's responsibilities at once.
+    repair_cells = 0 if has_users_density(model) or not model._em else _REPAIR_CELLS
     return Plan(
         restarts,
         lanes,
@@ -152,7 +151,7 @@ def make_plan(
         sample_operations,
         rows <= sample_rows,
         bool(method._batch_size),
-        repair_rows=max(_REPAIR_CELLS // n_columns, sample_rows) if repairs else 0,
+        repair_rows=max(repair_cells // n_columns, sample_rows) if repairs else 0,
         looks_for_rare=rows >= _HIDING_ROWS * k and (explored_rows < rows or restarts > 1),
     )
 

@@ -86,7 +86,8 @@ class Variational(Model):
 
     def __getattr__(self, name: str) -> Any:
         """The methods that only a model of sequences has."""
-        if name in ("filter", "filter_step", "forecast", "sample_posterior") and isinstance(self.model, HMM):
+        of_sequences = "filter", "filter_step", "forecast", "_state_forecast", "sample_posterior"
+        if name in of_sequences and isinstance(self.model, HMM):
             return getattr(self._over_posteriors, name)
         raise AttributeError(f"Variational has no {name} for this model.")
 
