@@ -7,8 +7,10 @@ import numpy as np
 
 from latentmix.analysis.dataset import Dataset
 from latentmix.analysis.silhouette import silhouette
+from latentmix.families.directional.von_mises_fisher import VonMisesFisher
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base.model import Model
+from latentmix.models.kmeans.model import KMeans
 
 # More rows would move a mean silhouette by under 0.005, at a cost that grows with their square.
 _SILHOUETTE_ROWS = 2**14
@@ -77,8 +79,17 @@ def _elbo(trial: Trial) -> float:
 
 def _silhouette(trial: Trial) -> float:
     data = trial.data.thinned(_SILHOUETTE_ROWS)
-    values = silhouette(data.x, trial.fit.predict(data.x, **data.options), weights=data.row_weights)
+    labels, x = trial.fit.predict(data.x, **data.options), data.x
+    if _fits_directions(trial.fit.model):
+        x = np.asarray(trial.fit._checked_rows(x), float)
+        x = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), np.finfo(float).tiny)
+    values = silhouette(x, labels, weights=data.row_weights)
     return float(np.average(values, weights=data.row_weights))
+
+
+def _fits_directions(model: Model) -> bool:
+    is_spherical = isinstance(model, KMeans) and model.metric == "cosine"
+    return is_spherical or isinstance(getattr(model, "family", None), VonMisesFisher)
 
 
 def _is_point_estimate(model: Model) -> bool:

@@ -18,13 +18,13 @@ _NARROW_STARTS, _STARTS_PER_FINALIST = 16, 8
 _ROUND_OPERATIONS, _ROUND_PASSES = 2**35, 25
 # While they keep gaining, all the rounds may take this many times as much.
 _MOST_BUDGETS, _FEWEST_ROUNDS, _MOST_ROUNDS = 16, 4, 32
-# With more components, or parameters, chance evens out within a start, and one is about as good as another.
+# With more components or parameters, every start has some luck and some flaws, and all end about as high.
 _FEW_COMPONENTS, _FEW_PARAMETERS, _FEWEST_STARTS = 16, 2**11, 8
 # Rounds of single moves are enough for this many components.
 _MOST_WITHOUT_REPAIRS = 12
 _REPAIR_CELLS = 2**24
-# A smaller component could not hide a sound one.
-_HIDING_ROWS = 512
+# A rare component can only go unnoticed inside components of at least this many rows.
+_ROWS_TO_HIDE_IN = 512
 # Below this much arithmetic in a pass over all restarts, the fast kernel cannot repay compiling it.
 _FAST_KERNEL_OPERATIONS = 2**25
 
@@ -68,7 +68,7 @@ class Plan(NamedTuple):
 
     @property
     def patience(self) -> int:
-        """How many rounds may gain nothing at first. A narrow search is a costly one."""
+        """How many rounds may gain nothing at first. A search with few starts is costly, so it waits less."""
         return max(self.starts // 12, 1)
 
     @property
@@ -138,7 +138,7 @@ def make_plan(
     sample_operations = None if explored_rows == rows else operations_on(explored_rows)
     is_thorough = restarts >= _FEWEST_STARTS and explored_rows == rows and k <= _MOST_WITHOUT_REPAIRS
     repairs = bool(rounds and model._starts.repairs and n_used(model) > 1 and not is_thorough)
-    # A start of these models holds every row's responsibilities at once.
+    # The start of a user's family, or of one with no M-step, holds every row's responsibilities at once.
     repair_cells = 0 if has_users_density(model) or not model._em else _REPAIR_CELLS
     return Plan(
         restarts,
@@ -152,7 +152,7 @@ def make_plan(
         rows <= sample_rows,
         bool(method._batch_size),
         repair_rows=max(repair_cells // n_columns, sample_rows) if repairs else 0,
-        looks_for_rare=rows >= _HIDING_ROWS * k and (explored_rows < rows or restarts > 1),
+        looks_for_rare=rows >= _ROWS_TO_HIDE_IN * k and (explored_rows < rows or restarts > 1),
     )
 
 

@@ -32,11 +32,35 @@ def test_a_short_spell_in_a_long_series():
     assert_reaches_the_truth(lm.HMM(lm.Poisson(), 3), x, states)
 
 
-def test_many_clusters_that_each_need_a_move():
+def test_a_quiet_spell_whose_steps_are_each_ordinary():
+    rng = np.random.default_rng(0)
+    states, first = np.cumsum(rng.random(60_000) < 0.02) % 2, rng.integers(59_800)
+    states[first : first + 200] = 2
+    x = rng.normal(np.array([0, 3, 1.5])[states], np.array([1, 1, 0.15])[states])
+    assert_reaches_the_truth(lm.HMM(lm.Gaussian("diag"), 3), x, states)
+
+
+def test_a_faint_clump_inside_a_large_component():
     rng = np.random.default_rng(1)
-    labels = rng.choice(80, 12_000, p=rng.dirichlet(np.full(80, 8.0)))
-    x = 5 * rng.normal(size=(80, 12))[labels] + rng.normal(size=(12_000, 12))
-    assert_reaches_the_truth(mixture("spherical", 80), x, labels)
+    labels = rng.permutation(np.repeat([0, 1, 2], [50_000, 50_000, 150]))
+    x = rng.normal(np.array([[0, 0], [6, 0], [0, 1.5]])[labels], np.array([1, 1, 0.03])[labels, None])
+    assert_reaches_the_truth(mixture(), x, labels)
+
+
+def unequal_clusters():
+    rng = np.random.default_rng(1)
+    shares = rng.lognormal(size=80)
+    labels = np.append(np.arange(1600) % 80, rng.choice(80, 18_400, p=shares / shares.sum()))
+    return rng.normal(4 * rng.normal(size=(80, 10))[labels]), labels
+
+
+def test_many_clusters_that_each_need_a_move():
+    assert_reaches_the_truth(mixture("diag", 80), *unequal_clusters())
+
+
+def test_k_means_finds_small_clusters_beside_large_ones():
+    (x, labels), model = unequal_clusters(), lm.KMeans(80)
+    assert -quiet_fit(model, x).objective < 1.001 * -quiet_fit(model, x, init_labels=labels).objective
 
 
 def test_a_narrow_component_among_gaps():

@@ -7,6 +7,8 @@ import optax
 import pytest
 from scipy import optimize, special
 from sklearn.datasets import load_digits
+from sklearn.metrics import silhouette_score
+from sklearn.preprocessing import normalize
 
 import latentmix as lm
 from tests.helpers import KEY, assert_close, quiet_fit
@@ -60,3 +62,14 @@ def test_a_tied_concentration_solves_the_pooled_equation(method, tmp_path):
     unequal.components.concentrations[0] *= 2
     with pytest.raises(ValueError, match="make them equal"):
         lm.fit(KEY, model, X, init=unequal)
+
+
+@pytest.mark.slow
+def test_a_silhouette_under_the_cosine_ignores_the_lengths_of_rows():
+    rng, labels = np.random.default_rng(0), np.arange(150) % 3
+    x = np.eye(8)[labels] + 0.1 * rng.normal(size=(150, 8))
+    models = [lm.KMeans(k, metric="cosine") for k in (2, 3, 4)]
+    selection = lm.select(KEY, models, x * rng.lognormal(0, 1.5, (150, 1)), "silhouette", restarts=4)
+    assert selection.best.model.k == 3
+    best = selection.table.to_frame()["silhouette"].max()
+    assert best == pytest.approx(silhouette_score(normalize(x), labels), abs=1e-4)

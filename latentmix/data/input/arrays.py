@@ -41,7 +41,10 @@ def read_for(x: Any, takes: Taking, names: Names = None) -> tuple[Any, Header | 
 def numeric_array(value: Any, argument: str) -> Any:
     """A real array of any shape: on its device for a JAX array, else in NumPy. Missing cells are NaN."""
     if hasattr(type(value), "toarray"):
-        raise TypeError(f"{argument} is a sparse matrix, which is not taken here; pass {argument}.toarray().")
+        raise TypeError(
+            f"{argument} is a sparse matrix; pass {argument}.toarray(). Sparse rows can only be fitted and "
+            "scored, by KMeans, LDA, or a plain Mixture of Multinomial, Bernoulli or VonMisesFisher."
+        )
     if isinstance(value, jax.Array):
         array: Any = value
     elif isinstance(frame := encoded(value, argument), NamedMatrix):

@@ -14,7 +14,7 @@ def no_direction(x: Any) -> list[Violation]:
     return [
         Violation(
             squares < _LEAST_SQUARES,
-            "the row is a zero vector or next to one, which has no direction; drop it",
+            "that whole row is a zero vector, or nearly, and has no direction; drop it",
         ),
         Violation(squares > _MOST_SQUARES, "the row is too long to be scaled to unit length; rescale it"),
     ]

@@ -23,7 +23,7 @@ from latentmix.numerics.compiling import compiled
 from latentmix.problem.problem import Problem
 
 MOST_REPAIRS = 8
-# Starts fold their own numbers into the same key.
+# Repairs derive their keys from numbers that no start uses.
 _FIRST_NUMBER = 2**30
 
 
@@ -64,7 +64,7 @@ def _trial_steps(method: Method) -> int:
 def _attempt(
     prepared: Prepared, method: Method, stopping: Stopping, plan: Plan, key: Array, leader: Leader
 ) -> Leader:
-    """The repairs that promise enough take some steps. So does the leader, or any of them might pass it."""
+    """The promising repairs take some steps, and the best run wins. To be fair, the leader takes as many."""
     problem, (run, record, left) = prepared.whole, leader
     at_hand, params = prepared.for_repairs(), take(run.report.params, 0)
     number = np.int32(_FIRST_NUMBER) + left
@@ -85,7 +85,7 @@ def _attempt(
     runs = concatenate([run._replace(running=run.running & is_promising.any()), tried])
     climbed, steps = climb(problem, method, stopping, plan, runs, _trial_steps(method))
     records = extended(xp.tile(record, (len(steps), 1)), runs.n_iter + 1, steps)
-    # One that was held back goes on later.
+    # With no repair to try, the leader was paused here. It goes on in the final climb.
     climbed = climbed._replace(running=xp.where(is_promising.any(), climbed.running, run.running))
     ranked = judge(problem, climbed, 1)
     best, first = ranked.order()[:1], np.zeros(1, np.int32)

@@ -32,9 +32,9 @@ from latentmix.problem.problem import Problem
 
 # How much longer a promising run climbs. On a sample, more would only fit its noise.
 _SETTLING_FACTOR, _SAMPLE_SETTLING_FACTOR = 4, 2
-# In margins.
+# Two runs whose objectives differ by less than this share of the margin are at the same optimum.
 _SAME_OPTIMUM = 0.125
-# If this share of the starts and finalists agree on the best, one round of moves is enough to confirm it.
+# If this share of the starts and finalists agree on the best, two rounds of moves will confirm it.
 _EASY_SHARE = 1 / 4
 
 
@@ -102,7 +102,7 @@ def _goes_on(plan: Plan, state: Explored) -> Any:
 
 
 def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
-    """A state with no rounds behind it is as good as None."""
+    """The first round if `state` is None or, as in a traced loop, has no rounds behind it."""
     problem, _, method, stopping, _, _ = inputs
     rounds = state.rounds if state else np.int32(0)
     factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
@@ -173,8 +173,8 @@ def _owners(plan: Plan) -> Int[np.ndarray, "starts"]:
 def _best_moves(tried: RankedRuns, parents: RankedRuns, plan: Plan) -> Int[Array, "promising"]:
     """Each finalist's best move, then each one's second. A move that found its way back offers nothing."""
     xp, held = namespace(tried), take(parents.standing, _owners(plan))
-    is_back = xp.abs(tried.merits - held.merits) < _SAME_OPTIMUM * held.margins
-    ranks = xp.argsort(tried.order(last=is_back)).reshape(plan.finalists, -1)
+    has_returned = xp.abs(tried.merits - held.merits) < _SAME_OPTIMUM * held.margins
+    ranks = xp.argsort(tried.order(last=has_returned)).reshape(plan.finalists, -1)
     firsts = np.arange(plan.finalists, dtype=np.int32) * ranks.shape[1]
     return (xp.argsort(ranks, axis=1)[:, : plan.settled_moves].T + firsts[None]).ravel()
 
@@ -190,8 +190,8 @@ def _improved(state: Explored, settled: RankedRuns, records: Array, plan: Plan) 
         # Parents that differ have more to lend each other.
         rivals = xp.concatenate([parents.merits, moved.merits])
         is_same = xp.abs(moved.merits[:, None] - rivals[None]) < _SAME_OPTIMUM * moved.margins[:, None]
-        is_held = (is_same & np.tri(len(own), len(rivals), len(own) - 1, bool)).any(1)
-        parents = select(moved.beats(parents, False) & ~is_held, moved.without_states(), parents)
+        is_duplicate = (is_same & np.tri(len(own), len(rivals), len(own) - 1, bool)).any(1)
+        parents = select(moved.beats(parents, False) & ~is_duplicate, moved.without_states(), parents)
     new, old = (take(judged.standing, judged.order()[0]) for judged in (finalists, state.finalists))
     is_idle = (new.merits < old.merits + old.margins) & (new.unsound == old.unsound)
     return state._replace(

@@ -46,7 +46,13 @@ from latentmix.models.starts import wide
 from latentmix.models.starts.assignments import Assignments, Move, Points
 from latentmix.models.starts.moves import random_move
 from latentmix.models.starts.partitions import draw_partition, varied_size
-from latentmix.models.starts.repairs import Repair, covering_clump, covering_outliers, splitting
+from latentmix.models.starts.repairs import (
+    Repair,
+    covering_clump,
+    covering_outliers,
+    covering_spell,
+    splitting,
+)
 from latentmix.numerics.batching import any_lane, select, take
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor, Steps, at_origin
@@ -342,6 +348,7 @@ class Composite(ABC):
         repairs = [splitting(key, points, fitted, used, overfit)]
         if options.looks_for_rare:
             repairs += [covering_outliers(points, fitted, used), covering_clump(points, fitted, used)]
+            repairs += [covering_spell(points, fitted, used, sample.tracks)] if sample.tracks else []
         return repairs
 
     def from_move(self, draw: Draw, move: Move, sample: Rows, base: Any, fixed: Fixed) -> Any:

@@ -11,7 +11,7 @@ from latentmix.models.kmeans.lloyd import cluster_sums
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.probability import first_minimum, one_hot
 
-WIDEST_MARGIN = 1e30
+LARGEST_LEAD = 1e30
 """In nats. It stands for infinity, where only one component can explain a row."""
 
 
@@ -20,17 +20,17 @@ class Assignments(NamedTuple):
     second: Int[Array, "rows"]
     score: Float[Array, "rows"]
     """The log joint density of the row and its best component."""
-    margin: Float[Array, "rows"]
+    lead: Float[Array, "rows"]
     """What the row would lose without that component."""
 
     @classmethod
     def of(cls, joint: Joint, rows: Rows, used: Bool[Array, "k"]) -> "Assignments":
         def on_block(block: Rows) -> Assignments:
             scores = jnp.nan_to_num(joint.scores(block), nan=-jnp.inf)
-            costs = jnp.where(used[:, None], -jnp.clip(scores, -WIDEST_MARGIN, WIDEST_MARGIN), jnp.inf)
+            costs = jnp.where(used[:, None], -jnp.clip(scores, -LARGEST_LEAD, LARGEST_LEAD), jnp.inf)
             best, lowest = first_minimum(costs)
             second, next_lowest = first_minimum(jnp.where(one_hot(best, len(used), bool), jnp.inf, costs))
-            return cls(best, second, -lowest, jnp.minimum(next_lowest - lowest, WIDEST_MARGIN))
+            return cls(best, second, -lowest, jnp.minimum(next_lowest - lowest, LARGEST_LEAD))
 
         return map_blocks(on_block, rows._replace(tracks=None), joint.floats_per_row * rows.lanes, axis=-1)
 

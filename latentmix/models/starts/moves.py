@@ -10,22 +10,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.models.starts.assignments import WIDEST_MARGIN, Assignments, Move, Points
+from latentmix.models.starts.assignments import LARGEST_LEAD, Assignments, Move, Points
 from latentmix.models.starts.clumps import around, crowding, fewest_in_clump, shortfalls
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.probability import inverse_cdf, one_hot
 
 (
-    _SPLIT_ACROSS,  # A component's long axis.
+    _SPLIT_ACROSS,  # Cut a component across its long axis.
     _SPLIT_ANYWHERE,
-    _SPLIT_CORE,  # From its rim.
+    _SPLIT_CORE,  # Part a component's core from its rim.
     _CLUMP_ANYWHERE,
     _CLUMP_CROWDED,
     _CLUMP_IN_PLACE,  # A small component begins again near one of its own rows.
     _BORROW_BETTER,  # A component of the donor that explains its rows better.
     _BORROW_NEW,  # One that is unlike any of the parent's.
-    _RESAMPLE,  # Half the rows are left out, as a row holds on to the component that it helped to fit.
+    _RESAMPLE,  # Refit to half the rows, since a row tends to stay in a component that was fitted to it.
 ) = range(9)
 # No kind is best on all data. These are about how often each gave the last gain on real tables.
 _ODDS = 1, 1, 1, 1, 2, 2, 4, 2, 2
@@ -60,7 +60,7 @@ def random_move(
     unlike = 1 - overlaps / jnp.maximum(sizes[:, None] + their_sizes[None] - overlaps, tiny(shares))
 
     # The less a component is missed, the likelier it is to go.
-    losses = einsum("kn,n->k", members, shares * own.margin)
+    losses = einsum("kn,n->k", members, shares * own.lead)
     ranks = ((losses[None] < losses[:, None]) & used[None]).sum(1).astype(shares.dtype)
     odds = jnp.select(
         [kind <= _CLUMP_CROWDED, kind == _CLUMP_IN_PLACE],
@@ -71,7 +71,7 @@ def random_move(
     dissolved = (jnp.arange(k, dtype=jnp.int32) == target) & (kind != _RESAMPLE)
 
     gains = jnp.maximum(einsum("kn,n->k", theirs, shares * (donor.score - own.score)), 0)
-    odds = jnp.where(kind == _BORROW_BETTER, jnp.minimum(gains, WIDEST_MARGIN), unlike.min(0)) + _LEAST_ODDS
+    odds = jnp.where(kind == _BORROW_BETTER, jnp.minimum(gains, LARGEST_LEAD), unlike.min(0)) + _LEAST_ODDS
     borrowed = donor.best == inverse_cdf(jnp.where(their_sizes > 0, odds, 0), draws[2:3])[0]
 
     # The worse a row is explained, the likelier a new component is to begin there.
@@ -83,7 +83,7 @@ def random_move(
     clump = around(points, seed, fewest_in_clump(points) * _CLUMP_SIZE_RANGE ** draws[3])
 
     labels = own.without(dissolved)
-    scores = own.score - jnp.where(labels == own.best, 0, own.margin)
+    scores = own.score - jnp.where(labels == own.best, 0, own.lead)
     of_host = jnp.where(labels == labels[seed], shares, 0)
     split = (of_host > 0) & _split(kind, draws[4:8], points.x, scores, of_host / of_host.sum(), seed)
 

@@ -8,25 +8,30 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.rows import representatives
+from latentmix.data.layout.tracks import Tracks
 from latentmix.models.starts.assignments import Assignments, Move, Points
-from latentmix.models.starts.clumps import around, crowding, fewest_in_clump, shortfalls
+from latentmix.models.starts.clumps import MANY_NEIGHBOURS, around, crowding, fewest_in_clump, shortfalls
 from latentmix.numerics.blocks import power_of_two_below
 from latentmix.numerics.linalg import einsum, epsilon, tiny
 from latentmix.numerics.probability import safe_counts
 
-_POWER_STEPS, _CUT_STEPS = 3, 4
-# The squares between two halves over those within them. It is 1.75 for a Gaussian, and 3 for a uniform.
-_TWO_MODES = 3.2
+_POWER_STEPS, _CUT_STEPS, _JITTER = 5, 4, 0.1
+# The distance between two halves, in their own deviations. It is 2.6 for a Gaussian, and 3.5 for a uniform.
+_TWO_MODES = 3.4
+_LEAST_SHARE_OF_GAIN = 1 / 16
 # A component must stay if this share of its rows would go to others that are likelier to be dissolved.
 _ORPHANED_SHARE = 0.25
 # Comparing rows for a clump takes at most this many multiplications.
 _CLUMP_OPERATIONS, _MOST_SEEDS, _ROWS_PER_SEED = 2**31, 2**13, 4
-# Among thousands of seeds, chance alone crowds one by about 2.5 nats.
-_CHANCE_CROWDING = 4
+# Among thousands of seeds, chance alone crowds one by about 2.5 nats, or with many neighbours by 0.6.
+_CHANCE_CROWDING, _CHANCE_CROWDING_OF_MANY = 4, 1
+_SECOND_LOOKS, _MOST_ROWS = 2**7, 2**18
+# The lengths of the spells that are looked for, and how far past chance one must lie, in deviations.
+_SPELL_STEPS, _SPELL_DEVIATIONS = (16, 64), 1.5
 # A clump may be the core of a cluster that is this many times as large.
 _CLUMP_GROWTH = 16
 # In nats for each row: what a component wins back when it widens to take in a neighbour.
-_REGAINED_BY_MERGING = 2
+_MERGING_GAIN_PER_ROW = 2
 _OUTLYING_DEVIATIONS = 3
 
 
@@ -40,6 +45,7 @@ class _Halves(NamedTuple):
 
     is_upper: Bool[Array, "rows"]
     counts: Float[Array, "2 k"]
+    distances: Float[Array, "k"]
     between: Float[Array, "k"]
     within_along_axis: Float[Array, "k"]
     within: Float[Array, "k"]
@@ -50,15 +56,23 @@ def splitting(
 ) -> Repair:
     """Split every component that has two modes, as long as another can be dissolved for less.
 
-    `overfit` is what a component gains by chance, in nats. It is None for k-means, whose gains are squares.
+    `overfit` is what a component gains by chance, in nats. It is None for k-means, whose gains are inertia.
     """
     k, halves = len(used), _halves(key, points, fitted.best, len(used))
     gains = halves.between if overfit is None else _likelihood_gains(halves, len(points.x)) - overfit
-    gains = jnp.where(halves.between > _TWO_MODES * halves.within_along_axis, jnp.maximum(gains, 0), 0)
-    losses = _losses(points, fitted, used)
-    losses = losses if overfit is None else _after_merging(losses - 2 * overfit, halves.counts.sum(0))
+    counts = halves.counts.sum(0)
+    has_two_modes = halves.distances**2 * counts > _TWO_MODES**2 * halves.within_along_axis
+    gains = jnp.where(has_two_modes, jnp.maximum(gains, 0), 0)
+    # A component that would gain little from a split stays free to be dissolved.
+    gains = jnp.where(gains < _LEAST_SHARE_OF_GAIN * gains.max(), 0, gains)
+    if overfit is None:
+        # The centre that takes the rows in moves toward them, as in Ward's criterion.
+        kept = counts[fitted.second] / safe_counts(counts[fitted.second] + counts[fitted.best])
+        losses = _losses(points, fitted._replace(lead=kept * fitted.lead), used)
+    else:
+        losses = _after_merging(_losses(points, fitted, used) - 2 * overfit, counts)
     is_orphaned = (losses[fitted.second] < losses[fitted.best]).astype(gains.dtype)
-    must_stay = points.totals(fitted.best, k, is_orphaned[None])[0] > _ORPHANED_SHARE * halves.counts.sum(0)
+    must_stay = points.totals(fitted.best, k, is_orphaned[None])[0] > _ORPHANED_SHARE * counts
     losses = jnp.where(must_stay | (gains > losses), jnp.inf, losses)
 
     hosts, spares = jnp.argsort(-gains), jnp.argsort(losses)
@@ -91,22 +105,57 @@ def covering_clump(points: Points, fitted: Assignments, used: Bool[Array, "k"]) 
     odds = jnp.where(points.is_complete, shortfalls(points, fitted.score), 0)
     seeds = representatives(odds, min(n_seeds, len(odds)))
     crowdings = crowding(points, fitted.score, seeds, _ROWS_PER_SEED * n_seeds)
-    clump = around(points, seeds[crowdings.argmax()], 2 * fewest_in_clump(points))
-    excess = crowdings.max() - jnp.median(crowdings)
-    gain = jnp.where(
-        excess > _CHANCE_CROWDING, _CLUMP_GROWTH * excess * jnp.where(clump, points.weights, 0).sum(), 0
-    )
+    # The likeliest seeds get a second look with more neighbours, which shows a fainter clump.
+    count = min(_SECOND_LOOKS, len(seeds))
+    likeliest, ordinary = seeds[jax.lax.top_k(crowdings, count)[1]], seeds[:: len(seeds) // count][:count]
+    again = crowding(points, fitted.score, jnp.append(likeliest, ordinary), _MOST_ROWS, MANY_NEIGHBOURS)
+    sharp, faint = crowdings.max() - jnp.median(crowdings), again[:count].max() - jnp.median(again[count:])
+    is_sharp = sharp > _CHANCE_CROWDING
+    seed, size = likeliest[jnp.where(is_sharp, 0, again[:count].argmax())], 2 * fewest_in_clump(points)
+    clump = around(points, seed, jnp.where(is_sharp, size, max(size, MANY_NEIGHBOURS)).astype(sharp.dtype))
+    excess = jnp.where(is_sharp, sharp, jnp.where(faint > _CHANCE_CROWDING_OF_MANY, faint, 0))
+    gain = _CLUMP_GROWTH * excess * jnp.where(clump, points.weights, 0).sum()
     return _into_spare(points, fitted, used, clump, gain)
 
 
+def covering_spell(points: Points, fitted: Assignments, used: Bool[Array, "k"], tracks: Tracks) -> Repair:
+    """Give one state to the stretch of time whose scores are least like those of the others.
+
+    Its steps may each be ordinary, as in a quiet spell.
+    """
+    n = len(fitted.best)
+    counts, sums = points.totals(
+        fitted.best, len(used), jnp.stack([jnp.ones_like(fitted.score), fitted.score])
+    )
+    residuals = jnp.where(points.weights > 0, fitted.score - (sums / safe_counts(counts))[fitted.best], 0)
+    times, places = jnp.divmod(jnp.arange(n, dtype=jnp.int32), tracks.count)
+
+    def oddest(steps: int) -> tuple[Array, Array]:
+        windows, count = (
+            times // steps * tracks.count + places,
+            (n // tracks.count // steps + 1) * tracks.count,
+        )
+        padded = jnp.pad(residuals, (0, count * steps - n))
+        squares = padded.reshape(-1, steps, tracks.count).sum(1).ravel() ** 2
+        n_windows = jnp.maximum((squares > 0).sum().astype(squares.dtype), 1)
+        surprise = squares.max() / jnp.maximum(squares.sum() / n_windows, tiny(squares)) / 2
+        by_chance = (jnp.sqrt(2 * jnp.log(n_windows)) + _SPELL_DEVIATIONS) ** 2 / 2
+        gain = jnp.where(surprise > by_chance, _CLUMP_GROWTH * surprise, 0)
+        return gain, (windows == squares.argmax()) & (points.weights > 0)
+
+    gains, spells = map(jnp.stack, zip(*map(oddest, _SPELL_STEPS), strict=True))
+    spell = spells[gains.argmax()]
+    return _into_spare(points, fitted, used, spell, gains.max() * jnp.where(spell, points.weights, 0).max())
+
+
 def _losses(points: Points, fitted: Assignments, used: Bool[Array, "k"]) -> Float[Array, "k"]:
-    """Of dissolving each component, if the others did not adapt."""
-    return jnp.where(used, points.totals(fitted.best, len(used), fitted.margin[None])[0], jnp.inf)
+    """What dissolving each component would cost, if the others did not adapt."""
+    return jnp.where(used, points.totals(fitted.best, len(used), fitted.lead[None])[0], jnp.inf)
 
 
 def _after_merging(losses: Float[Array, "k"], counts: Float[Array, "k"]) -> Float[Array, "k"]:
-    """Those that vanish keep their order."""
-    return jnp.maximum(losses - _REGAINED_BY_MERGING * counts, epsilon(losses) * jnp.maximum(losses, 0))
+    """The losses once neighbours have widened. Those that fall to about zero keep their order."""
+    return jnp.maximum(losses - _MERGING_GAIN_PER_ROW * counts, epsilon(losses) * jnp.maximum(losses, 0))
 
 
 def _into_spare(
@@ -132,7 +181,10 @@ def _halves(key: Array, points: Points, labels: Int[Array, "rows"], k: int) -> _
         axes = axes * jax.lax.rsqrt(jnp.maximum((axes**2).sum(0, keepdims=True), 1))
         return (centred * axes[:, labels]).sum(0)
 
-    along = jax.lax.fori_loop(0, _POWER_STEPS, sharpened, jax.random.normal(key, labels.shape, counts.dtype))
+    # Squared lengths point the first axis at a small cluster beside a large one, which adds little variance.
+    squares = (centred**2).sum(0)
+    first = squares * (1 + _JITTER * jax.random.normal(key, labels.shape, counts.dtype))
+    along = jax.lax.fori_loop(0, _POWER_STEPS, sharpened, first)
 
     def cut(_: Array, carried: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """A step of 2-means along the axis."""
@@ -141,15 +193,23 @@ def _halves(key: Array, points: Points, labels: Int[Array, "rows"], k: int) -> _
         sizes = jnp.stack([jnp.maximum(counts - upper, 0), upper])
         return is_upper, sizes, jnp.stack([-total, total]) / safe_counts(sizes)
 
-    zeros = jnp.zeros((2, k), along.dtype)
-    is_upper, sizes, means = jax.lax.fori_loop(0, _CUT_STEPS, cut, (along > 0, zeros, zeros))
+    # For two points of any weights, the third moment over the second is twice their midpoint.
+    second, third = totals(along**2, along**3)
+    midpoints = jnp.tile(third / jnp.maximum(2 * second, tiny(second)), (2, 1))
+    first_cut = along > 0, jnp.zeros_like(midpoints), midpoints
+    is_upper, sizes, means = jax.lax.fori_loop(0, _CUT_STEPS, cut, first_cut)
     residuals = (along - jnp.where(is_upper, means[1, labels], means[0, labels])) ** 2
-    on_axis, off_axis = totals(residuals, jnp.maximum((centred**2).sum(0) - along**2, 0))
-    return _Halves(is_upper, sizes, (sizes * means**2).sum(0), on_axis, on_axis + off_axis)
+    on_axis, off_axis = totals(residuals, jnp.maximum(squares - along**2, 0))
+    return _Halves(
+        is_upper, sizes, means[1] - means[0], (sizes * means**2).sum(0), on_axis, on_axis + off_axis
+    )
 
 
 def _likelihood_gains(halves: _Halves, d: int) -> Float[Array, "k"]:
-    """As for spherical Gaussians. One row keeps its scatter, or a pair of rows would gain without end."""
+    """What a split gains for a spherical Gaussian.
+
+    One row's share of the scatter between the halves stays within them, or two rows would gain without end.
+    """
     counts = halves.counts.sum(0)
     within = jnp.maximum(halves.within + halves.between / safe_counts(counts), tiny(counts))
     of_weights = xlogy(halves.counts, halves.counts / safe_counts(counts)[None]).sum(0)
