@@ -143,7 +143,7 @@ def quantizer(name: str, x: np.ndarray) -> dict[str, Any]:
 def main() -> None:
     arguments = parser(__doc__, "whole_fits")
     arguments.add_argument("--embeddings", type=Path, help="a .npy file of sentence embeddings")
-    arguments.add_argument("--cuts", type=int, nargs="*", default=[2, 10], help="steps of the earlier points")
+    arguments.add_argument("--cuts", type=int, nargs="*", default=[3], help="steps of the earlier points")
     arguments.add_argument("--seed", type=int, default=0)
     options = arguments.parse_args()
     warnings.simplefilter("ignore")

@@ -64,7 +64,7 @@ def _trial_steps(method: Method) -> int:
 def _attempt(
     prepared: Prepared, method: Method, stopping: Stopping, plan: Plan, key: Array, leader: Leader
 ) -> Leader:
-    """The promising repairs take some steps, and the best run wins. To be fair, the leader takes as many."""
+    """The promising repairs take some steps, and the best run wins. The leader takes as many."""
     problem, (run, record, left) = prepared.whole, leader
     at_hand, params = prepared.for_repairs(), take(run.report.params, 0)
     number = np.int32(_FIRST_NUMBER) + left
@@ -82,12 +82,16 @@ def _attempt(
 
     tried = in_groups(started, repairs.move, 1)
     tried = tried._replace(running=tried.running & is_promising, failed=tried.failed | ~is_promising)
-    runs = concatenate([run._replace(running=run.running & is_promising.any()), tried])
+    # A large fit's steps are costly, so its leader waits, and is credited with what they would about gain.
+    takes_steps = is_promising.any() & (not stopping.when_level)
+    runs = concatenate([run._replace(running=run.running & takes_steps), tried])
     climbed, steps = climb(problem, method, stopping, plan, runs, _trial_steps(method))
     records = extended(xp.tile(record, (len(steps), 1)), runs.n_iter + 1, steps)
-    # With no repair to try, the leader was paused here. It goes on in the final climb.
-    climbed = climbed._replace(running=xp.where(is_promising.any(), climbed.running, run.running))
-    ranked = judge(problem, climbed, 1)
+    has_waited = (np.arange(len(steps)) == 0) & run.running & ~takes_steps
+    ranked = judge(problem, climbed._replace(running=climbed.running | has_waited), 1)
+    last_gain = xp.maximum(run.report.objective - record[0, xp.maximum(run.n_iter - 1, 0)], 0)
+    credit = xp.where(has_waited, last_gain * (_trial_steps(method) // 2), 0)
+    ranked = ranked._replace(merits=ranked.merits + credit)
     best, first = ranked.order()[:1], np.zeros(1, np.int32)
     new, old = take(ranked, best), take(ranked, first)
     has_gained = (new.merits > old.merits + old.margins) | (new.unsound != old.unsound)
