@@ -46,6 +46,7 @@ def steps() -> Ratios:
 def calls() -> Ratios:
     fits, shape, search = "Whole k-means fits", "{rows} x {columns}, k={k}", "search against one start, "
     return [
+        *ratios("Whole fits of real data", "{model}, {data}", "seconds", "scikit-learn, s"),
         *ratios("Many small fits", "{groups} small fits", "seconds", "scikit-learn"),
         *ratios("Factors and topics", "{model}, {data}", "seconds", "scikit-learn"),
         *ratios(fits, "k-means, one start, " + shape, "one start, s", "scikit-learn, s"),
