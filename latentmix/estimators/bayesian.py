@@ -172,9 +172,9 @@ class BayesianGaussianMixture(BaseMixture):
         else:
             # The last component takes what is left. scikit-learn lists the stick that it would have.
             (a, b), last = (of_weights.a, of_weights.b), posterior.shrinkage[-1] - self.mean_precision_prior_
-            sticks = np.append(a, 1 + last), np.append(b, self.weight_concentration_prior_)
+            sticks = np.hstack([a, 1 + last]), np.hstack([b, self.weight_concentration_prior_])
             self.weight_concentration_ = tuple(values.astype(dtype) for values in sticks)
-            weights = np.append(a / (a + b), 1) * np.cumprod(np.append(1, b / (a + b)))
+            weights = np.hstack([a / (a + b), 1]) * np.cumprod(np.hstack([1, b / (a + b)]))
         return weights.astype(dtype), posterior.mean, (posterior.scale.T / dof).T
 
     def _fitted(self) -> tuple[Any, MixtureParams]:

@@ -55,7 +55,7 @@ class SparseMatrix:
         sizes = np.diff(self.table.indptr)
         order, first = np.argsort(-sizes), 0
         dtype = np.float32 if self.dtype == np.float32 else np.float64
-        values = np.append(self.table.data, 0).astype(dtype, copy=False)
+        values = np.pad(self.table.data.astype(dtype, copy=False), (0, 1))
         while first < len(order):
             cells = np.arange(max(sizes[order[first]], 1))[:, None]
             rows = order[first : first + max(_CELLS_PER_PIECE // len(cells), 1)]

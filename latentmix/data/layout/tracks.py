@@ -168,7 +168,7 @@ def _dealt(lengths: np.ndarray, count: int) -> tuple[int, np.ndarray]:
     dealt = np.full((depth, count), n)
     dealt.flat[:n] = np.argsort(-lengths, kind="stable")
     dealt[1::2] = dealt[1::2, ::-1]
-    sizes = np.append(lengths, 0)[dealt]
+    sizes = np.pad(lengths, (0, 1))[dealt]
     ends = np.cumsum(sizes, axis=0)
     firsts = np.zeros(n + 1, np.int32)
     firsts[dealt] = (ends - sizes) * count + np.arange(count)
