@@ -17,14 +17,14 @@ from sklearn.mixture import GaussianMixture
 import latentmix as lm
 from benchmarks.common import blobs, em_steps, parser, per_step, report
 from benchmarks.real import DATA
-from latentmix.problem.guard import inaccurate
+from latentmix.problem.guard import needs_of
 
 _ROWS, _COLUMNS, _K = 6000, 384, 256
 
 
 def fast_share(fit: lm.Fit) -> float:
     params = jax.tree.map(jax.numpy.asarray, fit.params)
-    return 1 - float(inaccurate(fit.model, fit.model._to_working(params)).mean())
+    return 1 - float(needs_of(fit.model, fit.model._to_working(params)).exact.mean())
 
 
 def with_pairs(n_pairs: int, seconds: float) -> dict[str, Any]:

@@ -30,6 +30,9 @@ def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="run only the last so many cases of each parametrised test")
     parser.addoption("--without-quick", action="store_true", help="leave out tests that have a quick case")
     parser.addoption("--optimise", type=int, choices=[0, 1], help="compile sooner, at this level of XLA's")
+    parser.addoption(
+        "--as-gpu", action="store_true", help="run every test with the algorithms meant for a GPU"
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -48,6 +51,12 @@ def _function(item):
     return item.path, item.originalname
 
 
+def pretend_gpu(monkeypatch):
+    """A small card, as its blocks must fit the memory of the machine that runs the tests."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("latentmix.numerics.devices.memory._statistics", lambda: {"bytes_limit": 2**31})
+
+
 def pytest_configure(config):
     """XLA reads its flags only once."""
     # There is a worker on every core, so compiling in parallel only adds work.
@@ -59,6 +68,9 @@ def pytest_configure(config):
         # The programs of a fit set their own level. On large data, 0 would lose more time than it gains.
         own_level = compiling.optimization_level
         compiling.optimization_level = lambda size, _: 1 if own_level(size, False) is None else 0
+    if config.getoption("as_gpu"):
+        os.environ[disk.VARIABLE] = "off"
+        pretend_gpu(pytest.MonkeyPatch())
     os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
 
 
@@ -90,3 +102,12 @@ def own_programs(monkeypatch):
     memory.forget_all()
     yield
     memory.forget_all()
+
+
+@pytest.fixture
+def as_gpu(own_programs, monkeypatch):
+    """The library takes the algorithms that are meant for a GPU, whatever device runs them."""
+    pretend_gpu(monkeypatch)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

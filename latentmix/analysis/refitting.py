@@ -22,6 +22,7 @@ from latentmix.models.base.model import Model
 from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.blocks import bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled, on_cpu
+from latentmix.numerics.devices.memory import free_bytes, naming_remedies
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.programs.waiting import waiting
 from latentmix.numerics.pytree import Record, static
@@ -121,7 +122,7 @@ class RefitInputs(Record):
     def run(self, key: Array, variants: Iterator[Variant], n: int, task: str) -> Refit:
         """The first n refits, with a leading axis. `task` is for a progress bar."""
         batches: list[Refit] = []
-        with waiting(task) as status:
+        with naming_remedies(), waiting(task) as status:
             status.stage = lambda: (
                 f"{min(sum(len(batch.is_sound) for batch in batches), n):,} of {n:,} refits"
             )
@@ -162,7 +163,7 @@ def with_spare_rows(model: Model, data: Dataset, restarts: int) -> Dataset:
 
 def batch_size(model: Model, data: Dataset, restarts: int, n: int) -> int:
     """For n refits. A batch runs until its slowest fit stops, which a CPU pays for in full."""
-    lanes, floats = (32, 2**24) if on_cpu() else (2**10, 2**30)
+    lanes, floats = (32, 2**24) if on_cpu() else (2**10, free_bytes() // 32)
     rows, n_columns = data.x.shape
     cost = model._cost(n_columns)
     held = rows * n_columns + restarts * (rows * (cost.held + model._n_components) + 32 * cost.parameters)

@@ -15,6 +15,7 @@ from latentmix.data.input.weights import checked_weights
 from latentmix.data.layout.table import pad_rows
 from latentmix.numerics.blocks import bucket, map_blocks, power_of_two_above, sum_blocks
 from latentmix.numerics.compiling import compiled
+from latentmix.numerics.devices.segments import segment_sums
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
 
@@ -84,7 +85,7 @@ def _incomplete(x: Any) -> list[Violation]:
 @compiled("k")
 def _silhouette(k: int, x: Array, labels: Int[Array, "rows"], weights: Array, own: Array) -> Array:
     """`own` is the weight of a row itself, which for a frequency leaves its copies."""
-    sizes, others = jnp.zeros(k, x.dtype).at[labels].add(weights), (x.T, labels, weights)
+    sizes, others = segment_sums(weights, labels, k), (x.T, labels, weights)
 
     def of_block(block: tuple[Array, Array, Array]) -> Array:
         points, clusters, own = block

@@ -27,7 +27,9 @@ from latentmix.families.health.degeneracy import Health
 from latentmix.families.profiles import DensityOnly, Profile
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Steps, grown
-from latentmix.numerics.pytree import Record
+from latentmix.numerics.devices.tensor_cores import tensor_einsum
+from latentmix.numerics.linalg import Einsum, einsum
+from latentmix.numerics.pytree import Record, static
 from latentmix.parameters.fixed import Fixed
 
 Active = Bool[Array, "k"]
@@ -69,17 +71,21 @@ class Kernel(NamedTuple, Generic[_Result]):
     """From the total of `sums` to what `_update` takes: additive, with a field `counts`."""
 
 
-class FastExcept(Record):
-    """Asks for the fast kernel, but for the first `count` of `components`, which need the exact one.
+class FastWith(Record):
+    """Asks for the fast kernel, with options. To a family that heeds neither of them it is simply true."""
 
-    Only a family whose `_fast_error` is for each component need heed it. To the others it is simply true.
-    """
+    exceptions: Bool[Array, "k"] | None = None
+    """The components that need the exact kernel, for a family whose `_fast_error` is for each component."""
+    tensor_cores: bool = static(default=False)
+    """For a family that has `_tensor_core_terms`."""
 
-    components: Int[Array, "most"]
-    count: Int[Array, ""]
+
+Fast = bool | FastWith
 
 
-Fast = bool | FastExcept
+def fast_einsum(fast: Fast) -> Einsum:
+    """For the products of a fast kernel with the rows."""
+    return tensor_einsum if isinstance(fast, FastWith) and fast.tensor_cores else einsum
 
 
 class Change(NamedTuple):
@@ -275,9 +281,13 @@ class Emission(Record, ABC):
     def _fast_error(self, params: Any) -> Float[Array, "*k"]:
         """An estimate of the fast kernel's error in a log-density: zero, if the exact one serves for both.
 
-        It is one number, or one for each component if the kernel heeds `FastExcept`.
+        It is one number, or one for each component if the kernel heeds `FastWith.exceptions`.
         """
         return jnp.zeros((), jax.tree.leaves(params)[0].dtype)
+
+    def _tensor_core_terms(self, params: Any) -> int:
+        """How many products the fast kernel adds for a log-density, or zero if it keeps off tensor cores."""
+        return 0
 
     def _fast_constant(self, rows: Rows) -> Float[Array, ""]:
         """The weighted total of terms that depend on no parameter, and are costly to repeat."""

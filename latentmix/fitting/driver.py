@@ -21,7 +21,7 @@ from latentmix.fitting.checks import (
     checked_progress,
     method_on_samples,
 )
-from latentmix.fitting.plan import Plan, make_plan
+from latentmix.fitting.plan import Plan, fits_at_once, make_plan
 from latentmix.fitting.request import Request
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.report import Result, final_pass, own_model, report
@@ -34,6 +34,7 @@ from latentmix.methods.minibatch import MinibatchEM
 from latentmix.models.base.model import Model, n_used
 from latentmix.numerics.batching import is_traced, is_tracing
 from latentmix.numerics.compiling import compiled, compiling_ahead, on_cpu
+from latentmix.numerics.devices.memory import in_limited_batches, naming_remedies
 from latentmix.numerics.meshes import on_each_device
 from latentmix.numerics.precision import in_precision
 from latentmix.numerics.programs.waiting import Status, waiting
@@ -60,10 +61,15 @@ def quiet_fit(request: Request) -> Result:
 
 def _fit(job: Job, status: Status) -> Result:
     plan = plan_for(job)
-    if job.is_traced and on_cpu() and plan.operations * plan.lanes > _OPERATIONS_IN_CACHE:
+    if job.is_traced and (not on_cpu() or plan.operations * plan.lanes > _OPERATIONS_IN_CACHE):
         traced, filled = some_leaves(job, is_traced)
         follow = compiled()(lambda values: _follow(filled(values), plan, status).fit)
-        return Result(sequential_vmap(follow)(traced), [])
+        if on_cpu():
+            return Result(sequential_vmap(follow)(traced), [])
+        most = fits_at_once(
+            job.inputs.model, job.inputs.data_summary.n_rows, job.inputs.given.x.shape[1], plan
+        )
+        return Result(in_limited_batches(follow, most)(traced), [])
     with compiling_ahead(partial(_rehearse, job, plan) if _is_quick_to_rehearse(job, plan) else None):
         return _follow(job, plan, status)
 
@@ -108,7 +114,9 @@ def plan_for(job: Job) -> Plan:
         model = shared_form(model, k)
         padded = planned(model)
         # The search is the model's own. Only what decides shapes is the shared form's.
-        plan = plan._replace(shared_k=k, lanes=min(padded.lanes, plan.starts), scan_costs=padded.scan_costs)
+        # On such small data, a GPU's spare lanes cost less than a program for each width.
+        lanes = min(padded.lanes, plan.starts) if on_cpu() else padded.lanes
+        plan = plan._replace(shared_k=k, lanes=lanes, scan_costs=padded.scan_costs)
     if plan.is_stochastic or (job.is_traced and job.inputs.params is not None):
         # Drawn starts follow the layout, which is the only reason for a traced fit to pad it.
         return plan
@@ -160,14 +168,15 @@ def start(job: Job, plan: Plan) -> Iterator[Fitting]:
     arguments = RunArguments(job.key, model, method, on_samples, init)
     runs_at_once = plan.finalists if plan.sample_operations else plan.starts
     needs = ChunkNeeds(plan.scan_costs, model._cost(n_columns).held * runs_at_once, method._batch_size)
-    with job.inputs.table(needs, plan.spare_rows) as tables:
+    with naming_remedies(), job.inputs.table(needs, plan.spare_rows) as tables:
         # Popping the table frees its copy of the rows, once `set_up` has sorted them.
         prepared = set_up(arguments, tables.pop(), plan, job.fixed, job.restart_mesh)
         check_statistics(prepared.whole.model, "MinibatchEM" if method._kind is MinibatchEM else None)
         search = Search(arguments, prepared, job.stopping, plan, job.max_iter)
         fitting = Fitting(search, _first_state(job, search))
         try:
-            yield fitting
+            with naming_remedies():
+                yield fitting
         except (Exception, KeyboardInterrupt) as error:
             if fitting.state._position.leading_runs is not None and not job.is_traced:
                 error.state = fitting.state  # type: ignore[union-attr]

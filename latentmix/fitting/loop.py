@@ -114,7 +114,8 @@ def _loop(
         )
 
     objectives = jnp.zeros((capacity, lanes), runs.report.objective.dtype)
-    _, runs, objectives = jax.lax.while_loop(unfinished, turn, (jnp.int32(0), runs, objectives))
+    with jax.named_scope("steps"):
+        _, runs, objectives = jax.lax.while_loop(unfinished, turn, (jnp.int32(0), runs, objectives))
     return runs, objectives.T
 
 

@@ -1,4 +1,4 @@
-"""Sizes of a fit, decided from shapes alone: the same call makes the same plan eagerly and under `jit`."""
+"""Sizes of a fit, from shapes and a GPU's free memory: a call makes the same plan eagerly and under `jit`."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,10 @@ from latentmix.families.base import Cost
 from latentmix.methods.base import Method
 from latentmix.methods.em import EM
 from latentmix.models.base.model import Model, has_users_density, n_used
-from latentmix.numerics.blocks import bucket, power_of_two_below
+from latentmix.numerics.blocks import bucket, gpu_block_floats, power_of_two_below
 from latentmix.numerics.compiling import on_cpu
+from latentmix.numerics.devices import memory
+from latentmix.numerics.precision import has_x64
 
 MOST_PARAMETERS = 2**28
 """A fit holds about a dozen copies of the parameters, so this is 12 GiB in float32."""
@@ -27,6 +29,8 @@ _REPAIR_CELLS = 2**24
 _ROWS_TO_HIDE_IN = 512
 # Below this much arithmetic in a pass over all restarts, the fast kernel cannot repay compiling it.
 _FAST_KERNEL_OPERATIONS = 2**25
+# A float32 and its copy in the layout of the kernels.
+_BYTES_PER_CELL = 8
 
 
 class Plan(NamedTuple):
@@ -123,7 +127,9 @@ def make_plan(
         restarts, rounds = _search_size(model, cost, operations, one_climb, most_held)
 
     each = -(-restarts // devices)
-    lanes = _lanes(each, k, cost.parameters, min(rows, sample_rows), explored_rows * cost.held)
+    largest, held = max(cost.parameters, min(rows, sample_rows)), explored_rows * cost.held
+    resting = _BYTES_PER_CELL * rows * n_columns + each * _run_bytes(cost.parameters, 0)
+    lanes = _lanes(each, k, largest, held, resting)
     if rounds and on_cpu():
         # The finalists take a whole batch, and a CPU pays for every lane.
         lanes = min(lanes, -(-max(restarts // _STARTS_PER_FINALIST, 2) // devices))
@@ -187,9 +193,30 @@ def _most_runs(model: Model, n_columns: int, restarts: int | None, method: Metho
     return most
 
 
-def _lanes(starts: int, k: int, parameters: int, sample_rows: int, held: int) -> int:
-    """Equal groups, wide enough to fill a matrix product and narrow enough for memory."""
-    components, floats, most_held = (256, 2**22, 2**23) if on_cpu() else (2**14, 2**27, 2**31)
-    widest = max(1, min(components // k, floats // max(parameters, sample_rows), most_held // max(held, 1)))
-    groups = -(-starts // widest)
+def _lanes(starts: int, k: int, largest: int, held: int, resting: int) -> int:
+    """Equal groups, wide enough to fill a matrix product and narrow enough for memory.
+
+    A run has some dozens of arrays of its `largest` size, and `held` numbers that cover all the rows.
+    The data and the runs that wait take `resting` bytes.
+    """
+    if on_cpu():
+        widest = min(256 // k, 2**22 // largest, 2**23 // max(held, 1))
+    else:
+        # Data that takes more than half the memory is streamed or sharded, or else nothing will help.
+        free = memory.free_bytes(min(resting, memory.total_bytes() // 2))
+        widest = min(2**14 // k, free // _run_bytes(largest, held))
+    groups = -(-starts // max(widest, 1))
     return -(-starts // groups)
+
+
+def _run_bytes(largest: int, held: int) -> int:
+    return max(256 * largest, 16 * held) * (2 if has_x64() else 1)
+
+
+def fits_at_once(model: Model, rows: int, n_columns: int, plan: Plan) -> int:
+    """How many lanes of a caller's `vmap` over this fit a GPU has room for."""
+    cost, k = model._cost(n_columns), model._n_components
+    of_runs = plan.lanes * _run_bytes(max(cost.parameters, min(rows, plan.sample_rows)), rows * cost.held)
+    # The kernel for missing cells may hold a matrix for each row and component.
+    of_block = min(plan.lanes * rows * k * (n_columns + 1) ** 2, 2 * gpu_block_floats())
+    return max(memory.free_bytes() // (of_runs + _BYTES_PER_CELL * (rows * n_columns + of_block)), 1)

@@ -29,7 +29,7 @@ def in_groups(function: Callable[[Any], Any], batch: Any, lanes: int) -> Any:
     groups = _padded_groups(np.arange(size), lanes)
     if is_tracing(batch) and len(groups) > 1:
         results = jax.lax.map(function, take(batch, groups))
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], results)
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:size], results)
     return take(concatenate(side_by_side(function, [take(batch, group) for group in groups])), slice(size))
 
 

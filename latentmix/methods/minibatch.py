@@ -14,7 +14,7 @@ from latentmix.models.base.model import Model
 from latentmix.numerics.batching import any_lane, is_free_of_nan, is_traced, select
 from latentmix.numerics.pytree import static
 from latentmix.problem.problem import Problem
-from latentmix.problem.results import Report
+from latentmix.problem.results import Report, RunningMean
 
 # About how many steps of EM are left when their size is known, but not their rate.
 _STEPS_TO_COME = 20
@@ -108,12 +108,11 @@ class MinibatchEM(Method):
             (params, remembered, n_batches), totals = carry
             rate = (n_batches + 1) ** -jnp.asarray(self.decay, n_batches.dtype)
             rate = jnp.maximum(jnp.minimum(rate, share / problem.needed_share), share**2)
-
-            def blend(statistics: Any) -> Any:
-                return jax.tree.map(lambda old, new: old + rate * (new - old), remembered, statistics)
-
-            objective, statistics, stepped = batch.blended_update(params, blend)
-            memory = _Memory(stepped, problem.recentred(blend(statistics), params, stepped), n_batches + 1)
+            mean = RunningMean(remembered, rate)
+            objective, statistics, stepped = batch.blended_update(params, mean)
+            memory = _Memory(
+                stepped, problem.recentred(mean.blended(statistics), params, stepped), n_batches + 1
+            )
             return memory, jax.tree.map(
                 jnp.add, totals, _Totals(share * objective, share * statistics.counts, rate)
             )

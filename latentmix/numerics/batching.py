@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 _MOST_CELLS_FOR_NUMPY = 2**20
 
@@ -37,6 +37,17 @@ def highest_lane(count: Int[Array, ""]) -> Int[Array, ""]:
 @highest_lane.def_vmap
 def _highest_of_lanes(size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
     return highest_lane(counts.max()), False
+
+
+@custom_vmap
+def lane_mean(value: Float[Array, ""]) -> Float[Array, ""]:
+    """Likewise the mean."""
+    return value
+
+
+@lane_mean.def_vmap
+def _mean_of_lanes(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
+    return lane_mean(values.mean()), False
 
 
 def is_traced(tree: Any) -> bool:

@@ -1,5 +1,6 @@
 """Sums and maps over blocks of rows, so that no array of rows by components is ever whole."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from jaxtyping import Array, Bool
 
 from latentmix.numerics.batching import zeros_like_result
 from latentmix.numerics.compiling import compiled, on_cpu
+from latentmix.numerics.devices import memory
+from latentmix.numerics.linalg import SUMMED_AT_ONCE
 from latentmix.numerics.pytree import Record
 
 LARGEST_BUCKET, _SMALLEST_BUCKET, _WIDEST_STEP = 2**16, 32, 2**11
@@ -60,14 +63,33 @@ def block_rows(rows: int, floats_per_row: int, is_light: bool = False) -> int:
     A light kernel does so little for a row that its calls count, and it repays longer blocks.
     """
     # A CPU wants the block in cache, yet long enough for a matrix product to run well.
-    # An accelerator wants few launches, yet sums short enough for float32.
-    budget, least, most = (2**19, 512, 2**14 if is_light else 2**13) if on_cpu() else (2**27, 1024, 2**18)
+    # A GPU wants few launches.
+    budget, least, most = (
+        (2**19, 512, 2**14 if is_light else 2**13) if on_cpu() else (gpu_block_floats(), 1024, 2**20)
+    )
     target = min(max(budget // floats_per_row, least), most)
-    target = max(16, min(target, 2**27 // floats_per_row))
-    if rows <= 1.5 * target:
+    target = max(16, min(target, (2**27 if on_cpu() else budget) // floats_per_row))
+    step = 16 if on_cpu() or target < SUMMED_AT_ONCE else SUMMED_AT_ONCE
+    # A GPU would pad copies of a long block's arrays to whole pieces, so two blocks that overlap cost less.
+    is_padded = step == SUMMED_AT_ONCE and rows > LARGEST_BUCKET and rows % step
+    if rows <= 1.5 * target and not is_padded:
         return rows
-    n_blocks = -(-rows // target)
-    return 16 * -(-rows // (16 * n_blocks))
+    n_blocks = max(math.ceil(rows / (target if on_cpu() else 1.5 * target)), 2)
+    return step * -(-rows // (step * n_blocks))
+
+
+def gpu_block_floats() -> int:
+    """About how many temporaries a block holds: a 32nd of the memory, up to 1 GiB of float32."""
+    return min(power_of_two_below(memory.total_bytes() // 128), 2**28)
+
+
+def unfused_floats(k: int, floats_per_row: int) -> int:
+    """The temporaries of a kernel that takes (k, columns, rows) arrays only cell by cell, and sums them.
+
+    On a GPU, XLA computes such cells inside the sums and stores none. Should it store them after all, a block
+    still fits the card.
+    """
+    return floats_per_row if on_cpu() else 2 * k + floats_per_row // 16
 
 
 def streamed_rows(floats_per_row: int) -> int:

@@ -45,10 +45,10 @@ def _bounded_while_loop_tangents(goes_on: Any, step: Any, most: int, primals: An
     def by_scan(arguments: tuple[Any, Any]) -> Any:
         shared, first = arguments
 
-        @jax.checkpoint
         def turn(state: Any, _: None) -> tuple[Any, None]:
             return jax.lax.cond(goes_on(state), partial(step, shared), lambda state: state, state), None
 
-        return jax.lax.scan(turn, first, length=most)[0]
+        # What two turns hold for the way back is not worth taking them again.
+        return jax.lax.scan(jax.checkpoint(turn) if most > 2 else turn, first, length=most)[0]
 
     return partial_jvp(by_scan, primals, tangents)

@@ -1,8 +1,8 @@
 """Products at full precision, and factorisations that do not fail."""
 
 import re
-from functools import reduce
-from typing import Any
+from collections.abc import Callable
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ from latentmix.numerics.compiling import compiled, on_cpu
 
 _TINY_SIDE, _NARROW_SIDE = 6, 3
 _LONGEST_PLAIN_SUM = 256
+SUMMED_AT_ONCE = 1024
+"""How many rows a product on a GPU adds one after another."""
+
+Einsum = Callable[..., Array]
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
@@ -22,7 +26,29 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     if subscripts == "kdn,ken->kde" and max(side.shape[1] for side in operands) <= _NARROW_SIDE and on_cpu():
         # Likewise for the scatter matrices of very few columns.
         return inner(operands[0][:, :, None], operands[1][:, None], 3)
-    return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+    product = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+    return product(subscripts, *operands) if on_cpu() else einsum_in_pieces(product, subscripts, *operands)
+
+
+def einsum_in_pieces(product: Einsum, subscripts: str, *operands: Array) -> Array:
+    """A long sum over the operands' last axis, as a sum of short ones.
+
+    A GPU may add all the terms of a product in sequence, which over 2^18 rows loses two of float32's digits.
+    """
+    *inputs, output = re.split(",|->", subscripts)
+    letter, n = inputs[0][-1], operands[0].shape[-1]
+    is_shared = all(
+        own[-1] == letter and side.shape[-1] == n for own, side in zip(inputs, operands, strict=True)
+    )
+    if n <= 2 * SUMMED_AT_ONCE or letter in output or not is_shared:
+        return product(subscripts, *operands)
+
+    def in_pieces(side: Array) -> Array:
+        padded = jnp.pad(side, [(0, 0)] * (side.ndim - 1) + [(0, -n % SUMMED_AT_ONCE)])
+        return padded.reshape(*side.shape[:-1], -1, SUMMED_AT_ONCE)
+
+    by_piece = ",".join(f"{own[:-1]}P{letter}" for own in inputs) + f"->P{output}"
+    return product(by_piece, *map(in_pieces, operands)).sum(0)
 
 
 def _are_tiny_matrices(subscripts: str, operands: tuple[Array, ...]) -> bool:
@@ -51,7 +77,8 @@ def inner(a: Array, b: Array, axis: int | tuple[int, ...], keepdims: bool = Fals
     value, but keeps them apart, which an optimization barrier does not.
     """
     products = a * b
-    return jnp.where(jnp.isnan(products), jnp.nan, products).sum(axis, keepdims=keepdims)
+    products = jnp.where(jnp.isnan(products), jnp.nan, products) if on_cpu() else products
+    return products.sum(axis, keepdims=keepdims)
 
 
 def observed_totals(
@@ -143,25 +170,6 @@ def semidefinite_roots(matrices: Float[Array, "k d d"]) -> Float[Array, "k d d"]
         return rest - column[:, :, None] * column[:, None], column
 
     return jnp.moveaxis(jax.lax.scan(eliminate, (matrices + matrices.mT) / 2, index)[1], 0, 2)
-
-
-@jax.custom_jvp
-def qr(matrices: Float[Array, "k m d"]) -> tuple[Float[Array, "k m d"], Float[Array, "k d d"]]:
-    q, r = jnp.linalg.qr(matrices)
-    return q, r
-
-
-@qr.defjvp
-def _qr_tangents(primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    # JAX's own rule leaves the precision of its products to the device.
-    with jax.default_matmul_precision("highest"):
-        return jax.jvp(lambda matrices: tuple(jnp.linalg.qr(matrices)), primals, tangents)
-
-
-def triangularise(roots: Float[Array, "k d m"]) -> Float[Array, "k d d"]:
-    """The lower factors of roots @ roots', without forming that product."""
-    lower = jnp.linalg.qr(roots.mT, mode="r").mT
-    return jnp.where(diagonal(lower)[:, None] < 0, -lower, lower)
 
 
 def gram(roots: Float[Array, "k d m"]) -> Float[Array, "k d d"]:

@@ -1,24 +1,28 @@
 """Choose each component's kernel: the fast one wherever it is accurate, and the exact one elsewhere."""
 
+import itertools
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import FastExcept
+from latentmix.families.base import FastWith
 from latentmix.models.base.abilities import FastKernel, supported
 from latentmix.models.base.model import Model
-from latentmix.numerics.batching import any_lane, highest_lane, zeros_like_result
-from latentmix.numerics.compiling import compiled
+from latentmix.numerics.batching import any_lane, lane_mean, zeros_like_result
+from latentmix.numerics.derivatives import bounded_while_loop
+from latentmix.numerics.devices import tensor_cores
 from latentmix.problem.results import Update
 
 # The fast kernel's largest estimated error in a log-density.
 _FAST_ERROR_LIMIT = {jnp.dtype("float32"): 1e-3, jnp.dtype("float64"): 1e-8}
 # With more exceptions than one component in this many, the exact kernel for all costs little more.
 _COMPONENTS_PER_EXCEPTION = 3
+_MOST_ATTEMPTS = 2
 
 ComponentMask = Bool[Array, "#k"]
 """A choice of components. A single entry stands for all of them."""
@@ -30,70 +34,99 @@ def fast_kernel(model: Model) -> FastKernel:
     return kernel
 
 
-def inaccurate(model: Model, params: Any) -> ComponentMask:
-    """The components that the fast kernel would get wrong."""
-    errors = jnp.atleast_1d(fast_kernel(model).error(params))
-    return ~(errors < _FAST_ERROR_LIMIT[errors.dtype])
+class Needs(NamedTuple):
+    """The components for which a faster arithmetic will not do."""
+
+    exact: ComponentMask
+    """Those that the fast kernel would get wrong."""
+    float32: ComponentMask | None = None
+    """Those that it would get wrong on tensor cores. None where tensor cores are not tried."""
+
+    def can_use_tensor_cores(self, exact: ComponentMask) -> Bool[Array, ""]:
+        """Whether they do for all the components, in every lane, that are not treated exactly."""
+        return jnp.array(False) if self.float32 is None else ~any_lane((self.float32 & ~exact).any())
+
+
+class _Attempts(NamedTuple):
+    left: Int[Array, ""]
+    needs: Needs
+    update: Update
+
+
+def needs_of(model: Model, params: Any, lanes: int = 1) -> Needs:
+    kernel = fast_kernel(model)
+    errors, terms = jnp.atleast_1d(kernel.error(params)), kernel.tensor_core_terms(params)
+    limit = _FAST_ERROR_LIMIT[errors.dtype]
+    if not tensor_cores.are_worthwhile(errors.dtype, terms, model._n_components * lanes):
+        return Needs(~(errors < limit))
+    return Needs(~(errors < limit), ~(errors * tensor_cores.error_growth(terms) < limit))
 
 
 def guarded_step(
-    step: Callable[[ComponentMask], Update], needs_exact: Callable[[Any], ComponentMask], params: Any
+    step: Callable[[Any, Needs], Update], needs_of: Callable[[Any, Any], Needs], given: Any, params: Any
 ) -> Update:
-    """A step that is accurate for its input and its output. `step` takes the components to treat exactly.
+    """A step that is accurate for its input and its output.
 
     A wide component can come out of a step narrow, with too few digits in its variance. The step is then
-    taken again.
+    taken again. Both functions take `given` first, and may not close over an array.
     """
-    step = compiled()(step)
 
-    def attempt(exact: ComponentMask) -> tuple[ComponentMask, Array, Update]:
-        update = step(exact)
-        missed = needs_exact(update.params) & ~exact
-        was_exact = highest_lane(exact.sum()) > _most_exceptions(exact)
-        return exact | missed, any_lane(missed.any()) & ~was_exact, update
-
-    def attempt_if_due(state: tuple[ComponentMask, Array, Update], _: None) -> tuple[Any, None]:
-        return jax.lax.cond(state[1], lambda: attempt(state[0]), lambda: state), None
+    def attempt(given: Any, state: _Attempts) -> _Attempts:
+        update, needs = step(given, state.needs), state.needs
+        later, exact = needs_of(given, update.params), needs.exact
+        was_rough = any_lane((later.exact & ~exact).any())
+        was_rough |= needs.can_use_tensor_cores(exact) & ~later.can_use_tensor_cores(exact)
+        left = jnp.where(was_rough & ~_are_too_many(exact), state.left - 1, 0)
+        return _Attempts(left, jax.tree.map(jnp.logical_or, needs, later), update)
 
     # As a loop, so that the step is compiled once.
-    exact = needs_exact(params)
-    start = exact, jnp.array(True), zeros_like_result(step, exact)
-    return jax.lax.scan(attempt_if_due, start, length=2)[0][2]
+    needs = needs_of(given, params)
+    start = _Attempts(jnp.int32(_MOST_ATTEMPTS), needs, zeros_like_result(step, given, needs))
+    return bounded_while_loop(lambda state: state.left > 0, attempt, _MOST_ATTEMPTS, given, start).update
 
 
 def expect(
-    model: Model, params: Any, rows: Data, fast_constant: Float[Array, ""] | float, exact: ComponentMask
+    model: Model, params: Any, rows: Data, fast_constant: Float[Array, ""] | float, needs: Needs
 ) -> tuple[Float[Array, ""], Any]:
-    """The E-step, by the exact kernel for at least the given components."""
-    count, most = highest_lane(exact.sum().astype(jnp.int32)), _most_exceptions(exact)
+    """The E-step, by the fastest kernels that meet the needs. Named scopes tell them apart in a profile."""
+    exact = needs.exact
 
-    def with_constant(on_part: Callable[[Rows], Any]) -> tuple[Array, Any]:
-        objective, statistics = rows.total(on_part)
+    def fast(on_tensor_cores: bool, has_exceptions: bool) -> tuple[Array, Any]:
+        options = FastWith(exact if has_exceptions else None, on_tensor_cores)
+        on_part = _expect_mostly_fast if has_exceptions else _expect_fast
+        arithmetic = "tensor_cores" if on_tensor_cores else "plain_products"
+        with jax.named_scope(f"{arithmetic}/{'mostly_fast' if has_exceptions else 'fast_kernel'}"):
+            objective, statistics = rows.total(lambda part: on_part(model, params, part, options))
         return objective + fast_constant, statistics
 
-    def all_fast() -> tuple[Array, Any]:
-        return with_constant(lambda part: model._expect(params, part, True))
-
-    def mostly_fast() -> tuple[Array, Any]:
-        exceptions = FastExcept(jnp.argsort(~exact)[:most].astype(jnp.int32), count)
-        return with_constant(lambda part: _expect_mostly_fast(model, params, part, exceptions))
-
+    @jax.named_scope("exact_kernel")
     def all_exact() -> tuple[Array, Any]:
         return rows.total(lambda part: model._expect(params, part, False))
 
-    if not most:
-        return jax.lax.cond(count > 0, all_exact, all_fast)
-    choice = jnp.where(count > most, 2, jnp.minimum(count, 1))
-    return jax.lax.switch(choice, [all_fast, mostly_fast, all_exact])
+    arithmetics = [False] if needs.float32 is None else [False, True]
+    mixes = [False, True] if _allows_exceptions(exact) else [False]
+    branches = [partial(fast, *choice) for choice in itertools.product(arithmetics, mixes)]
+    choice = jnp.where(needs.can_use_tensor_cores(exact), len(mixes), 0) + jnp.where(
+        any_lane(exact.any()), 1, 0
+    )
+    return jax.lax.switch(jnp.where(_are_too_many(exact), len(branches), choice), [*branches, all_exact])
 
 
-def _most_exceptions(exact: ComponentMask) -> int:
-    return len(exact) // _COMPONENTS_PER_EXCEPTION
+def _allows_exceptions(exact: ComponentMask) -> bool:
+    return len(exact) >= _COMPONENTS_PER_EXCEPTION
 
 
-@jax.custom_jvp
-def _expect_mostly_fast(model: Model, params: Any, rows: Rows, exceptions: FastExcept) -> tuple[Array, Any]:
-    return model._expect(params, rows, exceptions)
+def _are_too_many(exact: ComponentMask) -> Bool[Array, ""]:
+    """Whether all the components of all the lanes take the exact kernel."""
+    most = len(exact) // _COMPONENTS_PER_EXCEPTION
+    return lane_mean(exact.sum(dtype=jnp.float32)) > most
+
+
+def _expect_fast(model: Model, params: Any, rows: Rows, options: FastWith) -> tuple[Array, Any]:
+    return model._expect(params, rows, options)
+
+
+_expect_mostly_fast = jax.custom_jvp(_expect_fast)
 
 
 @_expect_mostly_fast.defjvp

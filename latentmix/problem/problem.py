@@ -15,12 +15,13 @@ from latentmix.families.base import Change
 from latentmix.models.base.abilities import EMStep, Gradients, supported
 from latentmix.models.base.model import Model, rows_needed
 from latentmix.numerics.batching import highest_lane
+from latentmix.numerics.compiling import compiled
 from latentmix.numerics.derivatives import constant_where
 from latentmix.numerics.linalg import epsilon, tiny
 from latentmix.numerics.pytree import Record, same_structure, static
 from latentmix.parameters.fixed import Fixed
 from latentmix.problem import guard
-from latentmix.problem.results import Report, Update
+from latentmix.problem.results import Report, RunningMean, Update
 from latentmix.problem.surface import Surface
 
 # Each parameter fits half a nat of noise, so this is a sixteenth of a large model's overfit.
@@ -121,34 +122,43 @@ class Problem(Record):
             return self.expect(params)
         errors = guard.fast_kernel(self.model).error(params).max(keepdims=True).reshape(1)
         is_rough = ~(errors < _EXACT_ROUNDINGS * n_columns * epsilon(errors))
-        return guard.expect(self.model, params, self.rows, self.fast_constant, is_rough)
+        return guard.expect(self.model, params, self.rows, self.fast_constant, guard.Needs(is_rough))
 
     def update(self, params: Any) -> Update:
-        update = self.blended_update(params, lambda statistics: statistics)
+        update = self.blended_update(params, None)
         return update._replace(
             objective=update.objective + self.model._objective.penalty(params),
             params=self.rearranged(update.params, update.statistics.counts),
         )
 
-    def blended_update(self, params: Any, blend: Callable[[Any], Any]) -> Update:
-        """An M-step from what `blend` makes of the statistics, with no rearranging and no penalty.
+    def blended_update(self, params: Any, memory: RunningMean | None) -> Update:
+        """An M-step from the statistics, blended with any memory of others. No rearranging, and no penalty.
 
         It takes the fast kernel where that is accurate for both the input and the output.
         """
-
-        def completed(objective: Array, statistics: Any) -> Update:
-            improved = self.em.maximize(params, blend(statistics), self.fixed)
-            return Update(objective, statistics, improved)
-
-        def step(exact: guard.ComponentMask) -> Update:
-            return completed(*guard.expect(self.model, params, self.rows, self.fast_constant, exact))
-
-        def needs_exact(params: Any) -> guard.ComponentMask:
-            return self.running & self.valid & guard.inaccurate(self.model, params)
-
         if not self.try_fast:
-            return completed(*self.expect(params))
-        return guard.guarded_step(step, needs_exact, params)
+            return self._completed(params, memory, *self.expect(params))
+
+        # The loop over attempts and the shape of its result share one trace of the step.
+        @compiled()
+        def step(given: tuple[Problem, Any, RunningMean | None], needs: guard.Needs) -> Update:
+            problem, params, memory = given
+            expected = guard.expect(problem.model, params, problem.rows, problem.fast_constant, needs)
+            return problem._completed(params, memory, *expected)
+
+        return guard.guarded_step(
+            step, lambda given, own: given[0]._needs(own), (self, params, memory), params
+        )
+
+    def _completed(
+        self, params: Any, memory: RunningMean | None, objective: Array, statistics: Any
+    ) -> Update:
+        blended = statistics if memory is None else memory.blended(statistics)
+        return Update(objective, statistics, self.em.maximize(params, blended, self.fixed))
+
+    def _needs(self, params: Any) -> guard.Needs:
+        needs = guard.needs_of(self.model, params, self.sample.lanes)
+        return jax.tree.map(lambda mask: self.running & self.valid & mask, needs)
 
     def tempered(self, params: Any, temperature: Array) -> tuple[Float[Array, ""], Any]:
         """The free energy and the statistics of an E-step at this temperature."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Float
 
 
@@ -24,3 +25,13 @@ class Report(NamedTuple):
     """An estimate of how much further the objective can rise, per unit weight."""
     movement: Float[Array, ""]
     """The largest change of a parameter in the next step, free of the data's units."""
+
+
+class RunningMean(NamedTuple):
+    """The statistics of earlier minibatches, and the weight that the next one's get."""
+
+    statistics: Any
+    rate: Float[Array, ""]
+
+    def blended(self, statistics: Any) -> Any:
+        return jax.tree.map(lambda old, new: old + self.rate * (new - old), self.statistics, statistics)

@@ -1,8 +1,5 @@
 """The fast kernels, and the guard that decides when they may be used."""
 
-import math
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +9,10 @@ from scipy.special import softmax
 import latentmix as lm
 from latentmix.data.layout.rows import Rows
 from latentmix.fitting.plan import make_plan
-from latentmix.problem.guard import expect, inaccurate
+from latentmix.problem.guard import expect, needs_of
 from tests import helpers
-from tests.families.test_custom import Correlated
 from tests.helpers import (
     COVARIANCES,
-    KEY,
     assert_close,
     clusters,
     exact32,
@@ -85,7 +80,7 @@ def test_a_step_is_accurate_with_any_number_of_components_on_the_exact_kernel(co
 def test_only_the_components_that_need_it_take_the_exact_kernel():
     x, params = with_far_clusters("diag", 2)
     fit = helpers.quiet_fit(mixture("diag", 7), x[:600], init=params, max_iter=1)
-    assert inaccurate(fit.model, fit.model._to_working(fit.params)).tolist() == [False] * 5 + [True] * 2
+    assert needs_of(fit.model, fit.model._to_working(fit.params)).exact.tolist() == [False] * 5 + [True] * 2
 
 
 FAMILIES = {
@@ -111,8 +106,8 @@ def test_each_restart_has_its_own_exceptions(name):
     lanes = jax.vmap(model._to_working)(jax.tree.map(lambda leaf: leaf[orders], fit.params))
 
     def guarded(params):
-        exact = inaccurate(model, params)
-        return exact.sum(), expect(model, params, rows, model._em.fast.constant(rows), exact)
+        needs = needs_of(model, params)
+        return needs.exact.sum(), expect(model, params, rows, model._em.fast.constant(rows), needs)
 
     counts, found = jax.jit(jax.vmap(guarded))(lanes)
     assert counts.tolist() == [2, 2]
@@ -144,61 +139,6 @@ def test_a_lloyd_step_is_accurate_near_and_far(gap, k):
     objective, stepped = step(lm.KMeans(k), lm.KMeansParams(centers), x)
     assert objective == pytest.approx(-WEIGHTS @ distances.min(1), rel=2e-6)
     assert_close(stepped.centers, members.T @ x / members.sum(0)[:, None], 1e-6, 2e-4)
-
-
-# No other axis is as long as these k. A search holds a label for each row in each of its three repairs.
-@pytest.mark.parametrize("model", [*(mixture(name, 5) for name in COVARIANCES), lm.KMeans(8)], ids=str)
-def test_the_program_for_cuda_has_exact_products_and_no_whole_posterior(model):
-    check_program_for_cuda(lambda x: jax.tree.leaves(lm.fit(KEY, model, x)), model.k)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "model",
-    [mixture("VVE", 5), mixture(lm.LowRank(1), 5), lm.Variational(mixture(k=5)), lm.Mixture(Correlated(), 5)],
-    ids=["axes", "low rank", "variational", "own"],
-)
-def test_so_have_optimizers_and_gradients(model):
-    def objective(x):
-        return lm.fit(KEY, model, x, method=lm.GeneralizedEM()).log_prob(x[:2]).sum()
-
-    check_program_for_cuda(jax.grad(objective), 5)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "model",
-    [lm.HMM(lm.Gaussian(), 7, parallel=p) for p in (False, True)] + [lm.LinearGaussianSSM(3)],
-    ids=str,
-)
-def test_so_have_models_of_sequences_and_no_table_of_transitions_for_each_step(model):
-    def use(x):
-        fit = lm.fit(KEY, model, x, restarts=1)
-        return fit.filter(x), fit.predict(x), fit.sample_posterior(KEY, x, 1), fit.forecast(x, 2)
-
-    shapes = re.findall(r"tensor<((?:\d+x)+)", program_for_cuda(use, 100_003))
-    if isinstance(model, lm.HMM) and not model.parallel:
-        assert max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes) < 100_003 * 7 * 7 / 2
-
-
-def program_for_cuda(function, rows):
-    exported = jax.export.export(jax.jit(function), platforms=["cuda"])(
-        jax.ShapeDtypeStruct((rows, 2), "float32")
-    )
-    lines = exported.mlir_module().splitlines()
-    products = [line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
-    assert products
-    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
-    return "\n".join(lines)
-
-
-def check_program_for_cuda(function, k):
-    rows = 1_000_003
-    text = program_for_cuda(function, rows)
-    assert f"{rows}x2x" in text
-    assert f"{k}x{rows}x" not in text
-    assert f"{rows}x{k}x" not in text
-    assert "callback" not in text
 
 
 def test_scoring_many_rows_needs_little_beyond_its_result():

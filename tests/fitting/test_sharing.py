@@ -133,7 +133,7 @@ def test_bootstraps_of_other_sizes_compile_once(compilations):
             fit = lm.fit(KEY, lm.Mixture(lm.Poisson(), k), COUNTS[:rows], restarts=1)
             return lm.bootstrap(KEY, fit, COUNTS[:rows], n=n).standard_errors
 
-    errors(3, 120, 30)
+    errors(3, 120, 40)
     compilations.clear()
     assert errors(2, 90, 50).components.rates.shape == (2, 3)
     assert "jit(_refit)" not in compilations

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.numerics.blocks import Uncut, cut
+from latentmix.numerics.compiling import on_cpu
+from latentmix.numerics.devices.segments import added_at
 from latentmix.numerics.linalg import einsum
+from latentmix.numerics.probability import count_at_most
 from latentmix.numerics.pytree import Record, static
 
 PIECE = 8
-# A step of a loop over the cells holds about this many numbers.
-_FLOATS_AT_ONCE = 2**18
 
 CellFunction = Callable[[Float[Array, "pieces width"], Int[Array, "pieces width"], Int[Array, "pieces"]], Any]
 """From the values of some pieces, their columns and their rows. Padding has the value zero."""
@@ -72,7 +73,7 @@ class Sparse(Record):
         """`function` gives (pieces, `width`) sums, each over one piece."""
 
         def add(totals: Array, values: Array, columns: Array, rows: Array) -> Array:
-            return totals.at[rows].add(function(values, columns, rows), indices_are_sorted=True)
+            return added_at(totals, rows, function(values, columns, rows), are_sorted=True)
 
         return self.fold(add, jnp.zeros((len(self.scales), width), self.dtype), width).T
 
@@ -83,12 +84,13 @@ class Sparse(Record):
     def fold(self, function: Callable[[Any, Array, Array, Array], Any], carry: Any, width: int) -> Any:
         """Over some pieces at a time. `function` takes what is carried, then as a `CellFunction`."""
         (all_values, all_columns), ends = map(jnp.asarray, self.pieces.value), jnp.cumsum(self.n_pieces)
-        size = min(max(_FLOATS_AT_ONCE // (PIECE * width), 64), 2**12, len(all_values))
+        floats_at_once, most_pieces = (2**18, 2**12) if on_cpu() else (2**25, 2**17)
+        size = min(max(floats_at_once // (PIECE * width), 64), most_pieces, len(all_values))
         shifts, scales = self.firsts + self.n_pieces - ends, jnp.asarray(self.scales)
 
         def step(number: Array, carry: Any) -> Any:
             places = number * size + jnp.arange(size, dtype=jnp.int32)
-            rows = jnp.minimum(jnp.searchsorted(ends, places, side="right"), len(ends) - 1).astype(jnp.int32)
+            rows = jnp.minimum(count_at_most(ends, places), len(ends) - 1).astype(jnp.int32)
             pieces = jnp.where(places < ends[-1], places + shifts[rows], len(all_values) - 1)
             return function(carry, all_values[pieces] * scales[rows][:, None], all_columns[pieces], rows)
 
@@ -116,16 +118,16 @@ def weighted_sums(weights: Float[Array, "k rows"], x: Cells) -> Float[Array, "k 
     by_row = weights.T
 
     def add(totals: Array, values: Array, columns: Array, rows: Array) -> Array:
-        return totals.at[columns].add(values[:, :, None] * by_row[rows][:, None])
+        return added_at(totals, columns, values[:, :, None] * by_row[rows][:, None])
 
     return x.fold(add, jnp.zeros((len(x), len(weights)), x.dtype), len(weights)).T
 
 
 def sums_by_label(labels: Int[Array, "rows"], k: int, weights: Array, x: Sparse) -> Float[Array, "k d"]:
     def add(totals: Array, values: Array, columns: Array, rows: Array) -> Array:
-        return totals.at[labels[rows][:, None], columns].add(values * weights[rows][:, None])
+        return added_at(totals, labels[rows][:, None] * len(x) + columns, values * weights[rows][:, None])
 
-    return x.fold(add, jnp.zeros((k, len(x)), x.dtype), 1)
+    return x.fold(add, jnp.zeros(k * len(x), x.dtype), 1).reshape(k, len(x))
 
 
 def squared_lengths(x: Cells) -> Float[Array, "rows"]:
@@ -148,6 +150,7 @@ def dense(x: Cells) -> Float[Array, "d rows"]:
         return x
 
     def add(cells: Array, values: Array, columns: Array, rows: Array) -> Array:
-        return cells.at[columns, rows[:, None]].add(values)
+        # Padding is left out, so that each cell is written once.
+        return cells.at[jnp.where(values == 0, len(x), columns), rows[:, None]].set(values, mode="drop")
 
     return x.fold(add, jnp.zeros(x.shape, x.dtype), 1)

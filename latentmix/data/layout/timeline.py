@@ -14,6 +14,7 @@ from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
 from latentmix.data.layout.transposing import lay_out
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.blocks import LARGEST_BUCKET, SPARE_IN_ONE_PASS, bucket
+from latentmix.numerics.devices.segments import segment_sums
 from latentmix.numerics.pytree import Record, static
 
 _RUN = 256
@@ -80,9 +81,9 @@ class Timeline(Record):
         for _ in range(2):
             runs = runs // _RUN
             pieces, size = owners + runs, n + 1 + len(self.slots) // _RUN
-            values = jax.ops.segment_sum(values, pieces, size)
+            values = segment_sums(values, pieces, size)
             owners, runs = (jnp.zeros(size, jnp.int32).at[pieces].max(ids) for ids in (owners, runs))
-        return jnp.where(self.is_valid, jax.ops.segment_sum(values, owners, n), jnp.nan)
+        return jnp.where(self.is_valid, segment_sums(values, owners, n), jnp.nan)
 
     def is_defined(self, log_probs: Float[Array, "slots"]) -> Bool[Array, "sequences"]:
         """Whether a sequence has a posterior: it has none if it is impossible."""

@@ -33,6 +33,12 @@ class ScanCosts(NamedTuple):
     """The most that are worth walking side by side."""
     cutting: float = math.inf
     """What cuts add for each row, in turns of the loop. At zero or less, even short sequences are cut."""
+    tracks_per_root: float | None = None
+    """If given, cuts make this many tracks for each unit of the root of the rows, whatever `tracks` is."""
+
+    def cut_tracks(self, rows: int) -> int:
+        most = self.tracks if self.tracks_per_root is None else int(self.tracks_per_root * rows**0.5)
+        return max(power_of_two_below(min(most, rows // _SHORTEST_CUT_TRACK)), 2)
 
 
 class Tracks(Record):
@@ -48,6 +54,8 @@ class Tracks(Record):
     depth: int = static()
     """About how many sequences a track holds."""
     is_cut: bool = static()
+    span: int | None = static(default=None)
+    """If known, a number of tracks in a row among which some sequence is sure to start."""
 
     @property
     def first_weights(self) -> Float[Array, "slots"]:
@@ -89,6 +97,7 @@ class Grid(NamedTuple):
     steps: int
     depth: int
     is_cut: bool
+    span: int | None = None
 
 
 def fold(lengths: Any, rows: int, scan_costs: ScanCosts) -> Folding:
@@ -104,7 +113,7 @@ def shared_grid(lengths: Any, rows: int, scan_costs: ScanCosts, spare: int) -> G
     n, most_tracks = power_of_two_above(len(lengths)), power_of_two_below(scan_costs.tracks)
     if own.is_cut:
         slots = bucket(rows, spare)
-        count = _cut_tracks(slots, most_tracks)
+        count = scan_costs.cut_tracks(slots)
         return Grid(count, slots // count, -(-n // count), True)
     # With a track for each sequence, the shape depends only on their number and the longest.
     for count in min(n, most_tracks), min(power_of_two_above(own.tracks), most_tracks):
@@ -125,18 +134,23 @@ def common_grid(groups: list[Any], rows: int, scan_costs: ScanCosts) -> Grid:
         depth = -(-n // min(scan_costs.tracks, int(rows / max(map(np.max, groups)) + 0.5)))
         count = -(-n // depth)
         steps = max(_dealt(lengths, count)[0] for lengths in groups)
-    cut_count = _cut_tracks(rows, scan_costs.tracks)
+    cut_count = scan_costs.cut_tracks(rows)
     cut_steps = -(-rows // cut_count)
     is_cut = (
         scan_costs.cutting <= 0 or scan_costs.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
     )
     if is_cut:
         count, steps = cut_count, cut_steps
-    return Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))
+    grid = Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))
+    if not is_cut or scan_costs.tracks_per_root is None or is_traced(groups):
+        return grid
+    # Across so many tracks, passing messages only as far as a sequence reaches repays a program of its own.
+    longest = int(max(map(np.max, groups)))
+    return grid._replace(span=power_of_two_above(-(-longest // grid.steps) + 1))
 
 
 def fold_into(lengths: Any, rows: int, grid: Grid) -> Folding:
-    count, steps, depth, is_cut = grid
+    count, steps, depth, is_cut, span = grid
     xp, sequence = namespace(lengths), sequence_of_rows(lengths, rows)
     row = xp.arange(rows, dtype=np.int32)
     place = row - (xp.cumsum(lengths, dtype=np.int32) - lengths)[sequence]
@@ -154,11 +168,7 @@ def fold_into(lengths: Any, rows: int, grid: Grid) -> Folding:
 
     progress = (place.astype(np.float32) + 0.5) / lengths.astype(np.float32)[sequence]
     per_slot = scattered(row >= 0, False), scattered(place == 0, True), scattered(progress, 0)
-    return Folding(Tracks(*per_slot, count, depth, is_cut), slots, scattered(row, 0))
-
-
-def _cut_tracks(rows: int, most: int) -> int:
-    return max(min(most, power_of_two_below(rows // _SHORTEST_CUT_TRACK)), 2)
+    return Folding(Tracks(*per_slot, count, depth, is_cut, span), slots, scattered(row, 0))
 
 
 def _dealt(lengths: np.ndarray, count: int) -> tuple[int, np.ndarray]:

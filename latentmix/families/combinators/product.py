@@ -217,6 +217,9 @@ class Product(Emission):
     def _fast_error(self, params: Any) -> Array:
         return reduce(jnp.add, [family._fast_error(own) for family, own in self._with(params)])
 
+    def _tensor_core_terms(self, params: Any) -> int:
+        return max(family._tensor_core_terms(own) for family, own in self._with(params))
+
     def _fast_constant(self, rows: Rows) -> Array:
         return jnp.stack([family._fast_constant(own) for family, own in self._with(self._split(rows))]).sum()
 

@@ -167,6 +167,9 @@ class GaussianPosterior(Conjugate):
 
         return kernel._replace(evaluate=evaluate)
 
+    def _tensor_core_terms(self, params: _Working) -> int:
+        return self.family._tensor_core_terms(params.core)
+
     def _update(self, params: _Working, statistics: Moments, fixed: Fixed, active: Active) -> _Working:
         if is_held(fixed):
             return params

@@ -17,6 +17,7 @@ from latentmix.families.health.collapse import Widths
 from latentmix.families.health.degeneracy import Health, Relation, is_coarse, loses_detail
 from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Steps, above, at_origin, grown
+from latentmix.numerics.devices.factorisations import principal_axes
 from latentmix.numerics.least_squares import Regression, correct
 from latentmix.numerics.linalg import diagonal, einsum, epsilon, inner, tiny
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -322,6 +323,6 @@ def _are_collinear_within_rounding(covariates: Rows, summary: Columns) -> Bool[A
     is_varying = drawn.max(1) > drawn.min(1)
     units = jnp.where(is_varying[:, None], centred / jnp.linalg.norm(centred, axis=1, keepdims=True), 0)
     units = jnp.concatenate([units, jnp.diag(~is_varying).astype(units.dtype)], axis=1)
-    narrowest = jnp.linalg.svd(units, compute_uv=False)[-1] ** 2
+    narrowest = (einsum("p,pn->n", principal_axes(units[None])[0, -1], units) ** 2).sum()
     is_collinear = narrowest < _BLURRED_EPSILONS * epsilon(units)
     return is_collinear | is_coarse(summary.centre, summary.spread**2).any()

@@ -185,6 +185,9 @@ class StudentT(Emission):
     def _fast_error(self, params: _Working) -> Array:
         return self._core._fast_error(params.core) * (1 + params.core.means.shape[1] / params.df) ** 0.5
 
+    def _tensor_core_terms(self, params: _Working) -> int:
+        return self._core._tensor_core_terms(params.core)
+
     def _update(self, params: _Working, statistics: _Statistics, fixed: Fixed, active: Active) -> _Working:
         core = statistics.core
         if not any(path.startswith("scales") for path in fixed) and self.min_variance is None:

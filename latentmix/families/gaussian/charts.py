@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from latentmix.families.gaussian.spectra import Code, along, common_axes
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps, above, at_origin
+from latentmix.numerics.devices.factorisations import principal_axes
 from latentmix.numerics.linalg import einsum
 
 Matrices = Float[Array, "#k d d"]
@@ -71,7 +72,7 @@ def _above_floor(floors: Matrices, strain: Matrices) -> Matrices:
 def _turned(code: Code, factors: Matrices, steps: Steps) -> Matrices:
     """A whitened root of the covariances, once their axes have turned and stretched."""
     factors, d = at_origin(factors), factors.shape[1]
-    axes = jnp.linalg.svd(factors)[0].mT if code.orientation == "V" else common_axes(factors)
+    axes = principal_axes(factors) if code.orientation == "V" else common_axes(factors)
     # An optimizer's memory needs axes that keep their sense from step to step.
     axes = axes * jnp.sign(jnp.take_along_axis(axes, jnp.abs(axes).argmax(2, keepdims=True), 2))
     deviations = jnp.sqrt(along(axes, factors))

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.base import Change, Cost, Fast, Kernel, fast_einsum
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.expanded import quadratic_kernel, shared_quadratic_kernel
 from latentmix.families.gaussian.gaps import conditional_scatter, project
@@ -16,6 +16,8 @@ from latentmix.families.gaussian.spectra import either, fit_factors
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
 from latentmix.numerics import linalg
 from latentmix.numerics.coordinates import Steps, grown_triangles
+from latentmix.numerics.devices.factorisations import triangularise
+from latentmix.numerics.devices.layouts import by_column
 from latentmix.numerics.linalg import diagonal_matrices, einsum
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.parameters.description import Parameter
@@ -135,11 +137,28 @@ class Dense(Rooted):
         steps = self.compose(old.whiteners, new.factors - old.factors)
         return [Change(steps, shares[:, None, None] * doubled_diagonal[None])]
 
-    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
+    def kernel(self, params: Factored, columns: Columns, fast: Fast, gaps: int) -> Kernel[Distances]:
         if gaps or not fast:
             return self._gap_kernel(params, gaps) if gaps else self.exact_kernel(params)
-        kernel = shared_quadratic_kernel if self.shared else quadratic_kernel
-        return kernel(params, self.log_normalisers(params.whiteners)[:, None], columns)
+        log_normalisers = self.log_normalisers(params.whiteners)[:, None]
+        if self.shared:
+            return shared_quadratic_kernel(params, log_normalisers, columns)
+        return quadratic_kernel(params, log_normalisers, columns, fast_einsum(fast))
+
+    def exact_statistics(
+        self, params: Factored, columns: Columns, gaps: int, block: Rows, resp: Array, scaled: Array
+    ) -> Moments:
+        if gaps:
+            return super().exact_statistics(params, columns, gaps, block, resp, scaled)
+        # With half of its weight on each row before it is whitened, no weighted copy is needed.
+        roots = jnp.sqrt(scaled)[:, None]
+        offsets = by_column(params.offsets(block) * roots)
+        white = self.apply(params.whiteners, offsets)
+        first = self.apply(params.whiteners, linalg.inner(offsets, roots, 2, keepdims=True))[:, :, 0]
+        return Moments(resp.sum(1), scaled.sum(1), first, self.second_moments(white, white))
+
+    def tensor_core_terms(self, d: int) -> int:
+        return 0 if self.shared else (d + 1) * (d + 2) // 2
 
     def _gap_kernel(self, params: Factored, gaps: int) -> Kernel[Distances]:
         k, d = params.means.shape
@@ -164,7 +183,7 @@ class Dense(Rooted):
         return self.apply(params.factors, self._project(params, block)[0])
 
     def condition(self, params: Factored, row: Rows, kept: Array) -> tuple[str, Any]:
-        precision_roots = linalg.triangularise(params.whiteners[:, :, kept].mT)
+        precision_roots = triangularise(params.whiteners[:, :, kept].mT)
         matrices = linalg.gram(linalg.invert_lower(precision_roots).mT)
         return "full", jnp.broadcast_to(matrices, (len(params.means), *matrices.shape[1:]))
 

@@ -8,12 +8,13 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.base import Change, Cost, Fast, Kernel, fast_einsum
 from latentmix.families.gaussian.charts import moved_deviations
 from latentmix.families.gaussian.expanded import diagonal_kernel
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import fit_spectra
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
+from latentmix.numerics.blocks import unfused_floats
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, observed_totals
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -119,10 +120,14 @@ class Diagonal(Rooted):
         is_spherical = self.constraint.is_spherical
         return values if is_spherical is False else jnp.where(is_spherical, common(values), values)
 
-    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
+    def kernel(self, params: Factored, columns: Columns, fast: Fast, gaps: int) -> Kernel[Distances]:
         if fast:
-            return diagonal_kernel(params, columns, gaps)
-        return self._gap_kernel(params) if gaps else self.exact_kernel(params)
+            return diagonal_kernel(params, columns, gaps, fast_einsum(fast))
+        kernel = self._gap_kernel(params) if gaps else self.exact_kernel(params)
+        return kernel._replace(per_lane=unfused_floats(len(params.means), kernel.per_lane))
+
+    def tensor_core_terms(self, d: int) -> int:
+        return 2 * d + 1
 
     def _gap_kernel(self, params: Factored) -> Kernel[Distances]:
         """A missing cell is independent of the others: whitened, it has mean zero and variance one."""

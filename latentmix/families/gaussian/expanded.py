@@ -17,11 +17,12 @@ from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Kernel
 from latentmix.families.gaussian.rooted import Moments
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored
-from latentmix.numerics.linalg import einsum, observed_totals
+from latentmix.numerics.compiling import on_cpu
+from latentmix.numerics.linalg import Einsum, einsum, observed_totals
 
 
 def quadratic_kernel(
-    params: Factored, log_normalisers: Float[Array, "k 1"], columns: Columns
+    params: Factored, log_normalisers: Float[Array, "k 1"], columns: Columns, product: Einsum
 ) -> Kernel[Distances]:
     k, d = params.means.shape
     slopes, offsets = _affine_map(params, columns)
@@ -33,7 +34,7 @@ def quadratic_kernel(
     form = form * np.where(left == right, 1, 2).astype(form.dtype)[None]
 
     def evaluate(block: Rows) -> Distances:
-        return _two_products(log_normalisers, form, _products(block.x, columns, left, right))
+        return _two_products(product, log_normalisers, form, _products(block.x, columns, left, right))
 
     def statistics(totals: tuple[Array, Array]) -> Moments:
         counts, sums = totals
@@ -69,7 +70,7 @@ def shared_quadratic_kernel(
     return Kernel(evaluate, 2 * (k + d), d, statistics)
 
 
-def diagonal_kernel(params: Factored, columns: Columns, gaps: int) -> Kernel[Distances]:
+def diagonal_kernel(params: Factored, columns: Columns, gaps: int, product: Einsum) -> Kernel[Distances]:
     """All is linear in (1, z, z * z). With gaps, each cell has its own 1, which is zero if it is missing."""
     k, d = params.means.shape
     each = np.arange(1, d + 1)
@@ -81,17 +82,18 @@ def diagonal_kernel(params: Factored, columns: Columns, gaps: int) -> Kernel[Dis
 
     def evaluate_whole(block: Rows) -> Distances:
         features = _products(block.x, columns, np.r_[0, each, each], np.r_[0, 0 * each, each])
-        return _two_products(by_cell.sum(1, keepdims=True), form, features)
+        return _two_products(product, by_cell.sum(1, keepdims=True), form, features)
 
     def evaluate_holed(block: Rows) -> Distances:
         z = _standardise(block.filled(columns.centre[:, None]), columns)
         log_normalisers = observed_totals(by_cell, block.observed)
-        distances = _two_products(log_normalisers, form, jnp.concatenate([block.observed, z, z * z]))
+        features = jnp.concatenate([block.observed, z, z * z])
 
         def sums(resp: Array, scaled: Array) -> tuple[Array, ...]:
-            return *distances.sums(resp, scaled), scaled.sum(1), einsum("kn,dn->kd", resp, 1 - block.observed)
+            unseen = einsum("kn,dn->kd", resp, 1 - block.observed)
+            return resp.sum(1), product("kn,tn->kt", scaled, features), scaled.sum(1), unseen
 
-        return distances._replace(sums=sums)
+        return Distances(log_normalisers, product("kt,tn->kn", form, features), sums)
 
     def statistics(totals: Any) -> Moments:
         counts, sums = totals[:2]
@@ -106,13 +108,16 @@ def diagonal_kernel(params: Factored, columns: Columns, gaps: int) -> Kernel[Dis
 
 
 def _two_products(
-    log_normalisers: Array, form: Float[Array, "k t"], features: Float[Array, "t rows"]
+    product: Einsum, log_normalisers: Array, form: Float[Array, "k t"], features: Float[Array, "t rows"]
 ) -> Distances:
-    return Distances(
-        log_normalisers,
-        einsum("kt,tn->kn", form, features),
-        lambda resp, scaled: (resp.sum(1), einsum("kn,tn->kt", scaled, features)),
-    )
+    """The first feature is one."""
+
+    def sums(resp: Array, scaled: Array) -> tuple[Array, Array]:
+        totals = product("kn,tn->kt", scaled, features)
+        # A Gaussian's rows are not scaled, so its counts need no pass of their own.
+        return totals[:, 0] if scaled is resp else resp.sum(1), totals
+
+    return Distances(log_normalisers, product("kt,tn->kn", form, features), sums)
 
 
 def _affine_map(params: Factored, columns: Columns) -> tuple[Float[Array, "#k d d"], Float[Array, "k d"]]:
@@ -126,6 +131,16 @@ def _standardise(x: Float[Array, "d rows"], columns: Columns) -> Float[Array, "d
 
 def _products(x: Float[Array, "d rows"], columns: Columns, left: np.ndarray, right: np.ndarray) -> Array:
     """Products of entries of (1, z), with z a standardised row. XLA gathers faster than it concatenates."""
+    if not on_cpu():
+        # Gathered from the rows themselves, or a GPU would first write a standardised copy of them.
+        return _entries(x, columns, left) * _entries(x, columns, right)
     z = _standardise(x, columns)
     padded = jnp.concatenate([jnp.ones_like(z[:1]), z])
     return padded[left] * padded[right]
+
+
+def _entries(x: Float[Array, "d rows"], columns: Columns, places: np.ndarray) -> Float[Array, "t rows"]:
+    """Of (1, z)."""
+    own = np.maximum(places - 1, 0)
+    z = (x[own] - columns.centre[own][:, None]) * (1 / columns.spread)[own][:, None]
+    return jnp.where(places[:, None] == 0, 1, z)

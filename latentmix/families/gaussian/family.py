@@ -15,7 +15,7 @@ from latentmix.data.input.parameters import (
 )
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.rounding import Rounding, find_rounding, no_rounding
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, FastExcept, Kernel
+from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, FastWith, Kernel
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
 from latentmix.families.gaussian.low_rank import LowRank
@@ -176,7 +176,7 @@ class Gaussian(Emission):
         structure = self._structure
         if gaps and not structure.is_fast_with_gaps:
             fast = False
-        if isinstance(fast, FastExcept):
+        if isinstance(fast, FastWith) and fast.exceptions is not None:
             return mostly_fast_kernel(structure, params, self._columns, fast, gaps)
         return structure.kernel(params, self._columns, fast, gaps)
 
@@ -191,6 +191,9 @@ class Gaussian(Emission):
 
     def _fast_error(self, params: Factored) -> Array:
         return self._structure.fast_error(params, self._columns)
+
+    def _tensor_core_terms(self, params: Factored) -> int:
+        return self._structure.tensor_core_terms(params.means.shape[1])
 
     def _update(self, params: Factored, statistics: Any, fixed: Fixed, active: Active) -> Factored:
         statistics = self._widened(params, statistics)

@@ -11,13 +11,14 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.base import Change, Cost, Fast, Kernel
 from latentmix.families.gaussian.factors import Sums, Whiteners, gap_kernel, infer, split, whole_kernel
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits, Structure
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import select
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Steps, above, at_origin, grown
+from latentmix.numerics.devices.factorisations import qr
 from latentmix.numerics.least_squares import correct
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import has_weight, safe_counts
@@ -124,7 +125,7 @@ class LowRankStructure(Structure):
         scales = 1 / factors.deviations
         slopes = factors.loadings * scales[:, :, None]
         identities = linalg.diagonal_matrices(jnp.ones_like(slopes[:, 0]))
-        q, r = linalg.qr(jnp.concatenate([slopes, identities], axis=1))
+        q, r = qr(jnp.concatenate([slopes, identities], axis=1))
         # The lower part of q is this inverse too, but only to an absolute precision.
         return Whiteners(scales, slopes, q[:, : -self.rank], linalg.invert_lower(r.mT).mT)
 
@@ -145,10 +146,10 @@ class LowRankStructure(Structure):
         of_noise = (self.precisions(whiteners) * factors.deviations**2).sum(1)
         return (self.whiten(whiteners, factors.loadings) ** 2).sum((1, 2)) + of_noise
 
-    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]:
+    def kernel(self, params: Factored, columns: Columns, fast: Fast, gaps: int) -> Kernel[Distances]:
         if gaps:
             return gap_kernel(params)
-        return whole_kernel(params, self.log_normalisers(params.whiteners)[:, None], columns, fast)
+        return whole_kernel(params, self.log_normalisers(params.whiteners)[:, None], columns, bool(fast))
 
     def fast_error(self, params: Factored, columns: Columns) -> Array:
         reach = params.centred_means(columns) ** 2 + self.variances(params.factors)

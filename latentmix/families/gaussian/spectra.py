@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.numerics import linalg
+from latentmix.numerics.devices.factorisations import principal_axes, triangularise
 from latentmix.numerics.linalg import einsum
 
 CODES = "EII VII EEI VEI EVI VVI EEE VEE EVE VVE EEV VEV EVV VVV".split()  # noqa: SIM905
@@ -120,14 +121,14 @@ def fit_factors(
     """The best lower factors with orientation E or V."""
 
     def on_own_axes() -> Array:
-        axes = jnp.linalg.svd(free)[0].mT
+        axes = principal_axes(free)
         # Only their volumes matter, and a triangle's diagonal has that.
         return _roots(axes, fit_spectra(constraint, along(axes, free), linalg.diagonal(current) ** 2, counts))
 
     def on_common_axes() -> Array:
         return _roots(*_fit_common_axes(constraint, free, current, counts))
 
-    return linalg.triangularise(either(constraint.own_axes, on_own_axes, on_common_axes))
+    return triangularise(either(constraint.own_axes, on_own_axes, on_common_axes))
 
 
 def _roots(axes: Float[Array, "#k d d"], spectra: Spectra) -> Float[Array, "k d d"]:
@@ -168,7 +169,7 @@ def common_axes(factors: Float[Array, "k d d"]) -> Float[Array, "1 d d"]:
     k, d, _ = factors.shape
     unit = factors / jnp.sqrt(_geometric_means(linalg.diagonal(factors) ** 2))[:, :, None]
     uneven = np.sqrt(1 + np.arange(k) * 0.618034 % 1).astype(factors.dtype)[:, None, None]
-    return jnp.linalg.svd((uneven * unit).mT.reshape(1, -1, d), full_matrices=False)[2]
+    return principal_axes((uneven * unit).mT.reshape(1, -1, d).mT)
 
 
 def along(axes: Float[Array, "#k d d"], factors: Float[Array, "k d d"]) -> Spectra:

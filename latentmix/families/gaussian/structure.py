@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Change, Cost, Kernel
+from latentmix.families.base import Change, Cost, Fast, Kernel
 from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.linalg import epsilon
 from latentmix.parameters.fixed import Fixed
@@ -164,10 +164,20 @@ class Structure(ABC):
     # Steps
 
     @abstractmethod
-    def kernel(self, params: Factored, columns: Columns, fast: bool, gaps: int) -> Kernel[Distances]: ...
+    def kernel(self, params: Factored, columns: Columns, fast: Fast, gaps: int) -> Kernel[Distances]: ...
 
     @abstractmethod
     def fast_error(self, params: Factored, columns: Columns) -> Float[Array, "k"]: ...
+
+    def exact_statistics(
+        self, params: Factored, columns: Columns, gaps: int, block: Rows, resp: Array, scaled: Array
+    ) -> Any:
+        """Of a block whose responsibilities are known already. They need have no derivative."""
+        kernel = self.kernel(params, columns, False, gaps)
+        return kernel.statistics(kernel.evaluate(block).sums(resp, scaled))
+
+    def tensor_core_terms(self, d: int) -> int:
+        return 0
 
     @abstractmethod
     def improve(self, params: Factored, statistics: Any, limits: Limits) -> Factored:

@@ -245,6 +245,8 @@ class FastKernel(NamedTuple):
     """An estimate of its error in a log-density, overall or by component."""
     constant: Callable[[Rows], Scalar] = _zero
     """What it leaves out of the objective."""
+    tensor_core_terms: Callable[[Any], int] = lambda params: 0
+    """How many products it adds for a log-density, or zero if it keeps off tensor cores."""
 
 
 class EMStep(NamedTuple):

@@ -235,7 +235,11 @@ class Composite(ABC):
             self.recentred,
             lambda params, by: self.map(lambda part, *own: part._extrapolated(*own), params, by),
             takes_newton_steps=self.takes_newton_steps,
-            fast=FastKernel(lambda params: self.family._fast_error(params[-1]), self.family._fast_constant),
+            fast=FastKernel(
+                lambda params: self.family._fast_error(params[-1]),
+                self.family._fast_constant,
+                lambda params: self.family._tensor_core_terms(params[-1]),
+            ),
             tempered=self._expect_tempered,
         )
 

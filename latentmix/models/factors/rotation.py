@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.numerics.derivatives import bounded_while_loop, safe_sqrt
+from latentmix.numerics.devices.factorisations import principal_axes
 from latentmix.numerics.linalg import einsum, epsilon, tiny
 
 _MOST_SWEEPS = 200
@@ -15,7 +16,7 @@ _Sweeps = tuple[Array, Array, tuple[Array, Array]]
 
 def principal(loadings: Float[Array, "d rank"]) -> Float[Array, "rank rank"]:
     """The turn that makes the columns orthogonal."""
-    return _ordered(loadings, jnp.linalg.svd(loadings, full_matrices=False)[2].T)
+    return _ordered(loadings, principal_axes(loadings.T[None])[0].T)
 
 
 def varimax(loadings: Float[Array, "d rank"], normalize: bool) -> Float[Array, "rank rank"]:

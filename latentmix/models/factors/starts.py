@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.layout.rows import Rows
-from latentmix.numerics import linalg
+from latentmix.numerics.devices.factorisations import qr
 from latentmix.numerics.linalg import einsum, inner
 
 _POWERS = 4
@@ -20,7 +20,7 @@ def principal_components(
     rows = jnp.pad(rows, [(0, 0), (0, max(rank - rows.shape[1], 0))])
 
     def orthonormal(vectors: Array) -> Array:
-        return linalg.qr(vectors[None])[0][0]
+        return qr(vectors[None])[0][0]
 
     def scores_along(loadings: Array) -> Array:
         return orthonormal(einsum("dn,dr->nr", rows, orthonormal(loadings)))

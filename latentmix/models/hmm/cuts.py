@@ -26,13 +26,14 @@ class Transfer(NamedTuple):
     scales: Float[Array, "k_before tracks"]
     """The track's likelihood given that state, up to a factor."""
 
-    def reached(self, reduction: Reduction) -> Message:
+    def reached(self, reduction: Reduction, span: int | None) -> Message:
         """The filtered state where each track's walk ended. The first track starts afresh, from any state."""
-        return running(partial(_then, reduction), self).ends[:, 0]
+        return running(partial(_then, reduction), self, span).ends[:, 0]
 
-    def ahead(self, reduction: Reduction) -> Message:
+    def ahead(self, reduction: Reduction, span: int | None) -> Message:
         """The likelihood of all that follows each track, given its last state, up to a factor."""
-        return jnp.pad(running(partial(_then, reduction), self, reverse=True).scales[:, 1:], [(0, 0), (0, 1)])
+        onward = running(partial(_then, reduction), self, span, reverse=True)
+        return jnp.pad(onward.scales[:, 1:], [(0, 0), (0, 1)])
 
 
 class Walk(NamedTuple):
@@ -62,8 +63,11 @@ def passed_on(messages: Message) -> Message:
     return jnp.roll(messages, 1, axis=-1)
 
 
-def running(combine: Callable[[Any, Any], Any], items: Any, reverse: bool = False) -> Any:
-    """Running products along the last axis, by doubling. `lax.associative_scan` compiles every level."""
+def running(combine: Callable[[Any, Any], Any], items: Any, span: int | None, reverse: bool = False) -> Any:
+    """Running products along the last axis, by doubling. `lax.associative_scan` compiles every level.
+
+    They stop at `span` items, as nothing passes the start of a sequence.
+    """
     n = jax.tree.leaves(items)[0].shape[-1]
     place = jnp.arange(n, dtype=jnp.int32)
 
@@ -75,7 +79,8 @@ def running(combine: Callable[[Any, Any], Any], items: Any, reverse: bool = Fals
         new = jax.tree.map(lambda a, b: jnp.where(jnp.broadcast_to(has_other, a.shape), a, b), joined, items)
         return new, None
 
-    return jax.lax.scan(double, items, 2 ** jnp.arange((n - 1).bit_length(), dtype=jnp.int32))[0]
+    levels = (min(n, span or n) - 1).bit_length()
+    return jax.lax.scan(double, items, 2 ** jnp.arange(levels, dtype=jnp.int32))[0]
 
 
 def _then(reduction: Reduction, first: Transfer, second: Transfer) -> Transfer:

@@ -108,7 +108,7 @@ def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
         walk = jax.checkpoint(lambda walk, given: (walk.further(step, given), None), prevent_cse=False)
         walked, _ = jax.lax.scan(walk, Walk.of(Split.of(certain), first), steps)
         across = walked.transfer(walked.ends.value)
-        first = passed_on(across.reached(reduction))
+        first = passed_on(across.reached(reduction, order.tracks.span))
 
     # Taken again on the way back, so that a gradient holds no k x k array for each step.
     @partial(jax.checkpoint, prevent_cse=False)
@@ -133,7 +133,7 @@ def smooth(trellis: Trellis) -> Smoothed:
         counts = compensated_add(counts, einsum("ijl,l->ij", pairs, weights))
         return (total(pairs, 1), counts), marginals
 
-    last = last if across is None else normalised(last + across.ahead(log_total))[0]
+    last = last if across is None else normalised(last + across.ahead(log_total, order.tracks.span))[0]
     zeros = jnp.zeros_like(trellis.transitions)
     steps = before, order.grid(order.tracks.starts), order.grid(order.tracks.pair_weights)
     (_, (counts, _)), marginals = jax.lax.scan(retreat, (jnp.exp(last), (zeros, zeros)), steps, reverse=True)

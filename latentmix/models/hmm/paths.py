@@ -39,7 +39,7 @@ def trace_back(trellis: Trellis, filtered: Filtered, key: Array | None = None) -
         # Where each track's end leads, for every end, is a map. Composing those settles all the ends.
         every = jnp.broadcast_to(jnp.arange(len(last), dtype=jnp.int32)[:, None], last.shape)
         maps = jnp.roll(jax.vmap(walk)(every)[0], -1, axis=1).at[:, -1].set(ends[-1])
-        ends = running(partial(jnp.take_along_axis, axis=0), maps, reverse=True)[0]
+        ends = running(partial(jnp.take_along_axis, axis=0), maps, order.tracks.span, reverse=True)[0]
     return order.flat(walk(ends)[1])
 
 

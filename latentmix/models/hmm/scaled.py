@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
 from latentmix.models.hmm.cuts import Transfer, Walk, passed_on
 from latentmix.models.hmm.trellis import Message, Smoothed, Trellis, log_total, normalised
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import sum_blocks
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum, epsilon, tiny
 from latentmix.numerics.reducing import total
 
@@ -31,7 +33,7 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
     initial, transitions, likelihoods = map(jnp.exp, trellis[:3])
     tracks, floor = trellis.tracks, _FLOOR_IN_TINIES * tiny(initial)
     k, count, starts = len(initial), tracks.count, tracks.grid(tracks.starts)
-    by_step, steps = likelihoods.reshape(k, -1, count), jnp.int32(len(starts))
+    by_step, steps = likelihoods.reshape(k, -1, count), len(starts)
 
     def advance(before: Message, t: Array) -> tuple[Message, Array]:
         predicted = jnp.where(_at(starts, t)[None], initial[:, None], _product(transitions, before))
@@ -44,28 +46,30 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
         after, scale = advance(before, t)
         return after, _put(filtered, after, t + 1), _put(scales, scale, t)
 
-    first, zero = jnp.ones_like(by_step[:, 0]), jnp.int32(0)
-    records = jnp.zeros((k, len(starts) + 1, count), first.dtype), jnp.zeros_like(by_step[0])
+    first = jnp.ones_like(by_step[:, 0])
+    records = jnp.zeros((k, steps + 1, count), first.dtype), jnp.zeros_like(by_step[0])
     if tracks.is_cut:
         # The filter is known where the walks met. From there it goes on to where they met in the next track.
         met, across = _walk(advance, first, steps)
-        last, *records = jax.lax.fori_loop(
-            met, steps, forward, (jnp.exp(across.reached(log_total)), *records)
-        )
-        first, ahead = passed_on(last), jnp.exp(normalised(jnp.log(last) + across.ahead(log_total))[0]) / last
+        reached = jnp.exp(across.reached(log_total, tracks.span))
+        last, *records = _over_steps(met, steps, forward, (reached, *records))
+        ahead = jnp.exp(normalised(jnp.log(last) + across.ahead(log_total, tracks.span))[0]) / last
+        first = passed_on(last)
     else:
         met, ahead = steps, first
-    _, filtered, scales = jax.lax.fori_loop(
-        zero, met, forward, (first, _put(records[0], first, zero), records[1])
+    _, filtered, scales = _over_steps(
+        0, met, forward, (first, _put(records[0], first, jnp.int32(0)), records[1])
     )
+
+    reversed_transitions = transitions.T
 
     def backward(turn: Array, carried: Any) -> Any:
         (ahead, aheads), t = carried, steps - 1 - turn
         ahead = ahead * (1 / _at(scales, t))[None]
-        earlier = jnp.where(_at(starts, t)[None], 1, _product(transitions.T, ahead * _at(by_step, t)))
+        earlier = jnp.where(_at(starts, t)[None], 1, _product(reversed_transitions, ahead * _at(by_step, t)))
         return earlier, _put(aheads, ahead, t)
 
-    _, ahead = jax.lax.fori_loop(zero, steps, backward, (ahead, jnp.zeros_like(by_step)))
+    _, ahead = _over_steps(0, steps, backward, (ahead, jnp.zeros_like(by_step)))
 
     filtered, ahead, scales = filtered.reshape(k, -1), ahead.reshape(k, -1), scales.ravel()
     joint = filtered[:, count:] * scales[None]
@@ -84,15 +88,19 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
     return Smoothed(jnp.log(scales), marginals * (1 / totals)[None], counts * transitions), ~is_sound
 
 
-def _walk(advance: Callable[..., Any], like: Message, steps: Array) -> tuple[Array, Transfer]:
+def _walk(advance: Callable[..., Any], like: Message, steps: int) -> tuple[Array | int, Transfer]:
     """Walk from every state until, in every track, it no longer matters from which. Give the steps taken.
 
-    Ratios are compared, as no later step can widen them (Birkhoff, 1957).
+    Ratios are compared, as no later step can widen them (Birkhoff, 1957). A GPU walks to the end, as each
+    look, and each turn of a loop of unknown length, would wait for the host.
     """
 
     def step(before: Message, t: Array) -> tuple[Message, Array]:
         after, scales = advance(before, t)
         return after, jnp.log(scales)
+
+    def further(t: Array, walk: Walk) -> Walk:
+        return walk.further(step, t)
 
     def goes_on(carried: tuple[Array, Walk]) -> Array:
         t, (ends, _) = carried
@@ -102,11 +110,18 @@ def _walk(advance: Callable[..., Any], like: Message, steps: Array) -> tuple[Arr
     def stretch(carried: tuple[Array, Walk]) -> tuple[Array, Walk]:
         t, walk = carried
         end = jnp.minimum(t + _STEPS_PER_LOOK + t // 4, steps)
-        return end, jax.lax.fori_loop(t, end, lambda t, walk: walk.further(step, t), walk)
+        return end, _over_steps(t, end, further, walk)
 
-    start = jnp.int32(0), Walk.of(jnp.eye(len(like), dtype=like.dtype), like)
-    met, walk = jax.lax.while_loop(goes_on, stretch, start)
+    walk = Walk.of(jnp.eye(len(like), dtype=like.dtype), like)
+    if on_cpu():
+        met, walk = jax.lax.while_loop(goes_on, stretch, (jnp.int32(0), walk))
+    else:
+        met, walk = steps, _over_steps(0, steps, further, walk)
     return met, walk.transfer(jnp.log(walk.ends))
+
+
+def _over_steps(first: Array | int, end: Array | int, step: Callable[[Array, Any], Any], carried: Any) -> Any:
+    return jax.lax.fori_loop(jnp.int32(first), jnp.int32(end), step, carried)
 
 
 def _at(array: Float[Array, "*k steps tracks"], t: Array) -> Array:
@@ -115,8 +130,22 @@ def _at(array: Float[Array, "*k steps tracks"], t: Array) -> Array:
     )
 
 
+@custom_vmap
 def _put(array: Float[Array, "*k steps tracks"], value: Array, t: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(array, value, t, array.ndim - 2, allow_negative_indices=False)
+
+
+@_put.def_vmap
+def _put_in_lanes(
+    lanes: int, is_batched: list[bool], array: Array, value: Array, t: Array
+) -> tuple[Array, bool]:
+    """All lanes are at the same step. JAX's own rule would make a scatter, which checks its bounds."""
+    assert not is_batched[2]
+    array, value = (
+        own if has_lanes else jnp.broadcast_to(own, (lanes, *own.shape))
+        for own, has_lanes in zip((array, value), is_batched, strict=False)
+    )
+    return _put(array, value, t), True
 
 
 def _product(matrix: Float[Array, "k k"], message: Message) -> Message:

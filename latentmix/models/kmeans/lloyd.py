@@ -11,14 +11,20 @@ from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.sparse import Sparse, rows_at, squared_lengths, sums_by_label, weighted_sums
 from latentmix.models.kmeans.distances import nearest, repays_products, squared_distances
 from latentmix.numerics.batching import any_lane
+from latentmix.numerics.blocks import power_of_two_below
 from latentmix.numerics.compiling import on_cpu
-from latentmix.numerics.linalg import einsum, inner
+from latentmix.numerics.devices.layouts import by_column, by_row
+from latentmix.numerics.devices.segments import in_pieces, segment_sums
+from latentmix.numerics.linalg import Einsum, einsum, inner
 from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.reducing import apart, foldable, lowest_row
 
 _WRITTEN_OUT = 64
 # With fewer clusters, a scatter waits on its own last sums, and a product is cheap.
 _FEWEST_TO_SCATTER = 12
+# On a GPU, a product with the members of fewer clusters costs less than sorting the rows.
+_FEWEST_TO_SORT = 128
+_SHORTEST_PIECE, _LONGEST_PIECE = 8, 64
 
 
 class Residuals(NamedTuple):
@@ -53,7 +59,7 @@ def hard_residuals(centers: Float[Array, "k d"], block: Rows, labels: Int[Array,
         linear = sums_by_label(labels, len(centers), block.weights, block.x)
         return _about(centers, Residuals(counts, linear, squares))
     k, own = len(centers), centers.at[labels].get(mode="fill", fill_value=jnp.nan)
-    return cluster_sums(jnp.minimum(labels, k - 1), k, block.x - own.T, block.weights)
+    return cluster_sums(jnp.minimum(labels, k - 1), k, _offsets(block.x, own.T, k), block.weights)
 
 
 def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
@@ -63,34 +69,31 @@ def exact_pass(centers: Float[Array, "k d"], rows: Rows) -> Residuals:
         offsets = block.x - einsum("kd,kn->dn", centers, members)
         return _multiplied_sums(members * block.weights[None], offsets, lowest)
 
-    def on_sparse(block: Rows) -> Residuals:
-        return hard_residuals(centers, block, first_minimum(squared_distances(centers, block.x))[0])
-
-    if rows.is_sparse:
-        return rows.sum(on_sparse, per_lane=len(centers))
-    if not repays_products(len(centers), rows.x):
+    if not (rows.is_sparse or repays_products(len(centers), rows.x)):
         return rows.sum(by_subtraction, per_lane=centers.size)
     labelling, floats_per_row = nearest(centers)
     return rows.sum(lambda block: hard_residuals(centers, block, labelling(block.x)), per_lane=floats_per_row)
 
 
-def fast_pass(centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"]) -> Residuals:
+def fast_pass(
+    centers: Float[Array, "k d"], rows: Rows, origin: Float[Array, "d"], product: Einsum
+) -> Residuals:
     """By a matrix product, from |z - c|^2 = |z|^2 - 2 z.c + |c|^2 about `origin`."""
     k, d = centers.shape
     shifted = centers - origin[None]
-    spare = foldable(k) - k
+    spare = foldable(k) - k if on_cpu() else 0
     slopes = jnp.pad(-2 * shifted, [(0, spare), (0, 0)])
     norms = jnp.pad((shifted**2).sum(1), (0, spare), constant_values=jnp.inf)
 
     def on_block(block: Rows) -> Residuals:
-        z = block.x - origin[:, None]
-        products = einsum("kd,dn->kn", slopes, z)
+        z = _offsets(block.x, origin[:, None], k)
+        products = product("kd,dn->kn", slopes, z)
         labels = (
             apart(lowest_row, products, norms) if on_cpu() else first_minimum(products + norms[:, None])[0]
         )
         return cluster_sums(labels, k, z, block.weights)
 
-    return _about(shifted, rows.sum(on_block, per_lane=k if on_cpu() else 2 * k, shared=2 * d, is_light=True))
+    return _about(shifted, rows.sum(on_block, per_lane=k, shared=2 * d, is_light=True))
 
 
 def _about(centers: Float[Array, "k d"], about_origin: Residuals) -> Residuals:
@@ -102,13 +105,44 @@ def _about(centers: Float[Array, "k d"], about_origin: Residuals) -> Residuals:
 def cluster_sums(labels: Int[Array, "rows"], k: int, z: Float[Array, "d rows"], weights: Array) -> Residuals:
     if on_cpu() and k >= _FEWEST_TO_SCATTER:
         return _scattered_sums(labels, k, z, weights)
+    if _sorts(k):
+        return _sorted_sums(labels, k, z, weights)
     return _multiplied_sums(one_hot(labels, k, z.dtype) * weights[None], z, (z * z).sum(0))
 
 
+def _sorts(k: int) -> bool:
+    return k >= _FEWEST_TO_SORT and not on_cpu()
+
+
+def _offsets(x: Float[Array, "d rows"], origins: Float[Array, "d #rows"], k: int) -> Float[Array, "d rows"]:
+    return by_row(by_column(x) - origins) if _sorts(k) else x - origins
+
+
 def _multiplied_sums(members: Float[Array, "k rows"], z: Float[Array, "d rows"], squares: Array) -> Residuals:
-    """A scatter would add in a different order on each GPU run."""
+    if not on_cpu():
+        # As one product, so that the members are read once.
+        terms = jnp.concatenate([z, jnp.ones_like(z[:1]), squares[None]])
+        return _as_residuals(einsum("kn,tn->kt", members, terms))
     counts, squares = einsum("kn,tn->tk", members, jnp.where(jnp.arange(2)[:, None] == 0, 1, squares[None]))
     return Residuals(counts, einsum("kn,dn->kd", members, z), squares)
+
+
+def _as_residuals(sums: Float[Array, "k d+2"]) -> Residuals:
+    return Residuals(sums[:, -2], sums[:, :-2], sums[:, -1])
+
+
+def _sorted_sums(labels: Int[Array, "rows"], k: int, z: Float[Array, "d rows"], weights: Array) -> Residuals:
+    """Rows are sorted by label and summed in short pieces, so that a product has only those to add."""
+    length = min(power_of_two_below(len(labels) // (2 * k)), _LONGEST_PIECE)
+    if length < _SHORTEST_PIECE:
+        terms = jnp.concatenate([z, jnp.ones_like(z[:1]), (z * z).sum(0, keepdims=True)])
+        return _as_residuals(segment_sums((terms * weights[None]).T, labels, k))
+    pieces = in_pieces(jnp.minimum(labels, k - 1), k, length)
+    cells, shares = z.T[pieces.rows], jnp.where(pieces.is_row, weights[pieces.rows], 0)[:, :, None]
+    # The barrier keeps both sums in one read of the rows.
+    first, squares = jax.lax.optimization_barrier(((shares * cells).sum(1), (shares * cells**2).sum(1)))
+    sums = first, shares.sum(1), squares.sum(1, keepdims=True)
+    return _as_residuals(einsum("kp,pt->kt", one_hot(pieces.labels, k, z.dtype), jnp.hstack(sums)))
 
 
 def _scattered_sums(

@@ -14,7 +14,7 @@ from latentmix.data.input.cells import Violation
 from latentmix.data.layout.coreset import coreset
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.sparse import Cells, Sparse, dense, unit_rows
-from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.base import Change, Cost, Fast, fast_einsum
 from latentmix.families.directional.rules import no_direction
 from latentmix.families.profiles import Profile
 from latentmix.models.base.abilities import (
@@ -144,7 +144,7 @@ class KMeans(Independent):
 
     @property
     def _em(self) -> EMStep:
-        fast = None if self._takes_gaps else FastKernel(self._fast_error)
+        fast = None if self._takes_gaps else FastKernel(self._fast_error, tensor_core_terms=_n_columns)
         return EMStep(
             self._maximize,
             self._changes,
@@ -300,7 +300,7 @@ class KMeans(Independent):
         if self._takes_gaps:
             residuals = gaps.residuals(params.centers, rows)
         elif fast:
-            residuals = lloyd.fast_pass(params.centers, rows, self._columns.centre)
+            residuals = lloyd.fast_pass(params.centers, rows, self._columns.centre, fast_einsum(fast))
         else:
             residuals = lloyd.exact_pass(params.centers, rows)
         return -self._loss_per_square * residuals.squares.sum(), residuals
@@ -425,6 +425,10 @@ class KMeans(Independent):
             return jnp.where(found[None] >= 0, one_hot(found, self.k, block.x.dtype), jnp.nan)
 
         return Scorer(scores, _assign, lambda block, _: block.x, floats_per_row, labels)
+
+
+def _n_columns(params: _Clusters) -> int:
+    return params.centers.shape[1]
 
 
 def _nearest_from_afar(centers: Float[Array, "k d"], x: Float[Array, "d rows"]) -> Array:

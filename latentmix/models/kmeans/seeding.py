@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.data.layout.rows import Rows
 from latentmix.models.kmeans.distances import product_doubt, repays_products, settled, squared_distances
 from latentmix.numerics.batching import take
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import inverse_cdf
 
@@ -114,6 +115,9 @@ def _by_products(rows: Rows, shares: Float[Array, "rows"]) -> Choice:
         inertias = einsum("cn,n->c", jnp.minimum(distances[None], rough), shares)
         best = jnp.where(by_distance, inertias.argmin(), 0)
         sizes, frozen = norms + own_norms[best], jax.lax.stop_gradient(candidates[best][None])
+        if not on_cpu():
+            # A GPU subtracts in one kernel, and a loop over the doubtful rows would wait for the host.
+            return jnp.minimum(distances, squared_distances(frozen, rows.x)[0]), candidates[best]
         rough = sizes + crossed[best]
         is_open = ~(rough > _CLEAR_OF_ROUNDING * product_doubt(z) * sizes)
         to_seed = settled(lambda x: squared_distances(frozen, x)[0], rows.x, rough, is_open)

@@ -197,7 +197,7 @@ class Mixture(Independent):
 
     def _label_counts(self, rows: Rows) -> Float[Array, "k"]:
         assert rows.labels is not None
-        return jnp.zeros(self.k, rows.x.dtype).at[rows.labels].add(jnp.where(rows.labels >= 0, 1, 0))
+        return jnp.bincount(rows.labels + 1, length=self.k + 1)[1:].astype(rows.x.dtype)
 
 
 @compiled(is_brief=True)

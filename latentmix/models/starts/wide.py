@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.layout.sparse import Cells, dense, products, weighted_sums
-from latentmix.numerics import linalg
+from latentmix.numerics.devices.factorisations import qr
 from latentmix.numerics.linalg import einsum, tiny
 from latentmix.numerics.probability import first_minimum, one_hot, safe_counts
 
@@ -67,7 +67,7 @@ def principal_scores(x: Cells, weights: Float[Array, "rows"], k: int) -> Float[A
         return scores - einsum("an,n->a", scores, shares)[:, None]
 
     def power(_: Array, axes: Array) -> Array:
-        return linalg.qr(weighted_sums(scores_along(axes) * shares[None], x).T[None])[0][0].T
+        return qr(weighted_sums(scores_along(axes) * shares[None], x).T[None])[0][0].T
 
     first = jax.random.normal(jax.random.key(0), (n_axes, len(x)), weights.dtype) / len(x) ** 0.5
     return scores_along(jax.lax.fori_loop(0, _POWERS, power, first))

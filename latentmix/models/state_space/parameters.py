@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.input.parameters import finite_values
 from latentmix.numerics import linalg
+from latentmix.numerics.devices.factorisations import qr
 from latentmix.parameters.description import Given, Parameter
 from latentmix.parameters.domains import COVARIANCE
 
@@ -94,7 +95,7 @@ class System(NamedTuple):
         whitener = self.whitener
         slopes = linalg.einsum("de,en,nm->dm", whitener, self.emission_matrix, states)
         stacked = jnp.vstack([slopes, jnp.eye(slopes.shape[1], dtype=slopes.dtype)])
-        basis = linalg.qr(stacked[None])[0][0, : len(slopes)]
+        basis = qr(stacked[None])[0][0, : len(slopes)]
         return 1 - (linalg.einsum("dn,de->ne", basis, whitener) ** 2).sum(0) / (whitener**2).sum(0)
 
     def whitened(self, variances: Float[Array, "d"]) -> Float[Array, "d d"]:

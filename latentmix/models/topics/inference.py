@@ -19,6 +19,7 @@ from latentmix.numerics.batching import any_lane, select, take
 from latentmix.numerics.blocks import compensated_add
 from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.derivatives import bounded_while_loop
+from latentmix.numerics.devices.segments import added_at, segment_sums
 from latentmix.numerics.linalg import einsum, inner
 
 # The product of two such factors is still a normal float32.
@@ -77,7 +78,7 @@ class _Pieces(NamedTuple):
     prior: Float[Array, "k"]
 
     def by_document(self, values: Array) -> Array:
-        return jax.ops.segment_sum(values, self.firsts, len(self.firsts), indices_are_sorted=True)
+        return segment_sums(values, self.firsts, len(self.firsts), are_sorted=True)
 
     def weighed(self, log_shares: Array) -> tuple[Array, Array, Array]:
         """For each piece: its document's scaled shares, its words' totals, and the log of the scale."""
@@ -135,7 +136,7 @@ def expect(
         weights = jnp.where(block.starts, block.weights, 0)
         statistics = Statistics(
             count + weights.sum(),
-            assigned.at[block.words].add(found.assigned * block.weights[:, None, None]),
+            added_at(assigned, block.words, found.assigned * block.weights[:, None, None]),
             log_shares + einsum("p,pk->k", weights, found.log_shares),
         )
         remembered = None if memory is None else found.concentrations

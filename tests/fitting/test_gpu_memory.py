@@ -1,0 +1,67 @@
+"""Batches of restarts are as wide as a GPU's free memory allows."""
+
+import jax
+import numpy as np
+import pytest
+
+import latentmix as lm
+from latentmix.fitting import runners
+from latentmix.fitting.plan import make_plan
+from latentmix.numerics.devices import memory
+from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit
+
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("as_gpu")]
+
+GIB = 2**30
+
+
+def set_card(monkeypatch, total, used=0):
+    monkeypatch.setattr(memory, "_statistics", lambda: {"bytes_limit": total, "bytes_in_use": used})
+
+
+def test_the_batch_follows_the_memory_that_is_free(monkeypatch):
+    def lanes(total, used):
+        set_card(monkeypatch, total, used)
+        return make_plan(lm.HMM(lm.Gaussian(), 16), 200_000, 8, 64).lanes
+
+    assert lanes(60 * GIB, 0) == 64
+    assert 64 > lanes(60 * GIB, 55 * GIB) == lanes(5 * GIB, 0) > lanes(60 * GIB, 60 * GIB) == 1
+
+
+def test_a_split_batch_gives_the_same_fit(monkeypatch):
+    x, fits = clusters(gap=2)[0], []
+    for used, lanes in (0, 12), (GIB - 2**20, 6):
+        set_card(monkeypatch, GIB, used)
+        assert make_plan(mixture(k=9), *x.shape, 12).lanes <= lanes
+        fits.append(quiet_fit(mixture(k=9), x, restarts=12, method=lm.EM(), max_iter=5))
+    assert_close(fits[0].params, fits[1].params, 1e-3, 1e-3)
+
+
+def test_a_callers_vmap_is_split_too(monkeypatch):
+    def fits():
+        return jax.jit(jax.vmap(lambda x: lm.fit(KEY, mixture("diag"), x, restarts=2, max_iter=20).objective))
+
+    groups, found = np.float32([clusters(seed)[0] for seed in range(30)]), []
+    for total in GIB, 2**22:
+        set_card(monkeypatch, total)
+        program = fits().lower(groups).compile()
+        found.append((program(groups), program.memory_analysis().temp_size_in_bytes))
+    assert_close(found[0][0], found[1][0])
+    assert found[1][1] < found[0][1] / 4
+
+
+def test_a_traced_fit_whose_diagnostics_have_an_empty_array_can_be_split(monkeypatch):
+    set_card(monkeypatch, 2**16)
+    counts = np.random.default_rng(0).poisson(2, (40, 9))
+    assert make_plan(lm.LDA(2), *counts.shape, 3).lanes == 1
+    assert jax.eval_shape(lambda key: lm.fit(key, lm.LDA(2), counts, restarts=3).objective, KEY).shape == ()
+
+
+def test_running_out_of_memory_names_the_remedies(monkeypatch):
+    def too_large(*_):
+        return jax.numpy.zeros(2**50, "float32").block_until_ready()
+
+    monkeypatch.setattr(runners, "run_steps", too_large)
+    with pytest.raises(MemoryError, match=r"ran out of memory.*fewer restarts") as caught:
+        lm.fit(KEY, mixture(), clusters()[0], restarts=2)
+    assert "RESOURCE_EXHAUSTED" in str(caught.value.__cause__)
