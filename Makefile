@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 EXTRAS ?= dev
 # Left empty, the tests' programs are optimised as users' are.
 OPTIMISE ?= 0
+# cuda12 for an older card or driver.
+CUDA ?= cuda
 
-.PHONY: demo test test-slow test-rest test-manual lint docs bench gpu roofline
+.PHONY: demo test test-slow test-rest test-manual lint docs bench gpu roofline modelled measured
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -65,7 +67,15 @@ bench:
 
 # Test workers share the card, so none may reserve it.
 gpu:
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) roofline test test-slow bench EXTRAS=dev,cuda THOROUGH=1 OPTIMISE=
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) roofline measured test test-slow bench EXTRAS=dev,$(CUDA) THOROUGH=1 OPTIMISE=
 
 roofline: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/python -m benchmarks.roofline $(if $(SMALL),--small)
+
+measured: $(VENV)/installed-$(EXTRAS)
+	$(BIN)/python -m benchmarks.modelled.measure
+
+# In an environment of its own, as the CUDA plugin complains wherever it finds no card.
+modelled:
+	$(MAKE) .venv-modelled/installed-modelled VENV=.venv-modelled EXTRAS=modelled
+	.venv-modelled/bin/python -m benchmarks.modelled $(if $(SMALL),--small) $(if $(RECORD),--record)

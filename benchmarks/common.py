@@ -101,6 +101,8 @@ def product_operations(model: str, columns: int, k: int) -> int:
     """For each row and start, in the products that a step cannot do without."""
     if model == "kmeans":
         return 2 * k * columns
+    if model == "hmm":
+        return product_operations("diag", columns, k) + 6 * k**2
     features = {"full": columns * (columns + 3) // 2, "diag": 2 * columns}.get(model, columns + 1)
     return 4 * k * (features + 1)
 
@@ -124,13 +126,13 @@ class CompileClock:
         return total
 
 
-def report(rows: list[dict[str, Any]], path: Path) -> None:
+def report(rows: list[dict[str, Any]], path: Path, device: str | None = None) -> None:
     """Print a table, and write it as JSON with the versions and the device."""
     environment = {
-        "device": jax.devices()[0].device_kind,
+        "device": device or jax.devices()[0].device_kind,
         "cpus": os.cpu_count(),
         "python": platform.python_version(),
-        **{name: metadata.version(name) for name in _PACKAGES},
+        **{name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},
     }
     cells = [list(rows[0])] + [
         [f"{v:.5g}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows

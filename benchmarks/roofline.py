@@ -90,8 +90,7 @@ def measure(case: Case, rates: tuple[float, float], seconds: float) -> dict[str,
     with jax.default_matmul_precision("highest"):
         textbook_time = fastest(lambda: step(start, on_device), 4)[0]
     peer_time = np.nan if is_hmm else sklearn_time(case.model, x, case.k, seconds, 1)
-    operations = product_operations("diag" if is_hmm else case.model, case.columns, case.k)
-    operations = case.rows * case.restarts * (operations + is_hmm * 6 * case.k**2)
+    operations = case.rows * case.restarts * product_operations(case.model, case.columns, case.k)
     floor = max(x.nbytes / rates[0], operations / rates[1])
     objective_error, parameter_error = errors(case, model, start, x)
     return {
