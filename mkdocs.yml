@@ -70,6 +70,7 @@ nav:
       - search.md
       - long-runs.md
       - compilation.md
+      - gpu.md
       - saving.md
       - optax.md
       - precision.md
