@@ -22,12 +22,13 @@ _SPARE_SHARE, _SPARE_READS = 0.1, 0.5
 
 
 def routes(case: Case) -> dict[str, Route]:
-    turns = -(-_EXCEPTIONS // -(-case.starts // LANES_PER_ITEM))
+    """A few exact components are three of a single start, or one in each of many."""
+    turns = -(-max(_EXCEPTIONS, case.starts) // -(-case.starts // LANES_PER_ITEM))
     return {
         "float32": Route("plain_products/fast_kernel"),
         "tensor cores": Route("tensor_cores/fast_kernel"),
-        f"float32, {_EXCEPTIONS} exact": Route("plain_products/mostly_fast", turns),
-        f"tensor cores, {_EXCEPTIONS} exact": Route("tensor_cores/mostly_fast", turns),
+        "float32, a few exact": Route("plain_products/mostly_fast", turns),
+        "tensor cores, a few exact": Route("tensor_cores/mostly_fast", turns),
         "all exact": Route("exact_kernel"),
     }
 

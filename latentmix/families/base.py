@@ -72,7 +72,7 @@ class Kernel(NamedTuple, Generic[_Result]):
 
 
 class FastWith(Record):
-    """Asks for the fast kernel, with options. To a family that heeds neither of them it is simply true."""
+    """Asks for the fast kernel, with options. A family that has no use for them treats it as `True`."""
 
     exceptions: Bool[Array, "k"] | None = None
     """The components that need the exact kernel, for a family whose `_fast_error` is for each component."""

@@ -31,6 +31,7 @@ _ROWS_TO_HIDE_IN = 512
 _FAST_KERNEL_OPERATIONS = 2**25
 # A float32 and its copy in the layout of the kernels.
 _BYTES_PER_CELL = 8
+_MOST_GPU_COMPONENTS = 2**14
 
 
 class Plan(NamedTuple):
@@ -135,7 +136,9 @@ def make_plan(
         lanes = min(lanes, -(-max(restarts // _STARTS_PER_FINALIST, 2) // devices))
     is_large = (operations - cost.update) * restarts > _FAST_KERNEL_OPERATIONS
     try_fast = is_large and bool((em := model._em) and em.fast) and not method._uses_gradients
-    scan_costs = model._inputs.scan_costs(lanes if explored_rows == rows else 1)
+    # Random starts follow the layout of sequences, so that may not depend on a GPU's free memory.
+    width = lanes if on_cpu() else min(each, max(_MOST_GPU_COMPONENTS // k, 1))
+    scan_costs = model._inputs.scan_costs(width if explored_rows == rows else 1)
     if scan_costs is not None and method._batch_size:
         # A minibatch is some of the tracks, so they are many and hold whole sequences.
         scan_costs = ScanCosts(rows)
@@ -204,7 +207,7 @@ def _lanes(starts: int, k: int, largest: int, held: int, resting: int) -> int:
     else:
         # Data that takes more than half the memory is streamed or sharded, or else nothing will help.
         free = memory.free_bytes(min(resting, memory.total_bytes() // 2))
-        widest = min(2**14 // k, free // _run_bytes(largest, held))
+        widest = min(_MOST_GPU_COMPONENTS // k, free // _run_bytes(largest, held))
     groups = -(-starts // max(widest, 1))
     return -(-starts // groups)
 

@@ -36,7 +36,14 @@ _is_side_by_side = ContextVar("is_side_by_side", default=False)
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    """Whether a fit will run on a CPU. `jax.default_device` can put it there on a machine with a GPU."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return (getattr(chosen, "platform", chosen) or jax.default_backend()) == "cpu"
+
+
+def default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def optimization_level(size: int, is_brief: bool) -> int | None:

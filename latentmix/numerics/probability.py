@@ -94,7 +94,7 @@ def inverse_cdf(masses: Float[Array, "n"], quantiles: Float[Array, "m"]) -> Int[
 
 def count_at_most(ascending: Array, targets: Array) -> Array:
     """How many of the values are at most each target."""
-    # On a GPU, each turn of a bisection is a kernel, and one kernel can compare this many pairs as soon.
+    # On a GPU, each turn of a bisection is a kernel, which takes longer than comparing a few million pairs.
     method = "compare_all" if ascending.size * targets.size <= 2**24 else "scan_unrolled"
     return jnp.searchsorted(ascending, targets, side="right", method="scan" if on_cpu() else method)
 

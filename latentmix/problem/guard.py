@@ -39,12 +39,14 @@ class Needs(NamedTuple):
 
     exact: ComponentMask
     """Those that the fast kernel would get wrong."""
-    float32: ComponentMask | None = None
+    plain_products: ComponentMask | None = None
     """Those that it would get wrong on tensor cores. None where tensor cores are not tried."""
 
     def can_use_tensor_cores(self, exact: ComponentMask) -> Bool[Array, ""]:
         """Whether they do for all the components, in every lane, that are not treated exactly."""
-        return jnp.array(False) if self.float32 is None else ~any_lane((self.float32 & ~exact).any())
+        if self.plain_products is None:
+            return jnp.array(False)
+        return ~any_lane((self.plain_products & ~exact).any())
 
 
 class _Attempts(NamedTuple):
@@ -103,7 +105,7 @@ def expect(
     def all_exact() -> tuple[Array, Any]:
         return rows.total(lambda part: model._expect(params, part, False))
 
-    arithmetics = [False] if needs.float32 is None else [False, True]
+    arithmetics = [False] if needs.plain_products is None else [False, True]
     mixes = [False, True] if _allows_exceptions(exact) else [False]
     branches = [partial(fast, *choice) for choice in itertools.product(arithmetics, mixes)]
     choice = jnp.where(needs.can_use_tensor_cores(exact), len(mixes), 0) + jnp.where(

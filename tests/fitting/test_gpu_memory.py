@@ -28,6 +28,21 @@ def test_the_batch_follows_the_memory_that_is_free(monkeypatch):
     assert 64 > lanes(60 * GIB, 55 * GIB) == lanes(5 * GIB, 0) > lanes(60 * GIB, 60 * GIB) == 1
 
 
+def test_the_layout_of_sequences_does_not_follow_it(monkeypatch):
+    plans = []
+    for used in 0, 57 * GIB:
+        set_card(monkeypatch, 60 * GIB, used)
+        plans.append(make_plan(lm.HMM(lm.Gaussian(), 16), 256_000, 8, 64))
+    assert plans[0].lanes > plans[1].lanes
+    assert plans[0].scan_costs == plans[1].scan_costs
+
+
+def test_a_fit_that_is_placed_on_the_cpu_is_planned_for_it():
+    assert make_plan(mixture(), 1000, 3, 256).lanes > 100
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert make_plan(mixture(), 1000, 3, 256).lanes < 100
+
+
 def test_a_split_batch_gives_the_same_fit(monkeypatch):
     x, fits = clusters(gap=2)[0], []
     for used, lanes in (0, 12), (GIB - 2**20, 6):

@@ -92,13 +92,24 @@ def test_a_step_that_becomes_too_narrow_for_tensor_cores_is_redone(tensor_produc
     assert tensor_products
 
 
+@pytest.mark.parametrize("covariance", ["tied", "full"])
+def test_the_exact_kernel_sums_groups_of_rows(covariance, tensor_products):
+    for distances in [1e4], [1e4, 2e4, 3e4]:
+        x, labels = far_along_last_column(4, 3, distances, 4096)
+        params = jax.tree.map(exact32, helpers.labelled_params(covariance, x, labels))
+        objective, statistics = lm.e_step(mixture(covariance, 4), params, x)
+        assert float(objective) == pytest.approx(helpers.log_prob(covariance, params, x).sum(), rel=2e-6)
+        assert_close(lm.m_step(mixture(covariance, 4), statistics), helpers.em_step(covariance, params, x))
+
+
 def test_cards_whose_tensor_cores_gain_little_do_not_try_them(monkeypatch):
     x, labels = far_along_last_column(32, 16, [], 640)
     fit = helpers.quiet_fit(mixture("diag", 32), x, init_labels=labels, max_iter=1)
     for capability, is_tried in ("7.5", False), ("8.9", False), ("8.0", True):
         card = type("Card", (), {"compute_capability": capability})
-        monkeypatch.setattr(jax, "local_devices", lambda card=card: [card])
-        assert (needs_of(fit.model, fit.model._to_working(fit.params)).float32 is not None) == is_tried
+        monkeypatch.setattr(tensor_cores, "default_device", lambda card=card: card)
+        needs = needs_of(fit.model, fit.model._to_working(fit.params))
+        assert (needs.plain_products is not None) == is_tried
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class ScanCosts(NamedTuple):
     cutting: float = math.inf
     """What cuts add for each row, in turns of the loop. At zero or less, even short sequences are cut."""
     tracks_per_root: float | None = None
-    """If given, cuts make this many tracks for each unit of the root of the rows, whatever `tracks` is."""
+    """If given, sequences are cut into about this times sqrt(rows) tracks, whatever `tracks` is."""
 
     def cut_tracks(self, rows: int) -> int:
         most = self.tracks if self.tracks_per_root is None else int(self.tracks_per_root * rows**0.5)
@@ -144,7 +144,7 @@ def common_grid(groups: list[Any], rows: int, scan_costs: ScanCosts) -> Grid:
     grid = Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))
     if not is_cut or scan_costs.tracks_per_root is None or is_traced(groups):
         return grid
-    # Across so many tracks, passing messages only as far as a sequence reaches repays a program of its own.
+    # Messages need cross only the tracks of one sequence. A GPU has so many that it pays to compile that in.
     longest = int(max(map(np.max, groups)))
     return grid._replace(span=power_of_two_above(-(-longest // grid.steps) + 1))
 

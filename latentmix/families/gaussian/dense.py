@@ -3,7 +3,7 @@
 from typing import Any, final
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns, common_spread
 from latentmix.data.layout.rows import Rows
@@ -15,9 +15,9 @@ from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import either, fit_factors
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Distances, Factored, Limits
 from latentmix.numerics import linalg
+from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.coordinates import Steps, grown_triangles
 from latentmix.numerics.devices.factorisations import triangularise
-from latentmix.numerics.devices.layouts import by_column
 from latentmix.numerics.linalg import diagonal_matrices, einsum
 from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.parameters.description import Parameter
@@ -91,8 +91,10 @@ class Dense(Rooted):
         return ((params.whiteners * jnp.sqrt(added)[:, None]) ** 2).sum(2)
 
     def second_moments(self, weighted: Array, white: Array) -> Array:
-        if self.shared:
+        if self.shared and on_cpu():
             return einsum("kdn,ken->de", weighted, white)[None]
+        if self.shared:
+            return einsum("kdn,ken->kde", weighted, white).sum(0, keepdims=True)
         return einsum("kdn,ken->kde", weighted, white)
 
     def turned(self, matrix: Array, second: Array) -> Array:
@@ -150,12 +152,42 @@ class Dense(Rooted):
     ) -> Moments:
         if gaps:
             return super().exact_statistics(params, columns, gaps, block, resp, scaled)
-        # With half of its weight on each row before it is whitened, no weighted copy is needed.
+        # With the root of its weight on each row before it is whitened, no weighted copy is needed.
         roots = jnp.sqrt(scaled)[:, None]
-        offsets = by_column(params.offsets(block) * roots)
-        white = self.apply(params.whiteners, offsets)
-        first = self.apply(params.whiteners, linalg.inner(offsets, roots, 2, keepdims=True))[:, :, 0]
-        return Moments(resp.sum(1), scaled.sum(1), first, self.second_moments(white, white))
+        offsets = params.offsets(block) * roots
+        white, first = self._whitened_groups(params, offsets), linalg.inner(offsets, roots, 2, keepdims=True)
+        second = self._by_component(self.second_moments(white, white), params)
+        return Moments(resp.sum(1), scaled.sum(1), self.apply(params.whiteners, first)[:, :, 0], second)
+
+    def exact_kernel(self, params: Factored) -> Kernel[Distances]:
+        k, log_normalisers = len(params.means), self.log_normalisers(params.whiteners)[:, None]
+
+        def evaluate(block: Rows) -> Distances:
+            white = self._whitened_groups(params, params.offsets(block))
+
+            def sums(*weights: Array) -> Moments:
+                by_group = self.moments(white, *(own.reshape(len(white), -1) for own in weights))
+                return Moments(*(self._by_component(leaf, params) for leaf in by_group))
+
+            return Distances(log_normalisers, (white**2).sum(1).reshape(k, -1), sums)
+
+        return super().exact_kernel(params)._replace(evaluate=evaluate)
+
+    def _whitened_groups(self, params: Factored, offsets: Float[Array, "k d rows"]) -> Array:
+        """(k * groups, d, rows in a group), where the groups are those that a GPU sums separately.
+
+        Splitting the rows only after they are whitened would take a transposed copy.
+        """
+        (k, d, rows), whiteners = offsets.shape, params.whiteners
+        if on_cpu() or rows % linalg.SUMMED_AT_ONCE:
+            return self.apply(whiteners, offsets)
+        groups = rows // linalg.SUMMED_AT_ONCE
+        by_group = offsets.reshape(k, d, groups, -1).swapaxes(1, 2).reshape(k * groups, d, -1)
+        return self.apply(jnp.repeat(jnp.broadcast_to(whiteners, (k, d, d)), groups, 0), by_group)
+
+    def _by_component(self, by_group: Array, params: Factored) -> Array:
+        k = len(params.means)
+        return by_group if len(by_group) <= k else by_group.reshape(k, -1, *by_group.shape[1:]).sum(1)
 
     def tensor_core_terms(self, d: int) -> int:
         return 0 if self.shared else (d + 1) * (d + 2) // 2

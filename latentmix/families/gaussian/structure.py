@@ -172,7 +172,7 @@ class Structure(ABC):
     def exact_statistics(
         self, params: Factored, columns: Columns, gaps: int, block: Rows, resp: Array, scaled: Array
     ) -> Any:
-        """Of a block whose responsibilities are known already. They need have no derivative."""
+        """Of a block whose responsibilities are known already. This is never differentiated."""
         kernel = self.kernel(params, columns, False, gaps)
         return kernel.statistics(kernel.evaluate(block).sums(resp, scaled))
 

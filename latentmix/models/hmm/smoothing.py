@@ -27,6 +27,7 @@ def checked_parallel(parallel: Any) -> bool | None:
 
 def scan_costs(k: int, lanes: int, parallel: bool | None) -> ScanCosts:
     # The floats that a turn of the loop should hold, and what cuts add for a row, as a share of a turn.
+    # A GPU's figures are from `benchmarks.modelled`: k^3 operations for a row, and k^2 floats moved.
     floats, added = (2**10, k * k / 2**12) if on_cpu() else (2**20, k * k * (k + 180) / 2**30)
     cutting = lanes * added if parallel is None else 0 if parallel else math.inf
     # On a GPU, this balances the turns along the tracks against the products of their transfer matrices.

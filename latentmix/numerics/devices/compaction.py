@@ -13,7 +13,7 @@ from latentmix.numerics.batching import highest_lane
 from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.devices.segments import added_at
 
-# A GPU takes an item for every so many lanes in a turn. A CPU takes one for each, as its turns cost more.
+# One turn of the loop takes (lanes / this) items on a GPU. On a CPU it takes one for each lane.
 LANES_PER_ITEM = 8
 
 

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from latentmix.numerics.compiling import on_cpu
 
 
-def by_column(x: Float[Array, "*k d rows"]) -> Float[Array, "*k d rows"]:
+def by_column(x: Float[Array, "d rows"]) -> Float[Array, "d rows"]:
     """With each column of the data in one stretch of memory, as the data is held."""
-    return x if on_cpu() else with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+    return x if on_cpu() else with_layout_constraint(x, Layout((0, 1)))
 
 
 def by_row(x: Float[Array, "d rows"]) -> Float[Array, "d rows"]:

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
 
+from latentmix.numerics.compiling import default_device
+
 # Where the device does not tell, as when a program is compiled ahead: what JAX takes of an 80 GB card.
 _USUAL_BYTES = 60 * 2**30
 
@@ -25,8 +27,7 @@ def free_bytes(reserved: int = 0) -> int:
 
 
 def _statistics() -> dict[str, int]:
-    default = jax.config.values["jax_default_device"]
-    return (default if isinstance(default, jax.Device) else jax.local_devices()[0]).memory_stats() or {}
+    return default_device().memory_stats() or {}
 
 
 @contextmanager

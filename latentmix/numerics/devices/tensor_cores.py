@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from latentmix.numerics.compiling import on_cpu
+from latentmix.numerics.compiling import default_device, on_cpu
 from latentmix.numerics.linalg import einsum_in_pieces
 
 # A100, H100 and B200. Older cards have no TF32, and on the others it is at most twice as fast as float32.
@@ -24,7 +24,7 @@ def are_worthwhile(dtype: DTypeLike, *sides: int) -> bool:
     if on_cpu() or dtype != jnp.float32 or min(sides) < _SHORTEST_SIDE:
         return False
     # Only a program that is compiled ahead, with no GPU at hand, finds a device without a capability.
-    return getattr(jax.local_devices()[0], "compute_capability", "9.0") in _CAPABILITIES
+    return getattr(default_device(), "compute_capability", "9.0") in _CAPABILITIES
 
 
 def error_growth(terms: int) -> float:
