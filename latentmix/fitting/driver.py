@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from jax.custom_batching import sequential_vmap
 
@@ -59,17 +60,27 @@ def quiet_fit(request: Request) -> Result:
             request = again
 
 
+def _within_limits_of_vmap(job: Job, plan: Plan, status: Status) -> Fit:
+    """A caller's `vmap` takes these fits one at a time on a CPU, and as many as fit its memory on a GPU."""
+    (traced, filled), structures = some_leaves(job, is_traced), []
+
+    # Only leaves pass through the batching rule, which cannot rebuild a user's family around its flags.
+    @compiled()
+    def follow(values: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(_follow(filled(values), plan, status).fit)
+        structures.append(structure)
+        return leaves
+
+    model, n_rows, n_columns = job.inputs.model, job.inputs.data_summary.n_rows, job.inputs.given.x.shape[1]
+    most = 1 if on_cpu() else fits_at_once(model, n_rows, n_columns, plan)
+    leaves = (sequential_vmap(follow) if most == 1 else in_limited_batches(follow, most))(traced)
+    return jax.tree.unflatten(structures[0], leaves)
+
+
 def _fit(job: Job, status: Status) -> Result:
     plan = plan_for(job)
     if job.is_traced and (not on_cpu() or plan.operations * plan.lanes > _OPERATIONS_IN_CACHE):
-        traced, filled = some_leaves(job, is_traced)
-        follow = compiled()(lambda values: _follow(filled(values), plan, status).fit)
-        if on_cpu():
-            return Result(sequential_vmap(follow)(traced), [])
-        most = fits_at_once(
-            job.inputs.model, job.inputs.data_summary.n_rows, job.inputs.given.x.shape[1], plan
-        )
-        return Result(in_limited_batches(follow, most)(traced), [])
+        return Result(_within_limits_of_vmap(job, plan, status), [])
     with compiling_ahead(partial(_rehearse, job, plan) if _is_quick_to_rehearse(job, plan) else None):
         return _follow(job, plan, status)
 

@@ -8,6 +8,7 @@ import latentmix as lm
 from latentmix.fitting import runners
 from latentmix.fitting.plan import make_plan
 from latentmix.numerics.devices import memory
+from tests.families.test_custom import Normal
 from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit
 
 pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("as_gpu")]
@@ -63,6 +64,16 @@ def test_a_callers_vmap_is_split_too(monkeypatch):
         found.append((program(groups), program.memory_analysis().temp_size_in_bytes))
     assert_close(found[0][0], found[1][0])
     assert found[1][1] < found[0][1] / 4
+
+
+@pytest.mark.parametrize("total", [2**16, GIB], ids=["one at a time", "together"])
+def test_so_is_one_over_the_setting_of_a_users_family(monkeypatch, total):
+    def mean(pull):
+        model = lm.Mixture(Normal(pull), 1)
+        return lm.fit(KEY, model, clusters()[0], restarts=1).params.components[0]
+
+    set_card(monkeypatch, total)
+    assert jax.eval_shape(jax.vmap(mean), np.float32([1, 2])).shape == (2, 1, 3)
 
 
 def test_a_traced_fit_whose_diagnostics_have_an_empty_array_can_be_split(monkeypatch):

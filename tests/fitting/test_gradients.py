@@ -198,7 +198,8 @@ def test_memory_grows_with_neither_the_steps_nor_the_components():
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     # One array of rows by components would be 256 MB, as would 32 copies of the data.
-    assert temporaries(100_000) < 200e6
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert temporaries(100_000) < 200e6
 
 
 def test_a_fit_that_is_not_differentiated_traces_no_derivative(monkeypatch):

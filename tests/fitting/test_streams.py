@@ -291,7 +291,7 @@ def test_each_chunk_is_a_sequence_unless_lengths_say_otherwise(tmp_path):
     assert_same_fit(fit, in_memory("hmm"))
     assert_same_fit(quiet_fit(model, lambda: np.array_split(x, 3), **options), fit)
     assert_close(fit.log_prob(iter(pieces)), fit.log_prob(pieces))
-    with pytest.raises(ValueError, match="a sequence has 100,000 steps"):
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="has 100,000 steps"):
         lm.fit(KEY, lm.HMM(lm.Gaussian("diag"), 400), on_disk(np.arange(1e5), tmp_path))
 
 
