@@ -7,14 +7,14 @@ OPTIMISE ?= 0
 # cuda12 for an older card or driver.
 CUDA ?= cuda
 
-.PHONY: demo test test-slow test-rest test-manual lint docs bench gpu roofline modelled measured
+.PHONY: demo test test-slow test-rest test-manual lint docs outputs bench gpu roofline modelled measured
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade --editable ".[$(EXTRAS)]"
 	touch $@
 
-demo test test-slow test-rest test-manual lint docs bench: $(VENV)/installed-$(EXTRAS)
+demo test test-slow test-rest test-manual lint docs outputs bench: $(VENV)/installed-$(EXTRAS)
 
 demo:
 	$(BIN)/python docs/demo.py
@@ -42,6 +42,10 @@ lint:
 
 docs:
 	$(BIN)/mkdocs build --strict
+
+outputs:
+	$(BIN)/python docs/tools/examples.py
+	$(BIN)/python docs/tools/notebooks.py
 
 bench:
 	$(BIN)/python -m benchmarks.iteration

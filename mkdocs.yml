@@ -6,10 +6,13 @@ exclude_docs: |
   *.py
   __pycache__/
 
+hooks: [docs/tools/site_hooks.py]
+extra_css: [site.css]
+
 theme:
   name: material
   font: false
-  features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+  features: [navigation.tabs, navigation.footer, toc.integrate, content.code.copy, search.highlight]
 
 validation:
   omitted_files: warn
@@ -17,6 +20,8 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - pymdownx.arithmatex:
+      generic: true
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -30,7 +35,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/examples_section.py]
+            extensions: [docs/tools/docstring_examples.py]
             docstring_style: google
             # One line may describe several arguments, and attributes that `fit` sets have no annotation.
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
@@ -44,48 +49,61 @@ plugins:
             show_source: false
 
 nav:
-  - Start:
+  - Getting started:
       - Home: index.md
-      - choosing.md
-      - scikit-learn.md
-      - migrating.md
-  - Data:
-      - frames.md
-      - missing-data.md
-      - embeddings.md
-      - scale.md
+      - start/first-fit.md
+      - start/ideas.md
+      - start/choosing.md
+      - start/scikit-learn.md
+      - start/migrating.md
+  - Guides:
+      - Prepare the data:
+          - guides/frames.md
+          - guides/missing-data.md
+          - guides/embeddings.md
+      - Fit:
+          - guides/fitting.md
+          - guides/constraints.md
+          - guides/many-fits.md
+          - guides/optax.md
+          - guides/gradients.md
+      - Judge the result:
+          - guides/diagnostics.md
+          - guides/selection.md
+          - guides/bootstrap.md
+          - guides/plots.md
+      - Run at scale:
+          - guides/long-runs.md
+          - guides/scale.md
+          - guides/gpu.md
+          - guides/saving.md
   - Models:
-      - families.md
-      - covariates.md
-      - constraints.md
-      - variational.md
-      - hmm.md
-      - state-space.md
-      - factors.md
-      - item-response.md
-      - topics.md
-      - neural.md
-  - Fitting:
-      - fitting.md
-      - search.md
-      - long-runs.md
-      - compilation.md
-      - gpu.md
-      - saving.md
-      - optax.md
-      - precision.md
-  - Results:
-      - diagnostics.md
-      - plots.md
-      - selection.md
-      - bootstrap.md
+      - models/kmeans.md
+      - models/families.md
+      - models/covariates.md
+      - models/variational.md
+      - models/hmm.md
+      - models/state-space.md
+      - models/factors.md
+      - models/item-response.md
+      - models/topics.md
+      - models/neural.md
   - Extending:
-      - own-family.md
-      - own-model.md
-      - own-method.md
-      - gradients.md
-      - architecture.md
-  - Look-up:
-      - api.md
-      - reference.md
-      - benchmarks.md
+      - extending/own-family.md
+      - extending/own-model.md
+      - extending/own-method.md
+      - extending/own-loop.md
+  - Reference:
+      - reference/api.md
+      - reference/docstrings.md
+      - reference/glossary.md
+      - reference/combinations.md
+      - reference/benchmarks.md
+      - reference/file-format.md
+  - Internals:
+      - internals/search.md
+      - internals/degeneracy.md
+      - internals/precision.md
+      - internals/compilation.md
+      - internals/architecture.md
+      - internals/development.md

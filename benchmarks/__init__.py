@@ -1,1 +1,1 @@
-"""Speed and memory, measured through the public API. See docs/benchmarks.md."""
+"""Speed and memory, measured through the public API. See docs/reference/benchmarks.md."""

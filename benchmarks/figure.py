@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 
 Row = dict[str, str]
 Ratios = list[tuple[str, float]]
-_PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+_PAGE = Path(__file__).parents[1] / "docs" / "reference" / "benchmarks.md"
 _FASTER, _SLOWER = "#0072b2", "#d55e00"
 _TICKS = 0.1, 1, 10, 100
 
@@ -47,6 +47,7 @@ def calls() -> Ratios:
     fits, shape, search = "Whole k-means fits", "{rows} x {columns}, k={k}", "search against one start, "
     return [
         *ratios("Whole fits of real data", "{model}, {data}", "seconds", "scikit-learn, s"),
+        *ratios("Whole fits of real data", "{model} against faiss, {data}", "seconds", "faiss, s"),
         *ratios("Many small fits", "{groups} small fits", "seconds", "scikit-learn"),
         *ratios("Factors and topics", "{model}, {data}", "seconds", "scikit-learn"),
         *ratios(fits, "k-means, one start, " + shape, "one start, s", "scikit-learn, s"),
@@ -72,15 +73,15 @@ def draw(axes: Any, title: str, pairs: Ratios) -> None:
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--png", type=Path, default=_PAGE.parent / "figures" / "benchmarks.png")
-    path, panels = arguments.parse_args().png, {"One step": steps(), "A whole call": calls()}
+    arguments.add_argument("--png", type=Path, default=_PAGE.parents[1] / "figures" / "benchmarks.png")
+    path, panels = arguments.parse_args().png, {"A whole call": calls(), "One step": steps()}
     heights = [len(pairs) for pairs in panels.values()]
     figure, axes = plt.subplots(
         2, figsize=(10, 0.22 * sum(heights) + 1.5), height_ratios=heights, layout="constrained"
     )
     for own, (title, pairs) in zip(axes, panels.items(), strict=True):
         draw(own, title, pairs)
-    axes[-1].set_xlabel("the fastest peer's time over ours: under 1, we lose")
+        own.set_xlabel("the peer's time over ours: under 1, we lose")
     figure.savefig(path, dpi=100)
 
 

@@ -76,7 +76,7 @@ def test_the_version_is_that_of_the_installed_package():
 
 
 def test_every_public_name_is_documented():
-    manual = (ROOT / "docs" / "api.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
     for name in lm.__all__:
         assert getattr(lm, name).__doc__
         assert f"`{name}" in manual
@@ -84,7 +84,7 @@ def test_every_public_name_is_documented():
 
 def test_every_member_of_a_public_class_is_documented():
     """Whatever has no underscore is kept for good."""
-    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
     for kind in (getattr(lm, name) for name in lm.__all__):
         if isinstance(kind, type) and not issubclass(kind, tuple | Warning):
             for member in (name for name in dir(kind) if not name.startswith("_")):

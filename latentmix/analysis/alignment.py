@@ -65,7 +65,8 @@ def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: 
         if not is_renumbered:
             raise ValueError(
                 f"the components of {fit.model} cannot be renumbered; put them on the first axis of each "
-                "parameter and statistic, and give one that they share a first axis of length one."
+                "parameter and statistic. If all components share a parameter or statistic, give it a "
+                "first axis of length one."
             )
     return aligned
 

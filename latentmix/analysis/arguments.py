@@ -10,7 +10,8 @@ from latentmix.numerics.batching import is_traced
 def check_concrete(*arguments: Any) -> None:
     if is_traced(arguments):
         raise TypeError(
-            "this function reads its results as it goes, so it cannot be traced; call it outside jit."
+            "this function needs the values of its intermediate results, so it cannot be traced; "
+            "call it outside jit."
         )
 
 

@@ -140,7 +140,8 @@ def bootstrap(
 def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Message]:
     if data.has_few_sequences and not parametric:
         yield Message(
-            f"resampling under {FEWEST_SEQUENCES} sequences makes intervals too narrow", "Use parametric=True"
+            f"resampling fewer than {FEWEST_SEQUENCES} sequences makes intervals too narrow",
+            "Use parametric=True",
         )
     if data.labels is None and fit.model._density:
         total = data.log_likelihood(fit)

@@ -59,7 +59,10 @@ class Dataset(NamedTuple):
         for model in models:
             check_refittable(model)
         if len({model._inputs.is_sequential for model in models}) > 1:
-            raise ValueError("models of rows and of sequences read x differently; take each kind in turn.")
+            raise ValueError(
+                "models of independent rows and of sequences read x differently, so their scores do not "
+                "compare; use a separate call for each kind."
+            )
         model = max(models, key=lambda model: model._inputs.uses_covariates)
         x, lengths = joined_sequences(model, with_columns(x, _shared_names(models), "x"), lengths)
         matrix, header = read(x)
@@ -216,7 +219,8 @@ class Dataset(NamedTuple):
 def check_refittable(model: Model) -> None:
     if model._inputs.documents:
         raise ValueError(
-            f"{model} cannot be selected or resampled; call fit, and compare held-out perplexity."
+            f"{model} is not supported by model selection or resampling; "
+            "fit each model with lm.fit, and compare their perplexity on held-out documents."
         )
 
 
@@ -233,7 +237,7 @@ def check_comparable(models: list[Model], data: Dataset) -> None:
             if measure is not expected:
                 raise ValueError(
                     f"for {column}, {other} gives {expected.value} and {model} gives {measure.value}, "
-                    "so their scores do not compare; take each kind in turn."
+                    "so their scores do not compare; use a separate call for each kind of model."
                 )
 
 

@@ -31,7 +31,8 @@ from latentmix.parameters.fixed import NOTHING, Fixed
 MOST_REPLICATES = 100_000
 _MOST_RESTARTS = 1000
 _PROBE_ROWS = 2**14
-# Padding costs the usual number of refits about what it costs a search with this many starts.
+# Padding is budgeted as for a search with this many starts, which is about the work of the usual number of
+# refits.
 _STARTS_OF_EQUAL_WORK = 64
 
 

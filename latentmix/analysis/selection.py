@@ -37,7 +37,8 @@ from latentmix.numerics.pytree import fingerprint
 _MOST_MODELS, _MOST_FOLDS, _MOST_THREADS = 10_000, 1000, 4
 # Past this much wasted arithmetic in a pass, padding costs more than compiling.
 _PADDING_OPERATIONS = 2**26
-# The rounds of short search that the models share, and how many then get the search of `fit`.
+# The rounds of short search that are divided among the models, and how many of the best models then get the
+# full search that `fit` would run.
 _SHARED_ROUNDS, _LEADERS = 64, 3
 _SMALL_CELLS = 2**20
 _DEGENERATE = "spurious", "empty", "duplicate"
@@ -277,7 +278,7 @@ def _in_threads(
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS) if is_small else 1) as pool:
         longest_first = sorted(groups, key=len, reverse=True)
         try:
-            # The context holds the bar.
+            # Each thread gets a copy of the context, because the progress bar is in a context variable.
             for running in as_completed(
                 [pool.submit(copy_context().run, run, group) for group in longest_first]
             ):
@@ -288,15 +289,18 @@ def _in_threads(
     return dict(sorted(entries.items()))
 
 
-def _label(model: Model) -> str:
-    return re.sub(r"\b(family|covariance)=", "", str(model))
+def _labels(models: list[Model]) -> list[str]:
+    """A `Product`'s lists of columns would crowd out its families, so they show only if they differ."""
+    whole = [re.sub(r"\b(family|covariance)=", "", str(model)) for model in models]
+    short = [re.sub(r"\(\[[^\[\]]*\], ", "(", label) for label in whole]
+    return short if len(set(short)) == len(set(whole)) else whole
 
 
 def _table(criterion: str, order: list[int], models: list[Model], entries: dict[int, _Entry]) -> Table:
     sign, fits = 1 if CRITERIA[criterion].lower_is_better else -1, [entries[index].fit for index in order]
     columns: dict[str, list[Any]] = {
         "index": order,
-        "model": [_label(models[index]) for index in order],
+        "model": _labels([models[index] for index in order]),
         "k": [models[index]._n_components if models[index]._components else None for index in order],
         criterion: [sign * entries[index].loss for index in order],
         "objective": [np.nan if fit is None else float(fit.objective) for fit in fits],

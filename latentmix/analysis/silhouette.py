@@ -63,7 +63,8 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
     if len(clusters) < 2:
         raise ValueError("the silhouette needs at least two clusters, but labels has one.")
 
-    # The silhouette is free of the origin and of one scale, which are taken out before any digit is lost.
+    # The silhouette does not change under a shift or a common scale, so the rows are centred and scaled in
+    # float64, before the cast can lose digits.
     matrix, weights = matrix[present].astype(float), weights[present]
     matrix = matrix - np.median(matrix, 0)
     matrix = (matrix / (np.abs(matrix).max() or 1)).astype(dtype)

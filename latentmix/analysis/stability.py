@@ -50,7 +50,8 @@ def stability(
         )
     if data.has_few_sequences:
         raise ValueError(
-            f"resampling under {FEWEST_SEQUENCES} sequences says little; cut them into pieces with lengths=."
+            f"resampling fewer than {FEWEST_SEQUENCES} sequences cannot measure stability; "
+            "cut them into pieces with lengths=."
         )
     probe, padded = (
         refitting.Probe.of(fit, data, hard=True),

@@ -15,7 +15,7 @@ from latentmix.numerics.linalg import epsilon, tiny
 
 _SUMMARY_ROWS = 1024
 _NORMAL_IQR = 1.349
-# Far enough under the gap between a column's values that only a collapse reaches it.
+# The floor is far under the smallest spacing of a column's values, so only a collapse reaches it.
 _FLOOR_PER_RESOLUTION = 1e-3
 
 

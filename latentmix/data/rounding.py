@@ -17,13 +17,15 @@ from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import epsilon, inner
 from latentmix.numerics.probability import safe_counts
 
-# In steps, how far a value may lie from a multiple of the step. It allows for thirds written as 0.333.
+# How far a value may lie from a grid point, as a share of the grid's spacing. It allows for thirds written as
+# 0.333.
 _TOLERANCE = 0.02
-# A gap says how many steps it holds only while floating-point error blurs it by under this many.
+# A gap between two values is used to count grid steps only if its floating-point error is under this many
+# steps.
 _MOST_BLUR = 0.1
 # Shares of a column's cells that may lie off its grid: all on one value, as imputed ones do, or anywhere.
 _MOST_IMPUTED, _MOST_STRAY = 0.25, 0.01
-# How far that share may exceed the sample's.
+# How far the share of all cells that lie off the grid may exceed that share in the sample.
 _SAMPLING_ERROR = 0.05
 
 
@@ -70,14 +72,14 @@ def find_rounding(data: Data, columns: Columns) -> Rounding:
         _whole_grids(ordered, frozen),
         _grids_with_exceptions(ordered, n_observed, frozen),
     )
-    # Where the cast merged values, any steps are its own.
+    # Where the cast merged distinct values, any grid comes from the cast and not from the data.
     grids = grids._replace(steps=jnp.where((frozen.constant | frozen.merged)[None], 0, grids.steps))
     step, variance = jax.lax.cond(
         any_lane((grids.steps > 0).any()),
         lambda: _confirmed(data, frozen, grids),
         lambda: no_rounding(frozen),
     )
-    # This is one, but passes on any derivative of the column's scale.
+    # This ratio equals one, but carries the derivative of the column's scale into the result.
     scale = columns.resolution / frozen.resolution
     return Rounding(step * scale, variance * scale**2)
 
@@ -91,7 +93,8 @@ def _whole_grids(ordered: Float[Array, "columns rows"], columns: Columns) -> _Gr
     blur = (1 + counts) * float_error[:, None] / smallest
     is_clear = (gaps > 0) & (blur < _MOST_BLUR)
     fits = ~(is_clear & (jnp.abs(lengths - counts) > _TOLERANCE + blur)).any(1)
-    # In a continuous column the smallest gap is so small that most of the others are blurred.
+    # In a continuous column, the smallest spacing is so small that floating-point error hides whether most
+    # other spacings are multiples of it.
     fits &= 2 * is_clear.sum(1) >= (gaps > 0).sum(1)
     span, n_steps = (jnp.where(is_clear, values, 0).sum(1) for values in (gaps, counts))
     # The errors of adjacent gaps cancel in their sum, so only those at the ends of a stretch remain.
@@ -155,7 +158,8 @@ def _confirmed(data: Data, columns: Columns, grids: _Grids) -> Rounding:
 
     off, (observed, first, second) = data.sum(sums, per_lane=0, shared=10 * len(centre))
     steps = jnp.where(off <= grids.most_off * observed[None], grids.steps, 0)
-    # A grid with exceptions would take the rarest of three counts for an imputed value.
+    # A grid that fits every cell is preferred. One that allows exceptions would mistake the rarest of three
+    # distinct counts for an imputed value.
     whole = jnp.where(grids.most_off == 0, steps, 0).max(0)
     step = jnp.where(whole > 0, whole, steps.max(0))
     own_variance = columns.spread**2 * (second - first**2 / safe_counts(observed)) / safe_counts(observed)

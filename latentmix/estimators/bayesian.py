@@ -19,7 +19,8 @@ from latentmix.models.mixture.model import Mixture
 from latentmix.models.variational import Variational
 
 _WEIGHT_PRIORS = {"dirichlet_process": StickBreaking, "dirichlet_distribution": Dirichlet}
-# In units of epsilon times the number of columns: the least eigenvalue of correlations that is no rounding.
+# A correlation matrix counts as singular if its least eigenvalue is under this many times epsilon times the
+# number of columns.
 _SINGULAR = 16
 # Without correlations, each degree of freedom shrinks a variance as one more row at the mean would.
 _MOST_AXIS_DOF = 4

@@ -26,7 +26,8 @@ from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
 
 _FORMS = ("full", "tied", "diag", "spherical")
-# Where several were assigned, the first counts. It is the one that scikit-learn predicts from.
+# If the user assigned several of these attributes, the earliest in this list is used. scikit-learn predicts
+# from `precisions_cholesky_`, so that comes first.
 _SPREADS = ("precisions_cholesky_", "covariances_", "precisions_")
 
 

@@ -84,10 +84,11 @@ class Runner(NamedTuple):
     def _reported(self, result: Result) -> Fit:
         fit, messages = result
         is_cut_short = not fit.converged and not fit.diagnostics.non_finite
-        # The driver's words for the first are about arguments that an estimator does not have.
+        # The driver's warning of non-convergence is left out, as it names arguments that an estimator lacks.
         unsaid = [unfinished(fit, EM())] * is_cut_short
         if self.stopping is not None or self.max_iter == 0:
-            # Runs that stop early seldom end level, even below the same optimum.
+            # Runs that stop early seldom reach equal objectives, even on the way to the same optimum, so the
+            # warning that only one start reached the best is left out.
             unsaid += uncertainty(fit)
         for message in messages:
             if message not in unsaid:

@@ -12,7 +12,8 @@ from latentmix.estimators.inputs import Training
 
 KINDS = ("kmeans", "k-means++", "random", "random_from_data")
 DENSE = ("full", "tied")
-# Of the columns' variances. Without `reg_covar`, it keeps a start on a few rows invertible.
+# Without `reg_covar`, this share of each column's variance is added to a start's covariances, so that one
+# from a few rows is invertible.
 _START_RIDGE = 1e-6
 
 

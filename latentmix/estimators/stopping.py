@@ -39,7 +39,8 @@ class UntilSmall(Method):
     def _step(self, problem: Any, state: _State) -> tuple[_State, Report]:
         objective, statistics, params = problem.update(state.params)
         mean = objective / problem.total_weight
-        # The loop waits for a second quiet step, and ends on the parameters that went into it.
+        # The loop stops after two steps in a row under `tol`, and returns the parameters that went into the
+        # second. So a change that is under `tol` is reported again.
         change = jnp.where(
             state.change < self.tol, state.change, self._change(state, mean, params, problem.model)
         )

@@ -257,7 +257,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return self._call("posterior" if isinstance(self.model, LDA) else "predict", x)
 
 
-# Only now, because `set_output` wraps these two as the class is made, and would drop the condition.
+# The condition is added after the class is made, because scikit-learn's `set_output` wraps `transform` and
+# `fit_transform` at that point, and would drop it.
 for _name in "transform", "fit_transform", "get_feature_names_out":
     setattr(Estimator, _name, _if_model(_has_transform)(getattr(Estimator, _name)))
 

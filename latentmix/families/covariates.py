@@ -54,7 +54,10 @@ class Covariates(Record):
         others = tuple(column for column in range(width) if column not in data.named_covariates)
         positions = others if self.on is None else self.named_in(data.given)
         if not positions:
-            raise ValueError("other parts name every covariate, which leaves Regression none; give it on=.")
+            raise ValueError(
+                "other parts of the model name every covariate, which leaves Regression none; "
+                "list its covariates with on=."
+            )
         check_independent(data, positions)
         return self._replace(_positions=positions, _n_covariates=width)
 
@@ -115,7 +118,7 @@ class Covariates(Record):
         """The changes of working coefficients that leave the fixed published ones as they are."""
         basis = jnp.eye(1 + len(self._centre), dtype=self._centre.dtype)
         if "intercepts" in fixed:
-            # A line with a fixed intercept turns about zero.
+            # With a fixed intercept, a change of slope pivots the line where the covariates are zero.
             basis = basis.at[0, 1:].set(self._centre / self._spread)
         return basis[:, int("intercepts" in fixed) : 1 if "coefficients" in fixed else None]
 

@@ -16,7 +16,8 @@ from latentmix.parameters.fixed import Fixed
 from latentmix.problem import guard
 from latentmix.problem.problem import Problem, shrunk, stand_in
 
-# Samples are drawn from the stand-ins of the parts, which together hold this many times as much.
+# Each part of the data is first reduced to a weighted subset, its stand-in, and samples are drawn from those.
+# Together the stand-ins hold this many times the rows of a sample.
 _OVERSAMPLING = 4
 
 

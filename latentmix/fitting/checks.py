@@ -41,7 +41,8 @@ MOST_RESTARTS = 100_000
 # Past this, the memory of recent steps would take a gigabyte for each start.
 _MOST_ACCELERATED_PARAMETERS = 2**23
 _MANY_COMPONENTS, _MANY_PARAMETERS, _COSTLY_PASS = 32, 2**13, 2**27
-# For each parameter: a pass with less arithmetic takes hardly longer than planning a leap does.
+# Acceleration pays only if a pass takes more than this many operations for each parameter. A cheaper pass
+# takes hardly longer than planning a leap does.
 _LEAP_OPERATIONS = 2**16
 
 
@@ -80,7 +81,8 @@ def check(request: Request) -> Job:
     method = checked_method(request.method, model, given.x.shape[1])
     if isinstance(given.x, SparseMatrix) and (method._uses_gradients or request.needs_optimum):
         raise TypeError(
-            "x is sparse, which has no gradients; use an EM method outside grad, or pass x.toarray()."
+            "x is sparse, and latentmix computes no gradients on sparse data; "
+            "use an EM method outside jax.grad, or pass x.toarray()."
         )
     stopping = checked_stopping(request.tol, max_iter, request.stop_on, method, given.weights.dtype)
     if request.tol is None and not request.needs_optimum and _climbs_without_end(inputs, method, stopping):

@@ -124,12 +124,13 @@ def plan_for(job: Job) -> Plan:
     if (k := _shared_k(job, plan)) is not None:
         model = shared_form(model, k)
         padded = planned(model)
-        # The search is the model's own. Only what decides shapes is the shared form's.
+        # The search is planned for the model's own k. Only the fields that set shapes use the padded k.
         # On such small data, a GPU's spare lanes cost less than a program for each width.
         lanes = min(padded.lanes, plan.starts) if on_cpu() else padded.lanes
         plan = plan._replace(shared_k=k, lanes=lanes, scan_costs=padded.scan_costs)
     if plan.is_stochastic or (job.is_traced and job.inputs.params is not None):
-        # Drawn starts follow the layout, which is the only reason for a traced fit to pad it.
+        # These fits get no spare rows. A traced fit pads its rows only so that its random starts, which
+        # depend on the layout, match an untraced fit's.
         return plan
     per_row = model._cost(n_columns).operations * job.method._passes
     return plan._replace(spare_rows=spare_rows(_usual_starts(model, plan), per_row))
@@ -141,7 +142,7 @@ def _shared_k(job: Job, plan: Plan) -> int | None:
         return job.resume._shared_k
     is_plain = inputs.params is None and inputs.given.labels is None and inputs.given.partition is None
     is_at_hand = plan.is_small and inputs.reader is None and job.restart_mesh is None and not job.is_traced
-    # The default prior of a posterior depends on k.
+    # A variational model is not padded, because its default prior depends on k.
     if not (is_plain and is_at_hand and can_be_padded(model, job.method)) or model._objective.is_posterior:
         return None
     if not isinstance(n_used(model), int):

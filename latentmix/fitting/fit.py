@@ -47,7 +47,7 @@ def fit(
     resume: State | None = None,
     progress: bool | None = None,
 ) -> Fit:
-    """Fit a model from several starts, and return the best sound result.
+    """Fit a model from several starts, and return the best result that has no spurious component.
 
     This is a pure function of its arguments. It also works under `jit` and `vmap`, where it cannot
     raise or warn about values and reports through `Fit.diagnostics` alone. Under `grad` and `jvp` it
@@ -76,7 +76,7 @@ def fit(
         lengths: (sequences,) for a model of sequences, when `x` holds several end to end.
         labels: (rows,) each row's known component, or -1. The likelihood is then that of the rows
             and their known labels together.
-        covariates: (rows, p) or (rows,), the inputs of a `LinearRegression`.
+        covariates: (rows, p) or (rows,), the inputs of a `LinearRegression`, a `Regression` or `weights_on`.
         fixed: paths of parameters to hold at their value in `init`, such as "components.means".
         max_iter: the most steps that a start may take.
         tol: the threshold for `stop_on`; by default 1e-6 for the objective and 1e-4 for the

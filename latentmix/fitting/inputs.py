@@ -114,7 +114,7 @@ def checked_inputs(
     data_summary.check(given)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and fingerprint(settled) != fingerprint(model):
-        # Parameters can settle what the data may hold.
+        # The given parameters can narrow which values are valid, so the cells are checked again.
         checked_cells(given, rules_of(settled))
     if given.partition is not None:
         partition = checked_partition(given.partition, given.weights, model._n_components)
@@ -165,7 +165,10 @@ def training_inputs(
     streams = is_streamed(x, model._inputs.is_sequential)
     if is_tracing((model, x, lengths, row_arguments, init)):
         if streams:
-            raise TypeError("x is streamed, which cannot be traced; fit outside jit, or load it by np.array.")
+            raise TypeError(
+                "x is read from disk or in chunks, so it cannot be traced; "
+                "fit outside jit, or load it into one array first."
+            )
         return checked_inputs(model, x, lengths, row_arguments, init, "init", mesh, dtype)
     if not streams and mesh is None:
         return checked_inputs(model, x, lengths, row_arguments, init, "init", dtype=dtype)
@@ -181,7 +184,7 @@ def training_inputs(
                 model._inputs.column_names, model._inputs.takes, model._inputs.takes_categories
             ),
         )
-        # Shards are no sequences.
+        # The shards of an array are pieces of one sequence, not separate sequences.
         lengths = source.lengths_of_whole() if lengths is None and not streams else lengths
     else:
         matrix, header, lengths = as_table(model, x, lengths)

@@ -17,9 +17,10 @@ from latentmix.numerics.pytree import Record, static
 from latentmix.problem.problem import Problem
 from latentmix.problem.results import Report
 
-# One quiet step can be the end of a fast mode that hides a slow one.
+# A run converges after this many steps in a row with a change under `tol`. One is not enough: a direction
+# that converges fast may just have finished, and hidden one that converges slowly.
 _QUIET_STEPS = 2
-# A climb is level if this many steps gain less than the margin between equal optima.
+# With `when_level`, a run also stops once this many steps together gain less than the margin.
 _WINDOW = 6
 
 
@@ -129,7 +130,7 @@ def step_run(problem: Problem, method: Method, stopping: Stopping, run: Run) -> 
     recent = run.recent
     if stopping.when_level:
         gain, late_gain = report.objective - recent[0], report.objective - recent[_WINDOW // 2]
-        # A climb that gathers pace is leaving a saddle.
+        # A run whose gains are growing is leaving a saddle point, so it must not stop.
         is_level = (gain < problem.margin(report)) & (2 * late_gain <= gain)
         quiet_steps = jnp.where(is_level, _QUIET_STEPS, quiet_steps)
         recent = jnp.append(recent[1:], report.objective)

@@ -20,7 +20,8 @@ _NARROW_STARTS, _STARTS_PER_FINALIST = 16, 8
 _ROUND_OPERATIONS, _ROUND_PASSES = 2**35, 25
 # While they keep gaining, all the rounds may take this many times as much.
 _MOST_BUDGETS, _FEWEST_ROUNDS, _MOST_ROUNDS = 16, 4, 32
-# With more components or parameters, every start has some luck and some flaws, and all end about as high.
+# Beyond this many components or parameters, fewer starts are made: each gets some parts right and others
+# wrong, so all reach about the same objective.
 _FEW_COMPONENTS, _FEW_PARAMETERS, _FEWEST_STARTS = 16, 2**11, 8
 # Rounds of single moves are enough for this many components.
 _MOST_WITHOUT_REPAIRS = 12
@@ -123,7 +124,7 @@ def make_plan(
             sample_rows = max(sample_rows, bucket(rows))
         elif model._starts.can_search_a_sample:
             explored_rows = sample_rows
-        # Settling a round's finalists about doubles its short climbs.
+        # Running a round's best starts for longer about doubles the cost of its short runs.
         one_climb = operations_on(explored_rows) * method._exploring_steps * 2
         restarts, rounds = _search_size(model, cost, operations, one_climb, most_held)
 

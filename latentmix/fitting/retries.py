@@ -62,6 +62,6 @@ def _users_m_step_may_have_lost_digits(fit: Fit, job: Job) -> bool:
     for centre, spread, _, constant, _ in (to_host(wrapper._columns) for wrapper in wrappers):
         if (~constant & (abs(centre) > _FAR_FROM_ZERO * spread)).any():
             return True
-    # In a narrow component, the rounding shows as a fall, a NaN, or steps that never settle.
+    # In a narrow component, rounding error shows as a falling objective, a NaN, or a failure to converge.
     was_cut_short = fit.n_iter == job.max_iter and (job.max_iter < _MANY_STEPS or job.stopping.tol == 0)
     return not fit.converged and not was_cut_short

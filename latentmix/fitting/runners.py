@@ -67,7 +67,8 @@ def climbing(
         return
     second, lanes, stretches = 2**36 if on_cpu() else 2**43, plan.lanes, 0
     if problem.rows.is_streamed:
-        # All share each pass, and one that fails costs no other.
+        # All runs go in one batch, so that they share each reading of the stream. Passes go one at a time, so
+        # that a failed read loses only that pass.
         lanes, most_at_once = max(int(runs.running.sum()), 1), 1
     at_once = max(second // (plan.operations * lanes * _SLOWNESS), 1)
     while passes > 0 and (live := np.flatnonzero(runs.running)).size:

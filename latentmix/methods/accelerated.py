@@ -28,13 +28,14 @@ _FIRST_REACH, _LONGEST_REACH = 0.1, 1.0
 _SHORTENING, _LENGTHENING = 0.25, 2.0
 # A leap costs a pass, so it must add this share of a step.
 _WORTHWHILE = 0.5
-# The secants may have met only part of a slow mode.
+# The predicted gain is multiplied by this, as the secants may capture only part of a slow mode.
 _CAUTION = 4
-# In roundings of a standard deviation.
+# A step shorter than this many epsilons, in standard deviations, is treated as rounding error.
 _CLEAR_STEP = 1000
-# Per unit weight: the remaining gain under which probes begin, and the gain that earns them another round.
+# Probes are extra leaps that a model proposes before a run ends. They begin when the remaining gain is under
+# the first value, and are repeated if they gained more than the second. Both are per unit weight.
 _PROBING_GAIN, _REPROBING_GAIN = 1e-4, 2e-4
-# A climb is level after this many passes that together gain less than this, per unit weight.
+# A run has stalled if this many passes together gain less than this, per unit weight.
 _LEVEL_PASSES, _LEVEL_GAIN = 100, 1e-4
 _NOISE_DECAY = 0.99
 
@@ -94,7 +95,10 @@ class AcceleratedEM(Method):
 
     def _for(self, model: Model) -> Method:
         if (em := model._em) and em.extrapolated is None:
-            raise ValueError(f"{model} moves in jumps, which AcceleratedEM cannot extrapolate; use lm.EM().")
+            raise ValueError(
+                f"{model} has EM steps that are not smooth, so AcceleratedEM cannot extrapolate them; "
+                "use lm.EM()."
+            )
         return safeguarded(self, model) if model._em else EM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
@@ -143,7 +147,7 @@ class AcceleratedEM(Method):
             stride.is_noise & (kind == _PLAIN), 0, jnp.maximum(stride.remaining_gain, gain)
         )
         current = Report(params, objective, statistics.counts, remaining_gain, stride.movement)
-        # A pass that accepts nothing must be quiet in its own right to count toward convergence.
+        # A pass that accepts nothing counts toward convergence only if its own gain and movement are small.
         waiting = state.accepted._replace(
             remaining_gain=jnp.maximum(state.accepted.remaining_gain, jnp.where(is_sound, gain, jnp.inf)),
             movement=jnp.maximum(state.accepted.movement, jnp.where(is_sound, stride.movement, jnp.inf)),
@@ -164,7 +168,7 @@ class AcceleratedEM(Method):
             fallback=select(accepts, plain, state.fallback),
             accepted=report,
             highest=jnp.where(kind == _PLAIN, objective, jnp.maximum(state.highest, report.objective)),
-            # What misled one leap would mislead the next.
+            # After a rejected leap the secants are discarded, as they would mislead the next leap too.
             secants=select(goes_on, secants, Secants.none(step)),
             reach=jnp.where(goes_on, jnp.where(leaps, length, reach), _SHORTENING * state.reach),
         )
@@ -204,7 +208,7 @@ def _probing(
     trial = trial._replace(params=select(is_landing, landing, trial.params))
 
     probed = jnp.where(old.is_probing & ~goes_on, probing.after_loss(old.probed), old.probed)
-    # What one round of probes has gained can leave room for the next.
+    # If a round of probes gained enough, the same probes may gain again, so another round begins.
     gained = problem.per_unit_weight(accepted.objective - state.probed_from - state.noise, accepted.params)
     begins = ~probing.next_useful(probes, probed)[1] & ~old.is_probing & (gained > _REPROBING_GAIN)
     probed = jnp.where(begins, 0, probed)
@@ -217,7 +221,7 @@ def _probing(
     unknown = accepted._replace(remaining_gain=infinity, movement=infinity)
     return state._replace(
         trial=select(leaps, _Trial(params, jnp.int32(_LEAP), zeros, zeros), trial),
-        # A lost probe says nothing of how far the secants can be trusted.
+        # Probes do not use the secants, so a rejected probe must not shorten later leaps.
         reach=jnp.where(old.is_probing, old.reach, state.reach),
         probed=jnp.where(leaps, after, probed),
         is_probing=is_probing,

@@ -115,7 +115,7 @@ class GeneralizedEM(Optimizing):
             search = select(index == 0, search._replace(accepted=tried), judged)
 
             def next_trial(search: _Search) -> _Search:
-                # A line search takes its tolerance from the size of the loss, so that is made whole.
+                # A line search scales its tolerance by the loss, so it gets the whole loss, not the change.
                 (offset, value, gradient), base = search.accepted, surface.scaled(totals.objective)
                 step, optimizer = propose(
                     self._optimizer,
@@ -132,7 +132,7 @@ class GeneralizedEM(Optimizing):
 
         optimizer = _without_curvature(state.optimizer)
         search = _Search(_Point(origin, state.reach, origin), origin, optimizer, state.reach)
-        # The first turn tries the origin, where Q has the objective's own gradient.
+        # The first iteration evaluates a step of zero, where Q has the same gradient as the objective.
         search, reports = jax.lax.scan(turn, search, jnp.arange(self.steps + 1))
         first = take(reports, 0)._replace(params=surface.params)
         # Steps that are not finite are all rejected, but the optimizer has diverged.

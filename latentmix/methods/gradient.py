@@ -74,7 +74,10 @@ class Gradient(Optimizing):
 
     def _for(self, model: Model) -> Method:
         if model._objective.reseeded and self.batch_size is None:
-            raise ValueError(f"{model} needs fresh draws for each update; give Gradient a batch_size.")
+            raise ValueError(
+                f"{model} estimates its objective from random draws, which are renewed only between "
+                "minibatches; give Gradient a batch_size."
+            )
         return (
             super()._for(model)._replace(_by_value=model._objective.is_rough and self.batch_size is not None)
         )

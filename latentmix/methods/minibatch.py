@@ -16,7 +16,7 @@ from latentmix.numerics.pytree import static
 from latentmix.problem.problem import Problem
 from latentmix.problem.results import Report, RunningMean
 
-# About how many steps of EM are left when their size is known, but not their rate.
+# The assumed number of EM steps still to come, when their size is known but not their rate of decay.
 _STEPS_TO_COME = 20
 # What a start counts for in the average, where it is to fade slowly (the delay of Hoffman and others, 2013).
 _BATCHES_IN_A_START = 24
@@ -78,7 +78,10 @@ class MinibatchEM(Method):
 
     def _for(self, model: Model) -> Method:
         if not model._em:
-            raise ValueError(f"{model} has no statistics to average; use lm.Gradient(optimizer, batch_size).")
+            raise ValueError(
+                f"{model} has no sufficient statistics for MinibatchEM to average; "
+                "use lm.Gradient(optimizer, batch_size)."
+            )
         return self
 
     @property
@@ -124,7 +127,7 @@ class MinibatchEM(Method):
         memory, totals = problem.over_batches(take_in, first, self.batch_size, state.n_epochs)
         memory = _rearranged(problem, memory, totals.counts)
 
-        # The mean step that the batches asked for, which a low rate does not shorten.
+        # The step is divided by the rates, so that a low rate is not mistaken for convergence.
         changes = problem.changes(before.params, memory.params)
         gain = _STEPS_TO_COME * 0.5 * ((scaled_step(changes) / totals.rates) ** 2).sum()
         if not problem.has_whole_epochs:

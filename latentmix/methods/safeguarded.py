@@ -13,7 +13,7 @@ from latentmix.numerics.batching import select
 from latentmix.problem.problem import Problem
 from latentmix.problem.results import Report
 
-# A smaller fall, in roundings of the objective, is noise.
+# A fall in the objective of less than this many times its rounding error is ignored.
 _ROUNDINGS = 16
 
 

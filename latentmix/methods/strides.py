@@ -11,7 +11,8 @@ from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.linalg import epsilon, tiny
 
 SLOWEST_RATE = 1 - 1e-4
-# What one rate does not explain of a step may be a slower mode, which would go on for about this many steps.
+# The part of a step that one rate of convergence does not explain may belong to a slower direction, which is
+# assumed to go on for about this many steps.
 _HIDDEN_STEPS = 100
 
 
@@ -38,7 +39,7 @@ def measure(changes: list[Change], last_step: Float[Array, "size"]) -> Stride:
     # A projection, not a ratio of lengths: rounding noise has no direction, so its rate is zero.
     rate = (step * last_step).sum() / jnp.maximum((last_step**2).sum(), tiny(step))
     gain = 0.5 * (step**2).sum()
-    # EM never turns back near an optimum, so a small step that does is rounding alone.
+    # EM never reverses direction near an optimum, so a small step that does is only rounding error.
     noise = epsilon(step) * sum((change.shares * jnp.ones_like(change.steps)).sum() for change in changes)
     is_noise = (rate < 0) & (gain < noise)
     rate = jnp.clip(rate, 0, SLOWEST_RATE)

@@ -29,9 +29,12 @@ _DRAWN_AT_ONCE = 2**20
 
 @final
 class Variational(Model):
-    """A model whose parameters are a mean-field posterior q(theta), and whose objective is the ELBO.
+    """Variational Bayes for a mixture or an HMM (Attias, 2000; Bishop, 2006, chapter 10).
 
-    The ELBO is complete, so it compares across k and across models. `log_prob`, `impute` and `sample`
+        ELBO = E_q log p(x, z | theta) + entropy(q(z)) - KL(q(theta), p(theta)) <= log p(x)
+
+    The fitted parameters are those of the posterior q(theta). The ELBO includes every constant,
+    so it compares across k and across models. `log_prob`, `impute` and `sample`
     use the posterior predictive; `posterior` and `predict` use q(z).
 
     A posterior has the class of its prior, with a leading axis for the components. So the parameters of

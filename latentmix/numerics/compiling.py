@@ -64,7 +64,7 @@ def compiled(
 
     def decorate(function: Function) -> Function:
         if "<locals>" in getattr(function, "__qualname__", "<locals>"):
-            # What JAX compiles of a closure goes when the closure does.
+            # Plain `jax.jit` frees a closure's programs when the closure is freed.
             return jax.jit(function, static_argnames=static_argnames)
         signature = inspect.signature(function)
         place_of = list(signature.parameters).index

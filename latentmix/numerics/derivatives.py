@@ -48,7 +48,7 @@ def _bounded_while_loop_tangents(goes_on: Any, step: Any, most: int, primals: An
         def turn(state: Any, _: None) -> tuple[Any, None]:
             return jax.lax.cond(goes_on(state), partial(step, shared), lambda state: state, state), None
 
-        # What two turns hold for the way back is not worth taking them again.
+        # With at most two iterations, storing values for the backward pass is cheaper than recomputing them.
         return jax.lax.scan(jax.checkpoint(turn) if most > 2 else turn, first, length=most)[0]
 
     return partial_jvp(by_scan, primals, tangents)

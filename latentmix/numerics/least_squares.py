@@ -76,6 +76,6 @@ def correct(sums: Regression, intercepts: bool, slopes: bool) -> Correction:
         root = linalg.cholesky(gram + damping, sizes)
         steps = jax.scipy.linalg.cho_solve((root, True), cross.mT).mT
     explained = mean_e**2 + (steps * (2 * cross - einsum("kdp,kpq->kdq", steps, gram))).sum(2)
-    # A long step cancels digits. Err on the wide side; the next step is exact.
+    # A long step loses digits to cancellation, so the variance is rounded up. The next step is exact.
     squares = jnp.maximum(sums.ee - counts * explained, 0) + 4 * eps * counts * jnp.abs(explained)
     return Correction(mean_e - (steps * mean_v[:, None]).sum(2), steps, squares)

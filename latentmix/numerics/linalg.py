@@ -24,7 +24,7 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     if (is_narrow or _are_tiny_matrices(subscripts, operands)) and on_cpu():
         return _as_sums(subscripts, *operands)
     if subscripts == "kdn,ken->kde" and max(side.shape[1] for side in operands) <= _NARROW_SIDE and on_cpu():
-        # Likewise for the scatter matrices of very few columns.
+        # On a CPU, the scatter matrices of very few columns are also faster as plain sums.
         return inner(operands[0][:, :, None], operands[1][:, None], 3)
     product = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
     return product(subscripts, *operands) if on_cpu() else einsum_in_pieces(product, subscripts, *operands)

@@ -86,7 +86,7 @@ def inverse_cdf(masses: Float[Array, "n"], quantiles: Float[Array, "m"]) -> Int[
     # A cumulative sum is taken as a tree, so rounding can make it fall, or rise at a zero.
     cdf, n = jnp.where(masses > 0, jnp.cumsum(masses), 0), len(masses)
     targets = jnp.minimum(quantiles, 1 - jnp.finfo(quantiles.dtype).eps) * cdf.max()
-    # A search loop is slow to compile, and on a GPU each of its turns launches kernels.
+    # A search loop is slow to compile, and on a GPU each of its iterations launches kernels.
     if (len(quantiles) <= 16 and n <= 2**14) if on_cpu() else len(quantiles) * n <= 2**24:
         return jnp.where(cdf[None] > targets[:, None], jnp.arange(n, dtype=jnp.int32)[None], n - 1).min(1)
     return jnp.minimum(count_at_most(jax.lax.cummax(cdf), targets), n - 1)
@@ -94,7 +94,7 @@ def inverse_cdf(masses: Float[Array, "n"], quantiles: Float[Array, "m"]) -> Int[
 
 def count_at_most(ascending: Array, targets: Array) -> Array:
     """How many of the values are at most each target."""
-    # On a GPU, each turn of a bisection is a kernel, which takes longer than comparing a few million pairs.
+    # On a GPU, each bisection step launches a kernel, which takes longer than comparing a few million pairs.
     method = "compare_all" if ascending.size * targets.size <= 2**24 else "scan_unrolled"
     return jnp.searchsorted(ascending, targets, side="right", method="scan" if on_cpu() else method)
 
@@ -114,6 +114,6 @@ def proportions(
 ) -> Float[Array, "*batch n"]:
     """The proportions p >= least that maximise sum(counts * log p). `least` is one value, or zero."""
     descending, floors = (jnp.cumsum(jnp.sort(array)[..., ::-1], axis=-1) for array in (counts, least))
-    # With only the largest t above the floor, the rest leave them this much room.
+    # Entry t is the probability left for the t largest counts if all the others are on the floor.
     room = 1 - (floors[..., -1:] - floors)
     return jnp.maximum(counts / (descending / room).max(-1, keepdims=True), least)

@@ -29,7 +29,9 @@ def checked_fixed(paths: Any, params: Any) -> Fixed:
     if not all(isinstance(path, str) for path in paths):
         raise TypeError(f'fixed must be paths such as ["components.means"], not {paths!r:.60}.')
     if paths and params is None:
-        raise ValueError("fixed holds parameters at their value in init; pass init too.")
+        raise ValueError(
+            "fixed keeps parameters at the values that init gives them, but there is no init; pass init too."
+        )
     leaves: dict[str, set[str]] = {}
     for path, _ in jax.tree.leaves_with_path(params):
         for depth in range(1, len(path) + 1):

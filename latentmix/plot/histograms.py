@@ -173,7 +173,7 @@ def _curves(
         own = marginal.ppf(np.linspace(_TAIL, 1 - _TAIL, _GRID_OF_COMPONENT)[:, None])
         own = on_support(np.stack([own, np.linspace(own[0], own[-1], _GRID_OF_COMPONENT)], 1))
         grids = np.sort(np.vstack([np.tile(grids, own.shape[2]), own.reshape(-1, own.shape[2])]), 0)
-        # Its tails and its median stay, however many components share the total's points.
+        # The stride is capped, so that each component's tails and median stay in the grid of the total.
         stride = min(power_of_two_above(own.size // _MOST_POINTS), _GRID_OF_COMPONENT // 2)
         total_grid = np.unique(np.append(total_grid, own[::stride, :, components.live]))[:, None]
     parts, handles = _weighted(components, column, grids), []

@@ -17,7 +17,7 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 MOST_TICKS = 40
 
 _MARKERS, _DASHES = "os^Dv", ("-", "--", ":", "-.")
-# Each turn through the palette is blended this far toward white, or toward black.
+# Each repetition of the palette is blended this far toward white, or toward black.
 _SHADES = (0.0, 0.0), (0.4, 1.0), (0.4, 0.0)
 _MOST_IN_LEGEND, _LEGEND_ROWS, _LONGEST_TEXT, _MOST_MARKED = 24, 8, 48, 60
 

@@ -83,7 +83,9 @@ class Subject:
                 raise ValueError(f"names must list the {self.n_columns:,} columns in their order.")
         self.usable = self._usable(plot)
         if not self.usable:
-            raise ValueError(f"plot.{plot} needs {_NEEDS[plot].words}, unlike {fit.model}; {self._others()}.")
+            raise ValueError(
+                f"plot.{plot} needs {_NEEDS[plot].words}, so it cannot draw {fit.model}; {self._others()}."
+            )
 
     def name(self, column: int) -> str:
         name = column if self.names is None else self.names[column]

@@ -50,7 +50,8 @@ class _DateTicks(AutoDateLocator):
         axis: Any = self.axis
         # The space is counted in labels of three letters, and "Jan-01" is wider.
         most = int(np.clip(0.75 * axis.get_tick_space(), 3, 11))
-        # Each unit's longest interval is half of the next unit, so one of them always gives this many.
+        # Each time unit's longest tick interval is half of the next unit, so some unit always gives a number
+        # of ticks in this range.
         self.minticks, self.maxticks = (most - 1) // 2, dict.fromkeys(self.maxticks, most)
         return super().get_locator(dmin, dmax)
 
@@ -86,7 +87,7 @@ def draw_series(
         times = np.repeat(times[starts], 2)
     else:
         times, values = (np.insert(array, np.asarray(firsts, int), np.nan) for array in (times, values))
-    # A cell between two gaps has no line.
+    # A value between two missing ones has no line segment, so it is drawn as a dot.
     is_gap = np.isnan(np.pad(values, 1, constant_values=np.nan))
     alone = np.flatnonzero(is_gap[:-2] & ~is_gap[1:-1] & is_gap[2:]).tolist()
     dots: dict[str, Any] = {"marker": ".", "markersize": 3, "markevery": alone} if alone else {}

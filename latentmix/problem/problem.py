@@ -24,9 +24,10 @@ from latentmix.problem import guard
 from latentmix.problem.results import Report, RunningMean, Update
 from latentmix.problem.surface import Surface
 
-# Each parameter fits half a nat of noise, so this is a sixteenth of a large model's overfit.
+# Each parameter gains about half a nat by fitting noise. One nat for 32 parameters is thus a sixteenth of a
+# large model's overfit.
 _FEW_PARAMETERS, _PARAMETERS_PER_NAT = 2**11, 32
-# As a share of the objective.
+# The most that chance may widen the margin to, as a share of the objective.
 _WIDEST_MARGIN = 3e-3
 # The exact kernel's own error is a few roundings for each column.
 _MANY_COLUMNS, _EXACT_ROUNDINGS = 64, 8
@@ -243,7 +244,7 @@ class Problem(Record):
             model = reseeded(jax.random.fold_in(key, number)) if reseeded else self.model
             return number - 1, function(carry, self._replace(model=model, rows=batch), share)
 
-        # Downward, as parts fold their own numbers into the same key.
+        # Batch numbers count down from the top, because parts fold numbers from zero up into the same key.
         return self.rows.over_batches(on_batch, (jnp.int32(2**31 - 1), carry), size, key)[1]
 
 

@@ -116,7 +116,8 @@ def _entries(archive: zipfile.ZipFile, file_size: int) -> dict[str, zipfile.ZipI
         raise ValueError("it is compressed in a way that lm.save does not use")
     if (total := sum(entry.file_size for entry in listed)) > file_size + _MOST_EXPANSION:
         raise ValueError(
-            f"its {file_size:,} bytes would unpack to {total:,}, and the limit is {_MOST_EXPANSION:,} more"
+            f"its {file_size:,} bytes would unpack to {total:,}, and a file may grow by at most "
+            f"{_MOST_EXPANSION:,} bytes"
         )
     return entries
 

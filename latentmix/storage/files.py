@@ -77,7 +77,7 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Any:
         model = checked_model(model)
     with open(source, "rb") as file, _refusing("load", path):
         tree = _restored(_tree(*archive.read(file)), model)
-    # As `fit` and `iterate` give them.
+    # A fit goes on the device and a state stays on the host, as `fit` and `iterate` return them.
     return apart_from_context(lambda _: on_device(tree), None) if isinstance(tree, Fit) else tree
 
 

@@ -93,7 +93,7 @@ def _checked_memory(memory: Any, fit: Fit, params: Any, sums: Any) -> Memory:
     pair = jax.ShapeDtypeStruct((2, *column.shape), dtype)
     watch: Any = DriftMonitor._make([column, column, pair, pair, NUMBER, pair, FLAG])
     if memory is None:
-        # Version 1 kept nothing to tell a drift by, so one is assumed.
+        # Format version 1 saved no statistics for detecting drift, so the data is assumed to have drifted.
         ones = DriftMonitor._make(np.ones((*batch, *leaf.shape), dtype) for leaf in watch)
         ones = ones._replace(has_drifted=np.ones(batch, bool))  # type: ignore[arg-type]
         memory = Memory.of(fit.params, fit._total_weight, fit._statistics, ones)

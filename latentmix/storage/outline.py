@@ -93,7 +93,7 @@ def _check_kept(model: Model, n_columns: int) -> None:
     if isinstance(model, LDA):
         words = model._vocabulary
         if n_columns != 2 * PIECE or type(model._n_words) is not int:
-            raise ValueError("its words are not laid out as LDA has them")
+            raise ValueError("its number of words or of columns is not one that an LDA fit can have")
         if words is not None and (type(words) is not tuple or len(words) != model._n_words):
             raise ValueError(f"the vocabulary must list {model._n_words:,} words")
     for part in _records(model):

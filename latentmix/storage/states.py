@@ -32,7 +32,7 @@ def checked_state(state: Any) -> State:
     if tuple(origin) != _ORIGIN:
         raise ValueError(f"origin must list {_ORIGIN}")
     if isinstance(state._model, VAE):
-        # The file has only marks where these networks were.
+        # The file holds only placeholders for a user's networks, so the fingerprint is computed again.
         origin["model"] = fingerprint(state._model)
     form = DataForm(origin["number of columns"], state._total_weight.dtype)
     outline = outline_of(state._model, state._init, form, whole=state)
@@ -67,5 +67,5 @@ def _checked_runs(saved: Any, params: Any, form: DataForm) -> Checkpoint:
     checked = conformed(saved._replace(extra=None), like, "position", (runs,))
     check_precision({"position": checked}, form.dtype)
     if not -1 <= checked.n_iter.min() <= checked.n_iter.max() < steps:
-        raise ValueError(f"n_iter, beside the traces, must be from -1 to {steps - 1}")
+        raise ValueError(f"n_iter must be from -1 to {steps - 1}, to agree with the length of the traces")
     return checked._replace(extra=saved.extra)

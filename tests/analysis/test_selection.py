@@ -167,3 +167,12 @@ def test_the_silhouette_matches_scikit_learn_anywhere_and_with_weights():
     assert_close(values[rows], silhouette_samples(X[rows], labels[rows]))
     with pytest.raises(ValueError, match="two clusters"):
         lm.silhouette(X, 0 * labels)
+
+
+def test_the_printed_table_tells_products_with_many_columns_apart():
+    names = [f"a long name for column {j}" for j in range(3)]
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 3)), columns=names)
+    models = [lm.Mixture(lm.Product([(names, lm.Gaussian(code))]), 1) for code in ("full", "diag")]
+    text = str(lm.select(KEY, models, frame, restarts=1).table)
+    assert "'full'" in text
+    assert "'diag'" in text

@@ -2,9 +2,7 @@
 
 import dataclasses
 import pickle
-import re
 from functools import cache
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +15,18 @@ from scipy import optimize, special, stats
 import latentmix as lm
 from tests.cases import CASES
 from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, warned_fit
+from tests.manual import class_in_manual
 
 X, LABELS = clusters(gap=3.0)
 
 
 @cache
 def manual():
-    """The names that the manual's own example defines."""
-    page = (Path(__file__).parents[2] / "docs" / "own-family.md").read_text("utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    return names
+    """A fit of the manual's zero-inflated Poisson, and its data."""
+    rng = np.random.default_rng(0)
+    x = rng.poisson(rng.choice([3, 20], (1000, 1)), (1000, 2)) * (rng.random((1000, 2)) > 0.3)
+    family = class_in_manual("extending/own-family.md", "ZeroInflatedPoisson")()
+    return {"fit": lm.fit(KEY, lm.Mixture(family, k=2), x), "x": x}
 
 
 class Normal(lm.Family):

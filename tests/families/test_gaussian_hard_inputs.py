@@ -104,6 +104,7 @@ def test_collinear_columns_are_flagged(covariance, mix):
     assert not fit.diagnostics.spurious.any()
     assert fit.diagnostics.collapsed_columns[:, 2].all()
     assert "rank-deficient" in text
+    assert "Drop such a column" in text
 
 
 def test_strong_correlation_is_not_a_collapse():

@@ -9,7 +9,7 @@ import pytest
 import latentmix as lm
 from latentmix.fitting.checks import checked_method
 
-PAGE = (Path(__file__).parents[2] / "docs" / "choosing.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "combinations.md").read_text("utf-8")
 LINES = [[cell.strip() for cell in line.split("|")[1:-1]] for line in PAGE.splitlines()]
 HEAD, _, *BODY = (cells for cells in LINES if len(cells) == 7)
 MESSAGES = {f"no {cells[0]}": cells[1] for cells in LINES if len(cells) == 2}

@@ -1,8 +1,6 @@
 """Models that users write, against SciPy's fits of censored data and closed forms."""
 
-import re
 from functools import cache
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +12,7 @@ from scipy import stats
 import latentmix as lm
 from latentmix.estimators import Estimator
 from tests.helpers import KEY, assert_close, quiet_fit
+from tests.manual import class_in_manual
 
 RNG = np.random.default_rng(0)
 LIFETIMES, WEIGHTS = RNG.exponential(5, 400), RNG.integers(0, 4, 400)
@@ -136,9 +135,10 @@ def test_raw_moments_far_from_zero_get_the_digits_of_float64():
 
 @cache
 def manual():
-    page, names = (Path(__file__).parents[2] / "docs" / "own-model.md").read_text("utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    return names
+    kind = class_in_manual("extending/own-model.md", "Censored")
+    truth = np.random.default_rng(0).normal(10, 2, 2000)
+    fit = lm.fit(KEY, kind(), np.c_[np.minimum(truth, 11), truth > 11])
+    return {"Censored": kind, "truth": truth, "fit": fit}
 
 
 @pytest.mark.slow

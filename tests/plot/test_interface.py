@@ -100,5 +100,5 @@ def test_without_matplotlib_the_import_names_the_extra():
 
 
 def test_every_plot_is_in_the_manual():
-    manual = (ROOT / "docs" / "plots.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "guides" / "plots.md").read_text("utf-8")
     assert [name for name in plot.__all__ if f"`{name}(" not in manual] == []

@@ -58,7 +58,7 @@ def no_rows_held_out(name, version, monkeypatch, request):
 def test_the_saved_fields_are_those_of_this_version_of_the_format():
     recorded = json.loads((FIXTURES / f"v{VERSION}" / "records.json").read_text())
     present = {tag: list(fields_of(kind)) for tag, kind in RECORDS.items()}
-    assert present == recorded, "a saved record changed: see 'Changing it' in docs/saving.md"
+    assert present == recorded, "a saved record changed: see 'Changing it' in docs/reference/file-format.md"
     assert len(TAGS) == len(RECORDS)
 
 

@@ -64,7 +64,10 @@ def packed(
 def evenly_divisible(given: Observations, data_summary: DataSummary, devices: int) -> Rows:
     """Rows that the host cannot see, ready to be split along their first axis and then `laid_out`."""
     if given.sequences is not None:
-        raise TypeError("sequences are sharded by the host, which cannot be traced; fit outside jit.")
+        raise TypeError(
+            "sequences are divided among devices in Python, so they cannot be traced when sharded; "
+            "fit outside jit."
+        )
     return _part(given, None, data_summary, _Cuts([], [], -(-len(given.x) // devices) * devices, 1))
 
 

@@ -20,7 +20,7 @@ from latentmix.numerics.meshes import along_all
 from latentmix.numerics.pytree import static
 
 _OUTLINE_ROWS, _FEWEST_FROM_A_PART = 2**13, 32
-# An epoch over parts that differ holds this many parts' worth of rows, drawn from all of them.
+# If the parts are sorted or drift, batches come from a sample of all of them, as large as this many parts.
 _MIXED_PARTS = 8
 
 
@@ -135,7 +135,8 @@ class Parts(Data):
 
         @compiled()
         def on_part(part: Rows) -> Any:
-            # A part with no weight has no row to clean the others by, so it may hold anything.
+            # Rows of zero weight are overwritten by a row with weight. A part with no such row may hold
+            # anything, so its result is replaced by zeros.
             result = function(self._seen(part))
             return select((part.weights != 0).any(), result, jax.tree.map(jnp.zeros_like, result))
 

@@ -44,7 +44,7 @@ def _gathered(value: Any) -> list[Any]:
     from jax.experimental.multihost_utils import process_allgather
 
     message = np.frombuffer(pickle.dumps(value), np.uint8)
-    # In steps of two, so that few sizes are compiled for.
+    # The size is rounded up to a power of two, so that few programs are compiled.
     size = 1 << int(process_allgather(np.int32(len(message))).max()).bit_length()
     return [
         pickle.loads(row.tobytes()) for row in process_allgather(np.pad(message, (0, size - len(message))))

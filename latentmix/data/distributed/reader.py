@@ -196,7 +196,7 @@ class Reader:
             raise ValueError(_ended(index + 1))
         if balance % 2**32 and changed is not None:
             with self._naming(changed):
-                raise ValueError(f"x differs from the first pass, here or later; {_SAME_ROWS}")
+                raise ValueError(f"x differs from the first pass, in this chunk or a later one; {_SAME_ROWS}")
 
     def _print(self, given: Observations) -> _Print:
         if not self.source.is_streamed:
@@ -222,7 +222,10 @@ class Reader:
         own = {name: taken(value, chunk.places) for name, value in self._per_row().items()}
         for name, value in own.items():
             if len(value) < rows:
-                raise ValueError(f"{name} has ended, but x goes on; make it one array for all the rows.")
+                raise ValueError(
+                    f"{name} has ended before the last row of x; "
+                    "pass one array with an entry for every row of every chunk."
+                )
         sequences, weights = None, np.ones(rows, dtype)
         if self.lengths is not None:
             sequences = self._sequences(chunk.places[0], dtype)
@@ -253,7 +256,9 @@ class Reader:
         return Sequences(lengths, np.repeat(cast(weights, dtype) * self.scale, lengths))
 
 
-_SAME_ROWS = "each pass must give the same rows, and in the same order if other arguments go by row."
+_SAME_ROWS = (
+    "each pass must give the same rows, and in the same order if another argument has a value for each row."
+)
 
 
 def rows_of(given: Observations, first: Any, end: Any, convert: Callable[[Any], Any]) -> Observations:

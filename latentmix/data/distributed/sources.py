@@ -180,7 +180,7 @@ class Source:
             raise ValueError(f"x has {matrix.shape[1]} column(s), but had {width}; make them agree.")
         if own is not None and own.has_categories and self._is_present is not None:
             present = self._is_present(slice(first, first + len(matrix)))
-            # Weights that end too soon are the reader's to refuse.
+            # If there are too few weights, the reader raises the error.
             if len(present) == len(matrix):
                 matrix, own = without_absent_categories(matrix, own, present)
         if own is not None and (self._is_gathering or (self._takes is not None and self._header is None)):

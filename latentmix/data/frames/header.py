@@ -133,7 +133,7 @@ def recoded(
     if own is None:
         return matrix
     targets = (None,) * len(own.names) if wanted is None else wanted.categories
-    # Another width is the caller's to refuse.
+    # If the numbers of columns differ, the caller raises the error.
     if own.categories == targets or len(targets) != len(own.names):
         return matrix
     # Float32 holds every code, but not every number that a category may be.
@@ -148,7 +148,7 @@ def recoded(
         known = {value: code for code, value in enumerate(target or ())}
         new = [_as_number(value) if target is None else known.get(value) for value in values]
         if refused := [index for index, value in enumerate(new) if value is None]:
-            # Of text that was meant as numbers, the value that kept it from being read so is the telling one.
+            # Prefer to report a value that does not parse as a number: it is why the column was read as text.
             index = min(refused, key=lambda index: (_reads_as_number(values[index]), firsts[index]))
             place = f"{values[index]!r:.60} at row {rows[firsts[index]]}, {column_label(column, own)}"
             raise _refusal(f"{argument} holds {place}", target, takes[column] if takes else None)

@@ -71,7 +71,9 @@ def summarise_cells(
 
 def _without_gaps(rules: Rules, x: Any) -> list[Violation]:
     return [
-        Violation(x != x, "a sparse matrix cannot have gaps, so drop such rows or pass a dense one"),
+        Violation(
+            x != x, "a sparse matrix cannot have gaps (NaN cells), so drop such rows or pass a dense array"
+        ),
         *rules(x),
     ]
 

@@ -11,9 +11,9 @@ from latentmix.numerics.batching import take
 _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 2048, 64, 2**22
 # Rounding by this share of a column's spread would show in clusters that are a tenth as wide.
 _COARSE_ROUNDING = 3e-3
-# Of a column's distinct values. A few are equal in float32 by chance.
+# The share of a column's distinct values that the cast may merge, as a few are equal in float32 by chance.
 _MERGED_SHARE = 0.005
-# If this many are, the values come in bursts that float32 cannot see into.
+# If the cast merges this share, the values lie in clusters too tight for float32 to resolve.
 _MOSTLY = 0.8
 # Eigenvalues of a correlation matrix. Float32 resolves those above this range, and those below it are zero.
 _NEARLY_COLLINEAR = 1e-24, 1e-4

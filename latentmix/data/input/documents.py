@@ -32,7 +32,10 @@ def as_corpus(x: Any, vocabulary: Names = None) -> Corpus:
     from scipy import sparse
 
     if is_streamed(x, False) and not is_on_disk(x):
-        raise TypeError("x comes in chunks; stack them by scipy.sparse.vstack, or pass each to Fit.update.")
+        raise TypeError(
+            "x comes in chunks, but LDA needs all documents in one matrix; "
+            "stack the chunks with scipy.sparse.vstack, or pass each to Fit.update."
+        )
     x = named_columns(x, vocabulary, "x")
     header = header_of_numbers(x)
     x = x.sparse.to_coo() if hasattr(x, "sparse") else x
@@ -51,7 +54,7 @@ def as_corpus(x: Any, vocabulary: Names = None) -> Corpus:
         row, column = np.searchsorted(table.indptr, place, "right") - 1, int(table.indices[place])
         raise ValueError(
             f"x has the value {counts[place]:.10g} at row {row}, {column_label(column, header)}; "
-            "LDA takes counts, which are whole numbers and not negative, so pass no tf-idf weights or gaps."
+            "LDA takes counts, which are whole numbers and not negative, so pass no tf-idf weights or NaN."
         )
     sizes = np.diff(table.indptr)
     lengths = np.maximum(-(-sizes // PIECE), 1)

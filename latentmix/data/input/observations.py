@@ -117,7 +117,8 @@ def checked_cells(given: Observations, rules: Rules) -> tuple[Observations, Data
     is_sparse = isinstance(x, SparseMatrix)
     if is_sparse and is_traced(given):
         raise TypeError(
-            "x is sparse, so what goes with it cannot be traced; fit outside jit, or pass x.toarray()."
+            "x is sparse, so weights, labels and other arguments for its rows cannot be traced; "
+            "fit outside jit, or pass x.toarray()."
         )
     if is_traced((x, given.weights)):
         unknown = DataSummary(None, None, gaps_of(x), None, rows, rows)

@@ -132,7 +132,9 @@ def _size(piece: Any) -> int | None:
 def _listed(x: Any, argument: str) -> Any:
     """Sequences in an array or a column of objects, as a list."""
     if hasattr(type(x), "get_group"):
-        raise TypeError(f"{argument} is a grouping; pass a list, as in [frame for _, frame in grouping].")
+        raise TypeError(
+            f"{argument} is a groupby object; pass a list, as in [frame for _, frame in grouping]."
+        )
     holds_objects = getattr(x, "ndim", None) == 1 and x.dtype == object
     return list(x) if holds_objects and _is_list(list(x)) else x
 
@@ -171,7 +173,7 @@ def _concatenated(pieces: Any, argument: str) -> Any:
     headers = [own for _, own in tables.values() if own is not None]
     header = reduce(Header.joined, headers) if headers else None
     if header is not None and len({own.names for own in headers}) > 1 and names is None:
-        # Single columns of different names are sequences of one nameless column.
+        # Sequences that each have one column, under different names, are read as one unnamed column.
         header = header._replace(names=(0,))
     matrices = [recoded(matrix, own, header, label) for label, (matrix, own) in tables.items()]
     if is_traced(matrices):

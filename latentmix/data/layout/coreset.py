@@ -8,7 +8,7 @@ from latentmix.data.layout.rows import Rows, representatives
 from latentmix.numerics.linalg import einsum, tiny
 
 _PIVOTS = 32
-# A row that is due two draws spans a whole stratum, so it is sure of one.
+# The cap on a row's expected draws. With two, the row spans a whole stratum, so it is sure to be drawn.
 _MOST_DRAWS = 2
 _CAPPING_ROUNDS = 8
 

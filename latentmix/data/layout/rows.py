@@ -260,7 +260,8 @@ class Rows(Data):
             return function(block._replace(weights=jnp.where(fresh, block.weights, 0)), *rest)
 
         if self.is_sparse:
-            # Beside the few cells of a short block, its sums for every column would be most of the work.
+            # Sparse blocks are kept long: a short one has so few cells that its sums for every column would
+            # be most of the work.
             return sum_blocks(on_block, (self, per_row), self.lanes, is_light=True)
         return sum_blocks(on_block, (self, per_row), per_lane * self.lanes + shared, is_light)
 

@@ -144,7 +144,8 @@ def common_grid(groups: list[Any], rows: int, scan_costs: ScanCosts) -> Grid:
     grid = Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))
     if not is_cut or scan_costs.tracks_per_root is None or is_traced(groups):
         return grid
-    # Messages need cross only the tracks of one sequence. A GPU has so many that it pays to compile that in.
+    # Forward and backward messages only need to cross the tracks of one sequence. A GPU has so many tracks
+    # that it pays to compile that limit into the program.
     longest = int(max(map(np.max, groups)))
     return grid._replace(span=power_of_two_above(-(-longest // grid.steps) + 1))
 

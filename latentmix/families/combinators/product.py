@@ -38,6 +38,10 @@ jax.tree_util.register_pytree_node(
 class Product(Emission):
     """Groups of columns that are independent within a component, each with a family of its own.
 
+        p(x) = product over parts of p(the part's columns | the part's parameters)
+
+    This is the model for mixed data of Hunt and Jorgensen (1999).
+
     Its parameters are a tuple with those of each part, so a path reads "components.0.means".
 
     Args:

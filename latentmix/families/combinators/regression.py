@@ -21,7 +21,8 @@ from latentmix.numerics.pytree import resolved
 from latentmix.parameters.description import Parameter, describe
 from latentmix.parameters.fixed import NOTHING, Fixed
 
-# Newton steps from the overall mean to a start, and the time that a link takes for one cell.
+# The Newton steps that take a start from the overall mean, and the cost in operations of the link function
+# for one cell.
 _START_STEPS, _LINK_OPERATIONS = 6, 100
 
 _Coefficients = Float[Array, "k d 1+p"]
@@ -51,7 +52,9 @@ class _Sums(NamedTuple):
 
 @final
 class Regression(Emission):
-    """link(mean of a cell) = intercept + coefficients @ covariates (Nelder and Wedderburn, 1972).
+    """Components that are generalized linear models (Nelder and Wedderburn, 1972).
+
+        link(mean of x[c]) = intercepts[j, c] + coefficients[j, c] @ covariates
 
     The M-step is one Newton step, which the fit shortens if it lowers the objective.
 

@@ -76,7 +76,8 @@ class Conjugate(Emission):
         return self.family._recentred(statistics, self.typical(old), self.typical(new))
 
     def _changes(self, old: Any, new: Any, shares: Array) -> list[Change]:
-        # How narrow the posterior is follows from the counts, whose change the weights show.
+        # The posterior's width is left out: it follows from the counts, and a change in those already shows
+        # in the weights.
         return self.family._changes(self.typical(old), self.typical(new), shares)
 
     def _health(self, params: Any, rows: Array) -> Health:

@@ -56,7 +56,7 @@ class PoissonPosterior(Conjugate):
         if is_held(fixed):
             return params
         shapes = spread_like(self.family.prior.shape, params.means)
-        # The posterior's mean is the mode of one with a shape higher by one.
+        # The mean of a Gamma posterior is the mode of a Gamma whose shape is higher by one.
         raised = self.family._replace(prior=self.family.prior._replace(shape=shapes + 1))
         means = raised._update(self.typical(params), statistics, NOTHING, active).rates
         return _Working(means, shapes + statistics.events)

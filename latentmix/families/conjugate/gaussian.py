@@ -31,11 +31,13 @@ from latentmix.parameters.description import Given, Parameter
 from latentmix.parameters.domains import POSITIVE
 from latentmix.parameters.fixed import NOTHING, Fixed
 
-# Default priors are scaled to this many components. Here k is only a limit, and fits are compared across it.
+# Default priors are scaled as if there were this many components. They do not use k, which is only an upper
+# limit in a variational fit, so that fits with different k can be compared.
 _NOMINAL_K = 4
 # A row more robust standard deviations out than this has no say in a default prior.
 _FARTHEST = 20
-# The scale of the whole table serves while it is under about this many times that within its groups.
+# The default prior takes its scale from the whole table, unless that is over about this many times the scale
+# within groups of rows.
 _WIDEST_PRIOR = 8
 # A direction has collapsed if the prior gives this share of its variance, though the rows are many.
 _RULING_SHARE, _MANY_ROWS = 0.9, 20

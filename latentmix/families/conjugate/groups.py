@@ -27,7 +27,8 @@ _FEWEST_ROWS, _MOST_ROWS, _GRAPH_OPERATIONS = 512, 2048, 2**27
 _ROWS_PER_GROUP = 8
 # Rows are compared with this many centres at a time, so that unused ones cost nothing.
 _CENTRES_AT_ONCE = 16
-# A point is linked to this many neighbours, unless it is this many times farther than their own third.
+# A point is linked to this many nearest neighbours. A link is dropped if it is over this many times as long
+# as the distance from that neighbour to its own third nearest.
 _NEIGHBOURS, _REACH = 5, 8
 # A column's local scale is from the distance between values this many places apart in order.
 _SPACING = 8
@@ -110,9 +111,11 @@ def _components(squares: Float[Array, "n n"]) -> Int[Array, "n"]:
     neighbours, lengths = jax.lax.scan(nearest, squares, length=_NEIGHBOURS)[1]
     is_linked = jnp.isfinite(lengths) & (lengths <= _REACH**2 * lengths[2][neighbours])
     labels = _lowest_reached(jnp.where(is_linked, neighbours, order[None]), order)
-    # Along a line, so few links break at gaps that are mere chance. Those are bridged.
+    # If the points lie along a line, so few neighbours leave the graph broken at chance gaps. Such gaps are
+    # bridged below.
     others, gaps = first_minimum(jnp.where(labels[:, None] == labels[None], jnp.inf, squares))
-    # How distances grow with their rank tells the dimension. This reaches about three times as many points.
+    # The growth of distance with a neighbour's rank reflects the dimension. It is used to widen the radius
+    # until it would hold about three times as many points.
     has_all = jnp.isfinite(lengths[-1])
     growth = jnp.where(has_all, jnp.log(lengths[-1] / lengths[1]), 0).sum() / jnp.maximum(
         has_all.sum(), 1
@@ -163,7 +166,8 @@ def _measured(
     floats_per_row = _CENTRES_AT_ONCE * d + 2 * n_groups
     counts, sums, squares, products = rows.sum(on_block, per_lane=0, shared=floats_per_row)
     shifts = sums / safe_counts(counts)
-    # No group is narrower than a column's rounding: the two values of a flag are no two groups.
+    # No group is narrower than a column's rounding, so the two values of a binary column do not form two
+    # groups.
     half_steps = jnp.where(columns.constant, 0, jnp.minimum(columns.resolution / 2, columns.spread))
     rounding = (half_steps / scales) ** 2
     own = (squares - sums * shifts) / safe_counts(counts) + rounding[None]

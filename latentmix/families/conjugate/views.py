@@ -61,7 +61,8 @@ def with_conjugate_prior(family: Any) -> Emission:
             )
         if family.min_variance is not None:
             raise ValueError(
-                "a posterior has no min_variance; set the scale of lm.NormalInverseWishart instead."
+                "lm.Variational does not support min_variance; "
+                "set the scale of lm.NormalInverseWishart instead."
             )
     _, default = _POSTERIOR_AND_DEFAULT[type(family)]
     return family if family.prior is not None else family._replace(prior=default)

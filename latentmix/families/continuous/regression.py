@@ -26,7 +26,8 @@ from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import POSITIVE
 from latentmix.parameters.fixed import NOTHING, Fixed
 
-# A component may take in rows beyond those it started with.
+# The least spread assumed for a component's covariates, as a share of their spread over all rows. It may
+# later take in rows beyond those it started with.
 _LEAST_REACH = 0.3
 # The normal equations lose a direction whose variance is under this many epsilons.
 _BLURRED_EPSILONS = 10
@@ -65,7 +66,9 @@ class _Lines(NamedTuple):
 
 @final
 class LinearRegression(Emission):
-    """Each column is an intercept, plus coefficients times `covariates`, plus Gaussian noise of its own.
+    """Components that are linear regressions on `covariates` (DeSarbo and Cron, 1988).
+
+        x[c] ~ N(intercepts[j, c] + coefficients[j, c] @ covariates, variances[j, c])
 
     Pass the responses as `x` and the inputs as `covariates`, without a column of ones.
     """
@@ -107,7 +110,7 @@ class LinearRegression(Emission):
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         inputs = rows.mapped(Rows.of_covariates)
-        # One regression stays that of least squares.
+        # With one component, rounding sets no floor, so that the fit equals ordinary least squares.
         rounding = no_rounding(columns) if (k > 1) is False else find_rounding(rows, columns).only_if(k > 1)
         summary = summarise(inputs, jnp.zeros(len(inputs.outline.x), bool))
         summary = summary._replace(
@@ -166,7 +169,7 @@ class LinearRegression(Emission):
         if self._sees_a_part:
             statistics = statistics.turned(jnp.diag(1 / self._inputs.spread))
         pinned = "intercepts" in fixed
-        # A line with a fixed intercept turns about zero.
+        # With a fixed intercept, a change of slope pivots the line where the covariates are zero.
         pivots = jnp.zeros_like(params.origins) if pinned else params.origins
         sums = statistics.shifted((params.origins - pivots) / spread) if pinned else statistics
         shifts, turns, squares = correct(sums, intercepts=not pinned, slopes="coefficients" not in fixed)
@@ -199,7 +202,7 @@ class LinearRegression(Emission):
         ]
 
     def _extrapolated(self, params: _Lines, by: _Lines) -> _Lines:
-        # Each line is shifted at its own origin, where it then stays.
+        # A level is the line's value at its origin. The new line keeps the origin of `params`.
         levels = params.levels + by.levels - (params.slopes * by.origins[:, None]).sum(2)
         deviations = grown(params.deviations, by.deviations)
         return params._replace(levels=levels, slopes=params.slopes + by.slopes, deviations=deviations)
@@ -287,7 +290,8 @@ class LinearRegression(Emission):
     def _ridges(self, params: _Lines) -> Float[Array, "k d"]:
         """A line must still cover its rows once its published parameters are rounded."""
         rounding = (epsilon(params.levels) / 2 * _magnitudes(params)) ** 2
-        # The gaps between a response's values may be the steps of its trend, far wider than its noise.
+        # The spacing of a response's values may come from its trend, and be far wider than its noise. So the
+        # floor that follows from that spacing is capped.
         columns, floors = self._columns, variance_floors(self._columns)
         least = (max(_LEAST_NOISE, epsilon(floors)) * columns.spread) ** 2 + 16 * tiny(floors)
         return jnp.maximum(jnp.where(columns.constant, floors, jnp.minimum(floors, least))[None], rounding)

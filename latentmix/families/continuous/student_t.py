@@ -74,6 +74,8 @@ class _Statistics(NamedTuple):
 class StudentT(Emission):
     """Heavy-tailed components, which give outliers little weight (Peel and McLachlan, 2000).
 
+        u ~ Gamma(df[j] / 2, rate=df[j] / 2),   x ~ N(locations[j], scales[j] / u)
+
     Args:
         covariance: the structure of the scale matrices, as for `Gaussian`.
         df: the degrees of freedom: one number, or one for each component. None estimates them
@@ -151,7 +153,7 @@ class StudentT(Emission):
     def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         kernel, d = self._core._distances(params.core, fast, gaps), params.core.means.shape[1]
         df = params.df[:, None]
-        # What depends on df and on the number of observed cells alone, for each such number.
+        # The terms that depend only on df and the number of observed cells are tabulated for each number.
         halves = jnp.arange(d - gaps, d + 1, dtype=df.dtype)[None] / 2
         tables = _by_dimension(*jnp.broadcast_arrays(df / 2, halves))
 
@@ -165,7 +167,8 @@ class StudentT(Emission):
             def all_sums(resp: Array) -> _Statistics:
                 slope = curvature = jnp.zeros_like(params.df)
                 if self.df is None:
-                    # With u the precision, the slope is df / 2 (gap - (u - 1 - log u)).
+                    # The derivative in log(df) is df / 2 (gap - (u - 1 - log u)), where u is the row's
+                    # expected precision and `gap` is the term that does not depend on its distance.
                     excess = (observed - squares) / (df + squares)
                     slopes = df / 2 * (gap - deviance(jnp.ones_like(excess), precision, -excess))
                     bends = slopes + df / 2 * (gap_slope + excess**2 * df / (df + observed))
@@ -203,7 +206,7 @@ class StudentT(Emission):
         on_floor = core._structure.is_on_floor(params.core, core._rounding_floors).any(1)
         floored = has_weight(counts) & (on_ridge | on_floor)
         if core._structure.equal_volumes:
-            # One factor serves all, and a component's precisions tell of it in proportion to its df.
+            # All components share one scale factor, and each informs it in proportion to its df.
             return counts * jnp.where(floored.any(), 1, (params.df * mass).sum() / (params.df * counts).sum())
         return jnp.where(floored, counts, mass)
 
@@ -220,7 +223,7 @@ class StudentT(Emission):
     def _apply_step(self, params: _Working, steps: Steps, fixed: Fixed) -> _Working:
         df, d = params.df, params.core.means.shape[1]
         if self.df is not None:
-            # Equal in value, but a gradient may be asked for the setting.
+            # The value is the same, but taking it from `self.df` lets a gradient reach that setting.
             df = spread_like(self.df, df)
         elif "df" not in fixed:
             turns = steps.each() * jax.lax.rsqrt(2 + 2 * jnp.minimum(df, d))

@@ -53,7 +53,10 @@ def matched_to_constraints(definition: Any, given: Given, shared: tuple[str, ...
         part = given.under(path_text(path), numeric_array(value, given.path))
         shape, tied = part.value.shape[len(given.batch) :], _DOMAINS[domain].axes
         if len(shape) < tied or len(set(shape[len(shape) - tied :])) > 1:
-            raise ValueError(f"{part.path} has shape {shape}, so it is no {domain!r}.")
+            raise ValueError(
+                f"{part.path} has shape {shape}, which does not suit its constraint {domain!r}; "
+                "change the shape or the constraint."
+            )
         is_by_component = (
             len(shape) > tied and shape[0] == given.sizes.get("k") and path_text(path) not in shared
         )
@@ -103,7 +106,8 @@ def check_shapes(given: Any, expected: Any, subject: str) -> None:
 
 
 def _step_unit(entry: Entry, information: Array, old: Array) -> Array:
-    # Entries that a domain ties together share a scale, or its redundant direction would not be flat.
+    # Entries under one joint constraint, such as summing to one, share a scale. Otherwise a step in their
+    # redundant direction would change the density.
     axes, longest = tuple(range(-entry.domain.axes, 0)), entry.domain.longest_unit
     information = information.mean(axes, keepdims=True) + jnp.zeros_like(old)
     informed = (information > tiny(information)) & jnp.isfinite(information)

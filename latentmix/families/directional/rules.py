@@ -5,7 +5,7 @@ from typing import Any
 from latentmix.data.input.cells import Violation
 from latentmix.numerics.batching import namespace
 
-# Of a row's cells, so that float32 can scale it to unit length.
+# Bounds on a row's sum of squares, within which float32 can scale it to unit length.
 _LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e36
 
 
@@ -16,5 +16,8 @@ def no_direction(x: Any) -> list[Violation]:
             squares < _LEAST_SQUARES,
             "that whole row is a zero vector, or nearly, and has no direction; drop it",
         ),
-        Violation(squares > _MOST_SQUARES, "the row is too long to be scaled to unit length; rescale it"),
+        Violation(
+            squares > _MOST_SQUARES,
+            "the row's norm is too large for it to be scaled to unit length; rescale it",
+        ),
     ]

@@ -29,7 +29,8 @@ from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import NON_NEGATIVE, UNIT_VECTOR
 from latentmix.parameters.fixed import Fixed
 
-# If every component sits on one direction, each is credited as if its rows were this far off, squared.
+# If every component has collapsed onto a single direction, each is scored as if its rows had this squared
+# distance from that direction.
 _NOMINAL_VARIANCE = 1e-4
 
 # Angles are drawn within this many standard deviations of their mode, from a table of 2**9 cells.
@@ -60,7 +61,9 @@ class _Sums(NamedTuple):
 
 @final
 class VonMisesFisher(Emission):
-    """Directions, such as text embeddings: p(x) is in proportion to exp(concentration * direction . x).
+    """Directions, such as text embeddings (Banerjee, Dhillon, Ghosh and Sra, 2005).
+
+        p(x) = exp(concentrations[j] * directions[j] @ x) / normaliser(concentrations[j])
 
     Each row is scaled to unit length first. The density is per unit of the sphere's surface, as in SciPy.
 
@@ -154,12 +157,13 @@ class VonMisesFisher(Emission):
         (directions, kappa), mass = params, safe_counts(statistics.mass)
         shifts, squares = statistics.first / mass[:, None], statistics.squares / mass
         present = has_weight(statistics.mass)
-        # The mean's length along the direction, and one minus that, which has its own digits.
+        # The mean's length along the direction, and one minus that, which is kept apart for precision.
         length, shortfall = 1 - squares / 2, squares / 2
         if "directions" not in fixed:
             mean, moved = directions + shifts, (shifts**2).sum(1)
             length = jnp.sqrt((mean**2).sum(1))
-            # A long move cancels digits. Err on the wide side; the next step is exact.
+            # A long move of the mean loses digits to cancellation, so the spread is rounded up. The next step
+            # is exact.
             shortfall = (jnp.maximum(squares - moved, 0) + 4 * epsilon(moved) * moved) / (1 + length)
             directions = jnp.where((present & (length > 0))[:, None], unit_vectors(mean), directions)
         if self._is_tied:
@@ -216,7 +220,7 @@ class VonMisesFisher(Emission):
             )
 
         never = jnp.zeros((k, d), bool)
-        # There are d - 1 directions to collapse in, so the first column stands for none.
+        # A sphere has only d - 1 directions to collapse in, so the first column's share is set to zero.
         shares = jnp.tile((kappa / _highest_concentration(kappa, d))[:, None], (1, d))
         variances, zeros = jnp.tile(1 / precisions[:, None], (1, d)), jnp.zeros_like(shares)
         widths = Widths(
@@ -234,7 +238,7 @@ class VonMisesFisher(Emission):
         directions = params.directions[labels]
         angles = _draw_angles(angle_key, params.concentrations, labels, directions.shape[1])[:, None]
         tangents = jax.random.normal(tangent_key, directions.shape, directions.dtype)
-        # Twice, for a draw that lay nearly along the direction.
+        # Project twice: if a draw lies nearly along the mean direction, rounding spoils one projection.
         for _ in range(2):
             tangents = unit_vectors(tangents - directions * (tangents * directions).sum(1, keepdims=True))
         return jnp.cos(angles) * directions + jnp.sin(angles) * tangents

@@ -56,7 +56,9 @@ _LOGIT_LINK = Link(
 
 @final
 class Bernoulli(ExponentialFamily):
-    """Columns of zeros and ones, independent within a component.
+    """Columns of zeros and ones, independent within a component (Lazarsfeld and Henry, 1968).
+
+        P(x[c] = 1) = probs[j, c]
 
     Fitted probabilities stay one epsilon from 0 and 1, so that any row has a finite score.
 

@@ -58,7 +58,9 @@ class CategoricalParams(NamedTuple):
 
 @final
 class Categorical(Emission):
-    """Columns of codes 0, 1, 2, ..., independent within a component: latent class analysis.
+    """Columns of codes 0, 1, 2, ..., independent within a component: latent classes (Goodman, 1974).
+
+        P(x[c] = code) = probs[j, c, code]
 
     In a data frame they may be text or categoricals. `Fit.categories` then gives the value of each code.
     Fitted probabilities are at least one epsilon, except that a zero in `init` stays zero.

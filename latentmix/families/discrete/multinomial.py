@@ -54,7 +54,9 @@ class MultinomialParams(NamedTuple):
 
 @final
 class Multinomial(Emission):
-    """Rows of counts, such as the words of a document, given each row's own total.
+    """Rows of counts, such as the words of a document, given each row's total (Nigam and others, 2000).
+
+        P(x) = total! * product over c of probs[j, c]^x[c] / x[c]!
 
     Fitted probabilities are at least epsilon squared, so that any row has a finite score.
 
@@ -106,7 +108,8 @@ class Multinomial(Emission):
         return MultinomialParams(jnp.tile(jnp.full_like(self._means, 1 / len(self._means))[None], (k, 1)))
 
     def _start_coordinates(self, rows: Rows) -> Cells:
-        # Hellinger's distance, which a row's length does not sway. A row of zeros is nowhere.
+        # These coordinates give the Hellinger distance, which does not depend on a row's total count. A row
+        # of zeros has no proportions, and so no position.
         if isinstance(rows.x, Sparse):
             return rows.x.scaled(1 / safe_counts(rows.x.totals())).mapped(jnp.sqrt)
         return jnp.sqrt(rows.x / rows.x.sum(0, keepdims=True))
@@ -195,6 +198,6 @@ class Multinomial(Emission):
     def _trials(self) -> Any:
         if self.trials is None and self._means is None:
             raise ValueError(
-                "the total of a row is not known; use a fit's model, or lm.Multinomial(trials=...)."
+                "the total count of a row is not known; use a fit's model, or lm.Multinomial(trials=...)."
             )
         return self.trials or jnp.round(self._means.sum())

@@ -77,7 +77,9 @@ _LOG_LINK = Link(
 
 @final
 class Poisson(ExponentialFamily):
-    """Columns of counts, independent within a component.
+    """Columns of counts, independent within a component (Hasselblad, 1969).
+
+        P(x[c] = n) = rates[j, c]^n * exp(-rates[j, c]) / n!
 
     Fitted rates are at least epsilon squared, so that any row has a finite score.
 

@@ -80,7 +80,7 @@ def partly_missing(x: Any, family: str) -> Violation:
     missing = x != x
     return Violation(
         missing & ~missing.all(0, keepdims=True),
-        f"{family} ties its columns together, so a row must have all of them or none; drop such rows",
+        f"{family} models its columns jointly, so a row cannot be partly missing; drop such rows",
     )
 
 

@@ -62,6 +62,10 @@ class _Working(NamedTuple):
 class Flow(Emission):
     """Components of any smooth shape: each maps its rows to a standard normal by coupling layers of splines.
 
+        log p(x) = log N(f(x); 0, I) + log |det f'(x)|
+
+    The map f is a neural spline flow (Durkan, Bekasov, Murray and Papamakarios, 2019).
+
     The weights have a normal prior, so the fit is MAP. It is fitted by optax, and takes no missing cell.
 
     Args:

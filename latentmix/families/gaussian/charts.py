@@ -12,7 +12,8 @@ from latentmix.numerics.linalg import einsum
 
 Matrices = Float[Array, "#k d d"]
 
-# Axes of nearly equal variance can turn far at no cost.
+# Rotating two axes of nearly equal variance barely changes the density, so this floor on the information
+# limits the angle of a step.
 _LEAST_TURN_INFORMATION = 0.1
 
 
@@ -73,7 +74,7 @@ def _turned(code: Code, factors: Matrices, steps: Steps) -> Matrices:
     """A whitened root of the covariances, once their axes have turned and stretched."""
     factors, d = at_origin(factors), factors.shape[1]
     axes = principal_axes(factors) if code.orientation == "V" else common_axes(factors)
-    # An optimizer's memory needs axes that keep their sense from step to step.
+    # Eigenvectors have arbitrary signs. Fix them, so that an optimizer's momentum stays valid between steps.
     axes = axes * jnp.sign(jnp.take_along_axis(axes, jnp.abs(axes).argmax(2, keepdims=True), 2))
     deviations = jnp.sqrt(along(axes, factors))
     ratios = deviations[:, None] / deviations[:, :, None]
@@ -85,7 +86,7 @@ def _turned(code: Code, factors: Matrices, steps: Steps) -> Matrices:
     # Cayley's transform is a rotation for any angles.
     skew, identity = angles - angles.mT, jnp.eye(d, dtype=angles.dtype)[None]
     rotation = jnp.linalg.solve(identity - skew, identity + skew)
-    # Through the inverse, so that covariances which rounding has turned apart return to common axes.
+    # Whitening the given axes, not rotating each factor's own, undoes any drift of shared axes from rounding.
     frame = einsum("kfd,ked->kfe", linalg.invert_lower(factors), axes) * deviations[:, None]
     return (
         einsum("kfe,keg->kfg", frame, rotation * ratios) * jnp.exp(_log_deviations(code, steps, d))[:, None]

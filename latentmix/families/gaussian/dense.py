@@ -105,7 +105,8 @@ class Dense(Rooted):
         divisors = safe_counts(counts)[:, None, None]
         second = moments.second / divisors
         moved = self.second_moments(moments.first[:, :, None], shifts[:, :, None]) / divisors
-        # A long move of the mean cancels digits. Err on the wide side; the next step is exact.
+        # A long move of the mean loses digits to cancellation, so the spread is rounded up. The next step is
+        # exact.
         scatter = second - moved + diagonal_matrices(4 * linalg.epsilon(moved) * linalg.diagonal(moved))
         if limits.min_variance is not None:
             scatter = _at_least(scatter, _whitened(params, limits.min_variance[None]), second)

@@ -82,12 +82,14 @@ class Diagonal(Rooted):
         second, moved = (
             sums / safe_counts(counts)[:, None] for sums in (moments.second, moments.first * shifts)
         )
-        # A long move of the mean cancels digits. Err on the wide side; the next step is exact.
+        # A long move of the mean loses digits to cancellation, so the spread is rounded up. The next step is
+        # exact.
         variances = (jnp.maximum(second - moved, 0) + 4 * epsilon(moved) * moved) * current
         variances = variances + self.ridge(params, variances, counts, limits.columns)
         rounding = 0 if limits.rounding is None else limits.rounding[None]
         free = jnp.where(has_weight(counts)[:, None], variances, current)
-        # A floor that came last would break a constraint that is partly common to the components.
+        # If the constraint is partly shared between components, the floor is applied first, as applying it
+        # afterwards would break the constraint.
         floored_first = jnp.where(self.constraint.is_mixed, jnp.maximum(free, rounding), free)
         variances = fit_spectra(self.constraint, floored_first, current, counts)
         variances = jnp.where(self.constraint.is_mixed, variances, jnp.maximum(variances, rounding))

@@ -59,7 +59,9 @@ class GaussianParams(NamedTuple):
 
 @final
 class Gaussian(Emission):
-    """Multivariate normal components.
+    """Multivariate normal components, with the covariance structures of Celeux and Govaert (1995).
+
+        x ~ N(means[j], covariances[j])
 
     Args:
         covariance: `"full"` for any covariance, `"tied"` for one that all components share, `"diag"`
@@ -149,7 +151,7 @@ class Gaussian(Emission):
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         prior = None if self.prior is None else self.prior._resolve(self._rooted.code, columns, rows, k)
-        # One component has the columns' own variances, which no floor of theirs exceeds.
+        # A single component has the columns' own variances, so it needs no floor for rounded columns.
         return self._replace(
             _columns=columns, _rounding=self._find_rounding(columns, rows, k > 1), prior=prior
         )
@@ -208,7 +210,8 @@ class Gaussian(Emission):
         return 0.0 if self.prior is None else self.prior._log_density(self._rooted, params, active)
 
     def _unranked(self, params: Factored, active: Active) -> Array | float:
-        # The prior's density is highest for a narrow component with no rows, so it would reward splinters.
+        # The prior's density is highest for a narrow component with no rows, so ranking starts by it would
+        # favour those with tiny components.
         return self._log_prior(params, active)
 
     def _changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:

@@ -227,7 +227,8 @@ class LowRankStructure(Structure):
         if "covariances.loadings" not in limits.fixed:
             factors = factors._replace(loadings=loadings + coloured(self.rank) * 2**-0.5)
         if "covariances.noise" not in limits.fixed:
-            # Noise that vanishes beside the factors has an effect that does not.
+            # Noise that is tiny beside the factors still affects the density, so the size of a step comes
+            # from the precisions and not from the noise itself.
             precisions = jnp.maximum(self.precisions(params.whiteners), 1 / self.variances(params.factors))
             units = at_origin(jax.lax.rsqrt(2 * self._pooled(precisions)))
             growth = steps.each(1) * d**-0.5 if self.is_spherical else steps.each(d)

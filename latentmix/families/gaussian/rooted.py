@@ -20,9 +20,11 @@ from latentmix.numerics.coordinates import Steps, above, at_origin
 from latentmix.numerics.linalg import epsilon
 from latentmix.numerics.probability import has_weight, safe_counts
 
-# A constraint that is partly common to the components lifts some of them this far off a floor.
+# A constraint that is partly shared between components can lift a floored variance, so under one a variance
+# counts as on its floor within this factor.
 _MIXED_FLOOR_REACH = 2
-# A variance within this factor of its floor, and of its value given the other columns, is of tied rows.
+# A component's rows count as all equal in a column (`is_tied`) if the variance there is within this factor
+# both of its floor and of the variance given the other columns.
 _TIED_MARGIN = 1.001
 
 
@@ -154,7 +156,8 @@ class Rooted(Structure):
             return self.with_factors(moved, self.moved_factors(params, least, steps))
         frozen, floors = at_origin(params), limits.rounding[None]
         old = self.variances(frozen.factors)
-        # A tied column has no scatter, so a floor on its variance alone would leave its correlations free.
+        # Where a component's rows are all equal in a column, they have no scatter, so a floor on the variance
+        # alone would leave that column's correlations free.
         is_uncorrelated = old * self.precisions(frozen.whiteners) < _TIED_MARGIN
         is_tied = (old < _TIED_MARGIN * floors) & is_uncorrelated & (params.factors.ndim == 3)
         factors = self.moved_factors(params, jnp.where(is_tied, jnp.maximum(least, floors), least), steps)

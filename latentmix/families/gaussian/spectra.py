@@ -101,7 +101,7 @@ def fit_spectra(
         return shapes * pooled((free / shapes).mean(1, keepdims=True), constraint.equal_volumes)
 
     def alternated() -> Array:
-        # With shapes that vary, one turn from any volumes is exact.
+        # If each component has its own shape, one iteration is exact, whatever volumes it starts from.
         turns, start = either(constraint.equal_shapes, lambda: (_ALTERNATIONS, current), lambda: (1, free))
         return jax.lax.fori_loop(0, turns, alternate, start)
 

@@ -11,11 +11,13 @@ from latentmix.numerics.linalg import tiny
 
 # A ridge that is this share of a direction's variance costs 0.003 in log-likelihood per row.
 COLLAPSED_SHARE = 0.1
-# The floor of a rounded column is wide, so a component has collapsed only if nearly all its rows are tied.
+# The floor of a rounded column is wide, so a component has collapsed only if nearly all its rows have the
+# same value there.
 _TIED_SHARE = 0.9
-# Of a column's variance: the width for which a direction is credited if it has collapsed in every component.
+# If a direction has collapsed in every component, it is scored as if its variance were this share of the
+# column's.
 _NOMINAL_SHARE = 1e-4
-# Of a column's own variance, less than this is left to it by those that it is collinear with.
+# A column counts as collinear only if its variance given the others is under this share of its own.
 _COLLINEAR_SHARE = 0.5
 
 
@@ -44,7 +46,8 @@ class Widths(NamedTuple):
         rounding_shares: Array,
         columns: Columns,
     ) -> "Widths":
-        # At this variance, tied rows are credited with a probability of one over the gap between values.
+        # At this variance, a Gaussian's entropy is that of a uniform over the smallest spacing of the
+        # column's values, so equal rows are credited with a density of one over that spacing.
         certain = columns.resolution**2 / (2 * math.pi * math.e)
         nominal = jnp.maximum(certain, _NOMINAL_SHARE * columns.spread**2)[None]
         shares = (jnp.where(columns.constant[None], 0, part) for part in (ridge_shares, rounding_shares))
@@ -86,7 +89,8 @@ def floor_gains(widths: Widths, rows: Float[Array, "k"]) -> Float[Array, "k"]:
     shares = widths.floor_shares
     weights = (rows / rows.sum())[:, None] * (1 - shares)
     open_share = jnp.maximum(weights.sum(0, keepdims=True), tiny(shares))
-    # If most rows are on the floor, it is the data that are narrow, and a few others do not set the width.
+    # If most rows are in components on the floor, the data itself is narrow. The reference variance is then
+    # reduced, so that the few other rows do not set it.
     others = _log_variance(widths, weights / open_share) + jnp.log(jnp.minimum(2 * open_share, 1))
     narrowness = jnp.maximum(others, jnp.log(widths.nominal)) - jnp.log(widths.variances)
     gains = shares * jnp.maximum(narrowness + 1, 0) / 2

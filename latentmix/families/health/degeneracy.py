@@ -13,15 +13,18 @@ from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import epsilon
 
 _FEWEST_ROWS = 5
-# Rows that line up by chance are this much thinner than their surroundings, and are never many.
+# Rows count as lined up by chance if their variance is under this share of the enclosing component's, and
+# they number under this many times the rows that a component needs.
 _THIN_VARIANCE_RATIO = 1e-3
 _CHANCE_ROWS_FACTOR = 3
 # Rounding a mean by this many standard deviations costs 0.001 in log-likelihood per row.
 _COARSE_SPACING = 0.1
 _DUPLICATE_DIVERGENCE = 1e-4
-# Among runs with a collapse, one with fewer duplicates ranks first, so near twins must not pass for distinct.
+# A looser limit for collapsed components. Among runs with a collapse, the one with fewer duplicates ranks
+# first, so nearly identical components must count as duplicates.
 _NEAR_DIVERGENCE = 1e-2
-# The normal quantiles of all but 1e-5, and of 95%: a host's whole mass, and its core.
+# The normal quantiles at 1 - 1e-5 and at 0.95. They bound the whole mass and the core of a component's host,
+# which is the other component that best explains its mean.
 _WHOLE, _CORE = 4.265, 1.645
 _CHOSEN_DIRECTIONS = 4
 
@@ -130,9 +133,9 @@ def judge(health: Health, rows: Float[Array, "k"]) -> Degeneracy:
     by_chance = (thinness > d / _THIN_VARIANCE_RATIO) & are_few
     # A collapse that the host shares, as with collinear columns, belongs to the data.
     flatter = flat_directions > flat_directions[host]
-    # Many tied rows in a host's tail are a class of their own, such as the zeros of a positive column.
+    # Many equal rows in a host's tail are a class of their own, such as the zeros of a positive column.
     is_spike = flatter & (are_few | (distance < _subset_reach(d, rows, _CORE)))
-    # So few rows cannot earn a density far above their host's.
+    # With so few rows, a peak density above that of the enclosing component is put down to chance.
     excess = jnp.maximum(health.relate(jnp.arange(k)).peak - peak, 0)
     by_luck = jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype)
     return Degeneracy(

@@ -83,7 +83,7 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
     if request.model._objective.is_rough and not is_unrolled:
         raise ValueError(
             f"{request.model} is not fitted to an optimum, so the fit has no gradient; "
-            "differentiate log_prob."
+            "differentiate log_prob instead."
         )
     if method._kind is CustomMethod and not is_unrolled:
         raise ValueError(
@@ -95,7 +95,7 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
             "a fit in minibatches does not reach an optimum, so it has no gradient; "
             "leave batch_size out, or use method=lm.EM()."
         )
-    # Values that are known here are not in the function, where they are traced.
+    # The checks run here, because values that are known now are traced in the differentiated function.
     model, given, data_summary, init, *_ = _checked(request, is_unrolled)
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)

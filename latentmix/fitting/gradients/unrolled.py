@@ -51,7 +51,7 @@ def _follow(
         report = jax.lax.stop_gradient(run.report)
         return run._replace(report=report._replace(params=run.report.params, counts=run.report.counts)), None
 
-    # The first turn evaluates the start itself.
+    # The first iteration only evaluates the start, so the scan needs one more than `max_iter`.
     end = jax.lax.scan(turn, take(first, 0), length=max_iter + 1)[0].report
     published = publish(problem, end.params, init if fixed else None, init is None)
     outputs = Outputs(

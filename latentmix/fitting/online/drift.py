@@ -16,7 +16,7 @@ from latentmix.numerics.probability import safe_counts
 _CLIP = 3
 # The least variance of a feature, which few rows or a constant column may put too low.
 _LEAST_VARIANCE = 0.25
-# A squared number of standard errors, to which testing many columns adds.
+# A shift is drift if its squared z-score exceeds this, plus a correction for testing many columns.
 _SIGNIFICANT = 16
 _SPARSE_ROWS = 32
 

@@ -26,13 +26,16 @@ from latentmix.numerics.derivatives import bounded_while_loop
 from latentmix.numerics.pytree import Record, static
 from latentmix.parameters.fixed import Fixed
 
-# The guide remembers rows ** _DECAY rows, and at least this share of the first fit's.
+# After n rows, the guide's averages span about n ** _DECAY of them, but at least this share of the first
+# fit's rows.
 _DECAY, _LEAST_MEMORY = 0.5, 0.25
-# A rare component would collapse on its latest rows, so its earlier ones make those up to this many.
+# A rare component would collapse if fitted only to its latest rows, so its earlier statistics are added until
+# it has this many rows.
 _FEWEST_ROWS = 8
 # A component is rare if it holds under this share of an average one's weight.
 _RARE_SHARE = 0.25
-# New rows get this many steps times their share of all the rows, or fewer if a step gains fewer nats.
+# An update takes at most this many steps times the new rows' share of all the weight, and stops sooner if a
+# step gains fewer nats than this.
 _MOST_STEPS, _SETTLED_GAIN = 64, 0.01
 # In a sequence, about this many steps say as much of the whole as one independent row.
 _STEPS_PER_ROW = 32
@@ -175,7 +178,8 @@ def _step(arrival: Arrival, climb: _Climb) -> _Climb:
     changes = supported(model._em).changes(*jax.lax.stop_gradient((climb.params, params, arrival.rows)))
     gain = arrival.weight / row_weight * sum((shares * steps**2).sum() for steps, shares in changes) / 2
     taken, allowed = climb.taken + 1, _MOST_STEPS * arrival.weight / arrival.total_weight
-    # The first step has not met the new rows, so its gain says nothing of them.
+    # The first step's parameters do not yet reflect the new rows, so a small gain there must not end the
+    # loop.
     goes_on = (taken.astype(allowed.dtype) < allowed) & ((taken == 1) | (gain > _SETTLED_GAIN))
     return _Climb(taken, goes_on, params, new, arrival.blended(new))
 

@@ -54,7 +54,7 @@ class Sums(NamedTuple):
         return cls(params, (weight, statistics), zeros, zeros[1].counts)
 
     def including(self, weight: Array, statistics: Any, forget: Array) -> "Sums":
-        # As a factor, a slight forgetting would be lost to rounding.
+        # A tiny `forget` is subtracted as a term, because the factor 1 - forget would round it away.
         as_term = jnp.where(forget < _SLIGHT_FORGETTING, forget, 0)
         terms = jax.tree.map(lambda term, total: term - as_term * total, (weight, statistics), self.totals)
         kept = jax.tree.map(lambda leaf: (1 - (forget - as_term)) * leaf, (self.totals, self.excess))

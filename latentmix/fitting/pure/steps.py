@@ -121,7 +121,7 @@ def e_step(
     if lacks_pairs is not None and not is_traced(lacks_pairs) and lacks_pairs:
         raise ValueError(
             "soft responsibilities do not determine a chain's transitions; pass pair_responsibilities too, "
-            "or the 0 and 1 of a path."
+            "or pass one-hot responsibilities, which give a single path of states."
         )
     return objective, statistics._replace(_fingerprint=fingerprint(model))
 

@@ -15,9 +15,16 @@ from latentmix.methods.custom.adapter import CustomMethod
 from latentmix.models.base.model import has_users_density
 
 _MOST_LISTED = 8
-# With fewer, even an optimum that half of all starts reach is often reached only once.
+# With fewer starts, even an optimum that half of all starts reach is often reached only once.
 _ENOUGH_STARTS = 5
 _LEARNING_RATE_REMEDY = "lower the optimizer's learning rate, or let it decay"
+_COLLINEAR_REMEDY = (
+    'In these rows, one column is a linear function of others. Drop such a column, or use lm.Gaussian("diag")'
+)
+_COLLAPSE_REMEDY = (
+    "Look for outliers, repeated values, collinear columns or more columns than rows, "
+    'and consider a prior, min_variance, or lm.Gaussian("diag") or "tied"'
+)
 
 
 class FitWarning(UserWarning):
@@ -40,7 +47,7 @@ def warn(messages: Iterable[Message], stacklevel: int) -> None:
 _NON_FINITE = Message(
     "a step gave a non-finite objective, so the fit stopped at the parameters before it",
     "Rescale the data or the weights, remove extreme rows, or start closer to the data: "
-    "a probability of zero in init, or labels that a chain forbids, can make the data impossible",
+    "a probability of zero in init, or labels that need a forbidden transition, can make the data impossible",
 )
 
 
@@ -67,7 +74,7 @@ def unfinished(fit: Any, method: Method) -> Message:
         )
     if advice and np.isfinite(fit.objective):
         cause = "the optimizer diverged to" if method._uses_gradients else "a step gave"
-        finding = f"{cause} non-finite values, so the fit stopped at the last sound parameters"
+        finding = f"{cause} non-finite values, so the fit stopped at the last finite parameters"
         return Message(finding, advice[0].upper() + advice[1:])
     return _NON_FINITE
 
@@ -81,7 +88,7 @@ def _remedies_for_users_code(model: Any, method: Method) -> list[str]:
     if steps := users_steps(model, method):
         remedies.append(f"check that {steps} gives finite parameters inside their domains")
     if has_users_density(model):
-        remedies.append("guard any scale that can collapse with log_prior")
+        remedies.append("define log_prior to keep any scale parameter from collapsing to zero")
         remedies.append("use float64 if values are large beside their spread")
     return remedies
 
@@ -203,8 +210,7 @@ def degeneracies(fit: Any) -> Iterator[Message]:
             f"collapsed, with a rank-deficient covariance: {components(collapsed)}; "
             f"along {columns(found.collapsed_columns[collapsed].any(0))}",
             "A floor holds up the variance and inflates the log-likelihood, though not bic or aic. "
-            "Look for outliers, repeated values, collinear columns or more columns than rows, "
-            'and consider a prior, min_variance, or lm.Gaussian("diag") or "tied"',
+            + (_COLLINEAR_REMEDY if found.collinear[collapsed].all() else _COLLAPSE_REMEDY),
         )
     if (small := found.small & ~found.spurious & ~found.collapsed).any():
         yield Message(

@@ -101,7 +101,10 @@ class Fit(FitScoring, repr=False, eq=False):
         require_point_estimate(self.model, "log_likelihood")
         self._require_data("log_likelihood")
         if not is_traced(self._is_updated) and np.asarray(self._is_updated).any():
-            raise ValueError("an updated fit has not seen all its rows at its last parameters; sum log_prob.")
+            raise ValueError(
+                "an updated fit has no log_likelihood, as its earlier rows were not scored at its "
+                "latest parameters; use fit.log_prob(x).sum()."
+            )
         return self._log_likelihood
 
     @property

@@ -35,7 +35,7 @@ def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) ->
     if columns is None:
         columns = names_of(header) or model._inputs.column_names or width
     elif header is not None:
-        raise ValueError("the model is a fit's, and knows its columns; leave columns out.")
+        raise ValueError("the model comes from a fit, so it already has its columns; leave columns out.")
     if columns is None:
         raise ValueError(f"the parameters of {model} do not show the number of columns; pass columns.")
     if not isinstance(columns, numbers.Integral):

@@ -17,9 +17,10 @@ from latentmix.problem.guard import fast_kernel
 from latentmix.problem.problem import Problem, margin
 from latentmix.problem.results import Report
 
-# About what a collapsing component with a thousandth of the rows still promises, however far it has gone.
+# A run with more remaining gain than this may be collapsing. It is about the estimate for a collapsing
+# component with a thousandth of the rows, however narrow that has become.
 _STEEP_GAIN = 0.05
-# In a log-density.
+# The largest error in a log-density that is accepted from the fast kernel on sparse rows.
 _SPARSE_ERROR = 3e-3
 
 
@@ -87,7 +88,7 @@ def judge(problem: Problem, runs: Run, lanes: int) -> RankedRuns:
         )
     unsound = diagnostics.spurious.any(1)
     if has_users_density(model):
-        # A user's family cannot say that it has collapsed, but such a start never levels off.
+        # A user's family cannot report a collapse, but a collapsing run's objective keeps rising steeply.
         is_steep = ~runs.converged & (runs.report.remaining_gain > _STEEP_GAIN)
         unsound = unsound | (runs.converged.any() & is_steep)
     return RankedRuns(runs, diagnostics, merits, margins, unsound)

@@ -82,7 +82,8 @@ def _attempt(
 
     tried = in_groups(started, repairs.move, 1)
     tried = tried._replace(running=tried.running & is_promising, failed=tried.failed | ~is_promising)
-    # A large fit's steps are costly, so its leader waits, and is credited with what they would about gain.
+    # A large fit's steps are costly, so its best run does not step while the repairs are tried. It is
+    # credited with an estimate of what those steps would gain.
     takes_steps = is_promising.any() & (not stopping.when_level)
     runs = concatenate([run._replace(running=run.running & takes_steps), tried])
     climbed, steps = climb(problem, method, stopping, plan, runs, _trial_steps(method))

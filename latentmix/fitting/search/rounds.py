@@ -106,7 +106,8 @@ def _round(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Explored:
     problem, _, method, stopping, _, _ = inputs
     rounds = state.rounds if state else np.int32(0)
     factor = _SAMPLE_SETTLING_FACTOR if plan.sample_operations else _SETTLING_FACTOR
-    # A lone start has no rival to be told from, and its repairs are best made early.
+    # A single start gets no longer run here: it has no others to be ranked against, and repairs work best
+    # early.
     factor = 0 if plan.starts == 1 and not plan.sample_operations else factor
     short, long = method._exploring_steps + 1, factor * method._exploring_steps
     runs, early = climb(problem, method, stopping, plan, _new_runs(inputs, plan, state), short)
@@ -147,7 +148,8 @@ def _new_runs(inputs: RoundInputs, plan: Plan, state: Explored | None) -> Any:
     rounds, places = state.rounds if state else np.int32(0), np.arange(plan.starts, dtype=np.int32)
     if state:
         fits = state.parents.runs.report.params
-        # Every other donor is a finalist. The rest lost the last round, yet may hold a good component.
+        # A move may copy a component from a second fit, its donor. Half of the donors are finalists. The rest
+        # lost the last round, yet may hold a good component.
         partners = (_owners(plan) + 1 + (places // 2 + rounds) % max(plan.finalists - 1, 1)) % plan.finalists
         losers = (places // 2 + rounds) % max(plan.starts // 2, 1)
         donors = select(places % 2 == 0, take(fits, partners), take(state.donors, losers))
@@ -187,7 +189,7 @@ def _improved(state: Explored, settled: RankedRuns, records: Array, plan: Plan) 
         finalists, kept = select(
             moved.beats(finalists, must_settle), (moved, records[own]), (finalists, kept)
         )
-        # Parents that differ have more to lend each other.
+        # Moves copy components between parents, so a run that repeats another's optimum is not kept as one.
         rivals = xp.concatenate([parents.merits, moved.merits])
         is_same = xp.abs(moved.merits[:, None] - rivals[None]) < _SAME_OPTIMUM * moved.margins[:, None]
         is_duplicate = (is_same & np.tri(len(own), len(rivals), len(own) - 1, bool)).any(1)

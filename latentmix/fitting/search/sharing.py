@@ -16,7 +16,7 @@ _FEW_COMPONENTS, _WIDE_STEP = 4, 12
 # The arithmetic that padding may add to one step: of one start, and of all the starts together.
 _WASTE_PER_START = 2**21
 _WASTE_BY_COMPONENTS, _WASTE_BY_ROWS = 2**25, 2**22
-# The coarsest padding may take only this share of that.
+# The coarsest padding of k is used only if it wastes at most this share of that allowance.
 _COARSE_SHARE = 1 / 4
 
 

@@ -111,7 +111,7 @@ class Search(NamedTuple):
             return self._outcome(take(judged, best), records[best], judged, best)
         if leader is not None:
             winner = take(judge(self.prepared.whole, runs, self.plan.lanes), 0)
-            # The other starts are known by how far they fell short on a sample.
+            # The other starts' objectives are estimated by how far they fell short of the winner on a sample.
             judged, best = _with_finalists(explored, explored.finalists), explored.chosen[leader]
             objectives = winner.runs.report.objective + xp.minimum(judged.merits - judged.merits[best], 0)
             estimated = judged.runs._replace(report=judged.runs.report._replace(objective=objectives))
@@ -169,7 +169,7 @@ class Search(NamedTuple):
 
     def _outcome(self, winner: RankedRuns, record: Array, starts: RankedRuns, best: Array) -> Outcome:
         run, xp = winner.runs, namespace((winner, record))
-        # The first record is the start itself. Past its last step, a trace stays level.
+        # The first record is the start itself. After a run's last step, its trace repeats the final value.
         record = xp.concatenate([record, run.report.objective[None]])
         trace = record[xp.minimum(np.arange(1, self.max_iter + 1, dtype=np.int32), run.n_iter)]
         is_alike = (starts.unsound == starts.unsound[best]) & ~starts.runs.failed

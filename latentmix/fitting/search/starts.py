@@ -69,7 +69,8 @@ def set_up(
     rows, model, columns = table.rows, arguments.model, None
     with rows.reading():
         if rows.is_streamed:
-            # Within a program passes may overlap, which not every source can bear.
+            # Two passes in one program may run at once, which some sources do not allow. So the model is
+            # resolved separately.
             model, columns = resolved_model(model, table)
         prepared = _set_up(table, model, columns, arguments.init, plan.for_set_up, fixed)
         prepared = prepared if isinstance(rows, Rows) else on_default_device(prepared)

@@ -132,7 +132,8 @@ class State(Record, repr=False, eq=False):
     def _continued(self, now: "State", search: Search) -> Position:
         """The position from which a search goes on, when `now` describes its fit."""
         for (name, old), (_, new) in zip(self._origin, now._origin, strict=True):
-            # A checkpoint can go on from its parameters under a search of any size.
+            # A checkpoint resumes from its parameters, so the size of the search may differ from the saved
+            # one.
             if old != new and not (name == "search" and isinstance(self._position, Checkpoint)):
                 raise ValueError(
                     f"resume is from a fit with another {name}; pass the same arguments as then."

@@ -50,7 +50,8 @@ from latentmix.parameters.domains import POSITIVE
 from latentmix.parameters.fixed import Fixed, path_text
 
 _FINAL_DRAWS, _FEWEST_DRAWS = 16, 2048
-# The noise has far to go in logs, at a learning rate that suits the weights.
+# Steps in the log of the noise are multiplied by this, because it has far to go at a learning rate that suits
+# the networks' weights.
 _NOISE_UNIT = 4.0
 _LEAST_NOISE = 1e-6
 
@@ -58,7 +59,7 @@ _LEAST_NOISE = 1e-6
 _WORDS: Words = {
     "collapsed_columns": (
         "the noise is at its floor in {}",
-        "The floor then sets the bound. Drop such columns, or pass shared_noise=True",
+        "The ELBO then depends on that floor. Drop such columns, or pass shared_noise=True",
     )
 }
 
@@ -66,6 +67,9 @@ _WORDS: Words = {
 @final
 class VAE(Continuous):
     """A variational autoencoder (Kingma and Welling, 2014), with a standard normal latent variable.
+
+        z ~ N(0, I),   x ~ likelihood(decoder(z)),   q(z | x) = N(encoder(x))
+        ELBO = sum over rows of E_q log p(x | z) - KL(q(z | x), N(0, I))
 
     It is fitted by `Gradient` in minibatches, and its objective is the ELBO. It stops early, on rows that
     it holds out, and leaves out gross outliers with a warning. See `VAEParams`.

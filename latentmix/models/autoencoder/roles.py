@@ -23,7 +23,8 @@ _LADDER = tuple(2.0**power for power in range(2, 15))
 _MOST_FAR_SHARE, _FEWEST_NEAR = 0.05, 20
 # Far cells are this many times as far as the others, and add this much to their sum of squares.
 _FAR, _HARMFUL = 10.0, 0.25
-# Far cells are a cluster, which the networks can learn, if they are many, this near, and not one code.
+# Far cells are kept as a cluster that the networks can learn if they are many, lie within this distance, and
+# have more than this variance. A repeated code for missing values has less.
 _FARTHEST_CLUSTER, _TIED_VARIANCE = 100.0, 0.02
 
 

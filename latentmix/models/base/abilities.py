@@ -32,7 +32,7 @@ from latentmix.parameters.fixed import Fixed
 
 _Ability = TypeVar("_Ability")
 _MARGIN, _MARGIN_PER_WEIGHT = 0.5, 1e-4
-# A climb that creeps stops about this far from its end.
+# A run that converges very slowly stops about this far below its optimum, per unit weight.
 _ROUGH_MARGIN_PER_WEIGHT = 0.01
 
 Scalar = Float[Array, ""] | float
@@ -233,7 +233,7 @@ class Density(NamedTuple):
     sample: Callable[[Array, Any, Bool[Array, "n"], Any], tuple[Array, Array]]
     """From a key, parameters, the rows at which a sequence starts and covariates, to rows and latents."""
     terms: Callable[[Any, Rows, Any], Terms] | Unsupported = Unsupported(
-        "is not offered for a model whose E-step is exact and has no components; use log_prob."
+        "is not offered for this model, whose bound equals its log-likelihood; use log_prob."
     )
     """The parts of the bound at given (k, rows) responsibilities, or for None at the posterior."""
 
@@ -292,7 +292,8 @@ class Gradients(NamedTuple):
     apply_step: Callable[[Any, Cursor, Float[Array, ""], Fixed], Any]
     """Parameters after a step, given the total weight. A unit step costs about `unit` / 2k per weight."""
     expected_gain: Callable[[Any, Any, Rows], tuple[Array, Totals]] | Unsupported = Unsupported(
-        "cannot fit a model that has its own M-step and no other; use lm.EM() or lm.Gradient(optimizer)."
+        "cannot fit this model, which supports only its own M-step and not one by gradient ascent; "
+        "use lm.EM() or lm.Gradient(optimizer)."
     )
     """Q(params) - Q(reference), with the E-step at the reference; and `objective` there."""
     interior_start: Callable[[Any, Fixed], Any] = unchanged

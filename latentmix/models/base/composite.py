@@ -65,10 +65,12 @@ _SOFTMAX_OPERATIONS = 40
 _STRAY_SHARE = 1e-6
 # An error in the log-densities that cannot mislead a move.
 _ROUGH_ERROR = 0.1
-# Wide data has this many columns, and parameters for each row, but few for each column of a component.
+# Data is wide if it has at least this many columns, and the model has at least this many parameters for each
+# row, but at most this many for each component and column.
 _WIDE_COLUMNS, _WIDE_PER_ROW, _WIDE_PER_CELL = 64, 4, 32
 _EMPTY_ROWS = 1e-3
-# Under a posterior an unused component still gets a little of every row, and one with an outlier a whole one.
+# In a variational fit, a component with fewer rows than this is unused. An unused one still gets a little of
+# every row, whereas one that holds an outlier gets a whole row.
 _UNUSED_ROWS = 0.5
 _SETTLED, _MOST_START_PASSES = 1e-8, 20
 _NO_POINT_ESTIMATE = (
@@ -259,8 +261,8 @@ class Composite(ABC):
         for node in jax.tree.leaves(self.model, is_leaf=lambda node: isinstance(node, kinds)):
             if isinstance(node, kinds) and not self.family._is_posterior and node._is_unbounded:
                 return (
-                    f"cannot take {node}, which is infinite at zero, "
-                    f"where it would climb without end; {self.remedy}."
+                    f"cannot take the prior {node}, whose density is infinite at zero, so an optimizer would "
+                    f"raise the objective without bound; {self.remedy}."
                 )
         return None
 
@@ -271,7 +273,8 @@ class Composite(ABC):
     @property
     def components(self) -> Components:
         model = self.model
-        # What a fit has resolved, such as which components are labelled, is no setting.
+        # Private fields are skipped: they hold what a fit has resolved, such as which components are
+        # labelled, and not the user's settings.
         settings = jax.tree.leaves(
             [getattr(model, name) for name in model._settings_by_component if name[0] != "_"]
         )
@@ -427,7 +430,8 @@ class Composite(ABC):
 
         passes = self.cost(len(rows.outline.x)).start_passes
         if is_rough and passes == 2 and not fixed:
-            # About neutral parameters the fast kernel is accurate. A narrow component comes out too wide.
+            # The fast kernel is accurate for neutral parameters, which are as wide as the data. Its rounding
+            # can leave a narrow component too wide, which does no harm in a rough start.
             return step(seeded, True)
         if not settle or passes == 1:
             return jax.lax.fori_loop(0, passes, lambda _, params: step(params), seeded)
@@ -510,7 +514,7 @@ class Composite(ABC):
         unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
         rows = jnp.where(unused, 0, counts / row_weight)
         health, never = self.family._health(params[-1], rows), jnp.zeros_like(unused)
-        # The bound is finite and charges for each component, so a small one has earned its place.
+        # The ELBO is bounded and penalises each component, so none is flagged as small or spurious.
         gains = floor_gains(health.widths, rows)
         found = judge(health, rows)._replace(small=never, spurious=never, spurious_gain=gains)
         return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())

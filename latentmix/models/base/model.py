@@ -143,7 +143,8 @@ class Model(Record, ABC):
     @property
     def _gradients(self) -> Gradients | Unsupported:
         return Unsupported(
-            f"cannot fit {type(self).__name__}, whose E-step is a search; use lm.EM() or lm.MinibatchEM."
+            f"cannot fit {type(self).__name__}, whose E-step is an iterative optimisation that is not "
+            "differentiated; use lm.EM() or lm.MinibatchEM."
         )
 
     @property

@@ -14,7 +14,7 @@ from latentmix.data.layout.rows import Rows, representatives
 from latentmix.families.base import Change
 from latentmix.numerics.linalg import inner
 
-# The way back needs about this many times the temporaries of the way there.
+# The backward pass of a gradient needs about this many times the temporaries of the forward pass.
 _GRADIENT_TEMPORARIES = 2
 # A change is measured on this many rows, and only under the components that may have emitted them.
 _MEASURED_ROWS, _LEAST_RESPONSIBILITY = 256, 1e-3

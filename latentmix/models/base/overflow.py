@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool
 from latentmix.data.layout.timeline import Timeline
 from latentmix.numerics.batching import any_lane, is_traced, select
 
-# A step of smaller cells that no state can emit is impossible, and so is its sequence.
+# Only a step with a cell larger than this is treated as overflowing. Any other step that no state can emit is
+# impossible, and so is its sequence.
 _LARGE_CELL = 1e6
 
 

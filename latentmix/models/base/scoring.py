@@ -76,7 +76,8 @@ def score_blocks(
         x, covariates = cut(jnp.transpose, arrays)
         return function(scorer, Rows.unweighted(x, covariates=covariates, gaps=gaps))
 
-    # Filling holds what the kernel for gaps would, which the scores take in smaller blocks of their own.
+    # Imputing needs as much memory as the kernel for missing cells. Scoring needs no allowance for that, as
+    # the kernel then takes smaller blocks of its own.
     return map_blocks(
         on_block, (x, covariates), scorer.floats_per_row * (1 + gaps if function is impute else 1)
     )

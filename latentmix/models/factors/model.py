@@ -68,7 +68,7 @@ _FACTOR_WORDS: Words = {
 }
 _PPCA_WORDS: Words = {
     "collapsed_columns": (
-        "the factors leave no noise that the floating-point type can hold, in {}",
+        "the noise variance left by the factors is too small for the floating-point type, in {}",
         "A floor holds up the variance and sets the log-likelihood. Lower the rank, or rescale columns",
     )
 }
@@ -215,7 +215,8 @@ class FactorModel(Model):
         scales = self._structure.start_scales(self._columns)
         if not self._structure.is_spherical:
             stretches = jnp.exp(jax.random.normal(scale_key, scales.shape, scales.dtype))
-            # A Heywood optimum spends a factor on one column, so every other start singles some out.
+            # At a Heywood optimum one factor reproduces a single column. To find those, odd-numbered starts
+            # favour a few columns.
             is_favoured = stretches <= jnp.sort(stretches)[draw.number // 2 % self.rank]
             stretches = jnp.where(draw.number % 2 == 0, stretches, jnp.where(is_favoured, _FAVOUR, 1))
             scales = jnp.where(draw.number == 0, scales, scales * stretches)
@@ -271,7 +272,7 @@ class FactorModel(Model):
         else:
             collapsed = (collapsed | (self._own_shares(params)[0] < _HEYWOOD_SHARE)) & ~constant
         found = Diagnostics._without_components(counts, collapsed, constant, health.imprecise[0])
-        # In a Heywood case the factors keep the column wide, so it gains nothing by its floor.
+        # In a Heywood case the factors still give the column its variance, so the floor adds no likelihood.
         gain, is_collinear = floor_gains(health.widths, counts), health.widths.is_collinear.any(1)
         return found._replace(spurious_gain=gain, collinear=is_collinear & found.collapsed)
 
@@ -299,7 +300,11 @@ class FactorModel(Model):
 
 @final
 class FactorAnalysis(FactorModel):
-    """A few standard normal factors, plus noise of each column's own. See `FactorParams`.
+    """Factor analysis, by EM (Rubin and Thayer, 1982): a few common factors, and noise in each column.
+
+        z ~ N(0, I),   x ~ N(mean + loadings @ z, diag(noise))
+
+    The parameters are a `FactorParams`.
 
     Args:
         rank: the number of factors, which must be under the number of columns.
@@ -326,6 +331,8 @@ class FactorAnalysis(FactorModel):
 @final
 class PPCA(FactorModel):
     """Probabilistic PCA (Tipping and Bishop, 1999): factor analysis with one noise variance for all columns.
+
+        z ~ N(0, I),   x ~ N(mean + loadings @ z, noise * I)
 
     The fitted loadings are the principal axes, largest first. See `FactorParams`.
 

@@ -25,7 +25,8 @@ from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.reducing import highest, total
 
-# With more states, cuts cost a CPU more in exponentials than they save in turns of the loop.
+# With more states, cutting sequences across tracks costs a CPU more in exponentials than it saves in loop
+# iterations.
 _MOST_STATES_CUT = 10
 
 
@@ -110,7 +111,7 @@ def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
         across = walked.transfer(walked.ends.value)
         first = passed_on(across.reached(reduction, order.tracks.span))
 
-    # Taken again on the way back, so that a gradient holds no k x k array for each step.
+    # The backward pass recomputes this step, so that a gradient stores no k x k array for each time step.
     @partial(jax.checkpoint, prevent_cse=False)
     def record(before: Split, given: Any) -> tuple[Split, Any]:
         after, normalisers = step(before, given)

@@ -34,7 +34,10 @@ _MOST_STATES = 2**12
 
 @final
 class HMM(Sequential):
-    """A hidden Markov model: a chain of k states, each of which emits steps from a family.
+    """A hidden Markov model (Rabiner, 1989): a chain of k states, each of which emits steps from a family.
+
+        p(x, z) = initial[z[0]] * product over t > 0 of transitions[z[t - 1], z[t]]
+                                * product over t of p(x[t] | emissions[z[t]])
 
     Under `EM()` the fit is Baum-Welch. A transition that `allowed` forbids, or that is zero in `init`,
     stays exactly zero; any other probability stays above epsilon squared.

@@ -36,7 +36,8 @@ def trace_back(trellis: Trellis, filtered: Filtered, key: Array | None = None) -
     walk = partial(jax.lax.scan, retreat, xs=(before, order.grid(trellis.tracks.starts), noise), reverse=True)
     ends = _best(last)
     if order.is_cut:
-        # Where each track's end leads, for every end, is a map. Composing those settles all the ends.
+        # For each state that a track could end in, find the state in which the track before it ends.
+        # Composing these maps gives the end state of every track.
         every = jnp.broadcast_to(jnp.arange(len(last), dtype=jnp.int32)[:, None], last.shape)
         maps = jnp.roll(jax.vmap(walk)(every)[0], -1, axis=1).at[:, -1].set(ends[-1])
         ends = running(partial(jnp.take_along_axis, axis=0), maps, order.tracks.span, reverse=True)[0]

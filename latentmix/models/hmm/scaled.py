@@ -49,7 +49,8 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
     first = jnp.ones_like(by_step[:, 0])
     records = jnp.zeros((k, steps + 1, count), first.dtype), jnp.zeros_like(by_step[0])
     if tracks.is_cut:
-        # The filter is known where the walks met. From there it goes on to where they met in the next track.
+        # Forward recursions from all initial states agree after `met` steps, so the filter is known there.
+        # From there it is run on to the same step of the next track.
         met, across = _walk(advance, first, steps)
         reached = jnp.exp(across.reached(log_total, tracks.span))
         last, *records = _over_steps(met, steps, forward, (reached, *records))
@@ -74,7 +75,7 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
     filtered, ahead, scales = filtered.reshape(k, -1), ahead.reshape(k, -1), scales.ravel()
     joint = filtered[:, count:] * scales[None]
     marginals = jnp.where(joint > 2 * floor, joint, 0) * ahead
-    # These are one, but for the floors and for rounding, which drifts over a long sequence.
+    # These totals would be one, except for the floors and for rounding, which builds up over a long sequence.
     totals = total(marginals)
 
     def on_block(arrays: Any, fresh: Array) -> tuple[Array, Array]:

@@ -26,11 +26,12 @@ def checked_parallel(parallel: Any) -> bool | None:
 
 
 def scan_costs(k: int, lanes: int, parallel: bool | None) -> ScanCosts:
-    # The floats that a turn of the loop should hold, and what cuts add for a row, as a share of a turn.
+    # The floats that one loop iteration should handle, and the cost per row of cutting sequences across
+    # tracks, as a share of an iteration.
     # A GPU's figures are from `benchmarks.modelled`: k^3 operations for a row, and k^2 floats moved.
     floats, added = (2**10, k * k / 2**12) if on_cpu() else (2**20, k * k * (k + 180) / 2**30)
     cutting = lanes * added if parallel is None else 0 if parallel else math.inf
-    # On a GPU, this balances the turns along the tracks against the products of their transfer matrices.
+    # On a GPU, this balances the loop's iterations against the products of the tracks' transfer matrices.
     per_root = None if on_cpu() else 2**9 / (k * lanes**0.5)
     return ScanCosts(max(power_of_two_below(floats // (k * lanes)), 64), cutting, per_root)
 

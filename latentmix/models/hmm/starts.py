@@ -13,7 +13,8 @@ from latentmix.models.hmm.trellis import chain_counts
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import safe_counts
 
-# The chance of staying in a state, from start to start. Five meet each of the four kinds of partition.
+# Successive starts cycle through these probabilities of staying in a state. There are five, so that each is
+# paired in turn with each of the four kinds of partition.
 _STAYING = 0.9, 0.5, 0.98, 0.0, 0.8
 # EM is slow to raise a transition from any lower.
 _RARELY = 2e-3

@@ -13,7 +13,8 @@ MOST_CATEGORIES = 32
 # One unused code may be an answer that nobody chose.
 _UNUSED_CODES = 2
 _MOST_ROWS = 2**14
-# In standard errors. The signs were chosen from the same rows, which flatters unrelated items.
+# An item is reversed if it opposes the rest by this many standard errors. The limit is high because the signs
+# were chosen from the same rows, which makes unrelated items look related.
 _SIGNIFICANT = 4.0
 
 

@@ -35,7 +35,7 @@ class Items(NamedTuple):
 
     @property
     def intercepts(self) -> Float[Array, "d thresholds"]:
-        # In the order that rounding might not keep.
+        # The intercepts must not rise, but rounding could make them, so a running minimum is taken.
         return jax.lax.cummin(self._log_odds, axis=1)
 
     @property

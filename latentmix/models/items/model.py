@@ -59,7 +59,7 @@ _COARSE_SPACING = 1.7
 _FINE_SPACING = 1.2
 # A logistic curve is close to a normal one that is this much steeper.
 _LOGISTIC_SCALE = 1.7
-# Of an answer: about what one row tells of an item's slope.
+# The typical variance of an answer, which is about the information that one row gives on an item's slope.
 _USUAL_VARIANCE = 0.2
 _FLAT_SLOPE = 0.1
 
@@ -76,7 +76,7 @@ _WORDS: Words = {
     "coarse_grid": ("the grid of abilities is too coarse for items this informative", "Raise nodes"),
     "flat_latent": (
         "the abilities have next to no spread, so they say nothing",
-        'The items may be unrelated, or some keyed the other way. Reverse those, or use "2pl"',
+        'The items may be unrelated, or some may be reverse-scored. Reverse those, or use "2pl"',
     ),
 }
 
@@ -103,6 +103,9 @@ class Abilities(NamedTuple):
 @final
 class ItemResponse(Continuous):
     """Answers to items that depend on one ability, by marginal maximum likelihood (Bock and Aitkin, 1981).
+
+        ability ~ N(0, latent_variance)
+        P(answer to item j >= c) = sigmoid(slopes[j] * ability + intercepts[j, c - 1])
 
     Each column is an item, with the answers 0, 1, ... and NaN for none. See `ItemResponseParams`.
 

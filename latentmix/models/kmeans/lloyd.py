@@ -20,7 +20,8 @@ from latentmix.numerics.probability import first_minimum, one_hot
 from latentmix.numerics.reducing import apart, foldable, lowest_row
 
 _WRITTEN_OUT = 64
-# With fewer clusters, a scatter waits on its own last sums, and a product is cheap.
+# With fewer clusters, a scatter-add stalls on repeated writes to the same sums, and a matrix product is
+# cheap.
 _FEWEST_TO_SCATTER = 12
 # On a GPU, a product with the members of fewer clusters costs less than sorting the rows.
 _FEWEST_TO_SORT = 128

@@ -59,7 +59,8 @@ from latentmix.parameters.fixed import Fixed
 _COARSE_SPACING = 0.1
 # Lloyd's algorithm has many optima that differ by a few rows, and by less than this share.
 _SAME_INERTIA = 1e-3
-# How far a centre goes past its mean: this share of its step, but only so many of the mean's own moves.
+# A centre overshoots its cluster's mean by this share of its step, but by no more than this many times the
+# distance that the mean itself last moved.
 _OVERSHOOT, _DRIFTS_BEYOND = 0.8, 4
 # Seeding takes a pass over its rows for each centre, and more rows than these give no better seeds.
 _SEEDING_ROWS_PER_CLUSTER, _FEWEST_SEEDING_ROWS = 32, 2**13
@@ -87,10 +88,12 @@ class _Clusters(NamedTuple):
 
 @final
 class KMeans(Independent):
-    """K-means clustering. Under `EM()` this is Lloyd's algorithm, from greedy k-means++ seeds.
+    """K-means clustering (Lloyd, 1982), from greedy k-means++ seeds (Arthur and Vassilvitskii, 2007).
 
-    The objective is minus the inertia: the weighted sum of squared distances to the nearest centre,
-    in the data's own units. There is no likelihood, and posteriors are zeros and ones.
+        inertia = sum over rows i of weights[i] * min over j of |x[i] - centers[j]|^2
+
+    The objective is minus the inertia, in the data's own units. `EM()` runs Lloyd's algorithm. There is no
+    likelihood, and posteriors are zeros and ones.
 
     Args:
         k: the number of clusters.
@@ -310,7 +313,8 @@ class KMeans(Independent):
         shifted = params.centers - self._columns.centre[None]
         norms = (shifted**2).sum(1)
 
-        # A product will do: a gap that is lost in its rounding is far under the limit anyway.
+        # A matrix product is precise enough: a distance between centres that is lost in its rounding is far
+        # under the limit anyway.
         def spacings_from_others(block: tuple[Array, Array, Array]) -> Array:
             own, own_norms, index = block
             spacings = norms[:, None] - 2 * einsum("kd,nd->kn", shifted, own) + own_norms[None]

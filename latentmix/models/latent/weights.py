@@ -83,7 +83,7 @@ class Proportions(StatePrior):
             support = jnp.where(active, jnp.maximum(counts + self.prior._pseudo_counts(counts), 0), 0)
             support = jnp.where(needed & (support == 0), counts, support)
         if self.drop_below is not None:
-            # One at a time, as its rows may lift another over the bar.
+            # Only the smallest component is dropped, as its rows may lift another above `drop_below`.
             shares = jnp.where((support > 0) & ~needed, support / support.sum(), jnp.inf)
             is_last = jnp.arange(k) == shares.argmin()
             support = jnp.where(is_last & (shares < spread_like(self.drop_below, shares)), 0, support)

@@ -125,7 +125,7 @@ class Mixing(Composite):
     @property
     def obstacle(self) -> str | None:
         if self.model.drop_below is not None:
-            return f"cannot drop components, so drop_below cannot act; {self.remedy}."
+            return f"cannot remove components during a fit, which drop_below requires; {self.remedy}."
         return super().obstacle
 
     def shares(self, params: MixtureParams) -> Array:
@@ -138,7 +138,7 @@ class Mixing(Composite):
         return self.from_move(draw, self.move(draw, sample, fixed), sample, base, fixed)
 
     def start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
-        # Every component gets its chance: dropping begins with the climb.
+        # `drop_below` does not act on a start, so every component is still there when the fit begins.
         weights = params.weights if fixed.under("weights") else self.weights.start(statistics.counts)
         sums, everyone = apart(statistics).components, self.weights.used
         return MixtureParams(
@@ -210,7 +210,7 @@ class Mixing(Composite):
                 else self.logs_given(params, block)
             )
             if block.is_sparse:
-                # Its cells are never traced, and have been checked.
+                # Sparse cells are never traced, so they have already been checked.
                 return of_components(block) + logs
             outside = broken_rows(self.family._violations(block.x), block.x)
             return jnp.where(outside[None], jnp.nan, of_components(block) + logs)

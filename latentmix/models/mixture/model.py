@@ -53,7 +53,9 @@ class MixtureMoments(NamedTuple):
 
 @final
 class Mixture(Independent):
-    """A finite mixture: p(x) = sum over j of weights[j] * p(x | components[j]).
+    """A finite mixture (McLachlan and Peel, 2000): each row comes from one of k components.
+
+        p(x) = sum over j of weights[j] * p(x | components[j])
 
     A component that `weights_prior` or `drop_below` takes to weight zero is inactive from then on.
     It keeps its place in the arrays, and counts in neither the prior nor `n_parameters`.
@@ -167,7 +169,8 @@ class Mixture(Independent):
     def _with_conjugate_priors(self) -> Self:
         if self.min_weight is not None or self.drop_below is not None:
             raise ValueError(
-                "a posterior has no min_weight or drop_below; set weights_prior, and call prune on the fit."
+                "lm.Variational does not support min_weight or drop_below; "
+                "set weights_prior, and call prune on the fit."
             )
         if self.weights_on is not None:
             raise ValueError(
@@ -180,7 +183,8 @@ class Mixture(Independent):
     def _inspect(self, data: Inspection, params: MixtureParams | None) -> Self:
         if isinstance(self.weights_prior, StickBreaking) and not self.family._is_posterior:
             raise ValueError(
-                "StickBreaking has no useful mode; fit lm.Variational(model), or use lm.Dirichlet."
+                "StickBreaking has no useful mode, so it gives no MAP estimate; "
+                "fit lm.Variational(model), or use lm.Dirichlet."
             )
         data = with_named_covariates(data, self)
         family = self.family._inspect(data, None if params is None else params.components)

@@ -23,8 +23,8 @@ from latentmix.numerics.probability import inverse_cdf, one_hot
     _CLUMP_ANYWHERE,
     _CLUMP_CROWDED,
     _CLUMP_IN_PLACE,  # A small component begins again near one of its own rows.
-    _BORROW_BETTER,  # A component of the donor that explains its rows better.
-    _BORROW_NEW,  # One that is unlike any of the parent's.
+    _BORROW_BETTER,  # Copy a component from a second fit (the donor) that explains its rows better.
+    _BORROW_NEW,  # Copy a component of the donor that is unlike any of this fit's own.
     _RESAMPLE,  # Refit to half the rows, since a row tends to stay in a component that was fitted to it.
 ) = range(9)
 # No kind is best on all data. These are about how often each gave the last gain on real tables.
@@ -59,7 +59,7 @@ def random_move(
     sizes, their_sizes = overlaps.sum(1), overlaps.sum(0)
     unlike = 1 - overlaps / jnp.maximum(sizes[:, None] + their_sizes[None] - overlaps, tiny(shares))
 
-    # The less a component is missed, the likelier it is to go.
+    # The lower the cost of removing a component, the likelier it is to be dissolved.
     losses = einsum("kn,n->k", members, shares * own.lead)
     ranks = ((losses[None] < losses[:, None]) & used[None]).sum(1).astype(shares.dtype)
     odds = jnp.select(

@@ -21,12 +21,15 @@ _TWO_MODES = 3.4
 _LEAST_SHARE_OF_GAIN = 1 / 16
 # A component must stay if this share of its rows would go to others that are likelier to be dissolved.
 _ORPHANED_SHARE = 0.25
-# Comparing rows for a clump takes at most this many multiplications.
+# A clump is a group of rows that lie closer together than the fit expects. The search for one takes at most
+# this many multiplications.
 _CLUMP_OPERATIONS, _MOST_SEEDS, _ROWS_PER_SEED = 2**31, 2**13, 4
-# Among thousands of seeds, chance alone crowds one by about 2.5 nats, or with many neighbours by 0.6.
+# The crowding, in nats, above which a clump is real. Among thousands of seeds, chance alone gives about 2.5,
+# or 0.6 when many neighbours are used.
 _CHANCE_CROWDING, _CHANCE_CROWDING_OF_MANY = 4, 1
 _SECOND_LOOKS, _MOST_ROWS = 2**7, 2**18
-# The lengths of the spells that are looked for, and how far past chance one must lie, in deviations.
+# The lengths, in time steps, of the windows that are searched for unusual scores; and by how many standard
+# deviations a window must exceed the largest value that chance would give.
 _SPELL_STEPS, _SPELL_DEVIATIONS = (16, 64), 1.5
 # A clump may be the core of a cluster that is this many times as large.
 _CLUMP_GROWTH = 16

@@ -79,7 +79,8 @@ def statistics(system: System, rows: Rows, links: Link) -> Statistics:
         own, weights = tracks_of(block), jnp.where(fresh, block.weights, 0)
         firsts, others = (jnp.where(fresh & flags, own.weights, 0) for flags in (own.starts, ~own.starts))
 
-        # Both states are taken about what the filter knew before the step, so their size cancels no digits.
+        # Both states are taken relative to the filter's means before this observation, so that large states
+        # lose no digits to cancellation.
         predicted = link.update.of(noise)
         moved = Rooted(jnp.zeros_like(before.mean), link.predicted_root).of(predicted)
         revised = Rooted(jnp.zeros_like(before.mean), before.root).of(link.earlier(predicted))
@@ -152,7 +153,7 @@ def maximize(system: System, found: Statistics, fixed: Fixed, floors: Float[Arra
         change, covariance = _regress(square, n)
         system = system._replace(transition_matrix=system.transition_matrix + change)
     if "transition_covariance" not in fixed:
-        # Sequences of one step say nothing of it.
+        # If every sequence has one step, there are no transitions, so the covariance is kept.
         root = jnp.where(has_weight(found.transitions.weight), root_of(covariance), system.transition_root)
         system = system._replace(transition_root=root)
     return system

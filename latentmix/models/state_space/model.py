@@ -46,7 +46,8 @@ _MOST_STATE_DIM = 2**10
 _STEP_OPERATIONS = 4000
 _ROOTS = "emission_root", "transition_root", "initial_root"
 _RIDGE_EPSILONS = 16
-# The noise has collapsed if it is this small beside the state's, and the first steps gain this much by it.
+# The noise has collapsed if its share of a column's variance is under this, and the log-densities of the
+# first steps peak this much higher than those of later ones.
 _VANISHED_SHARE, _SPIKE_GAIN = 1e-5, 8.0
 _FREE = Code("V", "V", "V")
 
@@ -62,7 +63,11 @@ _WORDS: Words = {
 
 @final
 class LinearGaussianSSM(Sequential):
-    """A state that moves and is observed linearly, with Gaussian noise. See `LinearGaussianSSMParams`.
+    """A linear state-space model (Kalman, 1960), fitted by EM (Shumway and Stoffer, 1982).
+
+        z[0] ~ N(initial_mean, initial_covariance)
+        z[t] ~ N(transition_matrix @ z[t - 1], transition_covariance)
+        x[t] ~ N(emission_matrix @ z[t] + emission_offset, emission_covariance)
 
     With nothing `fixed`, any change of the state's basis fits equally well. To give the state a meaning,
     pass `init`, and fix the matrices that you know.
@@ -107,7 +112,7 @@ class LinearGaussianSSM(Sequential):
 
     @property
     def _starts(self) -> Starts:
-        # Rows out of order say nothing of the state, so all of them are the sample.
+        # Rows drawn out of order say nothing about the state, so starts use all the rows and not a sample.
         return Starts(self._neutral, self._start, sample=unchanged)
 
     @property
@@ -187,7 +192,8 @@ class LinearGaussianSSM(Sequential):
         share = 1 / (1 + statistics.initial.weight)
         shift = (0 if "initial_mean" in fixed else share) * offset
         added = share * (visited + jnp.outer(offset, offset)) - jnp.outer(shift, shift)
-        # Rounding must not make the state certain across the direction of a trend.
+        # A trend makes this matrix nearly rank one. The ridge keeps rounding error from leaving zero variance
+        # in the other directions.
         added = added + jnp.diag(_RIDGE_EPSILONS * epsilon(added) * jnp.diagonal(added))
         return published._replace(
             initial_mean=published.initial_mean + shift,

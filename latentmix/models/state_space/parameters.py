@@ -141,7 +141,9 @@ def _check_definite(covariance: Any, path: str) -> None:
     if (correlations := _correlations(covariance, path)) is not None and np.linalg.eigvalsh(correlations)[
         0
     ] <= 0:
-        raise ValueError(f"{path} is singular; give an exact sensor a small variance instead.")
+        raise ValueError(
+            f"{path} is singular; give a column that is observed without noise a small variance instead."
+        )
 
 
 def _correlations(covariance: Any, path: str) -> np.ndarray | None:

@@ -38,7 +38,8 @@ def probes(system: System, fixed: Fixed) -> list[Probes]:
             is_narrow = jnp.abs(jnp.diagonal(getattr(frozen, name))) <= _NARROW * spreads
             found.append(_widened(system, name, is_narrow, least))
     if "transition_covariance" not in fixed:
-        # Far under the state's spread, widening gains less than rounding, and so may lose by chance.
+        # Noise far under the state's spread is also tried at a larger width. A smaller widening would gain
+        # less than the rounding error, and could be rejected by chance.
         is_tiny = jnp.abs(jnp.diagonal(frozen.transition_root)) < _LEAST_MEASURABLE * spreads
         found.append(_widened(system, "transition_root", is_tiny, _LEAST_MEASURABLE * spreads))
     return found

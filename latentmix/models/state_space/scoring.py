@@ -58,7 +58,7 @@ class StateSpaceInference(SequenceInference):
         return Rooted(cast(mean, dtype), cast(root, dtype))
 
     def is_too_far(self, system: System, rows: Rows) -> Bool[Array, "slots"]:
-        # The noise alone would be no measure for an almost exact sensor.
+        # The limit includes the state's spread, as an almost exact sensor's noise alone would be too tight.
         states = jnp.hstack([system.initial_root, system.transition_root])
         roots = jnp.hstack([einsum("dn,nm->dm", system.emission_matrix, states), system.emission_root])
         reach = (-2 * least_log_density(rows.x)) ** 0.5 * jnp.sqrt((roots**2).sum(1))

@@ -11,7 +11,7 @@ from latentmix.numerics.linalg import einsum, epsilon, inner
 from latentmix.numerics.probability import safe_counts
 from latentmix.parameters.fixed import Fixed
 
-# How much less each earlier step counts, from start to start.
+# Successive starts cycle through these factors, by which each further lag is down-weighted.
 _DECAYS = 0.9, 0.5, 1.0, 0.7
 _LAGGED_PER_STATE = 6
 # The least share of a variance that a start leaves to noise, as EM is slow to raise one near zero.

@@ -55,7 +55,7 @@ from latentmix.parameters.domains import POSITIVE, SIMPLEX
 from latentmix.parameters.fixed import Fixed
 
 _MOST_TOPICS = 2**12
-# An E-step needs fewer sweeps where a document's memory carries on from the step before.
+# An E-step needs fewer sweeps if each document starts from its result in the last step (`memory`).
 _SWEEPS_WITH_MEMORY, _SWEEPS_WITHOUT_MEMORY, _SCORING_SWEEPS = 25, 100, 200
 # The mean length of the documents that a model draws before it is fitted.
 _USUAL_LENGTH = 100.0
@@ -90,7 +90,13 @@ class Working(NamedTuple):
 
 @final
 class LDA(Model):
-    """Latent Dirichlet allocation, by variational EM. Its objective is the ELBO. See `LDAParams`.
+    """Latent Dirichlet allocation (Blei, Ng and Jordan, 2003), by variational EM.
+
+        topics[j] ~ Dirichlet(topic_concentration)      for each topic
+        shares    ~ Dirichlet(concentration)            for each document
+        word      ~ Categorical(shares @ topics)        for each of its words
+
+    The objective is the ELBO, and the parameters are an `LDAParams`.
 
     `x` is (documents, words) counts, which may be a scipy sparse matrix. The methods take the topics at their
     posterior means.
@@ -201,7 +207,8 @@ class LDA(Model):
 
     @property
     def _starts(self) -> Starts:
-        # Pieces out of order are no documents. The prior holds what a batch of few does not determine.
+        # Starts use all the rows, as a sample of pieces would break up the documents. A batch needs few rows,
+        # as the prior settles what they do not determine.
         return Starts(
             self._neutral,
             self._start,
@@ -218,7 +225,10 @@ class LDA(Model):
     @property
     def _density(self) -> Density:
         return Density(
-            self._sample, Unsupported("has no parts for LDA; the first result of lm.e_step is the bound.")
+            self._sample,
+            Unsupported(
+                "cannot split the ELBO of LDA into terms; for its total, use the first result of lm.e_step."
+            ),
         )
 
     @property

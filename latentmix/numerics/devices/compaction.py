@@ -13,7 +13,7 @@ from latentmix.numerics.batching import highest_lane
 from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.devices.segments import added_at
 
-# One turn of the loop takes (lanes / this) items on a GPU. On a CPU it takes one for each lane.
+# One iteration of the loop takes (lanes / this) items on a GPU. On a CPU it takes one for each lane.
 LANES_PER_ITEM = 8
 
 
@@ -37,7 +37,7 @@ def _pooling_lanes(function: Callable[[Any, Any], Any], width: int) -> Callable[
     def pool(lanes: int, is_batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
         all_batched = jax.tree.map(lambda _: True, arguments[-1])
         if any(jax.tree.leaves(is_batched[2])):
-            # Each lane has data of its own, so their items cannot share a turn.
+            # Each lane has data of its own, so items from different lanes cannot share an iteration.
             axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
             return jax.vmap(plain, axes)(*arguments), all_batched
 

@@ -73,7 +73,8 @@ class Executable:
         assert self._ready is not None
         with self._lock:
             if self._ready.exception() is not None:
-                # An entry that XLA cannot load is as good as none, and a compiler's error may pass.
+                # Compile again: XLA may have failed to load a cached program, or a compiler error may be
+                # transient.
                 self._ready = self._compiling()
         self._ready.result()
 
@@ -129,7 +130,8 @@ class Executable:
 
         on_leaves.__name__, place = self._function.__name__, self._place()
         if place is not None and jax.config.values["jax_compilation_cache_dir"]:
-            # A program out of JAX's own cache is serialized without its code. A new name is never in there.
+            # A program that comes from JAX's own cache is serialized without its code. A random name ensures
+            # that this one is not found there.
             on_leaves.__name__ += f"_{secrets.token_hex(8)}"
         like = [
             jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak) for shape, dtype, is_weak in self._types
@@ -185,7 +187,7 @@ def _start_lapack() -> None:
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """Tracing makes many objects that last, and each collection would visit them all."""
-    # Of several threads that trace at once, the first speaks for all.
+    # If several threads trace at once, only the first turns the collector off and on again.
     is_first = _collector_lock.acquire(blocking=False)
     must_resume = is_first and gc.isenabled()
     try:
