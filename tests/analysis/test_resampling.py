@@ -92,7 +92,7 @@ def test_one_sequence_is_simulated_and_keeps_what_is_fixed():
         np.sqrt([x[states == j].mean() / 200 for j in (0, 1)]),
         0.2,
     )
-    with pytest.raises(ValueError, match="under 20 sequences"):
+    with pytest.raises(ValueError, match="fewer than 20 sequences"):
         lm.stability(KEY, fit._replace(_fixed=()), x)
 
 
