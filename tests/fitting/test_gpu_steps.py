@@ -130,6 +130,7 @@ def test_a_lloyd_step_is_accurate_near_and_far(k, rows, tensor_products):
 @pytest.mark.parametrize(
     "lengths", [[3000], [1, 700, 40, 2, 900] * 4, [150] * 64], ids=["one", "uneven", "many"]
 )
+@pytest.mark.filterwarnings("ignore:Setting the shape:DeprecationWarning:hmmlearn")
 def test_sequences_in_many_short_tracks_match_hmmlearn(lengths):
     """The chain forgets slowly, so messages must pass through every track of a sequence."""
     x = exact32(np.random.default_rng(0).normal(size=(sum(lengths), 1)))
