@@ -38,6 +38,23 @@ def test_each_page_shows_an_output_wherever_its_code_prints(monkeypatch):
         assert OUTPUT.sub("output", fresh) == OUTPUT.sub("output", written), f"run `make outputs` for {page}"
 
 
+def test_the_examples_print_what_their_pages_claim(monkeypatch):
+    claims = {
+        "guides/gradients.md": r"^(9[6-9]|100)% of the rows are in the right ring$",
+        "guides/saving.md": r"'waiting'\) True$.*^True$",
+        "guides/selection.md": r"against two: p = 0\.01$",
+        "models/hmm.md": r"^True$",
+        "reference/api.md": r"^\[0 1\]$",
+        "reference/file-format.md": r"^latentmix 2 fit$",
+        "start/scikit-learn.md": r"^(\d+) \1 True$",
+    }
+    monkeypatch.delenv("XLA_FLAGS")
+    pages = [examples.DOCS / name for name in claims]
+    for page, results, claim in zip(pages, examples.run_pages(pages), claims.values(), strict=True):
+        printed = "\n".join(OUTPUT.findall(examples.with_outputs(page.read_text("utf-8"), results)))
+        assert re.search(claim, printed, re.MULTILINE | re.DOTALL), page.name
+
+
 def test_fresh_outputs_and_figures_replace_stale_ones(tmp_path):
     def page(*outputs):
         first, second = (f'\n```text title="Output"\n{text}\n```\n' if text else "" for text in outputs)

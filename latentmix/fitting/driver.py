@@ -187,6 +187,7 @@ def start(job: Job, plan: Plan) -> Iterator[Fitting]:
         search = Search(arguments, prepared, job.stopping, plan, job.max_iter)
         fitting = Fitting(search, _first_state(job, search))
         try:
+            # Again here, so that the state is attached to the error that the user sees.
             with naming_remedies():
                 yield fitting
         except (Exception, KeyboardInterrupt) as error:
