@@ -166,7 +166,7 @@ def test_the_text_of_an_absent_row_is_no_category(kind):
     if "sequences" in kind:
         model, options = lm.HMM(lm.Categorical(), 1), options | {"weights": [0, 1], "lengths": [1, 63]}
     if kind == "mesh":
-        options["mesh"] = jax.make_mesh((2,), ("rows",))
+        options["mesh"] = jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")[:2])
     fit = lm.fit(KEY, model, (lambda: iter([x[:9], x[9:]])) if "chunks" in kind else x, **options)
     assert fit.categories == {"a": ("no", "unsure", "yes"), "b": ("no", "yes")}
     assert_close(

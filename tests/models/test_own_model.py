@@ -81,7 +81,7 @@ def test_every_way_to_fit_gives_the_optimum(way):
     methods = {"em": lm.EM(), "minibatch": lm.MinibatchEM(400), "optimizer": lm.GeneralizedEM()}
     options = {"restarts": 2, "method": methods.get(way), "tol": 1e-8}
     if way == "shards":
-        options["mesh"] = jax.make_mesh((4,), ("rows",))
+        options["mesh"] = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
 
     def fitted(x):
         return quiet_fit(Lifetimes(), x, **options).params
