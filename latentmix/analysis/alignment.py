@@ -1,6 +1,7 @@
 """Undo label switching."""
 
-from typing import Any
+import copy
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -15,20 +16,34 @@ from latentmix.numerics.precision import in_own_precision
 from latentmix.parameters.fixed import NOTHING
 
 _ROUNDING = 1e-2
+_Fitted = TypeVar("_Fitted")
 
 
-@in_own_precision
-def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> Fit:
-    """The same fit, with its components or states numbered as those of `reference`.
+class Renumberable(Protocol):
+    """What `align` asks of an estimator, whose package this one may not import."""
+
+    fit_: Fit
+
+    def _memberships(self, x: Any, covariates: Any) -> np.ndarray:
+        """(rows, k) each row's share in each component."""
+
+    def _renumbered(self, order: np.ndarray) -> Self:
+        """A copy whose component j is this one's component `order[j]`."""
+
+
+def align(fit: _Fitted, reference: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> _Fitted:
+    """The same fit or estimator, with its components or states numbered as those of `reference`.
 
     Components are matched by the rows that they share: the order brings the two posteriors of `x` closest.
     So the two may be of different families. Settings that belong to a component, such as `allowed`,
     move with it.
 
     Args:
-        fit: the fit to renumber.
-        reference: another fit with the same k, or parameters of `fit.model`.
-        x: rows on which the components differ, such as those that were fitted.
+        fit: what to renumber: a `Fit`, a fitted estimator of `latentmix.estimators`, or a pipeline that ends
+            in one. It is not changed. The result is of the same kind, with every attribute reordered.
+        reference: another of those with the same k, or parameters of the fit's model.
+        x: rows on which the components differ, such as those that were fitted. Each pipeline prepares
+            them by its own earlier steps.
         lengths, covariates: as for `Fit.posterior`.
 
     Example:
@@ -38,37 +53,109 @@ def align(fit: Fit, reference: Any, x: Any, *, lengths: Any = None, covariates: 
         >>> lm.align(fit, lm.KMeansParams([[9.0], [2.0]]), x).predict(x).tolist()
         [1, 1, 0, 0]
     """
+    (last, own_x), (reference, reference_x) = _last_step(fit, x, "fit"), _last_step(reference, x, "reference")
+    if _is_estimator(last):
+        if lengths is not None:
+            raise ValueError("lengths are not used by an estimator; leave them out.")
+        aligned = _aligned_estimator(last, reference, own_x, reference_x, covariates)
+    else:
+        aligned = _aligned_fit(last, reference, own_x, reference_x, lengths, covariates)
+    return _with_last_step(fit, aligned)
+
+
+def _is_estimator(given: Any) -> bool:
+    """Even one that is not fitted, so that it can say so itself."""
+    return hasattr(given, "_memberships")
+
+
+def _last_step(given: Any, x: Any, argument: str) -> tuple[Any, Any]:
+    """The end of a pipeline, and the rows as they reach it. Anything else is its own last step."""
+    if hasattr(given, "best_estimator_"):
+        raise TypeError(f"{argument} is a search; pass {argument}.best_estimator_.")
+    if not hasattr(given, "steps"):
+        return given, x
+    if not _is_estimator(last := given[-1]) and not hasattr(last, "steps"):
+        raise TypeError(
+            f"{argument} is a pipeline that ends in {type(last).__name__}; pass its steps up to the mixture "
+            f"or k-means, as in {argument}[:-1]. Later steps were fitted to the old order, so fit them again."
+        )
+    for _, step in given.steps[:-1]:
+        x = x if step is None or isinstance(step, str) else step.transform(x)
+    return _last_step(last, x, argument)
+
+
+def _with_last_step(given: Any, step: Any) -> Any:
+    if not hasattr(given, "steps"):
+        return step
+    pipeline, (name, last) = copy.copy(given), given.steps[-1]
+    pipeline.steps = [*copy.deepcopy(given.steps[:-1]), (name, _with_last_step(last, step))]
+    return pipeline
+
+
+def _aligned_estimator(
+    estimator: Renumberable, reference: Any, x: Any, reference_x: Any, covariates: Any
+) -> Renumberable:
+    own, fit = estimator._memberships(x, covariates), getattr(estimator, "fit_", None)
+    order = _matching(own, _target(fit, reference, reference_x, None, covariates))
+    aligned = estimator._renumbered(order)
+    if fit is not None and has_users_density(fit.model):
+        _check_renumbered(fit, aligned.fit_, order, Dataset.for_fit(fit, x, None, None, covariates))
+    return aligned
+
+
+@in_own_precision
+def _aligned_fit(fit: Fit, reference: Any, x: Any, reference_x: Any, lengths: Any, covariates: Any) -> Fit:
     check_fit(fit)
     supported(fit.model._components, "align")
     data = Dataset.for_fit(fit, x, None, lengths, covariates)
     own = np.asarray(fit.posterior(data.x, **data.options))
-    if isinstance(reference, Fit):
-        supported(reference.model._components, "align")
-        given = covariates if reference.model._inputs.uses_covariates else None
-        target = np.asarray(reference.posterior(x, lengths=lengths, covariates=given))
-    else:
-        params = checked_params(fit.model, reference, "reference", fit.objective.dtype)
-        described(fit.model, params, "reference").check_values()
-        target = np.asarray(fit._replace(params=params).posterior(data.x, **data.options))
-    if own.shape != target.shape:
-        raise ValueError(f"fit has k={own.shape[1]}, but reference has k={target.shape[1]}; make them agree.")
-    order = best_order(np.nan_to_num(target).T @ np.nan_to_num(own))
+    order = _matching(own, _target(fit, reference, reference_x, lengths, covariates))
     aligned = jax.device_put(fit._of_components(order))
     if has_users_density(fit.model):
-        moved = np.asarray(aligned.posterior(data.x, **data.options))
-        is_renumbered = np.allclose(moved, own[:, order], atol=_ROUNDING, equal_nan=True)
-        if is_renumbered and fit.model._em and fit._statistics is not None:
-            before, after = (
-                _stepped(version).posterior(data.x, **data.options) for version in (fit, aligned)
-            )
-            is_renumbered = np.allclose(after, np.asarray(before)[:, order], atol=_ROUNDING, equal_nan=True)
-        if not is_renumbered:
-            raise ValueError(
-                f"the components of {fit.model} cannot be renumbered; put them on the first axis of each "
-                "parameter and statistic. If all components share a parameter or statistic, give it a "
-                "first axis of length one."
-            )
+        _check_renumbered(fit, aligned, order, data)
     return aligned
+
+
+@in_own_precision
+def _target(fit: Fit | None, reference: Any, x: Any, lengths: Any, covariates: Any) -> np.ndarray:
+    """The reference's posterior. Bare parameters are read as those of the fit's model."""
+    if _is_estimator(reference):
+        return reference._memberships(x, covariates)
+    if not isinstance(reference, Fit):
+        if fit is None or hasattr(reference, "get_params"):
+            raise TypeError(
+                f"reference must be a Fit or an estimator of latentmix's, not {reference!r:.60}; "
+                "for another library's mixture, pass its values as lm.MixtureParams."
+            )
+        params = checked_params(fit.model, reference, "reference", fit.objective.dtype)
+        described(fit.model, params, "reference").check_values()
+        reference = fit._replace(params=params)
+    supported(reference.model._components, "align")
+    given = covariates if reference.model._inputs.uses_covariates else None
+    return np.asarray(reference.posterior(x, lengths=lengths, covariates=given))
+
+
+def _matching(own: np.ndarray, target: np.ndarray) -> np.ndarray:
+    if own.shape != target.shape:
+        raise ValueError(f"fit has k={own.shape[1]}, but reference has k={target.shape[1]}; make them agree.")
+    return best_order(np.nan_to_num(target.astype(float)).T @ np.nan_to_num(own.astype(float)))
+
+
+@in_own_precision
+def _check_renumbered(fit: Fit, aligned: Fit, order: np.ndarray, data: Dataset) -> None:
+    """A user's parameters and statistics need not have the components on their first axis."""
+
+    def agree(before: Fit, after: Fit) -> bool:
+        old, new = (np.asarray(version.posterior(data.x, **data.options)) for version in (before, after))
+        return np.allclose(new, old[:, order], atol=_ROUNDING, equal_nan=True)
+
+    has_statistics = fit.model._em and fit._statistics is not None
+    if not agree(fit, aligned) or (has_statistics and not agree(_stepped(fit), _stepped(aligned))):
+        raise ValueError(
+            f"the components of {fit.model} cannot be renumbered; put them on the first axis of each "
+            "parameter and statistic. If all components share a parameter or statistic, give it a "
+            "first axis of length one."
+        )
 
 
 @compiled()

@@ -1,7 +1,7 @@
 """The Gaussian mixture, by variational Bayes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -54,6 +54,12 @@ class BayesianGaussianMixture(BaseMixture):
         covariance_prior_: in the shape of the argument.
     """
 
+    _by_component: ClassVar = *BaseMixture._by_component, "weight_concentration_", "mean_precision_"
+    _by_covariance: ClassVar = *BaseMixture._by_covariance, "degrees_of_freedom_"
+    _sticks: np.ndarray | None = None
+    """After `align`, which stick of a Dirichlet process each component has. A stick is a share of what those
+    before it left, so rows are still scored in the old order."""
+
     def __init__(
         self,
         *,
@@ -83,6 +89,27 @@ class BayesianGaussianMixture(BaseMixture):
         self.degrees_of_freedom_prior, self.covariance_prior = degrees_of_freedom_prior, covariance_prior
         self.random_state, self.warm_start = random_state, warm_start
         self.verbose, self.verbose_interval = verbose, verbose_interval
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(rows,) the most probable component of each row."""
+        labels = super().predict(X)
+        return labels if self._sticks is None else np.where(labels < 0, -1, self._sticks.argsort()[labels])
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(rows, n_components) the probability of each component."""
+        probabilities = super().predict_proba(X)
+        return probabilities if self._sticks is None else probabilities[:, self._sticks]
+
+    def _adopt(self, fit: Fit, is_warm: bool = False) -> None:
+        sticks, self._sticks = self._sticks, None
+        super()._adopt(fit)
+        if is_warm and sticks is not None:
+            self._renumber(sticks)
+
+    def _renumber(self, order: np.ndarray) -> None:
+        super()._renumber(order)
+        if np.ndim(self.weight_concentration_) == 2:
+            self._sticks = order if self._sticks is None else self._sticks[order]
 
     def _model(self, data: Training) -> Variational:
         def setting(name: str, default: float, above: float = 0) -> float:
@@ -180,19 +207,21 @@ class BayesianGaussianMixture(BaseMixture):
 
     def _fitted(self) -> tuple[Any, MixtureParams]:
         """From the attributes that scikit-learn predicts from, which users reorder and assign."""
-        means = np.asarray(self.means_)
-        dof = self._copies() * np.asarray(self.degrees_of_freedom_)
+        order = slice(None) if self._sticks is None else self._sticks.argsort()
+        own = ... if self.covariance_type == "tied" else order
+        means = np.asarray(self.means_)[order]
+        dof = self._copies() * np.asarray(self.degrees_of_freedom_)[own]
         components = NormalInverseWishart()._replace(
             mean=means,
-            shrinkage=np.asarray(self.mean_precision_),
+            shrinkage=np.asarray(self.mean_precision_)[order],
             dof=dof,
-            scale=(self._covariances().T * dof).T,
+            scale=(self._covariances()[own].T * dof).T,
         )
         weights: Beta | Dirichlet
         if np.ndim(self.weight_concentration_) == 1:
             weights, prior = Dirichlet()._replace(concentration=np.asarray(self.weight_concentration_)), None
         else:
-            a, b = np.asarray(self.weight_concentration_)[:, :-1]
+            a, b = np.asarray(self.weight_concentration_)[:, order][:, :-1]
             weights, prior = Beta()._replace(a=a, b=b), StickBreaking()
         model = Variational(Mixture(Gaussian(self.covariance_type), len(means), prior))
         return model, MixtureParams(weights, components)

@@ -22,6 +22,8 @@ _SUM_TOLERANCE = 1e-6
 class GaussianMixture(BaseMixture):
     """`sklearn.mixture.GaussianMixture`, with the search, `sample_weight` and missing cells.
 
+    It also has `partial_fit`, and a `transform` that makes it a middle step of a pipeline.
+
     Args:
         n_components: the number of components.
         covariance_type: "full", "tied", "diag" or "spherical".

@@ -37,25 +37,27 @@ class Training(NamedTuple):
             return mean_variance_axis(self.x, 0, self.weights.astype(self.x.dtype))[1]
         return self._averaged((self.x - self.means()) ** 2)
 
-    @property
-    def has_gaps(self) -> bool:
-        return not sparse.issparse(self.x) and bool(np.isnan(self.x).any())
-
     def filled(self) -> Any:
         """With each missing cell at its column's mean."""
-        return (
-            np.where(np.isnan(self.x), self.means().astype(self.x.dtype), self.x) if self.has_gaps else self.x
-        )
+        if not has_gaps(self.x):
+            return self.x
+        return np.where(np.isnan(self.x), self.means().astype(self.x.dtype), self.x)
 
     def _averaged(self, values: np.ndarray) -> np.ndarray:
         observed = ~np.isnan(values)
         return self.weights @ np.where(observed, values, 0) / (self.weights @ observed)
 
 
-def training_rows(estimator: Any, given: Any, sample_weight: Any, count: str, fewest: int = 1) -> Training:
+def has_gaps(x: Any) -> bool:
+    return not sparse.issparse(x) and bool(np.isnan(x).any())
+
+
+def training_rows(
+    estimator: Any, given: Any, sample_weight: Any, count: str, fewest: int = 1, reset: bool = True
+) -> Training:
     """`count` names the argument that holds the number of components."""
     k = checked_count(getattr(estimator, count), count, 1, 2**31 - 1)
-    x = _validated(estimator, given, True, fewest)
+    x = _validated(estimator, given, reset, fewest)
     observed = np.ones((x.shape[0], 1), bool) if sparse.issparse(x) else ~np.isnan(x)
     weights = np.where(observed.any(1), checked_sample_weight(sample_weight, x.shape[0]), 0)
     if (unseen := ~observed[weights > 0].any(0)).any():

@@ -1,5 +1,6 @@
 """K-means."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any, Self
@@ -14,8 +15,11 @@ from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
 from latentmix.estimators.starts import random_seeds, spread_seeds
 from latentmix.estimators.stopping import UntilSmallShift
+from latentmix.estimators.updating import check_unedited, updated
 from latentmix.fitting.checks import MOST_ITERATIONS
+from latentmix.fitting.result.record import Fit
 from latentmix.models.kmeans import model as core
+from latentmix.numerics.batching import to_host
 
 _SEEDS = {"k-means++": spread_seeds, "random": random_seeds}
 # What `n_init="auto"` means for starts that are not spread out.
@@ -40,6 +44,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         random_state: None, an integer or a `RandomState`, for the starts.
         copy_x: False allows `X` to be changed during the fit. It never is.
         algorithm: only "lloyd". "elkan" reaches the same clusters, and is refused.
+        warm_start: let each later `fit` go on from `cluster_centers_`, in one run.
 
     Attributes:
         cluster_centers_: (n_clusters, columns).
@@ -63,10 +68,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         random_state: Any = None,
         copy_x: bool = True,
         algorithm: str = "lloyd",
+        warm_start: bool = False,
     ) -> None:
         self.n_clusters, self.init, self.n_init = n_clusters, init, n_init
         self.max_iter, self.tol, self.verbose = max_iter, tol, verbose
         self.random_state, self.copy_x, self.algorithm = random_state, copy_x, algorithm
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster (rows, columns) `X`, with NaN in missing cells.
@@ -79,23 +86,42 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         if checked_choice(self.algorithm, "algorithm", ("lloyd", "elkan")) == "elkan":
             raise ValueError('algorithm="elkan" is not offered; use "lloyd", which finds the same clusters.')
         inputs.checked_flag(self.copy_x, "copy_x")
+        is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "cluster_centers_")
         max_iter = checked_count(self.max_iter, "max_iter", 1, MOST_ITERATIONS)
         tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
-        data = inputs.training_rows(self, X, sample_weight, "n_clusters")
-        model = core.KMeans(self.n_clusters)._replace(_takes_gaps=data.has_gaps or None)
+        data = inputs.training_rows(self, X, sample_weight, "n_clusters", reset=not is_warm)
+        model = core.KMeans(self.n_clusters)._replace(_takes_gaps=inputs.has_gaps(data.x) or None)
         stopping = None
         if tol is not None:
             # At zero the run still ends, when the centres stand still.
             least = np.finfo(data.x.dtype).tiny
             stopping = UntilSmallShift(max(tol * float(data.variances().mean()), float(least)))
         runner = Runner(model, data, stopping, max_iter, self.verbose)
-        if isinstance(self.init, str) and self.init == "auto":
-            self.fit_ = runner.from_own_starts(n_init, self.random_state)
+        if is_warm:
+            fit = runner.from_each([self._warm_params()])
+        elif isinstance(self.init, str) and self.init == "auto":
+            fit = runner.from_own_starts(n_init, self.random_state)
         else:
-            self.fit_ = runner.from_each(map(core.KMeansParams, self._starts(data, n_init)))
-        self.cluster_centers_, self.n_iter_ = np.array(self.fit_.params.centers), int(self.fit_.n_iter)
-        self.labels_, squares = scores.nearest(data.x, self.cluster_centers_)
-        self.inertia_ = scores.total(squares, data.weights)
+            fit = runner.from_each(map(core.KMeansParams, self._starts(data, n_init)))
+        self.n_iter_ = int(fit.n_iter)
+        self._adopt(fit, data.x, data.weights)
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, forget: float = 0.0) -> Self:
+        """Count these rows too, by `Fit.update`. An estimator that is not yet fitted is fitted to them.
+
+        `labels_` and `inertia_` are then those of these rows, as in scikit-learn's `MiniBatchKMeans`.
+
+        Args:
+            X, y, sample_weight: as for `fit`.
+            forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
+        """
+        if not hasattr(self, "fit_"):
+            return self.fit(X, sample_weight=sample_weight)
+        check_unedited(vars(self), {"cluster_centers_": self.fit_.params.centers})
+        x = inputs.new_rows(self, X)
+        fit = self.fit_._replace(model=self.fit_.model._replace(_takes_gaps=inputs.has_gaps(x) or None))
+        self._adopt(updated(fit, x, sample_weight, forget=forget), x, sample_weight)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -132,6 +158,30 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     @property
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
+
+    def _adopt(self, fit: Fit, x: Any, sample_weight: Any) -> None:
+        self.fit_, self.cluster_centers_ = fit, np.array(fit.params.centers)
+        self.labels_, squares = scores.nearest(x, self.cluster_centers_)
+        self.inertia_ = scores.total(squares, sample_weight)
+
+    def _memberships(self, x: Any, covariates: Any) -> np.ndarray:
+        return self.predict(x)[:, None] == np.arange(len(self.cluster_centers_))
+
+    def _renumbered(self, order: np.ndarray) -> Self:
+        other = copy.deepcopy(self)
+        other.cluster_centers_ = np.asarray(self.cluster_centers_)[order]
+        if hasattr(self, "fit_"):
+            other.fit_ = to_host(self.fit_._of_components(order))
+            other.labels_ = order.argsort().astype(self.labels_.dtype)[self.labels_]
+        return other
+
+    def _warm_params(self) -> core.KMeansParams:
+        if len(self.cluster_centers_) != self.n_clusters:
+            raise ValueError(
+                f"warm_start goes on from the last fit, which had {len(self.cluster_centers_)} clusters; "
+                "set warm_start=False."
+            )
+        return core.KMeansParams(np.asarray(self.cluster_centers_))
 
     def _starts(self, data: Training, n_init: int | None) -> Iterator[Any]:
         k, init, rng = self.n_clusters, self.init, inputs.checked_random_state(self.random_state)

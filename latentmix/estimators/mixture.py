@@ -1,13 +1,14 @@
 """What the two Gaussian mixtures share."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 from jaxtyping import Array
-from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, DensityMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from latentmix.data.input.arrays import checked_choice, checked_count
@@ -17,6 +18,7 @@ from latentmix.estimators.inputs import Training
 from latentmix.estimators.running import Runner
 from latentmix.estimators.starts import DENSE, KINDS, Groups, drawn_groups
 from latentmix.estimators.stopping import UntilSmallGain
+from latentmix.estimators.updating import check_unedited, updated
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.fitting.result.record import Fit
@@ -24,6 +26,7 @@ from latentmix.models.base import scoring
 from latentmix.models.base.input import checked_rows
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
+from latentmix.numerics.batching import to_host
 
 _FORMS = ("full", "tied", "diag", "spherical")
 # If the user assigned several of these attributes, the earliest in this list is used. scikit-learn predicts
@@ -31,7 +34,7 @@ _FORMS = ("full", "tied", "diag", "spherical")
 _SPREADS = ("precisions_cholesky_", "covariances_", "precisions_")
 
 
-class BaseMixture(DensityMixin, BaseEstimator, ABC):
+class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixin, BaseEstimator, ABC):
     n_components: int
     covariance_type: str
     tol: float | None
@@ -44,6 +47,10 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
     verbose: int
     verbose_interval: int
     means_: Any
+    _by_component: ClassVar[tuple[str, ...]] = "weights_", "means_"
+    """The attributes that run over the components, whatever the covariance type."""
+    _by_covariance: ClassVar[tuple[str, ...]] = _SPREADS
+    """Those that do so unless it is tied."""
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the mixture to (rows, columns) `X`, with NaN in missing cells.
@@ -78,13 +85,34 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
         bounds = (fit.trace[: fit.n_iter] / unit).tolist()
         # A warm start measures its first change from the bound before this fit's last step.
         self._bound_before: float = [-np.inf, self.lower_bound_ if is_warm else -np.inf, *bounds][-2]
-        self.fit_, self.converged_, self.n_iter_ = fit, bool(fit.converged), int(fit.n_iter)
+        self.converged_, self.n_iter_ = bool(fit.converged), int(fit.n_iter)
         self.lower_bound_: float = float(fit.objective) / unit
         self.lower_bounds_ = bounds
-        self.weights_, self.means_, self.covariances_ = map(np.array, self._published(fit))
-        self.precisions_cholesky_, self.precisions_ = _precisions(self.covariances_, self._is_dense)
-        self._spreads_as_fitted = {name: getattr(self, name).copy() for name in _SPREADS}
+        self._adopt(fit, is_warm)
         return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, forget: float = 0.0) -> Self:
+        """Count these rows too, by `Fit.update`. An estimator that is not yet fitted is fitted to them.
+
+        `converged_`, `n_iter_` and the lower bounds stay those of the last whole fit.
+
+        Args:
+            X, y, sample_weight: as for `fit`.
+            forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
+        """
+        if not hasattr(self, "fit_"):
+            return self.fit(X, sample_weight=sample_weight)
+        check_unedited(vars(self), self._as_fitted)
+        self._adopt(updated(self.fit_, inputs.new_rows(self, X), sample_weight, forget=forget))
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """`predict_proba`, for the next step of a pipeline."""
+        return self.predict_proba(X)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """`fit`, then `transform` on the same rows."""
+        return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """`fit`, then `predict` on the same rows."""
@@ -121,6 +149,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
     @abstractmethod
@@ -144,6 +173,32 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
     def _has_given_start(self) -> bool:
         return False
 
+    def _adopt(self, fit: Fit, is_warm: bool = False) -> None:
+        self.fit_ = fit
+        self.weights_, self.means_, self.covariances_ = map(np.array, self._published(fit))
+        self.precisions_cholesky_, self.precisions_ = _precisions(self.covariances_, self._is_dense)
+        names = self._by_component + self._by_covariance
+        self._as_fitted = copy.deepcopy({name: getattr(self, name) for name in names})
+
+    def _memberships(self, x: Any, covariates: Any) -> np.ndarray:
+        return self.predict_proba(x)
+
+    def _renumbered(self, order: np.ndarray) -> Self:
+        other = copy.deepcopy(self)
+        other._renumber(order)
+        return other
+
+    def _renumber(self, order: np.ndarray) -> None:
+        names = self._by_component + self._by_covariance * (self.covariance_type != "tied")
+        for values in vars(self), getattr(self, "_as_fitted", {}):
+            values.update({name: _in_order(values[name], order) for name in names if name in values})
+        if hasattr(self, "fit_"):
+            self.fit_ = to_host(self.fit_._of_components(order))
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.means_)
+
     @property
     def _is_dense(self) -> bool:
         return self.covariance_type in DENSE
@@ -159,7 +214,7 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
 
     def _covariances(self) -> np.ndarray:
         """From whichever of the three equivalent attributes has been assigned or edited since the fit."""
-        fitted = getattr(self, "_spreads_as_fitted", {})
+        fitted = getattr(self, "_as_fitted", {})
         present = [name for name in _SPREADS if hasattr(self, name)]
         changed = [name for name in present if not np.array_equal(getattr(self, name), fitted.get(name, ()))]
         name = changed[0] if changed else "covariances_"
@@ -191,6 +246,12 @@ class BaseMixture(DensityMixin, BaseEstimator, ABC):
         model, params = self._fitted()
         with jax.enable_x64(True):
             return np.array(model._score(function, params, x, None))
+
+
+def _in_order(values: Any, order: np.ndarray) -> Any:
+    """A pair of arrays holds the sticks of a Dirichlet process."""
+    is_pair = isinstance(values, tuple) and np.ndim(values) == 2
+    return tuple(np.asarray(values)[:, order]) if is_pair else np.asarray(values)[order]
 
 
 def _expected_log_prob(scorer: scoring.Scorer, block: Rows) -> Array:

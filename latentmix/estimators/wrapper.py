@@ -1,31 +1,33 @@
 """Any model of independent rows, as an estimator."""
 
-import dataclasses
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
-from latentmix.data.frames.reading import column_names
 from latentmix.estimators import inputs, scores
+from latentmix.estimators.base import ModelEstimator, model_of_rows, takes_gaps
+from latentmix.estimators.updating import check_unedited, updated
 from latentmix.families.custom.subclassing import defines
 from latentmix.fitting.fit import fit
-from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.result.record import Fit
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.continuous import Continuous
 from latentmix.models.base.independent import Independent
-from latentmix.models.base.model import check_covariates_given
-from latentmix.models.base.sequential import Sequential
+from latentmix.models.base.input import with_headers
+from latentmix.models.base.model import check_covariates_given, checked_params, fitted_headers
 from latentmix.models.custom.adapter import CustomModel, adapted
 from latentmix.models.factors.model import FactorModel
-from latentmix.models.kmeans.model import KMeans
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational import without_posterior
 from latentmix.numerics.batching import to_host
+
+_OPTIONS_OF_FIT = "method", "restarts", "init", "fixed", "max_iter", "tol", "stop_on", "progress"
 
 
 def _if_model(has_it: Callable[[Any], bool]) -> Any:
@@ -38,8 +40,12 @@ def _has_labels(model: Any) -> bool:
     return isinstance(without_posterior(model), Independent | LDA)
 
 
+def _is_mixture(model: Any) -> bool:
+    return isinstance(without_posterior(model), Independent) and _has_density(model)
+
+
 def _has_transform(model: Any) -> bool:
-    return isinstance(model, Continuous | FactorModel | LDA)
+    return isinstance(model, Continuous | FactorModel | LDA) or _is_mixture(model)
 
 
 def _has_density(model: Any) -> bool:
@@ -50,16 +56,16 @@ def _has_criteria(model: Any) -> bool:
     return _has_density(model) and not model._objective.is_bound
 
 
-def _takes_gaps(model: Any) -> bool:
-    return not isinstance(model, KMeans | LDA)
+def _can_be_updated(model: Any) -> bool:
+    return bool(getattr(model, "_em", False))
 
 
-class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimator):
     """Any model of independent rows as a scikit-learn estimator, with only the methods that the model has.
 
     A data frame reaches `lm.fit` as it is, so its text columns and its names work as they do there.
-    `set_params` reaches into the model, as in `model__k` or `model__family__covariance`. The methods take
-    `covariates=` for a regression.
+    `set_params` reaches into the model, as in `model__k`, `model__family__covariance`, or for the first part
+    of a `Product` `model__family__0__covariance`. The methods take `covariates=` for a regression.
 
     Args:
         model: such as `lm.Mixture(lm.Bernoulli(), k=3)`, `lm.FactorAnalysis(2)` or `lm.LDA(10)`.
@@ -72,6 +78,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         stop_on: "objective" or "parameters".
         progress: whether to show a bar.
         random_state: None, an integer or a `RandomState`, for the starts and for `sample`.
+        warm_start: let each later `fit` go on from `params_`, in one run.
 
     Attributes:
         fit_: the `lm.Fit`.
@@ -95,10 +102,11 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         stop_on: Any = "objective",
         progress: bool | None = False,
         random_state: Any = None,
+        warm_start: bool = False,
     ) -> None:
         self.model, self.method, self.restarts, self.init, self.fixed = model, method, restarts, init, fixed
         self.max_iter, self.tol, self.stop_on = max_iter, tol, stop_on
-        self.progress, self.random_state = progress, random_state
+        self.progress, self.random_state, self.warm_start = progress, random_state, warm_start
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, labels: Any = None, covariates: Any = None
@@ -112,16 +120,14 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             labels: (rows,) each row's known component, or -1.
             covariates: the inputs of a `LinearRegression`.
         """
-        checked_model(self.model)
-        if isinstance(without_posterior(self.model), Sequential):
-            raise ValueError(
-                f"{self.model} is a model of sequences, whose rows scikit-learn would shuffle and split; "
-                "use lm.fit, and lm.select to compare models."
-            )
-        x, options = self._rows(X, reset=True), self.get_params(deep=False)
-        key, model = inputs.drawn_key(options.pop("random_state")), options.pop("model")
+        model_of_rows(self.model)
+        is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "fit_")
+        x, key = self._rows(X, reset=not is_warm), inputs.drawn_key(self.random_state)
+        model, options = self.model, {name: getattr(self, name) for name in _OPTIONS_OF_FIT}
         weights = inputs.checked_sample_weight(sample_weight, x.shape[0])
         with jax.enable_x64(True):
+            if is_warm:
+                model, options = self._warm_model(), options | {"init": self.params_, "restarts": "auto"}
             result = fit(
                 key,
                 model,
@@ -133,10 +139,37 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
                 **options,
             )
             self.fit_ = to_host(result)
-        self.params_ = self.fit_.params
+        self.params_ = copy.deepcopy(self.fit_.params)
         self.converged_, self.n_iter_ = bool(self.fit_.converged), int(self.fit_.n_iter)
-        if _has_transform(model):
+        if _is_mixture(model):
+            self._n_features_out = model.k
+        elif _has_transform(model):
             self._n_features_out = self._transformed(x[:1]).shape[1]
+        return self
+
+    @_if_model(_can_be_updated)
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        labels: Any = None,
+        covariates: Any = None,
+        forget: float = 0.0,
+    ) -> Self:
+        """Count these rows too, by `Fit.update`. An estimator that is not yet fitted is fitted to them.
+
+        Args:
+            X, y, sample_weight, labels, covariates: as for `fit`.
+            forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
+        """
+        if not hasattr(self, "fit_"):
+            return self.fit(X, sample_weight=sample_weight, labels=labels, covariates=covariates)
+        check_unedited({"params_": self.params_}, {"params_": self.fit_.params})
+        options = {"labels": labels, "covariates": covariates, "forget": forget}
+        self.fit_ = updated(self.fit_, self._rows(X), sample_weight, **options)
+        self.params_ = copy.deepcopy(self.fit_.params)
         return self
 
     @_if_model(_has_labels)
@@ -152,18 +185,21 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.fit(X, sample_weight=sample_weight, labels=labels, covariates=covariates)
         return self.predict(X, covariates=covariates)
 
-    @_if_model(lambda model: isinstance(without_posterior(model), Independent) and _has_density(model))
+    @_if_model(_is_mixture)
     def predict_proba(self, X: Any, *, covariates: Any = None) -> np.ndarray:
         """(rows, k) the probability of each component."""
         return self._call("posterior", self._rows(X), covariates)
 
-    def transform(self, X: Any) -> np.ndarray:
-        """Each row's mean latent variable: factor scores, abilities, codes or topic shares."""
-        return self._transformed(self._rows(X))
+    def transform(self, X: Any, *, covariates: Any = None) -> np.ndarray:
+        """Each row's probabilities of the components, or its factor scores, abilities, codes or topics."""
+        return self._transformed(self._rows(X), covariates)
 
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+    def fit_transform(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, labels: Any = None, covariates: Any = None
+    ) -> np.ndarray:
         """`fit`, then `transform` on the same rows."""
-        return self.fit(X, sample_weight=sample_weight).transform(X)
+        self.fit(X, sample_weight=sample_weight, labels=labels, covariates=covariates)
+        return self.transform(X, covariates=covariates)
 
     @_if_model(_has_density)
     def score_samples(self, X: Any, *, covariates: Any = None) -> np.ndarray:
@@ -190,7 +226,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         log_densities = self._call("_log_prob_for_criteria", self._rows(X), covariates)
         return scores.aic(log_densities, sample_weight, self.fit_.n_parameters)
 
-    @_if_model(_takes_gaps)
+    @_if_model(takes_gaps)
     def impute(self, X: Any, *, covariates: Any = None) -> Any:
         """`X` with its missing cells filled in, as by `Fit.impute`."""
         x = self._rows(X)
@@ -205,21 +241,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             drawn = self._fit.sample(inputs.drawn_key(self.random_state), n_samples, covariates=covariates)
             return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, jax.Array) else leaf, drawn)
 
-    def set_params(self, **params: Any) -> Self:
-        """As usual, and `model__k=3` replaces the model by one with that argument."""
-        nested = {name: params.pop(name) for name in list(params) if name.startswith("model__")}
-        super().set_params(**params)
-        if nested:
-            self.model = _with(self.model, {name.removeprefix("model__"): nested[name] for name in nested})
-        return self
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "fit_")
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = _takes_gaps(self.model)
-        tags.input_tags.sparse = tags.input_tags.positive_only = isinstance(self.model, LDA)
         tags.transformer_tags = tags.transformer_tags if _has_transform(self.model) else None
         return tags
 
@@ -227,22 +250,33 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _fit(self) -> Fit:
         return self.fit_._replace(params=self.params_)
 
-    def _rows(self, given: Any, reset: bool = False) -> Any:
-        if not reset:
-            check_is_fitted(self)
-        if column_names(given) is None:
-            return validate_data(
-                self,
-                inputs.with_gaps_as_nan(given),
-                reset=reset,
-                dtype=inputs.FLOATS,
-                accept_sparse=isinstance(self.model, LDA) and "csr",
-                ensure_all_finite="allow-nan" if _takes_gaps(self.model) else True,
-                ensure_min_samples=2 if reset else 1,
-                ensure_min_features=2 if reset and isinstance(self.model, FactorModel) else 1,
-            )
-        # The fit matches a later frame's columns by name, in any order.
-        return validate_data(self, given, skip_check_array=True) if reset else given
+    def _warm_model(self) -> Any:
+        """`model` as it is now, with the last fit's columns and categories, which `params_` are for."""
+        model = model_of_rows(self.model)
+        try:
+            checked_params(model, self.params_)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "warm_start goes on from params_, which do not suit the model as it is now; "
+                "set warm_start=False."
+            ) from error
+        return with_headers(model, fitted_headers(self.fit_.model))
+
+    def _memberships(self, x: Any, covariates: Any) -> np.ndarray:
+        x = self._rows(x)
+        supported(self.fit_.model._components, "align")
+        return self._call("posterior", x, covariates if self.fit_.model._inputs.uses_covariates else None)
+
+    def _renumbered(self, order: np.ndarray) -> Self:
+        other, components = copy.deepcopy(self), supported(adapted(self.model)._components)
+        with jax.enable_x64(True):
+            other.fit_ = to_host(self.fit_._of_components(order))
+            other.params_ = to_host(self._fit._of_components(order).params)
+            if not components.is_exchangeable:
+                # A warm start needs each component's own settings in the new order too.
+                counts = other.fit_.diagnostics.effective_counts
+                other.model = components.subset(self.params_, order, counts)[0]
+        return other
 
     def _matrix(self, given: Any) -> np.ndarray:
         """In the fit's columns and codes."""
@@ -253,27 +287,12 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         with jax.enable_x64(True):
             return np.array(getattr(self._fit, member)(x, covariates=covariates))
 
-    def _transformed(self, x: Any) -> np.ndarray:
-        return self._call("posterior" if isinstance(self.model, LDA) else "predict", x)
+    def _transformed(self, x: Any, covariates: Any = None) -> np.ndarray:
+        has_shares = isinstance(self.model, LDA) or _is_mixture(self.model)
+        return self._call("posterior" if has_shares else "predict", x, covariates)
 
 
 # The condition is added after the class is made, because scikit-learn's `set_output` wraps `transform` and
 # `fit_transform` at that point, and would drop it.
 for _name in "transform", "fit_transform", "get_feature_names_out":
     setattr(Estimator, _name, _if_model(_has_transform)(getattr(Estimator, _name)))
-
-
-def _with(record: Any, changes: dict[str, Any]) -> Any:
-    """A model, family or prior with other arguments, whose names may reach further in by `__`."""
-    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
-    known, own, inner = [field.name for field in fields if field.init], {}, {}  # type: ignore[var-annotated]
-    for path, value in changes.items():
-        name, _, rest = path.partition("__")
-        if name not in known:
-            raise ValueError(f"{record!r:.60} has no argument {name!r}; use one of {known}.")
-        if rest:
-            inner.setdefault(name, {})[rest] = value
-        else:
-            own[name] = value
-    own |= {name: _with(own.get(name, getattr(record, name)), inner[name]) for name in inner}
-    return dataclasses.replace(record, **own)

@@ -24,7 +24,8 @@ ALL = [*(kind() for kind in PEERS), Estimator(lm.Mixture(lm.Gaussian(), 2))]
 @pytest.mark.parametrize("kind", PEERS)
 def test_the_arguments_and_methods_are_those_of_scikit_learn(kind):
     ours, theirs = (inspect.signature(own).parameters.values() for own in (kind, PEERS[kind]))
-    assert [(p.name, p.kind) for p in ours] == [(p.name, p.kind) for p in theirs]
+    added = {"warm_start"} if kind is KMeans else set()
+    assert [(p.name, p.kind) for p in ours if p.name not in added] == [(p.name, p.kind) for p in theirs]
     assert {name for name in dir(PEERS[kind]) if not name.startswith("_")} <= set(dir(kind))
 
 

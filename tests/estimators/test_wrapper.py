@@ -26,20 +26,20 @@ LABELS, SCORES = (
     {"predict", "fit_predict"},
     {"transform", "fit_transform", "get_feature_names_out", "set_output"},
 )
-DENSITY, CRITERIA = {"score_samples", "sample"}, {"aic", "bic"}
-OPTIONAL = LABELS | SCORES | DENSITY | CRITERIA | {"predict_proba", "impute"}
+DENSITY, CRITERIA, UPDATES = {"score_samples", "sample"}, {"aic", "bic"}, {"partial_fit"}
+OPTIONAL = UPDATES | LABELS | SCORES | DENSITY | CRITERIA | {"predict_proba", "impute"}
 
 
 @pytest.mark.parametrize(
     ("model", "methods"),
     [
-        (MIXTURE, OPTIONAL - SCORES),
-        (lm.Variational(MIXTURE), OPTIONAL - SCORES - CRITERIA),
-        (lm.KMeans(3), LABELS),
-        (lm.FactorAnalysis(1), SCORES | DENSITY | CRITERIA | {"impute"}),
-        (lm.ItemResponse("rasch"), SCORES | DENSITY | CRITERIA | {"impute"}),
+        (MIXTURE, OPTIONAL),
+        (lm.Variational(MIXTURE), OPTIONAL - CRITERIA),
+        (lm.KMeans(3), LABELS | UPDATES),
+        (lm.FactorAnalysis(1), UPDATES | SCORES | DENSITY | CRITERIA | {"impute"}),
+        (lm.ItemResponse("rasch"), UPDATES | SCORES | DENSITY | CRITERIA | {"impute"}),
         (lm.VAE(2), SCORES | DENSITY | {"impute"}),
-        (lm.LDA(2), LABELS | SCORES | DENSITY),
+        (lm.LDA(2), UPDATES | LABELS | SCORES | DENSITY),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -63,7 +63,8 @@ def test_every_argument_and_the_frame_itself_reach_fit(monkeypatch):
 
     monkeypatch.setattr(wrapper, "fit", record)
     frame = pd.DataFrame({"size": [1.0, 2.0], "kind": ["a", "b"]})
-    options = {name: object() for name in Estimator(MIXTURE).get_params().keys() - {"model", "random_state"}}
+    own = {"model", "random_state", "warm_start", "handle_unknown"}
+    options = {name: object() for name in Estimator(MIXTURE).get_params().keys() - own}
     row_arguments = {"labels": object(), "covariates": object()}
     with pytest.raises(InterruptedError) as caught:
         Estimator(MIXTURE, random_state=7, **options).fit(frame, sample_weight=[2, 3], **row_arguments)
