@@ -117,6 +117,14 @@ def variance_floors(columns: Columns) -> Float[Array, "columns"]:
     return jnp.maximum((_FLOOR_PER_RESOLUTION * columns.resolution) ** 2, 16 * tiny(columns.resolution))
 
 
+def with_floors_under(columns: Columns, variance: Any) -> Columns:
+    """A variance that the user adds to every column takes the place of higher floors, unless it is zero."""
+    finest = jnp.sqrt(jnp.asarray(variance, columns.resolution.dtype)) / _FLOOR_PER_RESOLUTION
+    return columns._replace(
+        resolution=jnp.minimum(columns.resolution, jnp.where(finest > 0, finest, jnp.inf))
+    )
+
+
 def common_spread(columns: Columns) -> Float[Array, ""]:
     """One scale for models that are not free of each column's own."""
     largest = jnp.where(columns.constant, 0, columns.spread).max()

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.mixture import BaseMixture
+from latentmix.estimators.running import Run, is_higher
 from latentmix.estimators.starts import Groups
 from latentmix.families.gaussian.family import GaussianParams
 from latentmix.fitting.result.record import Fit
@@ -29,7 +31,7 @@ class GaussianMixture(BaseMixture):
         covariance_type: "full", "tied", "diag" or "spherical".
         tol: stop once a step changes the mean log-likelihood by less. None stops on the estimated gain
             still to come, as `lm.fit` does.
-        reg_covar: added to every variance in each step. Floors that follow the data's scale always apply.
+        reg_covar: added to every variance in each step. With None or zero, floors follow the data's scale.
         max_iter: the most steps that a start may take.
         n_init: the number of starts. "auto" is the search, or one start if another argument describes it.
         init_params: "kmeans", "k-means++", "random" or "random_from_data". "auto" takes starts of varied
@@ -50,8 +52,9 @@ class GaussianMixture(BaseMixture):
         precisions_cholesky_: upper triangular roots of those.
         converged_: whether the best start met `tol`.
         n_iter_: its steps.
-        lower_bound_: the mean log-likelihood of the training rows at the fitted parameters.
-        lower_bounds_: the same after each step.
+        lower_bound_: the last of `lower_bounds_`.
+        lower_bounds_: the mean log-likelihood of the training rows before each step, or after each if the
+            starts were latentmix's own.
         n_features_in_: the number of columns.
         feature_names_in_: their names, after a fit to a data frame.
         fit_: the `lm.Fit`, with its diagnostics and `impute`.
@@ -107,6 +110,19 @@ class GaussianMixture(BaseMixture):
     def _unit_of_bound(self, total_weight: float) -> float:
         return total_weight
 
+    def _improves(self, data: Training, run: Run, best: Run) -> bool:
+        # Without a step there is no bound, and scikit-learn keeps the last start.
+        if not (run.fit.n_iter and best.fit.n_iter):
+            return True
+        return is_higher(*(_bounds_before_steps(own, data)[-1] for own in (run, best)))
+
+    def _note_bounds(self, run: Run, data: Training, is_warm: bool) -> None:
+        if run.start is None:
+            super()._note_bounds(run, data, is_warm)
+        else:
+            self.lower_bounds_ = _bounds_before_steps(run, data).tolist()
+            self.lower_bound_ = self._bound_before = [-np.inf, *self.lower_bounds_][-1]
+
     def _has_given_start(self) -> bool:
         return any(given is not None for given in (self.weights_init, self.means_init, self.precisions_init))
 
@@ -136,3 +152,13 @@ class GaussianMixture(BaseMixture):
 
     def _fitted(self) -> tuple[Mixture, MixtureParams]:
         return self._plain()
+
+
+def _bounds_before_steps(run: Run, data: Training) -> np.ndarray:
+    """The mean log-likelihoods that scikit-learn records, which are those of its E-steps."""
+    fit = run.fit
+    with jax.enable_x64(True):
+        start = jax.tree.map(lambda leaf: np.asarray(leaf, data.x.dtype), run.start)
+        first = scores.total(np.asarray(fit.model.log_prob(start, data.x)), data.weights)
+    bounds = np.hstack([first, fit.trace[: fit.n_iter]])[:-1]
+    return (bounds / data.weights.sum()).astype(data.x.dtype)

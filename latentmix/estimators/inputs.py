@@ -1,6 +1,7 @@
 """Check the data and the arguments of an estimator, in scikit-learn's words."""
 
 import numbers
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from latentmix.data.frames.header import Header
 from latentmix.data.frames.reading import is_frame
 from latentmix.data.input.arrays import checked_count, has_mask, numeric_array
 from latentmix.data.input.parameters import is_positive_definite
-from latentmix.fitting.checks import MOST_RESTARTS
+from latentmix.fitting.checks import MOST_ITERATIONS, MOST_RESTARTS
 
 FLOATS = [np.float64, np.float32]
 
@@ -139,6 +140,11 @@ def checked_flag(value: Any, argument: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{argument} must be True or False, not {value!r:.60}.")
     return bool(value)
+
+
+def checked_max_iter(max_iter: Any, least: int) -> int:
+    """scikit-learn sets no upper limit, and a huge number is how its users ask for none."""
+    return min(checked_count(max_iter, "max_iter", least, sys.maxsize), MOST_ITERATIONS)
 
 
 def checked_n_init(n_init: Any) -> int | None:

@@ -3,20 +3,20 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
-from latentmix.data.input.arrays import checked_choice, checked_count
+from latentmix.data.input.arrays import checked_choice
 from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
-from latentmix.estimators.running import Runner
+from latentmix.estimators.running import Run, Runner, ends_higher
 from latentmix.estimators.starts import random_seeds, spread_seeds
 from latentmix.estimators.stopping import UntilSmallShift
 from latentmix.estimators.updating import check_unedited, updated
-from latentmix.fitting.checks import MOST_ITERATIONS
 from latentmix.fitting.result.record import Fit
 from latentmix.models.kmeans import model as core
 from latentmix.numerics.batching import to_host
@@ -43,7 +43,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         verbose: if not zero, show a progress bar, and print the course of each run when it ends.
         random_state: None, an integer or a `RandomState`, for the starts.
         copy_x: False allows `X` to be changed during the fit. It never is.
-        algorithm: only "lloyd". "elkan" reaches the same clusters, and is refused.
+        algorithm: "lloyd" or "elkan". They reach the same clusters, so both run Lloyd's algorithm.
         warm_start: let each later `fit` go on from `cluster_centers_`, in one run.
 
     Attributes:
@@ -83,11 +83,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             y: unused, as in every unsupervised estimator.
             sample_weight: (rows,) a weight of 2 counts a row twice.
         """
-        if checked_choice(self.algorithm, "algorithm", ("lloyd", "elkan")) == "elkan":
-            raise ValueError('algorithm="elkan" is not offered; use "lloyd", which finds the same clusters.')
+        checked_choice(self.algorithm, "algorithm", ("lloyd", "elkan"))
         inputs.checked_flag(self.copy_x, "copy_x")
         is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "cluster_centers_")
-        max_iter = checked_count(self.max_iter, "max_iter", 1, MOST_ITERATIONS)
+        max_iter = inputs.checked_max_iter(self.max_iter, 1)
         tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
         data = inputs.training_rows(self, X, sample_weight, "n_clusters", reset=not is_warm)
         model = core.KMeans(self.n_clusters)._replace(_takes_gaps=inputs.has_gaps(data.x) or None)
@@ -95,16 +94,20 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         if tol is not None:
             # At zero the run still ends, when the centres stand still.
             least = np.finfo(data.x.dtype).tiny
-            stopping = UntilSmallShift(max(tol * float(data.variances().mean()), float(least)))
+            # scikit-learn takes these variances without the weights.
+            variances = data._replace(weights=np.ones_like(data.weights)).variances()
+            stopping = UntilSmallShift(max(tol * float(variances.mean()), float(least)))
         runner = Runner(model, data, stopping, max_iter, self.verbose)
         if is_warm:
-            fit = runner.from_each([self._warm_params()])
+            run = runner.from_each([self._warm_params()])
         elif isinstance(self.init, str) and self.init == "auto":
-            fit = runner.from_own_starts(n_init, self.random_state)
+            run = runner.from_own_starts(n_init, self.random_state)
         else:
-            fit = runner.from_each(map(core.KMeansParams, self._starts(data, n_init)))
-        self.n_iter_ = int(fit.n_iter)
-        self._adopt(fit, data.x, data.weights)
+            run = runner.from_each(
+                map(core.KMeansParams, self._starts(data, n_init)), partial(_improves, data.x)
+            )
+        self.n_iter_ = int(run.fit.n_iter)
+        self._adopt(run.fit, data.x, data.weights)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, forget: float = 0.0) -> Self:
@@ -198,3 +201,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             message = f"init gives the centres, so there is one start and not {n_init}; leave n_init out."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return iter([inputs.checked_array(init, "init", shape)])
+
+
+def _improves(x: Any, run: Run, best: Run) -> bool:
+    """As in scikit-learn, a later run that ends with the same clusters does not displace the first."""
+    if not ends_higher(run, best):
+        return False
+    labels = np.stack([scores.nearest(x, own.fit.params.centers)[0] for own in (run, best)])
+    return np.unique(labels, axis=1).shape[1] > len(np.unique(labels[0]))

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -15,7 +16,7 @@ from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.layout.rows import Rows
 from latentmix.estimators import inputs, scores
 from latentmix.estimators.inputs import Training
-from latentmix.estimators.running import Runner
+from latentmix.estimators.running import Run, Runner, ends_higher
 from latentmix.estimators.starts import DENSE, KINDS, Groups, drawn_groups
 from latentmix.estimators.stopping import UntilSmallGain
 from latentmix.estimators.updating import check_unedited, updated
@@ -63,32 +64,30 @@ class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixi
         checked_choice(self.covariance_type, "covariance_type", _FORMS)
         kind = checked_choice(self.init_params, "init_params", ("auto", *KINDS))
         tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
-        is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "fit_")
-        rng = inputs.checked_random_state(self.random_state)
+        is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "converged_")
+        rng, max_iter = (
+            inputs.checked_random_state(self.random_state),
+            inputs.checked_max_iter(self.max_iter, 0),
+        )
         data = inputs.training_rows(self, X, sample_weight, "n_components", fewest=2)
         model, total = self._model(data), float(data.weights.sum())
         unit = self._unit_of_bound(total)
 
         stopping = None
         if tol is not None:
-            last = self._bound_before * unit / total if is_warm else -np.inf
+            last = getattr(self, "_bound_before", self.lower_bound_) * unit / total if is_warm else -np.inf
             stopping = UntilSmallGain(tol * unit / total, last)
-        runner = Runner(model, data, stopping, self.max_iter, self.verbose, self.verbose_interval)
+        runner = Runner(model, data, stopping, max_iter, self.verbose, self.verbose_interval)
         if is_warm:
-            fit = runner.from_each([self._warm_params(model, data)])
+            run = runner.from_each([self._warm_params(model, data)])
         elif kind == "auto" and not self._has_given_start():
-            fit = runner.from_own_starts(n_init, self.random_state)
+            run = runner.from_own_starts(n_init, self.random_state)
         else:
             groups = self._drawn("kmeans" if kind == "auto" else kind, data, n_init or 1, rng)
-            fit = runner.from_each(self._starts(model, data, groups))
-
-        bounds = (fit.trace[: fit.n_iter] / unit).tolist()
-        # A warm start measures its first change from the bound before this fit's last step.
-        self._bound_before: float = [-np.inf, self.lower_bound_ if is_warm else -np.inf, *bounds][-2]
-        self.converged_, self.n_iter_ = bool(fit.converged), int(fit.n_iter)
-        self.lower_bound_: float = float(fit.objective) / unit
-        self.lower_bounds_ = bounds
-        self._adopt(fit, is_warm)
+            run = runner.from_each(self._starts(model, data, groups), partial(self._improves, data))
+        self.converged_, self.n_iter_ = bool(run.fit.converged), int(run.fit.n_iter)
+        self._note_bounds(run, data, is_warm)
+        self._adopt(run.fit, is_warm)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, forget: float = 0.0) -> Self:
@@ -137,11 +136,22 @@ class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixi
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows and their components, in the order of the components. `random_state` seeds them."""
         check_is_fitted(self)
-        (model, params), n = self._plain(), checked_count(n_samples, "n_samples", 1, 2**31 - 1)
-        with jax.enable_x64(True):
-            x, labels = map(np.asarray, model.sample(inputs.drawn_key(self.random_state), params, n))
-        order = np.argsort(labels, kind="stable")
-        return x[order], labels[order].astype(np.intp)
+        n, rng = (
+            checked_count(n_samples, "n_samples", 1, 2**31 - 1),
+            inputs.checked_random_state(self.random_state),
+        )
+        weights, means = np.asarray(self.weights_, float), np.asarray(self.means_)
+        counts, covariances = rng.multinomial(n, weights / weights.sum()), self._covariances()
+
+        # The draws come in scikit-learn's order, so that one seed gives both libraries the same rows.
+        def drawn(j: int) -> np.ndarray:
+            own = covariances if self.covariance_type == "tied" else covariances[j]
+            if self._is_dense:
+                return rng.multivariate_normal(means[j], own, counts[j], check_valid="ignore")
+            return means[j] + np.sqrt(own) * rng.standard_normal((counts[j], means.shape[1]))
+
+        components = np.arange(len(counts))
+        return np.concatenate([drawn(j) for j in components]), components.repeat(counts)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "means_")
@@ -172,6 +182,16 @@ class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixi
 
     def _has_given_start(self) -> bool:
         return False
+
+    def _improves(self, data: Training, run: Run, best: Run) -> bool:
+        return ends_higher(run, best)
+
+    def _note_bounds(self, run: Run, data: Training, is_warm: bool) -> None:
+        fit, unit = run.fit, self._unit_of_bound(float(data.weights.sum()))
+        self.lower_bounds_ = bounds = (fit.trace[: fit.n_iter] / unit).tolist()
+        # A warm start measures its first change from the bound before this fit's last step.
+        self._bound_before: float = [-np.inf, self.lower_bound_ if is_warm else -np.inf, *bounds][-2]
+        self.lower_bound_: float = float(fit.objective) / unit
 
     def _adopt(self, fit: Fit, is_warm: bool = False) -> None:
         self.fit_ = fit

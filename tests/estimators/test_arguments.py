@@ -50,7 +50,6 @@ def test_nonsense_in_any_argument_is_refused_by_name(estimator, argument):
 @pytest.mark.parametrize(
     ("estimator", "message"),
     [
-        (KMeans(algorithm="elkan"), 'use "lloyd"'),
         (KMeans(151), "lower n_clusters"),
         (KMeans(max_iter=0), "max_iter must be from 1"),
         (KMeans(3, init=X[:2]), r"init must have shape \(3, 4\)"),

@@ -33,7 +33,8 @@ def some_rows(x, k, random_state):
         {"init": X[::19], "tol": 0.05},
         {"init": X[::19], "tol": 0},
         {"init": X[::19], "max_iter": 2},
-        {"copy_x": False, "algorithm": "lloyd"},
+        {"copy_x": False, "algorithm": "elkan", "max_iter": 10**12},
+        {"n_clusters": 3, "n_init": 10, "tol": 0.05, "random_state": 2},
     ],
     ids=lambda arguments: "-".join(arguments),
 )
@@ -52,6 +53,19 @@ def test_each_argument_has_its_meaning(arguments, weights):
         assert_allclose(getattr(ours, method)(X + 0.1), getattr(theirs, method)(X + 0.1))
     assert ours.score(X, sample_weight=weights) == pytest.approx(theirs.score(X, sample_weight=weights))
     assert_array_equal(ours.get_feature_names_out(), theirs.get_feature_names_out())
+
+
+def test_tol_follows_the_variances_without_the_weights():
+    arguments, weights = USUAL | {"tol": 0.02, "random_state": 1}, np.where(np.arange(150) < 50, 100, 1)
+    ours, theirs = (kind(**arguments).fit(X, sample_weight=weights) for kind in (KMeans, cluster.KMeans))
+    assert ours.n_iter_ == theirs.n_iter_
+    assert_allclose(ours.cluster_centers_, theirs.cluster_centers_)
+
+
+@pytest.mark.parametrize("kind", [cluster.KMeans, KMeans])
+def test_too_few_distinct_rows_give_a_convergence_warning(kind):
+    with pytest.warns(ConvergenceWarning, match="distinct"):
+        kind(**USUAL).fit(np.tile(np.arange(20.0).reshape(5, 4), (30, 1)))
 
 
 def test_given_centres_are_one_start_and_verbose_tells_of_each(capsys):

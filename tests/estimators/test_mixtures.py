@@ -39,7 +39,10 @@ def both(kind, **arguments):
         return [own(**USUAL | arguments).fit(X) for own in (kind, getattr(mixture, kind.__name__))]
 
 
-def assert_same(ours, theirs, tolerance=1e-7, apart=("lower_bound_", "lower_bounds_")):
+def assert_same(ours, theirs, tolerance=1e-7, apart=()):
+    if isinstance(ours, BayesianGaussianMixture):
+        # scikit-learn's ELBO lacks its constants.
+        apart = *apart, "lower_bound_", "lower_bounds_"
     names = [name for name in vars(theirs) if name.endswith("_")]
     assert all(hasattr(ours, name) for name in names)
     for name in set(names) - set(apart):
@@ -56,9 +59,8 @@ def test_every_attribute_and_method_matches(form):
         result = getattr(ours, method)(X)
         assert isinstance(result, np.ndarray | float)
         assert_allclose(result, getattr(theirs, method)(X), rtol=1e-7, atol=1e-9)
-    # scikit-learn's bounds are those before each step.
-    assert_allclose(ours.lower_bounds_[:-1], theirs.lower_bounds_[1:])
-    assert ours.lower_bound_ == pytest.approx(theirs.score(X))
+    for mine, other in zip(ours.sample(50), theirs.sample(50), strict=True):
+        assert_allclose(mine, other, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,8 @@ def test_every_attribute_and_method_matches(form):
         {"init_params": "random", "n_init": 4},
         {"init_params": "random", "random_state": 5},
         {"tol": 0.1},
+        {"tol": 0.05, "n_init": 8, "init_params": "random_from_data"},
+        {"tol": 0.1, "max_iter": 10**12},
         {"tol": 0, "max_iter": 40},
         {"max_iter": 1},
         {"reg_covar": 0.5},
@@ -81,9 +85,38 @@ def test_every_attribute_and_method_matches(form):
 )
 def test_each_argument_has_its_meaning(arguments):
     ours, theirs = both(GaussianMixture, **arguments)
-    assert_same(ours, theirs, 1e-6)
+    # From single rows, scikit-learn's first weights do not sum to one, which shifts its first bound.
+    is_from_rows = arguments.get("init_params") in ("k-means++", "random_from_data")
+    assert_same(ours, theirs, 1e-6, apart=["lower_bounds_"] * is_from_rows)
+    assert_allclose(ours.lower_bounds_[1:], theirs.lower_bounds_[1:], rtol=1e-6)
     _, usual = both(GaussianMixture)
     assert not np.array_equal(theirs.means_, usual.means_)
+
+
+@pytest.mark.parametrize("form", FORMS[::-1][1:])
+@pytest.mark.parametrize(
+    ("column", "reg_covar"), [(3, 1e-9), (100 * (np.arange(150) < 50), 1e-6)], ids=["constant", "coarse"]
+)
+def test_no_floor_overrides_reg_covar(form, column, reg_covar):
+    x, arguments = X.copy(), USUAL | {"covariance_type": form, "reg_covar": reg_covar}
+    x[:, 1] = column
+    ours, theirs = (kind(**arguments).fit(x) for kind in (GaussianMixture, mixture.GaussianMixture))
+    assert_same(ours, theirs, 1e-4)
+
+
+def test_without_steps_the_last_start_is_kept():
+    assert_same(
+        *both(GaussianMixture, init_params="random", n_init=3, max_iter=0),
+        apart=["lower_bound_", "lower_bounds_"],
+    )
+
+
+def test_a_warm_start_takes_attributes_that_were_set_by_hand():
+    _, fitted = both(GaussianMixture, max_iter=2)
+    ours, theirs = (kind(**USUAL, warm_start=True) for kind in (GaussianMixture, mixture.GaussianMixture))
+    for own in ours, theirs:
+        vars(own).update({name: value for name, value in vars(fitted).items() if name.endswith("_")})
+    assert_same(ours.fit(X[::-1]), theirs.fit(X[::-1]))
 
 
 def test_a_whole_start_draws_nothing_and_no_step_returns_it():
@@ -266,15 +299,22 @@ def test_the_dirichlet_process():
     """Here the last component takes all that is left, so its weight is a little higher."""
     arguments = {"n_components": 4, "tol": 0, "max_iter": 300, "weight_concentration_prior": 0.1}
     ours, theirs = both(BayesianGaussianMixture, **arguments | {"max_iter": 0})
-    assert_same(ours, theirs, apart=("lower_bound_", "lower_bounds_", "weights_"))
+    assert_same(ours, theirs, apart=["weights_"])
     assert_allclose(ours.weights_, theirs.weights_, atol=2e-3)
     ours = BayesianGaussianMixture(**USUAL | arguments | {"tol": 1e-9}).fit(X)
-    assert (np.diff(ours.weights_) <= 0).all()
     theirs.set_params(warm_start=True, max_iter=300, tol=1e-9)
     vars(theirs).update({name: getattr(ours, name) for name in vars(theirs) if name.endswith("_")})
     assert_allclose(theirs.fit(X).means_, ours.means_, atol=0.01)
     assert_allclose(theirs.weights_, ours.weights_, atol=2e-3)
     assert (ours.score_samples(X) < ours.fit_.log_prob(X)).all()
+
+
+@slow
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_dirichlet_process_keeps_the_numbering_of_its_start(seed):
+    ours, theirs = both(BayesianGaussianMixture, tol=0, max_iter=20, random_state=seed)
+    assert_allclose(ours.means_, theirs.means_, atol=0.02)
+    assert_allclose(ours.weights_, theirs.weights_, atol=0.01)
 
 
 @slow

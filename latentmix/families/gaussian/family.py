@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.columns import Columns
+from latentmix.data.columns import Columns, with_floors_under
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import (
     check_setting_shape,
@@ -151,6 +151,8 @@ class Gaussian(Emission):
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         prior = None if self.prior is None else self.prior._resolve(self._rooted.code, columns, rows, k)
+        if self._added_variance is not None:
+            columns = with_floors_under(columns, self._added_variance)
         # A single component has the columns' own variances, so it needs no floor for rounded columns.
         return self._replace(
             _columns=columns, _rounding=self._find_rounding(columns, rows, k > 1), prior=prior
