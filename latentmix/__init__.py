@@ -1,7 +1,9 @@
 """Latent-variable models on JAX."""
 
 from latentmix.analysis.alignment import align
+from latentmix.analysis.anomalies import AnomalyDetector
 from latentmix.analysis.bootstrap import bootstrap
+from latentmix.analysis.imputation import imputations, pool
 from latentmix.analysis.likelihood_ratio import likelihood_ratio_test
 from latentmix.analysis.selection import select
 from latentmix.analysis.silhouette import silhouette
@@ -23,6 +25,7 @@ from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.priors import Beta, Dirichlet, Gamma, StickBreaking
 from latentmix.fitting.fit import fit
 from latentmix.fitting.iterate import iterate
+from latentmix.fitting.online.adaptation import adapt
 from latentmix.fitting.pure.elbo import elbo
 from latentmix.fitting.pure.steps import e_step, m_step
 from latentmix.fitting.result.messages import FitWarning
@@ -61,6 +64,7 @@ __all__ = [
     "PPCA",
     "VAE",
     "AcceleratedEM",
+    "AnomalyDetector",
     "Bernoulli",
     "BernoulliParams",
     "Beta",
@@ -114,15 +118,18 @@ __all__ = [
     "Variational",
     "VonMisesFisher",
     "VonMisesFisherParams",
+    "adapt",
     "align",
     "bootstrap",
     "e_step",
     "elbo",
     "fit",
+    "imputations",
     "iterate",
     "likelihood_ratio_test",
     "load",
     "m_step",
+    "pool",
     "save",
     "select",
     "silhouette",

@@ -234,6 +234,11 @@ class Emission(Record, ABC):
         """Whether no setting tells one component from another."""
         return True
 
+    @property
+    def _has_prior_locations(self) -> bool:
+        """Whether a prior says where each component lies. The neutral parameters then lie there."""
+        return False
+
     def _of_components(self, index: Int[Array, "m"]) -> Self:
         """The family with the settings of some of its components."""
         return self
@@ -346,6 +351,12 @@ class Emission(Record, ABC):
     @abstractmethod
     def _fill(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Float[Array, "columns rows"]:
         """The best guess of each missing cell. What it gives for an observed cell is not used."""
+
+    def _draw_missing(
+        self, key: Array, params: Any, block: Rows, labels: Int[Array, "rows"]
+    ) -> Float[Array, "columns rows"]:
+        """A draw of each missing cell given its row's component, and the observed cells if they matter."""
+        return self._sample(key, params, labels, None if block.covariates is None else block.covariates.T).T
 
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
         """For plots and summaries, from published parameters in NumPy."""

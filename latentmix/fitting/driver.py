@@ -119,7 +119,8 @@ def plan_for(job: Job) -> Plan:
     plan = planned(model)._replace(is_traced=job.is_traced)
     if isinstance(job.inputs.given.x, SparseMatrix):
         plan = plan._replace(try_fast=False)
-    if not is_traced(n_used(model)):
+    # Given parameters need no row to seed each component.
+    if not is_traced(n_used(model)) and (job.inputs.params is None or plan.starts > 1):
         check_enough_rows(summary, n_used(model))
     if (k := _shared_k(job, plan)) is not None:
         model = shared_form(model, k)

@@ -20,7 +20,7 @@ from latentmix.models.base.abilities import Components
 from latentmix.models.base.model import Model, checked_params, forwarded
 from latentmix.models.hmm.model import HMM
 from latentmix.models.mixture.model import Mixture
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, take, to_host
 from latentmix.numerics.compiling import compiled
 
 _MOST_DRAWN = 2**28
@@ -80,16 +80,30 @@ class Variational(Model):
         """The most probable component of each row, or path of each sequence, under q(z)."""
         return self._over_posteriors.predict(params, x, **options)
 
-    def impute(self, params: Any, x: Any, **options: Any) -> Array:
-        """`x` with each missing cell at its posterior predictive mean, or for a category its mode."""
-        return self._over_posteriors.impute(params, x, **options)
+    def impute(self, params: Any, x: Any, *, key: Array | None = None, **options: Any) -> Array:
+        """`x` with each missing cell at its posterior predictive mean, or for a category its mode.
+
+        With `key`, the parameters are drawn once, and the cells given those.
+        """
+        if key is None:
+            return self._over_posteriors.impute(params, x, **options)
+        params_key, key = jax.random.split(checked_key(key))
+        drawn = take(to_host(self.sample_params(params_key, params, 1)), 0)
+        return self.model.impute(drawn, x, key=key, **options)
 
     def _entropy(self, params: Any, x: Any, **options: Any) -> Array:
         return self._over_posteriors._entropy(params, x, **options)
 
     def __getattr__(self, name: str) -> Any:
         """The methods that only a model of sequences has."""
-        of_sequences = "filter", "filter_step", "forecast", "_state_forecast", "sample_posterior"
+        of_sequences = (
+            "filter",
+            "filter_step",
+            "forecast",
+            "_state_forecast",
+            "sample_posterior",
+            "_inference",
+        )
         if name in of_sequences and isinstance(self.model, HMM):
             return getattr(self._over_posteriors, name)
         raise AttributeError(f"Variational has no {name} for this model.")

@@ -160,3 +160,8 @@ def map_blocks(function: Callable[[Any], Any], arrays: Any, floats_per_row: int,
 
 def _block(arrays: Any, start: Array, size: int, axis: int) -> Any:
     return cut(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size, axis), arrays)
+
+
+def block_keys(key: Array, numbers: Array, n: int) -> Array:
+    """n keys that differ from block to block, given the numbers of a block's rows."""
+    return jax.random.split(jax.random.fold_in(key, numbers[0]), n)

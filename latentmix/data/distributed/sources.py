@@ -12,8 +12,9 @@ import numpy as np
 
 from latentmix.data.distributed.shards import is_sharded, row_shards
 from latentmix.data.frames.absent import without_absent_categories
-from latentmix.data.frames.header import Header, Names, named, names_of, recoded
+from latentmix.data.frames.header import Header, Names, Unknown, named, names_of, recoded
 from latentmix.data.frames.reading import check_is_eager, column_names
+from latentmix.data.frames.records import as_records
 from latentmix.data.input.arrays import Taking, numeric_array, read, read_for, unmasked
 from latentmix.data.input.sequences import end_to_end, with_columns
 from latentmix.numerics.blocks import streamed_rows
@@ -71,8 +72,15 @@ class Source:
     """
 
     def __init__(
-        self, x: Any, is_sequential: bool, header: Header | None = None, *, is_streamed: bool = True
+        self,
+        x: Any,
+        is_sequential: bool,
+        header: Header | None = None,
+        *,
+        is_streamed: bool = True,
+        unknown: Unknown = "error",
     ) -> None:
+        self._unknown = unknown
         self._x, self.is_sequential, self.is_streamed = x, is_sequential, is_streamed
         self._header, self._names, self._n_columns, self._is_whole = header, names_of(header), 0, False
         self._takes: Taking | None = None
@@ -167,6 +175,7 @@ class Source:
     def _matrix(self, value: Any, first: int, is_borrowed: bool) -> Any:
         if isinstance(value, tuple) and len(value) > 0 and np.ndim(value[0]) > 1:
             raise TypeError("x is a tuple of arrays; give the rows alone, and pass the others as arguments.")
+        value = as_records(value, self._names)
         if is_borrowed and not self.is_sequential and column_names(value) is None and np.ndim(value) == 1:
             raise ValueError("x is 1-D, which may be a row or a column; yield chunks of (rows, columns).")
         if getattr(value, "shape", None) == (0, 0):
@@ -185,7 +194,7 @@ class Source:
                 matrix, own = without_absent_categories(matrix, own, present)
         if own is not None and (self._is_gathering or (self._takes is not None and self._header is None)):
             self._header, self._names = (self._header or own).joined(own), self._names or own.names
-        self._n_columns, matrix = width, recoded(matrix, own, self._header, "x")
+        self._n_columns, matrix = width, recoded(matrix, own, self._header, "x", unknown=self._unknown)
         return np.array(matrix, copy=is_borrowed or None) if self.is_streamed else matrix
 
 

@@ -8,7 +8,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals import dependencies
 
-from latentmix.data.frames.header import Categories, Header
+from latentmix.data.frames.header import Categories, Header, names_of
 from latentmix.data.frames.reading import (
     as_narwhals,
     category_of,
@@ -18,6 +18,7 @@ from latentmix.data.frames.reading import (
     is_matched_by_name,
     named_columns,
 )
+from latentmix.data.frames.records import as_records, is_dict_of_columns, is_record
 
 # More digits than any frame's decimal type has.
 _WIDE = Context(prec=100)
@@ -35,17 +36,21 @@ def with_observed_cells(x: Any, filled: np.ndarray, missing: np.ndarray) -> np.n
     return cells
 
 
-def filled_frame(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None) -> Any:
-    """A copy of a frame or a column. `missing` and `guesses` are in the order of `header`."""
+def filled_frame(
+    x: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None, rounds: bool = False
+) -> Any:
+    """A copy of a frame or a column. `missing` and `guesses` are in the order of `header`.
+
+    With `rounds`, a column of integers gets the nearest ones that its type holds, and so keeps that type.
+    """
     categories = (None,) * missing.shape[1] if header is None else header.categories
     if is_column(x):
         series = nw.from_native(x, series_only=True)
-        return _filled(series, missing[:, 0], guesses[:, 0], categories[0]).to_native()
-    names = column_names(x) or ()
-    names = header.names if header is not None and is_matched_by_name(names, header.names) else names
+        return _filled(series, missing[:, 0], guesses[:, 0], categories[0], rounds).to_native()
+    names = _names_in_order(x, header)
     frame = as_narwhals(named_columns(x, names, "x") if dependencies.is_pandas_like_dataframe(x) else x)
     columns = (
-        _filled(frame.get_column(names[at]), missing[:, at], guesses[:, at], categories[at])  # type: ignore[arg-type]
+        _filled(frame.get_column(names[at]), missing[:, at], guesses[:, at], categories[at], rounds)
         for at in np.flatnonzero(missing.any(0))
     )
     if frame.implementation.is_pandas_like():
@@ -60,10 +65,44 @@ def filled_frame(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Heade
     return result if type(result) is type(x) else result.combine_chunks().to_batches()[0]
 
 
-def filled_frames(pieces: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None) -> list[Any]:
+def filled_frames(
+    pieces: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None, rounds: bool = False
+) -> list[Any]:
     ends = np.cumsum([len(piece) for piece in pieces])[:-1]
     parts = zip(pieces, np.split(missing, ends), np.split(guesses, ends), strict=True)
-    return [filled_frame(*part, header) for part in parts]
+    return [filled_frame(*part, header, rounds) for part in parts]
+
+
+def filled_records(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Header | None) -> Any:
+    """Of what `as_records` takes: a dict for one record or for a dict of columns, else a list of dicts."""
+    records = as_records(x, names_of(header))
+    names = _names_in_order(records, header)
+    cells = {name: list(column) for name, column in records.cells.items()}
+    for row, at in np.argwhere(missing):
+        categories, guess = None if header is None else header.categories[at], float(guesses[row, at])
+        if categories is not None:
+            _check_possible(guesses[:, at], np.arange(len(missing)) == row)
+        cells[names[at]][row] = guess if categories is None else categories[round(guess)]
+    if is_dict_of_columns(x):
+        return cells
+    rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+    if dependencies.is_pandas_series(x):
+        return type(x)(rows[0], name=x.name)
+    return rows[0] if is_record(x, names) else rows
+
+
+def _names_in_order(x: Any, header: Header | None) -> tuple[Any, ...]:
+    """The names in `x` of the header's columns."""
+    names = column_names(x) or ()
+    return header.names if header is not None and is_matched_by_name(names, header.names) else names
+
+
+def _check_possible(guesses: np.ndarray, missing: np.ndarray) -> None:
+    if (is_undefined := missing & ~np.isfinite(guesses)).any():
+        raise ValueError(
+            f"row {is_undefined.argmax()} of x is impossible under the fit, so it cannot be imputed; "
+            "leave it out."
+        )
 
 
 def _with_pandas_types(table: Any, before: Any) -> Any:
@@ -77,7 +116,9 @@ def _with_pandas_types(table: Any, before: Any) -> Any:
     return table.replace_schema_metadata({**before.metadata, b"pandas": json.dumps(described)})
 
 
-def _filled(series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, categories: Categories) -> Any:
+def _filled(
+    series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, categories: Categories, rounds: bool
+) -> Any:
     cells, declared, new = series.to_list(), declared_categories(series), guesses[missing].astype(float)
     observed = [cell for cell, is_missing in zip(cells, missing, strict=True) if not is_missing]
     is_boolean = {type(cell) for cell in observed} in ({bool}, {np.bool_}) or series.dtype == nw.Boolean
@@ -85,13 +126,12 @@ def _filled(series: nw.Series[Any], missing: np.ndarray, guesses: np.ndarray, ca
     if is_typed and any(map(_is_changed_by_float, observed)):
         # Floats would change the observed cells.
         new = np.rint(new)
+    elif rounds and series.dtype.is_integer():
+        new = np.clip(np.rint(new), _limits(series).min, _limits(series).max)
     is_whole = bool((new % 1 == 0).all())
     values: list[Any]
-    if not np.isfinite(new).all() and (categories is not None or is_boolean):
-        row = np.flatnonzero(missing)[np.isfinite(new).argmin()]
-        raise ValueError(
-            f"row {row} of x is impossible under the fit, so it cannot be imputed; leave it out."
-        )
+    if categories is not None or is_boolean:
+        _check_possible(guesses, missing)
     if categories is not None:
         # A mean of two categories, as Bernoulli gives, rounds to their mode.
         values = [categories[code] for code in np.clip(np.rint(new), 0, len(categories) - 1).astype(int)]
@@ -136,8 +176,12 @@ def _with_decimals(series: nw.Series[Any], cells: list[Any], missing: np.ndarray
     return [as_decimal(cell) if is_new else cell for cell, is_new in zip(cells, missing, strict=True)]
 
 
+def _limits(series: nw.Series[Any]) -> np.iinfo[Any]:
+    return np.iinfo(str(series.dtype).lower().replace("128", "64"))
+
+
 def _holds(series: nw.Series[Any], values: list[Any]) -> bool:
-    limits = np.iinfo(str(series.dtype).lower().replace("128", "64"))
+    limits = _limits(series)
     return all(isinstance(value, int) and limits.min <= value <= limits.max for value in values)
 
 

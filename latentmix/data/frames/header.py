@@ -3,7 +3,7 @@
 import enum
 import unicodedata
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from latentmix.numerics.pytree import Record, static, unsaved
 Names = tuple[Hashable, ...] | None
 Categories = tuple[str | float, ...] | None
 """The value of each code, or None for a column of numbers."""
+Unknown = Literal["error", "missing"]
+"""What becomes of a category that a fit does not have."""
+_UNKNOWN_CODES = {"error": None, "missing": np.nan}
 
 
 class CellKind(enum.Enum):
@@ -127,7 +130,12 @@ def in_order(values: Any) -> tuple[Any, ...]:
 
 
 def recoded(
-    matrix: Any, own: Header | None, wanted: Header | None, argument: str, takes: Sequence[CellKind] = ()
+    matrix: Any,
+    own: Header | None,
+    wanted: Header | None,
+    argument: str,
+    takes: Sequence[CellKind] = (),
+    unknown: Unknown = "error",
 ) -> Any:
     """A frame's matrix in the codes of another header, or in numbers alone. An array holds codes already."""
     if own is None:
@@ -142,17 +150,22 @@ def recoded(
     for column, (source, target) in enumerate(zip(own.categories, targets, strict=True)):
         if source == target:
             continue
-        rows = np.flatnonzero(result[:, column] == result[:, column])
-        distinct, firsts, codes = np.unique(result[rows, column], return_index=True, return_inverse=True)
-        values = distinct.tolist() if source is None else [source[int(code)] for code in distinct]
-        known = {value: code for code, value in enumerate(target or ())}
-        new = [_as_number(value) if target is None else known.get(value) for value in values]
-        if refused := [index for index, value in enumerate(new) if value is None]:
+        cells = result[:, column]
+        rows = np.flatnonzero(cells == cells)
+        if source is None:
+            distinct, codes = np.unique(cells[rows], return_inverse=True)
+            values = distinct.tolist()
+        else:
+            codes, values = cells[rows].astype(np.intp), list(source)
+        known, other = {value: code for code, value in enumerate(target or ())}, _UNKNOWN_CODES[unknown]
+        new = [_as_number(value) if target is None else known.get(value, other) for value in values]
+        if None in new and (is_refused := np.array([value is None for value in new])[codes]).any():
             # Prefer to report a value that does not parse as a number: it is why the column was read as text.
-            index = min(refused, key=lambda index: (_reads_as_number(values[index]), firsts[index]))
-            place = f"{values[index]!r:.60} at row {rows[firsts[index]]}, {column_label(column, own)}"
+            is_text = is_refused & ~np.array(list(map(_reads_as_number, values)))[codes]
+            first = (is_text if is_text.any() else is_refused).argmax()
+            place = f"{values[codes[first]]!r:.60} at row {rows[first]}, {column_label(column, own)}"
             raise _refusal(f"{argument} holds {place}", target, takes[column] if takes else None)
-        result[rows, column] = np.array(new, float)[codes]
+        cells[rows] = np.array(new, float)[codes]
     return result
 
 
@@ -162,7 +175,8 @@ def _refusal(finding: str, categories: Categories, takes: CellKind | None) -> Ex
         return TextError(f"{finding}, which is text and not a number; {remedy}.")
     listed = ", ".join([f"{value!r:.30}" for value in categories[:8]] + ["..."] * (len(categories) > 8))
     return ValueError(
-        f"{finding}, which is not one of the categories {listed}; correct it, or make the cell missing."
+        f"{finding}, which is not one of the categories {listed}; correct it, or make the cell missing, "
+        'as unknown="missing" does in a fit\'s methods.'
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from narwhals import dependencies
 
 from latentmix.data.frames.header import Categories, Header, NamedMatrix, Names, TextError, in_order
+from latentmix.data.frames.records import Records
 
 MOST_CATEGORIES = 10_000
 MISSING_TYPES = "NoneType", "NAType", "NaTType"
@@ -36,7 +37,7 @@ def column_names(x: Any) -> Names:
     if dependencies.is_pyarrow_table(x) or _is_batch(x):
         index = (x.schema.pandas_metadata or {}).get("index_columns", ())
         return tuple(name for name in x.column_names if name not in index)
-    return tuple(x.columns) if is_frame(x) or isinstance(x, NamedMatrix) else None
+    return tuple(x.columns) if is_frame(x) or isinstance(x, NamedMatrix | Records) else None
 
 
 def header_of_numbers(x: Any) -> Header | None:
@@ -63,11 +64,10 @@ def named_columns(x: Any, wanted: Names, argument: str) -> Any:
     counts, places = Counter(given), {name: at for at, name in enumerate(given)}
     for name in wanted:
         if name not in counts:
-            raise ValueError(
-                f"{argument} has no column {name!r}; it has {list(given)!r:.300}, so add or rename it."
-            )
+            remedy = "add or rename it" + ", with None for a missing cell" * isinstance(x, Records)
+            raise ValueError(f"{argument} has no column {name!r}; it has {list(given)!r:.300}, so {remedy}.")
     check_unique([name for name in wanted for _ in range(counts[name])], argument)
-    if isinstance(x, NamedMatrix) or _is_batch(x) or dependencies.is_pyarrow_table(x):
+    if isinstance(x, NamedMatrix | Records) or _is_batch(x) or dependencies.is_pyarrow_table(x):
         return x.select(list(wanted))
     # By position, as a name such as True or "*" would be read as a mask or a pattern.
     return getattr(x, "iloc", x)[:, [places[name] for name in wanted]]
@@ -117,11 +117,14 @@ def as_narwhals(x: Any) -> nw.DataFrame[Any]:
 
 
 def encoded(x: Any, argument: str) -> Any:
-    """A frame or a column as a `NamedMatrix`, in codes of its own. Anything else is left as it is."""
+    """A frame, a column or `Records` as a `NamedMatrix`, in codes of its own. Others stay as they are."""
     check_is_eager(x, argument)
-    if is_column(x):
+    if isinstance(x, Records):
+        columns = {name: _of_cells(cells, name, argument) for name, cells in x.cells.items()}
+    elif is_column(x):
         series = nw.from_native(x, series_only=True)
-        columns = {0 if series.name in (None, "") else series.name: series}
+        name = 0 if series.name in (None, "") else series.name
+        columns = {name: _read(series, name, argument)}
     elif is_frame(x):
         names = column_names(x) or ()
         check_unique(names, argument)
@@ -129,14 +132,12 @@ def encoded(x: Any, argument: str) -> Any:
             # One block needs no copy, and no step for each of what may be thousands of columns.
             return NamedMatrix(x.to_numpy(), Header.of_numbers(names))
         frame = as_narwhals(x)
-        columns = {name: frame.get_column(name) for name in names}  # type: ignore[arg-type]
+        columns = {name: _read(frame.get_column(name), name, argument) for name in names}  # type: ignore[arg-type]
     else:
         return x
     if not columns:
         return np.zeros((len(x), 0))
-    arrays, categories, ordered, declared = zip(
-        *(_read(series, name, argument) for name, series in columns.items()), strict=True
-    )
+    arrays, categories, ordered, declared = zip(*columns.values(), strict=True)
     header = Header(tuple(columns), categories, ordered)
     return NamedMatrix(np.stack(arrays).T, header._replace(declared=declared if any(declared) else None))
 
@@ -195,22 +196,26 @@ def _read(series: nw.Series[Any], name: Hashable, argument: str) -> _Column:
         array = series.to_numpy()
         if array.dtype != object:
             return _Column(array)
-    cells, declared = series.to_list(), declared_categories(series)
+    declared = declared_categories(series)
+    is_ordered = declared is not None and nw.is_ordered_categorical(_in_its_library(series))
+    return _of_cells(series.to_list(), name, argument, declared)._replace(is_ordered=is_ordered)
+
+
+def _of_cells(cells: list[Any], name: Hashable, argument: str, declared: list[Any] | None = None) -> _Column:
     distinct = _distinct(cells, name, argument) if declared is None else [*declared, *set(cells)]
     # A cell may equal its declared category and yet print otherwise.
     plain = {cell: category_of(cell) for cell in dict.fromkeys(distinct)}
     values = tuple(dict.fromkeys(value for value in plain.values() if value is not None))
     is_text = any(isinstance(value, str) for value in values)
     listed = frozenset(() if declared is None else values)
-    is_ordered = declared is not None and nw.is_ordered_categorical(_in_its_library(series))
     if not is_text and (declared is None or _are_codes(values)):
-        return _Column(np.array([plain[cell] for cell in cells], float), None, is_ordered, listed)
+        return _Column(np.array([plain[cell] for cell in cells], float), declared=listed)
     categories = in_order(values) if declared is None else values
     _check_categories(categories, name, argument)
     code_of = {value: code for code, value in enumerate(categories)}
     codes = {cell: code_of.get(value, np.nan) for cell, value in plain.items()}
     coded = np.fromiter(map(codes.__getitem__, cells), np.float32, len(cells))
-    return _Column(coded, categories, is_ordered, listed)
+    return _Column(coded, categories, declared=listed)
 
 
 def _distinct(cells: list[Any], name: Hashable, argument: str) -> list[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from latentmix.data.frames.header import CellKind, Header, NamedMatrix, Names, TextError, recoded
 from latentmix.data.frames.reading import MISSING_TYPES, REAL_TYPES, encoded, is_column, named_columns
+from latentmix.data.frames.records import as_records
 from latentmix.data.input.sparse import SparseMatrix
 from latentmix.numerics.batching import is_traced, suits_numpy
 
@@ -22,8 +23,8 @@ Taking = Callable[[int], list[CellKind]]
 
 
 def read(x: Any, names: Names = None, argument: str = "x") -> tuple[Any, Header | None]:
-    """`x` as (rows, columns), and its header if it is a frame, which is first cut down to any `names`."""
-    x = encoded(named_columns(x, names, argument), argument)
+    """`x` as (rows, columns), and the header of a frame or of records, cut down first to any `names`."""
+    x = encoded(named_columns(as_records(x, names, argument), names, argument), argument)
     if isinstance(x, NamedMatrix):
         return as_matrix(x.matrix, argument), x.header
     return as_matrix(x, argument), None

@@ -1,14 +1,25 @@
 """Check rows against the parameters or the fit that is to score them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentmix.data.frames.header import Header, column_label, names_of, recoded
+from latentmix.data.frames.header import CellKind, Header, Unknown, column_label, names_of, recoded
 from latentmix.data.input.arrays import read
 from latentmix.data.input.cells import Rules, summarise_cells
 from latentmix.data.input.observations import COVARIATE_RULES
-from latentmix.numerics.batching import is_traced
+from latentmix.data.input.sparse import SparseMatrix
+from latentmix.numerics.batching import is_traced, namespace
+
+
+class NewData(NamedTuple):
+    """The arguments of a fit's method that say what its rows are, not yet checked."""
+
+    x: Any
+    lengths: Any = None
+    covariates: Any = None
+    unknown: Unknown = "error"
 
 
 def scoring_matrix(
@@ -18,12 +29,19 @@ def scoring_matrix(
     fitted: Header | None,
     rules: Rules | None = None,
     present: np.ndarray | None = None,
+    lenient: Sequence[CellKind] = (),
 ) -> Any:
-    """New rows for a fitted model, checked and in the order of its columns. Without `rules`, covariates."""
+    """New rows for a fitted model, checked and in the order of its columns. Without `rules`, covariates.
+
+    Given what each column takes as `lenient`, a category that the model lacks becomes a missing cell.
+    """
     argument = "covariates" if rules is None else "x"
     matrix, own = read(x, names_of(fitted), argument)
     check_width(matrix, n_columns, argument)
-    matrix, header = recoded(matrix, own, fitted, argument), None if own is None else fitted or own
+    unknown: Unknown = "missing" if lenient else "error"
+    matrix, header = recoded(matrix, own, fitted, argument, unknown=unknown), own and (fitted or own)
+    if rules is not None and set(lenient) - {CellKind.NUMBERS} and not isinstance(matrix, SparseMatrix):
+        matrix = _without_unknown_codes(matrix, rules, lenient)
     if len(matrix) and not is_traced(matrix):
         present = np.ones(len(matrix), bool) if present is None or len(present) != len(matrix) else present
         found = summarise_cells(matrix, present, rules or COVARIATE_RULES, argument, header)
@@ -34,6 +52,19 @@ def scoring_matrix(
                 f"{argument} has values in {column} that are too large for {dtype}; remove those rows."
             )
     return matrix
+
+
+def _without_unknown_codes(matrix: Any, rules: Rules, takes: Sequence[CellKind]) -> Any:
+    """In a column of categories, a number that the model refuses is an unknown code."""
+    xp, is_coded = namespace(matrix), np.array([kind is not CellKind.NUMBERS for kind in takes])
+    x = matrix.T.astype(np.promote_types(matrix.dtype, np.float32))
+    for cells, _, columns in rules(x):
+        # The position in `cells` of each column, or for one that it lacks any position.
+        places = {column: place for place, column in enumerate(columns or range(len(x)))}
+        is_covered = is_coded & np.isin(np.arange(len(x)), list(places))
+        spread = cells[np.array([places.get(column, 0) for column in range(len(x))])]
+        x = xp.where(spread & is_covered[:, None], np.nan, x)
+    return x.T
 
 
 def check_width(matrix: Any, n_columns: int | None, argument: str = "x") -> None:

@@ -10,7 +10,7 @@ from latentmix.data.columns import is_negligible, is_too_narrow
 from latentmix.data.frames.header import Header, column_label
 from latentmix.data.input.cells import Rules, Violation, gap_bound, gaps_of, summarise_cells
 from latentmix.data.input.digits import GivenRows
-from latentmix.data.input.sequences import Sequences
+from latentmix.data.input.sequences import Sequences, with_step_before
 from latentmix.data.input.sparse import SparseMatrix
 from latentmix.numerics.batching import is_traced, namespace
 
@@ -33,6 +33,19 @@ class Observations(NamedTuple):
         """With every weight multiplied."""
         sequences = self.sequences and self.sequences._replace(weights=self.sequences.weights * factor)
         return self._replace(weights=self.weights * factor, sequences=sequences)
+
+    def with_steps_before(self) -> "Observations":
+        """With a missing step at the front of each sequence."""
+        assert self.sequences is not None
+        lengths, of_steps = self.sequences
+        xp = namespace(self.sequences)
+        of_sequences = xp.asarray(of_steps)[xp.cumsum(lengths) - lengths]
+        x, weights, covariates = (
+            with_step_before(rows, lengths, 0) for rows in (self.x, self.weights, self.covariates)
+        )
+        sequences = Sequences(lengths + 1, with_step_before(of_steps, lengths, of_sequences))
+        labels = with_step_before(self.labels, lengths, -1)
+        return self._replace(x=x, weights=weights, covariates=covariates, labels=labels, sequences=sequences)
 
 
 class DataSummary(NamedTuple):

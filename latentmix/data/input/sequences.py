@@ -1,5 +1,6 @@
 """Sequences as users hold them, brought end to end with their lengths."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.frames.header import Header, Names, named, recoded
-from latentmix.data.frames.reading import column_names, is_frame, named_columns
+from latentmix.data.frames.reading import column_names, named_columns
+from latentmix.data.frames.records import Records, as_records
 from latentmix.data.input.arrays import as_matrix, numeric_array, read
-from latentmix.numerics.batching import is_traced
+from latentmix.numerics.batching import is_traced, namespace
 
 
 class Sequences(NamedTuple):
@@ -40,9 +42,12 @@ def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
 
 def with_columns(x: Any, names: Names, argument: str) -> Any:
     """A frame, or each in a list of sequences, cut down to these columns, so that others do not matter."""
-    if names is None or not _is_list(x := _listed(x, argument)):
+    x = _listed(as_records(x, names, argument), argument)
+    if not _is_list(x):
         return named_columns(x, names, argument)
-    return [named_columns(piece, names, argument) for piece in x]
+    if names is None and not isinstance(as_records(x[0]), Records):
+        return x
+    return [named_columns(as_records(piece, names, argument), names, argument) for piece in x]
 
 
 def alongside(value: Any, lengths: Any, argument: str) -> Any:
@@ -62,15 +67,19 @@ def alongside(value: Any, lengths: Any, argument: str) -> Any:
                 "make them agree."
             )
     joined = _concatenated(value, argument)
-    return joined if is_frame(value[0]) or np.ndim(value[0]) > 1 else as_matrix(joined, argument)[:, 0]
+    return (
+        joined
+        if column_names(value[0]) is not None or np.ndim(value[0]) > 1
+        else as_matrix(joined, argument)[:, 0]
+    )
 
 
-def checked_lengths(lengths: Any, rows: int, argument: str = "x") -> Any:
+def checked_lengths(lengths: Any, rows: int, argument: str = "x", may_be_empty: bool = False) -> Any:
     """Integers, in NumPy unless they are traced. Without any, the rows are one sequence."""
     lengths = numeric_array([rows] if lengths is None else lengths, "lengths")
     if lengths.ndim != 1:
         raise ValueError(f"lengths must hold one number for each sequence, not have shape {lengths.shape}.")
-    if rows == 0 and len(lengths) <= 1:
+    if rows == 0 and len(lengths) <= 1 and not may_be_empty:
         raise ValueError(f"{argument} is an empty sequence, with no rows; pass at least one step.")
     if is_traced(lengths):
         return lengths.astype(jnp.int32)
@@ -79,7 +88,7 @@ def checked_lengths(lengths: Any, rows: int, argument: str = "x") -> Any:
         raise ValueError(
             f"lengths has {lengths[bad][0]:g} for sequence {bad.argmax()}; use positive whole numbers."
         )
-    if not lengths.all():
+    if not (may_be_empty or lengths.all()):
         raise ValueError(f"sequence {lengths.argmin()} is empty, as its length is zero; leave it out.")
     if lengths.sum() != rows:
         raise ValueError(
@@ -92,6 +101,23 @@ def sequence_of_rows(lengths: Any, rows: int) -> Any:
     if is_traced(lengths):
         return jnp.repeat(jnp.arange(len(lengths), dtype=jnp.int32), lengths, total_repeat_length=rows)
     return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+
+
+def with_step_before(per_row: Any, lengths: Any, value: Any) -> Any:
+    """With one more step at the front of each sequence."""
+    xp = namespace((per_row, lengths, value))
+    return None if per_row is None else xp.insert(per_row, xp.cumsum(lengths) - lengths, value, axis=0)
+
+
+def in_slots(per_sequence: Any, lengths: Any, rows: int, arranged: Callable[[Any], Any]) -> Any:
+    """From a tree with sequences on its first axis, to one with the slots of their rows on its last."""
+    owners = arranged(sequence_of_rows(lengths, rows))
+
+    def spread(leaf: Any) -> Any:
+        xp = namespace((leaf, owners))
+        return xp.moveaxis(xp.asarray(leaf)[owners], 0, -1)
+
+    return jax.tree.map(spread, per_sequence)
 
 
 def are_lengths_valid(lengths: Any, rows: int) -> Any:
@@ -126,7 +152,7 @@ def _are_plain_arrays(x: Any) -> bool:
 def _size(piece: Any) -> int | None:
     """The length of anything that has one."""
     shape = getattr(piece, "shape", ())
-    return len(piece) if isinstance(piece, list | tuple) or shape else None
+    return len(piece) if isinstance(piece, list | tuple | Records) or shape else None
 
 
 def _listed(x: Any, argument: str) -> Any:
@@ -147,7 +173,7 @@ def _is_list_of_sequences(x: Any, lengths: Any, argument: str) -> bool:
     """Nested lists of equal length are the rows of one table, as for any other model."""
     if not _is_list(x) or any(_size(piece) is None for piece in x):
         return False
-    if len(set(map(len, x))) > 1 or is_frame(x[0]) or np.ndim(x[0]) > 1:
+    if len(set(map(len, x))) > 1 or column_names(x[0]) is not None or np.ndim(x[0]) > 1:
         return True
     if isinstance(x[0], list | tuple) or len(x[0]) == 1:
         return False

@@ -154,6 +154,10 @@ class Rows(Data):
     def filled(self, value: Any = 0) -> Float[Array, "columns rows"]:
         return jnp.where(self.missing, value, self.x) if self.gaps else self.x
 
+    def with_gaps_in(self, x: Float[Array, "columns rows"]) -> "Rows":
+        """Other values, which are missing where these are."""
+        return self._replace(x=jnp.where(self.missing, jnp.nan, x))
+
     def take(self, index: Int[Array, "n"] | slice) -> "Rows":
         return cut(lambda leaf: leaf[..., index], self)
 

@@ -1,13 +1,16 @@
 """Sequences folded for inference, with the way back to the user's order."""
 
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.input.cells import gaps_of
-from latentmix.data.input.sequences import are_lengths_valid, sequence_of_rows
+from latentmix.data.input.sequences import are_lengths_valid, in_slots, sequence_of_rows, with_step_before
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
@@ -30,7 +33,7 @@ class Timeline(Record):
     sequences: Int[Array, "rows"]
     """Of each row. Padding has one of its own."""
     last_slots: Int[Array, "sequences"]
-    is_valid: Bool[Array, ""]
+    is_valid: Bool[Array, "#sequences"]
     gaps: int = static()
 
     @classmethod
@@ -47,6 +50,25 @@ class Timeline(Record):
             pad_rows(last_slots, n if n == 1 else bucket(n, SPARE_IN_ONE_PASS)),
             are_lengths_valid(lengths, rows),
             gaps_of(x, but_empty_rows=True),
+        )
+
+    @classmethod
+    def continuing(
+        cls, belief: Any, x: Any, covariates: Any, lengths: Any, scan_costs: ScanCosts
+    ) -> "Timeline":
+        """Of sequences that go on from a `belief`, which has them on its first axis."""
+        rows, n = len(x), len(lengths)
+        x, covariates = with_step_before(x, lengths, np.nan), with_step_before(covariates, lengths, 0)
+        longer, xp = cls.of(x, covariates, lengths + 1, scan_costs), namespace(lengths)
+        first = in_slots(belief, lengths + 1, rows + n, fold(lengths + 1, rows + n, scan_costs).arranged)
+        # The added steps have no results.
+        sequences, padded = sequence_of_rows(lengths, rows), len(longer.slots)
+        is_known = reduce(and_, [(leaf == leaf).reshape(n, -1).all(1) for leaf in jax.tree.leaves(belief)])
+        return longer._replace(
+            folded=longer.folded._replace(first=first),
+            slots=pad_rows(longer.slots[xp.arange(rows, dtype=np.int32) + sequences + 1], padded),
+            sequences=xp.pad(sequences, (0, padded - rows), constant_values=n),
+            is_valid=pad_rows(is_known, len(longer.last_slots)) & longer.is_valid,
         )
 
     @property
@@ -69,6 +91,10 @@ class Timeline(Record):
     def per_row(self, per_slot: Array) -> Array:
         """From (..., slots) to (rows, ...)."""
         return jnp.moveaxis(per_slot, -1, 0)[self.slots]
+
+    def filled(self, guesses: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+        x = self.x[self.slots]
+        return jnp.where(jnp.isnan(x), guesses, x)
 
     def at_ends(self, per_slot: Array) -> Array:
         """From (..., slots) to (sequences, ...)."""

@@ -56,10 +56,16 @@ class Tracks(Record):
     is_cut: bool = static()
     span: int | None = static(default=None)
     """If known, a number of tracks in a row among which some sequence is sure to start."""
+    first: Any = None
+    """For sequences that continue: their first state, in place of the model's, with slots on the last axis.
+
+    That first step is a missing one, which stands for the last step of the block before.
+    """
 
     @property
     def first_weights(self) -> Float[Array, "slots"]:
-        return jnp.where(self.starts, self.weights, 0)
+        """The weight of each step whose state is drawn from the model's first state."""
+        return jnp.where(self.starts & (self.first is None), self.weights, 0)
 
     @property
     def pair_weights(self) -> Float[Array, "slots"]:

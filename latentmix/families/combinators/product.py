@@ -16,7 +16,7 @@ from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, take_columns
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
-from latentmix.families.combinators.selections import Positions, checked_parts, positions_of
+from latentmix.families.combinators.selections import Positions, checked_parts, parts_by_type, positions_of
 from latentmix.families.health.degeneracy import Health, Relation
 from latentmix.families.profiles import Profile
 from latentmix.numerics.coordinates import Steps
@@ -59,6 +59,24 @@ class Product(Emission):
 
     def __post_init__(self) -> None:
         vars(self)["parts"] = checked_parts(self.parts)
+
+    @classmethod
+    def from_frame(cls, x: Any, covariance: Any = "full") -> "Product":
+        """The family that a table's types call for, over all its columns.
+
+        Text, categorical and boolean columns are `Categorical`, and so are numbers that are only 0 and 1, or
+        only 1 and 2. All other columns are one `Gaussian`.
+
+        Args:
+            x: a data frame, a list of records or an array.
+            covariance: that of the `Gaussian`.
+
+        Example:
+            >>> import latentmix as lm
+            >>> lm.Product.from_frame([{"age": 31, "plan": "basic"}, {"age": 58, "plan": "plus"}])
+            Product([(['age'], Gaussian(covariance='full')), (['plan'], Categorical())])
+        """
+        return cls(parts_by_type(x, covariance))
 
     def __repr__(self) -> str:
         return f"Product({list(self.parts)})"
@@ -167,6 +185,10 @@ class Product(Emission):
     @property
     def _is_exchangeable(self) -> bool:
         return all(part.family._is_exchangeable for part in self.parts)
+
+    @property
+    def _has_prior_locations(self) -> bool:
+        return any(part.family._has_prior_locations for part in self.parts)
 
     def _of_components(self, index: Any) -> Self:
         return self._of([part.family._of_components(index) for part in self.parts])
@@ -290,6 +312,10 @@ class Product(Emission):
     def _fill(self, params: Any, block: Rows, resp: Array) -> Array:
         parts = self._with(params, self._split(block))
         return self._joined([family._fill(own, own_rows, resp) for family, own, own_rows in parts], 0)
+
+    def _draw_missing(self, key: Array, params: Any, block: Rows, labels: Array) -> Array:
+        parts = self._with(jax.random.split(key, len(self.parts)), params, self._split(block))
+        return self._joined([family._draw_missing(*own, labels) for family, *own in parts], 0)
 
     def _given(self, published: Any, row: Rows, kept: tuple[int, ...]) -> tuple["Product", tuple[Any, ...]]:
         parts, params = [], []

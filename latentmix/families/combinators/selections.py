@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from latentmix.data.frames.header import Names
+from latentmix.data.frames.header import Header, Names
 from latentmix.data.frames.reading import check_unique
-from latentmix.data.input.arrays import is_integer
+from latentmix.data.input.arrays import is_integer, read
 from latentmix.families.base import Emission
 from latentmix.families.custom.adapter import CustomFamily, adapted
 from latentmix.families.custom.family import Family
+from latentmix.families.discrete.categorical import Categorical
+from latentmix.families.gaussian.family import Gaussian
 from latentmix.numerics.pytree import Record, resolved, static
 
 Positions = tuple[int, ...]
 
+_BINARY_CODES = (0, 1), (1, 2)
 _ABRIDGED = reprlib.Repr()
 _ABRIDGED.maxlist, _ABRIDGED.maxstring = 8, 40
 
@@ -64,6 +67,20 @@ def checked_parts(pairs: Any) -> tuple[Part, ...]:
         raise TypeError("Product has columns both by name and by position; give all of them one way.")
     check_unique(names, "Product")
     return tuple(parts)
+
+
+def parts_by_type(x: Any, covariance: Any) -> list[tuple[list[Any], Emission]]:
+    matrix, header = read(x)
+    header = header or Header.of_numbers(range(matrix.shape[1]))
+    are_named = all(isinstance(name, str) for name in header.names)
+    continuous: list[Any] = []
+    discrete: list[Any] = []
+    for at, cells in enumerate(np.asarray(matrix).T):
+        is_declared = header.categories[at] is not None or bool(header.declared_codes(at))
+        is_binary = any(np.isin(cells[cells == cells], codes).all() for codes in _BINARY_CODES)
+        (discrete if is_declared or is_binary else continuous).append(header.names[at] if are_named else at)
+    parts = [(continuous, Gaussian(covariance)), (discrete, Categorical())]
+    return [(columns, family) for columns, family in parts if columns]
 
 
 def positions_of(parts: tuple[Part, ...], n_columns: int) -> list[Positions]:

@@ -63,6 +63,17 @@ class Conjugate(Emission):
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         return self._replace(family=self.family._resolve(columns, rows, k))
 
+    @property
+    def _is_exchangeable(self) -> bool:
+        return self.family._is_exchangeable
+
+    @property
+    def _has_prior_locations(self) -> bool:
+        return self.family._has_prior_locations
+
+    def _of_components(self, index: Any) -> Self:
+        return self._replace(family=self.family._of_components(index))
+
     def _start_coordinates(self, rows: Rows) -> Array:
         return self.family._start_coordinates(rows)
 

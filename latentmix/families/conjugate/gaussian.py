@@ -120,7 +120,9 @@ class GaussianPosterior(Conjugate):
 
         The mean's prior adds its own distance to a component's scatter, so it widens with the gaps.
         """
-        offsets = jnp.where(groups.is_used[:, None], groups.centres - prior.mean[None], 0)
+        offsets = jnp.where(
+            groups.is_used[:, None], groups.centres - jnp.atleast_2d(prior.mean).mean(0)[None], 0
+        )
         has_groups = (groups.is_used.sum() > 1) & jnp.isfinite(groups.within).all()
         scale = jnp.where(
             has_groups, groups.within if prior.scale.ndim else groups.within.mean(), prior.scale
@@ -187,7 +189,7 @@ class GaussianPosterior(Conjugate):
         prior, structure, core = self.family.prior, self._structure, params.core
         k, d = core.means.shape
         blocks, ratios = self._blocks(d), prior.shrinkage / params.shrinkage
-        squares = (prior._white(structure, core) ** 2).sum((1, 2))
+        squares = prior._squared_distances(structure, core)
         of_means = (d * (ratios - 1 - jnp.log(ratios)) + prior.shrinkage * squares) / 2
 
         # The prior's own scale / dof, whitened.

@@ -262,6 +262,18 @@ class StudentT(Emission):
     def _fill(self, params: _Working, block: Rows, resp: Array) -> Array:
         return self._core._fill(params.core, block, resp)
 
+    def _draw_missing(self, key: Array, params: _Working, block: Rows, labels: Array) -> Array:
+        """The squared scale of the missing cells grows as df + the squared distance of the observed ones."""
+        drawn = self._sample(key, params, labels, None).T
+        distances = self._core._distances(params.core, False, block.gaps)
+
+        def squared_scales(rows: Rows) -> Array:
+            squares = jnp.take_along_axis(distances.evaluate(rows).squares, labels[None], 0)
+            return params.df[labels][None] + jnp.maximum(squares, 0)
+
+        scale = jnp.sqrt(squared_scales(block) / squared_scales(block.with_gaps_in(drawn)))
+        return self._core._conditioned_draw(params.core, block, drawn, labels, scale)
+
     def _condition(self, params: _Working, row: Rows, kept: Array) -> tuple["StudentT", StudentTParams]:
         gaussian, (locations, scales) = self._core._condition(params.core, row, kept)
         df = params.df + row.observed.sum()

@@ -186,6 +186,14 @@ class CustomFamily(Wrapper, Emission):
         rows = jnp.asarray(self.definition.sample(key, params.values, labels, **self._keywords(covariates)))
         return (rows[:, None] if rows.ndim == 1 else rows).astype(jax.tree.leaves(params.values)[0].dtype)
 
+    def _draw_missing(self, key: Array, params: _Working, block: Rows, labels: Array) -> Array:
+        if self.definition.takes_missing and len(block.x) > 1:
+            raise ValueError(
+                f"{self._name} does not say how its columns depend on one another, so its missing cells "
+                "cannot be drawn; if they are independent, give each a part of its own in lm.Product."
+            )
+        return super()._draw_missing(key, params, block, labels)
+
     def _fill(self, params: _Working, block: Rows, resp: Array) -> Array:
         if not self.definition.takes_missing:
             return block.x

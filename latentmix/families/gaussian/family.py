@@ -31,6 +31,7 @@ from latentmix.families.profiles import Profile, elliptical
 from latentmix.numerics.batching import take
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import inner
+from latentmix.numerics.probability import one_hot
 from latentmix.numerics.pytree import resolved, static, unsaved
 from latentmix.parameters.description import Parameter
 from latentmix.parameters.fixed import Fixed
@@ -169,7 +170,22 @@ class Gaussian(Emission):
 
     def _neutral_params(self, k: int) -> Factored:
         means = jnp.tile(self._columns.centre[None], (k, 1))
+        if self.prior is not None and self._has_prior_locations:
+            means = self.prior._means_of(k)
         return self._factored(means, self._structure.neutral(self._columns, k))
+
+    @property
+    def _has_prior_locations(self) -> bool:
+        return self.prior is not None and np.ndim(self.prior.mean) == 2
+
+    @property
+    def _is_exchangeable(self) -> bool:
+        return not self._has_prior_locations
+
+    def _of_components(self, index: Any) -> Self:
+        if self.prior is None or self._is_exchangeable:
+            return self
+        return self._replace(prior=self.prior._replace(mean=self.prior.mean[index]))
 
     def _start_coordinates(self, rows: Rows) -> Array:
         return (rows.x - self._columns.centre[:, None]) / self._structure.start_scales(self._columns)[:, None]
@@ -212,7 +228,11 @@ class Gaussian(Emission):
     def _unranked(self, params: Factored, active: Active) -> Array | float:
         # The prior's density is highest for a narrow component with no rows, so ranking starts by it would
         # favour those with tiny components.
-        return self._log_prior(params, active)
+        # But only its density of the means tells whether components have the numbers that it gave them.
+        if self.prior is None or self._is_exchangeable:
+            return self._log_prior(params, active)
+        distances = self.prior.shrinkage * self.prior._squared_distances(self._rooted, params)
+        return self._log_prior(params, active) + jnp.where(active, distances, 0).sum() / 2
 
     def _changes(self, old: Factored, new: Factored, shares: Array) -> list[Change]:
         steps = self._structure.whiten(old.whiteners, new.less(old)[:, :, None])[:, :, 0]
@@ -299,6 +319,18 @@ class Gaussian(Emission):
         base = params.means[resp.argmax(0)].T
         offsets = (params.means[:, :, None] - base[None]) + self._structure.expected_offsets(params, block)
         return base + inner(resp[:, None], offsets, 0)
+
+    def _draw_missing(self, key: Array, params: Factored, block: Rows, labels: Array) -> Array:
+        drawn = self._sample(key, params, labels, None).T
+        return self._conditioned_draw(params, block, drawn, labels, 1.0)
+
+    def _conditioned_draw(
+        self, params: Factored, block: Rows, drawn: Array, labels: Array, scale: Any
+    ) -> Array:
+        """Matheron's rule: the conditional mean, plus its error on a whole row that was `drawn`."""
+        members = one_hot(labels, len(params.means), drawn.dtype)
+        errors = drawn - self._fill(params, block.with_gaps_in(drawn), members)
+        return self._fill(params, block, members) + scale * errors
 
     def _condition(self, params: Factored, row: Rows, kept: Array) -> tuple["Gaussian", GaussianParams]:
         means = params.means + self._structure.expected_offsets(params, row)[:, :, 0]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, final
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import numeric_array
@@ -16,7 +16,6 @@ from latentmix.families.base import Active
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
-from latentmix.families.priors import spread_like
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.pytree import Record
@@ -43,7 +42,7 @@ class NormalInverseWishart(Record):
     defaults are those of Fraley and Raftery (2007), except for `dof` in that case.
 
     Args:
-        mean: a number or (d,). By default, the columns' means.
+        mean: a number, (d,), or (k, d) for one for each component. By default, the columns' means.
         shrinkage: how many rows the prior mean is worth. By default, 0.01.
         dof: by default, d + 2, or 3 for an axis-aligned or spherical covariance: each of its variances has
             the prior of a single column.
@@ -59,7 +58,7 @@ class NormalInverseWishart(Record):
 
     def __post_init__(self) -> None:
         is_matrix = self.scale is not None and numeric_array(self.scale, "scale").ndim >= 2
-        # A posterior has an axis for the components. Its model checks the scale.
+        # In a posterior, all four have an axis for the components. Its model checks the scale.
         extra = int(self.mean is not None and numeric_array(self.mean, "mean").ndim == 2)
         # What each must be above, and the most axes that it may have.
         rules = {
@@ -72,12 +71,17 @@ class NormalInverseWishart(Record):
             if getattr(self, name) is not None:
                 vars(self)[name] = checked_setting(getattr(self, name), name, *rule)
         if is_matrix and not extra and not is_traced(self.scale):
-            is_square = len(set(self.scale.shape)) == 1
-            if not (is_square and is_positive_definite(self.scale[None])[0]):
-                raise ValueError("scale is not symmetric and positive definite; add to its diagonal.")
+            _check_definite(self.scale)
 
     def _check_fit(self, code: Code, d: int) -> None:
-        check_setting_shape(self.mean, (d,), "the prior's mean")
+        check_setting_shape(self.mean, (*np.shape(self.mean)[:-1], d), "the prior's mean")
+        if np.ndim(self.shrinkage) or np.ndim(self.dof) or np.ndim(self.scale) > 2:
+            raise ValueError(
+                "only the mean of a prior can differ between components; give one shrinkage, dof and scale, "
+                "or to move a whole fit toward new rows use lm.adapt."
+            )
+        if np.ndim(self.mean) == 2 and np.shape(self.scale) == (d, d) and not is_traced(self.scale):
+            _check_definite(self.scale)
         check_setting_shape(self.scale, (d,) * max(np.ndim(self.scale), 1), "the prior's scale")
         known = self.dof is not None and not is_traced(self.dof)
         if known and code.orientation != "I" and self.dof <= d - 1:
@@ -89,6 +93,7 @@ class NormalInverseWishart(Record):
         """With every default filled in, and `scale` in the form that the structure uses."""
         d, dtype, is_dense = len(columns.centre), columns.centre.dtype, code.orientation != "I"
         means = rows.means()
+        mean = means if self.mean is None else jnp.asarray(self.mean, dtype)
         if self.scale is None:
             scale = _covariance(rows, means, columns, is_dense) / jnp.asarray(k, dtype) ** (2 / d)
         else:
@@ -99,7 +104,7 @@ class NormalInverseWishart(Record):
         else:
             scale = variances.mean() if code.shape == "I" else variances
         return self._replace(
-            mean=means if self.mean is None else spread_like(self.mean, means),
+            mean=jnp.broadcast_to(mean, (*mean.shape[:-1], d)),
             shrinkage=jnp.asarray(_DEFAULT_SHRINKAGE if self.shrinkage is None else self.shrinkage, dtype),
             dof=jnp.asarray(((d if is_dense else 1) + 2) if self.dof is None else self.dof, dtype),
             scale=scale,
@@ -122,19 +127,29 @@ class NormalInverseWishart(Record):
         )
 
     def _log_density(self, structure: Rooted, params: Factored, active: Active) -> Array:
-        form, present, d = self._form(), active.astype(params.means.dtype), len(self.mean)
+        form, present, d = self._form(), active.astype(params.means.dtype), self.mean.shape[-1]
         log_normalisers = structure.log_normalisers(params.whiteners)
-        squares = (self._white(structure, params) ** 2).sum((1, 2))
+        squares = self._squared_distances(structure, params)
         of_means = log_normalisers + (d * jnp.log(self.shrinkage) - self.shrinkage * squares) / 2
         traces = structure.trace(params.whiteners, form.root)
         of_covariances = form.constant + form.rows * (log_normalisers + d * LOG_ROOT_2PI) - traces / 2
         return jnp.where(active, of_means + _copies(structure, present) * of_covariances, 0).sum()
 
+    def _means_of(self, k: int) -> Float[Array, "#k d"]:
+        if self.mean.ndim == 2 and len(self.mean) != k:
+            raise ValueError(f"the prior has {len(self.mean)} means, but k is {k}; make them agree.")
+        return jnp.atleast_2d(self.mean)
+
     def _white(self, structure: Rooted, params: Factored) -> Array:
-        return structure.whiten(params.whiteners, params.offsets(Rows.unweighted(self.mean[:, None])))
+        offsets = (self._means_of(len(params.means)) - params.means) - params.remainders
+        return structure.whiten(params.whiteners, offsets[:, :, None])
+
+    def _squared_distances(self, structure: Rooted, params: Factored) -> Array:
+        """Of the prior's means from the components."""
+        return (self._white(structure, params) ** 2).sum((1, 2))
 
     def _form(self) -> _Form:
-        d, half = len(self.mean), self.dof / 2
+        d, half = self.mean.shape[-1], self.dof / 2
         if self.scale.ndim == 2:
             root = linalg.cholesky(self.scale[None], jnp.diagonal(self.scale)[None])
             of_gammas = gammaln(half - jnp.arange(d, dtype=half.dtype) / 2).sum()
@@ -145,6 +160,11 @@ class NormalInverseWishart(Record):
         share = self.scale.size / d
         constant = (half * jnp.log(self.scale / 2) - gammaln(half)).sum()
         return _Form(jnp.broadcast_to(jnp.sqrt(share * self.scale), (1, d)), share * (self.dof + 2), constant)
+
+
+def _check_definite(scale: Any) -> None:
+    if len(set(scale.shape)) > 1 or not is_positive_definite(np.asarray(scale, float)[None])[0]:
+        raise ValueError("scale is not symmetric and positive definite; add to its diagonal.")
 
 
 def _copies(structure: Rooted, present: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.low_rank import LowRankCovariances, LowRankStructure
 from latentmix.fitting.online.drift import DriftMonitor
-from latentmix.models.base.abilities import supported
+from latentmix.models.base.abilities import scaled_by_component, supported
 from latentmix.models.base.model import Model, rows_needed
 from latentmix.models.base.sequential import for_new_data
 from latentmix.models.factors.model import FactorParams
@@ -94,14 +94,8 @@ class Arrival(Record):
         counts = self.earlier.counts
         fewest = _FEWEST_ROWS * self.rows.row_weight
         lacking = jnp.maximum(fewest * self.total_weight / self.memory - average.counts, 0)
-        scales = lacking / jnp.maximum(counts, fewest)
-        shared = (scales * counts).sum() / counts.sum()
-
-        def filled(average: Array, earlier: Array) -> Array:
-            is_own = earlier.shape[:1] == scales.shape
-            return average + earlier * (scales.reshape(-1, *[1] * (earlier.ndim - 1)) if is_own else shared)
-
-        statistics = jax.tree.map(filled, average, self.earlier)
+        added = scaled_by_component(self.earlier, lacking / jnp.maximum(counts, fewest), counts)
+        statistics = jax.tree.map(jnp.add, average, added)
         return supported(self.model._em).maximize(self.model._to_working(self.params), statistics, self.fixed)
 
 

@@ -12,8 +12,10 @@ from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.distributed.shards import is_sharded
 from latentmix.data.distributed.sources import is_streamed
 from latentmix.data.frames.reading import check_aligned
+from latentmix.data.input.new_rows import NewData
 from latentmix.data.input.observations import checked_cells
 from latentmix.data.input.parameters import checked_setting
+from latentmix.data.input.sequences import in_slots
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import training_table
 from latentmix.families.custom.wrapping import check_statistics
@@ -24,6 +26,7 @@ from latentmix.fitting.result.messages import degeneracies, warn
 from latentmix.models.base.abilities import EMStep, supported
 from latentmix.models.base.input import read_documents, rules_of
 from latentmix.models.base.model import has_users_density
+from latentmix.models.base.sequential import belief_of_each, tracks_of
 from latentmix.numerics.batching import everywhere, is_traced, namespace, select
 from latentmix.numerics.blocks import SPARE_IN_ONE_PASS, compensated_add
 from latentmix.numerics.compiling import compiled
@@ -77,33 +80,50 @@ class Memory(NamedTuple):
         return Memory(self.guide._replace(average=statistics), sums)
 
 
-def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariates: Any, forget: Any) -> Any:
-    model, dtype = fit.model, fit.objective.dtype
-    if not model._em:
-        raise ValueError(f"{model} keeps no statistics of its rows; refit with init=fit.params.")
-    fit._require_data("update")
-    check_statistics(model, "update")
+def updated(fit: Any, new: NewData, weights: Any, labels: Any, forget: Any, belief: Any) -> Any:
+    check_has_statistics(fit, "update")
     forget = checked_setting(forget, "forget", above=None)
     if not is_traced(forget) and not 0 <= forget < 1:
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
-    check_aligned(x, weights=weights, labels=labels)
-    _, x, lengths = read_documents(model, x, lengths)
-    if is_streamed(x, model._inputs.is_sequential) and not hasattr(x, "__array__"):
+    if is_streamed(new.x, fit.model._inputs.is_sequential) and not hasattr(new.x, "__array__"):
         raise TypeError("x comes in chunks; update with each of them in turn.")
-    matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
-    if len(matrix) == 0:
+    if (rows := rows_for(fit, new, weights, labels, belief)) is None:
         return fit
+    result = _stepped(fit, rows, namespace(forget).asarray(forget, fit._dtype))
+    if not is_traced(result):
+        warn(degeneracies(result), stacklevel=3)
+    return result
+
+
+def check_has_statistics(fit: Any, asked_for: str) -> None:
+    if not fit.model._em:
+        raise ValueError(f"{fit.model} keeps no statistics of its rows; refit with init=fit.params.")
+    fit._require_data(asked_for)
+    check_statistics(fit.model, asked_for)
+
+
+def rows_for(fit: Any, new: NewData, weights: Any, labels: Any, belief: Any = None) -> Rows | None:
+    """New rows in the fit's columns and scale of weights, laid out for an E-step. None if there are none."""
+    model, dtype = fit.model, fit._dtype
+    check_aligned(new.x, weights=weights, labels=labels)
+    _, x, lengths = read_documents(model, new.x, new.lengths)
+    matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, *new[2:])
+    if len(matrix) == 0:
+        return None
     row_arguments = RowArguments(weights, labels, options["covariates"], None)
     check_arguments(model, row_arguments)
     given = observed(model, matrix, None, options["lengths"], row_arguments, dtype, None)
     given = given if weights is None else given.scaled(fit._weighting.scale)
-    table, _ = training_table(
-        *checked_cells(given, rules_of(model)), model._inputs.scan_costs(1), SPARE_IN_ONE_PASS
-    )
-    result = _stepped(fit, table.rows, namespace(forget).asarray(forget, dtype))
-    if not is_traced(result):
-        warn(degeneracies(result), stacklevel=3)
-    return result
+    given, summary = checked_cells(given, rules_of(model))
+    if belief is None:
+        return training_table(given, summary, model._inputs.scan_costs(1), SPARE_IN_ONE_PASS)[0].rows.outline
+    given = given.with_steps_before()
+    assert given.sequences is not None
+    table, arranged = training_table(given, summary, model._inputs.scan_costs(1), SPARE_IN_ONE_PASS)
+    rows, lengths = table.rows.outline, given.sequences.lengths
+    belief = belief_of_each(model, belief, None if options["lengths"] is None else len(lengths), dtype)
+    first = in_slots(belief, lengths, len(given.x), arranged)
+    return rows._replace(tracks=tracks_of(rows)._replace(first=first))
 
 
 @compiled()

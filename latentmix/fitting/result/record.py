@@ -7,7 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.data.frames.header import Unknown
 from latentmix.data.frames.reading import coded_cell
+from latentmix.data.input.new_frames import frame_like
+from latentmix.data.input.new_rows import NewData
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.input.weights import Weighting
 from latentmix.fitting.online.update import updated
@@ -19,13 +22,13 @@ from latentmix.models.base.abilities import supported
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import n_parameters, require_point_estimate
-from latentmix.models.base.sequential import Forecast, Sequential, as_step, for_new_data
+from latentmix.models.base.sequential import as_step, for_new_data
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import Abilities, ItemResponse, as_abilities
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture, MixtureMoments, given_row
 from latentmix.models.topics.model import LDA
-from latentmix.models.variational import Variational, without_posterior
+from latentmix.models.variational import Variational
 from latentmix.numerics.batching import is_traced, namespace, take, to_host
 from latentmix.numerics.blocks import streamed_rows
 from latentmix.numerics.precision import in_own_precision, on_device, with_methods_in_own_precision
@@ -39,13 +42,17 @@ class Fit(FitScoring, repr=False, eq=False):
     """A fitted model, as returned by `fit`. It is a pytree.
 
     The methods check their input, then call the model's pure method of the same name. They take
-    arrays, lists and data frames; if the fit and the new data both have column names, columns are
-    matched by name, and categories by value. Those that score rows also take data that is streamed or
-    sharded, as `fit` does.
+    arrays, lists, data frames, and records such as a dict for one row. If the fit and the new data both
+    have column names, columns are matched by name, and categories by value. A category that the fit lacks
+    is an error, or with `unknown="missing"` a missing cell. Those that score rows also take data that is
+    streamed or sharded, as `fit` does.
 
     For a model of sequences they start each sequence from a wider distribution than the one in `params`:
     the fitted first state, mixed with one more sequence's worth of the states that the training data
     visited. A first state that was fixed, or a probability that was zero in `init`, stays as it is.
+
+    A sequence continues from a `belief`, the filtered state at the step before `x`. With `return_belief=True`
+    a method gives a pair: its result, and the belief at the end of `x`.
 
     Attributes:
         model: the model, with its shapes and default priors filled in.
@@ -134,17 +141,22 @@ class Fit(FitScoring, repr=False, eq=False):
         """How many starts ended as high as the winner, which is one of them."""
         return self.diagnostics.restart_reached.sum(-1)
 
-    def sample(
-        self, key: Array, n: int, *, covariates: Any = None
-    ) -> tuple[Float[Array, "n columns"], Array]:
+    def sample(self, key: Array, n: int, *, covariates: Any = None, frame: Any = None) -> tuple[Any, Array]:
         """Draw `n` rows, or a sequence of `n` steps, with their latent variables.
 
-        A regression needs n rows of covariates.
+        Args:
+            key: a JAX PRNG key.
+            n: the number of rows.
+            covariates: n rows of them, for a regression.
+            frame: to get the rows as a data frame, with categories by their values. A frame, such as the one
+                that was fitted, gives its library, its order of columns and its types, so that a column of
+                integers is rounded. "pandas", "polars" or "pyarrow" gives them in the order of `columns`.
         """
         self._require_single()
-        return with_headers(self.model, None).sample(
+        rows, latent = with_headers(self.model, None).sample(
             key, self._scoring_params, n, covariates=self._checked_covariates(covariates)
         )
+        return rows if frame is None else frame_like(frame, np.asarray(rows), self._wanted), latent
 
     def update(
         self,
@@ -155,7 +167,10 @@ class Fit(FitScoring, repr=False, eq=False):
         labels: Any = None,
         covariates: Any = None,
         forget: Any = 0.0,
-    ) -> "Fit":
+        unknown: Unknown = "error",
+        belief: Any = None,
+        return_belief: bool = False,
+    ) -> Any:
         """A new fit that also counts these rows or sequences, by one step of online EM.
 
         The earlier rows are not needed. In the result, `objective` is that of the new rows before the step,
@@ -165,18 +180,36 @@ class Fit(FitScoring, repr=False, eq=False):
             x, weights, lengths, labels, covariates: as for `fit`, in memory. Weights are read as the first
                 fit read its own, and on the same scale. Without them, each row counts as one.
             forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
+            unknown: as for the other methods.
+            belief: for sequences that continue. The move into their first step then counts as a transition.
+            return_belief: whether to give a pair: the new fit, and its belief at the end of `x`.
         """
         self._require_single()
-        return updated(self, x, weights, lengths, labels, covariates, forget)
+        if belief is not None or return_belief:
+            self._sequential("belief")
+        new = NewData(x, lengths, covariates, unknown)
+        fit = updated(self, new, weights, labels, forget, belief)
+        return (fit, fit._continuing("filter", new, belief, True)[1]) if return_belief else fit
 
-    def filter(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+    def filter(
+        self,
+        x: Any,
+        *,
+        lengths: Any = None,
+        covariates: Any = None,
+        unknown: Unknown = "error",
+        belief: Any = None,
+        return_belief: bool = False,
+    ) -> Any:
         """For sequences: the state at each step given that step and those before it."""
         self._sequential("filter")
-        return self._in_chunks("filter", x, lengths, covariates)
+        return self._continuing("filter", NewData(x, lengths, covariates, unknown), belief, return_belief)
 
-    def filter_step(self, belief: Any, x: Any, *, covariates: Any = None) -> tuple[Any, Float[Array, ""]]:
+    def filter_step(
+        self, belief: Any, x: Any, *, covariates: Any = None, unknown: Unknown = "error"
+    ) -> tuple[Any, Float[Array, ""]]:
         """For sequences: the belief after one more step, from None at first, and that step's log-density."""
-        model, row = self._sequential("filter_step"), self._checked_rows(as_step(x, "x"))
+        model, row = self._sequential("filter_step"), self._checked_rows(as_step(x, "x"), unknown)
         covariates = self._checked_covariates(as_step(covariates, "covariates"), row)
         params = self._scoring_params if belief is None else self.params
         return model.filter_step(params, belief, row, covariates=covariates)
@@ -189,11 +222,23 @@ class Fit(FitScoring, repr=False, eq=False):
         matrix, options = self._checked_steps(x, lengths, covariates)
         return model.sample_posterior(key, self._scoring_params, matrix, n, **options)
 
-    def forecast(self, x: Any, steps: int, *, lengths: Any = None, covariates: Any = None) -> Forecast:
-        """For sequences: the `latent` states, and the `mean` and `covariance`, of the steps after `x`."""
-        model = self._sequential("forecast")
-        matrix, options = self._checked_steps(x, lengths, covariates)
-        return model.forecast(self._scoring_params, matrix, steps, **options)
+    def forecast(
+        self,
+        x: Any,
+        steps: int,
+        *,
+        lengths: Any = None,
+        covariates: Any = None,
+        unknown: Unknown = "error",
+        belief: Any = None,
+        return_belief: bool = False,
+    ) -> Any:
+        """For sequences: the `latent` states, and the `mean` and `covariance`, of the steps after `x`.
+
+        With a `belief`, `x` may be None, to forecast from that alone.
+        """
+        new = NewData(x, lengths, covariates, unknown)
+        return self._continuing("forecast", new, belief, return_belief, steps)
 
     def conditional(
         self, given: Mapping[Hashable, Any], *, covariates: Any = None
@@ -362,12 +407,6 @@ class Fit(FitScoring, repr=False, eq=False):
         supported(self.model._density, member)
         require_point_estimate(self.model, member)
         return self._model_of(Mixture, f"{member} is for a mixture; use impute, or for sequences forecast.")
-
-    def _sequential(self, member: str) -> Sequential:
-        self._require_single()
-        if not isinstance(without_posterior(self.model), Sequential):
-            raise ValueError(f"{member} is for a model of sequences, such as lm.HMM.")
-        return cast(Sequential, self.model)
 
     def _variational(self, member: str) -> Variational:
         return self._model_of(

@@ -1,8 +1,8 @@
 """The part of a `Fit` that checks new rows and scores them, wherever they are."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -10,19 +10,21 @@ from jaxtyping import Array, Float
 
 from latentmix.data.distributed.shards import is_sharded, row_shards
 from latentmix.data.distributed.sources import Source, is_streamed
-from latentmix.data.frames.filling import filled_frame, filled_frames, with_observed_cells
-from latentmix.data.frames.header import Header, NamedMatrix, Names, names_of
-from latentmix.data.frames.reading import check_aligned, is_column, is_frame
-from latentmix.data.input.arrays import numeric_array
-from latentmix.data.input.new_rows import scoring_matrix
+from latentmix.data.frames.filling import filled_frame, filled_frames, filled_records, with_observed_cells
+from latentmix.data.frames.header import Header, Names, Unknown, names_of
+from latentmix.data.frames.reading import check_aligned, column_names, is_column, is_frame
+from latentmix.data.frames.records import Records, as_records
+from latentmix.data.input.arrays import checked_choice, checked_key, numeric_array
+from latentmix.data.input.new_rows import NewData, scoring_matrix
 from latentmix.data.input.sequences import alongside, with_columns
 from latentmix.data.input.sparse import as_sparse
-from latentmix.fitting.result.chunked import Score, score_sharded, score_streamed
+from latentmix.fitting.result.chunked import score_sharded, score_streamed
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.independent import Independent
 from latentmix.models.base.input import joined_sequences, rules_of, with_headers
 from latentmix.models.base.model import Model, check_covariates_given
 from latentmix.models.base.scoring import entropies
+from latentmix.models.base.sequential import Sequential
 from latentmix.models.variational import without_posterior
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
 from latentmix.numerics.meshes import apart_from_context
@@ -50,31 +52,59 @@ class FitScoring(Record, repr=False, eq=False):
         pairs = () if self._header is None else zip(self._header.names, self._header.categories, strict=True)
         return {name: categories for name, categories in pairs if categories is not None}
 
-    def log_prob(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
-        """The log-density of the observed cells of each row, or of each sequence."""
-        return self._in_chunks("log_prob", x, lengths, covariates)
+    def log_prob(
+        self,
+        x: Any,
+        *,
+        lengths: Any = None,
+        covariates: Any = None,
+        unknown: Unknown = "error",
+        belief: Any = None,
+        return_belief: bool = False,
+    ) -> Any:
+        """The log-density of the observed cells of each row, or of each sequence given any earlier steps."""
+        return self._continuing("log_prob", NewData(x, lengths, covariates, unknown), belief, return_belief)
 
-    def posterior(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+    def posterior(
+        self, x: Any, *, lengths: Any = None, covariates: Any = None, unknown: Unknown = "error"
+    ) -> Any:
         """(rows, k) the probability of each component or state, or a continuous `(mean, covariance)`."""
-        return self._in_chunks("posterior", x, lengths, covariates)
+        return self._in_chunks("posterior", NewData(x, lengths, covariates, unknown))
 
-    def predict(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
+    def predict(
+        self, x: Any, *, lengths: Any = None, covariates: Any = None, unknown: Unknown = "error"
+    ) -> Array:
         """The most probable component of each row, or the most probable path of each sequence."""
-        return self._in_chunks("predict", x, lengths, covariates)
+        return self._in_chunks("predict", NewData(x, lengths, covariates, unknown))
 
-    def entropy(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Float[Array, "rows"]:
+    def entropy(
+        self, x: Any, *, lengths: Any = None, covariates: Any = None, unknown: Unknown = "error"
+    ) -> Float[Array, "rows"]:
         """The classification entropy of each row, in nats: zero if its component is certain."""
         supported(self.model._components, "entropy")
-        return self._in_chunks("entropy", x, lengths, covariates)
+        return self._in_chunks("entropy", NewData(x, lengths, covariates, unknown))
 
-    def impute(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+    def impute(
+        self,
+        x: Any,
+        *,
+        lengths: Any = None,
+        covariates: Any = None,
+        unknown: Unknown = "error",
+        key: Array | None = None,
+    ) -> Any:
         """`x` with each missing cell at its posterior mean, or for a category its posterior mode.
 
-        Observed cells keep every digit. A data frame, or a list of them as sequences, comes back as such.
-        Anything else gives an array with sequences end to end: NumPy's, unless `x` is JAX's or is traced.
+        With a `key`, the missing cells are drawn together from their posterior instead, and in a frame's
+        column of integers they are rounded. `lm.imputations` also draws the parameters.
+
+        Observed cells keep every digit. Records, a data frame, or a list of frames as sequences, come back
+        as such. Anything else gives an array with sequences end to end: NumPy's, unless `x` is JAX's or is
+        traced.
         """
         supported(self.model._density, "impute")
-        return self._in_chunks("impute", x, lengths, covariates)
+        key = None if key is None else checked_key(key)
+        return self._in_chunks("impute", NewData(x, lengths, covariates, unknown), key)
 
     @property
     def _dtype(self) -> np.dtype:
@@ -90,12 +120,51 @@ class FitScoring(Record, repr=False, eq=False):
         """What later frames are brought to. A model that names its columns may have been given an array."""
         return self._header or (None if self.columns is None else Header.of_numbers(self.columns))
 
-    def _in_chunks(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
-        # JAX takes a function for a leaf, but not an iterator.
-        given = self, member, (lambda: x) if isinstance(x, Iterator) else x, lengths, covariates
-        return apart_from_context(lambda given: FitScoring._where_they_are(*given), given)
+    def _continuing(self, member: str, new: NewData, belief: Any, return_belief: bool, *sizes: int) -> Any:
+        """A member that may go on from a belief, or give one. Its sequences must then be in memory."""
+        if belief is None and not return_belief and not sizes:
+            return self._in_chunks(member, new)
+        model, width = self._sequential("belief" if member == "log_prob" else member), self._n_columns
+        if new.x is None and belief is not None:
+            new = self._no_steps(belief, width)
+        if (
+            is_streamed(new.x, True)
+            and not hasattr(new.x, "__array__")
+            and not isinstance(new.x, list | tuple)
+        ):
+            raise TypeError("x comes in chunks; pass each in turn, with the belief that the one before gave.")
+        matrix, options = self._checked_steps(*new)
+        method = getattr(with_headers(model, None), member)
+        params = self._scoring_params if belief is None else self.params
+        return method(params, matrix, *sizes, **options, belief=belief, return_belief=return_belief)
 
-    def _where_they_are(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
+    def _no_steps(self, belief: Any, width: int) -> NewData:
+        """Of as many sequences as the belief is for."""
+        batch = np.shape(belief[0] if isinstance(belief, tuple) else belief)[:-1]
+        n_covariates = self.model._inputs.n_covariates(self.params) or 0
+        covariates = np.zeros((0, n_covariates)) if self.model._inputs.uses_covariates else None
+        return NewData(np.zeros((0, width)), np.zeros(batch, int) if batch else None, covariates)
+
+    def _sequential(self, member: str) -> Any:
+        self._require_single()
+        if not isinstance(without_posterior(self.model), Sequential):
+            raise ValueError(f"{member} is for a model of sequences, such as lm.HMM.")
+        return self.model
+
+    def _in_chunks(self, member: str, new: NewData, key: Array | None = None) -> Any:
+        # JAX takes a function for a leaf, but not an iterator. It would also sort the keys of a record.
+        x = new.x
+        is_wrapped = isinstance(x, Iterator) or isinstance(as_records(_first(x), self.columns), Records)
+
+        def run(given: Any) -> Any:
+            fit, new, key = given
+            own = (lambda: x) if isinstance(x, Iterator) else x if is_wrapped else new.x
+            return FitScoring._where_they_are(fit, member, new._replace(x=own), key)
+
+        return apart_from_context(run, (self, new._replace(x=None) if is_wrapped else new, key))
+
+    def _where_they_are(self, member: str, new: NewData, key: Array | None) -> Any:
+        x, lengths, covariates, unknown = new
         if self.model._inputs.documents:
             self._require_single()
             check_covariates_given(self.model, covariates)
@@ -104,12 +173,21 @@ class FitScoring(Record, repr=False, eq=False):
                     f"{self.model} has no {'lengths' if hasattr(self.model, member) else member}."
                 )
             return getattr(self.model, member)(self.params, x)
-        derived: dict[str, Score] = {"entropy": self._entropy, "impute": self._imputed}
-        score = derived.get(member) or partial(self._score, member)
+        chunk_numbers = count()
+
+        def score(*rows: Any) -> Any:
+            own = NewData(*rows, unknown)  # type: ignore[call-arg]
+            if member == "impute":
+                return self._imputed(
+                    own, None if key is None else jax.random.fold_in(key, next(chunk_numbers))
+                )
+            return self._entropy(own) if member == "entropy" else self._score(member, own)
+
         is_sequential = self.model._inputs.is_sequential
         if is_streamed(x, is_sequential) and not is_tracing(self):
             joined_sequences(self.model, None, lengths)
-            return score_streamed(score, Source(x, is_sequential, self._header), lengths, covariates)
+            source = Source(x, is_sequential, self._header, unknown=_checked_unknown(unknown))
+            return score_streamed(score, source, lengths, covariates)
         if not is_sharded(x) or is_tracing(self):
             return score(x, lengths, covariates)
         if not is_sequential and lengths is None:
@@ -119,52 +197,63 @@ class FitScoring(Record, repr=False, eq=False):
             score, source, source.lengths_of_whole() if lengths is None else lengths, covariates
         )
 
-    def _entropy(self, x: Any, lengths: Any, covariates: Any) -> Array:
+    def _entropy(self, new: NewData) -> Array:
         if isinstance(without_posterior(self.model), Independent):
-            return self._score("_entropy", x, lengths, covariates)
-        return without_compiling(entropies, self._score("posterior", x, lengths, covariates))
+            return self._score("_entropy", new)
+        return without_compiling(entropies, self._score("posterior", new))
 
-    def _imputed(self, x: Any, lengths: Any, covariates: Any) -> Any:
+    def _imputed(self, new: NewData, key: Array | None) -> Any:
+        x, (matrix, options) = new.x, self._checked_steps(*new)
+        filled = self._call("impute", matrix, options | ({} if key is None else {"key": key}))
         pieces = x if isinstance(x, list | tuple) and x else [x]
-        if all(is_frame(piece) or is_column(piece) for piece in pieces) and not is_tracing(self):
-            matrix, options = self._checked_steps(x, lengths, covariates)
-            guesses = np.asarray(self._score("impute", matrix, **options))
-            fill = filled_frames if pieces is x else filled_frame
-            return fill(x, matrix != matrix, guesses, self._wanted)
-        x, lengths = joined_sequences(self.model, x, lengths)
-        filled = self._score("impute", x, lengths, covariates)
-        is_named = is_frame(x) or isinstance(x, NamedMatrix)
-        given = self._checked_rows(x) if is_named else numeric_array(x, "x")
+        if not is_tracing(self):
+            if isinstance(as_records(x, self.columns), Records):
+                return filled_records(x, matrix != matrix, np.asarray(filled), self._wanted)
+            if all(is_frame(piece) or is_column(piece) for piece in pieces):
+                fill = filled_frames if pieces is x else filled_frame
+                return fill(x, matrix != matrix, np.asarray(filled), self._wanted, key is not None)
+        x, _ = joined_sequences(self.model, with_columns(x, None, "x"), new.lengths)
+        given = matrix if column_names(x) is not None else numeric_array(x, "x")
         filled = jax.device_put(filled) if isinstance(given, jax.Array) else to_host(filled)
         dtype = np.result_type(given.dtype, filled.dtype) if isinstance(filled, np.ndarray) else filled.dtype
+        missing = (matrix != matrix).reshape(given.shape)
 
         def with_given(filled: Any) -> Any:
             own = np.asarray(given) if isinstance(filled, np.ndarray) else given
-            return namespace(filled).where(own != own, filled.reshape(own.shape), own.astype(dtype))
+            return namespace(filled).where(missing, filled.reshape(own.shape), own.astype(dtype))
 
         filled = without_compiling(with_given, filled)
-        return with_observed_cells(x, filled, given != given) if isinstance(filled, np.ndarray) else filled
+        return with_observed_cells(x, filled, missing) if isinstance(filled, np.ndarray) else filled
 
-    def _score(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
-        self._require_single()
+    def _score(self, member: str, new: NewData) -> Any:
+        return self._call(member, *self._checked_steps(*new))
+
+    def _call(self, member: str, matrix: Any, options: dict[str, Any]) -> Any:
+        """The model's method, on what `_checked_steps` gave."""
         method = getattr(with_headers(self.model, None), member)
-        matrix, options = self._checked_steps(x, lengths, covariates)
         if self.model._inputs.is_sequential:
             return method(self._scoring_params, matrix, **options)
-        return method(self.params, matrix, covariates=options["covariates"])
+        return method(self.params, matrix, **{name: options[name] for name in options.keys() - {"lengths"}})
 
-    def _checked_steps(self, x: Any, lengths: Any, covariates: Any) -> tuple[Any, dict[str, Any]]:
+    def _checked_steps(
+        self, x: Any, lengths: Any, covariates: Any, unknown: Unknown = "error"
+    ) -> tuple[Any, dict[str, Any]]:
+        self._require_single()
         check_aligned(x, covariates=covariates)
         if self.model._inputs.is_sequential:
             x = with_columns(x, self.columns, "x")
             covariates = with_columns(covariates, names_of(self._covariate_header), "covariates")
         x, lengths = joined_sequences(self.model, x, lengths)
-        matrix, covariates = self._checked_rows(x), alongside(covariates, lengths, "covariates")
+        matrix, covariates = self._checked_rows(x, unknown), alongside(covariates, lengths, "covariates")
         return matrix, {"lengths": lengths, "covariates": self._checked_covariates(covariates, matrix)}
 
-    def _checked_rows(self, x: Any) -> Any:
-        x = as_sparse(x, self.model._inputs.takes_sparse)
-        return scoring_matrix(x, self.objective.dtype, self._n_columns, self._wanted, rules_of(self.model))
+    def _checked_rows(self, x: Any, unknown: Unknown = "error") -> Any:
+        spec, width = self.model._inputs, self._n_columns
+        x, lenient = (
+            as_sparse(x, spec.takes_sparse),
+            spec.takes(width) if _checked_unknown(unknown) == "missing" else (),
+        )
+        return scoring_matrix(x, self._dtype, width, self._wanted, rules_of(self.model), lenient=lenient)
 
     def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:
         """Those of a missing step of `x` may be missing too."""
@@ -184,3 +273,13 @@ class FitScoring(Record, repr=False, eq=False):
                 f"this Fit is a batch of shape {self.objective.shape}; call its methods under jax.vmap, "
                 "or take one fit with jax.tree.map(lambda leaf: leaf[i], fits)."
             )
+
+
+def _checked_unknown(unknown: Unknown) -> Unknown:
+    checked_choice(unknown, "unknown", get_args(Unknown))
+    return unknown
+
+
+def _first(x: Any) -> Any:
+    """Enough of `x` to tell what it holds."""
+    return x[:1] if isinstance(x, list) else x

@@ -10,7 +10,7 @@ from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.models.autoencoder.likelihoods import Cells, Likelihood, VAEParams
 from latentmix.models.autoencoder.networks import Network
-from latentmix.numerics.batching import any_lane
+from latentmix.numerics.batching import any_lane, select
 from latentmix.numerics.linalg import inner
 
 _MOST_LOG_VARIANCE = 20.0
@@ -107,14 +107,28 @@ class Coder(NamedTuple):
         """The bound of Burda and others (2016), and the cells' posterior means by the same weights."""
 
         def add(carried: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
-            (total, means), (z, white) = carried, coded.draw(number)
-            log_weight = self.log_likelihood(coded, z) + (white**2 - z**2 + coded.log_variance).sum(1) / 2
+            (total, means), (z, log_weight) = carried, self._weighted_draw(coded, number)
             total = jnp.logaddexp(total, log_weight)
             return (total, means + jnp.exp(log_weight - total)[:, None] * (self.decode(z) - means)), None
 
         first = jnp.full_like(coded.mean[:, 0], -jnp.inf), coded.x
         total, means = jax.lax.scan(add, first, jnp.arange(draws, dtype=jnp.int32))[0]
         return total - jnp.log(jnp.asarray(draws, total.dtype)), means
+
+    def resampled(self, key: Array, coded: Coded, draws: int) -> Float[Array, "rows n"]:
+        """One of the encoder's draws, chosen by its importance weight, so about a draw from the posterior."""
+
+        def keep_best(best: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
+            z, log_weight = self._weighted_draw(coded, number)
+            score = log_weight + jax.random.gumbel(jax.random.fold_in(key, number), (len(z),), z.dtype)
+            return select(score > best[0], (score, z), best), None
+
+        first = jnp.full_like(coded.mean[:, 0], -jnp.inf), coded.mean
+        return jax.lax.scan(keep_best, first, jnp.arange(draws, dtype=jnp.int32))[0][1]
+
+    def _weighted_draw(self, coded: Coded, number: Array) -> tuple[Array, Float[Array, "rows"]]:
+        z, white = coded.draw(number)
+        return z, self.log_likelihood(coded, z) + (white**2 - z**2 + coded.log_variance).sum(1) / 2
 
 
 def hashes(x: Cells) -> Array:

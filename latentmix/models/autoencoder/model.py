@@ -337,7 +337,12 @@ class VAE(Continuous):
             log_prob = jnp.where(block.missing.all(0), 0, log_prob)
             return Inferred(log_prob, coded.mean.T, covariances, coder.likelihood.guesses(means).T)
 
-        return Inference(infer, self._floats_per_row(params))
+        def draw(key: Array, block: Rows) -> Array:
+            code_key, choice_key, cell_key = jax.random.split(key, 3)
+            z = coder.resampled(choice_key, coder.encode(code_key, block, by_place=True), self.draws)
+            return coder.likelihood.draw(cell_key, params, coder.decode(z)).T
+
+        return Inference(infer, self._floats_per_row(params), draw)
 
     def _sample(self, key: Array, params: VAEParams, firsts: Array, covariates: Any) -> tuple[Array, Array]:
         latent_key, key = jax.random.split(key)

@@ -329,9 +329,22 @@ class Components(NamedTuple):
     """How many have not been dropped, or None if none can be."""
     params_from_generic: Callable[[Any], Any] = unchanged
     """From published parameters of the generic form, to those of this model."""
+    with_shares: Callable[[Any, Any], Any] = unchanged
+    """From two sets of parameters, to the first with the weights or the first state of the second."""
 
 
 def by_component(statistics: Any, index: Any) -> Any:
     """The statistics of some components, in this order. A leaf without a leading axis of k is shared."""
     k = len(statistics.counts)
     return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == (k,) else leaf, statistics)
+
+
+def scaled_by_component(statistics: Any, scales: Float[Array, "k"], counts: Float[Array, "k"]) -> Any:
+    """A leaf that the components share is scaled as the total of these `counts` is."""
+    shared = (scales * counts).sum() / counts.sum()
+
+    def scaled(leaf: Array) -> Array:
+        is_own = leaf.shape[:1] == scales.shape
+        return leaf * (scales.reshape(-1, *[1] * (leaf.ndim - 1)) if is_own else shared)
+
+    return jax.tree.map(scaled, statistics)

@@ -294,6 +294,7 @@ class Composite(ABC):
             collect=self.collect,
             from_partition=self.from_partition,
             n_active=lambda published: self.latents[0].n_active(published[0]),
+            with_shares=lambda params, other: self.kind(other[0], *params[1:]),
         )
 
     # Starts
@@ -325,9 +326,13 @@ class Composite(ABC):
         coordinates, used = self.start_coordinates(sample), self.latents[0].used
 
         def fresh() -> Move:
-            return Move.to_partition(
-                draw_partition(key, number, coordinates, self.k, self.n_used, size), self.k
-            )
+            labels = draw_partition(key, number, coordinates, self.k, self.n_used, size)
+            if self.family._has_prior_locations:
+                # A random partition would seldom number its parts as the prior does.
+                at_prior = self.as_mixture(self._neutral(sample.x.dtype))
+                scores = map_blocks(at_prior.scores, sample, at_prior.floats_per_row * sample.lanes, axis=-1)
+                labels = jnp.where(number == 0, scores.argmax(0).astype(labels.dtype), labels)
+            return Move.to_partition(labels, self.k)
 
         if parent is None or self.k == 1:
             return fresh()

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from latentmix.data.input.arrays import numeric_array
+from latentmix.data.input.arrays import checked_key, numeric_array
 from latentmix.data.input.cells import gaps_of
 from latentmix.data.input.sparse import SparseMatrix, as_sparse
 from latentmix.data.layout.table import in_bucket, sparse_in_bucket
@@ -32,10 +32,18 @@ class Independent(Model):
         """The most probable component of each row, or -1 where that cannot be computed."""
         return self._score(scoring.predict, params, x, covariates)
 
-    def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
-        """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
+    def impute(
+        self, params: Any, x: ArrayLike, *, covariates: Any = None, key: Array | None = None
+    ) -> Float[Array, "rows columns"]:
+        """`x` with each missing cell at its posterior mean, or for a category its mode; with `key`, drawn."""
         supported(self._density, "impute")
-        return with_given_cells(self, x, self._score(scoring.impute, params, x, covariates))
+        if key is None:
+            return with_given_cells(self, x, self._score(scoring.impute, params, x, covariates))
+        params, matrix, covariates = checked_rows(self, params, x, covariates)
+        draw = partial(
+            scoring.draw_blocks, checked_key(key), gaps_of(matrix), with_headers(self, None), params
+        )
+        return with_given_cells(self, x, in_bucket(draw, matrix, covariates) if gaps_of(matrix) else matrix)
 
     def _entropy(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows"]:
         return self._score(scoring.entropy, params, x, covariates)

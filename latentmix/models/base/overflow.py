@@ -49,11 +49,11 @@ def marked(member: str, result: Any, timeline: Timeline, is_lost: Bool[Array, "s
             return result + timeline.totals(log_probs)
         case "filter_step":
             return result[0], result[1] + timeline.per_row(log_probs)[0]
-        case "impute":
+        case "impute" | "draw_missing":
             return jnp.where(rows[:, None], timeline.x[timeline.slots], result)
         case "sample_posterior":
             return jax.vmap(or_undefined, (None, 0))(~rows, result)
-        case "forecast":
+        case "forecast" | "last_belief":
             return result
     return or_undefined(~rows, result)
 

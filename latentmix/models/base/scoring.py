@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.layout.rows import Rows
 from latentmix.numerics.batching import namespace
-from latentmix.numerics.blocks import cut, map_blocks
+from latentmix.numerics.blocks import block_keys, cut, map_blocks
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.probability import first_minimum
 
@@ -25,6 +26,8 @@ class Scorer(NamedTuple):
     floats_per_row: int
     labels: Callable[[Rows], Int[Array, "rows"]] | None = None
     """Each row's best component or -1, where that can be found without the scores."""
+    draw: Callable[[Array, Rows, Int[Array, "rows"]], Float[Array, "columns rows"]] | None = None
+    """From a key, a block and its components, to a draw of each missing cell."""
 
 
 def _assigned(scorer: Scorer, block: Rows) -> tuple[Array, Array]:
@@ -81,3 +84,18 @@ def score_blocks(
     return map_blocks(
         on_block, (x, covariates), scorer.floats_per_row * (1 + gaps if function is impute else 1)
     )
+
+
+@compiled("gaps", is_brief=True)
+def draw_blocks(key: Array, gaps: int, model: Any, params: Any, x: Array, covariates: Any) -> Array:
+    """`x` with its missing cells drawn from their joint posterior."""
+    scorer = model._scorer(model._to_working(params), False)
+
+    def on_block(arrays: Any) -> Array:
+        x, covariates, numbers = cut(jnp.transpose, arrays)
+        block, keys = Rows.unweighted(x, covariates=covariates, gaps=gaps), block_keys(key, numbers, 2)
+        resp, densities = _assigned(scorer, block)
+        drawn = scorer.draw(keys[0], block, jax.random.categorical(keys[1], jnp.log(resp), 0))
+        return block.filled(jnp.where(jnp.isfinite(densities)[None], drawn, jnp.nan)).T
+
+    return map_blocks(on_block, (x, covariates, jnp.arange(len(x))), scorer.floats_per_row * (1 + gaps))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.frames.reading import column_names
+from latentmix.data.frames.records import as_dict, as_records
 from latentmix.data.input.arrays import checked_count, checked_key, numeric_array
 from latentmix.data.input.sequences import alongside, checked_lengths, end_to_end
 from latentmix.data.layout.rows import Data, Rows
@@ -53,7 +54,12 @@ class SequenceInference(ABC):
     def scan_costs(self, lanes: int) -> ScanCosts: ...
 
     @abstractmethod
-    def checked_belief(self, belief: Any, dtype: Any) -> Any: ...
+    def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> Any:
+        """What `Tracks.first` and `filter_step` take, with these leading axes."""
+
+    @abstractmethod
+    def last_belief(self, params: Any, timeline: Timeline) -> Any:
+        """The filtered state at the end of each sequence."""
 
     @abstractmethod
     def is_too_far(self, params: Any, rows: Rows) -> Bool[Array, "slots"]:
@@ -75,6 +81,9 @@ class SequenceInference(ABC):
     def impute(self, params: Any, timeline: Timeline) -> Array: ...
 
     @abstractmethod
+    def draw_missing(self, params: Any, timeline: Timeline, key: Array) -> Array: ...
+
+    @abstractmethod
     def sample_posterior(self, params: Any, timeline: Timeline, key: Array, n: int) -> Array: ...
 
     @abstractmethod
@@ -92,60 +101,88 @@ class Sequential(Model):
 
     Results for steps are always end to end. A row of NaN is a missing step, through which time passes.
     A step whose log-density overflows has no results of its own, and is missing for the others.
+
+    Sequences continue from a `belief`, the filtered state at the step before `x`. With `return_belief`, a
+    method gives a pair: its result, and the belief at the end of `x`. For several sequences, a belief has
+    a leading axis for them.
     """
 
     def log_prob(
-        self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None
-    ) -> Float[Array, "sequences"]:
-        """The log-density of each sequence's observed cells."""
-        params, timeline, _, n = self._timeline(params, x, lengths, covariates)
-        return trimmed(_infer("log_prob", (), self, params, timeline), n)
+        self,
+        params: Any,
+        x: Any,
+        *,
+        lengths: Any = None,
+        covariates: Any = None,
+        belief: Any = None,
+        return_belief: bool = False,
+    ) -> Any:
+        """The log-density of each sequence's observed cells, given any that came before."""
+        steps = self._steps(params, x, lengths, covariates, belief)
+        return steps.with_belief(trimmed(steps.infer("log_prob"), steps.n_sequences), return_belief)
 
-    def filter(self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+    def filter(
+        self,
+        params: Any,
+        x: Any,
+        *,
+        lengths: Any = None,
+        covariates: Any = None,
+        belief: Any = None,
+        return_belief: bool = False,
+    ) -> Any:
         """The state at each step given that step and those before it, in the form of `posterior`."""
-        return self._per_step("filter", params, x, lengths, covariates)
+        steps = self._steps(params, x, lengths, covariates, belief)
+        return steps.with_belief(steps.per_step("filter"), return_belief)
 
     def posterior(self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
         """The state at each step given its whole sequence: (rows, k), or `(mean, covariance)`."""
-        return self._per_step("posterior", params, x, lengths, covariates)
+        return self._steps(params, x, lengths, covariates).per_step("posterior")
 
     def predict(self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
         """The most probable path: Viterbi's, with -1 where there is none, or the smoothed means."""
-        return self._per_step("predict", params, x, lengths, covariates)
+        return self._steps(params, x, lengths, covariates).per_step("predict")
 
     def impute(
-        self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None
+        self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None, key: Array | None = None
     ) -> Float[Array, "rows columns"]:
-        """`x` with each missing cell at its posterior mean, or for a category its posterior mode."""
+        """`x` with each missing cell at its posterior mean, or for a category its mode; with `key`, drawn."""
         x, lengths = end_to_end(x, lengths)
-        return with_given_cells(self, x, self._per_step("impute", params, x, lengths, covariates))
+        steps = self._steps(params, x, lengths, covariates)
+        filled = steps.per_step("impute") if key is None else steps.per_step("draw_missing", checked_key(key))
+        return with_given_cells(self, x, filled)
 
     def sample_posterior(
         self, key: Array, params: Any, x: Any, n: int, *, lengths: Any = None, covariates: Any = None
     ) -> Float[Array, "n rows ..."]:
         """`n` paths of the state, drawn given the observations."""
-        params, timeline, rows, _ = self._timeline(params, x, lengths, covariates)
-        n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // rows, 1))
-        paths = _infer("sample_posterior", (n,), self, params, timeline, checked_key(key))
-        return without_compiling(lambda padded: padded[:, :rows], paths)
+        steps = self._steps(params, x, lengths, covariates)
+        n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // steps.n_rows, 1))
+        paths = steps.infer("sample_posterior", checked_key(key), sizes=(n,))
+        return without_compiling(lambda padded: padded[:, : steps.n_rows], paths)
 
     def forecast(
-        self, params: Any, x: Any, steps: int, *, lengths: Any = None, covariates: Any = None
-    ) -> Forecast:
-        """The states and observations of the next `steps` steps of each sequence."""
-        x, lengths = end_to_end(x, lengths)
-        params, timeline, _, n = self._timeline(params, x, lengths, covariates)
-        size = n * (timeline.x.shape[1] ** 2 + self._inference.state_size)
+        self,
+        params: Any,
+        x: Any,
+        steps: int,
+        *,
+        lengths: Any = None,
+        covariates: Any = None,
+        belief: Any = None,
+        return_belief: bool = False,
+    ) -> Any:
+        """The states and observations of the next `steps` steps of each sequence, as a `Forecast`."""
+        given = self._steps(params, x, lengths, covariates, belief)
+        size = given.n_sequences * (given.timeline.x.shape[1] ** 2 + self._inference.state_size)
         steps = checked_count(steps, "steps", 1, max(MOST_RESULTS // size, 1))
-        forecast = _infer("forecast", (steps,), self, params, timeline)
-        if lengths is None:
-            return jax.tree.map(partial(without_compiling, itemgetter(0)), forecast)
-        return trimmed(forecast, n)
+        return given.with_belief(given.per_sequence("forecast", sizes=(steps,)), return_belief)
 
     def _state_forecast(self, params: Any, x: Any, steps: int, covariates: Any) -> Any:
         """Of one sequence, without the observations' covariance, which is large for many columns."""
-        params, timeline, _, _ = self._timeline(params, x, None, covariates)
-        return take(to_host(_infer("state_forecast", (steps,), self, params, timeline)), 0)
+        return to_host(
+            self._steps(params, x, None, covariates).per_sequence("state_forecast", sizes=(steps,))
+        )
 
     def filter_step(
         self, params: Any, belief: Any, x: Any, *, covariates: Any = None
@@ -166,37 +203,59 @@ class Sequential(Model):
             self, params, as_step(x, "x"), as_step(covariates, "covariates")
         )
         timeline = Timeline.of(row, covariates, np.ones(1, np.int32), ScanCosts(1))
-        return _infer(
-            "filter_step", (), self, params, timeline, self._inference.checked_belief(belief, row.dtype)
-        )
+        belief = None if belief is None else self._inference.checked_belief(belief, (), row.dtype)
+        return _Steps(self, params, timeline, 1, 1, True).infer("filter_step", belief)
 
     @property
     @abstractmethod
     def _inference(self) -> SequenceInference: ...
 
-    def _timeline(self, params: Any, x: Any, lengths: Any, covariates: Any) -> tuple[Any, Timeline, int, int]:
-        """With the numbers of rows and of sequences."""
+    def _steps(self, params: Any, x: Any, lengths: Any, covariates: Any, belief: Any = None) -> "_Steps":
         x, lengths = end_to_end(x, lengths)
-        params, matrix, covariates = checked_rows(
-            self, params, x, alongside(covariates, lengths, "covariates")
-        )
-        lengths = checked_lengths(lengths, len(matrix))
-        return (
-            params,
-            Timeline.of(matrix, covariates, lengths, self._inference.scan_costs(1)),
-            len(matrix),
-            len(lengths),
-        )
-
-    def _per_step(self, member: str, params: Any, x: Any, lengths: Any, covariates: Any) -> Any:
-        params, timeline, rows, _ = self._timeline(params, x, lengths, covariates)
-        return trimmed(_infer(member, (), self, params, timeline), rows)
+        covariates, is_single = alongside(covariates, lengths, "covariates"), lengths is None
+        params, matrix, covariates = checked_rows(self, params, x, covariates)
+        lengths = checked_lengths(lengths, len(matrix), may_be_empty=belief is not None)
+        arguments = matrix, covariates, lengths, self._inference.scan_costs(1)
+        if belief is None:
+            timeline = Timeline.of(*arguments)
+        else:
+            belief = belief_of_each(self, belief, None if is_single else len(lengths), matrix.dtype)
+            timeline = Timeline.continuing(belief, *arguments)
+        return _Steps(self, params, timeline, len(matrix), len(lengths), is_single)
 
 
-def _infer(
-    member: str, sizes: tuple[int, ...], model: Sequential, params: Any, timeline: Timeline, *others: Any
-) -> Any:
-    return _inferred(member, sizes, overflow.may_overflow(timeline), model, params, timeline, *others)
+def belief_of_each(model: Any, belief: Any, n_sequences: int | None, dtype: Any) -> Any:
+    """Checked, and with a leading axis even for one sequence that came without `lengths`."""
+    checked = model._inference.checked_belief(belief, () if n_sequences is None else (n_sequences,), dtype)
+    return take(checked, None) if n_sequences is None else checked
+
+
+class _Steps(NamedTuple):
+    """The checked arguments of a method."""
+
+    model: Sequential
+    params: Any
+    timeline: Timeline
+    n_rows: int
+    n_sequences: int
+    is_single: bool
+    """Whether it is one sequence that came without `lengths`, so that results have no axis for sequences."""
+
+    def infer(self, member: str, *others: Any, sizes: tuple[int, ...] = ()) -> Any:
+        may_overflow = overflow.may_overflow(self.timeline)
+        return _inferred(member, sizes, may_overflow, self.model, self.params, self.timeline, *others)
+
+    def per_step(self, member: str, *others: Any) -> Any:
+        return trimmed(self.infer(member, *others), self.n_rows)
+
+    def per_sequence(self, member: str, sizes: tuple[int, ...] = ()) -> Any:
+        results = self.infer(member, sizes=sizes)
+        if self.is_single:
+            return jax.tree.map(partial(without_compiling, itemgetter(0)), results)
+        return trimmed(results, self.n_sequences)
+
+    def with_belief(self, result: Any, is_wanted: bool) -> Any:
+        return (result, self.per_sequence("last_belief")) if is_wanted else result
 
 
 @compiled("member", "sizes", "may_overflow", is_brief=True)
@@ -224,7 +283,8 @@ def as_step(value: Any, argument: str) -> Any:
         return None
     if hasattr(value, "to_frame") and hasattr(value, "index"):
         # A pandas row has its names in its index.
-        value = value.to_frame().T
+        value = as_dict(value)
+    value = as_records(value, argument=argument)
     if column_names(value) and len(value) == 1:
         return value
     array = numeric_array(value, argument)

@@ -79,7 +79,11 @@ class CustomModel(Wrapper, Model):
     def predict(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Any:
         return self._per_row("predict", params, x, covariates)
 
-    def impute(self, params: Any, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows columns"]:
+    def impute(
+        self, params: Any, x: ArrayLike, *, covariates: Any = None, key: Array | None = None
+    ) -> Float[Array, "rows columns"]:
+        if key is not None:
+            raise ValueError(f"{self._name} gives only the best guess of a missing cell; leave key out.")
         return with_given_cells(self, x, self._per_row("impute", params, x, covariates))
 
     def _per_row(self, method: str, params: Any, x: ArrayLike, covariates: Any) -> Any:

@@ -35,9 +35,8 @@ from latentmix.models.base.abilities import (
     Starts,
     Words,
 )
-from latentmix.models.base.continuous import Inference, Inferred, Normal, inferred, marginal_totals
+from latentmix.models.base.continuous import Inference, Inferred, Normal, imputed, inferred, marginal_totals
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.input import with_given_cells
 from latentmix.models.base.model import Model, checked_params
 from latentmix.models.base.probes import Probes
 from latentmix.models.factors import rotation
@@ -113,9 +112,11 @@ class FactorModel(Model):
         """Each row's factor scores: the posterior mean."""
         return inferred(self, ("mean",), params, x, covariates)[0]
 
-    def impute(self, params: FactorParams, x: ArrayLike, *, covariates: Any = None) -> Float[Array, "rows d"]:
-        """`x` with each missing cell at its posterior mean."""
-        return with_given_cells(self, x, inferred(self, ("guesses",), params, x, covariates)[0])
+    def impute(
+        self, params: FactorParams, x: ArrayLike, *, covariates: Any = None, key: Array | None = None
+    ) -> Float[Array, "rows d"]:
+        """`x` with each missing cell at its posterior mean; or with `key`, drawn from its posterior."""
+        return imputed(self, params, x, covariates, key)
 
     def varimax(self, params: FactorParams, *, normalize: bool = True) -> FactorParams:
         """The same distribution, with the factors turned so that each column loads on few of them.
@@ -288,7 +289,10 @@ class FactorModel(Model):
             guesses = params.means.T + einsum("dr,rn->dn", params.factors.loadings[0], z[0])
             return Inferred(kernel.evaluate(block).log_prob[0], z[0], covariances[0], guesses)
 
-        return Inference(infer, kernel.per_lane + kernel.shared)
+        def draw(key: Array, block: Rows) -> Array:
+            return self._family._draw_missing(key, params, block, jnp.zeros(len(block.weights), jnp.int32))
+
+        return Inference(infer, kernel.per_lane + kernel.shared, draw)
 
     def _sample(self, key: Array, params: Factored, firsts: Array, covariates: Any) -> tuple[Array, Array]:
         (loadings, deviations), d = params.factors, params.means.shape[1]

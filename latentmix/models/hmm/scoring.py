@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.input.arrays import cast
 from latentmix.data.input.cells import broken_rows
-from latentmix.data.input.parameters import parameter_array
+from latentmix.data.input.parameters import check_probabilities, parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts
@@ -21,9 +22,11 @@ from latentmix.models.base.overflow import least_log_density, or_undefined
 from latentmix.models.base.sequential import Forecast, SequenceInference
 from latentmix.models.hmm import inference, logs
 from latentmix.models.hmm.base import Chained, HMMParams
+from latentmix.models.hmm.paths import trace_back
 from latentmix.models.hmm.smoothing import scan_costs, smooth
 from latentmix.models.hmm.trellis import Trellis, log_total
-from latentmix.numerics.blocks import map_blocks
+from latentmix.numerics.batching import namespace, to_host
+from latentmix.numerics.blocks import block_keys, map_blocks
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import inverse_cdf
 
@@ -61,12 +64,20 @@ class HMMInference(SequenceInference):
     def scan_costs(self, lanes: int) -> ScanCosts:
         return scan_costs(self.parts.k, lanes, self.parts.model.parallel)
 
-    def checked_belief(self, belief: Any, dtype: Any) -> Any:
-        if belief is None:
-            return None
-        if not isinstance(belief, StateBelief):
-            raise TypeError(f"belief must be None or the first result of filter_step, not {belief!r:.60}.")
-        return cast(parameter_array(belief.log_probs, (self.parts.k,), "belief"), dtype)
+    def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> Array:
+        shape = *batch, self.parts.k
+        if isinstance(belief, StateBelief):
+            return cast(parameter_array(to_host(belief.log_probs), shape, "belief"), dtype)
+        probs = to_host(parameter_array(belief, shape, "belief"))
+        check_probabilities(probs, "belief")
+        with np.errstate(divide="ignore"):
+            return cast(namespace(probs).log(probs / probs.sum(-1, keepdims=True)), dtype)
+
+    def last_belief(self, params: HMMParams, timeline: Timeline) -> StateBelief:
+        trellis = self._at_point(params, timeline)
+        forward = logs.forward(trellis)
+        is_defined = timeline.is_defined(trellis.log_probs(forward.normalisers))
+        return or_undefined(is_defined, StateBelief(timeline.at_ends(forward.after)))
 
     def is_too_far(self, params: HMMParams, rows: Rows) -> Bool[Array, "slots"]:
         is_near = (self.parts.log_likelihoods(params, rows, False) > least_log_density(rows.x)).any(0)
@@ -103,9 +114,25 @@ class HMMInference(SequenceInference):
         floats_per_row = family._kernel(emissions, False, rows.gaps).per_lane
         arrays = rows, smoothed.marginals
         guesses = map_blocks(lambda block: family._fill(emissions, *block), arrays, floats_per_row, axis=-1)
-        x = timeline.x[timeline.slots]
-        guesses = inference.per_row(trellis, timeline, smoothed.normalisers, guesses)
-        return jnp.where(jnp.isnan(x), guesses, x)
+        return timeline.filled(inference.per_row(trellis, timeline, smoothed.normalisers, guesses))
+
+    def draw_missing(self, params: HMMParams, timeline: Timeline, key: Array) -> Array:
+        trellis, rows, (path_key, key) = (
+            self._scored(params, timeline),
+            timeline.raw_rows,
+            jax.random.split(key),
+        )
+        family, forward = self.parts.family, logs.forward(trellis)
+
+        def on_block(arrays: tuple[Rows, Array, Array]) -> Array:
+            block, states, numbers = arrays
+            return family._draw_missing(block_keys(key, numbers, 1)[0], params.emissions, block, states)
+
+        arrays = rows, trace_back(trellis, forward, path_key), jnp.arange(len(timeline.x))
+        drawn = map_blocks(
+            on_block, arrays, family._kernel(params.emissions, False, rows.gaps).per_lane, axis=-1
+        )
+        return timeline.filled(inference.per_row(trellis, timeline, forward.normalisers, drawn))
 
     def forecast(self, params: HMMParams, timeline: Timeline, steps: int) -> Forecast:
         trellis, (_, transitions, emissions) = self._at_point(params, timeline), self._point(params)

@@ -32,6 +32,10 @@ class Trellis(NamedTuple):
     def of(
         cls, initial: Array, transitions: Array, log_likelihoods: Float[Array, "k slots"], tracks: Tracks
     ) -> "Trellis":
+        if tracks.first is not None:
+            # Each sequence has a first state of its own, so that enters as evidence at its first step.
+            initial = jnp.zeros_like(initial)
+            log_likelihoods = jnp.where(tracks.starts[None], ruled_out(tracks.first), log_likelihoods)
         # XLA's CPU code for `max` and `exp` can lose a NaN, so none goes through them.
         top = highest(jnp.where(jnp.isnan(log_likelihoods), jnp.inf, log_likelihoods))
         evidence = jnp.where(jnp.isfinite(top)[None], bounded(log_likelihoods - top[None]), 0)

@@ -395,7 +395,14 @@ class ItemResponse(Continuous):
             found = Inferred(log_prob, mean[None], variance[None, None], guesses)
             return found.undefined_at((block.x >= size).any(0))
 
-        return Inference(infer, 3 * nodes + 2 * d * size)
+        def draw(key: Array, block: Rows) -> Array:
+            node_key, answer_key = jax.random.split(key)
+            drawn_nodes = jax.random.categorical(node_key, table.log_joint(_indicators(block, size)), 0)
+            return jax.random.categorical(answer_key, table.log_probs[:, :, drawn_nodes], 1).astype(
+                block.x.dtype
+            )
+
+        return Inference(infer, 3 * nodes + 2 * d * size, draw)
 
     def _sample(self, key: Array, params: Items, firsts: Array, covariates: Any) -> tuple[Array, Array]:
         (ability_key, key), dtype = jax.random.split(key), params.slopes.dtype

@@ -215,7 +215,11 @@ class Mixing(Composite):
             outside = broken_rows(self.family._violations(block.x), block.x)
             return jnp.where(outside[None], jnp.nan, of_components(block) + logs)
 
-        return Scorer(scores, normalise, partial(self.family._fill, params.components), floats_per_row)
+        def draw(key: Array, block: Rows, labels: Array) -> Array:
+            return self.family._draw_missing(key, params.components, block, labels)
+
+        fill = partial(self.family._fill, params.components)
+        return Scorer(scores, normalise, fill, floats_per_row, draw=draw)
 
     def _sample(
         self, key: Array, params: MixtureParams, firsts: Array, covariates: Any

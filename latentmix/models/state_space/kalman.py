@@ -66,14 +66,21 @@ def compose(left: Matrices, right: Matrices) -> Matrices:
 
 
 def advance(
-    system: System, before: Rooted, starts: Bool[Array, "tracks"], is_seen: Bool[Array, "tracks"], seen: White
+    system: System,
+    before: Rooted,
+    starts: Bool[Array, "tracks"],
+    is_seen: Bool[Array, "tracks"],
+    seen: White,
+    first: Rooted | None = None,
 ) -> Link:
+    """Where a sequence starts, its state is `first`, or else the system's first state."""
     n, tracks = before.mean.shape
+    first = first or Rooted(system.initial_mean[:, None], system.initial_root[:, :, None])
     identity = jnp.broadcast_to(jnp.eye(n, dtype=before.mean.dtype)[:, :, None], (n, n, tracks))
     transition, at_start = system.transition_matrix[:, :, None], starts[None, None]
-    mean = jnp.where(starts[None], system.initial_mean[:, None], apply(transition, before.mean))
+    mean = jnp.where(starts[None], first.mean, apply(transition, before.mean))
     carried = jnp.where(at_start, 0, compose(transition, before.root))
-    fresh = jnp.where(at_start, system.initial_root[:, :, None], system.transition_root[:, :, None])
+    fresh = jnp.where(at_start, first.root, system.transition_root[:, :, None])
     roots, rest = _orthogonalised(_blocks([carried, fresh], [identity, jnp.zeros_like(identity)]), n)
     root = roots[:n]
 
@@ -98,11 +105,12 @@ def forward(system: System, rows: Rows) -> Link:
 
     @partial(jax.checkpoint, prevent_cse=False)
     def step(before: Rooted, given: Any) -> tuple[Rooted, Link]:
-        starts, is_seen, varying = given
-        link = advance(system, before, starts, is_seen, white._replace(**varying))
+        starts, is_seen, varying, first = given
+        link = advance(system, before, starts, is_seen, white._replace(**varying), first)
         return link.filtered, link
 
-    steps = tracks.grid(tracks.starts), tracks.grid(rows.weights > 0), varying
+    starts, is_seen, first = jax.tree.map(tracks.grid, (tracks.starts, rows.weights > 0, tracks.first))
+    steps = starts, is_seen, varying, first
     return jax.lax.scan(step, _white_noise(len(system.centre), tracks.count, rows.x.dtype), steps)[1]
 
 

@@ -77,7 +77,7 @@ def statistics(system: System, rows: Rows, links: Link) -> Statistics:
     def on_block(arrays: Any, fresh: Array) -> tuple[Sums, Sums, Sums]:
         block, link, noise, before = arrays
         own, weights = tracks_of(block), jnp.where(fresh, block.weights, 0)
-        firsts, others = (jnp.where(fresh & flags, own.weights, 0) for flags in (own.starts, ~own.starts))
+        firsts, others = (jnp.where(fresh, of_steps, 0) for of_steps in (own.first_weights, own.pair_weights))
 
         # Both states are taken relative to the filter's means before this observation, so that large states
         # lose no digits to cancellation.

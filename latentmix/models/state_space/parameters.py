@@ -114,7 +114,7 @@ def covariance_of(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
 
 def matched_system(n: int, given: Given) -> LinearGaussianSSMParams:
     """Their description, for a state of n entries, matched with values."""
-    semidefinite = COVARIANCE._replace(check=_check_semidefinite)
+    semidefinite = COVARIANCE._replace(check=check_semidefinite)
     of_states = Parameter((n, n), semidefinite)
     has_offset = getattr(given.value, "emission_offset", None) is not None
     return given.matched(
@@ -130,7 +130,7 @@ def matched_system(n: int, given: Given) -> LinearGaussianSSMParams:
     )
 
 
-def _check_semidefinite(covariance: Any, path: str) -> None:
+def check_semidefinite(covariance: Any, path: str) -> None:
     if (correlations := _correlations(covariance, path)) is not None:
         is_symmetric = abs(correlations - correlations.T).max() < _ROUNDING
         if not is_symmetric or np.linalg.eigvalsh(correlations)[0] < -_ROUNDING:

@@ -19,10 +19,11 @@ from latentmix.models.base.sequential import Forecast, SequenceInference
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply
 from latentmix.models.state_space.observations import whiten
-from latentmix.models.state_space.parameters import System, covariance_of
+from latentmix.models.state_space.parameters import System, check_semidefinite, covariance_of
+from latentmix.numerics.batching import is_traced, to_host
 from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.compiling import on_cpu
-from latentmix.numerics.linalg import einsum, gram
+from latentmix.numerics.compiling import compiled, on_cpu
+from latentmix.numerics.linalg import einsum, gram, semidefinite_roots
 
 
 class NormalBelief(NamedTuple):
@@ -48,14 +49,27 @@ class StateSpaceInference(SequenceInference):
     def scan_costs(self, lanes: int) -> ScanCosts:
         return ScanCosts(max((2**12 if on_cpu() else 2**20) // (lanes * self.state_size), 32))
 
-    def checked_belief(self, belief: Any, dtype: Any) -> Any:
-        if belief is None:
-            return None
-        if not isinstance(belief, NormalBelief):
-            raise TypeError(f"belief must be None or the first result of filter_step, not {belief!r:.60}.")
-        mean = parameter_array(belief.mean, (self.state_dim,), "belief")
-        root = parameter_array(belief.root, (self.state_dim, self.state_dim), "belief")
-        return Rooted(cast(mean, dtype), cast(root, dtype))
+    def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> Rooted:
+        if not isinstance(belief, tuple | list) or len(belief) != 2:
+            raise TypeError(
+                f"belief must come from an earlier call, or be (mean, covariance), not {belief!r:.60}."
+            )
+        n = self.state_dim
+        mean, spread = (
+            cast(to_host(parameter_array(value, (*batch, *shape), "belief")), dtype)
+            for value, shape in zip(belief, [(n,), (n, n)], strict=True)
+        )
+        if isinstance(belief, NormalBelief):
+            return Rooted(mean, spread)
+        for covariance in () if is_traced(spread) else spread.reshape(-1, n, n):
+            check_semidefinite(covariance, "the covariance in belief")
+        return Rooted(mean, to_host(_roots(spread.reshape(-1, n, n))).reshape(spread.shape))
+
+    def last_belief(self, system: System, timeline: Timeline) -> NormalBelief:
+        links = kalman.forward(system, timeline.rows)
+        return or_undefined(
+            timeline.is_defined(links.log_prob.ravel()), NormalBelief(*_last(timeline, links))
+        )
 
     def is_too_far(self, system: System, rows: Rows) -> Bool[Array, "slots"]:
         # The limit includes the state's spread, as an almost exact sensor's noise alone would be too tight.
@@ -86,14 +100,17 @@ class StateSpaceInference(SequenceInference):
         return _per_row(timeline, links, paths.swapaxes(0, 1)).swapaxes(0, 1)
 
     def impute(self, system: System, timeline: Timeline) -> Array:
-        rows, tracks = timeline.rows, timeline.tracks
-        links, white = kalman.forward(system, rows), whiten(system, rows)
-        states = tracks.flat(kalman.smooth(links).mean)
-        # The noise of a missing cell is correlated with that of the observed ones.
-        noise = jnp.where(rows.weights[None] > 0, white.values - apply(white.matrix, states), 0)
-        guesses = _per_row(timeline, links, tracks.grid(_emitted(system, states, noise)))
-        x = timeline.x[timeline.slots]
-        return jnp.where(jnp.isnan(x), guesses, x)
+        links = kalman.forward(system, timeline.rows)
+        return _filled(system, timeline, links, kalman.smooth(links).mean, jnp.zeros_like(timeline.rows.x))
+
+    def draw_missing(self, system: System, timeline: Timeline, key: Array) -> Array:
+        rows, (path_key, noise_key) = timeline.rows, jax.random.split(key)
+        links, noise = kalman.forward(system, rows), jax.random.normal(noise_key, rows.x.shape, rows.x.dtype)
+        # Whitening projects out what the missing cells leave free, and only that part of the noise is kept.
+        centred = system._replace(emission_offset=jnp.zeros_like(system.emission_offset))
+        known = whiten(centred, rows.with_gaps_in(einsum("de,er->dr", system.emission_root, noise))).values
+        free = noise - jnp.where(rows.weights[None] > 0, known, 0)
+        return _filled(system, timeline, links, kalman.draw(links, path_key), free)
 
     def forecast(self, system: System, timeline: Timeline, steps: int) -> Forecast:
         links = kalman.forward(system, timeline.rows)
@@ -109,8 +126,7 @@ class StateSpaceInference(SequenceInference):
             mean, covariance = through(system.emission_matrix, state, system.emission_root)
             return state, Forecast(state, mean + system.emission_offset[None], covariance)
 
-        last = _normal(jax.tree.map(lambda grid: timeline.at_ends(Tracks.flat(grid)), links.filtered))
-        _, by_step = jax.lax.scan(advance, last, length=steps)
+        _, by_step = jax.lax.scan(advance, _normal(_last(timeline, links)), length=steps)
         forecast = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_step)
         return or_undefined(timeline.is_defined(links.log_prob.ravel()), forecast)
 
@@ -144,9 +160,27 @@ class StateSpaceInference(SequenceInference):
         return _emitted(system, states.T, noise.T).T, states
 
 
+def _filled(system: System, timeline: Timeline, links: Link, path: Array, free_noise: Array) -> Array:
+    """The steps with their missing cells, given the states and the noise that no observed cell tells of."""
+    rows, tracks = timeline.rows, timeline.tracks
+    states, white = tracks.flat(path), whiten(system, rows)
+    # The noise of a missing cell is correlated with that of the observed ones.
+    noise = jnp.where(rows.weights[None] > 0, white.values - apply(white.matrix, states), 0) + free_noise
+    return timeline.filled(_per_row(timeline, links, tracks.grid(_emitted(system, states, noise))))
+
+
 def _emitted(system: System, states: Float[Array, "n rows"], noise: Float[Array, "d rows"]) -> Array:
     signal = einsum("dn,nr->dr", system.emission_matrix, states)
     return signal + einsum("de,er->dr", system.emission_root, noise) + system.emission_offset[:, None]
+
+
+@compiled(is_brief=True)
+def _roots(covariances: Array) -> Array:
+    return semidefinite_roots(covariances)
+
+
+def _last(timeline: Timeline, links: Link) -> Rooted:
+    return jax.tree.map(lambda grid: timeline.at_ends(Tracks.flat(grid)), links.filtered)
 
 
 def _normal(states: Rooted) -> Normal:
