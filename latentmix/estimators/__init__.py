@@ -10,6 +10,17 @@ except ModuleNotFoundError as error:
 from latentmix.estimators.bayesian import BayesianGaussianMixture
 from latentmix.estimators.gaussian import GaussianMixture
 from latentmix.estimators.kmeans import KMeans
+from latentmix.estimators.roles.classifier import DensityClassifier
+from latentmix.estimators.roles.imputer import Imputer
+from latentmix.estimators.roles.outliers import OutlierDetector
 from latentmix.estimators.wrapper import Estimator
 
-__all__ = ["BayesianGaussianMixture", "Estimator", "GaussianMixture", "KMeans"]
+__all__ = [
+    "BayesianGaussianMixture",
+    "DensityClassifier",
+    "Estimator",
+    "GaussianMixture",
+    "Imputer",
+    "KMeans",
+    "OutlierDetector",
+]

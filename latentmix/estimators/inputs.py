@@ -12,8 +12,9 @@ from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from latentmix.data.frames.header import Header
+from latentmix.data.frames.header import Header, Names
 from latentmix.data.frames.reading import is_frame
+from latentmix.data.frames.records import as_records
 from latentmix.data.input.arrays import checked_count, has_mask, numeric_array
 from latentmix.data.input.parameters import is_positive_definite
 from latentmix.fitting.checks import MOST_ITERATIONS, MOST_RESTARTS
@@ -47,6 +48,11 @@ class Training(NamedTuple):
     def _averaged(self, values: np.ndarray) -> np.ndarray:
         observed = ~np.isnan(values)
         return self.weights @ np.where(observed, values, 0) / (self.weights @ observed)
+
+
+def n_rows(x: Any, names: Names = None) -> int:
+    """Of an array, a sparse matrix, a frame or records."""
+    return x.shape[0] if len(getattr(x, "shape", ())) == 2 else len(as_records(x, names))
 
 
 def has_gaps(x: Any) -> bool:

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.estimators.inputs import checked_sample_weight
+from latentmix.estimators.inputs import checked_sample_weight, n_rows
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.batching import to_host
 
 
 def updated(fit: Fit, x: Any, sample_weight: Any, **options: Any) -> Fit:
-    weights = checked_sample_weight(sample_weight, x.shape[0])
+    weights = checked_sample_weight(sample_weight, n_rows(x, fit.columns))
     with jax.enable_x64(True):
         return to_host(fit.update(x, weights=weights, **options))
 

@@ -10,6 +10,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from latentmix.data.frames.header import named
+from latentmix.data.frames.reading import check_aligned
 from latentmix.estimators import inputs, scores
 from latentmix.estimators.base import ModelEstimator, model_of_rows, takes_gaps
 from latentmix.estimators.updating import check_unedited, updated
@@ -79,6 +81,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
         progress: whether to show a bar.
         random_state: None, an integer or a `RandomState`, for the starts and for `sample`.
         warm_start: let each later `fit` go on from `params_`, in one run.
+        handle_unknown: "error" for a category that the fit did not see, or "ignore" to count it as missing.
 
     Attributes:
         fit_: the `lm.Fit`.
@@ -103,10 +106,12 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
         progress: bool | None = False,
         random_state: Any = None,
         warm_start: bool = False,
+        handle_unknown: str = "error",
     ) -> None:
         self.model, self.method, self.restarts, self.init, self.fixed = model, method, restarts, init, fixed
         self.max_iter, self.tol, self.stop_on = max_iter, tol, stop_on
         self.progress, self.random_state, self.warm_start = progress, random_state, warm_start
+        self.handle_unknown = handle_unknown
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, labels: Any = None, covariates: Any = None
@@ -124,10 +129,12 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
         is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "fit_")
         x, key = self._rows(X, reset=not is_warm), inputs.drawn_key(self.random_state)
         model, options = self.model, {name: getattr(self, name) for name in _OPTIONS_OF_FIT}
-        weights = inputs.checked_sample_weight(sample_weight, x.shape[0])
+        weights = inputs.checked_sample_weight(sample_weight, inputs.n_rows(x))
         with jax.enable_x64(True):
             if is_warm:
                 model, options = self._warm_model(), options | {"init": self.params_, "restarts": "auto"}
+                if self._unknown == "missing" and model._inputs.takes_categories:
+                    x = named(self.fit_._checked_rows(x, "missing"), self.fit_._header)
             result = fit(
                 key,
                 model,
@@ -144,7 +151,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
         if _is_mixture(model):
             self._n_features_out = model.k
         elif _has_transform(model):
-            self._n_features_out = self._transformed(x[:1]).shape[1]
+            self._n_features_out = self._transformed(x[:1] if hasattr(x, "shape") else x).shape[1]
         return self
 
     @_if_model(_can_be_updated)
@@ -167,7 +174,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
         if not hasattr(self, "fit_"):
             return self.fit(X, sample_weight=sample_weight, labels=labels, covariates=covariates)
         check_unedited({"params_": self.params_}, {"params_": self.fit_.params})
-        options = {"labels": labels, "covariates": covariates, "forget": forget}
+        options = {"labels": labels, "covariates": covariates, "forget": forget, "unknown": self._unknown}
         self.fit_ = updated(self.fit_, self._rows(X), sample_weight, **options)
         self.params_ = copy.deepcopy(self.fit_.params)
         return self
@@ -217,13 +224,13 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
     @_if_model(_has_criteria)
     def bic(self, X: Any, sample_weight: Any = None, *, covariates: Any = None) -> float:
         """-2 log-likelihood + parameters * log(total weight), on these rows. Lower is better."""
-        log_densities = self._call("_log_prob_for_criteria", self._rows(X), covariates)
+        log_densities = self._scores_for_criteria(X, covariates)
         return scores.bic(log_densities, sample_weight, self.fit_.n_parameters, self._matrix(X))
 
     @_if_model(_has_criteria)
     def aic(self, X: Any, sample_weight: Any = None, *, covariates: Any = None) -> float:
         """-2 log-likelihood + 2 * parameters, on these rows. Lower is better."""
-        log_densities = self._call("_log_prob_for_criteria", self._rows(X), covariates)
+        log_densities = self._scores_for_criteria(X, covariates)
         return scores.aic(log_densities, sample_weight, self.fit_.n_parameters)
 
     @_if_model(takes_gaps)
@@ -231,7 +238,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
         """`X` with its missing cells filled in, as by `Fit.impute`."""
         x = self._rows(X)
         with jax.enable_x64(True):
-            return self._fit.impute(x, covariates=covariates)
+            filled = self._fit.impute(x, covariates=covariates, unknown=self._unknown)
+        return self._in_given_order(X, filled) if isinstance(x, np.ndarray) else filled
 
     @_if_model(_has_density)
     def sample(self, n_samples: int = 1, *, covariates: Any = None) -> tuple[Any, np.ndarray]:
@@ -281,11 +289,17 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
     def _matrix(self, given: Any) -> np.ndarray:
         """In the fit's columns and codes."""
         x = self._rows(given)
-        return self.fit_._checked_rows(x)
+        return self.fit_._checked_rows(x, self._unknown)
+
+    def _scores_for_criteria(self, given: Any, covariates: Any) -> np.ndarray:
+        check_aligned(given, covariates=covariates)
+        x = self._matrix(given)
+        with jax.enable_x64(True):
+            return self._fit._log_prob_for_criteria(x, covariates=covariates)
 
     def _call(self, member: str, x: Any, covariates: Any = None) -> np.ndarray:
         with jax.enable_x64(True):
-            return np.array(getattr(self._fit, member)(x, covariates=covariates))
+            return np.array(getattr(self._fit, member)(x, covariates=covariates, unknown=self._unknown))
 
     def _transformed(self, x: Any, covariates: Any = None) -> np.ndarray:
         has_shares = isinstance(self.model, LDA) or _is_mixture(self.model)

@@ -9,7 +9,15 @@ from sklearn import cluster, mixture
 
 import latentmix as lm
 from latentmix import estimators
-from latentmix.estimators import BayesianGaussianMixture, Estimator, GaussianMixture, KMeans
+from latentmix.estimators import (
+    BayesianGaussianMixture,
+    DensityClassifier,
+    Estimator,
+    GaussianMixture,
+    Imputer,
+    KMeans,
+    OutlierDetector,
+)
 from tests import datasets
 
 X = datasets.iris()
@@ -19,6 +27,7 @@ PEERS = {
     KMeans: cluster.KMeans,
 }
 ALL = [*(kind() for kind in PEERS), Estimator(lm.Mixture(lm.Gaussian(), 2))]
+ALL += [DensityClassifier(), Imputer(), OutlierDetector()]
 
 
 @pytest.mark.parametrize("kind", PEERS)
@@ -44,7 +53,7 @@ def test_every_estimator_is_exported_and_documents_its_arguments():
 def test_nonsense_in_any_argument_is_refused_by_name(estimator, argument):
     estimator = type(estimator)(**estimator.get_params() | {argument: "nonsense"})
     with pytest.raises((TypeError, ValueError), match=argument):
-        estimator.fit(X)
+        estimator.fit(X, np.arange(150) // 50)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +73,10 @@ def test_nonsense_in_any_argument_is_refused_by_name(estimator, argument):
         (BayesianGaussianMixture(weight_concentration_prior=0), "above 0"),
         (BayesianGaussianMixture(covariance_prior=1.0), r"must have shape \(4, 4\)"),
         (Estimator(lm.HMM(lm.Gaussian(), 2)), "use lm.fit"),
+        (Imputer(lm.HMM(lm.Gaussian(), 2)), "use lm.fit"),
+        (Imputer(lm.LinearRegression()), "use Estimator"),
+        (OutlierDetector(lm.KMeans(2)), "OutlierDetector"),
+        (OutlierDetector(contamination=0.6), "at most 0.5"),
     ],
 )
 def test_a_value_that_cannot_be_honoured_is_refused(estimator, message):

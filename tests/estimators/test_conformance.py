@@ -4,7 +4,15 @@ import pytest
 from sklearn.utils.estimator_checks import check_estimator
 
 import latentmix as lm
-from latentmix.estimators import BayesianGaussianMixture, Estimator, GaussianMixture, KMeans
+from latentmix.estimators import (
+    BayesianGaussianMixture,
+    DensityClassifier,
+    Estimator,
+    GaussianMixture,
+    Imputer,
+    KMeans,
+    OutlierDetector,
+)
 
 # scikit-learn expects its own KMeans to fail this one.
 EXPECTED = {"check_sample_weight_equivalence_on_dense_data": "shuffled rows draw other starts"}
@@ -27,5 +35,14 @@ CHEAP = {"covariance_type": "diag", "init_params": "k-means++", "max_iter": 5}
 )
 def test_check_estimator(estimator):
     results = check_estimator(estimator, expected_failed_checks=EXPECTED, on_fail=None)
+    assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}
+    assert sum(each["status"] == "passed" for each in results) > 40
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::latentmix.FitWarning", "ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("kind", [DensityClassifier, OutlierDetector, Imputer])
+def test_the_other_roles_pass_every_check_with_their_defaults(kind):
+    results = check_estimator(kind(), on_fail=None)
     assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}
     assert sum(each["status"] == "passed" for each in results) > 40

@@ -160,6 +160,29 @@ def test_a_warm_start_matches_columns_and_categories_by_name():
         estimator.set_params(model__k=2).fit(FRAME)
 
 
+@slow
+def test_an_unknown_category_can_count_as_missing_in_every_method():
+    strict = Estimator(lm.Mixture(PARTS, 3), **QUICK, warm_start=True).fit(FRAME)
+    lenient = pickle.loads(pickle.dumps(strict)).set_params(handle_unknown="ignore")
+    new, blank = (FRAME.assign(kind=FRAME["kind"].where(FRAME.index != 7, cell)) for cell in ("new", None))
+    with pytest.raises(ValueError, match='handle_unknown="ignore"'):
+        strict.predict(new)
+    for method in "transform", "predict", "score_samples", "bic", "impute":
+        assert_array_equal(getattr(lenient, method)(new), getattr(strict, method)(blank))
+    for method in "partial_fit", "fit":
+        assert getattr(lenient, method)(new).score(FRAME) == getattr(strict, method)(blank).score(FRAME)
+
+
+@slow
+def test_an_array_stands_for_the_frame_in_the_frames_own_order():
+    frame = FRAME.assign(kind=GROUPS)
+    fitted, x = Estimator(lm.Mixture(PARTS, 3), **QUICK).fit(frame), frame.to_numpy(float, copy=True)
+    x[0, 1] = np.nan
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        assert_array_equal(fitted.impute(x), frame)
+    assert fitted.predict(frame.iloc[3].to_dict()) == fitted.predict(frame)[3]
+
+
 def test_set_params_reaches_the_parts_of_a_product():
     estimator = clone(Estimator(lm.Mixture(PARTS, 3)))
     estimator.set_params(model__family__0__covariance="tied", model__family__1__prior=lm.Dirichlet())

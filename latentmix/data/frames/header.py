@@ -176,7 +176,7 @@ def _refusal(finding: str, categories: Categories, takes: CellKind | None) -> Ex
     listed = ", ".join([f"{value!r:.30}" for value in categories[:8]] + ["..."] * (len(categories) > 8))
     return ValueError(
         f"{finding}, which is not one of the categories {listed}; correct it, or make the cell missing, "
-        'as unknown="missing" does in a fit\'s methods.'
+        'as unknown="missing" does in a fit\'s methods, and handle_unknown="ignore" in an estimator.'
     )
 
 
