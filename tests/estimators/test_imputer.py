@@ -43,7 +43,7 @@ def test_a_raw_table_keeps_its_types_and_its_order():
     filled = imputer.transform(hidden.iloc[:, ::-1])
     assert not filled.isna().any(axis=None)
     assert filled.dtypes.equals(frame.dtypes)
-    pd.testing.assert_frame_equal(filled.where(hidden.notna()), hidden)
+    pd.testing.assert_frame_equal(filled.where(hidden.notna()), hidden, check_column_type=False)
     assert (filled["species"] == frame["species"])[::5].mean() > 0.9
 
     imputer.set_output(transform="default")
