@@ -154,7 +154,8 @@ def _filled(
         if series.dtype.is_float() or (series.dtype.is_integer() and _holds(series, values)):
             return _like(series, cells)
         return _of_floats(series, cells)
-    return _like(series, cells, infers_type=not observed and series.dtype not in (nw.String, nw.Boolean))
+    has_type = bool(observed) or series.dtype in (nw.String, nw.Boolean, nw.Categorical)
+    return _like(series, cells, infers_type=not has_type)
 
 
 def _is_changed_by_float(cell: Any) -> bool:

@@ -121,12 +121,14 @@ def _adapted(fit: Any, rows: Rows, relevance: Array, max_iter: int) -> Any:
     share = relevance * len(counts) / counts.sum()
     prior_weight = share * fit._total_weight
 
-    def with_prior(params: Any, found: Any) -> tuple[Any, Any]:
-        """The new rows with the background twice: scaled by component, and scaled as a whole."""
-        background = em.recentred(fit._statistics, start, model._to_working(params))
-        each = scaled_by_component(background, relevance / jnp.maximum(counts, 1), counts)
-        whole = jax.tree.map(lambda leaf: share * leaf, background)
-        return jax.tree.map(jnp.add, each, found), jax.tree.map(jnp.add, whole, found)
+    # A fit's own statistics may be in a form that does not add to others.
+    background = em.recentred(fit._statistics, start, start)
+    by_component = scaled_by_component(background, relevance / jnp.maximum(counts, 1), counts)
+    priors = by_component, jax.tree.map(lambda leaf: share * leaf, background)
+
+    def with_prior(params: Any, found: Any) -> list[Any]:
+        working = model._to_working(params)
+        return [jax.tree.map(jnp.add, em.recentred(prior, start, working), found) for prior in priors]
 
     def maximized(params: Any, found: Any) -> Any:
         # At the background's own size, any prior of the model counts for as little as it did there.
@@ -139,8 +141,8 @@ def _adapted(fit: Any, rows: Rows, relevance: Array, max_iter: int) -> Any:
         return fixed.restore(fit.params, new)
 
     def expected(params: Any) -> tuple[Array, Any]:
-        background = em.recentred(fit._statistics, start, model._to_working(params))
-        return expect_new(model, params, background, fixed, rows)
+        earlier = em.recentred(background, start, model._to_working(params))
+        return expect_new(model, params, earlier, fixed, rows)
 
     def step(climb: _Climb) -> _Climb:
         params = maximized(climb.params, climb.found)

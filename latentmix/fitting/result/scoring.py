@@ -140,7 +140,9 @@ class FitScoring(Record, repr=False, eq=False):
 
     def _no_steps(self, belief: Any, width: int) -> NewData:
         """Of as many sequences as the belief is for."""
-        batch = np.shape(belief[0] if isinstance(belief, tuple) else belief)[:-1]
+        # A belief is probabilities, or has an array for the state as its first member.
+        is_plain = self.model._components and not hasattr(belief, "_fields")
+        batch = np.shape(belief if is_plain or not isinstance(belief, tuple | list) else belief[0])[:-1]
         n_covariates = self.model._inputs.n_covariates(self.params) or 0
         covariates = np.zeros((0, n_covariates)) if self.model._inputs.uses_covariates else None
         return NewData(np.zeros((0, width)), np.zeros(batch, int) if batch else None, covariates)
