@@ -16,17 +16,17 @@ from latentmix.families.combinators.product import Product
 from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.request import Request
-from latentmix.fitting.result.messages import Message, warn
+from latentmix.fitting.result.messages import Message, misspellings, warn
 from latentmix.fitting.result.record import Fit
-from latentmix.fitting.result.report import Result
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import with_headers
 from latentmix.models.mixture.model import Mixture
 from latentmix.numerics.batching import take
+from latentmix.numerics.blocks import power_of_two_below
 from latentmix.numerics.precision import in_own_precision
 
 _MOST_IMPUTATIONS = 10_000
-_MOST_CLASSES = 32
+_MOST_CLASSES, _ROWS_PER_PARAMETER = 32, 8
 # A refit to a resample gains about half a nat for each parameter. It stops once this share of that is left.
 _REMAINING_SHARE = 0.01
 
@@ -45,7 +45,7 @@ def imputations(
             in a column of integers are rounded.
         n: the number of copies.
         model: a model to fit to `x`, or a fit of `x`. None takes a mixture of
-            `Product.from_frame(x, "tied")`, and doubles its k for as long as that lowers the AIC.
+            `Product.from_frame(x, "tied")`, with as many classes as the rows can support.
         lengths, covariates: as for `fit`.
 
     Warns:
@@ -60,12 +60,11 @@ def imputations(
     n, (fit_key, key) = checked_count(n, "n", 1, _MOST_IMPUTATIONS), jax.random.split(checked_key(key))
     if isinstance(model, Fit):
         check_fit(fit := model)
+    elif model is None:
+        fit = default_fit(fit_key, x, lengths, covariates)
     else:
-        if model is None:
-            fit, messages = default_fit(Request(fit_key, None, x, lengths=lengths, covariates=covariates))  # type: ignore[arg-type]
-        else:
-            supported((model := checked_model(model))._density, "imputations")
-            fit, messages = quiet_fit(Request(fit_key, model, x, lengths=lengths, covariates=covariates))
+        supported((model := checked_model(model))._density, "imputations")
+        fit, messages = quiet_fit(Request(fit_key, model, x, lengths=lengths, covariates=covariates))
         warn(messages, stacklevel=2)
     copies, n_failed = _copies(key, fit, x, n, lengths, covariates)
     if n_failed:
@@ -74,22 +73,32 @@ def imputations(
     return copies
 
 
-def default_fit(request: Request) -> Result:
-    """Only the density matters here, and not which optimum gives it, so each k gets one start.
+def default_fit(key: Array, x: Any, lengths: Any, covariates: Any) -> Fit:
+    """Only the density matters, so one start is enough, and the classes need not be sound."""
+    x = named(*read(x))
+    model, (rows, columns) = default_model(x), np.shape(x)
+    tol = _REMAINING_SHARE * model.k * columns / 2 / max(rows, 1)
+    fit = quiet_fit(Request(key, model, x, lengths=lengths, covariates=covariates, restarts=1, tol=tol)).fit
+    warn(misspellings(fit), stacklevel=3)
+    return fit
 
-    Too few classes lose the links between columns, and too many do little harm (Vermunt and others, 2008).
+
+def default_model(x: Any) -> Mixture:
+    """As many classes as the rows can support.
+
+    Too few lose the links between columns, and too many do little harm (Vermunt and others, 2008).
     """
-    matrix, header = read(request.x)
-    x = named(matrix, header)
-    request = request._replace(x=x, restarts=1, tol=_REMAINING_SHARE * matrix.shape[1] / max(len(matrix), 1))
-    family, k = Product.from_frame(x, "tied"), 1
-    best = quiet_fit(request._replace(model=Mixture(family, k)))
-    while (k := 2 * k) <= min(_MOST_CLASSES, len(matrix) // 10):
-        larger = quiet_fit(request._replace(model=Mixture(family, k)))
-        if not larger.fit.aic < best.fit.aic:
-            break
-        best = larger
-    return best
+    matrix, header = read(x)
+    family = Product.from_frame(named(matrix, header), "tied")
+    # A weight, a mean for each column, and more probabilities for a column with over two categories.
+    per_class = (
+        1
+        + matrix.shape[1]
+        + sum(max(len(values or ()) - 2, 0) for values in (header.categories if header else ()))
+    )
+    return Mixture(
+        family, min(power_of_two_below(len(matrix) // (_ROWS_PER_PARAMETER * per_class)), _MOST_CLASSES)
+    )
 
 
 @in_own_precision

@@ -119,9 +119,10 @@ def plan_for(job: Job) -> Plan:
     plan = planned(model)._replace(is_traced=job.is_traced)
     if isinstance(job.inputs.given.x, SparseMatrix):
         plan = plan._replace(try_fast=False)
-    # Given parameters need no row to seed each component.
-    if not is_traced(n_used(model)) and (job.inputs.params is None or plan.starts > 1):
-        check_enough_rows(summary, n_used(model))
+    if not is_traced(n_used(model)):
+        # Given parameters need no row to seed each component.
+        is_seeded = job.inputs.params is None or plan.starts > 1
+        check_enough_rows(summary, n_used(model) if is_seeded else 1)
     if (k := _shared_k(job, plan)) is not None:
         model = shared_form(model, k)
         padded = planned(model)

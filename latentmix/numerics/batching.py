@@ -7,10 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.custom_batching import custom_vmap
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float, Int
 
 _MOST_CELLS_FOR_NUMPY = 2**20
+
+with jax.ensure_compile_time_eval():
+    _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 
 
 @custom_vmap
@@ -52,12 +57,13 @@ def _mean_of_lanes(size: int, batched: list[bool], values: Array) -> tuple[Array
 
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is abstract, so that Python cannot read its value."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def is_tracing(tree: Any) -> bool:
     """Whether a program on this tree would be traced. Inside `jit`, even one on constants is."""
-    return is_traced(tree) or is_traced(jax.device_put(0))
+    may_be_staged = get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS
+    return is_traced(tree) or (may_be_staged and is_traced(jax.device_put(0)))
 
 
 def to_host(tree: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from latentmix.numerics.batching import is_traced, is_tracing, on_default_device
+from latentmix.numerics.batching import is_tracing, on_default_device
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import some_leaves
 
@@ -43,6 +43,8 @@ def apart_from_context(function: Callable[[Any], Any], arguments: Any) -> Any:
 
 def unrepeated(tree: Any) -> Any:
     """With one ordinary copy of each array that is whole on several devices."""
+    if not any(map(_is_on_every_device, jax.tree.leaves(tree))):
+        return tree
     repeated, rebuilt = some_leaves(tree, _is_on_every_device)
     return rebuilt(on_default_device(repeated)) if repeated else tree
 
@@ -64,6 +66,8 @@ def on_each_device(function: Callable[[Any, Any], Any], mesh: Any, split: Any, s
 
 
 def _without_mesh() -> AbstractContextManager[None]:
+    if jax.sharding.get_abstract_mesh().empty:
+        return nullcontext()
     try:
         return jax.set_mesh(None)
     except ValueError:
@@ -76,5 +80,5 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _is_on_every_device(leaf: Any) -> bool:
-    is_known = _is_array(leaf) and not is_traced(leaf)
-    return is_known and leaf.is_fully_replicated and len(leaf.sharding.device_set) > 1
+    is_known = _is_array(leaf) and not isinstance(leaf, jax.core.Tracer)
+    return is_known and leaf.sharding.num_devices > 1 and leaf.is_fully_replicated

@@ -20,11 +20,12 @@ REAL_TYPES = numbers.Real, Decimal, np.bool_
 
 
 def is_frame(x: Any) -> bool:
-    return dependencies.is_into_dataframe(x) or _is_batch(x)
+    # Arrays are ruled out first, as narwhals tries every library.
+    return type(x) is not np.ndarray and (dependencies.is_into_dataframe(x) or _is_batch(x))
 
 
 def is_column(x: Any) -> bool:
-    return dependencies.is_into_series(x)
+    return type(x) is not np.ndarray and dependencies.is_into_series(x)
 
 
 def check_is_eager(x: Any, argument: str) -> None:

@@ -46,7 +46,7 @@ def numeric_array(value: Any, argument: str) -> Any:
             f"{argument} is a sparse matrix; pass {argument}.toarray(). Sparse rows can only be fitted and "
             "scored, by KMeans, LDA, or a plain Mixture of Multinomial, Bernoulli or VonMisesFisher."
         )
-    if isinstance(value, jax.Array):
+    if isinstance(value, jax.Array) or type(value) is np.ndarray:
         array: Any = value
     elif isinstance(frame := encoded(value, argument), NamedMatrix):
         array = recoded(frame.matrix, frame.header, None, argument)
@@ -55,9 +55,10 @@ def numeric_array(value: Any, argument: str) -> Any:
         array = unmasked(_from_host(frame, argument), argument)
     if array.dtype == object:
         return _from_objects(array, argument)
-    is_real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
-    # NumPy counts a duration as an integer.
-    if not is_real or array.dtype.kind == "m":
+    kind = getattr(array.dtype, "kind", "key")
+    # JAX's narrow types, such as bfloat16, are of no kind to NumPy.
+    is_narrow = kind == "V" and any(jnp.issubdtype(array.dtype, real) for real in (jnp.floating, jnp.integer))
+    if not (kind in "biuf" or is_narrow):
         raise TypeError(f"{argument} has type {array.dtype}; convert it to real numbers first.")
     return array
 
@@ -144,7 +145,9 @@ def working_dtype(array: Any) -> np.dtype:
 def cast(array: Any, dtype: np.dtype) -> Any:
     """For a NumPy array, always a copy: JAX may read it after the call has returned to its owner."""
     if not isinstance(array, np.ndarray):
-        return array.astype(dtype)
+        return (
+            array if array.dtype == dtype and not getattr(array, "weak_type", False) else array.astype(dtype)
+        )
     copy = aligned_empty(array.shape, np.dtype(dtype))
     # Only rows of zero weight can still hold values that do not fit.
     with np.errstate(over="ignore", invalid="ignore"):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentmix.data.frames.few_rows import coded_directly
 from latentmix.data.frames.header import CellKind, Header, Unknown, column_label, names_of, recoded
 from latentmix.data.input.arrays import read
 from latentmix.data.input.cells import Rules, summarise_cells
@@ -36,7 +37,8 @@ def scoring_matrix(
     Given what each column takes as `lenient`, a category that the model lacks becomes a missing cell.
     """
     argument = "covariates" if rules is None else "x"
-    matrix, own = read(x, names_of(fitted), argument)
+    coded = None if fitted is None else coded_directly(x, fitted)
+    matrix, own = read(x, names_of(fitted), argument) if coded is None else (coded, fitted)
     check_width(matrix, n_columns, argument)
     unknown: Unknown = "missing" if lenient else "error"
     matrix, header = recoded(matrix, own, fitted, argument, unknown=unknown), own and (fitted or own)

@@ -101,9 +101,9 @@ def _set_up(
     """With `columns`, the model is resolved already."""
     model, columns = resolved_model(model, table) if columns is None else (model, columns)
     problem, at_hand = make_resolved_problem(model, columns, table, plan, fixed)
+    fewest_rows = jnp.asarray(n_used(model) if init is None else 1, problem.n_present.dtype)
     problem = problem._replace(
-        valid=problem.valid & (problem.n_present >= jnp.asarray(n_used(model), problem.n_present.dtype)),
-        sample=problem.sample.without_partition(),
+        valid=problem.valid & (problem.n_present >= fewest_rows), sample=problem.sample.without_partition()
     )
     base = neutral_base(model, init, fixed, at_hand.x.dtype)
     sampled = None

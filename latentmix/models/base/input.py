@@ -12,8 +12,9 @@ from latentmix.data.input.cells import Rules, Violation, summarise_cells
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.sequences import end_to_end, with_columns
 from latentmix.data.input.sparse import SparseMatrix
-from latentmix.models.base.model import Model, checked_covariates, checked_params, described, fitted_headers
+from latentmix.models.base.model import Model, checked_covariates, described, fitted_headers, in_one_type
 from latentmix.numerics.batching import is_traced, without_compiling
+from latentmix.numerics.meshes import unrepeated
 
 _Model = TypeVar("_Model", bound=Model)
 
@@ -34,8 +35,9 @@ def _violations(model: Model, x: Any) -> list[Violation]:
 
 def checked_rows(model: Model, params: Any, x: Any, covariates: Any) -> tuple[Any, Any, Any]:
     """The arguments of a pure method, in one type and with shapes that agree."""
-    params, matrix = checked_params(model, params), as_matrix(_in_fitted_order(model, x))
-    check_width(matrix, described(model, params).n_columns)
+    given, matrix = described(model, unrepeated(params)), as_matrix(_in_fitted_order(model, x))
+    params = in_one_type(given.arrays())
+    check_width(matrix, given.n_columns)
     covariates = checked_covariates(model, covariates, len(matrix), params)
     if isinstance(matrix, SparseMatrix):
         summarise_cells(matrix, np.ones(len(matrix), bool), rules_of(model), "x", None)

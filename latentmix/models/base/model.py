@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
@@ -202,9 +203,12 @@ def n_parameters(model: Model, published: Any, fixed: Fixed, batch: tuple[int, .
 
 def checked_params(model: Model, published: Any, argument: str = "params", dtype: Any = None) -> Any:
     """Arrays of the right shapes, in one floating-point type."""
-    params = described(model, unrepeated(published), argument).arrays()
+    return in_one_type(described(model, unrepeated(published), argument).arrays(), dtype)
+
+
+def in_one_type(params: Any, dtype: Any = None) -> Any:
     if dtype is None:
-        dtype = jnp.result_type(*map(working_dtype, jax.tree.leaves(params)))
+        dtype = np.result_type(*map(working_dtype, jax.tree.leaves(params)))
     return jax.tree.map(lambda leaf: cast(leaf, dtype), params)
 
 
