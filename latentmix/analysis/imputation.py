@@ -13,6 +13,8 @@ from latentmix.analysis.refitting import simulated
 from latentmix.data.frames.header import named
 from latentmix.data.input.arrays import checked_count, checked_key, numeric_array, read
 from latentmix.families.combinators.product import Product
+from latentmix.families.gaussian.family import Gaussian
+from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.request import Request
@@ -26,7 +28,7 @@ from latentmix.numerics.blocks import power_of_two_below
 from latentmix.numerics.precision import in_own_precision
 
 _MOST_IMPUTATIONS = 10_000
-_MOST_CLASSES, _ROWS_PER_PARAMETER = 32, 8
+_MOST_CLASSES, _ROWS_PER_PARAMETER, _ROWS_PER_COLUMN = 32, 8, 5
 # A refit to a resample gains about half a nat for each parameter. It stops once this share of that is left.
 _REMAINING_SHARE = 0.01
 
@@ -89,16 +91,25 @@ def default_model(x: Any) -> Mixture:
     Too few lose the links between columns, and too many do little harm (Vermunt and others, 2008).
     """
     matrix, header = read(x)
-    family = Product.from_frame(named(matrix, header), "tied")
+    (rows, columns), categories = matrix.shape, header.categories if header else ()
     # A weight, a mean for each column, and more probabilities for a column with over two categories.
-    per_class = (
-        1
-        + matrix.shape[1]
-        + sum(max(len(values or ()) - 2, 0) for values in (header.categories if header else ()))
-    )
-    return Mixture(
-        family, min(power_of_two_below(len(matrix) // (_ROWS_PER_PARAMETER * per_class)), _MOST_CLASSES)
-    )
+    per_class = 1 + columns + sum(len(values) - 2 for values in categories if values and len(values) > 2)
+    k = min(power_of_two_below(rows // (_ROWS_PER_PARAMETER * per_class)), _MOST_CLASSES)
+    parts = []
+    for selection, family in Product.from_frame(x, "tied").parts:
+        if isinstance(family, Gaussian) and rows < _ROWS_PER_COLUMN * len(selection):
+            are_names = header is not None and isinstance(selection[0], str)
+            at = [header.names.index(name) for name in selection] if header and are_names else selection
+            family = Gaussian("tied", _toward_independence(np.asarray(matrix, float)[:, at]))
+        parts.append((selection, family))
+    return Mixture(Product(parts), k)
+
+
+def _toward_independence(x: np.ndarray) -> NormalInverseWishart:
+    """On few rows, columns explain each other by chance, and draws would have too little noise."""
+    variances, d = np.ma.masked_invalid(x).var(0).filled(0), x.shape[1]
+    # The default prior counts as 2d + 4 rows.
+    return NormalInverseWishart(scale=(2 * d + 4) * np.where(variances > 0, variances, 1))
 
 
 @in_own_precision

@@ -207,3 +207,11 @@ def test_degrees_of_freedom_are_those_of_rubin_and_of_barnard():
     assert lm.pool([2, 2], [1, 1]).interval() == pytest.approx((2 - 1.959964, 2 + 1.959964))
     with pytest.raises(ValueError, match="two or more copies"):
         lm.pool([1.0], [1.0])
+
+
+@pytest.mark.slow
+def test_draws_in_a_wide_table_are_as_uncertain_as_their_errors():
+    rng = np.random.default_rng(0)
+    x, hidden = rng.normal(size=(40, 30)), rng.random((40, 30)) < 0.1
+    copies = np.array(lm.imputations(KEY, np.where(hidden, np.nan, x), 10))[:, hidden]
+    assert copies.var(0, ddof=1).mean() == pytest.approx(((copies.mean(0) - x[hidden]) ** 2).mean(), rel=0.35)
