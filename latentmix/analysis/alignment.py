@@ -57,7 +57,7 @@ def align(fit: _Fitted, reference: Any, x: Any, *, lengths: Any = None, covariat
     if _is_estimator(last):
         if lengths is not None:
             raise ValueError("lengths are not used by an estimator; leave them out.")
-        aligned = _aligned_estimator(last, reference, own_x, reference_x, covariates)
+        aligned: Any = _aligned_estimator(last, reference, own_x, reference_x, covariates)
     else:
         aligned = _aligned_fit(last, reference, own_x, reference_x, lengths, covariates)
     return _with_last_step(fit, aligned)

@@ -119,6 +119,7 @@ class ModelEstimator(BaseEstimator):
     def _note_columns(self, names: tuple[Any, ...]) -> None:
         """scikit-learn's own check refuses names of which only some are text, although a fit takes them."""
         self.n_features_in_ = len(names)
-        vars(self).pop("feature_names_in_", None)
         if all(isinstance(name, str) for name in names):
             self.feature_names_in_ = np.array(names, object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_

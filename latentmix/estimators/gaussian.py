@@ -1,7 +1,7 @@
 """The Gaussian mixture, by maximum likelihood."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -159,6 +159,6 @@ def _bounds_before_steps(run: Run, data: Training) -> np.ndarray:
     fit = run.fit
     with jax.enable_x64(True):
         start = jax.tree.map(lambda leaf: np.asarray(leaf, data.x.dtype), run.start)
-        first = scores.total(np.asarray(fit.model.log_prob(start, data.x)), data.weights)
+        first = scores.total(np.asarray(cast(Mixture, fit.model).log_prob(start, data.x)), data.weights)
     bounds = np.hstack([first, fit.trace[: fit.n_iter]])[:-1]
     return (bounds / data.weights.sum()).astype(data.x.dtype)

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from scipy import sparse
@@ -184,7 +184,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
                 f"warm_start goes on from the last fit, which had {len(self.cluster_centers_)} clusters; "
                 "set warm_start=False."
             )
-        return core.KMeansParams(np.asarray(self.cluster_centers_))
+        return core.KMeansParams(cast(Any, np.asarray(self.cluster_centers_)))
 
     def _starts(self, data: Training, n_init: int | None) -> Iterator[Any]:
         k, init, rng = self.n_clusters, self.init, inputs.checked_random_state(self.random_state)

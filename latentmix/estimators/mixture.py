@@ -150,8 +150,7 @@ class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixi
                 return rng.multivariate_normal(means[j], own, counts[j], check_valid="ignore")
             return means[j] + np.sqrt(own) * rng.standard_normal((counts[j], means.shape[1]))
 
-        components = np.arange(len(counts))
-        return np.concatenate([drawn(j) for j in components]), components.repeat(counts)
+        return np.concatenate([drawn(j) for j in range(len(counts))]), np.arange(len(counts)).repeat(counts)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "means_")
@@ -210,8 +209,12 @@ class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixi
 
     def _renumber(self, order: np.ndarray) -> None:
         names = self._by_component + self._by_covariance * (self.covariance_type != "tied")
-        for values in vars(self), getattr(self, "_as_fitted", {}):
-            values.update({name: _in_order(values[name], order) for name in names if name in values})
+        as_fitted = getattr(self, "_as_fitted", {})
+        for name in names:
+            if hasattr(self, name):
+                setattr(self, name, _in_order(getattr(self, name), order))
+            if name in as_fitted:
+                as_fitted[name] = _in_order(as_fitted[name], order)
         if hasattr(self, "fit_"):
             self.fit_ = to_host(self.fit_._of_components(order))
 

@@ -78,8 +78,8 @@ class Runner(NamedTuple):
         is_verbose = checked_count(level, "verbose", 0, 2**31 - 1) > 0
         interval = checked_count(self.verbose_interval, "verbose_interval", 1, 2**31 - 1)
         x, weights, header = self.data
-        # A fit with labels never sorts a Dirichlet process's components by size, and -1 leaves every row free.
-        # So they keep the numbers that they have in the start, as in scikit-learn.
+        # A fit with labels never sorts a Dirichlet process's components by size, and -1 leaves every row
+        # free. So the components keep the numbers that they have in the start, as in scikit-learn.
         labels = np.full(len(weights), -1) if init is not None and _has_sticks(self.model) else None
         request = Request(
             key=key,

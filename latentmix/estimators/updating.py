@@ -1,5 +1,6 @@
 """The step of `partial_fit`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ def updated(fit: Fit, x: Any, sample_weight: Any, **options: Any) -> Fit:
         return to_host(fit.update(x, weights=weights, **options))
 
 
-def check_unedited(attributes: dict[str, Any], as_fitted: dict[str, Any]) -> None:
+def check_unedited(attributes: Mapping[str, Any], as_fitted: dict[str, Any]) -> None:
     """The statistics of the earlier rows belong to the fitted parameters, so a step would undo any edit."""
     for name, fitted in as_fitted.items():
         now, before = jax.tree.leaves(attributes[name]), jax.tree.leaves(fitted)

@@ -92,6 +92,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
         feature_names_in_: their names, after a fit to a data frame.
     """
 
+    params_: Any
+
     def __init__(
         self,
         model: Any,

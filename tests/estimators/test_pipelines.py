@@ -204,7 +204,7 @@ def test_a_grid_search_tunes_one_part():
     estimator = Estimator(lm.Mixture(PARTS, 3), **QUICK)
     search = GridSearchCV(estimator, {name: ["diag", "full"]}, cv=2, error_score="raise").fit(frame)
     assert search.best_params_ == {name: "full"}
-    with pytest.raises(TypeError, match="pass fit.best_estimator_"):
+    with pytest.raises(TypeError, match=r"pass fit\.best_estimator_"):
         lm.align(search, search, frame)
 
 

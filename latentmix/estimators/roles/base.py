@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from latentmix.data.frames.header import named
-from latentmix.data.input.arrays import read
+from latentmix.data.input.arrays import checked_count, read
 from latentmix.estimators import inputs
 from latentmix.estimators.base import ModelEstimator, model_of_rows
 from latentmix.families.custom.family import Family
 from latentmix.families.discrete.categorical import Categorical
-from latentmix.fitting.checks import checked_restarts
+from latentmix.fitting.checks import MOST_ITERATIONS, checked_restarts
 from latentmix.fitting.request import Request
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
@@ -37,7 +37,8 @@ class Role(ModelEstimator):
         return model
 
     def _request(self, model: Any, x: Any) -> Request:
-        """`restarts` is checked here, as a default model may not read it."""
+        """The arguments are checked here, as the fit of a default model may not read them."""
+        checked_count(self.max_iter, "max_iter", 0, MOST_ITERATIONS)
         checked_restarts(self.restarts, Mixture(Categorical(), 1), None, None, NOTHING)
         return Request(
             inputs.drawn_key(self.random_state), model, x, restarts=self.restarts, max_iter=self.max_iter
@@ -57,7 +58,7 @@ class Role(ModelEstimator):
                         self._guessed_codes[at] = np.unique(matrix[:, at])
 
     def _cells(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
-        """New rows in the fit's columns and codes, and which cells became NaN for not being a guessed code."""
+        """New rows in the fit's columns and codes, and which cells are NaN for not being a guessed code."""
         fit, (matrix, header) = self._any_fit, read(x, self._any_fit.columns, "X")
         strays = np.zeros(matrix.shape, bool)
         for at, codes in self._guessed_codes.items():

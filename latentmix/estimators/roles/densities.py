@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -88,6 +88,5 @@ def _most_components(k: int, x: np.ndarray) -> int:
 
 
 def _with_family(model: Any, family: Any, k: int) -> Any:
-    mixture = without_posterior(model)
-    mixture = dataclasses.replace(mixture, family=family, k=k)
+    mixture = dataclasses.replace(cast(Mixture, without_posterior(model)), family=family, k=k)
     return Variational(mixture) if isinstance(model, Variational) else mixture

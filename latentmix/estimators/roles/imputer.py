@@ -24,12 +24,12 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, Role):
 
     Args:
         model: a model of independent rows that has a density, or a family for one component. None takes the
-            default of `lm.imputations`, a mixture that follows the table's types and chooses its own k.
+            default of `lm.imputations`, a mixture that follows the table's types, with a k for its size.
         sample_posterior: draw each row's missing cells from their posterior, afresh in every `transform`.
             Otherwise each gets its posterior mean, or for a category its posterior mode.
         handle_unknown: "error" for a category that the fit did not see, or "ignore" to impute that cell too.
         restarts: as for `lm.fit`, if `model` is given.
-        max_iter: the most steps that a start may take.
+        max_iter: likewise.
         random_state: None, an integer or a `RandomState`, for the starts and the draws.
 
     Attributes:
@@ -63,9 +63,13 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, Role):
         """Fit the density to an array or a data frame, which may have missing cells. `y` is unused."""
         inputs.checked_flag(self.sample_posterior, "sample_posterior")
         model, x = self._given_model(), self._rows(X, reset=True)
+        request = self._request(model, x)
         with jax.enable_x64(True):
-            fit, messages = (default_fit if model is None else quiet_fit)(self._request(model, x))
-        warn(messages, stacklevel=2)
+            if model is None:
+                fit = default_fit(request.key, x, None, None)
+            else:
+                fit, messages = quiet_fit(request)
+                warn(messages, stacklevel=2)
         self.fit_, self.n_iter_ = to_host(fit), int(fit.n_iter)
         self._note_guesses(x, fit.model)
         self._draws = np.random.RandomState(inputs.checked_random_state(self.random_state).randint(2**31 - 1))

@@ -95,7 +95,7 @@ class Smoothing(NamedTuple):
         return family._replace(min_variance=floors) if takes_floor and family.min_variance is None else family
 
     def _prior(self, family: Gaussian, spread: "Spread", own: int, lifts: np.ndarray) -> NormalInverseWishart:
-        """Its mode is the typical covariance within a class, and it is about as weak as a proper one can be."""
+        """Its mode is the typical covariance within a class, and it is nearly as weak as is proper."""
         given, is_dense, d = family.prior or NormalInverseWishart(), _has_correlations(family), len(lifts)
         width, k = d if is_dense else 1, self.sizes[own]
         dof = width - 1 + (self.strength or 1) if given.dof is None else float(given.dof)
@@ -146,7 +146,7 @@ class Spread(NamedTuple):
             correlations = _correlations(residuals, weights, max(weights.sum() - len(members), 1))
             covariance = correlations * np.sqrt(np.outer(variances, variances))
         if is_shared:
-            counts, is_constant = counts.sum(0, keepdims=True), is_constant.all(0, keepdims=True)
+            counts, is_constant = counts.sum(0, keepdims=True), is_constant.min(0, keepdims=True)
         return cls(
             means,
             counts,
@@ -158,7 +158,7 @@ class Spread(NamedTuple):
 
     @property
     def unexplained(self) -> np.ndarray:
-        """Each column's variance given the others, which a floor can stay under without hiding a correlation."""
+        """Each column's variance given the others, so that a floor under it hides no correlation."""
         if self.covariance.ndim == 1:
             return self.variances
         deviations = np.sqrt(self.variances)
