@@ -67,6 +67,7 @@ nav:
           - guides/many-fits.md
           - guides/optax.md
           - guides/gradients.md
+          - guides/pipelines.md
       - Judge the result:
           - guides/diagnostics.md
           - guides/selection.md

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -80,7 +81,9 @@ class ModelEstimator(BaseEstimator):
             checked_choice(self.handle_unknown, "handle_unknown", _UNKNOWN)
         else:
             check_is_fitted(self)
-        names = column_names(as_records(given, None if reset else self._any_fit.columns, "X"))
+        wanted = None if reset else self._any_fit.columns
+        # One of SciPy's sparse formats is a dict, and would be taken for a record.
+        names = None if sparse.issparse(given) else column_names(as_records(given, wanted, "X"))
         if reset:
             self._names_in = names
         if names is not None:

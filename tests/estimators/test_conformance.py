@@ -14,8 +14,11 @@ from latentmix.estimators import (
     OutlierDetector,
 )
 
-# scikit-learn expects its own KMeans to fail this one.
-EXPECTED = {"check_sample_weight_equivalence_on_dense_data": "shuffled rows draw other starts"}
+# scikit-learn expects its own KMeans to fail these.
+EXPECTED = {
+    f"check_sample_weight_equivalence_on_{kind}_data": "shuffled rows draw other starts"
+    for kind in ("dense", "sparse")
+}
 # Each of the checks' shapes is compiled anew, so the models are cheap and the mixtures share programs.
 CHEAP = {"covariance_type": "diag", "init_params": "k-means++", "max_iter": 5}
 
