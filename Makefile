@@ -51,6 +51,7 @@ bench:
 	$(BIN)/python -m benchmarks.iteration
 	$(BIN)/python -m benchmarks.clustering
 	$(BIN)/python -m benchmarks.whole_fits
+	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.wide
 	$(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.real

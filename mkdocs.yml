@@ -72,6 +72,12 @@ nav:
           - guides/selection.md
           - guides/bootstrap.md
           - guides/plots.md
+      - Use the fit:
+          - guides/anomalies.md
+          - guides/imputation.md
+          - guides/streams.md
+          - guides/adaptation.md
+          - guides/tagging.md
       - Run at scale:
           - guides/long-runs.md
           - guides/scale.md
