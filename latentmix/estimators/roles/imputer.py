@@ -41,7 +41,7 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, Role):
     Example:
         >>> import numpy as np, latentmix as lm
         >>> from latentmix.estimators import Imputer
-        >>> imputer = Imputer(lm.Gaussian()).fit([[0, 1], [1, 0], [2, 3], [3, 2]])
+        >>> imputer = Imputer(lm.Gaussian()).fit([[0, 1], [1, 0], [2, 3], [3, 2]] * 5)
         >>> imputer.transform([[4, np.nan]]).round(3).tolist()
         [[4.0, 3.0]]
     """
