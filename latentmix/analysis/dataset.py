@@ -26,6 +26,7 @@ from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import joined_sequences
 from latentmix.models.base.model import Model, checked_covariates
 from latentmix.numerics.batching import take
+from latentmix.numerics.pytree import listed
 
 FEWEST_SEQUENCES = 20
 """Resampling fewer says too little of how sequences vary."""
@@ -54,6 +55,7 @@ class Dataset(NamedTuple):
         cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any, weighting: Any = "auto"
     ) -> "Dataset":
         """For models that all take rows, or all sequences. Some may do without the covariates."""
+        x, weights, lengths, covariates = map(listed, (x, weights, lengths, covariates))
         check_concrete(models, x, weights, lengths, covariates)
         check_aligned(x, weights=weights, covariates=covariates)
         for model in models:

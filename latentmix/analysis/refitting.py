@@ -1,6 +1,7 @@
 """Fit many variants of one data set, in batches."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from latentmix.numerics.blocks import bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled, on_cpu
 from latentmix.numerics.devices.memory import free_bytes, naming_remedies
 from latentmix.numerics.linalg import einsum
+from latentmix.numerics.programs import threads
 from latentmix.numerics.programs.waiting import waiting
 from latentmix.numerics.pytree import Record, static
 from latentmix.parameters.fixed import NOTHING, Fixed
@@ -129,7 +131,9 @@ class RefitInputs(Record):
             )
             shared = self._in_shared_form()
             for index, variant in enumerate(variants):
-                batches.append(to_host(_refit(jax.random.fold_in(key, index), shared, variant)))
+                # A batch is one program, which cannot be stopped. Ctrl-C leaves it to end in the background.
+                batch = partial(_refit_on_host, jax.random.fold_in(key, index), shared, variant)
+                batches += threads.results([threads.in_background(batch)])
         refits = take(concatenate(batches), slice(n))
         if self.shared_k is None:
             return refits
@@ -201,6 +205,10 @@ def _simulate(keys: Array, model: Model, params: Any, data: Any, firsts: Array) 
 
     x, labels = jax.vmap(draw)(keys)
     return Variant(x, labels, data.weights)
+
+
+def _refit_on_host(key: Array, job: RefitInputs, batch: Variant) -> Refit:
+    return to_host(_refit(key, job, batch))
 
 
 @compiled()

@@ -2,15 +2,13 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextvars import copy_context
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -30,7 +28,8 @@ from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model, is_exchangeable, n_used
 from latentmix.numerics.compiling import among_threads
-from latentmix.numerics.precision import has_x64, on_device
+from latentmix.numerics.precision import on_device
+from latentmix.numerics.programs import threads
 from latentmix.numerics.programs.waiting import Status, waiting
 from latentmix.numerics.pytree import fingerprint
 
@@ -262,30 +261,21 @@ def _in_threads(
     contest: _Contest, groups: list[dict[int, Model]], rounds: int | None, status: Status
 ) -> dict[int, _Entry]:
     """Compiling, and running small programs, each keep only one core busy."""
-    x64, device = has_x64(), jax.config.values["jax_default_device"]
     entries: dict[int, _Entry] = {}
-    has_ended = threading.Event()
     status.stage = lambda: f"{len(entries):,} of {sum(map(len, groups)):,} models"
 
     def run(group: dict[int, Model]) -> None:
-        # JAX's settings belong to a thread.
-        with jax.enable_x64(x64), jax.default_device(device), among_threads():
+        with among_threads():
             for index, model in group.items():
-                if not has_ended.is_set():
-                    entries[index] = contest.enter(model, rounds)
+                threads.raise_if_cancelled()
+                entries[index] = contest.enter(model, rounds)
 
     is_small = contest.data.x.size <= _SMALL_CELLS
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS) if is_small else 1) as pool:
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS) if is_small else 1)
+    # After Ctrl-C or an error, the fits are cancelled before the pool waits for them.
+    with pool, threads.cancelling():
         longest_first = sorted(groups, key=len, reverse=True)
-        try:
-            # Each thread gets a copy of the context, because the progress bar is in a context variable.
-            for running in as_completed(
-                [pool.submit(copy_context().run, run, group) for group in longest_first]
-            ):
-                running.result()
-        finally:
-            # After Ctrl-C or an error, no further model begins.
-            has_ended.set()
+        threads.results([pool.submit(threads.in_callers_context(partial(run, own))) for own in longest_first])
     return dict(sorted(entries.items()))
 
 

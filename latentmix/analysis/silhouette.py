@@ -18,6 +18,7 @@ from latentmix.numerics.compiling import compiled
 from latentmix.numerics.devices.segments import segment_sums
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import one_hot, safe_counts
+from latentmix.numerics.pytree import listed
 
 _MOST_ROWS = 2**18
 _SPARE_ROWS = 256
@@ -43,6 +44,7 @@ def silhouette(x: Any, labels: Any, *, weights: Any = None) -> Float[Array, "row
         >>> [round(value, 3) for value in lm.silhouette([0, 2, 9], [0, 0, 1]).tolist()]
         [0.778, 0.714, 0.0]
     """
+    x, labels, weights = map(listed, (x, labels, weights))
     check_concrete(x, labels, weights)
     check_aligned(x, labels=labels, weights=weights)
     matrix = np.asarray(as_matrix(x))

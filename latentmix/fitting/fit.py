@@ -129,7 +129,7 @@ def fit(
         shard=shard,
         resume=resume,
         progress=progress,
-    )
+    ).with_lists()
     request = request._replace(keeps_type=is_tracing(request))
     return apart_from_context(partial(with_derivatives, _fit_and_warn), request)
 

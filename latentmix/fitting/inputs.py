@@ -12,7 +12,7 @@ from latentmix.data.distributed.parts import Parts
 from latentmix.data.distributed.processes import in_unison
 from latentmix.data.distributed.reader import Reader, RowArguments
 from latentmix.data.distributed.shards import is_sharded, row_shards
-from latentmix.data.distributed.sources import Source, is_streamed
+from latentmix.data.distributed.sources import Source, is_in_chunks, is_streamed
 from latentmix.data.frames.absent import without_absent_categories
 from latentmix.data.frames.header import Header, NamedMatrix, names_of, recoded
 from latentmix.data.frames.reading import header_of_numbers, in_order_of
@@ -100,7 +100,7 @@ def checked_inputs(
 ) -> Inputs:
     """For data in memory. `argument` is what the caller calls `params`. By default `x` sets the type."""
     check_arguments(model, row_arguments)
-    if is_streamed(x, model._inputs.is_sequential) and not hasattr(x, "__array__"):
+    if is_in_chunks(x, model._inputs.is_sequential):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
     # Refits of one table with other weights must share its codes.
     has_own_codes = not isinstance(x, NamedMatrix)

@@ -83,7 +83,7 @@ def iterate(
         shard=shard,
         resume=resume,
         progress=progress,
-    )
+    ).with_lists()
     if is_tracing(request):
         raise TypeError("iterate is a Python loop, so it cannot be traced; use fit, or e_step and m_step.")
     job = apart_from_context(check, request)

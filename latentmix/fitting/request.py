@@ -6,6 +6,7 @@ from jaxtyping import Array
 
 from latentmix.data.distributed.reader import RowArguments
 from latentmix.models.base.model import Model
+from latentmix.numerics.pytree import listed
 
 
 class Request(NamedTuple):
@@ -40,6 +41,10 @@ class Request(NamedTuple):
     """Whether the result must be in the type of the input, as that of a traced call must."""
     needs_float64: bool = False
     """Whether a fit in float32 has turned out too coarse."""
+
+    def with_lists(self) -> "Request":
+        """With a list in place of any view of a dict."""
+        return Request._make(map(listed, self))
 
     @property
     def row_arguments(self) -> RowArguments:

@@ -14,6 +14,7 @@ from latentmix.fitting.plan import Plan
 from latentmix.methods.base import Method
 from latentmix.numerics.batching import concatenate, is_tracing, namespace, take
 from latentmix.numerics.compiling import on_cpu, side_by_side
+from latentmix.numerics.programs.threads import raise_if_cancelled
 from latentmix.problem.problem import Problem
 
 _LONGEST_STRETCH = 256
@@ -80,6 +81,7 @@ def climbing(
         stretch = min(max(second // (plan.operations * lanes), 4), _LONGEST_STRETCH, passes)
         groups, passes, stretches = _padded_groups(live, lanes * devices), passes - stretch, stretches + 1
         while stretch and runs.running.any():
+            raise_if_cancelled()
             steps, began = min(at_once, most_at_once, stretch), time.monotonic()
             runs, record = _run_groups(problem, method, stopping, runs, groups, steps)
             # The processes of a mesh must make the same calls, and their clocks differ.
@@ -110,11 +112,12 @@ def _run_groups(
 ) -> tuple[Run, np.ndarray]:
     runs = jax.tree.map(np.array, runs)
     record = np.zeros((len(runs.running), steps), runs.report.objective.dtype)
-    with problem.rows.reading():
-        results = side_by_side(
+    results = problem.rows.reading(
+        lambda: side_by_side(
             lambda group: run_steps(problem, method, stopping, take(runs, group), steps, _LONGEST_STRETCH),
             groups,
         )
+    )
     for group, (advanced, objectives) in zip(groups, results, strict=True):
         for leaf, values in zip(jax.tree.leaves(runs), jax.tree.leaves(advanced), strict=True):
             leaf[group] = values

@@ -10,6 +10,8 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.numerics.programs.forks import check_not_forked
+
 _MOST_CELLS_FOR_NUMPY = 2**20
 
 
@@ -57,6 +59,8 @@ def is_traced(tree: Any) -> bool:
 
 def is_tracing(tree: Any) -> bool:
     """Whether a program on this tree would be traced. Inside `jit`, even one on constants is."""
+    # Every program asks this before it runs.
+    check_not_forked()
     return is_traced(tree) or is_traced(jax.device_put(0))
 
 

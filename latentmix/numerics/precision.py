@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from latentmix.numerics.batching import is_tracing
-from latentmix.numerics.pytree import Record
+from latentmix.numerics.pytree import Record, listed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Class = TypeVar("_Class", bound=type)
@@ -41,11 +41,12 @@ def on_device(record: Any) -> Any:
 def in_own_precision(function: _Function) -> _Function:
     """Run a function in float64 if one of its arguments is a record of a float64 fit.
 
-    A traced call is left alone, as its caller has chosen the type.
+    A traced call is left alone, as its caller has chosen the type. Views of dicts are passed on as lists.
     """
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
+        arguments, options = tuple(map(listed, arguments)), {name: listed(options[name]) for name in options}
         given = [*arguments, *options.values()]
         if has_x64() or not any(map(_is_float64, given)) or is_tracing(given):
             return function(*arguments, **options)

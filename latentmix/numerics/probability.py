@@ -1,6 +1,7 @@
 """Operations on discrete distributions. Components lie on the first axis, rows on the last."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -117,3 +118,22 @@ def proportions(
     # Entry t is the probability left for the t largest counts if all the others are on the floor.
     room = 1 - (floors[..., -1:] - floors)
     return jnp.maximum(counts / (descending / room).max(-1, keepdims=True), least)
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether this is a typed PRNG key, or an array of them."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def keys_as_bits(tree: Any) -> Any:
+    """With each typed key as its integers, which NumPy can hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
+
+
+def keys_from_bits(tree: Any, like: Any) -> Any:
+    """The inverse of `keys_as_bits`. `like` tells which leaves were keys, and of which generators."""
+
+    def restored(leaf: Any, kind: Any) -> Any:
+        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(kind)) if is_key(kind) else leaf
+
+    return jax.tree.map(restored, tree, like)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, KeysView, ValuesView
 from typing import Any, Literal, Self, dataclass_transform
 
 import jax
@@ -73,6 +73,11 @@ class Record:
 def same_structure(tree: Any, other: Any) -> bool:
     structures: list[Any] = [jax.tree.structure(tree), jax.tree.structure(other)]
     return bool(structures[0] == structures[1])
+
+
+def listed(value: Any) -> Any:
+    """A dict's keys or values as a list, as JAX and NumPy take no such view. Anything else stays as it is."""
+    return list(value) if isinstance(value, KeysView | ValuesView) else value
 
 
 def some_leaves(

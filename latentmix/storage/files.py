@@ -17,6 +17,7 @@ from latentmix.models.base.model import Model
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import has_x64, on_device
+from latentmix.numerics.programs.forks import check_not_forked
 from latentmix.storage import archive, version1
 from latentmix.storage.description import decoded, encoded
 from latentmix.storage.fits import checked_fit
@@ -48,6 +49,7 @@ def save(path: str | os.PathLike[str], fit: Fit | State) -> None:
         ...     float(lm.load(f"{folder}/fit.npz").objective)
         -1.0
     """
+    check_not_forked()
     target = _checked_path(path)
     if not isinstance(fit, Fit | State):
         raise TypeError(f"fit must be a Fit, or a State from lm.iterate, not {fit!r:.60}.")
@@ -72,6 +74,7 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Any:
         ValueError: if the file is damaged, foreign, of a newer format or past a limit; or if `model` is
             needed or does not match.
     """
+    check_not_forked()
     source = _checked_path(path)
     if model is not None:
         model = checked_model(model)

@@ -1,7 +1,6 @@
 """Data in parts of one shape: one on each device, or many that are streamed through the devices."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import jax
@@ -52,12 +51,11 @@ class Parts(Data):
             self.mesh.size if self.mesh else 1
         )
 
-    def reading(self) -> AbstractContextManager[None]:
-        return self.held.feed.reading() if isinstance(self.held, Stream) else nullcontext()
+    def reading(self, run: Callable[[], Any]) -> Any:
+        return self.held.feed.reading(run) if isinstance(self.held, Stream) else run()
 
     def outlined(self) -> Self:
-        with self.reading():
-            sampled, extremes = on_default_device(_outlines(self))
+        sampled, extremes = self.reading(lambda: on_default_device(_outlines(self)))
         return self._replace(sampled=sampled, extremes=extremes)
 
     def agreed(self, tree: Any) -> Any:
@@ -138,7 +136,9 @@ class Parts(Data):
             # Rows of zero weight are overwritten by a row with weight. A part with no such row may hold
             # anything, so its result is replaced by zeros.
             result = function(self._seen(part))
-            return select((part.weights != 0).any(), result, jax.tree.map(jnp.zeros_like, result))
+            # `zeros_like` fails here on a line search's gradient, whose sharding is from outside `shard_map`.
+            zeros = jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.result_type(leaf)), result)
+            return select((part.weights != 0).any(), result, zeros)
 
         def on_device(inside: Parts) -> tuple[Any, Any]:
             if isinstance(inside.held, Rows):

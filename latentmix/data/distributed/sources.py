@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from itertools import count, pairwise
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ import numpy as np
 from latentmix.data.distributed.shards import is_sharded, row_shards
 from latentmix.data.frames.absent import without_absent_categories
 from latentmix.data.frames.header import Header, Names, named, names_of, recoded
-from latentmix.data.frames.reading import check_is_eager, column_names
-from latentmix.data.input.arrays import Taking, numeric_array, read, read_for, unmasked
+from latentmix.data.frames.reading import check_is_eager, check_unique, column_names
+from latentmix.data.input.arrays import Taking, in_native_order, numeric_array, read, read_for, unmasked
 from latentmix.data.input.sequences import end_to_end, with_columns
 from latentmix.numerics.blocks import streamed_rows
 
@@ -46,12 +46,22 @@ def is_streamed(x: Any, is_sequential: bool) -> bool:
     return is_on_disk(x) or (not is_whole and (isinstance(x, Iterable) or callable(x)))
 
 
+def is_in_chunks(x: Any, is_sequential: bool) -> bool:
+    """Whether `x` is streamed, and is not one array that could be loaded whole."""
+    return is_streamed(x, is_sequential) and not (is_on_disk(x) or hasattr(x, "__array__"))
+
+
+def is_one_off(x: Any) -> bool:
+    """Whether `x` is an iterator of chunks. A PyTables array is an iterator too, but is read by slices."""
+    return isinstance(x, Iterator) and not is_on_disk(x)
+
+
 def replayable(x: Any) -> Any:
-    if isinstance(x, Iterator):
+    if is_one_off(x):
         raise ValueError(
             f"x is an iterator, so chunk 0 cannot be replayed for a second pass; {REPLAY_REMEDY}."
         )
-    return list(x) if isinstance(x, ValuesView) else x
+    return x
 
 
 class Chunk(NamedTuple):
@@ -148,6 +158,9 @@ class Source:
     def _pieces(self) -> Iterator["_Piece"]:
         x = self._x
         x = x if is_on_disk(x) or isinstance(x, Iterable) else x()
+        if hasattr(x, "fetchmany") and hasattr(x, "description"):
+            yield from map(_Piece, _fetched(x, self.is_sequential))
+            return
         for item in [x] if hasattr(x, "shape") else x:
             if not is_on_disk(item):
                 yield _Piece(item, is_borrowed=self.is_streamed and not isinstance(x, list | tuple))
@@ -198,9 +211,19 @@ class _Piece(NamedTuple):
     """From an iterator, which may write its next chunk into the same memory."""
 
 
+def _fetched(cursor: Any, is_sequential: bool) -> Iterator[Any]:
+    """The rows of a DB-API cursor, in chunks with their columns' names. A sequence is one chunk."""
+    # Until they are converted, cells are Python objects, each about as large as eight floats.
+    size = streamed_rows(8 * len(cursor.description or [None]))
+    while rows := cursor.fetchall() if is_sequential else cursor.fetchmany(size):
+        names = tuple(column[0] for column in cursor.description)
+        check_unique(names, "x")
+        yield named(numeric_array(np.array(list(map(tuple, rows)), object), "x"), Header.of_numbers(names))
+
+
 def taken(array: Any, places: list[slice]) -> np.ndarray:
     pieces = [unmasked(np.asanyarray(array[place]), "x") for place in places]
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    return in_native_order(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
 
 
 def sliceable(value: Any, argument: str) -> Any:

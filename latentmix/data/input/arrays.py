@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Collection
+from functools import reduce
 from os import PathLike
 from typing import Any
 
@@ -14,8 +15,12 @@ from latentmix.data.frames.header import CellKind, Header, NamedMatrix, Names, T
 from latentmix.data.frames.reading import MISSING_TYPES, REAL_TYPES, encoded, is_column, named_columns
 from latentmix.data.input.sparse import SparseMatrix
 from latentmix.numerics.batching import is_traced, suits_numpy
+from latentmix.numerics.probability import is_key
+from latentmix.numerics.programs.forks import check_not_forked
+from latentmix.numerics.pytree import listed
 
 _ALIGNMENT, _WORTH_ALIGNING = 64, 2**14
+_THREEFRY, _RAW_KEY_SHAPES = "threefry2x32", ((1,), (2,), (4,))
 
 Taking = Callable[[int], list[CellKind]]
 """From the number of columns to what a model takes in each."""
@@ -58,7 +63,12 @@ def numeric_array(value: Any, argument: str) -> Any:
     # NumPy counts a duration as an integer.
     if not is_real or array.dtype.kind == "m":
         raise TypeError(f"{argument} has type {array.dtype}; convert it to real numbers first.")
-    return array
+    return in_native_order(array)
+
+
+def in_native_order(array: Any) -> Any:
+    """JAX refuses any other byte order, such as that of a FITS or netCDF file."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def unmasked(array: Any, argument: str) -> Any:
@@ -78,6 +88,9 @@ def has_mask(value: Any) -> bool:
 
 
 def _from_host(value: Any, argument: str) -> Any:
+    # NumPy would read an array on disk that lacks `__array__`, such as PyTables', one row at a time.
+    is_sliced = getattr(value, "shape", ()) and not hasattr(value, "__array__")
+    value = value[:] if is_sliced and hasattr(type(value), "__getitem__") else listed(value)
     try:
         is_list = isinstance(value, list | tuple)
         return np.ma.stack(value) if is_list and has_mask(value) else np.asanyarray(value)
@@ -190,13 +203,20 @@ def checked_choice(value: Any, argument: str, choices: Collection[str]) -> str:
 
 
 def checked_key(key: Any) -> jax.Array:
-    """One typed PRNG key. A raw key from `jax.random.PRNGKey` is accepted too."""
-    is_array = isinstance(key, jax.Array | np.ndarray)
-    if is_array and key.dtype == np.uint32 and key.shape[-1:] == (2,):
-        key = jax.random.wrap_key_data(key)
-    if not is_array or not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+    """One typed threefry key, from a typed or raw key of any generator.
+
+    JAX draws Poisson counts with no other generator, and under `vmap` an rbg draw depends on the batch.
+    """
+    check_not_forked()
+    is_array, is_typed = isinstance(key, jax.Array | np.ndarray), is_key(key)
+    if not is_typed and not (is_array and key.dtype == np.uint32 and key.shape[-1:] in _RAW_KEY_SHAPES):
         given = f"an array of {key.dtype}" if is_array else f"{key!r:.60}"
         raise TypeError(f"key must be a JAX PRNG key, not {given}; make one with jax.random.key(seed).")
-    if key.shape != ():
-        raise ValueError(f"key must be one key, not {key.shape} of them; use jax.vmap for several.")
-    return key
+    if (shape := key.shape if is_typed else key.shape[:-1]) != ():
+        raise ValueError(f"key must be one key, not {shape} of them; use jax.vmap for several.")
+    if is_typed and jax.random.key_impl(key) == _THREEFRY:
+        return key
+    words = jax.random.key_data(key) if is_typed else key
+    if not is_typed and len(words) == 2:
+        return jax.random.wrap_key_data(words, impl=_THREEFRY)
+    return reduce(jax.random.fold_in, words, jax.random.key(0, impl=_THREEFRY))

@@ -11,6 +11,7 @@ from latentmix.data.frames.header import Header, Names, named, recoded
 from latentmix.data.frames.reading import column_names, is_frame, named_columns
 from latentmix.data.input.arrays import as_matrix, numeric_array, read
 from latentmix.numerics.batching import is_traced
+from latentmix.numerics.pytree import listed
 
 
 class Sequences(NamedTuple):
@@ -21,14 +22,14 @@ class Sequences(NamedTuple):
 
 def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
     """All the steps as one table, and the lengths if `x` or the caller gave them."""
-    x = _listed(x, argument)
+    x, lengths = _listed(listed(x), argument), listed(lengths)
     if _are_plain_arrays(x):
         x, found = np.concatenate(x), list(map(len, x))
     elif getattr(x, "ndim", None) == 3:
         stack = numeric_array(x, argument)
         x, found = stack.reshape(len(stack) * stack.shape[1], stack.shape[2]), [stack.shape[1]] * len(stack)
     elif _is_list_of_sequences(x, lengths, argument):
-        x, found = _concatenated(x, argument), [len(piece) for piece in x]
+        x, found = _concatenated(x, argument), [_size(piece) or 0 for piece in x]
     else:
         return x, lengths
     if lengths is not None and (is_traced(lengths) or not np.array_equal(lengths, found)):
@@ -125,8 +126,10 @@ def _are_plain_arrays(x: Any) -> bool:
 
 def _size(piece: Any) -> int | None:
     """The length of anything that has one."""
-    shape = getattr(piece, "shape", ())
-    return len(piece) if isinstance(piece, list | tuple) or shape else None
+    if isinstance(piece, list | tuple):
+        return len(piece)
+    # A Zarr array has no `len`.
+    return next(iter(getattr(piece, "shape", ())), None)
 
 
 def _listed(x: Any, argument: str) -> Any:
@@ -147,9 +150,9 @@ def _is_list_of_sequences(x: Any, lengths: Any, argument: str) -> bool:
     """Nested lists of equal length are the rows of one table, as for any other model."""
     if not _is_list(x) or any(_size(piece) is None for piece in x):
         return False
-    if len(set(map(len, x))) > 1 or is_frame(x[0]) or np.ndim(x[0]) > 1:
+    if len(set(map(_size, x))) > 1 or is_frame(x[0]) or np.ndim(x[0]) > 1:
         return True
-    if isinstance(x[0], list | tuple) or len(x[0]) == 1:
+    if isinstance(x[0], list | tuple) or _size(x[0]) == 1:
         return False
     if lengths is None and len(x) > 1:
         raise ValueError(
@@ -163,7 +166,7 @@ def _concatenated(pieces: Any, argument: str) -> Any:
     names, tables = next(filter(None, map(column_names, pieces)), None), {}
     for index, piece in enumerate(pieces):
         label = f"sequence {index} of {argument}"
-        if len(piece) == 0:
+        if _size(piece) == 0:
             raise ValueError(f"{label} is empty; leave it out.")
         matrix, _ = tables[label] = read(piece, names, label)
         if matrix.shape[1] != (width := next(iter(tables.values()))[0].shape[1]):

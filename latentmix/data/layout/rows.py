@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import jax
@@ -62,9 +61,9 @@ class Data(Record, ABC):
     def is_streamed(self) -> bool:
         return False
 
-    def reading(self) -> AbstractContextManager[None]:
-        """Around a call that passes over the data, until its result is ready. It raises what went wrong."""
-        return nullcontext()
+    def reading(self, run: Callable[[], Any]) -> Any:
+        """`run()`, which may pass over the rows. It must wait for the results of its programs."""
+        return run()
 
     def agreed(self, tree: Any) -> Any:
         """What the first process has, where several share the data."""

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.distributed.shards import is_sharded
-from latentmix.data.distributed.sources import is_streamed
+from latentmix.data.distributed.sources import is_in_chunks
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.observations import checked_cells
 from latentmix.data.input.parameters import checked_setting
@@ -88,7 +88,7 @@ def updated(fit: Any, x: Any, weights: Any, lengths: Any, labels: Any, covariate
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
     check_aligned(x, weights=weights, labels=labels)
     _, x, lengths = read_documents(model, x, lengths)
-    if is_streamed(x, model._inputs.is_sequential) and not hasattr(x, "__array__"):
+    if is_in_chunks(x, model._inputs.is_sequential):
         raise TypeError("x comes in chunks; update with each of them in turn.")
     matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, covariates)
     if len(matrix) == 0:

@@ -1,7 +1,8 @@
 """Score data that is streamed or sharded, a chunk or a shard at a time."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from latentmix.data.frames.reading import header_of_numbers
 from latentmix.data.input.sequences import alongside, checked_lengths
 from latentmix.numerics.batching import concatenate
 from latentmix.numerics.meshes import along_all
+from latentmix.numerics.programs import threads
 
 Score = Callable[[Any, Any, Any], Any]
 """From rows in memory, their lengths and their covariates, to a tree of arrays."""
@@ -28,26 +30,33 @@ def score_streamed(score: Score, source: Source, lengths: Any, covariates: Any) 
         lengths = checked_lengths(lengths, max(int(np.nansum(lengths)), 1))
         covariates = alongside(covariates, lengths, "covariates")
     header, covariates = header_of_numbers(covariates), sliceable(covariates, "covariates")
-    results, rows = [], 0
-    chunks = _ahead(source.chunks())
+
+    def scored(chunk: Chunk, own: Any) -> Any:
+        with source.naming(chunk.number, chunk.places[0].start):
+            return jax.device_get(score(named(chunk.x, chunk.header), chunk.lengths, own))
+
+    # Each chunk is scored in the background while this thread reads the next, as a source may be bound to it.
+    results: list[Any] = []
+    scoring: list[Future[Any]] = []
+    chunks, rows = source.chunks(), 0
     for chunk in _of_whole_sequences(chunks, lengths) if source.is_sequential else chunks:
         own = None if covariates is None else named(taken(covariates, chunk.places), header)
-        with source.naming(chunk.number, chunk.places[0].start):
-            if len(chunk.x):
-                results.append(jax.device_get(score(named(chunk.x, chunk.header), chunk.lengths, own)))
+        results += threads.results(scoring)
+        scoring = [threads.in_background(partial(scored, chunk, own))] if len(chunk.x) else []
         rows += len(chunk.x)
+    results += threads.results(scoring)
     if not results:
         raise ValueError("x has no rows; pass at least one.")
-    if covariates is not None and len(covariates) != rows:
-        raise ValueError(f"covariates has {len(covariates)} row(s), but x has {rows}; make them agree.")
+    if covariates is not None and covariates.shape[0] != rows:
+        raise ValueError(f"covariates has {covariates.shape[0]} row(s), but x has {rows}; make them agree.")
     return concatenate(results)
 
 
 def score_sharded(score: Score, x: jax.Array, covariates: Any) -> Any:
     """For independent rows. The result is sharded as they are."""
     shards, covariates = row_shards(x), sliceable(covariates, "covariates")
-    if covariates is not None and len(covariates) != sum(map(len, shards)):
-        raise ValueError(f"covariates has {len(covariates)} row(s), but x has {len(x)}; make them agree.")
+    if covariates is not None and covariates.shape[0] != sum(map(len, shards)):
+        raise ValueError(f"covariates has {covariates.shape[0]} row(s), but x has {len(x)}; make them agree.")
     own = [None] * len(shards) if covariates is None else np.split(covariates[:], len(shards))
     source, results = Source(shards, False, is_streamed=False), []
     for number, (shard, part) in enumerate(zip(shards, own, strict=True)):
@@ -60,19 +69,6 @@ def score_sharded(score: Score, x: jax.Array, covariates: Any) -> Any:
         return jax.make_array_from_single_device_arrays((len(x), *parts[0].shape[1:]), sharding, list(parts))
 
     return jax.tree.map(joined, *results)
-
-
-def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Read each chunk while the one before is scored."""
-    pool = ThreadPoolExecutor(1)
-    try:
-        coming = pool.submit(next, chunks, None)
-        while (chunk := coming.result()) is not None:
-            coming = pool.submit(next, chunks, None)
-            yield chunk
-    finally:
-        # Ctrl-C must not wait for a read that is stuck.
-        pool.shutdown(wait=False)
 
 
 def _of_whole_sequences(chunks: Iterator[Chunk], lengths: Any) -> Iterator[Chunk]:

@@ -29,6 +29,7 @@ from latentmix.models.variational import Variational, without_posterior
 from latentmix.numerics.batching import is_traced, namespace, take, to_host
 from latentmix.numerics.blocks import streamed_rows
 from latentmix.numerics.precision import in_own_precision, on_device, with_methods_in_own_precision
+from latentmix.numerics.programs.forks import check_not_forked
 from latentmix.numerics.pytree import static
 from latentmix.parameters.fixed import Fixed
 
@@ -301,6 +302,7 @@ class Fit(FitScoring, repr=False, eq=False):
     @property
     def _log_likelihood_for_criteria(self) -> Float[Array, ""]:
         """With the weights in rows, and without what floors give."""
+        check_not_forked()
         return (self.log_likelihood - self.diagnostics._total_spurious_gain) * self._weighting.scale
 
     def _log_prob_for_criteria(self, x: Any, **options: Any) -> np.ndarray:

@@ -49,8 +49,8 @@ def report(job: Job, search: Search, outcome: Outcome) -> Result:
 
 def final_pass(job: Job, problem: Problem, winner: Run) -> "Published":
     init = job.inputs.params
-    with problem.rows.reading():
-        return to_host(publish(problem, winner.report.params, init if problem.fixed else None, init is None))
+    held = init if problem.fixed else None
+    return problem.rows.reading(lambda: to_host(publish(problem, winner.report.params, held, init is None)))
 
 
 def own_model(model: Model, search: Search) -> Model:

@@ -1,6 +1,5 @@
 """The part of a `Fit` that checks new rows and scores them, wherever they are."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.distributed.shards import is_sharded, row_shards
-from latentmix.data.distributed.sources import Source, is_streamed
+from latentmix.data.distributed.sources import Source, is_one_off, is_streamed
 from latentmix.data.frames.filling import filled_frame, filled_frames, with_observed_cells
 from latentmix.data.frames.header import Header, NamedMatrix, Names, names_of
 from latentmix.data.frames.reading import check_aligned, is_column, is_frame
@@ -92,7 +91,7 @@ class FitScoring(Record, repr=False, eq=False):
 
     def _in_chunks(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:
         # JAX takes a function for a leaf, but not an iterator.
-        given = self, member, (lambda: x) if isinstance(x, Iterator) else x, lengths, covariates
+        given = self, member, (lambda: x) if is_one_off(x) else x, lengths, covariates
         return apart_from_context(lambda given: FitScoring._where_they_are(*given), given)
 
     def _where_they_are(self, member: str, x: Any, lengths: Any, covariates: Any) -> Any:

@@ -66,14 +66,17 @@ class Prepared(NamedTuple):
 def set_up(
     arguments: RunArguments, table: Table, plan: Plan, fixed: Fixed, restart_mesh: Mesh | None
 ) -> Prepared:
-    rows, model, columns = table.rows, arguments.model, None
-    with rows.reading():
-        if rows.is_streamed:
-            # Two passes in one program may run at once, which some sources do not allow. So the model is
-            # resolved separately.
-            model, columns = resolved_model(model, table)
+    rows = table.rows
+
+    def prepare() -> Prepared:
+        # Two passes in one program may run at once, which some sources do not allow. So a streamed fit
+        # resolves its model separately.
+        model = arguments.model
+        model, columns = resolved_model(model, table) if rows.is_streamed else (model, None)
         prepared = _set_up(table, model, columns, arguments.init, plan.for_set_up, fixed)
-        prepared = prepared if isinstance(rows, Rows) else on_default_device(prepared)
+        return prepared if isinstance(rows, Rows) else on_default_device(prepared)
+
+    prepared = rows.reading(prepare)
     key = jax.random.fold_in(arguments.key, _BATCHES) if plan.is_stochastic else None
 
     def ready(problem: Problem) -> Problem:
@@ -128,12 +131,13 @@ def neutral_base(model: Model, init: Any, fixed: Fixed, dtype: Any) -> Any:
 def given_starts(arguments: RunArguments, prepared: Prepared, plan: Plan) -> Run:
     """The runs of a fit with a set number of restarts."""
     problem, origin = prepared.for_starts(), StartInputs(arguments.key, prepared.base, arguments.init)
-    with problem.rows.reading():
-        return in_groups(
+    return problem.rows.reading(
+        lambda: in_groups(
             lambda numbers: start(problem, arguments.method, origin, numbers, None, plan.starts == 1),
             np.arange(plan.starts, dtype=np.int32),
             plan.lanes,
         )
+    )
 
 
 class StartInputs(NamedTuple):

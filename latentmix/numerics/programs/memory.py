@@ -31,7 +31,7 @@ def kept(key: Hashable, make: Callable[[], Any]) -> Any:
 def make_room() -> None:
     """Before a program is compiled or loaded."""
     with _lock:
-        while len(_programs) > _FEWEST_PROGRAMS and _used_share_of_mappings() > _SHARE_OF_MAPPINGS:
+        while len(_programs) > _FEWEST_PROGRAMS and used_share_of_mappings() > _SHARE_OF_MAPPINGS:
             _evict(len(_programs) // 2)
             # JAX's records of a program refer to each other.
             gc.collect()
@@ -47,7 +47,8 @@ def _evict(count: int) -> None:
         _programs.popitem(last=False)
 
 
-def _used_share_of_mappings() -> float:
+def used_share_of_mappings() -> float:
+    """Of Linux's limit for a process. Other systems give zero."""
     try:
         limit = int(Path("/proc/sys/vm/max_map_count").read_text())
         return Path("/proc/self/maps").read_bytes().count(b"\n") / limit

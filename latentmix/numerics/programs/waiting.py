@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -64,8 +64,7 @@ def compiling() -> Iterator[None]:
 @contextmanager
 def drawn(status: Status, progress: bool | None) -> Iterator[None]:
     """The bar alone, for work that gives control back to its caller in between."""
-    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if progress is False or (progress is None and not (is_watched and jax.process_index() == 0)):
+    if progress is False or (progress is None and not (_is_watched() and jax.process_index() == 0)):
         yield
         return
     done = threading.Event()
@@ -76,6 +75,13 @@ def drawn(status: Status, progress: bool | None) -> Iterator[None]:
     finally:
         done.set()
         drawing.join()
+
+
+def _is_watched() -> bool:
+    """Standard error may be None, closed, or a logger's stand-in that can only be written to."""
+    with suppress(AttributeError, ValueError, OSError):
+        return "ipykernel" in sys.modules or sys.stderr.isatty()
+    return False
 
 
 def _draw(status: Status, is_asked_for: bool, done: threading.Event) -> None:
