@@ -1,6 +1,9 @@
 """What the methods that call an optax optimizer share. optax is slow to import, so that waits for its use."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -14,6 +17,7 @@ from latentmix.models.base.objective import Totals
 from latentmix.numerics.batching import is_free_of_nan
 from latentmix.numerics.coordinates import Vector
 from latentmix.numerics.derivatives import constant_where
+from latentmix.numerics.probability import keys_as_bits, keys_from_bits
 from latentmix.problem.results import Report
 from latentmix.problem.surface import Surface
 
@@ -40,9 +44,8 @@ def has_smooth_updates(optimizer: Any) -> bool:
         optax.ScaleByZoomLinesearchState,
         optax.ScaleByBacktrackingLinesearchState,
     )
-    state = jax.eval_shape(optimizer.init, jax.ShapeDtypeStruct((1,), jnp.float32))
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
-    return not any(isinstance(node, kinds) for node in nodes)
+    state = jax.eval_shape(partial(_initial, optimizer), jax.ShapeDtypeStruct((1,), jnp.float32))
+    return not _holds(state, kinds)
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -65,33 +68,75 @@ def propose(
     The coordinates move with the parameters, so the optimizer is told the sum of its steps as their
     `position`. `loss` takes a step from there, for a line search.
     """
-    import optax
-
     # Adam takes the root of a gradient's square, which has no derivative where the gradient is zero.
     is_idle = gradient == 0
     gradient = constant_where(is_idle, gradient)
-    # optax mixes its integer counts with floats.
-    with jax.numpy_dtype_promotion("standard"):
-        step, new_state = optax.with_extra_args_support(optimizer).update(
-            gradient,
-            state,
-            position,
-            value=value,
-            grad=gradient,
-            value_fn=lambda point: loss(point - position),
+    state = keys_from_bits(state, _initial(optimizer, position))
+    offered = {"value": value, "grad": gradient, "value_fn": lambda point: loss(point - position)}
+    with _calling_optimizer():
+        step, new_state = optimizer.update(gradient, state, position, **_accepted(optimizer, offered))
+    if (shapes := jax.tree.map(jnp.shape, step)) != position.shape:
+        raise TypeError(
+            f"optimizer gave an update of shape {shapes} for a gradient of shape {position.shape}; "
+            "one that averages the gradients of single rows, such as optax.contrib.dpsgd, cannot be used."
         )
     step = constant_where(is_idle & (step == 0), step)
     # With x64 on, some optimizers widen what they are given.
-    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), (step, new_state), (position, state))
+    new, old = (step, keys_as_bits(new_state)), (position, keys_as_bits(state))
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), new, old)
 
 
 def first_state(optimizer: Any, origin: Vector) -> Any:
+    """With any keys as their bits, so that the host and a file can hold them."""
+
     def narrowed(leaf: Any) -> Array:
         leaf = jnp.asarray(leaf)
         is_wider = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize > origin.dtype.itemsize
         return leaf.astype(origin.dtype if is_wider else leaf.dtype)
 
-    return jax.tree.map(narrowed, optimizer.init(origin))
+    return jax.tree.map(narrowed, keys_as_bits(_initial(optimizer, origin)))
+
+
+def _accepted(optimizer: Any, extra_arguments: dict[str, Any]) -> dict[str, Any]:
+    """The type alone does not tell: `MultiSteps` takes any, and `sam` none, though its type says it does."""
+    import optax
+
+    if type(optimizer) is optax.GradientTransformation:
+        return {}
+    parameters = inspect.signature(optimizer.update).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in extra_arguments.items() if takes_any or name in parameters}
+
+
+def _initial(optimizer: Any, origin: Vector) -> Any:
+    import optax
+
+    with _calling_optimizer():
+        state = optimizer.init(origin)
+    if _holds(state, optax.LookaheadState):
+        raise TypeError(
+            "optax.lookahead needs a fast and a slow copy of the parameters, and a fit keeps one; "
+            "pass its fast optimizer alone."
+        )
+    return state
+
+
+def _holds(state: Any, kinds: Any) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
+    return any(isinstance(node, kinds) for node in nodes)
+
+
+@contextmanager
+def _calling_optimizer() -> Iterator[None]:
+    try:
+        # optax mixes its integer counts with floats.
+        with jax.numpy_dtype_promotion("standard"):
+            yield
+    except (TypeError, ValueError, AttributeError, LookupError, AssertionError) as error:
+        raise TypeError(
+            f"optimizer raised {error!r:.300}; use one that takes the parameters as one flat vector, "
+            "and needs no extra argument but value, grad and value_fn."
+        ) from error
 
 
 def report(surface: Surface, totals: Totals, gradient: Vector) -> Report:

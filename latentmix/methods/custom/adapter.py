@@ -14,6 +14,7 @@ from latentmix.methods.custom.view import ProblemView
 from latentmix.methods.strides import measure, scaled_step
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import zeros_like_result
+from latentmix.numerics.probability import is_key, keys_as_bits, keys_from_bits
 from latentmix.problem.problem import Problem
 from latentmix.problem.results import Report
 
@@ -67,7 +68,7 @@ class CustomMethod(Method):
     def _first_state(self, problem: Problem, params: Any) -> Any:
         def as_array(leaf: Any) -> Array:
             leaf = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
-            if _is_key(leaf):
+            if is_key(leaf):
                 return leaf
             return leaf.astype(problem.total_weight.dtype if _is_float(leaf) else leaf.dtype)
 
@@ -82,7 +83,7 @@ class CustomMethod(Method):
                 raise ValueError(
                     f"{self._name}.step gives a float where init gave {like.dtype}; start with 0.0."
                 )
-            return leaf if _is_key(like) else jnp.asarray(leaf, like.dtype)
+            return leaf if is_key(like) else jnp.asarray(leaf, like.dtype)
 
         return jax.tree.map(cast, new, old)
 
@@ -90,11 +91,7 @@ class CustomMethod(Method):
         """`like` gives only the structure, so the compiler drops the work of making it."""
         if jax.tree.map(jnp.shape, leaves) != jax.tree.map(jnp.shape, _flattened(like)):
             raise ValueError("resume is from a fit with another method; pass the same method as then.")
-        restored = (
-            jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(kind)) if _is_key(kind) else leaf
-            for leaf, kind in zip(leaves or (), jax.tree.leaves(like), strict=True)
-        )
-        return jax.tree.unflatten(jax.tree.structure(like), restored)
+        return keys_from_bits(jax.tree.unflatten(jax.tree.structure(like), leaves or ()), like)
 
 
 def adapted(method: Any) -> Any:
@@ -111,13 +108,7 @@ public.Method.register(Method)  # type: ignore[type-abstract]
 
 
 def _flattened(state: Any) -> tuple[Array, ...] | None:
-    return (
-        tuple(jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state)) or None
-    )
-
-
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return tuple(jax.tree.leaves(keys_as_bits(state))) or None
 
 
 def _is_float(leaf: Any) -> bool:
