@@ -76,10 +76,12 @@ def name_ticks(axis: Axis, places: Any, names: Sequence[str]) -> None:
     """Of too many names to read, evenly spaced ones are shown."""
     stride = -(-len(names) // MOST_TICKS)
     shown = [shortened(name) for name in names[::stride]]
-    options: dict[str, Any] = PLAIN | ({"fontsize": "small"} if len(shown) > MOST_TICKS // 2 else {})
+    options: dict[str, Any] = {"fontsize": "small"} if len(shown) > MOST_TICKS // 2 else {}
     if axis is axis.axes.xaxis and len(shown) * max(map(len, shown)) > _LONGEST_TEXT:
         options |= {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    axis.set_ticks(np.asarray(places)[::stride], shown, **options)
+    # Axes that share this axis get its labels but not their options, so dollar signs are escaped.
+    escaped = [name.replace("$", r"\$") for name in shown]
+    axis.set_ticks(np.asarray(places)[::stride], escaped, parse_math=True, usetex=False, **options)
 
 
 def whole_ticks(axis: Axis) -> None:

@@ -25,7 +25,8 @@ def line(ax, label):
 
 
 def ticks(axis):
-    return [label.get_text() for label in axis.get_ticklabels()]
+    """As they are shown: matplotlib draws an escaped dollar sign as a plain one."""
+    return [label.get_text().replace(r"\$", "$") for label in axis.get_ticklabels()]
 
 
 def legend(ax):

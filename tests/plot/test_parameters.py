@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from matplotlib.cbook import is_math_text
+from matplotlib.figure import Figure
 
 import latentmix as lm
 from latentmix import plot
@@ -98,3 +100,15 @@ def test_variational_profiles_are_posterior_means(survey):
     colours, members = survey.colour[:20].value_counts()[COLOURS], (survey.member[:20] == "yes").sum()
     laplace = np.append((colours + 1) / 23, (members + 1) / 22)
     np.testing.assert_allclose(line(plot.profiles(fit), "0 (")[1], laplace, rtol=1e-5)
+
+
+def test_dollar_signs_are_plain_on_axes_that_share_the_ticks(frame):
+    names = ["spend_$_2023_$", r"a\$b$", "$"]
+    fit = quick_fit(mixture(), frame.set_axis(names, axis=1))
+    top, bottom = Figure().subplots(2, sharex=True)
+    plot.profiles(fit, ax=top)
+    later = top.figure.add_axes((0, 0, 1, 1), sharex=top)
+    top.figure.draw_without_rendering()
+    for ax in bottom, later:
+        assert ticks(ax.xaxis) == names
+        assert not any(is_math_text(label.get_text()) for label in ax.get_xticklabels())
