@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import platform
+import resource
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -64,6 +66,11 @@ def timed(run: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = jax.block_until_ready(run())
     return time.perf_counter() - start, result
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has had resident. macOS counts it in bytes, and Linux in KiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def fastest(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:

@@ -1,11 +1,11 @@
 """Large data: a streamed file against the same rows in memory, minibatches against EM, and more devices.
 
-The heap is the peak of the process's anonymous memory, as Linux reports it, and each size gets a new process.
+The heap is the peak of the process's anonymous memory, and each size gets a new process. Only Linux tells
+that memory apart, so elsewhere the heap includes the resident pages of the file.
 A step's time is the median between the states of `iterate`, with the file in the page cache.
 """
 
 import multiprocessing
-import re
 import tempfile
 import threading
 import warnings
@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 import latentmix as lm
 from benchmarks.common import blobs, fastest, parser, report, step_seconds, timed
@@ -29,7 +30,8 @@ def streaming(path: Path) -> dict[str, Any]:
 
     def watch() -> None:
         while not done.wait(0.02):
-            heaps.extend(map(int, re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())))
+            memory = psutil.Process().memory_info()
+            heaps.append(memory.rss - memory.shared if psutil.LINUX else memory.rss)
 
     threading.Thread(target=watch).start()
     seconds, fit = timed(partial(lm.fit, jax.random.key(0), _MODEL, x))
@@ -40,7 +42,7 @@ def streaming(path: Path) -> dict[str, Any]:
         "file_mb": x.nbytes / 1e6,
         "default_fit_s": seconds,
         "steps": int(fit.n_iter),
-        "heap_mb": max(heaps) * 1024 / 1e6,
+        "heap_mb": max(heaps) / 1e6,
         "step_s": streamed,
         "in_memory_s": in_memory,
         "throughput": in_memory / streamed,

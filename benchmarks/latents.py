@@ -4,7 +4,6 @@ Ours is a whole call with one start and the fewest steps that get there, with co
 scored by the same function, and held-out perplexity likewise.
 """
 
-import resource
 import warnings
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from scipy import sparse
 from sklearn.decomposition import FactorAnalysis, LatentDirichletAllocation
 
 import latentmix as lm
-from benchmarks.common import CompileClock, fastest, parser, report, timed
+from benchmarks.common import CompileClock, fastest, parser, peak_bytes, report, timed
 
 
 def race(model: Any, x: Any, target: float, most_steps: int) -> dict[str, Any]:
@@ -87,7 +86,7 @@ def large_corpus(documents: int, words: int, k: int) -> list[dict[str, Any]]:
                 "fit": name,
                 "seconds": seconds - (clock.seconds - before),
                 "perplexity": float(model.perplexity(params, test)),
-                "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000,
+                "peak_mb": peak_bytes() // 10**6,
             }
         )
     return results

@@ -5,8 +5,6 @@ compiler's. On a GPU, the device's own peak is reported beside it.
 """
 
 import multiprocessing
-import resource
-import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -15,13 +13,7 @@ import jax
 import numpy as np
 
 import latentmix as lm
-from benchmarks.common import CompileClock, blobs, parser, report, timed
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
-    )
+from benchmarks.common import CompileClock, blobs, parser, peak_bytes, report, timed
 
 
 def measure(rows: int, columns: int, k: int, restarts: int, steps: int, missing: float) -> dict[str, Any]:
@@ -34,9 +26,9 @@ def measure(rows: int, columns: int, k: int, restarts: int, steps: int, missing:
     def run() -> lm.Fit:
         return lm.fit(key, model, x, method=lm.EM(), restarts=restarts, max_iter=steps, tol=0)
 
-    before, clock = peak_megabytes(), CompileClock()
+    before, clock = peak_bytes(), CompileClock()
     run()
-    added = peak_megabytes() - before
+    added = (peak_bytes() - before) / 1e6
     seconds, fit = timed(run)
     return {
         "rows": rows,

@@ -4,7 +4,6 @@ Each sparse fit has a new process, whose peak includes Python, the compiler and 
 """
 
 import multiprocessing
-import re
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +17,7 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfTransformer
 
 import latentmix as lm
-from benchmarks.common import fastest, parser, report, timed
+from benchmarks.common import fastest, parser, peak_bytes, report, timed
 from benchmarks.latents import corpus
 
 _K = 20
@@ -37,14 +36,14 @@ def sparse_fit(name: str, folder: Path) -> dict[str, Any]:
     model, form = _SPARSE[name]
     x = sparse.load_npz(folder / f"{form}.npz")
     seconds, _ = timed(partial(lm.fit, jax.random.key(0), model, x))
-    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return {"model": name, "non_zeros": x.nnz, "seconds": seconds, "peak_gb": int(peak) * 1024 / 1e9}
+    return {"model": name, "non_zeros": x.nnz, "seconds": seconds, "peak_gb": peak_bytes() / 1e9}
 
 
 def sparse_fits(documents: int, words: int) -> list[dict[str, Any]]:
-    counts, spawn = corpus(documents, words, _K), multiprocessing.get_context("spawn")
+    counts = corpus(documents, words, _K)
     forms = {"counts": counts, "presence": counts > 0, "tfidf": TfidfTransformer().fit_transform(counts)}
-    pool = ProcessPoolExecutor(1, spawn, max_tasks_per_child=1)
+    # On Linux, a process that is spawned starts with its parent's peak. One from a fork server does not.
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as folder, pool:
         for form, x in forms.items():
             sparse.save_npz(Path(folder) / f"{form}.npz", x, compressed=False)
