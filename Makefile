@@ -7,7 +7,7 @@ OPTIMISE ?= 0
 # cuda12 for an older card or driver.
 CUDA ?= cuda
 
-.PHONY: demo test test-slow test-rest test-manual lint docs outputs bench gpu roofline modelled measured
+.PHONY: demo test test-slow test-rest test-manual test-floors lint docs outputs bench gpu roofline modelled measured
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -34,6 +34,18 @@ test-rest:
 
 test-manual:
 	$(PYTEST) --optimise 1 tests/test_manual.py
+
+# The oldest versions that pyproject.toml admits, beside the newest libraries of frames that they allow.
+# Old packages use what their own dependencies have since deprecated.
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest --optimise 0 -W ignore::DeprecationWarning tests/test_dependencies.py
+
+.venv-floors/installed: pyproject.toml .ci/floors.py
+	$(PYTHON) -m venv --clear .venv-floors
+	$(PYTHON) .ci/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/pip install --quiet --constraint .venv-floors/floors.txt --editable ".[plot,sklearn]" \
+		hypothesis pandas polars pyarrow pytest
+	touch $@
 
 lint:
 	$(BIN)/ruff check .
