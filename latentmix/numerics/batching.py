@@ -12,6 +12,8 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float, Int
 
+from latentmix.numerics.programs.forks import check_not_forked
+
 _MOST_CELLS_FOR_NUMPY = 2**20
 
 with jax.ensure_compile_time_eval():
@@ -62,6 +64,8 @@ def is_traced(tree: Any) -> bool:
 
 def is_tracing(tree: Any) -> bool:
     """Whether a program on this tree would be traced. Inside `jit`, even one on constants is."""
+    # Every program asks this before it runs.
+    check_not_forked()
     may_be_staged = get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS
     return is_traced(tree) or (may_be_staged and is_traced(jax.device_put(0)))
 

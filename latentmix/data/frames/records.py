@@ -48,11 +48,11 @@ def as_records(x: Any, names: Names = None, argument: str = "x") -> Any:
 
 
 def is_dict_of_columns(x: Any) -> bool:
-    return isinstance(x, Mapping) and len(x) > 0 and all(map(_is_column_of_cells, x.values()))
+    return _is_dict(x) and len(x) > 0 and all(map(_is_column_of_cells, x.values()))
 
 
 def is_record(row: Any, names: Names) -> bool:
-    if isinstance(row, Mapping):
+    if _is_dict(row):
         return True
     # The default names 0, 1, ... are in the index of any column.
     if names is None or not any(isinstance(name, str) for name in names):
@@ -65,6 +65,11 @@ def as_dict(row: Any) -> Mapping[Hashable, Any]:
     if _is_series(row):
         return dict(zip(row.index.tolist(), row.tolist(), strict=True))
     return row._asdict() if _is_named_tuple(row) else row
+
+
+def _is_dict(x: Any) -> bool:
+    # SciPy's dictionary-of-keys matrix is a `dict` too.
+    return isinstance(x, Mapping) and not hasattr(x, "shape")
 
 
 def _listed(cells: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.distributed.shards import is_sharded
-from latentmix.data.distributed.sources import is_streamed
+from latentmix.data.distributed.sources import is_in_chunks
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.new_rows import NewData
 from latentmix.data.input.observations import checked_cells
@@ -85,7 +85,7 @@ def updated(fit: Any, new: NewData, weights: Any, labels: Any, forget: Any, beli
     forget = checked_setting(forget, "forget", above=None)
     if not is_traced(forget) and not 0 <= forget < 1:
         raise ValueError(f"forget is a share of the earlier rows' weight, from 0 to under 1, not {forget:g}.")
-    if is_streamed(new.x, fit.model._inputs.is_sequential) and not hasattr(new.x, "__array__"):
+    if is_in_chunks(new.x, fit.model._inputs.is_sequential):
         raise TypeError("x comes in chunks; update with each of them in turn.")
     if (rows := rows_for(fit, new, weights, labels, belief)) is None:
         return fit

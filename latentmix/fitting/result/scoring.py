@@ -1,6 +1,5 @@
 """The part of a `Fit` that checks new rows and scores them, wherever they are."""
 
-from collections.abc import Iterator
 from itertools import count
 from typing import Any, get_args
 
@@ -9,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.distributed.shards import is_sharded, row_shards
-from latentmix.data.distributed.sources import Source, is_streamed
+from latentmix.data.distributed.sources import Source, is_in_chunks, is_one_off, is_streamed
 from latentmix.data.frames.filling import filled_frame, filled_frames, filled_records, with_observed_cells
 from latentmix.data.frames.header import Header, Names, Unknown, names_of
 from latentmix.data.frames.reading import check_aligned, column_names, is_column, is_frame
@@ -127,11 +126,7 @@ class FitScoring(Record, repr=False, eq=False):
         model, width = self._sequential("belief" if member == "log_prob" else member), self._n_columns
         if new.x is None and belief is not None:
             new = self._no_steps(belief, width)
-        if (
-            is_streamed(new.x, True)
-            and not hasattr(new.x, "__array__")
-            and not isinstance(new.x, list | tuple)
-        ):
+        if is_in_chunks(new.x, True) and not isinstance(new.x, list | tuple):
             raise TypeError("x comes in chunks; pass each in turn, with the belief that the one before gave.")
         matrix, options = self._checked_steps(*new)
         method = getattr(with_headers(model, None), member)
@@ -156,11 +151,11 @@ class FitScoring(Record, repr=False, eq=False):
     def _in_chunks(self, member: str, new: NewData, key: Array | None = None) -> Any:
         # JAX takes a function for a leaf, but not an iterator. It would also sort the keys of a record.
         x = new.x
-        is_wrapped = isinstance(x, Iterator) or isinstance(as_records(_first(x), self.columns), Records)
+        is_wrapped = is_one_off(x) or isinstance(as_records(_first(x), self.columns), Records)
 
         def run(given: Any) -> Any:
             fit, new, key = given
-            own = (lambda: x) if isinstance(x, Iterator) else x if is_wrapped else new.x
+            own = (lambda: x) if is_one_off(x) else x if is_wrapped else new.x
             return FitScoring._where_they_are(fit, member, new._replace(x=own), key)
 
         return apart_from_context(run, (self, new._replace(x=None) if is_wrapped else new, key))
