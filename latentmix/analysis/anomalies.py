@@ -1,7 +1,7 @@
 """Anomaly scores that compare between rows with different missing cells."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.dataset import host_generator
 from latentmix.data.frames.header import Unknown
-from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.arrays import checked_choice, checked_count, checked_key
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.input.sparse import SparseMatrix
 from latentmix.fitting.result.record import Fit
@@ -96,6 +96,7 @@ class AnomalyDetector:
         _check_model(fit)
         if not (false_alarms := checked_setting(false_alarms, "false_alarms")) < 1:
             raise ValueError(f"false_alarms is a share of the rows, such as 0.01, not {false_alarms:g}.")
+        checked_choice(unknown, "unknown", get_args(Unknown))
         self.fit, self.threshold, self._unknown = fit, float(-np.log10(false_alarms)), unknown
         n = int(np.clip(_ROWS_BEYOND_THRESHOLD / false_alarms, *_REFERENCE_ROWS))
         self._reference = self._whole_rows(checked_key(key), reference, covariates, n)

@@ -12,6 +12,7 @@ from latentmix.analysis.dataset import Dataset, host_generator
 from latentmix.analysis.refitting import simulated
 from latentmix.data.frames.header import named
 from latentmix.data.input.arrays import checked_count, checked_key, numeric_array, read
+from latentmix.data.input.parameters import checked_setting
 from latentmix.families.combinators.product import Product
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.gaussian.prior import NormalInverseWishart
@@ -47,7 +48,7 @@ def imputations(
             in a column of integers are rounded.
         n: the number of copies.
         model: a model to fit to `x`, or a fit of `x`. None takes a mixture of
-            `Product.from_frame(x, "tied")`, with as many classes as the rows can support.
+            `Product.from_frame(x, "tied")`, with a number of components that AIC chooses.
         lengths, covariates: as for `fit`.
 
     Warns:
@@ -76,20 +77,31 @@ def imputations(
 
 
 def default_fit(key: Array, x: Any, lengths: Any, covariates: Any) -> Fit:
-    """Only the density matters, so one start is enough, and the classes need not be sound."""
+    """The largest mixture if it beats one component by AIC, and otherwise k doubles while that helps.
+
+    Components that the data does not need would flatten a regression where its response is mostly missing.
+    """
     x = named(*read(x))
-    model, (rows, columns) = default_model(x), np.shape(x)
-    tol = _REMAINING_SHARE * model.k * columns / 2 / max(rows, 1)
-    fit = quiet_fit(Request(key, model, x, lengths=lengths, covariates=covariates, restarts=1, tol=tol)).fit
+    largest, (rows, columns) = default_model(x), np.shape(x)
+
+    def fitted(k: int) -> Fit:
+        """Only the density matters, so one start is enough, and the components need not be sound."""
+        model, tol = Mixture(largest.family, k), _REMAINING_SHARE * k * columns / 2 / max(rows, 1)
+        return quiet_fit(
+            Request(key, model, x, lengths=lengths, covariates=covariates, restarts=1, tol=tol)
+        ).fit
+
+    fit, k = fitted(1), 2
+    if largest.k > 1 and (richest := fitted(largest.k)).aic < fit.aic:
+        fit, k = richest, largest.k
+    while k < largest.k and (larger := fitted(k)).aic < fit.aic:
+        fit, k = larger, 2 * k
     warn(misspellings(fit), stacklevel=3)
     return fit
 
 
 def default_model(x: Any) -> Mixture:
-    """As many classes as the rows can support.
-
-    Too few lose the links between columns, and too many do little harm (Vermunt and others, 2008).
-    """
+    """With as many components as the rows can support, as too few lose links (Vermunt and others, 2008)."""
     matrix, header = read(x)
     (rows, columns), categories = matrix.shape, header.categories if header else ()
     # A weight, a mean for each column, and more probabilities for a column with over two categories.
@@ -180,7 +192,8 @@ def pool(estimates: Any, standard_errors: Any, *, df: float | None = None) -> Po
         variance = mean(standard_errors ** 2) + (1 + 1 / n) * var(estimates)
 
     Args:
-        estimates: for each of the n copies, a number or an array. pandas Series keep their labels.
+        estimates: for each of the n copies, a number or an array. pandas Series keep their labels,
+            and so does a DataFrame with a row for each copy.
         standard_errors: theirs, as if each copy were complete.
         df: the degrees of freedom of an analysis of complete data, such as rows less coefficients.
             None takes them as many.
@@ -196,6 +209,9 @@ def pool(estimates: Any, standard_errors: Any, *, df: float | None = None) -> Po
             f"estimates and standard_errors must have one shape, with two or more copies on the first axis, "
             f"not {np.shape(estimates)} and {np.shape(errors)}."
         )
+    if len({frozenset(own.index) for own in (*estimates, *errors) if hasattr(own, "iloc")}) > 1:
+        raise ValueError("estimates and standard_errors must have the same labels in every copy.")
+    df = None if df is None or df == np.inf else float(checked_setting(df, "df"))
     mean, within = sum(estimates) / n, sum(error**2 for error in errors) / n
     added = (1 + 1 / n) * sum((estimate - mean) ** 2 for estimate in estimates) / (n - 1)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -208,6 +224,8 @@ def pool(estimates: Any, standard_errors: Any, *, df: float | None = None) -> Po
 
 def _by_copy(values: Any, argument: str) -> list[Any]:
     """In float64. A pandas Series stays one, so that its arithmetic goes by label."""
+    if hasattr(values, "iterrows"):
+        values = [row for _, row in values.iterrows()]
     if not isinstance(values, list | tuple):
         values = np.atleast_1d(numeric_array(values, argument))
     return [

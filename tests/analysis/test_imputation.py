@@ -215,3 +215,15 @@ def test_draws_in_a_wide_table_are_as_uncertain_as_their_errors():
     x, hidden = rng.normal(size=(40, 30)), rng.random((40, 30)) < 0.1
     copies = np.array(lm.imputations(KEY, np.where(hidden, np.nan, x), 10))[:, hidden]
     assert copies.var(0, ddof=1).mean() == pytest.approx(((copies.mean(0) - x[hidden]) ** 2).mean(), rel=0.35)
+
+
+def test_pooling_goes_by_label_and_checks_its_degrees_of_freedom():
+    estimates = pd.DataFrame({"a": [1, 2, 3.0], "b": [10, 20, 30.0]})
+    errors = pd.DataFrame({"b": [5.0] * 3, "a": [0.1] * 3})
+    pooled = lm.pool(estimates, errors, df=np.inf)
+    assert pooled.standard_error["a"] == pytest.approx((0.01 + 4 / 3) ** 0.5)
+    assert pooled.df["a"] == lm.pool(estimates.a, errors.a).df
+    with pytest.raises(ValueError, match="same labels"):
+        lm.pool(estimates, errors.rename(columns={"a": "c"}))
+    with pytest.raises(ValueError, match="df"):
+        lm.pool(estimates, errors, df=0)

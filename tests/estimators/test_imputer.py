@@ -48,7 +48,7 @@ def test_a_raw_table_keeps_its_types_and_its_order():
 
     imputer.set_output(transform="default")
     row = frame.iloc[200].to_dict() | {"species": None, "flag": 7}
-    assert imputer.transform([row]) == [row | {"species": "Gentoo"}]
+    assert imputer.transform([row]).to_dict("records") == [row | {"species": "Gentoo"}]
     assert imputer.transform(pl.DataFrame([row])).to_dicts() == [row | {"species": "Gentoo"}]
     with pytest.raises(ValueError, match='handle_unknown="ignore"'):
         imputer.transform([row | {"species": "Emperor"}])

@@ -2,6 +2,7 @@
 
 import json
 from decimal import Context, Decimal
+from itertools import compress
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -78,11 +79,14 @@ def filled_records(x: Any, missing: np.ndarray, guesses: np.ndarray, header: Hea
     records = as_records(x, names_of(header))
     names = _names_in_order(records, header)
     cells = {name: list(column) for name, column in records.cells.items()}
+    observed = (compress(cells[name], ~gaps) for name, gaps in zip(names, missing.T, strict=True))
+    is_boolean = [set(map(type, column)) in ({bool}, {np.bool_}) for column in observed]
     for row, at in np.argwhere(missing):
         categories, guess = None if header is None else header.categories[at], float(guesses[row, at])
         if categories is not None:
             _check_possible(guesses[:, at], np.arange(len(missing)) == row)
-        cells[names[at]][row] = guess if categories is None else categories[round(guess)]
+        value = guess if categories is None else categories[round(guess)]
+        cells[names[at]][row] = guess > 0.5 if categories is None and is_boolean[at] else value
     if is_dict_of_columns(x):
         return cells
     rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentmix.data.frames.few_rows import coded_directly
-from latentmix.data.frames.header import CellKind, Header, Unknown, column_label, names_of, recoded
+from latentmix.data.frames.header import CellKind, Header, TextError, Unknown, column_label, names_of, recoded
+from latentmix.data.frames.reading import as_narwhals, category_of, column_names, is_frame, named_columns
+from latentmix.data.frames.records import Records, as_records
 from latentmix.data.input.arrays import read
 from latentmix.data.input.cells import Rules, summarise_cells
 from latentmix.data.input.observations import COVARIATE_RULES
@@ -38,7 +40,10 @@ def scoring_matrix(
     """
     argument = "covariates" if rules is None else "x"
     coded = None if fitted is None else coded_directly(x, fitted)
-    matrix, own = read(x, names_of(fitted), argument) if coded is None else (coded, fitted)
+    matrix, own = _read(x, fitted, argument, lenient) if coded is None else (coded, fitted)
+    if n_columns and own is None and matrix.shape in ((0, 0), (0, 1)):
+        # An empty list has no width of its own.
+        matrix = np.zeros((0, n_columns), dtype)
     check_width(matrix, n_columns, argument)
     unknown: Unknown = "missing" if lenient else "error"
     matrix, header = recoded(matrix, own, fitted, argument, unknown=unknown), own and (fitted or own)
@@ -54,6 +59,44 @@ def scoring_matrix(
                 f"{argument} has values in {column} that are too large for {dtype}; remove those rows."
             )
     return matrix
+
+
+def _read(
+    x: Any, fitted: Header | None, argument: str, lenient: Sequence[CellKind]
+) -> tuple[Any, Header | None]:
+    x = as_records(x, names_of(fitted), argument)
+    if fitted is None and isinstance(x, Records) and not x.has_one_order:
+        raise ValueError(
+            f"the records of {argument} differ in their keys or in the order of those, and the model has no "
+            "names to go by; fit to a data frame, or pass an array."
+        )
+    try:
+        matrix, own = read(x, names_of(fitted), argument)
+        if lenient:
+            return recoded(matrix, own, fitted, argument, unknown="missing"), own and (fitted or own)
+        return matrix, own
+    except TextError:
+        if not (lenient and fitted and (isinstance(x, Records) or is_frame(x))):
+            raise
+    # Looking at every cell is slow, so it waits until one has been refused.
+    x = _without_cells_of_another_type(named_columns(x, fitted.names, argument), fitted, lenient)
+    return read(x, fitted.names, argument)
+
+
+def _without_cells_of_another_type(x: Any, fitted: Header, takes: Sequence[CellKind]) -> Any:
+    """Text in a column of codes, or a number in a column of text, is an unknown category."""
+    names: Any = column_names(x)
+    if isinstance(x, Records):
+        cells = dict(x.cells)
+    else:
+        cells = {name: as_narwhals(x).get_column(name).to_list() for name in names}
+    for name, categories, kind in zip(names, fitted.categories, takes, strict=False):
+        if kind is not CellKind.NUMBERS:
+            is_text = any(isinstance(category, str) for category in categories or ())
+            cells[name] = [
+                cell if isinstance(category_of(cell), str) == is_text else None for cell in cells[name]
+            ]
+    return Records(cells, len(x))
 
 
 def _without_unknown_codes(matrix: Any, rules: Rules, takes: Sequence[CellKind]) -> Any:

@@ -3,12 +3,14 @@
 from typing import Any, Self
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 
 from latentmix.analysis.imputation import default_fit
 from latentmix.data.frames.filling import filled_frame, filled_records
-from latentmix.data.frames.reading import is_frame, named_columns
+from latentmix.data.frames.reading import as_narwhals, is_frame, named_columns
+from latentmix.data.frames.records import as_records
 from latentmix.estimators import inputs
 from latentmix.estimators.roles.base import Role
 from latentmix.fitting.driver import quiet_fit
@@ -72,11 +74,15 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, Role):
                 warn(messages, stacklevel=2)
         self.fit_, self.n_iter_ = to_host(fit), int(fit.n_iter)
         self._note_guesses(x, fit.model)
+        self._library: Any = as_narwhals(x).implementation if is_frame(x) else None
         self._draws = np.random.RandomState(inputs.checked_random_state(self.random_state).randint(2**31 - 1))
         return self
 
     def transform(self, X: Any) -> Any:
-        """`X` with its missing cells filled in, and its columns in the order that `fit` saw."""
+        """`X` with its missing cells filled in, and its columns in the order that `fit` saw.
+
+        Records give the kind of frame that `fit` saw, or else a dict of columns.
+        """
         x = self._rows(X)
         key = inputs.drawn_key(self._draws) if self.sample_posterior else None
         cells, strays = self._cells(x)
@@ -85,7 +91,12 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, Role):
         if isinstance(x, np.ndarray):
             return self._in_given_order(X, np.where(missing, guesses, x).astype(x.dtype))
         if not is_frame(x):
-            return filled_records(x, missing, guesses, self.fit_._wanted)
+            # The next step of a pipeline takes what it was fitted to, and may go by position.
+            columns = named_columns(as_records(x, self._names_in, "X"), self._names_in, "X").cells
+            columns = filled_records(columns, missing, guesses, self.fit_._wanted)
+            return (
+                columns if self._library is None else nw.from_dict(columns, backend=self._library).to_native()
+            )
         frame = named_columns(x, self._names_in, "X")
         return filled_frame(frame, missing, guesses, self.fit_._wanted, key is not None)
 

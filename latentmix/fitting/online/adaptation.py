@@ -83,7 +83,8 @@ def adapt(
     )
     asked = checked_fixed(fixed, fit.params)
     held = checked_fixed([path.rstrip(".") for path in asked | fit._fixed], fit.params)
-    if (rows := rows_for(fit, NewData(x, lengths, covariates, unknown), weights, labels)) is None:
+    rows = rows_for(fit, NewData(x, lengths, covariates, unknown), weights, labels)
+    if rows is None or not (is_traced(rows) or np.any(rows.weights)):
         return fit
     # The record of the background's run has shapes of its own, which would compile another program.
     bare = fit._replace(model=with_headers(fit.model, None), trace=None, restart_objectives=None, _fixed=held)
