@@ -180,7 +180,7 @@ class Dense(Rooted):
         Splitting the rows only after they are whitened would take a transposed copy.
         """
         (k, d, rows), whiteners = offsets.shape, params.whiteners
-        if on_cpu() or rows % linalg.SUMMED_AT_ONCE:
+        if on_cpu() or rows == 0 or rows % linalg.SUMMED_AT_ONCE:
             return self.apply(whiteners, offsets)
         groups = rows // linalg.SUMMED_AT_ONCE
         by_group = offsets.reshape(k, d, groups, -1).swapaxes(1, 2).reshape(k * groups, d, -1)
