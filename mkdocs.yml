@@ -67,7 +67,6 @@ nav:
           - guides/many-fits.md
           - guides/optax.md
           - guides/gradients.md
-          - guides/pipelines.md
       - Judge the result:
           - guides/diagnostics.md
           - guides/selection.md
@@ -79,6 +78,7 @@ nav:
           - guides/streams.md
           - guides/adaptation.md
           - guides/tagging.md
+          - guides/pipelines.md
       - Run at scale:
           - guides/long-runs.md
           - guides/scale.md
@@ -87,6 +87,8 @@ nav:
   - Models:
       - models/kmeans.md
       - models/families.md
+      - models/positive.md
+      - models/nesting.md
       - models/covariates.md
       - models/variational.md
       - models/hmm.md

@@ -1,7 +1,8 @@
 """Time per iteration of the other families through `lm.fit`, each against a baseline in the same run.
 
 The baseline is StepMix for binary and categorical data, and for a Gaussian with missing cells it is
-our own fit of the same data complete. The rest have none.
+our own fit of the same data complete. For a gamma or a negative binomial it is a diagonal Gaussian, on
+Gaussian data of the same shape. The rest have none.
 """
 
 from collections.abc import Callable
@@ -30,6 +31,10 @@ CASES = [
     Case("VEV", 100_000, 16, 8),
     Case("low-rank", 20_000, 256, 8),
     Case("poisson", 100_000, 64, 8),
+    Case("gamma", 100_000, 16, 8),
+    Case("gamma", 400_000, 2, 4),
+    Case("negative-binomial", 100_000, 16, 8),
+    Case("negative-binomial", 400_000, 2, 4),
     Case("multinomial", 20_000, 1000, 8),
     Case("direction", 50_000, 384, 16),
 ]
@@ -48,6 +53,11 @@ def family_and_data(case: Case) -> tuple[Any, np.ndarray]:
         return lm.Categorical(), (rng.random((rows, columns, 1)) > bounds[labels]).sum(2)
     if name == "poisson":
         return lm.Poisson(), rng.poisson(rng.gamma(2, 2, (k, columns))[labels])
+    if name == "gamma":
+        return lm.GammaFamily(), rng.gamma(4, rng.gamma(2, 2, (k, columns))[labels])
+    if name == "negative-binomial":
+        means = rng.uniform(1, 20, (k, columns))[labels]
+        return lm.NegativeBinomial(), rng.negative_binomial(4, 4 / (4 + means)).clip(max=99)
     if name == "multinomial":
         return lm.Multinomial(), rng.multinomial(100, rng.dirichlet(np.ones(columns), k)[labels])
     x = blobs(rows, columns, k)
@@ -61,7 +71,7 @@ def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
     family, x = family_and_data(case)
     x = x.astype(np.float32)
 
-    def ours(x: np.ndarray) -> Callable[[int], tuple[int, lm.Fit]]:
+    def ours(x: np.ndarray, family: Any = family) -> Callable[[int], tuple[int, lm.Fit]]:
         return em_steps(lm.Mixture(family, case.k), jax.device_put(x), restarts=1)
 
     def stepmix(steps: int) -> tuple[int, StepMix]:
@@ -79,6 +89,11 @@ def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
         its_score = float(stepmix(10)[1].score(x))
     elif case.family == "missing":
         baseline, its_time = "complete", per_step(ours(blobs(*case[1:])), seconds, repeats)
+    elif case.family in ("gamma", "negative-binomial"):
+        baseline, its_time = (
+            "diagonal",
+            per_step(ours(blobs(*case[1:]), lm.Gaussian("diag")), seconds, repeats),
+        )
     return {
         **case._asdict(),
         "ms": 1e3 * our_time,

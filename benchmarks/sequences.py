@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from hmmlearn.hmm import GaussianHMM
+from hmmlearn.hmm import GMMHMM, GaussianHMM
 from statsmodels.tsa.statespace.kalman_smoother import (
     SMOOTHER_STATE,
     SMOOTHER_STATE_AUTOCOV,
@@ -36,12 +36,16 @@ class Case(NamedTuple):
         return np.full(self.sequences, self.steps)
 
 
+# The components of each state of a GMM-HMM.
+_INNER = 3
 CASES = [
     Case("hmm", 1, 200_000, 4, 8, 1),
     Case("hmm", 256, 1000, 4, 8, 1),
     Case("hmm", 64, 1000, 8, 64, 1),
     Case("hmm", 1, 200_000, 4, 8, 16),
     Case("hmm", 256, 1000, 4, 8, 16),
+    Case("gmm-hmm", 1, 50_000, 4, 4, 1),
+    Case("gmm-hmm", 256, 200, 13, 8, 1),
     Case("ssm", 1, 20_000, 2, 4, 1),
     Case("ssm", 256, 200, 2, 4, 1),
     Case("ssm", 16, 1000, 64, 8, 1),
@@ -68,6 +72,8 @@ def rotating_system(case: Case) -> lm.LinearGaussianSSMParams:
 def data(case: Case) -> tuple[Any, np.ndarray]:
     if case.model == "hmm":
         return lm.HMM(lm.Gaussian("diag"), case.k), sticky_blobs(case)
+    if case.model == "gmm-hmm":
+        return lm.HMM(lm.Mixture(lm.Gaussian("diag"), _INNER), case.k), sticky_blobs(case)
     model = lm.LinearGaussianSSM(case.k)
     return model, np.asarray(
         model.sample(jax.random.key(1), rotating_system(case), case.sequences * case.steps)[0]
@@ -76,10 +82,12 @@ def data(case: Case) -> tuple[Any, np.ndarray]:
 
 def hmmlearn_time(case: Case, x: np.ndarray, seconds: float, repeats: int) -> float:
     def run(steps: int) -> tuple[int, Any]:
-        peer = GaussianHMM(
-            case.k, n_iter=steps, tol=-np.inf, init_params="stc", implementation="scaling", random_state=0
-        )
-        peer.means_ = x[:: len(x) // case.k][: case.k]
+        options = {"n_iter": steps, "tol": -np.inf, "implementation": "scaling", "random_state": 0}
+        if case.model == "gmm-hmm":
+            peer = GMMHMM(case.k, _INNER, **options)
+        else:
+            peer = GaussianHMM(case.k, init_params="stc", **options)
+            peer.means_ = x[:: len(x) // case.k][: case.k]
         return peer.fit(x, case.lengths).monitor_.iter, peer
 
     return per_step(run, seconds, repeats)
@@ -121,7 +129,7 @@ def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
     model, x = data(case)
     ours = em_steps(model, x, lengths=case.lengths, restarts=case.restarts)
     clock = CompileClock()
-    our_time, compile_time, is_hmm = per_step(ours, seconds, repeats), clock.seconds, case.model == "hmm"
+    our_time, compile_time, is_hmm = per_step(ours, seconds, repeats), clock.seconds, case.model != "ssm"
     peer_time = hmmlearn_time(case, x, seconds, repeats) if is_hmm else statsmodels_time(case, x, repeats)
     return {
         **case._asdict(),
@@ -129,7 +137,9 @@ def measure(case: Case, seconds: float, repeats: int) -> dict[str, Any]:
         "peer": "hmmlearn" if is_hmm else "statsmodels",
         "peer_ms": 1e3 * case.restarts * peer_time,
         "times_faster": case.restarts * peer_time / our_time,
-        "dynamax_ms": 1e3 * dynamax_time(case, x, repeats) if is_hmm and case.restarts == 1 else float("nan"),
+        "dynamax_ms": 1e3 * dynamax_time(case, x, repeats)
+        if (case.model, case.restarts) == ("hmm", 1)
+        else float("nan"),
         "compile_s": compile_time,
     }
 

@@ -10,13 +10,25 @@ from latentmix.analysis.silhouette import silhouette
 from latentmix.analysis.stability import stability
 from latentmix.families.combinators.product import Product
 from latentmix.families.combinators.regression import Regression, RegressionParams
+from latentmix.families.combinators.union import Union
+from latentmix.families.combinators.zero_inflated import ZeroInflated, ZeroInflatedParams
+from latentmix.families.continuous.beta import BetaFamily, BetaFamilyParams
+from latentmix.families.continuous.dirichlet import DirichletFamily, DirichletFamilyParams
+from latentmix.families.continuous.gamma import GammaFamily, GammaFamilyParams
+from latentmix.families.continuous.log_normal import LogNormal, LogNormalParams
 from latentmix.families.continuous.regression import LinearRegression, LinearRegressionParams
 from latentmix.families.continuous.student_t import StudentT, StudentTParams
+from latentmix.families.continuous.uniform import Uniform, UniformParams
+from latentmix.families.continuous.wishart import Wishart, WishartParams
 from latentmix.families.custom.family import Family
+from latentmix.families.directional.von_mises import VonMises, VonMisesParams
 from latentmix.families.directional.von_mises_fisher import VonMisesFisher, VonMisesFisherParams
+from latentmix.families.directional.watson import Watson, WatsonParams
 from latentmix.families.discrete.bernoulli import Bernoulli, BernoulliParams
+from latentmix.families.discrete.binomial import Binomial, BinomialParams
 from latentmix.families.discrete.categorical import Categorical, CategoricalParams
 from latentmix.families.discrete.multinomial import Multinomial, MultinomialParams
+from latentmix.families.discrete.negative_binomial import NegativeBinomial, NegativeBinomialParams
 from latentmix.families.discrete.poisson import Poisson, PoissonParams
 from latentmix.families.flow.family import Flow, FlowParams
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
@@ -68,9 +80,15 @@ __all__ = [
     "Bernoulli",
     "BernoulliParams",
     "Beta",
+    "BetaFamily",
+    "BetaFamilyParams",
+    "Binomial",
+    "BinomialParams",
     "Categorical",
     "CategoricalParams",
     "Dirichlet",
+    "DirichletFamily",
+    "DirichletFamilyParams",
     "FactorAnalysis",
     "FactorParams",
     "Family",
@@ -79,6 +97,8 @@ __all__ = [
     "Flow",
     "FlowParams",
     "Gamma",
+    "GammaFamily",
+    "GammaFamilyParams",
     "Gaussian",
     "GaussianParams",
     "GeneralizedEM",
@@ -93,6 +113,8 @@ __all__ = [
     "LinearGaussianSSMParams",
     "LinearRegression",
     "LinearRegressionParams",
+    "LogNormal",
+    "LogNormalParams",
     "LowRank",
     "LowRankCovariances",
     "MarkovChain",
@@ -103,6 +125,8 @@ __all__ = [
     "Model",
     "Multinomial",
     "MultinomialParams",
+    "NegativeBinomial",
+    "NegativeBinomialParams",
     "NormalInverseWishart",
     "Poisson",
     "PoissonParams",
@@ -114,10 +138,21 @@ __all__ = [
     "StickBreaking",
     "StudentT",
     "StudentTParams",
+    "Uniform",
+    "UniformParams",
+    "Union",
     "VAEParams",
     "Variational",
+    "VonMises",
     "VonMisesFisher",
     "VonMisesFisherParams",
+    "VonMisesParams",
+    "Watson",
+    "WatsonParams",
+    "Wishart",
+    "WishartParams",
+    "ZeroInflated",
+    "ZeroInflatedParams",
     "adapt",
     "align",
     "bootstrap",

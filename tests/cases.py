@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import gammaln, hyp1f1, logsumexp
 
 import latentmix as lm
 from tests.helpers import exact32
@@ -30,6 +30,11 @@ RATES = np.array([[1, 8, 0.25, 30], [6, 2, 2, 20]])
 SHARES = np.array([[0.5, 0.25, 0.125, 0.125], [0.125, 0.125, 0.25, 0.5]])
 DIRECTIONS = np.array([[0.5, 0.5, 0.5, 0.5], [0, -1, 0, 0]])
 LINES = lm.LinearRegressionParams(MEANS, exact32(RNG.normal(size=(2, 4, 2))), VARIANCES / 4)
+SIZES = np.array([[2, 4, 0.5, 8], [3, 1, 2, 6]])
+SHAPES = np.array([[4, 20, 0.75, 8], [12, 2, 3, 30]])
+ZEROS = np.array([[0.25, 0.125, 0.25, 0.375], [0.125, 0.375, 0.25, 0.125]])
+ANGLES = np.array([[3.0, 0, 1, -2], [0.5, 2, -1, -2.5]])
+MATRICES = np.array([[[1, 0.5], [0.5, 2]], [[4, -1], [-1, 0.75]]])
 
 
 class Case(NamedTuple):
@@ -51,7 +56,9 @@ class Case(NamedTuple):
     def draw(self, rows=ROWS, missing=0.0, seed=0):
         """The rows, their components, and the keyword arguments that go with them."""
         rng = np.random.default_rng(seed)
-        extra = {"covariates": exact32(rng.normal(3, 2, (rows, 2)))} if self.family._uses_covariates else {}
+        extra = (
+            {"covariates": exact32(rng.normal(3, 2, (rows, 2)))} if self.model.family._uses_covariates else {}
+        )
         x, labels = self.model.sample(jax.random.key(seed), self.params, rows, **extra)
         gaps = rng.random((rows, 1 if self.whole_rows else 4)) < missing
         return np.where(gaps, np.nan, np.float64(x)), np.asarray(labels), extra
@@ -119,6 +126,62 @@ def mixed(own, x, seen, _):
     return sum(f(part, row[at][seen[at]], seen[at], None) for at, f, part in parts if seen[at].any())
 
 
+def gamma(own, x, seen, _):
+    return stats.gamma.logpdf(x, own.shapes[seen], scale=(own.means / own.shapes)[seen]).sum()
+
+
+def log_normal(own, x, seen, _):
+    return gaussian(lm.GaussianParams(*own), np.log(x), seen, None) - np.log(x).sum()
+
+
+def beta(own, x, seen, _):
+    means, total = own.means[seen], own.concentrations[seen]
+    return stats.beta.logpdf(x, means * total, (1 - means) * total).sum()
+
+
+def dirichlet(own, x, *_):
+    return stats.dirichlet.logpdf(x / x.sum(), own.concentrations * own.means / own.means.sum())
+
+
+def negative_binomial(own, x, seen, _):
+    return stats.nbinom.logpmf(x, own.sizes[seen], (own.sizes / (own.sizes + own.means))[seen]).sum()
+
+
+def binomial(own, x, seen, _):
+    return stats.binom.logpmf(x, 10, own.probs[seen]).sum()
+
+
+def von_mises(own, x, seen, _):
+    return stats.vonmises.logpdf(x, own.concentrations[seen], own.means[seen]).sum()
+
+
+def watson(own, x, *_):
+    kappa, half = own.concentrations, len(x) / 2
+    surface = np.log(2) + half * np.log(np.pi) - gammaln(half)
+    return (
+        kappa * (own.axes @ x) ** 2 / (x @ x) / (own.axes @ own.axes)
+        - np.log(hyp1f1(0.5, half, kappa))
+        - surface
+    )
+
+
+def wishart(own, x, *_):
+    return stats.wishart.logpdf(x.reshape(own.means.shape), own.df, own.means / own.df)
+
+
+def inflated_poisson(own, x, seen, _):
+    zeros = own.zero_probs[seen]
+    return np.log(zeros * (x == 0) + (1 - zeros) * stats.poisson.pmf(x, own.family.rates[seen])).sum()
+
+
+def hurdle_gamma(own, x, seen, _):
+    positive = seen.copy()
+    positive[seen] = x > 0
+    return stats.bernoulli.logpmf(x == 0, own.zero_probs[seen]).sum() + gamma(
+        own.family, x[x > 0], positive, None
+    )
+
+
 def student_params(scales):
     return lm.StudentTParams(2 * MEANS, scales, np.array([3.0, 6.0]))
 
@@ -138,6 +201,29 @@ CASES = {
         lm.VonMisesFisher(), lm.VonMisesFisherParams(DIRECTIONS, np.array([5.0, 40])), direction, True
     ),
     "regression": Case(lm.LinearRegression(), LINES, regression),
+    "gamma": Case(lm.GammaFamily(), lm.GammaFamilyParams(RATES, SHAPES), gamma),
+    "log-normal": Case(lm.LogNormal(), lm.LogNormalParams(MEANS / 4, FULL / 16), log_normal),
+    "beta": Case(lm.BetaFamily(), lm.BetaFamilyParams(PROBS, 8 + SHAPES), beta),
+    "dirichlet": Case(
+        lm.DirichletFamily(), lm.DirichletFamilyParams(SHARES, np.array([12.0, 40])), dirichlet, True
+    ),
+    "negative binomial": Case(
+        lm.NegativeBinomial(), lm.NegativeBinomialParams(2 * RATES, SIZES), negative_binomial
+    ),
+    "binomial": Case(lm.Binomial(10), lm.BinomialParams(PROBS), binomial),
+    "angles": Case(lm.VonMises(), lm.VonMisesParams(ANGLES, SIZES + 1), von_mises),
+    "axes": Case(lm.Watson(), lm.WatsonParams(DIRECTIONS, np.array([-30.0, 20])), watson, True),
+    "wishart": Case(lm.Wishart(), lm.WishartParams(MATRICES, np.array([6.0, 20])), wishart, True),
+    "inflated": Case(
+        lm.ZeroInflated(lm.Poisson()),
+        lm.ZeroInflatedParams(ZEROS, lm.PoissonParams(RATES + 2)),
+        inflated_poisson,
+    ),
+    "hurdle": Case(
+        lm.ZeroInflated(lm.GammaFamily()),
+        lm.ZeroInflatedParams(ZEROS, lm.GammaFamilyParams(RATES, SHAPES)),
+        hurdle_gamma,
+    ),
     "product": Case(
         lm.Product([([3, 0], lm.Gaussian()), (1, lm.Poisson()), (slice(2, 3), lm.Categorical(3))]),
         (
@@ -146,5 +232,30 @@ CASES = {
             lm.CategoricalParams(TABLES[:, 1:2]),
         ),
         mixed,
+    ),
+}
+
+
+def mixture_of_gaussians(own, x, seen, _):
+    each = [gaussian(lm.GaussianParams(*one), x, seen, None) for one in zip(*own.components, strict=True)]
+    return logsumexp(each, b=own.weights)
+
+
+# The parameters of these are not arrays with one row for each Gaussian or noise component.
+NESTED = {
+    "union": Case(
+        lm.Union([(None, lm.Gaussian("diag")), (1, lm.Uniform())]),
+        (lm.GaussianParams(MEANS[:1], VARIANCES[:1]), lm.UniformParams(MEANS[:1], np.full((1, 4), 16.0))),
+        None,
+    ),
+    "mixture": Case(
+        lm.Mixture(lm.Gaussian("diag"), 2),
+        lm.MixtureParams(
+            np.array([[0.5, 0.5], [0.25, 0.75]]),
+            lm.GaussianParams(
+                np.stack([4 * MEANS, 4 * MEANS + 4], 1), np.stack([VARIANCES, VARIANCES / 2], 1)
+            ),
+        ),
+        mixture_of_gaussians,
     ),
 }

@@ -19,6 +19,10 @@ def outside(name):
     return pd.read_csv(OUTSIDE / name)
 
 
+def applied(name):
+    return outside(f"../applied/{name}")
+
+
 def iris():
     return load_iris().data
 

@@ -129,3 +129,10 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
 
 def inertia(centers, x):
     return ((x[:, None] - np.asarray(centers, float)) ** 2).sum(2).min(1).sum()
+
+
+def leaf_paths(params):
+    return [
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, _ in jax.tree.leaves_with_path(params)
+    ]

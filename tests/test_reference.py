@@ -187,3 +187,45 @@ def test_kmeans(name, k, inertia, margin, n_parameters):
     fit = lm.fit(KEY, lm.KMeans(k), getattr(datasets, name)())
     assert float(-fit.objective) == pytest.approx(inertia, abs=margin)
     assert fit.n_parameters == n_parameters
+
+
+def with_noise(covariance):
+    return lm.Mixture(lm.Union([(2, lm.Gaussian(covariance)), (1, lm.Uniform())]), 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "model", "log_likelihood", "n_parameters"),
+    [
+        ("acidity.csv", ["acidity"], lm.Mixture(lm.LogNormal(), 2), -186.004042, 5),
+        ("bioChemists.csv", ["ment"], lm.Mixture(lm.NegativeBinomial(), 2), -2942.93058, 5),
+        ("banknote.csv", slice("Length", "Diagonal"), with_noise("EEE"), -733.249695, 36),
+        ("chevron.csv", ["x", "y"], with_noise("VVV"), -10525.2113, 13),
+        (None, None, lm.Mixture(lm.GammaFamily(), 2), -276.833575, 5),
+    ],
+    ids=["log-normal", "negative binomial", "banknote", "chevron", "gamma"],
+)
+def test_positive_values_counts_and_noise(name, columns, model, log_likelihood, n_parameters):
+    x = datasets.applied(name).loc[:, columns] if name else datasets.faithful()[:, 0]
+    for seed in range(5):
+        fit = lm.fit(jax.random.key(seed), model, x)
+        assert float(fit.log_likelihood) == pytest.approx(log_likelihood, abs=0.02)
+        assert fit.n_parameters == n_parameters
+
+
+@pytest.mark.parametrize("has_tracks", [True, False])
+def test_steps_and_turns_of_animals(has_tracks):
+    """moveHMM's fit to its elk. Without those, a simulation must score above its own parameters."""
+    model = lm.HMM(lm.Product([(0, lm.ZeroInflated(lm.GammaFamily())), (1, lm.VonMises())]), 2)
+    if has_tracks:
+        tracks = datasets.applied("elk.csv")
+        x, lengths, best = tracks[["step", "angle"]], tracks.groupby("ID").size().to_numpy(), -1892.97446
+    else:
+        steps = lm.ZeroInflatedParams([[0.01], [0.001]], lm.GammaFamilyParams([[0.4], [3.2]], [[0.9], [0.6]]))
+        emissions = steps, lm.VonMisesParams([[-3.0], [0.0]], [[0.6], [0.2]])
+        truth = lm.HMMParams([0.3, 0.7], [[0.9, 0.1], [0.2, 0.8]], emissions)
+        x, lengths = model.sample(KEY, truth, 735)[0], None
+        best = float(model.log_prob(truth, x).sum())
+    for seed in range(3):
+        fit = lm.fit(jax.random.key(seed), model, x, lengths=lengths)
+        assert best - 0.02 < fit.log_likelihood < best + (0.02 if has_tracks else 20)
+        assert fit.n_parameters == 13

@@ -96,7 +96,7 @@ def _aligned_estimator(
     estimator: Renumberable, reference: Any, x: Any, reference_x: Any, covariates: Any
 ) -> Renumberable:
     own, fit = estimator._memberships(x, covariates), getattr(estimator, "fit_", None)
-    order = _matching(own, _target(fit, reference, reference_x, None, covariates))
+    order = _matching(fit, own, _target(fit, reference, reference_x, None, covariates))
     aligned = estimator._renumbered(order)
     if fit is not None and has_users_density(fit.model):
         _check_renumbered(fit, aligned.fit_, order, Dataset.for_fit(fit, x, None, None, covariates))
@@ -109,7 +109,7 @@ def _aligned_fit(fit: Fit, reference: Any, x: Any, reference_x: Any, lengths: An
     supported(fit.model._components, "align")
     data = Dataset.for_fit(fit, x, None, lengths, covariates)
     own = np.asarray(fit.posterior(data.x, **data.options))
-    order = _matching(own, _target(fit, reference, reference_x, lengths, covariates))
+    order = _matching(fit, own, _target(fit, reference, reference_x, lengths, covariates))
     aligned = jax.device_put(fit._of_components(order))
     if has_users_density(fit.model):
         _check_renumbered(fit, aligned, order, data)
@@ -135,10 +135,13 @@ def _target(fit: Fit | None, reference: Any, x: Any, lengths: Any, covariates: A
     return np.asarray(reference.posterior(x, lengths=lengths, covariates=given))
 
 
-def _matching(own: np.ndarray, target: np.ndarray) -> np.ndarray:
+def _matching(fit: Fit | None, own: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """A component can take the place only of one from the same family."""
     if own.shape != target.shape:
         raise ValueError(f"fit has k={own.shape[1]}, but reference has k={target.shape[1]}; make them agree.")
-    return best_order(np.nan_to_num(target.astype(float)).T @ np.nan_to_num(own.astype(float)))
+    overlaps = np.nan_to_num(target.astype(float)).T @ np.nan_to_num(own.astype(float))
+    kinds = None if fit is None else supported(fit.model._components).kinds
+    return best_order(overlaps if kinds is None else np.where(kinds[:, None] == kinds, overlaps, -np.inf))
 
 
 @in_own_precision

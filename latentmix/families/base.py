@@ -47,6 +47,10 @@ class Measure(Enum):
 
     DENSITY = "a density"
     SPHERE = "a density on the sphere"
+    CIRCLE = "a density on the circle"
+    SIMPLEX = "a density of shares"
+    MATRICES = "a density of matrices"
+    HURDLE = "a probability at zero and a density above it"
     PROBABILITY = "a probability"
     GIVEN_TOTAL = "a probability given the row's total"
     UNKNOWN = "whatever a user's family gives"
@@ -114,6 +118,15 @@ class Cost(NamedTuple):
     """Numbers for each row that a pass holds all at once, as a model of sequences must."""
 
 
+class Doubt(NamedTuple):
+    """Something in the data that the user's choice of model goes against."""
+
+    columns: Bool[np.ndarray, "columns"]
+    finding: str
+    """With a place for the columns."""
+    advice: str
+
+
 class Link(NamedTuple):
     """The density of one cell as a function of a linear predictor, which `Regression` makes of covariates."""
 
@@ -133,6 +146,8 @@ class Emission(Record, ABC):
 
     _is_posterior: ClassVar[bool] = False
     """Whether its parameters are a distribution over those of another: see `conjugate/base.py`."""
+    _excludes_zero: ClassVar[bool] = False
+    """Whether its values are positive, so that `ZeroInflated` makes a hurdle of it."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         methods = "init", "log_prob", "constraints", "log_prior", "sample", "impute"
@@ -176,6 +191,10 @@ class Emission(Record, ABC):
         return [Measure.DENSITY] * n_columns
 
     # Input
+
+    def _for_components(self, k: int) -> Self:
+        """The family as a model with k components holds it."""
+        return self
 
     @property
     def _uses_covariates(self) -> bool:
@@ -243,6 +262,10 @@ class Emission(Record, ABC):
         """The family with the settings of some of its components."""
         return self
 
+    def _kinds_of_components(self, k: int) -> Int[np.ndarray, "k"]:
+        """Only components of one kind can change places."""
+        return np.zeros(k, int)
+
     def _generic(self) -> Self:
         """For EM: the family with its variant as data, so that variants share programs."""
         return self
@@ -265,8 +288,17 @@ class Emission(Record, ABC):
     def _start_coordinates(self, rows: Rows) -> Float[Array, "coordinates rows"]:
         """Rows in coordinates where Euclidean distance suits the family, with NaN where unknown."""
 
+    def _flat_components(self, k: int) -> Bool[np.ndarray, "k"]:
+        """Those that have no location, and so start from the rows that lie far from the others'."""
+        return np.zeros(k, bool)
+
+    @property
+    def _needs_seed(self) -> bool:
+        """Whether a start needs more than the statistics of a partition."""
+        return not self._has_update
+
     def _seed(self, key: Array, params: Any, rows: Rows, resp: Float[Array, "k rows"], fixed: Fixed) -> Any:
-        """For a flow or a user's family: parameters for a partition, from the rows themselves."""
+        """If it `_needs_seed`: parameters for a partition, from the rows themselves."""
         return params
 
     def _start(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
@@ -280,7 +312,7 @@ class Emission(Record, ABC):
         """A kernel for rows with at most `gaps` missing cells.
 
         An exact one is accurate at any parameters. A fast one may be two matrix products, accurate
-        where `_fast_error` is small, and leaves `_fast_constant` out of its log-densities.
+        where `_fast_error` is small, and leaves `_fast_omitted` out of its log-densities.
         """
 
     def _fast_error(self, params: Any) -> Float[Array, "*k"]:
@@ -294,9 +326,9 @@ class Emission(Record, ABC):
         """How many products the fast kernel adds for a log-density, or zero if it keeps off tensor cores."""
         return 0
 
-    def _fast_constant(self, rows: Rows) -> Float[Array, ""]:
-        """The weighted total of terms that depend on no parameter, and are costly to repeat."""
-        return jnp.zeros((), rows.x.dtype)
+    def _fast_omitted(self, block: Rows) -> Float[Array, "rows"]:
+        """The terms of a log-density that depend on no parameter, and are costly to repeat."""
+        return jnp.zeros_like(block.weights)
 
     @abstractmethod
     def _update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> Any:
@@ -358,6 +390,12 @@ class Emission(Record, ABC):
         """A draw of each missing cell given its row's component, and the observed cells if they matter."""
         return self._sample(key, params, labels, None if block.covariates is None else block.covariates.T).T
 
+    def _doubts(
+        self, published: Any, counts: Float[np.ndarray, "k"], fixed: Fixed, n_columns: int
+    ) -> list[Doubt]:
+        """What to warn of in fitted parameters, given each component's number of rows."""
+        return []
+
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
         """For plots and summaries, from published parameters in NumPy."""
         if n_columns > 1 or self._uses_covariates:
@@ -394,3 +432,17 @@ def _log_densities(family: Emission, published: Any, x: Array) -> Float[Array, "
 @compiled(is_brief=True)
 def _conditioned(family: Emission, published: Any, row: Rows, kept: Array) -> tuple[Emission, Any]:
     return family._condition(family._to_working(published), row, kept)
+
+
+def mixed_guesses(
+    family: Emission, guesses: Float[Array, "m d rows"], shares: Float[Array, "m rows"]
+) -> Array:
+    """The mean of several guesses of missing cells, or for a category or an angle the likeliest guess."""
+    kinds = zip(family._takes(guesses.shape[1]), family._measures(guesses.shape[1]), strict=True)
+    has_mean = np.array(
+        [kind is CellKind.NUMBERS and own not in (Measure.CIRCLE, Measure.SPHERE) for kind, own in kinds]
+    )
+    likeliest = jnp.take_along_axis(guesses, shares.argmax(0)[None, None], 0)[0]
+    return jnp.where(
+        has_mean[:, None], jnp.where(shares[:, None] > 0, shares[:, None] * guesses, 0).sum(0), likeliest
+    )

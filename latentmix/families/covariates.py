@@ -50,6 +50,12 @@ class Covariates(Record):
         return len(columns) if (columns := self._positions or self.on) else None
 
     def inspected(self, data: Inspection) -> Self:
+        """For a linear predictor, whose columns must be independent."""
+        located = self.located(data)
+        check_independent(data, located._positions)
+        return located
+
+    def located(self, data: Inspection) -> Self:
         width = data.given.covariates.shape[1]
         others = tuple(column for column in range(width) if column not in data.named_covariates)
         positions = others if self.on is None else self.named_in(data.given)
@@ -58,7 +64,6 @@ class Covariates(Record):
                 "other parts of the model name every covariate, which leaves Regression none; "
                 "list its covariates with on=."
             )
-        check_independent(data, positions)
         return self._replace(_positions=positions, _n_covariates=width)
 
     def named_in(self, given: Observations) -> tuple[int, ...]:
@@ -84,19 +89,21 @@ class Covariates(Record):
             centre, spread = jnp.zeros_like(centre), jnp.ones_like(spread)
         return self._replace(_centre=centre, _spread=spread)
 
-    def design(self, covariates: Float[Array, "width rows"] | None, size: int) -> Float[Array, "1+p rows"]:
-        """A row of ones, and then the `size` columns that it uses, standardised."""
+    def used(self, covariates: Float[Array, "width rows"] | None, size: int | None = None) -> Any:
         assert covariates is not None
-        positions = self._positions or self.on or tuple(range(len(covariates)))
-        width = len(covariates)
-        if len(positions) != size or not all(
+        positions, width = self._positions or self.on or tuple(range(len(covariates))), len(covariates)
+        if size not in (None, len(positions)) or not all(
             isinstance(at, int) and -width <= at < width for at in positions
         ):
             raise ValueError(
                 "this model does not yet know which covariates its parameters are for; "
                 "use a fit's model, or give every part its covariates by position."
             )
-        used = take_columns(covariates, tuple(at % width for at in positions))
+        return take_columns(covariates, tuple(at % width for at in positions))
+
+    def design(self, covariates: Float[Array, "width rows"] | None, size: int) -> Float[Array, "1+p rows"]:
+        """A row of ones, and then the `size` columns that it uses, standardised."""
+        used = self.used(covariates, size)
         if self._centre is not None:
             used = (used - self._centre[:, None]) / self._spread[:, None]
         return jnp.concatenate([jnp.ones_like(used[:1]), used])

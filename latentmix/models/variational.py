@@ -46,8 +46,9 @@ class Variational(Model):
     `predict` and `sample_posterior` use q(z).
 
     Args:
-        model: a `Mixture` or an `HMM` of Gaussian, Bernoulli, categorical, multinomial or Poisson
-            components, or of a `Product` of them. A prior left out is weak, and scaled to the data.
+        model: a `Mixture` or an `HMM` of Gaussian, log-normal, Bernoulli, binomial, categorical, multinomial
+            or Poisson components, or of a `Product` of them. A prior left out is weak, and scaled to the
+            data.
 
     Example:
         >>> import jax, latentmix as lm

@@ -1,5 +1,6 @@
-"""Newton steps on the coefficients of linear predictors, from a gradient and a curvature that add up."""
+"""Newton steps: on linear predictors, from a gradient and a curvature that add up, and on a single scale."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from latentmix.numerics.linalg import einsum
 # The most that a step changes a linear predictor, in root mean square. Beyond, no link is near quadratic.
 _LONGEST_STEP = 2.0
 _DAMPING_EPSILONS = 8
+_LONGEST_LOG_STEP = 8.0
 
 
 class Quadratic(NamedTuple):
@@ -42,3 +44,20 @@ class Quadratic(NamedTuple):
         longest = _LONGEST_STEP * safe_sqrt(information)
         shortening = jnp.where(length > longest, longest / jnp.where(length > 0, length, 1), 1)
         return einsum("bf,mf->bm", steps * shortening[:, None], basis)
+
+
+def inverse_of_power_law(
+    function: Callable[[Array], Array], values: Array, guesses: Array, steps: int = 5
+) -> Array:
+    """Invert a positive function that falls about as a power, by Newton's method in logarithms."""
+
+    def refine(_: Array, x: Array) -> Array:
+        found, slope = jax.jvp(function, (x,), (x,))
+        return x * jnp.exp(
+            jnp.clip(jnp.log(values / found) * (found / slope), -_LONGEST_LOG_STEP, _LONGEST_LOG_STEP)
+        )
+
+    highest = linalg.epsilon(values) ** -2
+    return jax.lax.fori_loop(
+        0, steps, lambda i, x: jnp.minimum(refine(i, x), highest), jnp.minimum(guesses, highest)
+    )

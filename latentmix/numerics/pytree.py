@@ -25,7 +25,15 @@ def unsaved(*, is_static: bool = True, init: Literal[False] = False) -> Any:
     return dataclasses.field(default=None, init=init, repr=False, compare=False, metadata=metadata)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static, resolved, unsaved, dataclasses.field))
+def transient(*, init: Literal[False] = False) -> Any:
+    """Mark a static field that is `unsaved`, and that is true only of the rows that are being fitted."""
+    metadata = {"static": True, "unsaved": True, "transient": True}
+    return dataclasses.field(default=None, init=init, repr=False, compare=False, metadata=metadata)
+
+
+@dataclass_transform(
+    frozen_default=True, field_specifiers=(static, resolved, unsaved, transient, dataclasses.field)
+)
 class Record:
     """A frozen dataclass and a pytree.
 
@@ -68,6 +76,22 @@ class Record:
         record = object.__new__(type(self))
         vars(record).update(vars(self), **changes)
         return record
+
+
+def without_transients(value: Any) -> Any:
+    """Nested records, ready for other rows."""
+    if type(value) is tuple:
+        return tuple(map(without_transients, value))
+    if not isinstance(value, Record):
+        return value
+    return value._replace(
+        **{
+            field.name: None
+            if field.metadata.get("transient")
+            else without_transients(getattr(value, field.name))
+            for field in dataclasses.fields(value)  # type: ignore[arg-type]
+        }
+    )
 
 
 def same_structure(tree: Any, other: Any) -> bool:

@@ -97,3 +97,15 @@ def log_poisson_peak(x: Array) -> Array:
 def log_factorial(x: Array) -> Array:
     """Exactly zero at zero, so that the empty cells of a wide row add no error."""
     return jnp.where(x > 1, gammaln(x + 1), 0)
+
+
+def less_product(x: Array, a: Array, b: Array) -> Array:
+    """x - a * b, without rounding the product (Dekker, 1971)."""
+
+    def halves(value: Array) -> tuple[Array, Array]:
+        info = jnp.finfo(value.dtype)
+        high = jax.lax.reduce_precision(jax.lax.stop_gradient(value), info.nexp, info.nmant // 2)
+        return high, value - high
+
+    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
+    return (((x - a_high * b_high) - a_high * b_low) - a_low * b_high) - a_low * b_low

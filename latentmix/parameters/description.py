@@ -30,6 +30,9 @@ Axis = int | str | Callable[[int], int]
 """
 
 
+_FIRST = "first component"
+"""Among the sizes of a part that has only some of the components: the number of its first."""
+
 # A `Parameter` stands in place of an array, so type checkers must take it for anything.
 _Leaf: Any = object
 
@@ -64,7 +67,7 @@ class Entry:
         return self.parameter.domain
 
     def n_free(self, k: Any) -> Any:
-        axes = self.parameter.axes
+        axes, k = self.parameter.axes, self.sizes["k"] if _FIRST in self.sizes else k
         if self.parameter.n_free is not None:
             return self.parameter.n_free(k, self.sizes.get("columns", 0), self.value)
         shape = self.value.shape[self.value.ndim - len(axes) :]
@@ -72,9 +75,30 @@ class Entry:
 
     def of_components(self, index: Any) -> Any:
         value, axes = self.value, self.parameter.axes
+        if (first := self.sizes.get(_FIRST)) is not None:
+            index = index[first : first + self.sizes["k"]] - first
         for at, axis in enumerate(axes, value.ndim - len(axes)):
             value = value[(*[slice(None)] * at, index)] if axis == "k" else value
         return value
+
+    def for_each(self, sizes: dict[str, int], n_batch_axes: int) -> "Entry":
+        """From an entry of an inner model, with k on its last batch axis, to one of the outer model."""
+        shape, inner = self.value.shape[n_batch_axes + 1 :], self.parameter
+
+        def n_free(k: Any, _: int, value: Any) -> Any:
+            first = value[(*[slice(None)] * n_batch_axes, 0)]
+            return k * dataclasses.replace(self, value=first).n_free(self.sizes["k"])
+
+        def check(value: Any, path: str) -> None:
+            for j, own in enumerate(value):
+                dataclasses.replace(self, value=own).check(f"{path}[{j}]")
+
+        domain = inner.domain._replace(check=lambda *_: None)
+        return Entry(Parameter(("k", *shape), domain, n_free, check), self.value, sizes)
+
+    def check(self, path: str) -> None:
+        for check in filter(None, (self.domain.check, self.parameter.check)):
+            check(self.value, path)
 
 
 class Given(NamedTuple):
@@ -101,6 +125,18 @@ class Given(NamedTuple):
         names = getattr(description, "_fields", None) or [f.name for f in dataclasses.fields(description)]
         parts = {name: self.under(name, getattr(self.value, name)) for name in names}
         return description._replace(**{n: part.matched(getattr(description, n)) for n, part in parts.items()})
+
+    def for_components(self, own: slice) -> "Given":
+        """For values that belong to only these of the components."""
+        first = self.sizes.get(_FIRST, 0) + own.start
+        return self._replace(sizes=self.sizes | {"k": own.stop - own.start, _FIRST: first})
+
+    def matched_for_each(self, description: Any, m: int) -> Any:
+        """For a model of m components that each component has of its own, on a first axis."""
+        sizes = {name: size for name, size in self.sizes.items() if name != _FIRST} | {"k": m}
+        entries = self._replace(sizes=sizes, batch=(*self.batch, self.sizes["k"])).matched(description)
+        self.sizes.update({"columns": sizes["columns"]} if "columns" in sizes else {})
+        return jax.tree.map(lambda entry: entry.for_each(self.sizes, len(self.batch)), entries)
 
     def _entry(self, parameter: Parameter) -> Entry:
         sizes, array = self.sizes, numeric_array(self.value, self.path)
@@ -129,8 +165,7 @@ class Described(NamedTuple):
     def check_values(self) -> None:
         """Refuse any that lie outside their domain. Traced ones pass."""
         for path, entry in self.by_path().items():
-            for check in filter(None, (entry.domain.check, entry.parameter.check)):
-                check(entry.value, _joined(self.argument, path))
+            entry.check(_joined(self.argument, path))
 
     def n_free(self, k: Any, fixed: Fixed = NOTHING) -> Any:
         """With `k` components in use, which may be an array."""

@@ -78,6 +78,19 @@ def _check_covariances(array: Any, path: str) -> None:
         )
 
 
+def _check_inner_probability(array: Any, path: str) -> None:
+    values = finite_values(array, path)
+    if values is not None and (is_outside := (values <= 0) | (values >= 1)).any():
+        raise ValueError(
+            f"{path} has the value {values[is_outside][0]:.4g}; its values must be above 0 and under 1."
+        )
+
+
+def _check_inner_simplex(array: Any, path: str) -> None:
+    check_probabilities(array, path)
+    check_range(array, path, 0, strict=True)
+
+
 def _all_but_one(shape: tuple[int, ...]) -> int:
     return math.prod(shape[:-1]) * (shape[-1] - 1)
 
@@ -96,6 +109,9 @@ PROBABILITY = Domain(
     lambda value: jnp.clip(value, _CLEARANCE, 1 - _CLEARANCE),
     extrapolated=lambda value, by: jnp.where(by < 0, grown(value, by), 1 - grown(1 - value, -by)),
 )
+INNER_PROBABILITY = PROBABILITY._replace(
+    moved=lambda value, steps: value / (value + (1 - value) * jnp.exp(-steps)), check=_check_inner_probability
+)
 SIMPLEX = Domain(
     lambda value, steps: on_simplex(value, epsilon(value) ** 2, jnp.ones(value.shape, bool), steps),
     check_probabilities,
@@ -104,6 +120,7 @@ SIMPLEX = Domain(
     axes=1,
     extrapolated=lambda value, by: grown(value, by) / grown(value, by).sum(-1, keepdims=True),
 )
+INNER_SIMPLEX = SIMPLEX._replace(check=_check_inner_simplex)
 UNIT_VECTOR = Domain(_turned, _check_unit_length, _on_sphere, _all_but_one, axes=1, extrapolated=_turned)
 COVARIANCE = Domain(
     _moved_covariances,

@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
         'latentmix.plot needs matplotlib; run pip install "latentmix[plot]".', name="matplotlib"
     ) from error
 
+from latentmix.plot.angles import circular
 from latentmix.plot.histograms import density
 from latentmix.plot.parameters import images, loadings, profiles
 from latentmix.plot.runs import criterion, restarts, trace
@@ -17,6 +18,7 @@ from latentmix.plot.scatter import clusters, pairs
 from latentmix.plot.series import forecast, states
 
 __all__ = [
+    "circular",
     "clusters",
     "criterion",
     "density",

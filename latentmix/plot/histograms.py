@@ -20,6 +20,9 @@ _MOST_BARS, _GRID, _GRID_OF_COMPONENT, _MOST_POINTS = 40, 512, 65, 2**13
 # In ranges between the 5th and the 95th percentile. Rows farther out would squeeze the rest into one bin.
 _FARTHEST = 3.0
 _MARGIN, _TAIL = 0.15, 1e-4
+_CONTINUOUS = "real", "positive", "hurdle", "angle"
+# A density with a pole is shown up to this many times the highest bar.
+_HEADROOM = 1.25
 
 
 @in_own_precision
@@ -49,28 +52,44 @@ def density(
     """
     subject = Subject("density", fit)
     column, (matrix, options) = subject.column(column), subject.rows(x, lengths, covariates)
-    if weights is not None and fit.model._inputs.is_sequential:
-        sizes = checked_lengths(options["lengths"], len(matrix))
-        weights = np.repeat(valid_weights(weights, len(sizes), "sequence"), sizes)
-    elif weights is not None:
-        weights = valid_weights(weights, len(matrix), "row")
+    weights = row_weights(fit, weights, len(matrix), options["lengths"])
     ax, handles = draw_density(subject, column, matrix[:, column], ax, bins, weights)
     style.legend(ax, handles, subject.components.noun if len(subject.components.live) > 1 else None)
     return ax
+
+
+def row_weights(fit: Fit, weights: Any, n_rows: int, lengths: Any) -> Any:
+    """A model of sequences has a weight for each sequence."""
+    if weights is None:
+        return None
+    if not fit.model._inputs.is_sequential:
+        return valid_weights(weights, n_rows, "row")
+    sizes = checked_lengths(lengths, n_rows)
+    return np.repeat(valid_weights(weights, len(sizes), "sequence"), sizes)
+
+
+def observed_shares(
+    subject: Subject, column: int, values: np.ndarray, weights: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values that count, and weights that sum to one."""
+    weights = np.ones(len(values)) if weights is None else np.asarray(weights, float)
+    present = ~np.isnan(values) & (weights > 0)
+    if not present.any():
+        raise ValueError(f"x has no observed value in {subject.name(column)!r}; choose another column.")
+    return values[present].astype(float), weights[present] / weights[present].sum()
 
 
 def draw_density(
     subject: Subject, column: int, values: np.ndarray, ax: Any, bins: Any = None, weights: Any = None
 ) -> tuple[Axes, list[Any]]:
     """With the handles for a legend."""
-    weights = np.ones(len(values)) if weights is None else np.asarray(weights, float)
-    present = ~np.isnan(values) & (weights > 0)
-    if not present.any():
-        raise ValueError(f"x has no observed value in {subject.name(column)!r}; choose another column.")
-    values, weights = values[present].astype(float), weights[present] / weights[present].sum()
+    values, weights = observed_shares(subject, column, values, weights)
     components, (part, i) = subject.components, subject.components.place(column)
+    n_zeros = np.count_nonzero(values == 0) if part.kind == "hurdle" and values.any() else 0
+    if n_zeros:
+        values, weights = values[values > 0], weights[values > 0]
     # A family of the user's may be discrete. If not, its density at whole numbers is still right.
-    is_discrete = part.kind != "real" and _are_whole(values)
+    is_discrete = part.kind not in _CONTINUOUS and _are_whole(values)
     edges, is_coded = _checked_edges(values, bins), part.kind in ("binary", "category")
     ax = style.axes(ax)
     if is_coded:
@@ -85,8 +104,17 @@ def draw_density(
         heights = np.histogram(values, edges, weights=weights)[0] / np.diff(edges)
         ax.stairs(heights, edges, fill=True, color=style.PALE)
         handles = _curves(ax, components, column, edges, is_discrete)
-    if not is_coded and (outside := np.count_nonzero((values < edges[0]) | (values > edges[-1]))):
-        style.note(ax, f"{outside:,} of {len(values):,} rows out of view")
+        if (
+            part.kind in ("positive", "hurdle")
+            and np.isinf(components.marginal(column).pdf([[0], [1]])).any()
+        ):
+            ax.set_ylim(0, _HEADROOM * heights.max())
+    outside = 0 if is_coded else np.count_nonzero((values < edges[0]) | (values > edges[-1]))
+    if outside or n_zeros:
+        notes = [f"{n_zeros:,} zero(s) left out"] * bool(n_zeros)
+        style.note(
+            ax, "; ".join(notes + [f"{outside:,} of {len(values):,} rows out of view"] * bool(outside))
+        )
     style.name_axes(ax, subject.name(column), "probability" if is_discrete else "density")
     return ax, handles
 
@@ -156,13 +184,13 @@ def _curves(
     ax: Axes, components: DrawnComponents, column: int, edges: np.ndarray, is_discrete: bool
 ) -> list[Any]:
     marginal, margin = components.marginal(column), _MARGIN * (edges[-1] - edges[0])
-    is_known = hasattr(marginal, "ppf")
+    is_known = hasattr(marginal, "ppf") and components.place(column)[0].kind != "angle"
     if is_known:
         low, high = edges[0] - margin, edges[-1] + margin
     else:
         # Nothing is known of such a family's support beyond the data.
         low, high = (np.ceil(edges[0]), np.floor(edges[-1])) if is_discrete else edges[[0, -1]]
-    low = max(low, 0) if hasattr(marginal, "pmf") else low
+    low = max(low, 0) if hasattr(marginal, "pmf") or components.place(column)[0].kind == "positive" else low
 
     def on_support(grid: np.ndarray) -> np.ndarray:
         return np.round(grid.clip(low, high)) if is_discrete else grid.clip(low, high)

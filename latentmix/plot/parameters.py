@@ -26,6 +26,9 @@ _QUANTITIES = {
     "count": "rate",
     "real": "standardised centre",
     "point": "centre",
+    "positive": "centre",
+    "hurdle": "centre",
+    "angle": "mean angle",
 }
 _MOST_IMAGES, _MOST_TITLED, _MOST_WRITTEN = 1024, 64, 200
 

@@ -186,13 +186,15 @@ def _draw_ellipses(
     major = (a + c) / 2 + np.hypot((a - c) / 2, b)
     minor = np.maximum(a * c - b**2, 0) / major
     angles, centres = np.degrees(np.arctan2(2 * b, a - c)) / 2, components.centres(pair)
-    for j in components.live:
+    # In a union, only some components may have a scale matrix.
+    drawn = [j for j in components.live if not np.isnan(major[j])]
+    for j in drawn:
         color, _, dashes = components.looks[j]
         ellipse = Ellipse(centres[j], 2 * np.sqrt(major[j]), 2 * np.sqrt(minor[j]), angle=angles[j])
         ellipse.set(facecolor=(*color, 0.08), edgecolor=color, linestyle=dashes, linewidth=1.4, zorder=1.5)
         ax.add_artist(ellipse)
-    reach = np.sqrt(np.column_stack([a, c]))[components.live]
-    corners = np.concatenate([centres[components.live] - reach, centres[components.live] + reach])
+    reach = np.sqrt(np.column_stack([a, c]))[drawn]
+    corners = np.concatenate([centres[drawn] - reach, centres[drawn] + reach])
     if len(points) > 1:
         slack = _OVERHANG * np.ptp(points, axis=0)
         corners = corners.clip(points.min(0) - slack, points.max(0) + slack)

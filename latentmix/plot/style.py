@@ -50,7 +50,7 @@ def subplots(rows: int = 1, columns: int = 1, **options: Any) -> Any:
 
     figure, grid = pyplot.subplots(rows, columns, layout="constrained", **options)
     for ax in figure.axes:
-        ax.spines[["top", "right"]].set_visible(False)
+        ax.spines[[side for side in ("top", "right") if side in ax.spines]].set_visible(False)
     return grid
 
 

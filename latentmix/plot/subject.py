@@ -32,6 +32,10 @@ def _is_sequential(model: Any) -> bool:
     return model._inputs.is_sequential
 
 
+def _has_quantiles(part: Profile) -> bool:
+    return part.kind != "angle" and part.marginal is not None and hasattr(part.marginal(0), "ppf")
+
+
 _NUMERIC = _Need(
     "components over two or more numeric columns",
     lambda part: part.kind not in ("binary", "category"),
@@ -40,8 +44,8 @@ _NUMERIC = _Need(
 _NEEDS = {
     "states": _Need("a model of sequences", lambda _: True, _is_sequential, whole=LinearGaussianSSM),
     "forecast": _Need(
-        "a model of sequences with a Gaussian, Student-t, Poisson or Bernoulli column",
-        lambda part: part.kind in ("real", "count", "binary"),
+        "a model of sequences with a column whose quantiles are known",
+        _has_quantiles,
         _is_sequential,
         whole=LinearGaussianSSM,
     ),
@@ -50,6 +54,7 @@ _NEEDS = {
     "density": _Need(
         "a column whose own distribution is known", lambda part: part.marginal is not None, lambda _: True
     ),
+    "circular": _Need("a column of angles, as for lm.VonMises", lambda part: part.kind == "angle"),
     "profiles": _Need(
         "components with probabilities, rates or centres",
         lambda part: part.kind != "unknown",

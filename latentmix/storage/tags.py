@@ -10,14 +10,31 @@ from latentmix.data.frames.header import Header
 from latentmix.data.input.weights import Weighting
 from latentmix.data.rounding import Rounding
 from latentmix.families import priors
-from latentmix.families.combinators import product, selections
+from latentmix.families.combinators import product, selections, union, zero_inflated
 from latentmix.families.combinators import regression as generalized
-from latentmix.families.continuous import regression, student_t
+from latentmix.families.continuous import (
+    beta,
+    dirichlet,
+    gamma,
+    log_normal,
+    regression,
+    student_t,
+    uniform,
+    wishart,
+)
 from latentmix.families.covariates import Covariates
 from latentmix.families.custom import adapter
 from latentmix.families.custom import statistics as own_statistics
-from latentmix.families.directional import von_mises_fisher
-from latentmix.families.discrete import bernoulli, categorical, multinomial, poisson, tallies
+from latentmix.families.directional import von_mises, von_mises_fisher, watson
+from latentmix.families.discrete import (
+    bernoulli,
+    binomial,
+    categorical,
+    multinomial,
+    negative_binomial,
+    poisson,
+    tallies,
+)
 from latentmix.families.exponential import CellSums
 from latentmix.families.flow import family as flow
 from latentmix.families.gaussian import factors, low_rank, prior, rooted
@@ -39,6 +56,7 @@ from latentmix.models.kmeans import model as kmeans
 from latentmix.models.latent import softmax
 from latentmix.models.mixture import base as mixing
 from latentmix.models.mixture import model as mixture
+from latentmix.models.mixture import nested
 from latentmix.models.state_space import learning
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams
@@ -124,6 +142,37 @@ RECORDS: dict[str, type] = {
     "flow.params": flow.FlowParams,
     "product": product.Product,
     "product.part": selections.Part,
+    "gamma_family": gamma.GammaFamily,
+    "gamma_family.params": gamma.GammaFamilyParams,
+    "log_normal": log_normal.LogNormal,
+    "log_normal.params": log_normal.LogNormalParams,
+    "beta_family": beta.BetaFamily,
+    "beta_family.params": beta.BetaFamilyParams,
+    "dirichlet_family": dirichlet.DirichletFamily,
+    "dirichlet_family.params": dirichlet.DirichletFamilyParams,
+    "wishart": wishart.Wishart,
+    "wishart.params": wishart.WishartParams,
+    "wishart.statistics": wishart._Sums,
+    "uniform": uniform.Uniform,
+    "uniform.params": uniform.UniformParams,
+    "binomial": binomial.Binomial,
+    "binomial.params": binomial.BinomialParams,
+    "negative_binomial": negative_binomial.NegativeBinomial,
+    "negative_binomial.params": negative_binomial.NegativeBinomialParams,
+    "negative_binomial.statistics": negative_binomial._Sums,
+    "von_mises": von_mises.VonMises,
+    "von_mises.params": von_mises.VonMisesParams,
+    "watson": watson.Watson,
+    "watson.params": watson.WatsonParams,
+    "watson.statistics": watson._Sums,
+    "zero_inflated": zero_inflated.ZeroInflated,
+    "zero_inflated.params": zero_inflated.ZeroInflatedParams,
+    "zero_inflated.statistics": zero_inflated._Sums,
+    "union": union.Union,
+    "union.statistics": union._Sums,
+    "union.part": union.Member,
+    "nested": nested.Nested,
+    "nested.statistics": nested._Sums,
     "own_family": adapter.CustomFamily,
     "own_family.statistics": own_statistics.Counts,
     "own_family.sums": own_statistics.Sums,

@@ -185,3 +185,21 @@ def test_a_raw_table():
         fitted.predict(row | {"island": "Anvers"})
     fitted.set_params(handle_unknown="ignore")
     assert_array_equal(*(fitted.predict_proba(row | {"island": cell}) for cell in ("Anvers", None)))
+
+
+@slow
+def test_noise_has_one_volume_in_all_classes():
+    noisy = lm.Mixture(lm.Union([(None, lm.Gaussian()), (1, lm.Uniform())]), 2)
+    assert DensityClassifier(noisy, restarts=2, random_state=0).fit(X, Y).score(X, Y) > 0.95
+
+
+@slow
+def test_log_normal_and_binomial_columns_are_smoothed_like_their_relatives():
+    sizes = np.where((Y == 0)[:, None] & (np.arange(4) == 3), 0.2, X)
+    ours = DensityClassifier(lm.LogNormal()).fit(sizes, Y).predict_proba(X)
+    assert_allclose(
+        ours, DensityClassifier(lm.Gaussian()).fit(np.log(sizes), Y).predict_proba(np.log(X)), atol=1e-6
+    )
+    flags = 1.0 * (X.mean(0) < X)
+    ours = DensityClassifier(lm.Binomial(1)).fit(flags, Y).predict_log_proba(flags)
+    assert_allclose(ours, naive_bayes.BernoulliNB().fit(flags, Y).predict_log_proba(flags), 1e-6, 1e-8)

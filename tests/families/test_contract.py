@@ -5,26 +5,31 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from scipy.special import softmax
 
 import latentmix as lm
-from tests.cases import CASES, ROWS, matrix
-from tests.helpers import KEY, assert_close, quiet_fit, slow_except
+from latentmix import plot
+from tests.cases import CASES, NESTED, ROWS, matrix
+from tests.helpers import KEY, assert_close, leaf_paths, quiet_fit, slow_except
 
 every_family = pytest.mark.parametrize("name", slow_except(["t", "categorical", "poisson"], CASES))
+WITHOUT_COVARIATES = [name for name, case in CASES.items() if not case.family._uses_covariates]
 
 
 def comparable(params, order=(0, 1)):
-    """In the given order, free of the sign of loadings, and with 1 / df, which is what data tells."""
+    """In the given order, free of the sign of loadings and axes, and with 1 / df, which data tells."""
 
     def plain(node):
         if isinstance(node, lm.StudentTParams):
             return node.locations, plain(node.scales), 1 / node.df
         if isinstance(node, lm.LowRankCovariances):
             return np.array([matrix(lm.LowRankCovariances(*own)) for own in zip(*node, strict=True)])
+        if isinstance(node, lm.WatsonParams):
+            return node.axes[:, None] * node.axes[:, :, None], node.concentrations
         return node
 
-    kinds = lm.StudentTParams, lm.LowRankCovariances
+    kinds = lm.StudentTParams, lm.LowRankCovariances, lm.WatsonParams
     params = jax.tree.map(lambda leaf: np.asarray(leaf)[list(order)], params)
     return jax.tree.map(plain, params, is_leaf=lambda node: isinstance(node, kinds))
 
@@ -126,6 +131,61 @@ def test_the_posterior_of_an_empty_row_is_the_weights(name):
     posterior = case.model.posterior(case.params, x, **extra)
     assert_close(posterior[0], case.params.weights)
     assert_close(posterior, softmax(case.log_joint(case.params, x, **extra), axis=1), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*WITHOUT_COVARIATES, *NESTED])
+def test_every_use_of_a_family(name, tmp_path):
+    """From the default call to a plot. The tests above and those of each model go deeper."""
+    case, rng = (CASES | NESTED)[name], np.random.default_rng(1)
+    model, (x, truth, _) = case.model, case.draw(missing=0.05)
+    at_truth = float(np.sum(model.log_prob(case.params, x), dtype=float))
+
+    chosen = lm.select(KEY, [model, lm.Mixture(case.family, 3)], x)
+    fit = lm.align(chosen.best, case.params, x)
+    assert fit.model.k == 2
+    assert fit.converged
+    # The noise's box is set by the rows, and is not the likeliest.
+    assert at_truth - 20 * (name == "union") < fit.log_likelihood < at_truth + 2 * fit.n_parameters + 20
+    assert (fit.predict(x) == truth).mean() > 0.85
+
+    errors = lm.bootstrap(KEY, fit, x, n=32).standard_errors.weights
+    assert_close(errors, np.full(2, np.sqrt(np.prod(case.params.weights) / ROWS)), 0.6, 0)
+    filled = np.asarray(fit.impute(x))
+    assert np.isfinite(filled).all()
+    assert (filled == np.float32(x))[~np.isnan(x)].all()
+    drawn = fit.log_prob(np.where(np.isnan(x), np.nan, fit.sample(KEY, ROWS)[0]))
+    assert drawn.mean() == pytest.approx(float(fit.log_likelihood) / ROWS, abs=0.4)
+    lm.save(tmp_path / "fit.npz", fit)
+    assert (lm.load(tmp_path / "fit.npz").log_prob(x) == fit.log_prob(x)).all()
+    assert len(plot.profiles(fit, ax=Figure().subplots()).lines) == 2
+    if name not in ("bernoulli", "categorical"):
+        assert plot.clusters(fit, x, ax=Figure().subplots()).collections
+
+    # Weights, labels and a fixed parameter, wherever the rows are.
+    held = leaf_paths(case.params)[1]
+    labels, weights = np.where(rng.random(ROWS) < 0.1, truth, -1), rng.integers(0, 3, ROWS)
+    options = {
+        "init": case.params,
+        "fixed": held,
+        "labels": labels,
+        "weights": weights,
+        "max_iter": 4,
+        "tol": 0,
+    }
+    whole = quiet_fit(model, x, method=lm.EM(), **options)
+    assert (jax.tree.leaves(whole.params)[1] == np.float32(jax.tree.leaves(case.params)[1])).all()
+    assert np.diff(whole.trace).min() > -2e-3
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), "rows")
+    sharded = jax.device_put(np.float32(x), jax.sharding.NamedSharding(mesh, jax.P("rows")))
+    for source in sharded, lambda: iter(np.array_split(x, 3)):
+        assert_close(quiet_fit(model, source, method=lm.EM(), **options).params, whole.params, 2e-3, 2e-3)
+
+    # As one part of a product, in an HMM, from the library's own starts.
+    wider = np.c_[x, rng.poisson(1 + 4 * truth)][np.argsort(truth, kind="stable")]
+    family = lm.Product([(slice(0, 4), case.family), (4, lm.Poisson())])
+    states = quiet_fit(lm.HMM(family, 2), wider, restarts=4).predict(wider)
+    assert abs((states == np.sort(truth)).mean() - 0.5) > 0.49
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -124,7 +124,7 @@ def test_a_conditional_is_the_joint_over_the_marginal(name):
     marginal = case.log_prob(case.params, x * [np.nan, 1, np.nan, 1], **extra)
     expected = case.log_prob(case.params, x, **extra) - marginal
     assert_close(model.log_prob(params, x[:, [0, 2]], **extra), expected, 1e-4, 1e-4)
-    if name not in ("categorical", "product", "regression"):
+    if name not in ("categorical", "product", "regression", "angles"):
         filled = case.model.impute(case.params, x * [np.nan, 1, np.nan, 1])
         assert_close(model.moments(params).mean, filled[0, ::2], 1e-4, 1e-4)
 
@@ -137,8 +137,13 @@ def test_a_missing_category_is_the_posterior_mode():
     assert (case.model.impute(case.params, x) == np.where(np.isnan(x), modes, x)).all()
 
 
+# A sample's variance is too noisy under heavy tails.
+WITHOUT_MOMENTS = "t", "categorical", "regression", "product", "angles"
+
+
 @pytest.mark.parametrize(
-    "name", slow_except(["poisson"], ["full", "low rank", "bernoulli", "poisson", "multinomial", "direction"])
+    "name",
+    slow_except(["poisson"], [name for name in CASES if name.split()[0] not in WITHOUT_MOMENTS]),
 )
 def test_moments_match_a_sample(name):
     case = CASES[name]

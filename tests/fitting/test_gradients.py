@@ -33,11 +33,11 @@ def difference(function, point, direction, step=1e-5):
     return (above - below) / (2 * step)
 
 
-def assert_matches_differences(function, point, direction=None):
+def assert_matches_differences(function, point, direction=None, step=1e-5):
     direction = direction_like(point) if direction is None else direction
     gradient = jax.grad(function)(point)
     along = ravel_pytree(gradient)[0] @ ravel_pytree(direction)[0]
-    np.testing.assert_allclose(along, difference(function, point, direction), rtol=1e-5)
+    np.testing.assert_allclose(along, difference(function, point, direction, step), rtol=1e-5)
     return gradient
 
 
@@ -58,7 +58,20 @@ def test_data_and_weights_in_every_family(name, x64):
     case = CASES[name]
     x, _, extra = case.draw(160, missing=0.1 * (name in ("full", "t diag", "bernoulli")))
     point = {"weights": np.random.default_rng(0).uniform(0.5, 2, len(x)), **extra}
-    if name in ("full", "low rank", "t", "t diag", "direction", "regression"):
+    if name in (
+        "full",
+        "low rank",
+        "t",
+        "t diag",
+        "direction",
+        "regression",
+        "gamma",
+        "log-normal",
+        "beta",
+        "angles",
+        "axes",
+        "dirichlet",
+    ):
         point["x"] = x
 
     def result(arguments):
@@ -66,7 +79,8 @@ def test_data_and_weights_in_every_family(name, x64):
         # Loadings are determined only up to their sign.
         return summary(jax.tree.map(jnp.square, fit.params), fit.objective, fit.diagnostics.effective_counts)
 
-    gradient = assert_matches_differences(result, point)
+    # Added zeros are weakly determined, so a short step would measure where each fit happened to stop.
+    gradient = assert_matches_differences(result, point, step=1e-4 if name == "inflated" else 1e-5)
     if "x" in point:
         assert not np.asarray(gradient["x"])[np.isnan(x)].any()
 

@@ -8,16 +8,9 @@ from scipy.special import logsumexp, softmax
 import latentmix as lm
 from tests import helpers
 from tests.cases import CASES
-from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, random_params
+from tests.helpers import KEY, assert_close, clusters, leaf_paths, mixture, quiet_fit, random_params
 
 X, LABELS = clusters(gap=2)
-
-
-def leaf_paths(params):
-    return [
-        jax.tree_util.keystr(path, simple=True, separator=".")
-        for path, _ in jax.tree.leaves_with_path(params)
-    ]
 
 
 def test_covariances_are_taken_about_fixed_means():

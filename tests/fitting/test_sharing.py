@@ -170,7 +170,9 @@ def test_scoring_compiles_nothing_for_another_size_in_a_bucket(name, compilation
     assert compilations == []
 
 
-@pytest.mark.parametrize("name", slow_except(["full"], sorted(set(CASES) - {"multinomial", "direction"})))
+@pytest.mark.parametrize(
+    "name", slow_except(["full"], sorted(name for name, case in CASES.items() if not case.whole_rows))
+)
 def test_a_new_pattern_of_gaps_compiles_nothing(name, compilations):
     case, (x, _, options) = CASES[name], CASES[name].draw(rows=1)
 

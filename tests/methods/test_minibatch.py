@@ -54,6 +54,9 @@ def test_statistics_give_the_same_step_about_any_parameters(name):
     if name in ("t", "t low rank"):
         # Its M-step is one of Newton's.
         once, twice = (params._replace(components=params.components[:2]) for params in (once, twice))
+    if name == "negative binomial":
+        # So is that of its sizes.
+        once, twice = (params._replace(components=params.components.means) for params in (once, twice))
     assert_close(twice, once, 2e-4, 2e-4)
 
 

@@ -381,7 +381,10 @@ def one_component():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: lm.Variational(lm.Mixture(lm.StudentT(), 2)), "no conjugate prior.*Gaussian, Bernoulli"),
+        (
+            lambda: lm.Variational(lm.Mixture(lm.StudentT(), 2)),
+            "no conjugate prior.*Gaussian, LogNormal, Binomial, Bernoulli",
+        ),
         (
             lambda: lm.Variational(lm.Mixture(lm.Product([(0, lm.LinearRegression())]), 2)),
             "no conjugate prior",

@@ -132,3 +132,34 @@ def test_a_curve_over_wide_counts_is_the_fits_own_density(model):
     grid, total = line(plot.density(fit, x), "total")
     assert (grid == np.round(grid)).all()
     np.testing.assert_allclose(total, np.exp(fit.log_prob(grid)), rtol=1e-3)
+
+
+def given_fit(family, components):
+    return lm.Fit.from_params(lm.Mixture(family, 2), lm.MixtureParams([0.25, 0.75], components))
+
+
+def test_areas_around_a_circle_are_probabilities_in_any_convention_of_angles():
+    fit = given_fit(lm.VonMises(), lm.VonMisesParams([[3.0], [-1.0]], [[20.0], [2.0]]))
+    angles = np.random.default_rng(0).vonmises(3, 2, 500)
+    drawn = [
+        plot.circular(fit, x, ax=Figure().add_subplot(projection="polar"))
+        for x in (angles, angles % (2 * np.pi))
+    ]
+    np.testing.assert_allclose(heights(drawn[0].patches), heights(drawn[1].patches))
+    assert (heights(drawn[0].patches) ** 2).mean() * 2 * np.pi == pytest.approx(1)
+    grid, radii = line(drawn[0], "0 (")
+    np.testing.assert_allclose(radii**2, 0.25 * stats.vonmises.pdf(grid, 20, 3), rtol=1e-5)
+    with pytest.raises(ValueError, match="must be polar"):
+        plot.circular(fit, angles, ax=Figure().subplots())
+    with pytest.raises(ValueError, match=r"needs a column of angles.*plot\.density"):
+        plot.circular(given_fit(lm.Poisson(), lm.PoissonParams([[1.0], [2.0]])), [1, 2])
+
+
+def test_a_hurdle_s_zeros_are_counted_apart_and_its_pole_does_not_set_the_scale():
+    gammas = lm.GammaFamilyParams([[1.0], [5.0]], [[0.3], [9.0]])
+    fit = given_fit(lm.ZeroInflated(lm.GammaFamily()), lm.ZeroInflatedParams([[0.5], [0.1]], gammas))
+    x = np.r_[np.zeros(100), np.random.default_rng(0).gamma(0.3, 3, 400)]
+    ax = plot.density(fit, x, ax=Figure().subplots())
+    assert "100 zero(s) left out" in ax.get_title("right")
+    assert area(ax) == pytest.approx(0.8, abs=0.01)
+    assert ax.get_ylim()[1] < 2 * ax.patches[0].get_data().values.max()

@@ -30,7 +30,7 @@ def cases(gaussian, kmeans, frame, mixed, survey, chain, series, factors):
     return [(gaussian, frame), (kmeans, frame), (mixed, survey), (chain, series), factors]
 
 
-@pytest.mark.parametrize("name", sorted(set(plot.__all__) - {"criterion", "pairs"}))
+@pytest.mark.parametrize("name", sorted(set(plot.__all__) - {"circular", "criterion", "pairs"}))
 def test_a_plot_draws_on_the_given_axes_or_names_others_that_do(name, cases):
     drawn = 0
     for fit, x in cases:

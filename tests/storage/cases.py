@@ -109,6 +109,12 @@ def mixture(family, **settings):
 
 BY_NAME = lm.Product([(["width", "length"], lm.Gaussian()), (["species", "size"], lm.Categorical())])
 BY_PLACE = lm.Product([([0], lm.Gaussian("diag")), (slice(1, 3), lm.Poisson()), (-1, lm.Categorical())])
+POSITIVE = lm.Product([(0, lm.GammaFamily()), (1, lm.BetaFamily()), ([2, 3], lm.LogNormal())])
+OVERDISPERSED = lm.Product([([0, 1], lm.Binomial(8)), ([2, 3], lm.ZeroInflated(lm.NegativeBinomial()))])
+CURVED = lm.Product(
+    [([0, 1], lm.Watson()), ([2, 3], lm.DirichletFamily()), (slice(4, 8), lm.Wishart()), (8, lm.VonMises())]
+)
+WITH_POSTERIORS = lm.Product([([0, 1], lm.LogNormal()), (2, lm.Binomial(8))])
 FITS = {
     "kmeans": Case(lm.KMeans(2), REAL),
     "kmeans_with_gaps": Case(lm.KMeans(2)._replace(_takes_gaps=True), GAPS),
@@ -133,6 +139,12 @@ FITS = {
         {"covariates": pd.DataFrame(REAL[:, 2:], columns=["a", "b"])},
     ),
     "frame": Case(mixture(BY_NAME), FRAME),
+    "positive": Case(mixture(POSITIVE), REAL / 8),
+    "counts": Case(mixture(OVERDISPERSED), COUNTS),
+    "curved": Case(mixture(CURVED), np.c_[REAL, REAL[:, [0, 3, 3, 1, 2]]]),
+    "noise": Case(lm.Mixture(lm.Union([(None, lm.Gaussian("diag")), (1, lm.Uniform())]), 3), REAL),
+    "gmm_hmm": Case(lm.HMM(mixture(lm.Gaussian("diag")), 2), REAL),
+    "variational_logs": Case(lm.Variational(mixture(WITH_POSTERIORS)), np.c_[REAL[:, :2], COUNTS[:, 2]]),
     "flow": Case(mixture(lm.Flow(layers=1, hidden=2, bins=2)), REAL[:, :2]),
     "own_family": Case(mixture(Laplace()), REAL, is_own=True),
     "hmm": Case(lm.HMM(lm.Gaussian("diag"), 2, allowed=[[1, 1], [0, 1]]), REAL, {"lengths": [30, 20]}),

@@ -134,6 +134,8 @@ def as_matrix(x: Any, argument: str = "x") -> Any:
     array = np.asarray(array) if suits_numpy(array) else array
     if array.ndim not in (1, 2):
         remedy = "; to fit a stack of data sets, use jax.vmap" if array.ndim > 2 else ""
+        if array.ndim == 3 and array.shape[1] == array.shape[2]:
+            remedy += f", and for a matrix in each row pass {argument}.reshape(len({argument}), -1)"
         raise ValueError(
             f"{argument} must be (rows, columns), or 1-D for one column, not {array.shape}{remedy}."
         )

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from latentmix.data.frames.header import named
-from latentmix.estimators.roles.smoothing import Classes, Smoothing, continuous_columns
+from latentmix.estimators.roles.smoothing import Classes, Smoothing, continuous_columns, is_smoothed
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.inputs import Inputs
@@ -51,8 +51,8 @@ def class_densities(
             request._replace(model=model, x=own, weights=weights[rows], weighting="counts", **options)
         )
         # Small classes and constant columns are what smoothing is for.
-        is_smoothed = smoothing and families and not fit.diagnostics.non_finite
-        expected = list(degeneracies(fit)) if is_smoothed else []
+        is_guarded = smoothing and families and is_smoothed(families[0]) and not fit.diagnostics.non_finite
+        expected = list(degeneracies(fit)) if is_guarded else []
         return Result(fit, [message for message in messages if message not in expected])
 
     if is_shared:

@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentmix.families.combinators.product import Product
+from latentmix.families.combinators.union import Union
+from latentmix.families.combinators.zero_inflated import ZeroInflated
+from latentmix.families.continuous.log_normal import LogNormal
 from latentmix.families.continuous.student_t import StudentT
+from latentmix.families.continuous.uniform import Uniform
 from latentmix.families.discrete.bernoulli import Bernoulli
+from latentmix.families.discrete.binomial import Binomial
 from latentmix.families.discrete.categorical import Categorical
 from latentmix.families.discrete.multinomial import Multinomial
 from latentmix.families.discrete.poisson import Poisson
@@ -17,6 +22,7 @@ from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.priors import Beta, Dirichlet, Gamma
+from latentmix.models.mixture.nested import Nested
 
 # Correlations shrink by at least this share, so that collinear columns still have a covariance.
 _LEAST_SHRINKAGE = 1e-4
@@ -53,6 +59,20 @@ class Smoothing(NamedTuple):
                 self.families(own, classes.of_columns(at)) for own, at in family._placed(classes.x.shape[1])
             ]
             return [family._of(list(own)) for own in zip(*parts, strict=True)]
+        if isinstance(family, Union):
+            parts = [self.families(part.family, classes) for part in family.parts]
+            return [family._of(lambda _, new: new, own) for own in zip(*parts, strict=True)]
+        if isinstance(family, Nested):
+            return list(map(family._with_family, self.families(family._family, classes)))
+        if isinstance(family, ZeroInflated) and not family._is_hurdle:
+            return [family._replace(family=self._discrete(family.family, classes))] * count
+        if isinstance(family, Uniform) and family.volume is None:
+            # Noise has its density everywhere, so the class with the smallest box would claim all outliers.
+            ranges = np.nanmax(classes.x, 0) - np.nanmin(classes.x, 0)
+            return [family._replace(volume=np.prod(ranges, where=ranges > 0))] * count
+        if isinstance(family, LogNormal):
+            of_logs = self.families(family._inner, classes._replace(x=np.log(classes.x)))
+            return [family._replace(prior=own.prior, min_variance=own.min_variance) for own in of_logs]
         if isinstance(family, Gaussian | StudentT):
             spread = Spread.of(classes, _has_correlations(family), self.is_shared)
             return [self._continuous(family, spread, own) for own in range(count)]
@@ -70,8 +90,12 @@ class Smoothing(NamedTuple):
                     shape, np.where(shape > 1, shape - 1, shape) * rows / np.where(events > 0, events, 0.5)
                 )
             return family._replace(prior=prior)
-        if isinstance(family, Bernoulli | Categorical | Multinomial) and self.strength and not family.prior:
-            is_binary = isinstance(family, Bernoulli)
+        if (
+            isinstance(family, Bernoulli | Binomial | Categorical | Multinomial)
+            and self.strength
+            and not family.prior
+        ):
+            is_binary = isinstance(family, Bernoulli | Binomial)
             return family._replace(
                 prior=Beta(concentration, concentration) if is_binary else Dirichlet(concentration)
             )
@@ -165,8 +189,18 @@ class Spread(NamedTuple):
         return self.variances / np.diag(np.linalg.inv(self.covariance / np.outer(deviations, deviations)))
 
 
+def is_smoothed(family: Any) -> bool:
+    """Whether `Smoothing` keeps all of the family from collapsing."""
+    if isinstance(family, Product | Union):
+        return all(is_smoothed(part.family) for part in family.parts)
+    if isinstance(family, Nested):
+        return is_smoothed(family._family)
+    continuous = Gaussian | StudentT | LogNormal | Uniform
+    return isinstance(family, continuous | Bernoulli | Binomial | Categorical | Multinomial | Poisson)
+
+
 def continuous_columns(family: Any, n_columns: int) -> np.ndarray:
-    flags = np.full(n_columns, isinstance(family, Gaussian | StudentT))
+    flags = np.full(n_columns, isinstance(family, Gaussian | StudentT | LogNormal))
     for own, at in family._placed(n_columns) if isinstance(family, Product) else ():
         flags[list(at)] = continuous_columns(own, len(at))
     return flags
@@ -176,7 +210,7 @@ def shares_parameters(family: Any) -> bool:
     """Whether the family's components have something in common, such as a tied covariance."""
     if isinstance(family, Product):
         return any(shares_parameters(part.family) for part in family.parts)
-    if isinstance(family, Gaussian | StudentT):
+    if isinstance(family, Gaussian | StudentT | LogNormal):
         return not isinstance(family.covariance, LowRank) and "E" in _code(family)
     return getattr(family, "_is_tied", False)
 

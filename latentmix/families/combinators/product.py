@@ -15,9 +15,9 @@ from latentmix.data.frames.header import CellKind, Names, names_of
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, take_columns
-from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel, Measure
+from latentmix.families.base import Active, Change, Cost, Doubt, Emission, Evaluation, Fast, Kernel, Measure
 from latentmix.families.combinators.selections import Positions, checked_parts, parts_by_type, positions_of
-from latentmix.families.health.degeneracy import Health, Relation
+from latentmix.families.health.degeneracy import Health, InnerFaults, Relation
 from latentmix.families.profiles import Profile
 from latentmix.numerics.coordinates import Steps
 from latentmix.parameters.description import Given
@@ -100,6 +100,20 @@ class Product(Emission):
     @property
     def _is_rough(self) -> bool:
         return any(part.family._is_rough for part in self.parts)
+
+    @property
+    def _needs_seed(self) -> bool:
+        return any(part.family._needs_seed for part in self.parts)
+
+    def _for_components(self, k: int) -> Self:
+        return self._of([part.family._for_components(k) for part in self.parts])
+
+    def _kinds_of_components(self, k: int) -> np.ndarray:
+        kinds = np.array([part.family._kinds_of_components(k) for part in self.parts])
+        return np.unique(kinds, axis=1, return_inverse=True)[1].ravel()
+
+    def _flat_components(self, k: int) -> np.ndarray:
+        return np.logical_and.reduce([part.family._flat_components(k) for part in self.parts])
 
     def _covariate_width(self, params: Any) -> int | None:
         counts = {count for family, own in self._with(params) if (count := family._covariate_width(own))}
@@ -246,8 +260,16 @@ class Product(Emission):
     def _tensor_core_terms(self, params: Any) -> int:
         return max(family._tensor_core_terms(own) for family, own in self._with(params))
 
-    def _fast_constant(self, rows: Rows) -> Array:
-        return jnp.stack([family._fast_constant(own) for family, own in self._with(self._split(rows))]).sum()
+    def _fast_omitted(self, block: Rows) -> Array:
+        return reduce(jnp.add, [family._fast_omitted(own) for family, own in self._with(self._split(block))])
+
+    def _doubts(self, published: Any, counts: np.ndarray, fixed: Fixed, n_columns: int) -> list[Doubt]:
+        parts = self._with(published, self._held(fixed), positions_of(self.parts, n_columns))
+        return [
+            doubt._replace(columns=np.isin(range(n_columns), np.array(at)[doubt.columns]))
+            for family, own, held, at in parts
+            for doubt in family._doubts(own, counts, held, len(at))
+        ]
 
     def _update(self, params: Any, statistics: Any, fixed: Fixed, active: Active) -> tuple[Any, ...]:
         parts = self._with(params, statistics, self._held(fixed))
@@ -290,11 +312,13 @@ class Product(Emission):
         return Health(
             relate=relate,
             dimensions=sum(part.dimensions for part in parts),
-            rows_needed=max(part.rows_needed for part in parts),
+            rows_needed=reduce(jnp.maximum, [part.rows_needed for part in parts]),
             widths=jax.tree.map(lambda *own: self._joined(list(own), 1), *(part.widths for part in parts)),
             ridge_shares=self._joined([part.ridge_shares for part in parts], 1),
             constant=self._joined([part.constant for part in parts], 0),
             imprecise=self._joined([part.imprecise for part in parts], 1),
+            is_optional=reduce(jnp.logical_and, [part.is_optional for part in parts]),
+            within=InnerFaults.of_columns([part.faults_within() for part in parts], self._joined),
         )
 
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:

@@ -99,7 +99,7 @@ def positions_of(parts: tuple[Part, ...], n_columns: int) -> list[Positions]:
 
 def _is_pair(part: Any) -> bool:
     return isinstance(part, Part) or (
-        isinstance(part, list | tuple) and len(part) == 2 and isinstance(part[1], Family)
+        isinstance(part, list | tuple) and len(part) == 2 and isinstance(adapted(part[1]), Family)
     )
 
 

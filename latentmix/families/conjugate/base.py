@@ -80,8 +80,15 @@ class Conjugate(Emission):
     def _fast_error(self, params: Any) -> Array:
         return self.family._fast_error(self.typical(params))
 
-    def _fast_constant(self, rows: Rows) -> Array:
-        return self.family._fast_constant(rows)
+    def _fast_omitted(self, block: Rows) -> Array:
+        return self.family._fast_omitted(block)
+
+    @property
+    def _uses_covariates(self) -> bool:
+        return self.family._uses_covariates
+
+    def _covariate_width(self, params: Any) -> int | None:
+        return self.family._covariate_width(None) if self._uses_covariates else 0
 
     def _recentred(self, statistics: Any, old: Any, new: Any) -> Any:
         return self.family._recentred(statistics, self.typical(old), self.typical(new))

@@ -11,12 +11,12 @@ from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
 from latentmix.families.discrete.poisson import PoissonParams
-from latentmix.families.discrete.tallies import draw_counts
+from latentmix.families.discrete.tallies import draw_counts, log_negative_binomial
 from latentmix.families.priors import Gamma, spread_like
 from latentmix.families.profiles import Profile, from_scipy
 from latentmix.numerics.coordinates import Steps
 from latentmix.numerics.linalg import einsum, inner
-from latentmix.numerics.special import deviance, log_poisson_peak
+from latentmix.numerics.special import deviance
 from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import POSITIVE
 from latentmix.parameters.fixed import NOTHING, Fixed
@@ -105,12 +105,3 @@ def with_shortfalls(kernel: Kernel[Evaluation], shortfalls: Float[Array, "k d"])
         return Evaluation(log_prob + einsum("kd,dn->kn", shortfalls, block.filled()), sums)
 
     return kernel._replace(evaluate=evaluate)
-
-
-def log_negative_binomial(x: Array, shape: Array, mean: Array) -> Array:
-    """In deviances (Loader, 2000), which do not cancel at large counts."""
-    total, share = shape + x, shape / (shape + mean)
-    excess = share * (x - mean)
-    peaks = log_poisson_peak(shape) + log_poisson_peak(x) - log_poisson_peak(total)
-    of_shape = deviance(shape, total * share, -excess)
-    return peaks - jnp.log1p(x / shape) - of_shape - deviance(x, total * (mean / (shape + mean)), excess)

@@ -1,4 +1,4 @@
-"""Dirichlet posteriors of probabilities: Bernoulli, categorical and multinomial components.
+"""Dirichlet posteriors of probabilities: Bernoulli, binomial, categorical and multinomial components.
 
 The working form is a table of concentrations, with the outcomes on its last axis.
 """
@@ -16,15 +16,17 @@ from latentmix.data.layout.rows import Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate import divergences
 from latentmix.families.conjugate.base import Conjugate, is_held
-from latentmix.families.conjugate.counts import log_negative_binomial, with_shortfalls
+from latentmix.families.conjugate.counts import with_shortfalls
 from latentmix.families.discrete.bernoulli import Bernoulli, BernoulliParams
+from latentmix.families.discrete.binomial import Binomial, BinomialParams
 from latentmix.families.discrete.categorical import Categorical, outcome_kernel
 from latentmix.families.discrete.multinomial import Multinomial
-from latentmix.families.discrete.tallies import IMPOSSIBLE, Tallies
+from latentmix.families.discrete.tallies import IMPOSSIBLE, Tallies, log_negative_binomial
 from latentmix.families.priors import Beta, Dirichlet, as_dirichlet, spread_like
 from latentmix.families.profiles import Profile
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.coordinates import Steps
+from latentmix.numerics.linalg import einsum
 from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import NON_NEGATIVE, POSITIVE
 from latentmix.parameters.fixed import Fixed
@@ -76,7 +78,7 @@ class TablePosterior(Conjugate):
         return self._outcomes.plain(jnp.exp(divergences.draw_logs(key, params)))
 
     def _sample(self, key: Array, params: Array, labels: Array, covariates: Array | None) -> Array:
-        return self._outcomes.sample(key, params, labels)
+        return self._outcomes.sample(key, params, labels, covariates)
 
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
         return self.family._profiles(self._outcomes.plain(self._outcomes.means(published)), k, n_columns)
@@ -124,7 +126,7 @@ class _Outcomes:
     def predictive(self, table: Array) -> Kernel[Evaluation]:
         return self._kernel_of(table, divergences.log_means(table))
 
-    def sample(self, key: Array, table: Array, labels: Array) -> Array:
+    def sample(self, key: Array, table: Array, labels: Array, covariates: Array | None) -> Array:
         means = self.family._to_working(self.plain(divergences.means(table)))
         return self.family._sample(key, means, labels, None)
 
@@ -136,7 +138,6 @@ class _Outcomes:
         return outcome_kernel(jnp.where(table > 0, logs, IMPOSSIBLE), self._sizes(table), checks_codes=True)
 
 
-@final
 class _BernoulliOutcomes(_Outcomes):
     """Each column has two outcomes, and a Beta posterior."""
 
@@ -167,6 +168,44 @@ class _BernoulliOutcomes(_Outcomes):
 
 
 @final
+class _BinomialOutcomes(_BernoulliOutcomes):
+    """Each cell counts both outcomes."""
+
+    def plain(self, probs: Array) -> Any:
+        return BinomialParams(probs[:, :, 1])
+
+    def expected(self, table: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
+        at_mean, shortfalls = (
+            self.family._kernel(self.plain(divergences.means(table)), fast, gaps),
+            divergences.shortfalls(table),
+        )
+
+        def evaluate(block: Rows) -> Evaluation:
+            log_prob, sums = at_mean.evaluate(block)
+            return Evaluation(
+                log_prob + einsum("kdo,odn->kn", shortfalls, self.family._outcomes(block)), sums
+            )
+
+        return at_mean._replace(
+            evaluate=evaluate, statistics=lambda sums: sums._replace(outcomes=sums.outcomes.mT)
+        )
+
+    def fast_error(self, table: Array) -> Array:
+        return self.family._fast_error(self.plain(divergences.means(table)))
+
+    def predictive(self, table: Array) -> Kernel[Evaluation]:
+        def evaluate(block: Rows) -> Evaluation:
+            both = self.family._outcomes(block).swapaxes(0, 1)[None]
+            cells = _log_dirichlet_multinomial(jnp.maximum(both, 0), table[..., None])
+            return Evaluation(jnp.where((both < 0).any(2), -jnp.inf, cells).sum(1), jnp.sum)
+
+        return Kernel(evaluate, 4 * table.size, 4 * table.shape[1])
+
+    def sample(self, key: Array, table: Array, labels: Array, covariates: Array | None) -> Array:
+        return _sample_of_drawn(self, key, table, labels, covariates)
+
+
+@final
 class _MultinomialOutcomes(_Outcomes):
     """A row counts many outcomes, one in each column."""
 
@@ -181,27 +220,34 @@ class _MultinomialOutcomes(_Outcomes):
         return self.family._fast_error(self.plain(divergences.means(table)))
 
     def predictive(self, table: Array) -> Kernel[Evaluation]:
-        """The Dirichlet-multinomial, as independent negative binomial counts given their total."""
-        alpha, probs = table[:, :, None], divergences.means(table)[:, :, None]
-
         def evaluate(block: Rows) -> Evaluation:
-            x = block.filled()[None]
-            totals = x.sum(1, keepdims=True)
-            # Any common scale gives the same ratio. This one makes its terms smallest.
-            scale = jnp.maximum(totals, 1)
-            of_total = log_negative_binomial(totals, alpha.sum(1, keepdims=True), scale)
-            return Evaluation(log_negative_binomial(x, alpha, probs * scale).sum(1) - of_total[:, 0], jnp.sum)
+            return Evaluation(_log_dirichlet_multinomial(block.filled()[None], table[:, :, None]), jnp.sum)
 
         return Kernel(evaluate, 4 * table.size, table.shape[1])
 
-    def sample(self, key: Array, table: Array, labels: Array) -> Array:
-        own_key, row_key = jax.random.split(key)
-        drawn = self.plain(jnp.exp(divergences.draw_logs(own_key, table[labels])))
-        return self.family._sample(row_key, drawn, jnp.arange(len(labels)), None)
+    def sample(self, key: Array, table: Array, labels: Array, covariates: Array | None) -> Array:
+        return _sample_of_drawn(self, key, table, labels, covariates)
+
+
+def _log_dirichlet_multinomial(x: Array, alpha: Array) -> Array:
+    """As independent negative binomial counts given their total. The outcomes are on axis -2."""
+    totals, concentrations = x.sum(-2, keepdims=True), alpha.sum(-2, keepdims=True)
+    # Any common scale gives the same ratio. This one makes its terms smallest.
+    scale = jnp.maximum(totals, 1)
+    of_total = log_negative_binomial(totals, concentrations, scale)
+    return log_negative_binomial(x, alpha, alpha / concentrations * scale).sum(-2) - of_total[..., 0, :]
+
+
+def _sample_of_drawn(outcomes: _Outcomes, key: Array, table: Array, labels: Array, covariates: Any) -> Array:
+    """Each row has probabilities of its own, which all its trials share."""
+    own_key, row_key = jax.random.split(key)
+    drawn = outcomes.plain(jnp.exp(divergences.draw_logs(own_key, table[labels])))
+    return outcomes.family._sample(row_key, drawn, jnp.arange(len(labels)), covariates)
 
 
 _OUTCOMES: dict[type, type[_Outcomes]] = {
     Bernoulli: _BernoulliOutcomes,
+    Binomial: _BinomialOutcomes,
     Categorical: _Outcomes,
     Multinomial: _MultinomialOutcomes,
 }

@@ -9,8 +9,11 @@ from latentmix.families.base import Emission, Evaluation, Kernel
 from latentmix.families.combinators.product import Product
 from latentmix.families.conjugate.counts import PoissonPosterior
 from latentmix.families.conjugate.gaussian import GaussianPosterior
+from latentmix.families.conjugate.logs import LogNormalPosterior
 from latentmix.families.conjugate.tables import TablePosterior
+from latentmix.families.continuous.log_normal import LogNormal
 from latentmix.families.discrete.bernoulli import Bernoulli
+from latentmix.families.discrete.binomial import Binomial
 from latentmix.families.discrete.categorical import Categorical
 from latentmix.families.discrete.multinomial import Multinomial
 from latentmix.families.discrete.poisson import Poisson
@@ -21,6 +24,8 @@ from latentmix.families.priors import Beta, Dirichlet, Gamma
 
 _POSTERIOR_AND_DEFAULT: dict[type, tuple[Any, Any]] = {
     Gaussian: (GaussianPosterior, NormalInverseWishart()),
+    LogNormal: (LogNormalPosterior, NormalInverseWishart()),
+    Binomial: (TablePosterior, Beta(1.0, 1.0)),
     Bernoulli: (TablePosterior, Beta(1.0, 1.0)),
     Categorical: (TablePosterior, Dirichlet(1.0)),
     Multinomial: (TablePosterior, Dirichlet(1.0)),
@@ -53,8 +58,8 @@ def with_conjugate_prior(family: Any) -> Emission:
             f"{family} has no conjugate prior, which Variational needs; fit the Mixture itself, "
             f"or use one of {choices}."
         )
-    if isinstance(family, Gaussian):
-        if isinstance(family.covariance, LowRank) or family._rooted.code.is_mixed:
+    if isinstance(family, Gaussian | LogNormal):
+        if isinstance(family.covariance, LowRank) or Gaussian(family.covariance)._rooted.code.is_mixed:
             raise ValueError(
                 f"the covariance {family.covariance!r} has no conjugate prior, which Variational needs; "
                 'fit the Mixture itself, or use "full", "tied", "diag" or "spherical".'

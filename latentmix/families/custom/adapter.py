@@ -16,6 +16,7 @@ from latentmix.families.custom.statistics import Counts, Faults, Sums, as_floats
 from latentmix.families.custom.subclassing import UserClass
 from latentmix.families.custom.wrapping import Wrapper
 from latentmix.families.health.degeneracy import Health
+from latentmix.families.priors import Beta, Dirichlet, Gamma
 from latentmix.numerics.coordinates import Steps, at_origin
 from latentmix.numerics.probability import has_weight
 from latentmix.numerics.pytree import resolved, same_structure
@@ -217,8 +218,22 @@ class CustomFamily(Wrapper, Emission):
 
 
 def adapted(family: Any) -> Any:
-    """A user's family in its adapter, and anything else as it is."""
+    """A user's family or a mixture in its adapter, and anything else as it is."""
+    if isinstance(family, Beta | Dirichlet | Gamma):
+        name = type(family).__name__
+        raise TypeError(
+            f"lm.{name}() is a prior, not a family; for rows of that distribution use lm.{name}Family()."
+        )
+    if hasattr(type(family), "_as_family"):
+        return family._as_family()
     return CustomFamily(family) if isinstance(family, Family) and isinstance(family, UserClass) else family
+
+
+def checked_family(family: Any) -> Emission:
+    family = adapted(family)
+    if not isinstance(family, Emission):
+        raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {family!r:.60}.')
+    return family
 
 
 # The library's families count as instances of the public base.

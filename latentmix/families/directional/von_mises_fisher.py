@@ -18,8 +18,8 @@ from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, 
 from latentmix.families.directional.bessel import Bessel, bessel
 from latentmix.families.directional.rules import no_direction
 from latentmix.families.discrete.tallies import partly_missing
-from latentmix.families.health.collapse import Widths
-from latentmix.families.health.degeneracy import Health, Relation
+from latentmix.families.health.degeneracy import Health
+from latentmix.families.health.isotropic import highest_concentration, isotropic_health
 from latentmix.families.profiles import Profile
 from latentmix.numerics.coordinates import Steps, above, at_origin, grown
 from latentmix.numerics.linalg import diagonal_matrices, einsum, epsilon, inner, tiny, unit_vectors
@@ -28,10 +28,6 @@ from latentmix.numerics.pytree import resolved, static
 from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import NON_NEGATIVE, UNIT_VECTOR
 from latentmix.parameters.fixed import Fixed
-
-# If every component has collapsed onto a single direction, each is scored as if its rows had this squared
-# distance from that direction.
-_NOMINAL_VARIANCE = 1e-4
 
 # Angles are drawn within this many standard deviations of their mode, from a table of 2**9 cells.
 _ANGLE_REACH, _ANGLE_BITS = 13, 9
@@ -104,9 +100,7 @@ class VonMisesFisher(Emission):
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         if len(data.columns) < 2:
-            raise ValueError(
-                "VonMisesFisher needs two columns or more; for an angle, pass its cosine and sine."
-            )
+            raise ValueError("VonMisesFisher needs two columns or more; for an angle, use lm.VonMises().")
         return self
 
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
@@ -171,7 +165,7 @@ class VonMisesFisher(Emission):
             length, shortfall = (jnp.full_like(own, (shares * own).sum()) for own in (length, shortfall))
             present = jnp.full_like(present, present.any())
         if "concentrations" not in fixed:
-            kappa = jnp.where(present, _concentrations(length, shortfall, directions.shape[1]), kappa)
+            kappa = jnp.where(present, best_concentrations(length, shortfall, directions.shape[1]), kappa)
         return VonMisesFisherParams(directions, kappa)
 
     def _recentred(self, statistics: _Sums, old: VonMisesFisherParams, new: VonMisesFisherParams) -> _Sums:
@@ -183,19 +177,19 @@ class VonMisesFisher(Emission):
 
     def _changes(self, old: VonMisesFisherParams, new: VonMisesFisherParams, shares: Array) -> list[Change]:
         kappa = jnp.maximum(old.concentrations, new.concentrations)
-        of_direction, of_concentration = _root_information(kappa, old.directions.shape[1])
+        of_direction, of_concentration = root_information(kappa, old.directions.shape[1])
         turns = (new.directions - old.directions) * of_direction[:, None]
         growth = (new.concentrations - old.concentrations) * of_concentration
         return [Change(turns, shares[:, None]), Change(growth, shares)]
 
     def _apply_step(self, params: VonMisesFisherParams, steps: Steps, fixed: Fixed) -> VonMisesFisherParams:
         (directions, kappa), d = params, params.directions.shape[1]
-        of_direction, of_concentration = _root_information(at_origin(kappa), d)
+        of_direction, of_concentration = root_information(at_origin(kappa), d)
         if "directions" not in fixed:
             directions = unit_vectors(directions + steps.each(d) / jnp.maximum(of_direction, 1)[:, None])
         if "concentrations" not in fixed:
             # The reciprocal has a floor, where a component sits on one direction.
-            least, spread = 1 / _highest_concentration(kappa, d), 1 / jnp.maximum(kappa, epsilon(kappa))
+            least, spread = 1 / highest_concentration(kappa, d), 1 / jnp.maximum(kappa, epsilon(kappa))
             growth = (steps.pooled() if self._is_tied else steps.each()) / jnp.maximum(
                 of_concentration * kappa, 1
             )
@@ -208,25 +202,9 @@ class VonMisesFisher(Emission):
 
     def _health(self, params: VonMisesFisherParams, rows: Array) -> Health:
         """A component is much like a spherical Gaussian in the plane that touches the sphere."""
-        (k, d), (directions, kappa) = params.directions.shape, params
-        means, precisions = directions * _bessel(params).ratio[:, None], kappa + d
-
-        def relate(hosts: Array) -> Relation:
-            distance = precisions[hosts] * ((means - means[hosts]) ** 2).sum(1)
-            ratio = precisions[hosts] / precisions
-            log_normalisers = (d - 1) / 2 * jnp.log(precisions[hosts])
-            return Relation.between_gaussians(
-                log_normalisers, distance, (d - 1) * ratio, (d - 1) / ratio, d - 1
-            )
-
-        never = jnp.zeros((k, d), bool)
-        # A sphere has only d - 1 directions to collapse in, so the first column's share is set to zero.
-        shares = jnp.tile((kappa / _highest_concentration(kappa, d))[:, None], (1, d))
-        variances, zeros = jnp.tile(1 / precisions[:, None], (1, d)), jnp.zeros_like(shares)
-        widths = Widths(
-            means, variances, variances, shares.at[:, 0].set(0), zeros, zeros + _NOMINAL_VARIANCE / d
-        )
-        return Health(relate, d - 1, 2, widths, shares, never[0], never)
+        (directions, kappa), d = params, params.directions.shape[1]
+        means, shares = directions * _bessel(params).ratio[:, None], kappa / highest_concentration(kappa, d)
+        return isotropic_health(means, kappa + d, shares, d - 1, d)
 
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:
         return [Profile("point", published.directions)]
@@ -236,7 +214,7 @@ class VonMisesFisher(Emission):
     ) -> Array:
         angle_key, tangent_key = jax.random.split(key)
         directions = params.directions[labels]
-        angles = _draw_angles(angle_key, params.concentrations, labels, directions.shape[1])[:, None]
+        angles = draw_angles(angle_key, params.concentrations, labels, directions.shape[1])[:, None]
         tangents = jax.random.normal(tangent_key, directions.shape, directions.dtype)
         # Project twice: if a draw lies nearly along the mean direction, rounding spoils one projection.
         for _ in range(2):
@@ -264,7 +242,7 @@ def _check_equal(concentrations: Any, path: str) -> None:
         raise ValueError(f'{path} differ, but concentration="tied" shares one; make them equal.')
 
 
-def _root_information(kappa: Array, d: int) -> tuple[Array, Array]:
+def root_information(kappa: Array, d: int) -> tuple[Array, Array]:
     """About the direction and the concentration, in forms that are right for low and for high ones."""
     return kappa / jnp.sqrt(d / 2 + jnp.hypot(d / 2, kappa)), jax.lax.rsqrt(d + 2 * kappa**2 / (d - 1))
 
@@ -278,12 +256,7 @@ def _log_peaks(params: VonMisesFisherParams) -> Float[Array, "k"]:
     return -_bessel(params).log_scaled - params.directions.shape[1] / 2 * float(np.log(2 * np.pi))
 
 
-def _highest_concentration(like: Array, d: int) -> float:
-    """Any tighter, and the rounding of unit vectors would show."""
-    return d / (100 * epsilon(like)) ** 2
-
-
-def _concentrations(length: Array, shortfall: Array, d: int) -> Array:
+def best_concentrations(length: Array, shortfall: Array, d: int) -> Array:
     """Where the ratio of Bessel functions equals `length`.
 
     The approximation of Banerjee and others (2005) is off by a factor that varies slowly, so dividing
@@ -293,7 +266,7 @@ def _concentrations(length: Array, shortfall: Array, d: int) -> Array:
     def approximate(length: Array, shortfall: Array) -> Array:
         return length * (d - length**2) / (shortfall * (1 + length))
 
-    highest = _highest_concentration(length, d)
+    highest = highest_concentration(length, d)
     target = approximate(jnp.maximum(length, epsilon(length) ** 2), jnp.maximum(shortfall, 0.1 / highest))
 
     def refine(_: Array, kappa: Array) -> Array:
@@ -302,7 +275,7 @@ def _concentrations(length: Array, shortfall: Array, d: int) -> Array:
     return jnp.minimum(jax.lax.fori_loop(0, 6 if epsilon(length) > 1e-10 else 14, refine, target), highest)
 
 
-def _draw_angles(key: Array, kappa: Float[Array, "k"], labels: Array, d: int) -> Float[Array, "n"]:
+def draw_angles(key: Array, kappa: Float[Array, "k"], labels: Array, d: int) -> Float[Array, "n"]:
     """Angles to the direction, by inverting their distribution function.
 
     For one key a draw is smooth in the concentration, so its derivative is unbiased for that of an

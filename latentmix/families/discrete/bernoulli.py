@@ -14,6 +14,7 @@ from latentmix.data.input.parameters import check_setting_shape
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.sparse import Sparse, products, weighted_sums
 from latentmix.families.base import Active, Change, Cost, Evaluation, Fast, Kernel, Link, Measure
+from latentmix.families.cells import CellFamily
 from latentmix.families.discrete.tallies import (
     IMPOSSIBLE,
     Tallies,
@@ -22,7 +23,6 @@ from latentmix.families.discrete.tallies import (
     relative_change,
     ruled_out,
 )
-from latentmix.families.exponential import ExponentialFamily
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import Beta, check_prior, spread_like
 from latentmix.families.profiles import Profile, from_scipy
@@ -55,7 +55,7 @@ _LOGIT_LINK = Link(
 
 
 @final
-class Bernoulli(ExponentialFamily):
+class Bernoulli(CellFamily):
     """Columns of zeros and ones, independent within a component (Lazarsfeld and Henry, 1968).
 
         P(x[c] = 1) = probs[j, c]
@@ -84,9 +84,6 @@ class Bernoulli(ExponentialFamily):
     @property
     def _parameters(self) -> Any:
         return BernoulliParams(Parameter(("k", "columns"), PROBABILITY))
-
-    def _cell_log_prob(self, params: BernoulliParams, x: Array) -> Array:
-        return log(jnp.where(x == 1, params.probs, 1 - params.probs))
 
     def _from_means(self, means: Array) -> BernoulliParams:
         return BernoulliParams(jnp.clip(means, epsilon(means), 1 - epsilon(means)))

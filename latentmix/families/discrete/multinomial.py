@@ -143,12 +143,9 @@ class Multinomial(Emission):
         terms = self._means.sum() * (1 - xlogy(probs, probs).sum(1).min())
         return jnp.where(probs.min() > 0, epsilon(probs) * terms, jnp.inf)
 
-    def _fast_constant(self, rows: Rows) -> Array:
-        def on_block(block: Rows) -> Array:
-            x = block.filled()
-            return (block.weights * (log_factorial(x.sum(0)) - log_factorial(x).sum(0))).sum()
-
-        return rows.sum(on_block, per_lane=0, shared=2 * len(rows.x))
+    def _fast_omitted(self, block: Rows) -> Array:
+        x = block.filled()
+        return log_factorial(x.sum(0)) - log_factorial(x).sum(0)
 
     def _update(self, params: MultinomialParams, statistics: Tallies, fixed: Fixed, active: Active) -> Any:
         if "probs" in fixed:

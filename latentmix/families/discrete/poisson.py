@@ -13,6 +13,7 @@ from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_setting_shape
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Active, Evaluation, Fast, Kernel, Link, Measure
+from latentmix.families.cells import CellFamily
 from latentmix.families.discrete.tallies import (
     count_deviances,
     draw_counts,
@@ -21,13 +22,13 @@ from latentmix.families.discrete.tallies import (
     off_zero,
     rate_floor,
 )
-from latentmix.families.exponential import ExponentialFamily
 from latentmix.families.health.degeneracy import Health, is_coarse
 from latentmix.families.priors import Gamma, check_prior, spread_like
 from latentmix.families.profiles import Profile, from_scipy
 from latentmix.numerics.coordinates import Steps, above
 from latentmix.numerics.linalg import einsum, epsilon, observed_totals
 from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.pytree import resolved
 from latentmix.numerics.special import deviance, log_factorial, log_poisson_peak
 from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import NON_NEGATIVE
@@ -76,7 +77,7 @@ _LOG_LINK = Link(
 
 
 @final
-class Poisson(ExponentialFamily):
+class Poisson(CellFamily):
     """Columns of counts, independent within a component (Hasselblad, 1969).
 
         P(x[c] = n) = rates[j, c]^n * exp(-rates[j, c]) / n!
@@ -88,6 +89,7 @@ class Poisson(ExponentialFamily):
     """
 
     prior: Gamma | None = None
+    _means: Float[Array, "d"] = resolved()
 
     def __post_init__(self) -> None:
         check_prior(self.prior, Gamma)
@@ -132,6 +134,9 @@ class Poisson(ExponentialFamily):
             shape = spread_like(prior.shape, means)
             prior = prior._replace(rate=jnp.where(shape > 1, shape - 1, shape) / means)
         return self._replace(prior=prior, _columns=columns, _means=means)
+
+    def _neutral_params(self, k: int) -> PoissonParams:
+        return self._from_means(jnp.tile(self._means[None], (k, 1)))
 
     def _start_coordinates(self, rows: Rows) -> Array:
         # The root of a count has about the same variance at any rate.
@@ -187,11 +192,11 @@ class Poisson(ExponentialFamily):
         terms = (rates + jnp.abs(xlogy(rates, rates))).sum(1).max()
         return jnp.where(rates.min() > 0, epsilon(rates) * terms, jnp.inf)
 
-    def _fast_constant(self, rows: Rows) -> Array:
-        def on_block(block: Rows) -> Array:
-            return -(block.weights * log_factorial(block.filled()).sum(0)).sum()
+    def _fast_omitted(self, block: Rows) -> Array:
+        return -log_factorial(block.filled()).sum(0)
 
-        return rows.sum(on_block, per_lane=0, shared=2 * len(rows.x))
+    def _log_zero_probs(self, params: PoissonParams) -> Array:
+        return -params.rates
 
     def _update(
         self, params: PoissonParams, statistics: _Sums, fixed: Fixed, active: Active

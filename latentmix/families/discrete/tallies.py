@@ -12,7 +12,7 @@ from latentmix.families.anchoring import Anchored, pairwise
 from latentmix.families.base import Change
 from latentmix.numerics.batching import namespace
 from latentmix.numerics.linalg import einsum, epsilon, tiny
-from latentmix.numerics.special import deviance
+from latentmix.numerics.special import deviance, log_poisson_peak
 
 # Stands for log(0) in a matrix product, where an infinity times zero would be NaN.
 IMPOSSIBLE = -1e30
@@ -90,3 +90,12 @@ def draw_counts(key: Array, rates: Array) -> Array:
     large, z = rates > _NORMAL_RATE, jax.random.normal(normal_key, rates.shape, rates.dtype)
     exact = jax.random.poisson(exact_key, jnp.where(large, 1, rates)).astype(rates.dtype)
     return jnp.where(large, jnp.round(rates + jnp.sqrt(rates) * z + (z * z - 1) / 6), exact)
+
+
+def log_negative_binomial(x: Array, shape: Array, mean: Array) -> Array:
+    """In deviances (Loader, 2000), which do not cancel at large counts."""
+    total, share = shape + x, shape / (shape + mean)
+    excess = share * (x - mean)
+    peaks = log_poisson_peak(shape) + log_poisson_peak(x) - log_poisson_peak(total)
+    of_shape = deviance(shape, total * share, -excess)
+    return peaks - jnp.log1p(x / shape) - of_shape - deviance(x, total * (mean / (shape + mean)), excess)

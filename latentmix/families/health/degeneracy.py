@@ -1,7 +1,8 @@
 """Tell components that model the data from those that exploit an unbounded likelihood."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +52,41 @@ class Relation(NamedTuple):
         divergence = distance + (width + thinness - 2 * dimensions) / 2
         return cls(log_normalisers - distance / 2, divergence, distance, width, thinness, log_normalisers)
 
+    @classmethod
+    def between_diagonals(
+        cls, offsets: Float[Array, "k d"], variances: Float[Array, "k d"], of_hosts: Float[Array, "#k d"]
+    ) -> "Relation":
+        """Between Gaussians with independent columns."""
+        return cls.between_gaussians(
+            -jnp.log(2 * math.pi * of_hosts).sum(1) / 2,
+            (offsets**2 / of_hosts).sum(1),
+            (variances / of_hosts).sum(1),
+            (of_hosts / variances).sum(1),
+            offsets.shape[1],
+        )
+
+
+class InnerFaults(NamedTuple):
+    """For components that are mixtures: what is wrong with any of their own."""
+
+    small: Bool[Array, "k"]
+    collinear: Bool[Array, "k"]
+    spurious: Bool[Array, "k"]
+    spurious_gain: Float[Array, "k"]
+    collapsed_columns: Bool[Array, "k columns"]
+
+    @classmethod
+    def of(cls, found: "Degeneracy", weights: Float[Array, "m"]) -> "InnerFaults":
+        """Of one such component."""
+        flags = found.small.any(), found.collinear.any(), found.spurious.any()
+        return cls(*flags, (weights * found.spurious_gain).sum(), found.collapsed_columns.any(0))
+
+    @classmethod
+    def of_columns(cls, parts: list["InnerFaults"], joined: Callable[[Any, int], Array]) -> "InnerFaults":
+        """Of components that have these parts on different columns."""
+        *flags, gains, columns = zip(*parts, strict=True)
+        return cls(*(jnp.stack(own).any(0) for own in flags), sum(gains), joined(columns, 1))  # type: ignore[call-arg]
+
 
 class Health(NamedTuple):
     """What a family knows of the health of its components."""
@@ -59,12 +95,20 @@ class Health(NamedTuple):
     """Compare with the given hosts, or all with the same one."""
     dimensions: int
     """In how many directions a component can shrink without bound."""
-    rows_needed: int
+    rows_needed: Int[Array, "k"] | int
     widths: Widths
     ridge_shares: Float[Array, "k columns"]
     """How much each column takes part in the directions that only a ridge holds open."""
     constant: Bool[Array, "columns"]
     imprecise: Bool[Array, "k columns"]
+    is_optional: Bool[Array, "k"] | bool = False
+    """Whether a component may hold any number of rows, as one for noise may."""
+    within: InnerFaults | None = None
+
+    def faults_within(self) -> InnerFaults:
+        zeros = jnp.zeros_like(self.ridge_shares)
+        never = zeros[:, 0] > 0
+        return self.within or InnerFaults(never, never, never, zeros[:, 0], zeros > 0)
 
     @classmethod
     def of_bounded(cls, divergence: Callable[[Array], Array], k: int, columns: Columns) -> "Health":
@@ -112,7 +156,8 @@ def judge(health: Health, rows: Float[Array, "k"]) -> Degeneracy:
     """Judge each component by itself, and against its host: the other that best explains its mean."""
     k, d, present = len(rows), health.dimensions, rows > 0
     needed = jnp.maximum(health.rows_needed, _FEWEST_ROWS).astype(rows.dtype)
-    small = present & (rows < needed)
+    is_judged, within = present & ~jnp.asarray(health.is_optional), health.faults_within()
+    small = is_judged & (rows < needed)
 
     is_flat = present[:, None] & health.widths.is_collapsed
     flat_directions, collapsed = is_flat.sum(1), is_flat.any(1)
@@ -124,7 +169,7 @@ def judge(health: Health, rows: Float[Array, "k"]) -> Degeneracy:
     affinities = map_blocks(affinity, jnp.arange(k), 4 * involved.size)
     scores = jnp.where(jnp.eye(k, dtype=bool), -jnp.inf, affinities + jnp.log(rows)[:, None])
     host = scores.argmax(0)
-    has_host = present & jnp.isfinite(scores.max(0))
+    has_host = is_judged & jnp.isfinite(scores.max(0))
     _, divergence, distance, width, thinness, peak = health.relate(host)
     reach = jnp.where(small, _chi_square(d, _WHOLE), _subset_reach(d, rows, _WHOLE))
     # Outliers on opposite sides of a host have their mean inside it, but not their spread.
@@ -139,15 +184,15 @@ def judge(health: Health, rows: Float[Array, "k"]) -> Degeneracy:
     excess = jnp.maximum(health.relate(jnp.arange(k)).peak - peak, 0)
     by_luck = jnp.where(has_host & (small & by_chance | are_few & flatter), excess, 0).astype(rows.dtype)
     return Degeneracy(
-        small=small,
-        collapsed=collapsed,
-        collinear=present & ~small & health.widths.is_collinear.any(1),
-        spurious=inside & (small | by_chance | is_spike),
+        small=small | within.small,
+        collapsed=collapsed | within.collapsed_columns.any(1),
+        collinear=present & ~small & health.widths.is_collinear.any(1) | within.collinear,
+        spurious=inside & (small | by_chance | is_spike) | within.spurious,
         duplicate=has_host & (divergence < jnp.where(collapsed, _NEAR_DIVERGENCE, _DUPLICATE_DIVERGENCE)),
-        collapsed_columns=collapsed_columns,
+        collapsed_columns=collapsed_columns | within.collapsed_columns,
         constant_columns=health.constant,
         imprecise_columns=(present[:, None] & health.imprecise).any(0),
-        spurious_gain=jnp.maximum(floor_gains(health.widths, rows), by_luck),
+        spurious_gain=jnp.maximum(floor_gains(health.widths, rows), by_luck) + within.spurious_gain,
     )
 
 

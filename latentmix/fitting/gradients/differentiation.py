@@ -21,8 +21,7 @@ from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search.starts import RunArguments
 from latentmix.methods.base import Method
 from latentmix.methods.custom.adapter import CustomMethod
-from latentmix.models.base.input import read_documents, with_headers
-from latentmix.models.base.model import fitted_headers
+from latentmix.models.base.input import read_documents
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.derivatives import partial_jvp
 from latentmix.numerics.pytree import some_leaves
@@ -64,7 +63,8 @@ def with_derivatives(run: Callable[[Request], Fit], request: Request) -> Fit:
         _, (moving, of_scale) = partial_jvp(reported, *primals, *tangents)
         still = jax.tree.map(_zero_tangent, result)
         return result, still._replace(
-            model=with_headers(moving.model, fitted_headers(result.model)),
+            # Only the fit has the headers, and only a running model has its transient fields.
+            model=jax.tree.unflatten(jax.tree.structure(result.model), jax.tree.leaves(moving.model)),
             params=moving.params,
             objective=moving.objective,
             diagnostics=still.diagnostics._replace(effective_counts=moving.counts),

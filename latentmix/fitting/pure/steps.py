@@ -28,7 +28,7 @@ from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.linalg import inner
 from latentmix.numerics.precision import in_own_precision
-from latentmix.numerics.pytree import Record, fingerprint, static
+from latentmix.numerics.pytree import Record, fingerprint, static, without_transients
 from latentmix.parameters.fixed import NOTHING, Fixed, checked_fixed
 
 _CERTAIN = 1e-6
@@ -166,6 +166,8 @@ def checked_step(
         model, x, lengths, RowArguments(weights, labels, covariates, None), params, "params"
     )
     settled, given, data_summary, params, *_ = inputs
+    # The statistics of several parts can be added only if they hold the same model.
+    settled = without_transients(settled)
     plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
     table, arranged = training_table(given, data_summary, plan.scan_costs)
     if responsibilities is None:

@@ -133,7 +133,9 @@ def misspellings(fit: Any) -> Iterator[Message]:
 
 
 def doubts(fit: Any, data: Inspection) -> Iterator[Message]:
-    for flags, finding, advice in fit.model._diagnosis.doubts(data, fit.params, fit._fixed):
+    diagnosis, rows = fit.model._diagnosis, fit.diagnostics.effective_counts * fit._weighting.scale
+    of_components = diagnosis.doubts_of_components(fit.params, rows, fit._fixed, fit._n_columns)
+    for flags, finding, advice in *diagnosis.doubts(data, fit.params, fit._fixed), *of_components:
         if flags.any():
             # The user must mend each of these columns, so a long list is not cut as short as others.
             columns = _listed(flags, lambda column: column_label(column, fit._header), 8 * _MOST_LISTED)

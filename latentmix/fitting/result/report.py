@@ -32,6 +32,7 @@ from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import Model, described
 from latentmix.numerics.batching import namespace, to_host
 from latentmix.numerics.compiling import compiled
+from latentmix.numerics.pytree import without_transients
 from latentmix.problem.problem import Problem
 
 
@@ -75,7 +76,7 @@ def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:
     assert inputs.weighting is not None
     scale, of_objective = inputs.weighting.scale, problem.model._objective.scale(inputs.weighting)
     fit = Fit(
-        model=with_headers(model, headers),
+        model=with_headers(without_transients(model), headers),
         params=published.params,
         objective=objective / of_objective,
         trace=trace / of_objective,

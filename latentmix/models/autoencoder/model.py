@@ -16,7 +16,7 @@ from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.table import in_bucket
-from latentmix.families.base import Cost, Fast, Measure
+from latentmix.families.base import Cost, Doubt, Fast, Measure
 from latentmix.families.health.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
 from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
@@ -25,7 +25,6 @@ from latentmix.models.autoencoder.roles import Roles
 from latentmix.models.base.abilities import (
     Density,
     Diagnosis,
-    Doubt,
     Draw,
     Gradients,
     InputSpec,

@@ -20,7 +20,7 @@ from latentmix.data.input.observations import Inspection
 from latentmix.data.input.weights import Weighting
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.tracks import ScanCosts
-from latentmix.families.base import Change, Measure
+from latentmix.families.base import Change, Doubt, Measure
 from latentmix.families.profiles import Profile
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.objective import Terms, Totals
@@ -200,15 +200,6 @@ Words = Mapping[str, tuple[str, str]]
 """From a field of the diagnostics to a finding, with a place for the columns, and advice."""
 
 
-class Doubt(NamedTuple):
-    """Something in the data that the user's choice of model goes against."""
-
-    columns: Bool[np.ndarray, "columns"]
-    finding: str
-    """With a place for the columns."""
-    advice: str
-
-
 class Diagnosis(NamedTuple):
     diagnose: Callable[[Any, Float[Array, "k"], Float[Array, ""]], Diagnostics]
     """From parameters, each component's weight, and the weight that counts as one row."""
@@ -218,6 +209,8 @@ class Diagnosis(NamedTuple):
     """How a model without components words its warnings."""
     doubts: Callable[[Inspection, Any, Fixed], list[Doubt]] = lambda data, published, fixed: []
     """After a fit that is not traced: what only a look at the rows, on the host, can tell."""
+    doubts_of_components: Callable[[Any, np.ndarray, Fixed, int], list[Doubt]] = lambda *_: []
+    """Likewise from the parameters, the rows in each component, what was fixed, and the number of columns."""
     is_overparameterized: Callable[[Any, int, Fixed], Any] | None = None
     """From the numbers of free parameters and of columns."""
 
@@ -329,6 +322,8 @@ class Components(NamedTuple):
     """How many have not been dropped, or None if none can be."""
     params_from_generic: Callable[[Any], Any] = unchanged
     """From published parameters of the generic form, to those of this model."""
+    kinds: np.ndarray | None = None
+    """A number for each component. Only those with the same one can change places."""
     with_shares: Callable[[Any, Any], Any] = unchanged
     """From two sets of parameters, to the first with the weights or the first state of the second."""
 

@@ -17,8 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Emission, Fast
-from latentmix.families.custom.adapter import adapted
+from latentmix.families.base import Active, Change, Cost, Doubt, Emission, Fast
 from latentmix.families.health.collapse import floor_gains
 from latentmix.families.health.degeneracy import judge
 from latentmix.families.passes import log_densities
@@ -45,7 +44,7 @@ from latentmix.models.base.objective import Joint, change
 from latentmix.models.starts import wide
 from latentmix.models.starts.assignments import Assignments, Move, Points
 from latentmix.models.starts.moves import random_move
-from latentmix.models.starts.partitions import draw_partition, varied_size
+from latentmix.models.starts.partitions import draw_partition, partition_with_noise, varied_size
 from latentmix.models.starts.repairs import (
     Repair,
     covering_clump,
@@ -221,7 +220,11 @@ class Composite(ABC):
 
     @property
     def diagnosis(self) -> Diagnosis:
-        return Diagnosis(self._diagnose_posterior if self.family._is_posterior else self._diagnose)
+        def doubts(published: Any, counts: np.ndarray, fixed: Fixed, n_columns: int) -> list[Doubt]:
+            return self.family._doubts(published[-1], counts, self.fixed_by_part(fixed)[-1], n_columns)
+
+        diagnose = self._diagnose_posterior if self.family._is_posterior else self._diagnose
+        return Diagnosis(diagnose, doubts_of_components=doubts)
 
     @property
     def takes_newton_steps(self) -> bool:
@@ -239,7 +242,7 @@ class Composite(ABC):
             takes_newton_steps=self.takes_newton_steps,
             fast=FastKernel(
                 lambda params: self.family._fast_error(params[-1]),
-                self.family._fast_constant,
+                self._fast_constant,
                 lambda params: self.family._tensor_core_terms(params[-1]),
             ),
             tempered=self._expect_tempered,
@@ -294,6 +297,7 @@ class Composite(ABC):
             collect=self.collect,
             from_partition=self.from_partition,
             n_active=lambda published: self.latents[0].n_active(published[0]),
+            kinds=self.family._kinds_of_components(self.k),
             with_shares=lambda params, other: self.kind(other[0], *params[1:]),
         )
 
@@ -326,6 +330,9 @@ class Composite(ABC):
         coordinates, used = self.start_coordinates(sample), self.latents[0].used
 
         def fresh() -> Move:
+            is_flat = self.family._flat_components(self.k)
+            if is_flat.any() and not is_flat.all() and sample.labels is None:
+                return Move.to_partition(partition_with_noise(key, number, coordinates, is_flat), self.k)
             labels = draw_partition(key, number, coordinates, self.k, self.n_used, size)
             if self.family._has_prior_locations:
                 # A random partition would seldom number its parts as the prior does.
@@ -371,7 +378,7 @@ class Composite(ABC):
                 partition=self._cross_validated(draw, rows, base, fixed), weights=sample.weights
             )
         if parent is None or self._is_wide(sample):
-            return self._from_labels(draw.key, base, rows, fixed, is_rough=draw.try_fast)
+            return self.from_labels(draw.key, base, rows, fixed, is_rough=draw.try_fast)
         # In many columns, exact passes would take longer than the climb that follows.
         is_rough = draw.try_fast and len(sample.x) >= _WIDE_COLUMNS
         joint = self.as_mixture(parent.params, is_rough)
@@ -391,7 +398,7 @@ class Composite(ABC):
     def _is_wide(self, sample: Rows) -> bool:
         """Whether EM would hardly move a row. Part of a component's rows must still be able to fit it."""
         (d, n), parameters = sample.x.shape, self.cost(len(sample.x)).parameters
-        is_plain = self.family._has_update and not has_users_density(self.model) and sample.labels is None
+        is_plain = not self.family._needs_seed and not has_users_density(self.model) and sample.labels is None
         return (
             is_plain and d >= _WIDE_COLUMNS and _WIDE_PER_ROW * n <= parameters <= _WIDE_PER_CELL * self.k * d
         )
@@ -399,7 +406,7 @@ class Composite(ABC):
     def _cross_validated(self, draw: Draw, rows: Rows, base: Any, fixed: Fixed) -> Int[Array, "rows"]:
         def scores_of(labels: Array, weights: Array) -> Array:
             kept = rows._replace(partition=labels, weights=weights)
-            params = self._from_labels(draw.key, base, kept, fixed, is_rough=draw.try_fast)
+            params = self.from_labels(draw.key, base, kept, fixed, is_rough=draw.try_fast)
             joint = self.as_mixture(params, draw.try_fast)
             scores = map_blocks(joint.scores, rows, joint.floats_per_row * rows.lanes, axis=-1)
             return jnp.where(self.latents[0].used[:, None], scores, -jnp.inf)
@@ -407,9 +414,9 @@ class Composite(ABC):
         return wide.cross_validated(draw.key, rows.starting_labels, rows.weights, scores_of)
 
     def from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed) -> Any:
-        return self._from_labels(key, base, rows, fixed, settle=True)
+        return self.from_labels(key, base, rows, fixed, settle=True)
 
-    def _from_labels(self, key: Array, base: Any, rows: Data, fixed: Fixed, **options: bool) -> Any:
+    def from_labels(self, key: Array, base: Any, rows: Data, fixed: Fixed, **options: bool) -> Any:
         assign = partial(one_hot, k=self.k, dtype=rows.outline.x.dtype)
 
         def collected(params: Any, fast: bool) -> Any:
@@ -455,7 +462,7 @@ class Composite(ABC):
 
     def _seeded(self, key: Array, base: Any, rows: Rows, fixed: Fixed) -> Any:
         """The part of a start from a partition that statistics cannot give."""
-        if self.family._has_update and not has_users_density(self.model):
+        if not (self.family._needs_seed or has_users_density(self.model)):
             return base
         members = one_hot(rows.starting_labels, self.k, rows.x.dtype)
         resp = jnp.maximum(members, _STRAY_SHARE) * rows.weights[None]
@@ -472,6 +479,12 @@ class Composite(ABC):
             return within_labels(of_components(block) + self.logs_given(params, block), block)
 
         return Joint(scores, normalise, floats_per_row)
+
+    def _fast_constant(self, rows: Rows) -> Array:
+        def on_block(block: Rows) -> Array:
+            return (block.weights * self.family._fast_omitted(block)).sum()
+
+        return rows.sum(on_block, per_lane=0, shared=2 * len(rows.x))
 
     def _expect_tempered(self, params: Any, rows: Rows, temperature: Array) -> tuple[Array, Any]:
         objective, statistics = self.e_step(params, rows, False, 1 / temperature)
@@ -512,8 +525,9 @@ class Composite(ABC):
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         empty, active = counts < _EMPTY_ROWS * row_weight, self.active(params)
         rows = jnp.where(empty, 0, counts / row_weight)
-        found = judge(self.family._health(params[-1], rows), rows)
-        return Diagnostics(effective_counts=counts, inactive=~active, empty=empty & active, **found._asdict())
+        health = self.family._health(params[-1], rows)
+        empty, found = empty & active & ~jnp.asarray(health.is_optional), judge(health, rows)
+        return Diagnostics(effective_counts=counts, inactive=~active, empty=empty, **found._asdict())
 
     def _diagnose_posterior(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
         unused = (counts < _UNUSED_ROWS * row_weight) & (counts < counts.max())
@@ -534,13 +548,6 @@ class Composite(ABC):
         *of_priors, of_family = described(self.model, published).of_components(index)
         pairs = zip(model._parts.latents, of_priors, strict=True)
         return model, self.kind(*(prior.after_subset(own, counts) for prior, own in pairs), of_family)
-
-
-def checked_family(family: Any) -> Emission:
-    family = adapted(family)
-    if not isinstance(family, Emission):
-        raise TypeError(f'family must be a family such as lm.Gaussian("full"), not {family!r:.60}.')
-    return family
 
 
 def among(tree: Any, index: Any) -> Any:

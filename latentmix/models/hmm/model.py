@@ -16,9 +16,9 @@ from latentmix.data.input.sequences import sequence_of_rows
 from latentmix.data.layout.rows import Data
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.covariates import with_named_covariates
+from latentmix.families.custom.adapter import checked_family
 from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.models.base.abilities import Density
-from latentmix.models.base.composite import checked_family
 from latentmix.models.base.model import forwarded
 from latentmix.models.base.sequential import Sequential, mean_length
 from latentmix.models.hmm.base import Chained, HMMParams
@@ -43,7 +43,7 @@ class HMM(Sequential):
     stays exactly zero; any other probability stays above epsilon squared.
 
     Args:
-        family: what one state emits, such as `lm.Gaussian("diag")` or your own `Family`.
+        family: what one state emits, such as `lm.Gaussian("diag")`, your own `Family`, or a `Mixture`.
         k: the number of states.
         allowed: (k, k) booleans: whether the state of a column may follow that of a row.
         initial_prior: a `Dirichlet` with one concentration or k, which makes the fit MAP.
@@ -71,8 +71,8 @@ class HMM(Sequential):
     _settings_by_component: ClassVar[tuple[str, ...]] = "allowed", "initial_prior", "transitions_prior"
 
     def __post_init__(self) -> None:
-        vars(self)["family"] = checked_family(self.family)
         vars(self)["k"] = k = checked_count(self.k, "k", 1, _MOST_STATES)
+        vars(self)["family"] = checked_family(self.family)._for_components(self.k)
         vars(self)["parallel"] = checked_parallel(self.parallel)
         if self.allowed is not None:
             vars(self)["allowed"] = _checked_allowed(self.allowed, k)

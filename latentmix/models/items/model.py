@@ -16,12 +16,11 @@ from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.table import in_bucket
-from latentmix.families.base import Change, Cost, Fast, Measure
+from latentmix.families.base import Change, Cost, Doubt, Fast, Measure
 from latentmix.families.discrete.tallies import Tallies
 from latentmix.models.base.abilities import (
     Density,
     Diagnosis,
-    Doubt,
     Draw,
     EMStep,
     Gradients,

@@ -18,8 +18,9 @@ from latentmix.data.input.parameters import (
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.covariates import Covariates, with_named_covariates
+from latentmix.families.custom.adapter import checked_family
 from latentmix.families.priors import Dirichlet, StickBreaking, check_prior
-from latentmix.models.base.composite import checked_family, mixed_moments
+from latentmix.models.base.composite import mixed_moments
 from latentmix.models.base.independent import Independent
 from latentmix.models.base.model import (
     MOST_COMPONENTS,
@@ -32,6 +33,7 @@ from latentmix.models.latent.posteriors import DirichletPosterior, Sticks
 from latentmix.models.latent.softmax import Softmax
 from latentmix.models.latent.weights import Proportions
 from latentmix.models.mixture.base import Mixing, MixtureParams
+from latentmix.models.mixture.nested import Nested
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import resolved, static
@@ -61,7 +63,8 @@ class Mixture(Independent):
     It keeps its place in the arrays, and counts in neither the prior nor `n_parameters`.
 
     Args:
-        family: what one component emits, such as `lm.Gaussian("full")` or your own `Family`.
+        family: what one component emits, such as `lm.Gaussian("full")`, your own `Family`, or another
+            `Mixture`.
         k: the number of components.
         weights_prior: a `Dirichlet`, which makes the fit MAP. Under `Variational`, also `StickBreaking`.
         min_weight: hold every weight at this or more. It must be under 1 / k.
@@ -82,8 +85,8 @@ class Mixture(Independent):
     _settings_by_component: ClassVar[tuple[str, ...]] = "weights_prior", "_labelled"
 
     def __post_init__(self) -> None:
-        vars(self)["family"] = checked_family(self.family)
         vars(self)["k"] = checked_count(self.k, "k", 1, MOST_COMPONENTS)
+        vars(self)["family"] = checked_family(self.family)._for_components(self.k)
         check_prior(self.weights_prior, Dirichlet, StickBreaking, argument="weights_prior")
         if self.weights_prior is not None:
             check_setting_shape(self.weights_prior.concentration, (self.k,), "weights_prior's concentration")
@@ -165,6 +168,17 @@ class Mixture(Independent):
         return self.k
 
     _scorer = forwarded("_parts.scorer")
+
+    def _as_family(self) -> Nested:
+        if (
+            self.weights_on is not None
+            or self.drop_below is not None
+            or isinstance(self.weights_prior, StickBreaking)
+        ):
+            raise ValueError(
+                "a Mixture in the place of a family takes no weights_on, drop_below or StickBreaking."
+            )
+        return Nested(self._replace(_headers=None))
 
     def _with_conjugate_priors(self) -> Self:
         if self.min_weight is not None or self.drop_below is not None:

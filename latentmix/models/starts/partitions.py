@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from latentmix.data.layout.rows import GOLDEN_RATIO, Rows
@@ -18,6 +19,8 @@ _KMEANS, _SPREAD_SEEDS, _RANDOM_SEEDS, _RANDOM_PARTITION = range(4)
 _CYCLE = (_KMEANS, _SPREAD_SEEDS, _RANDOM_SEEDS, _RANDOM_PARTITION)
 N_KINDS = len(_CYCLE)
 _LLOYD_STEPS = 10
+# Starts take for noise the rows whose squared distance is over these multiples of the mean one, in turn.
+_NOISE_DISTANCES = 2.0, 0.5, 4.0, 1.0
 
 
 def varied_size(index: Int[Array, ""], k: Any) -> Int[Array, ""]:
@@ -61,3 +64,16 @@ def class_means(rows: Rows, labels: Int[Array, "rows"], k: int) -> Anchors:
     members = one_hot(labels, k, rows.x.dtype) * rows.weights[None]
     counts = members.sum(1)
     return Anchors(einsum("kn,dn->kd", members, rows.x) / safe_counts(counts)[:, None], counts > 0)
+
+
+def partition_with_noise(
+    key: Array, index: Int[Array, ""], rows: Rows, is_flat: np.ndarray
+) -> Int[Array, "rows"]:
+    """Labels that give the flat components the rows farthest from the centres of the others."""
+    located, flat = (jnp.asarray(np.flatnonzero(flags), jnp.int32) for flags in (~is_flat, is_flat))
+    labels = draw_partition(key, index, rows, len(located), len(located), len(located))
+    squares = ((rows.x - class_means(rows, labels, len(located)).centers[labels].T) ** 2).sum(0)
+    mean = (rows.weights * squares).sum() / rows.weights.sum()
+    limit = mean * jnp.array(_NOISE_DISTANCES, squares.dtype)[index // N_KINDS % len(_NOISE_DISTANCES)]
+    is_far = squares >= jnp.minimum(limit, jnp.where(rows.weights > 0, squares, 0).max())
+    return jnp.where(is_far, flat[jnp.arange(len(labels), dtype=jnp.int32) % len(flat)], located[labels])

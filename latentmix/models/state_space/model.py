@@ -11,7 +11,7 @@ from latentmix.data.columns import Columns, variance_floors
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.base import Change, Cost, Doubt, Fast
 from latentmix.families.gaussian.charts import moved_factors
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.health.collapse import COLLAPSED_SHARE
@@ -19,7 +19,6 @@ from latentmix.families.health.degeneracy import is_coarse
 from latentmix.models.base.abilities import (
     Density,
     Diagnosis,
-    Doubt,
     Draw,
     EMStep,
     Gradients,

@@ -63,7 +63,6 @@ def _with(**added: Any) -> Migration:
 
 
 MIGRATIONS: dict[str, Migration] = {
-    "bernoulli": _with(means=None),
     "categorical": _with(n_unobserved=None),
     "diagnostics": _diagnostics,
     "fit": _fit,
