@@ -53,4 +53,4 @@ def test_a_raw_table_keeps_its_types_and_its_order():
     with pytest.raises(ValueError, match='handle_unknown="ignore"'):
         imputer.transform([row | {"species": "Emperor"}])
     imputer.set_params(handle_unknown="ignore")
-    assert imputer.transform([row | {"species": "Emperor"}]) == [row | {"species": "Gentoo"}]
+    assert imputer.transform([row | {"species": "Emperor"}]).iloc[0].to_dict() == row | {"species": "Gentoo"}
