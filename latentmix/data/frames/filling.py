@@ -181,7 +181,7 @@ def _with_decimals(series: nw.Series[Any], cells: list[Any], missing: np.ndarray
     return [as_decimal(cell) if is_new else cell for cell, is_new in zip(cells, missing, strict=True)]
 
 
-def _limits(series: nw.Series[Any]) -> np.iinfo[Any]:
+def _limits(series: nw.Series[Any]) -> "np.iinfo[Any]":
     return np.iinfo(str(series.dtype).lower().replace("128", "64"))
 
 
