@@ -23,6 +23,9 @@ from latentmix.numerics.programs.signatures import NotPortable, Signature
 _SMALL_ARRAY, _TINY_ARRAY, _BRIEF_FACTOR = 2**15, 2**12, 4
 # The older code generator compiles a third sooner again. JAX 0.12 no longer has it.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# XLA would compile a Triton version of each reduction to time it, which for a thousand components takes many
+# minutes.
+_GPU_OPTIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
 # These act at each call of a `jax.jit`, and an executable would ignore them.
 _DEBUGGING = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_debug_key_reuse"
 _SECONDS_BETWEEN_CHECKS = 1.0
@@ -154,7 +157,7 @@ class _Call(NamedTuple):
             return function(*arguments)
 
         on_leaves.__name__ = function.__name__
-        options = None if level is None else _CPU_OPTIONS | {"xla_backend_optimization_level": level}
+        options = _compiler_options(level)
         jitted = partial(jax.jit, compiler_options=options)
         with suppress(NotPortable):
             if placement is None:
@@ -163,6 +166,12 @@ class _Call(NamedTuple):
                     on_leaves, jitted, types, Signature((function, statics, structure, spelled))
                 )
         return _Jitted(jitted(on_leaves))
+
+
+def _compiler_options(level: int | None) -> dict[str, Any] | None:
+    if not on_cpu():
+        return _GPU_OPTIONS
+    return None if level is None else _CPU_OPTIONS | {"xla_backend_optimization_level": level}
 
 
 def _is_on_default_device(sharding: Any) -> bool:

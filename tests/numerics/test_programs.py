@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import latentmix as lm
+from latentmix.numerics import compiling
 from latentmix.numerics.programs import disk, memory, waiting
 from tests.helpers import KEY, clusters, mixture, quiet_fit
 from tests.storage.cases import REAL, Laplace
@@ -287,3 +288,7 @@ def test_a_long_wait_shows_progress_in_a_terminal(name, monkeypatch):
     call, text = WAITS[name]
     call()
     assert text in sys.stderr.getvalue()
+
+
+def test_this_jax_knows_the_options_for_a_gpu():
+    assert jax.jit(lambda x: x + 1, compiler_options=compiling._GPU_OPTIONS)(np.float32(1)) == 2
