@@ -5,18 +5,20 @@ from latentmix.analysis.anomalies import AnomalyDetector
 from latentmix.analysis.bootstrap import bootstrap
 from latentmix.analysis.imputation import imputations, pool
 from latentmix.analysis.likelihood_ratio import likelihood_ratio_test
+from latentmix.analysis.reports.errors import standard_errors
+from latentmix.analysis.reports.factors import rotate
+from latentmix.analysis.reports.residuals import fitted_values, pseudo_residuals
+from latentmix.analysis.reports.summary import summary
 from latentmix.analysis.selection import select
 from latentmix.analysis.silhouette import silhouette
 from latentmix.analysis.stability import stability
 from latentmix.families.combinators.product import Product
-from latentmix.families.combinators.regression import Regression, RegressionParams
 from latentmix.families.combinators.union import Union
 from latentmix.families.combinators.zero_inflated import ZeroInflated, ZeroInflatedParams
 from latentmix.families.continuous.beta import BetaFamily, BetaFamilyParams
 from latentmix.families.continuous.dirichlet import DirichletFamily, DirichletFamilyParams
 from latentmix.families.continuous.gamma import GammaFamily, GammaFamilyParams
 from latentmix.families.continuous.log_normal import LogNormal, LogNormalParams
-from latentmix.families.continuous.regression import LinearRegression, LinearRegressionParams
 from latentmix.families.continuous.student_t import StudentT, StudentTParams
 from latentmix.families.continuous.uniform import Uniform, UniformParams
 from latentmix.families.continuous.wishart import Wishart, WishartParams
@@ -35,6 +37,13 @@ from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank, LowRankCovariances
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.priors import Beta, Dirichlet, Gamma, StickBreaking
+from latentmix.families.regression.autoregression import Autoregression, AutoregressionParams
+from latentmix.families.regression.family import (
+    LinearRegression,
+    LinearRegressionParams,
+    Regression,
+    RegressionParams,
+)
 from latentmix.fitting.fit import fit
 from latentmix.fitting.iterate import iterate
 from latentmix.fitting.online.adaptation import adapt
@@ -77,6 +86,8 @@ __all__ = [
     "VAE",
     "AcceleratedEM",
     "AnomalyDetector",
+    "Autoregression",
+    "AutoregressionParams",
     "Bernoulli",
     "BernoulliParams",
     "Beta",
@@ -159,14 +170,19 @@ __all__ = [
     "e_step",
     "elbo",
     "fit",
+    "fitted_values",
     "imputations",
     "iterate",
     "likelihood_ratio_test",
     "load",
     "m_step",
     "pool",
+    "pseudo_residuals",
+    "rotate",
     "save",
     "select",
     "silhouette",
     "stability",
+    "standard_errors",
+    "summary",
 ]

@@ -30,6 +30,7 @@ RATES = np.array([[1, 8, 0.25, 30], [6, 2, 2, 20]])
 SHARES = np.array([[0.5, 0.25, 0.125, 0.125], [0.125, 0.125, 0.25, 0.5]])
 DIRECTIONS = np.array([[0.5, 0.5, 0.5, 0.5], [0, -1, 0, 0]])
 LINES = lm.LinearRegressionParams(MEANS, exact32(RNG.normal(size=(2, 4, 2))), VARIANCES / 4)
+LOG_LINES = exact32(np.log(RATES + 1)), LINES.coefficients / 8
 SIZES = np.array([[2, 4, 0.5, 8], [3, 1, 2, 6]])
 SHAPES = np.array([[4, 20, 0.75, 8], [12, 2, 3, 30]])
 ZEROS = np.array([[0.25, 0.125, 0.25, 0.375], [0.125, 0.375, 0.25, 0.125]])
@@ -119,6 +120,25 @@ def regression(own, x, seen, covariates):
     return stats.norm.logpdf(x, means[seen], np.sqrt(own.variances[seen])).sum()
 
 
+def linear(own, covariates):
+    return own.intercepts + own.coefficients @ covariates
+
+
+def correlated_regression(own, x, seen, covariates):
+    means, scales = linear(own, covariates)[seen], own.scales[np.ix_(seen, seen)]
+    return stats.multivariate_t.logpdf(x, means, scales, own.df)
+
+
+def count_regression(own, x, seen, covariates):
+    means, sizes = np.exp(linear(own, covariates))[seen], own.sizes[seen]
+    return stats.nbinom.logpmf(x, sizes, sizes / (sizes + means)).sum()
+
+
+def gamma_regression(own, x, seen, covariates):
+    shapes = own.shapes[seen]
+    return stats.gamma.logpdf(x, shapes, 0, np.exp(linear(own, covariates))[seen] / shapes).sum()
+
+
 def mixed(own, x, seen, _):
     row = np.full(4, np.nan)
     row[seen] = x
@@ -201,6 +221,17 @@ CASES = {
         lm.VonMisesFisher(), lm.VonMisesFisherParams(DIRECTIONS, np.array([5.0, 40])), direction, True
     ),
     "regression": Case(lm.LinearRegression(), LINES, regression),
+    "t regression": Case(
+        lm.Regression(lm.StudentT(df=6.0)),
+        lm.RegressionParams(*LINES[:2], scales=FULL / 4, df=np.full(2, 6.0)),
+        correlated_regression,
+    ),
+    "count regression": Case(
+        lm.Regression(lm.NegativeBinomial()), lm.RegressionParams(*LOG_LINES, sizes=SIZES), count_regression
+    ),
+    "gamma regression": Case(
+        lm.Regression(lm.GammaFamily()), lm.RegressionParams(*LOG_LINES, shapes=SHAPES), gamma_regression
+    ),
     "gamma": Case(lm.GammaFamily(), lm.GammaFamilyParams(RATES, SHAPES), gamma),
     "log-normal": Case(lm.LogNormal(), lm.LogNormalParams(MEANS / 4, FULL / 16), log_normal),
     "beta": Case(lm.BetaFamily(), lm.BetaFamilyParams(PROBS, 8 + SHAPES), beta),

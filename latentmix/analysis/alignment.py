@@ -8,6 +8,7 @@ import numpy as np
 
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.dataset import Dataset
+from latentmix.data.input.groups import in_units, lengths_or_groups
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import checked_params, described, has_users_density
@@ -31,7 +32,9 @@ class Renumberable(Protocol):
         """A copy whose component j is this one's component `order[j]`."""
 
 
-def align(fit: _Fitted, reference: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> _Fitted:
+def align(
+    fit: _Fitted, reference: Any, x: Any, *, lengths: Any = None, groups: Any = None, covariates: Any = None
+) -> _Fitted:
     """The same fit or estimator, with its components or states numbered as those of `reference`.
 
     Components are matched by the rows that they share: the order brings the two posteriors of `x` closest.
@@ -44,7 +47,7 @@ def align(fit: _Fitted, reference: Any, x: Any, *, lengths: Any = None, covariat
         reference: another of those with the same k, or parameters of the fit's model.
         x: rows on which the components differ, such as those that were fitted. Each pipeline prepares
             them by its own earlier steps.
-        lengths, covariates: as for `Fit.posterior`.
+        lengths, groups, covariates: as for `Fit.posterior`.
 
     Example:
         >>> import jax, latentmix as lm
@@ -53,10 +56,11 @@ def align(fit: _Fitted, reference: Any, x: Any, *, lengths: Any = None, covariat
         >>> lm.align(fit, lm.KMeansParams([[9.0], [2.0]]), x).predict(x).tolist()
         [1, 1, 0, 0]
     """
+    lengths = lengths_or_groups(x, lengths, groups)
     (last, own_x), (reference, reference_x) = _last_step(fit, x, "fit"), _last_step(reference, x, "reference")
     if _is_estimator(last):
         if lengths is not None:
-            raise ValueError("lengths are not used by an estimator; leave them out.")
+            raise ValueError("lengths and groups are not used by an estimator; leave them out.")
         aligned: Any = _aligned_estimator(last, reference, own_x, reference_x, covariates)
     else:
         aligned = _aligned_fit(last, reference, own_x, reference_x, lengths, covariates)
@@ -109,7 +113,7 @@ def _aligned_fit(fit: Fit, reference: Any, x: Any, reference_x: Any, lengths: An
     supported(fit.model._components, "align")
     data = Dataset.for_fit(fit, x, None, lengths, covariates)
     own = np.asarray(fit.posterior(data.x, **data.options))
-    order = _matching(fit, own, _target(fit, reference, reference_x, lengths, covariates))
+    order = _matching(fit, own, in_units(lengths, _target(fit, reference, reference_x, lengths, covariates)))
     aligned = jax.device_put(fit._of_components(order))
     if has_users_density(fit.model):
         _check_renumbered(fit, aligned, order, data)

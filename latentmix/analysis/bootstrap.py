@@ -13,7 +13,9 @@ from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
 from latentmix.analysis.arguments import checked_level
 from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
+from latentmix.analysis.reports.boundaries import boundaries
 from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
@@ -41,6 +43,7 @@ class Bootstrap:
     params: Any
     sound: np.ndarray
     parametric: bool
+    _boundaries: Any
 
     @property
     def standard_errors(self) -> Any:
@@ -48,14 +51,24 @@ class Bootstrap:
         return jax.tree.map(lambda leaf: np.nanstd(leaf, 0, float, ddof=1), self.params)
 
     def intervals(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The lower and upper ends of each parameter's percentile interval."""
+        """The lower and upper ends of each parameter's percentile interval.
+
+        An event that a component never had is in no resample either. Such a probability or rate gets the
+        exact one-sided bound for no events in the component's rows.
+        """
         level = checked_level(level)
         # These positions keep the coverage right with few refits.
         lower, upper = (
             jax.tree.map(partial(np.nanquantile, q=share, axis=0, method="weibull"), self.params)
             for share in ((1 - level) / 2, (1 + level) / 2)
         )
-        return lower, upper
+        if self._boundaries is None:
+            return lower, upper
+        ends = jax.tree.map(lambda own: own.bounds(level), self._boundaries)
+        return (
+            jax.tree.map(lambda end, own: np.fmin(end, own[0]).astype(end.dtype), lower, ends),
+            jax.tree.map(lambda end, own: np.fmax(end, own[1]).astype(end.dtype), upper, ends),
+        )
 
     def __repr__(self) -> str:
         kind = "simulated" if self.parametric else "resampled"
@@ -72,6 +85,7 @@ def bootstrap(
     parametric: bool | None = None,
     weights: Any = None,
     lengths: Any = None,
+    groups: Any = None,
     labels: Any = None,
     covariates: Any = None,
     method: Method | None = None,
@@ -84,7 +98,7 @@ def bootstrap(
     Args:
         key: a JAX PRNG key.
         fit: a fit of `x`.
-        x, weights, lengths, labels, covariates: as they were passed to `fit`.
+        x, weights, lengths, groups, labels, covariates: as they were passed to `fit`.
         n: the number of refits.
         parametric: whether to simulate from the fit. Otherwise rows, or whole sequences, are resampled.
             None simulates only where there are under 20 sequences.
@@ -104,8 +118,10 @@ def bootstrap(
         >>> round(errors.standard_errors.components.rates.item(), 1)
         0.2
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     data, key = Dataset.for_fit(fit, x, weights, lengths, covariates, labels), checked_key(key)
     require_point_estimate(fit.model, "bootstrap")
+    fit._check_grouped_alike(lengths)
     n, model = checked_count(n, "n", 2, refitting.MOST_REPLICATES), fit.model
     if parametric not in (None, True, False):
         raise TypeError(f"parametric must be True, False or None, not {parametric!r:.60}.")
@@ -134,7 +150,7 @@ def bootstrap(
             )
         )
     warn(messages, stacklevel=2)
-    return Bootstrap(params, refits.is_sound, parametric)
+    return Bootstrap(params, refits.is_sound, parametric, boundaries(fit, data))
 
 
 def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Message]:
@@ -144,7 +160,8 @@ def _doubts(fit: Fit, data: Dataset, parametric: bool) -> Iterator[Message]:
             "Use parametric=True",
         )
     if data.labels is None and fit.model._density:
-        total = data.log_likelihood(fit)
+        # Without its statistics, a fit does not smooth the first state of a sequence.
+        total = data.log_likelihood(fit._replace(_statistics=None))
         if not abs(total - float(fit.log_likelihood)) < _ROUNDING * (abs(total) + data.total_weight):
             yield Message(
                 f"x has the log-likelihood {total:,.7g}, but the fit's data had {fit.log_likelihood:,.7g}",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentmix.analysis.dataset import Dataset
+from latentmix.analysis.reports.indices import entropy_indices
 from latentmix.analysis.silhouette import silhouette
 from latentmix.families.directional.von_mises_fisher import VonMisesFisher
 from latentmix.fitting.result.record import Fit
@@ -35,9 +36,10 @@ class Criterion(NamedTuple):
 
 def draw_folds(rng: np.random.Generator, data: Dataset, n_folds: int) -> np.ndarray:
     """Units at random; or where sequences are few, each cut into contiguous stretches."""
-    if data.lengths is None or len(data.lengths) >= _SEQUENCES_PER_FOLD * n_folds:
+    if data.lengths is None or data.are_groups or len(data.lengths) >= _SEQUENCES_PER_FOLD * n_folds:
         if len(data.weights) < n_folds:
-            raise ValueError(f"x has {len(data.weights)} row(s), fewer than folds={n_folds}; lower folds.")
+            unit = "group" if data.are_groups else "row"
+            raise ValueError(f"x has {len(data.weights)} {unit}(s), fewer than folds={n_folds}; lower folds.")
         if not data.are_frequencies:
             return np.eye(n_folds)[:, rng.permutation(len(data.weights)) % n_folds] * data.weights
         # Units of weight are dealt out, so that the copies of a row can fall in several folds.
@@ -57,18 +59,20 @@ def _held_out(trial: Trial) -> Iterator[float]:
         if fold.dtype == bool:
             # A stretch is scored given the steps around it, which were fitted.
             rest = data._replace(x=np.where(fold[:, None], np.float32("nan"), data.x))
-            fit = trial.refit(rest)
+            fit = trial.refit(
+                rest if rest.labels is None else rest._replace(labels=np.where(fold, -1, rest.labels))
+            )
             yield data.earned_log_likelihood(fit) - rest.earned_log_likelihood(fit)
         else:
             fit = trial.refit(data._replace(weights=data.weights - fold.astype(data.weights.dtype)))
             yield data._replace(weights=fold).held_out_log_likelihood(fit)
 
 
-def _icl(trial: Trial) -> float:
-    entropies = np.asarray(trial.fit.entropy(trial.data.x, **trial.data.options), float)
-    is_observed = ~np.isnan(trial.data.x).all(1)
-    entropy = entropies @ (trial.data.row_weights * is_observed) * float(trial.fit._weighting.scale)
-    return float(trial.fit.bic) + 2 * float(entropy)
+def _cross_validated(trial: Trial) -> float:
+    try:
+        return float(sum(_held_out(trial)))
+    except ValueError as error:
+        raise ValueError(f"without the rows of one fold, {error}") from error
 
 
 def _elbo(trial: Trial) -> float:
@@ -79,7 +83,7 @@ def _elbo(trial: Trial) -> float:
 
 def _silhouette(trial: Trial) -> float:
     data = trial.data.thinned(_SILHOUETTE_ROWS)
-    labels, x = trial.fit.predict(data.x, **data.options), data.x
+    labels, x = trial.fit._predicted(data.x, **data.options), data.x
     if _fits_directions(trial.fit.model):
         x = np.asarray(trial.fit._checked_rows(x), float)
         x = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), np.finfo(float).tiny)
@@ -99,8 +103,12 @@ def _is_point_estimate(model: Model) -> bool:
 CRITERIA = {
     "bic": Criterion(lambda trial: float(trial.fit.bic), True, _is_point_estimate),
     "aic": Criterion(lambda trial: float(trial.fit.aic), True, _is_point_estimate),
-    "icl": Criterion(_icl, True, lambda model: _is_point_estimate(model) and model._components),
+    "icl": Criterion(
+        lambda trial: entropy_indices(trial.fit, trial.data)["icl"],
+        True,
+        lambda model: _is_point_estimate(model) and model._components,
+    ),
     "elbo": Criterion(_elbo, False, lambda model: model._objective.is_bound),
-    "cv": Criterion(lambda trial: float(sum(_held_out(trial))), False, lambda model: model._density),
+    "cv": Criterion(_cross_validated, False, lambda model: model._density),
     "silhouette": Criterion(_silhouette, False, lambda model: model._components),
 }

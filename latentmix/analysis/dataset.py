@@ -9,10 +9,13 @@ from jaxtyping import Array
 from latentmix.analysis.arguments import check_concrete, check_fit
 from latentmix.data.frames.absent import without_absent_categories
 from latentmix.data.frames.header import Header, Names, column_label, named, names_of, recoded
-from latentmix.data.frames.reading import check_aligned, header_of_numbers
+from latentmix.data.frames.levels import Classes, coded_labels
+from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import cast, read, read_for, working_dtype
+from latentmix.data.input.covariates import read_covariates
+from latentmix.data.input.groups import Groups, in_units
 from latentmix.data.input.labels import checked_labels
-from latentmix.data.input.sequences import alongside, checked_lengths, with_columns
+from latentmix.data.input.sequences import alongside, checked_lengths, labels_end_to_end, with_columns
 from latentmix.data.input.weights import (
     UNWEIGHTED,
     WeightingChoice,
@@ -21,10 +24,11 @@ from latentmix.data.input.weights import (
     valid_weights,
 )
 from latentmix.families.base import Measure
+from latentmix.families.covariates import names_used_by
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import joined_sequences
-from latentmix.models.base.model import Model, checked_covariates
+from latentmix.models.base.model import Model, check_covariates_given, covariates_for, takes_levels
 from latentmix.numerics.batching import take
 from latentmix.numerics.pytree import listed
 
@@ -49,12 +53,25 @@ class Dataset(NamedTuple):
     covariate_header: Header | None = None
     is_relative: bool = False
     """Whether the weights are relative, or else counts."""
+    are_groups: bool | None = None
+    """Whether the `lengths` are those of a mixture's groups."""
+    classes: Classes = None
 
     @classmethod
     def of(
-        cls, models: list[Model], x: Any, weights: Any, lengths: Any, covariates: Any, weighting: Any = "auto"
+        cls,
+        models: list[Model],
+        x: Any,
+        weights: Any,
+        lengths: Any,
+        covariates: Any,
+        weighting: Any = "auto",
+        fitted: Header | None = None,
     ) -> "Dataset":
-        """For models that all take rows, or all sequences. Some may do without the covariates."""
+        """For models that all take rows, or all sequences. Some may do without the covariates.
+
+        The rows of each group are brought together. The covariates get the codes of any `fitted` header.
+        """
         x, weights, lengths, covariates = map(listed, (x, weights, lengths, covariates))
         check_concrete(models, x, weights, lengths, covariates)
         check_aligned(x, weights=weights, covariates=covariates)
@@ -68,12 +85,18 @@ class Dataset(NamedTuple):
         model = max(models, key=lambda model: model._inputs.uses_covariates)
         x, lengths = joined_sequences(model, with_columns(x, _shared_names(models), "x"), lengths)
         matrix, header = read(x)
-        if model._inputs.is_sequential:
+        groups = lengths if isinstance(lengths, Groups) else None
+        if model._inputs.is_sequential or groups:
             lengths = checked_lengths(lengths, len(matrix))
-            covariates = alongside(covariates, lengths, "covariates")
-        covariate_header = header_of_numbers(covariates)
-        covariates = checked_covariates(model, covariates, len(matrix), None)
-        n_units, unit = (len(matrix), "row") if lengths is None else (len(lengths), "sequence")
+            covariates = alongside(covariates, groups or lengths, "covariates")
+        check_covariates_given(model, covariates)
+        covariates, covariate_header = _shared_covariates(models, covariates, fitted)
+        if covariates is not None:
+            covariates_for(model, covariates, len(matrix), None)
+        matrix, covariates = in_units(groups, (matrix, covariates))
+        n_units, unit = (
+            (len(matrix), "row") if lengths is None else (len(lengths), "group" if groups else "sequence")
+        )
         sums = UNWEIGHTED if weights is None else WeightSums.of(valid_weights(weights, n_units, unit))
         weights = checked_weights(weights, n_units, working_dtype(matrix), unit)
         if header is not None:
@@ -82,7 +105,10 @@ class Dataset(NamedTuple):
         arrays = jax.tree.map(np.asarray, (matrix, weights, lengths, covariates))
         is_relative = bool(sums.weighting(weighting, weights.dtype).is_relative)
         return cls(*arrays)._replace(
-            header=header, covariate_header=covariate_header, is_relative=is_relative
+            header=header,
+            covariate_header=covariate_header,
+            is_relative=is_relative,
+            are_groups=(bool(groups) and not model._inputs.is_sequential) or None,
         )
 
     @classmethod
@@ -93,20 +119,41 @@ class Dataset(NamedTuple):
         check_fit(fit)
         check_aligned(x, labels=labels)
         covariates = with_columns(covariates, names_of(fit._covariate_header), "covariates")
-        data = cls.of([fit.model], with_columns(x, fit.columns, "x"), weights, lengths, covariates)
+        data = cls.of(
+            [fit.model],
+            with_columns(x, fit.columns, "x"),
+            weights,
+            lengths,
+            covariates,
+            fitted=fit._covariate_header,
+        )
         present = data.row_weights > 0
         x, covariates = take(
             (data.x, data.covariates), np.where(present, np.arange(len(present)), present.argmax())
         )
         x = recoded(x, data.header, fit._header, "x")
-        fit._checked_steps(x, data.lengths, covariates)
+        fit._checked_steps(x, data.units, covariates)
         if labels is not None:
             supported(fit.model._components, "labels")
-            labels = alongside(labels, data.lengths, "labels")
-            labels = np.asarray(checked_labels(labels, data.row_weights, fit.model._n_components))
+            data = data.labelled(labels, lengths, fit.model._n_components, fit._classes)
         dtype = fit.objective.dtype
-        data = cls(cast(x, dtype), cast(data.weights, dtype), data.lengths, covariates, labels)
+        data = cls(
+            cast(x, dtype),
+            cast(data.weights, dtype),
+            data.lengths,
+            covariates,
+            data.labels,
+            are_groups=data.are_groups,
+        )
         return data._replace(is_relative=weights is not None and bool(fit._weighting.is_relative))
+
+    def labelled(self, labels: Any, lengths: Any, k: int, classes: Classes = None) -> "Dataset":
+        """With labels that are in the order of the rows as they were given, with those `lengths`."""
+        labels, classes = coded_labels(labels_end_to_end(labels), k, classes)
+        groups = lengths if isinstance(lengths, Groups) else None
+        weights = self.row_weights[groups.places] if groups else self.row_weights
+        labels = checked_labels(alongside(labels, groups or self.lengths, "labels"), weights, k)
+        return self._replace(labels=in_units(groups, np.asarray(labels)), classes=classes)
 
     def for_model(self, model: Model) -> "Dataset":
         """With the columns and codes that a fit of this model has."""
@@ -118,12 +165,24 @@ class Dataset(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """The keywords of a fit's methods."""
-        return {"lengths": self.lengths, "covariates": self.covariates}
+        return {"lengths": self.units, "covariates": self.covariates}
+
+    @property
+    def units(self) -> Any:
+        """What is passed as `lengths`."""
+        return Groups.end_to_end(self.lengths) if self.are_groups else self.lengths
 
     @property
     def named(self) -> tuple[Any, Any]:
         """`x` and the covariates, with any names that they came with."""
         return named(self.x, self.header), named(self.covariates, self.covariate_header)
+
+    @property
+    def named_labels(self) -> Any:
+        if self.labels is None or self.classes is None:
+            return self.labels
+        codes = np.where(self.labels < 0, np.nan, self.labels)[:, None]
+        return named(codes, Header(("labels",), (self.classes,), (False,)))
 
     @property
     def total_weight(self) -> float:
@@ -226,6 +285,20 @@ def check_refittable(model: Model) -> None:
         )
 
 
+def on_same_steps(models: list[Any]) -> list[Model]:
+    """Autoregressions that all condition on as many first steps as any, so that their likelihoods compare."""
+    lags = [model._inputs.lags for model in models]
+    if any(lags) and not all(lags):
+        raise ValueError(
+            f"an Autoregression is conditional on its first {max(lags)} step(s), and {models[lags.index(0)]} "
+            "is not, so their scores do not compare; fit that one without those steps, and compare the bic."
+        )
+    return [
+        model if own == max(lags) else model._replace(family=model.family._replace(hold_back=max(lags)))
+        for model, own in zip(models, lags, strict=True)
+    ]
+
+
 def check_comparable(models: list[Model], data: Dataset) -> None:
     """A density changes with the column's units, so it can be above or below any probability."""
     first: dict[str, tuple[Measure, Model]] = {}
@@ -245,6 +318,15 @@ def check_comparable(models: list[Model], data: Dataset) -> None:
 
 def host_generator(key: Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
+
+
+def _shared_covariates(
+    models: list[Model], covariates: Any, fitted: Header | None
+) -> tuple[Any, Header | None]:
+    """Those that any of the models uses."""
+    users = [model for model in models if model._inputs.uses_covariates]
+    has_levels = all(map(takes_levels, users))
+    return read_covariates(covariates, names_used_by(users) if has_levels else None, has_levels, fitted)
 
 
 def _shared_names(models: list[Model]) -> Names:

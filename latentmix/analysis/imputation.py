@@ -12,6 +12,7 @@ from latentmix.analysis.dataset import Dataset, host_generator
 from latentmix.analysis.refitting import simulated
 from latentmix.data.frames.header import named
 from latentmix.data.input.arrays import checked_count, checked_key, numeric_array, read
+from latentmix.data.input.groups import lengths_or_groups
 from latentmix.data.input.parameters import checked_setting
 from latentmix.families.combinators.product import Product
 from latentmix.families.gaussian.family import Gaussian
@@ -35,7 +36,14 @@ _REMAINING_SHARE = 0.01
 
 
 def imputations(
-    key: Array, x: Any, n: int = 5, *, model: Any = None, lengths: Any = None, covariates: Any = None
+    key: Array,
+    x: Any,
+    n: int = 5,
+    *,
+    model: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
+    covariates: Any = None,
 ) -> list[Any]:
     """`n` copies of a table, each with its missing cells drawn under parameters that are drawn too.
 
@@ -49,7 +57,7 @@ def imputations(
         n: the number of copies.
         model: a model to fit to `x`, or a fit of `x`. None takes a mixture of
             `Product.from_frame(x, "tied")`, with a number of components that AIC chooses.
-        lengths, covariates: as for `fit`.
+        lengths, groups, covariates: as for `fit`.
 
     Warns:
         FitWarning: as `fit` does.
@@ -60,6 +68,7 @@ def imputations(
         >>> len({float(copy[0, 1]) for copy in lm.imputations(jax.random.key(0), x, n=3)})
         3
     """
+    lengths = lengths_or_groups(x, lengths, groups)
     n, (fit_key, key) = checked_count(n, "n", 1, _MOST_IMPUTATIONS), jax.random.split(checked_key(key))
     if isinstance(model, Fit):
         check_fit(fit := model)

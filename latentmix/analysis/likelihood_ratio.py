@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis import refitting
-from latentmix.analysis.dataset import Dataset, check_comparable
+from latentmix.analysis.dataset import Dataset, check_comparable, on_same_steps
 from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import checked_model
 from latentmix.fitting.result.messages import Message, warn
@@ -51,6 +52,7 @@ def likelihood_ratio_test(
     restarts: int = 8,
     weights: Any = None,
     lengths: Any = None,
+    groups: Any = None,
     covariates: Any = None,
     method: Method | None = None,
 ) -> LikelihoodRatio:
@@ -62,7 +64,7 @@ def likelihood_ratio_test(
     Args:
         key: a JAX PRNG key.
         smaller, larger: the models of the null hypothesis and of the alternative.
-        x, weights, lengths, covariates: as for `fit`. Weights must be whole numbers.
+        x, weights, lengths, groups, covariates: as for `fit`. Weights must be whole numbers.
         n: the number of simulations.
         restarts, method: those of each fit.
 
@@ -73,7 +75,8 @@ def likelihood_ratio_test(
     Warns:
         FitWarning: of what is doubtful in the two fits of `x`.
     """
-    smaller, larger = checked_model(smaller), checked_model(larger)
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
+    smaller, larger = on_same_steps([checked_model(smaller), checked_model(larger)])
     for model in smaller, larger:
         supported(model._density, "a likelihood ratio")
         require_point_estimate(model, "a likelihood ratio")
@@ -84,7 +87,15 @@ def likelihood_ratio_test(
         raise ValueError("the two models must name the same columns in the same order.")
     data = data.for_model(larger)._replace(covariates=data.covariates)
     null, alternative = (
-        fit(fit_key, model, data.named[0], method=method, restarts=restarts, **data.for_model(model).options)
+        fit(
+            fit_key,
+            model,
+            data.named[0],
+            method=method,
+            restarts=restarts,
+            lengths=data.units,
+            covariates=data.for_model(model).named[1],
+        )
         for model in (smaller, larger)
     )
     check_comparable([null.model, alternative.model], data)

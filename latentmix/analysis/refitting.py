@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from latentmix.analysis.dataset import Dataset, host_generator
 from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.groups import Groups
 from latentmix.data.input.weights import WeightingChoice
 from latentmix.fitting.checks import checked_method
 from latentmix.fitting.fit import fit as fit_model
@@ -18,7 +19,7 @@ from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search.sharing import can_be_padded, own_params, padded_params, shared_k, spare_rows
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
-from latentmix.models.base.input import with_headers
+from latentmix.models.base.input import for_groups, with_headers
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.blocks import bucket, power_of_two_above
@@ -65,29 +66,45 @@ class Probe(Record):
     members: Any
     """(rows, k): each row's weight in the fit's components."""
     hard: bool = static()
+    lengths: "_Lengths | None" = static()
 
     @classmethod
     def of(cls, fit: Fit, data: Dataset, hard: bool) -> "Probe":
-        probe = cls(with_spare_rows(fit.model, data.thinned(_PROBE_ROWS), 1), None, hard)
+        data = with_spare_rows(fit.model, data.thinned(_PROBE_ROWS), 1)
+        probe = cls(data, None, hard, _Lengths.of(data))
         return probe._replace(members=to_host(probe._members(fit)) * probe.data.row_weights[:, None])
 
     def overlaps(self, refit: Fit) -> Float[Array, "k k"]:
         return einsum("ni,nj->ij", self.members, self._members(refit))
 
     def _members(self, fit: Fit) -> Float[Array, "rows k"]:
+        options: Any = {"lengths": self.lengths and self.lengths.units, "covariates": self.data.covariates}
         if self.hard:
-            labels = to_host(fit.predict(self.data.x, **self.data.options))
+            labels = to_host(fit._predicted(self.data.x, **options))
             return (labels[:, None] == np.arange(fit.model._n_components, dtype=labels.dtype)[None]).astype(
                 fit._dtype
             )
-        probs = to_host(fit.posterior(self.data.x, **self.data.options))
+        probs = to_host(fit.posterior(self.data.x, **options))
         return namespace(probs).nan_to_num(probs)
 
 
-class _Lengths(tuple[int, ...]):
+class _Lengths(NamedTuple):
     """A program holds these as constants. They are the user's data, so it is not written to disk."""
 
-    _stays_in_memory = True
+    sizes: tuple[int, ...]
+    are_groups: bool
+
+    @property
+    def _stays_in_memory(self) -> bool:
+        return True
+
+    @classmethod
+    def of(cls, data: Dataset) -> "_Lengths | None":
+        return None if data.lengths is None else cls(tuple(data.lengths.tolist()), bool(data.are_groups))
+
+    @property
+    def units(self) -> Any:
+        return Groups.end_to_end(self.sizes) if self.are_groups else np.array(self.sizes)
 
 
 class RefitInputs(Record):
@@ -98,7 +115,7 @@ class RefitInputs(Record):
     init: Any
     covariates: Any
     probe: Probe | None
-    lengths: tuple[int, ...] | None = static()
+    lengths: _Lengths | None = static()
     restarts: int = static()
     fixed: Fixed = static()
     weighting: WeightingChoice = static()
@@ -114,7 +131,7 @@ class RefitInputs(Record):
         start: Fit | None = None,
         probe: Probe | None = None,
     ) -> "RefitInputs":
-        lengths = None if data.lengths is None else _Lengths(data.lengths.tolist())
+        lengths = _Lengths.of(data)
         init, fixed = (None, NOTHING) if start is None else (start.params, start._fixed)
         (rows, n_columns), k = data.x.shape, None
         is_plain = not fixed and data.labels is None and not model._objective.is_posterior
@@ -187,8 +204,8 @@ def simulated(key: Array, fit: Fit, data: Dataset, n: int, size: int) -> Iterato
     """From a fit, with the data's lengths and covariates, and with gaps and labels where it has them."""
     firsts = np.zeros(len(data.x), bool)
     firsts[0 if data.lengths is None else np.cumsum(data.lengths) - data.lengths] = True
+    model = for_groups(with_headers(fit.model, None), data.units)
     data = jax.device_put(data._replace(header=None, covariate_header=None))
-    model = with_headers(fit.model, None)
     for first in range(0, n, size):
         keys = jax.random.split(jax.random.fold_in(key, first), size)
         yield _simulate(keys, model, fit.params, data, firsts)
@@ -223,7 +240,7 @@ def _refit(key: Array, job: RefitInputs, batch: Variant) -> Refit:
             init=job.init,
             weights=weights,
             weighting=job.weighting,
-            lengths=None if job.lengths is None else np.array(job.lengths),
+            lengths=job.lengths and job.lengths.units,
             labels=labels,
             covariates=job.covariates,
             fixed=[path.rstrip(".") for path in job.fixed],

@@ -2,20 +2,31 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
-from latentmix.analysis.dataset import Dataset, check_comparable, check_refittable, host_generator
+from latentmix.analysis.dataset import (
+    Dataset,
+    check_comparable,
+    check_refittable,
+    host_generator,
+    on_same_steps,
+)
+from latentmix.analysis.reports.contingency import n_patterns, pattern_indices
+from latentmix.analysis.reports.indices import criteria, entropy_indices
 from latentmix.analysis.table import Table
+from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import checked_choice, checked_count, checked_key
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.checks import checked_method
 from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.inputs import checked_inputs, checked_model
@@ -40,6 +51,9 @@ _PADDING_OPERATIONS = 2**26
 # full search that `fit` would run.
 _SHARED_ROUNDS, _LEADERS = 64, 3
 _SMALL_CELLS = 2**20
+# G² and X² say nothing of a table of patterns that is sparser than this.
+_PATTERNS_PER_ROW = 10
+_INDICES = "aic", "bic", "caic", "adjusted_bic", "icl", "relative_entropy", "g_squared", "chi_squared", "df"
 _DEGENERATE = "spurious", "empty", "duplicate"
 
 
@@ -49,7 +63,7 @@ class Selection:
 
     Attributes:
         best: the chosen fit.
-        table: a row for each model, best first. It prints as a table, and has `to_frame()`.
+        table: a row for each model, in the order of k, with its `rank`. It prints, and has `to_frame()`.
         fits: each model's fit, in the order given, or None where it failed.
     """
 
@@ -70,6 +84,7 @@ class _Entry(NamedTuple):
     loss: float
     """The score, with the sign that makes lower better."""
     error: ValueError | None = None
+    indices: Mapping[str, Any] = MappingProxyType({})
 
     @property
     def flaws(self) -> list[str]:
@@ -109,10 +124,21 @@ class _Contest(NamedTuple):
             fit, messages = fitted(data)
             # The padded fit is scored, so that scoring compiles once too.
             score = self.criterion.score(Trial(fit, data, lambda part: fitted(part).fit, self.folds))
+            indices = _indices(fit, data)
         except ValueError as error:
             return _Entry(None, [], np.nan, error)
-        fit = fit._of_components(np.arange(n_used(model))) if is_exchangeable(model) else fit
-        return _Entry(fit, messages, score if self.criterion.lower_is_better else -score)
+        if is_exchangeable(model) and data.labels is None:
+            fit = fit._of_components(np.arange(n_used(model)))
+        return _Entry(fit, messages, score if self.criterion.lower_is_better else -score, indices=indices)
+
+
+def _indices(fit: Fit, data: Dataset) -> dict[str, Any]:
+    found = criteria(fit)
+    if found and fit.model._components:
+        found |= entropy_indices(fit, data)
+    if found and n_patterns(fit, data) <= _PATTERNS_PER_ROW * data.total_weight:
+        found |= pattern_indices(fit, data)
+    return found
 
 
 def select(
@@ -127,6 +153,8 @@ def select(
     weights: Any = None,
     weighting: Literal["auto", "counts", "relative"] = "auto",
     lengths: Any = None,
+    groups: Any = None,
+    labels: Any = None,
     covariates: Any = None,
     max_iter: int = 1000,
     tol: float | None = None,
@@ -134,7 +162,8 @@ def select(
     """Fit each model, and choose among those that are sound.
 
     A model that fails or degenerates is marked in the table. A collapsed component competes, but gains
-    nothing by its floor. Densities and probabilities of the same column are not compared.
+    nothing by its floor. Densities and probabilities of the same column are not compared. Autoregressions
+    all get the `hold_back` of the highest order.
 
     Models that differ only in k, or in a similar covariance structure, share their compiled programs. Under
     `restarts="auto"` each gets a short search, and the leading three a long one.
@@ -142,7 +171,8 @@ def select(
     Args:
         key: a JAX PRNG key.
         models: the candidates.
-        x, method, restarts, weights, weighting, lengths, covariates, max_iter, tol: as for `fit`.
+        x, method, restarts, weights, weighting, lengths, groups, labels, covariates, max_iter, tol: as for
+            `fit`.
         criterion: lower is better for "bic", "aic" and "icl", which is BIC plus twice the classification
             entropy. Higher is better for "cv", the total held-out log-likelihood; "elbo", for variational
             models; and "silhouette", which k-means needs.
@@ -150,7 +180,8 @@ def select(
 
     Returns:
         A record of the `best` fit; all the `fits` in the order given, with None for one that failed; and a
-            `table` from column names to lists, best first, which prints as such and has `to_frame()`.
+            `table` from column names to lists, which prints as such and has `to_frame()`. That is in the
+            order of k, with each model's `rank` and all the indices that apply.
 
     Warns:
         FitWarning: of what is doubtful in the best fit alone.
@@ -161,8 +192,13 @@ def select(
         >>> lm.select(jax.random.key(0), [lm.Mixture(lm.Poisson(), k) for k in (1, 2, 3)], x).best.model.k
         2
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     models, key = _checked_models(models, criterion), checked_key(key)
-    data = Dataset.of(models, x, weights, lengths, covariates, weighting).present()
+    data = Dataset.of(models, x, weights, lengths, covariates, weighting)
+    if labels is not None:
+        check_aligned(x, labels=labels)
+        data = data.labelled(labels, lengths, max(model._n_components for model in models))
+    data = data.present()
     n_folds = checked_count(folds, "folds", 2, _MOST_FOLDS)
     drawn = draw_folds(host_generator(key), data, n_folds) if criterion == "cv" else np.empty(0)
     request = Request(
@@ -213,13 +249,18 @@ def _checked_models(models: Any, criterion: Any) -> list[Model]:
         if not CRITERIA[criterion].takes(model):
             usable = " or ".join(repr(name) for name, other in CRITERIA.items() if other.takes(model))
             raise ValueError(f"{criterion!r} is undefined for {model}; use criterion={usable}.")
-    return models
+    return on_same_steps(models)
 
 
 def _request_for(model: Model, data: Dataset, shared: Request) -> Request:
     x, covariates = data.for_model(model).named
     return shared._replace(
-        model=model, x=x, weights=data.weights, lengths=data.lengths, covariates=covariates
+        model=model,
+        x=x,
+        weights=data.weights,
+        lengths=data.units,
+        labels=data.named_labels,
+        covariates=covariates,
     )
 
 
@@ -244,7 +285,7 @@ def _groups(
             is_plain = can_be_padded(model, checked_method(method, model, n_columns))
         except ValueError:
             is_plain = False
-        if not (settled[index] and is_plain):
+        if not (settled[index] and is_plain and data.labels is None):
             groups.append({index: model})
             continue
         kind = fingerprint(shared_form(model, 0))
@@ -286,17 +327,30 @@ def _labels(models: list[Model]) -> list[str]:
     return short if len(set(short)) == len(set(whole)) else whole
 
 
-def _table(criterion: str, order: list[int], models: list[Model], entries: dict[int, _Entry]) -> Table:
+def _size(model: Model) -> int:
+    """Its k, or the dimension of a continuous latent variable."""
+    return getattr(model, "rank", None) or getattr(model, "state_dim", None) or model._n_components
+
+
+def _table(criterion: str, ranked: list[int], models: list[Model], entries: dict[int, _Entry]) -> Table:
+    order, sizes = sorted(ranked, key=lambda index: (_size(models[index]), index)), set(map(_size, models))
     sign, fits = 1 if CRITERIA[criterion].lower_is_better else -1, [entries[index].fit for index in order]
+    statuses = [entries[index].status for index in order]
+    if len(sizes) > 1 and _size(models[ranked[0]]) == max(sizes):
+        noun = "k" if models[ranked[0]]._components else "size"
+        statuses[order.index(ranked[0])] += f"; the best {noun} is the largest tried"
     columns: dict[str, list[Any]] = {
         "index": order,
         "model": _labels([models[index] for index in order]),
         "k": [models[index]._n_components if models[index]._components else None for index in order],
+        "rank": [ranked.index(index) + 1 for index in order],
         criterion: [sign * entries[index].loss for index in order],
         "objective": [np.nan if fit is None else float(fit.objective) for fit in fits],
         "n_parameters": [
             None if fit is None or fit.model._objective.is_bound else fit.n_parameters for fit in fits
         ],
-        "status": [entries[index].status for index in order],
     }
-    return Table(columns)
+    for name in _INDICES:
+        if name not in columns and any(name in entry.indices for entry in entries.values()):
+            columns[name] = [entries[index].indices.get(name, np.nan) for index in order]
+    return Table(columns | {"status": statuses})

@@ -9,6 +9,7 @@ from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
 from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
 from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
@@ -25,6 +26,7 @@ def stability(
     restarts: int = 8,
     weights: Any = None,
     lengths: Any = None,
+    groups: Any = None,
     covariates: Any = None,
     method: Method | None = None,
 ) -> Float[np.ndarray, "n k"]:
@@ -37,11 +39,13 @@ def stability(
     Args:
         key: a JAX PRNG key.
         fit: a fit of `x`, with nothing fixed.
-        x, weights, lengths, covariates: as they were passed to `fit`. Sequences must be 20 or more.
+        x, weights, lengths, groups, covariates: as they were passed to `fit`. Sequences must be 20 or more.
         n: the number of refits.
         restarts, method: those of each refit.
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     data, key = Dataset.for_fit(fit, x, weights, lengths, covariates), checked_key(key)
+    fit._check_grouped_alike(lengths)
     supported(fit.model._components, "stability")
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
     if fit._fixed:

@@ -125,7 +125,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
             y: unused, as in every unsupervised estimator.
             sample_weight: (rows,) a weight of 2 counts a row twice.
             labels: (rows,) each row's known component, or -1.
-            covariates: the inputs of a `LinearRegression`.
+            covariates: for a regression, or for `weights_on`.
         """
         model_of_rows(self.model)
         is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "fit_")
@@ -184,7 +184,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ModelEstimato
     @_if_model(_has_labels)
     def predict(self, X: Any, *, covariates: Any = None) -> np.ndarray:
         """(rows,) the most probable component of each row."""
-        return self._call("predict", self._rows(X), covariates).astype(np.intp)
+        return self._call("predict", self._rows(X), covariates).astype(
+            np.intp if self.fit_.classes is None else object
+        )
 
     @_if_model(_has_labels)
     def fit_predict(

@@ -127,18 +127,12 @@ class Doubt(NamedTuple):
     advice: str
 
 
-class Link(NamedTuple):
-    """The density of one cell as a function of a linear predictor, which `Regression` makes of covariates."""
+class Separation(NamedTuple):
+    """Covariates that predict an outcome perfectly, so that their coefficients have no finite estimate."""
 
-    of_mean: Callable[[Array], Array]
-    """The link function, kept finite at the ends of its range."""
-    mean: Callable[[Array], Array]
-    log_prob: Callable[[Array, Array], Array]
-    score: Callable[[Array, Array], Array]
-    """From a predictor and a cell, to the log-density and to its slope in the predictor."""
-    information: Callable[[Array], Array]
-    draw: Callable[[Array, Array], Array]
-    """From a key and predictors."""
+    outcome: str
+    positions: tuple[int, ...]
+    """In the table of covariates."""
 
 
 class Emission(Record, ABC):
@@ -173,10 +167,6 @@ class Emission(Record, ABC):
     def _takes_newton_steps(self) -> bool:
         """Whether `_update` may overshoot, so that the loop must be ready to shorten its step."""
         return False
-
-    @property
-    def _link(self) -> Link | None:
-        return None
 
     @property
     def _is_rough(self) -> bool:
@@ -394,6 +384,10 @@ class Emission(Record, ABC):
         self, published: Any, counts: Float[np.ndarray, "k"], fixed: Fixed, n_columns: int
     ) -> list[Doubt]:
         """What to warn of in fitted parameters, given each component's number of rows."""
+        return []
+
+    def _separations(self, published: Any, statistics: Any) -> list[Separation]:
+        """After a fit, in NumPy."""
         return []
 
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:

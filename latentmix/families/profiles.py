@@ -25,6 +25,12 @@ class Profile(NamedTuple):
     """(k, d, categories)."""
     at: tuple[int, ...] = ()
     """Its columns, or none if it has them all."""
+    are_independent: bool = True
+    """False if the columns are related within a component in a way that `scales` does not show."""
+    covariates: tuple[int, ...] = ()
+    """For a regression, the positions of those that it uses."""
+    given_means: Callable[[int, Any], Any] | None = None
+    """For a regression: from one of its columns and (rows, k) means there, to the distributions."""
 
 
 def elliptical(centres: Any, scales: Any, df: Any = np.inf) -> Profile:
@@ -62,15 +68,17 @@ class Tabled(NamedTuple):
 
 
 class DensityOnly(NamedTuple):
-    """The marginal of a column of which only the density is known."""
+    """The marginal of a column of which the quantiles are not known."""
 
     pdf: Callable[[np.ndarray], Float[np.ndarray, "n k"]]
+    cdf: Callable[[np.ndarray], Float[np.ndarray, "n k"]] | None = None
 
 
 class MassOnly(NamedTuple):
-    """The marginal of a column of counts of which only the probabilities are known."""
+    """The marginal of a column of counts of which the quantiles are not known."""
 
     pmf: Callable[[np.ndarray], Float[np.ndarray, "n k"]]
+    cdf: Callable[[np.ndarray], Float[np.ndarray, "n k"]] | None = None
 
 
 def stacked(groups: list[list[Profile]], sizes: Sequence[int], n_columns: int) -> list[Profile]:
@@ -122,7 +130,12 @@ def mixed(each: list[list[Profile]], weights: Float[np.ndarray, "k m"]) -> list[
         marginal = _joined_marginals(parts, lambda values: np.einsum("km,knm->nk", weights, values))
         probs = means([part.probs for part in parts])
         return Profile(
-            "point" if kind in ("real", "count") else kind, centres, marginal, probs=probs, at=parts[0].at
+            "point" if kind in ("real", "count") else kind,
+            centres,
+            marginal,
+            probs=probs,
+            at=parts[0].at,
+            are_independent=False,
         )
 
     return list(map(of_columns, zip(*each, strict=True)))
@@ -135,7 +148,9 @@ def _joined_marginals(parts: Sequence[Profile], join: Callable[[Any], np.ndarray
     def marginal(column: int) -> Any:
         each = [part.marginal(column) for part in parts]  # type: ignore[misc]
         name, kind = ("pmf", MassOnly) if all(hasattr(own, "pmf") for own in each) else ("pdf", DensityOnly)
-        return kind(lambda x: join([getattr(own, name)(x) for own in each]))
+        has_cdf = all(getattr(own, "cdf", None) for own in each)
+        cdf = (lambda x: join([own.cdf(x) for own in each])) if has_cdf else None
+        return kind(lambda x: join([getattr(own, name)(x) for own in each]), cdf)
 
     return marginal
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from latentmix.data.distributed.sources import replayable
 from latentmix.data.input.arrays import checked_key
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.driver import quiet_fit
 from latentmix.fitting.gradients.differentiation import with_derivatives
 from latentmix.fitting.inputs import checked_model
@@ -36,6 +37,7 @@ def fit(
     weights: ArrayLike | None = None,
     weighting: Literal["auto", "counts", "relative"] = "auto",
     lengths: ArrayLike | None = None,
+    groups: Any = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
     fixed: Iterable[str] = (),
@@ -74,9 +76,12 @@ def fit(
             sum(w)**2 / sum(w**2) rows in criteria, priors and errors, so that their scale changes nothing.
             "auto" takes whole numbers as counts, and any others as relative.
         lengths: (sequences,) for a model of sequences, when `x` holds several end to end.
-        labels: (rows,) each row's known component, or -1. The likelihood is then that of the rows
-            and their known labels together.
-        covariates: (rows, p) or (rows,), the inputs of a `LinearRegression`, a `Regression` or `weights_on`.
+        groups: (rows,) ids, which may be text and in any order. In a mixture, the rows of a group share one
+            component. For a model of sequences, they are one sequence. A group has one weight.
+        labels: (rows,) each row's known component, or -1; or its class by name, or a missing value.
+            The likelihood is then that of the rows and their known labels together.
+        covariates: (rows, p) or (rows,), for a `Regression`, `weights_on` or `transitions_on`. Text and
+            categorical columns are treatment-coded.
         fixed: paths of parameters to hold at their value in `init`, such as "components.means".
         max_iter: the most steps that a start may take.
         tol: the threshold for `stop_on`; by default 1e-6 for the objective and 1e-4 for the
@@ -105,6 +110,7 @@ def fit(
         >>> sorted(round(weight, 2) for weight in fit.params.weights.tolist())
         [0.25, 0.75]
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     model = checked_model(model)
     # A derivative reads the request again, which would find an iterator empty.
     fixed = list(fixed) if isinstance(fixed, Iterator) else fixed

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,29 +11,46 @@ from jax.sharding import Mesh
 from latentmix.data.distributed import packing
 from latentmix.data.distributed.parts import Parts
 from latentmix.data.distributed.processes import in_unison
-from latentmix.data.distributed.reader import Reader, RowArguments
+from latentmix.data.distributed.reader import Reader, RowArguments, RowNeeds
 from latentmix.data.distributed.shards import is_sharded, row_shards
 from latentmix.data.distributed.sources import Source, is_in_chunks, is_streamed
 from latentmix.data.frames.absent import without_absent_categories
-from latentmix.data.frames.header import Header, NamedMatrix, names_of, recoded
-from latentmix.data.frames.reading import header_of_numbers, in_order_of
+from latentmix.data.frames.header import Header, Headers, NamedMatrix, names_of, recoded
+from latentmix.data.frames.levels import Classes, coded_labels
+from latentmix.data.frames.reading import in_order_of
 from latentmix.data.input.arrays import numeric_array, working_dtype
-from latentmix.data.input.labels import checked_labels, checked_partition
+from latentmix.data.input.groups import Groups
+from latentmix.data.input.labels import checked_labels, checked_partition, partition_codes
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import DataSummary, Inspection, Observations, checked_cells
-from latentmix.data.input.sequences import Sequences, alongside, checked_lengths, per_step, with_columns
+from latentmix.data.input.sequences import (
+    Sequences,
+    alongside,
+    checked_lengths,
+    labels_end_to_end,
+    per_step,
+    with_columns,
+)
 from latentmix.data.input.sparse import as_sparse
 from latentmix.data.input.weights import UNWEIGHTED, Weighting, WeightSums, checked_weights
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table, training_table
 from latentmix.data.layout.transposing import laid_out
 from latentmix.models.base.abilities import supported
-from latentmix.models.base.input import as_table, joined_sequences, rules_of, with_headers
+from latentmix.models.base.input import (
+    as_table,
+    covariates_read_by,
+    for_groups,
+    joined_sequences,
+    rules_of,
+    with_headers,
+)
 from latentmix.models.base.model import (
     Model,
     check_covariates_given,
     checked_covariates,
     checked_params,
+    covariates_for,
     described,
     fitted_headers,
 )
@@ -55,6 +73,10 @@ class Inputs(NamedTuple):
     """Those of one device, seen from inside it."""
     weighting: Weighting | None = None
     """For a fit: what has been applied to the weights."""
+    classes: Classes = None
+    groups: Groups | None = None
+    as_given: Observations | None = None
+    """The rows before their groups were brought together and their lags added, if either was done."""
 
     def weighted(self, weights: Any, choice: Any) -> "Inputs":
         """With the weights in rows. `weights` are those that the user passed."""
@@ -73,6 +95,11 @@ class Inputs(NamedTuple):
     def per_step(self, value: Any, argument: str) -> Any:
         """An argument that assigns rows to components, end to end."""
         supported(self.model._components, argument)
+        if self.model._inputs.lags or (self.groups is not None and not self.groups.is_in_order):
+            raise ValueError(
+                f"{argument} cannot be given for an Autoregression, nor for groups whose rows are apart; "
+                "leave them out, or sort the rows by group."
+            )
         return alongside(value, self.given.sequences and self.given.sequences.lengths, argument)
 
     @contextmanager
@@ -99,6 +126,7 @@ def checked_inputs(
     dtype: Any = None,
 ) -> Inputs:
     """For data in memory. `argument` is what the caller calls `params`. By default `x` sets the type."""
+    model = for_groups(model, lengths)
     check_arguments(model, row_arguments)
     if is_in_chunks(x, model._inputs.is_sequential):
         raise TypeError("x comes in chunks, which only fit and iterate take; pass one chunk, or one array.")
@@ -109,17 +137,31 @@ def checked_inputs(
     matrix, header, lengths = as_table(model, np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     n_columns, dtype = matrix.shape[1], working_dtype(matrix) if dtype is None else dtype
     params = _params_for_data(model, params, argument, n_columns, dtype)
-    given = observed(model, matrix, header, lengths, row_arguments, dtype, params)
-    given, data_summary = checked_cells(_in_final_codes(given, wanted, has_own_codes), rules_of(model))
-    data_summary.check(given)
+    given = observed(model, matrix, header, lengths, row_arguments, dtype, params, wanted.covariates)
+    as_given, data_summary = checked_cells(_in_final_codes(given, wanted.x, has_own_codes), rules_of(model))
+    data_summary.check(as_given)
+    given = as_given.in_groups(lengths)
     settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
     if params is not None and fingerprint(settled) != fingerprint(model):
         # The given parameters can narrow which values are valid, so the cells are checked again.
-        checked_cells(given, rules_of(settled))
+        checked_cells(as_given, rules_of(settled))
+    if order := model._inputs.lags:
+        given = given.with_lags(order)
+        data_summary = data_summary.of_rows(given.weights)
     if given.partition is not None:
         partition = checked_partition(given.partition, given.weights, model._n_components)
         given = given._replace(partition=partition)
-    return Inputs(settled, given, data_summary, params, mesh=mesh)
+    groups = lengths if isinstance(lengths, Groups) else None
+    return Inputs(
+        settled,
+        given,
+        data_summary,
+        params,
+        mesh=mesh,
+        classes=wanted.classes,
+        groups=groups,
+        as_given=None if given is as_given else as_given,
+    )
 
 
 def observed(
@@ -130,15 +172,19 @@ def observed(
     row_arguments: RowArguments,
     dtype: Any,
     params: Any,
+    covariate_header: Header | None = None,
 ) -> Observations:
-    """A matrix with the arguments that run beside it, all checked but for its cells and the partition."""
-    rows, sequences = len(matrix), None
+    """A matrix with the arguments that run beside it, all checked but for its cells and the partition.
+
+    The rows keep the user's order, so that messages name the right ones. `covariate_header` sets any codes.
+    """
+    rows, sequences, given_lengths = len(matrix), None, lengths
     if model._inputs.is_sequential:
-        lengths = checked_lengths(lengths, rows)
-        weights = checked_weights(
-            row_arguments.weights, len(lengths), dtype, "document" if model._inputs.documents else "sequence"
-        )
-        weights, row_arguments = per_step(weights, lengths, rows), row_arguments.end_to_end(lengths)
+        groups, lengths = lengths if isinstance(lengths, Groups) else None, checked_lengths(lengths, rows)
+        unit = "group" if groups else "document" if model._inputs.documents else "sequence"
+        weights = checked_weights(row_arguments.weights, len(lengths), dtype, unit)
+        weights = weights[groups.of_rows] if groups else per_step(weights, lengths, rows)
+        row_arguments = row_arguments.end_to_end(groups or lengths)
         sequences = Sequences(lengths, weights)
     else:
         weights = checked_weights(row_arguments.weights, rows, dtype)
@@ -148,19 +194,22 @@ def observed(
         else checked_labels(row_arguments.labels, weights, model._n_components)
     )
     # They are kept in their own type, whose digits the fit may turn out to need.
-    covariates = (
-        checked_covariates(model, row_arguments.covariates, rows, None),
-        header_of_numbers(row_arguments.covariates),
-    )
+    covariates = covariates_read_by(model, row_arguments.covariates, covariate_header, weights > 0)
+    if covariates[0] is not None:
+        covariates_for(model, covariates[0], rows, None)
     if covariates[0] is not None and params is not None:
         check_width(covariates[0], model._inputs.n_covariates(params), "covariates")
-    return Observations(matrix, weights, header, *covariates, labels, sequences, row_arguments.init_labels)
+    partition, at_gaps = row_arguments.init_labels, model._inputs.covariates_at_gaps
+    if partition is not None and (isinstance(given_lengths, Groups) or model._inputs.lags):
+        partition = partition_codes(partition, weights, model._n_components)
+    return Observations(matrix, weights, header, *covariates, labels, sequences, partition, at_gaps)
 
 
 def training_inputs(
     model: Any, x: Any, lengths: Any, row_arguments: RowArguments, init: Any, mesh: Mesh | None, dtype: Any
 ) -> Inputs:
     """For data anywhere. With a mesh, `x` is this process's rows, or an array that is sharded."""
+    model = for_groups(model, lengths)
     check_arguments(model, row_arguments)
     streams = is_streamed(x, model._inputs.is_sequential)
     if is_tracing((model, x, lengths, row_arguments, init)):
@@ -173,7 +222,13 @@ def training_inputs(
     if not streams and mesh is None:
         return checked_inputs(model, x, lengths, row_arguments, init, "init", dtype=dtype)
 
-    model, x, row_arguments, wanted = _matched_by_name(model, x, row_arguments, init, streams)
+    if model._inputs.lags:
+        raise TypeError(
+            "an Autoregression needs its sequences in memory and on one device; "
+            "load them, and pass no mesh or shard='restarts'."
+        )
+    model, x, row_arguments, headers = _matched_by_name(model, x, row_arguments, init, streams)
+    wanted = headers.x
     if streams or is_sharded(x):
         joined_sequences(model, None, lengths)
         chunks = x if streams else row_shards(x)
@@ -189,7 +244,9 @@ def training_inputs(
     else:
         matrix, header, lengths = as_table(model, x, lengths)
         source = Source.of_whole(matrix, model._inputs.is_sequential, header, wanted)
-    reader = Reader(source, row_arguments, lengths, model._n_components, mesh, dtype)
+    read = partial(covariates_read_by, model, wanted=headers.covariates)
+    needs = RowNeeds(model._n_components, read, model._inputs.covariates_at_gaps)
+    reader = Reader(source, row_arguments, lengths, needs, mesh, dtype)
     reader.leave_out_absent_categories()
     row, data_summary = reader.summarise_cells(rules_of(model))
     n_columns = row.x.shape[1]
@@ -198,7 +255,7 @@ def training_inputs(
     settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
     if init is not None and fingerprint(settled) != fingerprint(model):
         reader.summarise_cells(rules_of(settled))
-    return Inputs(settled, row, data_summary, init, reader)
+    return Inputs(settled, row, data_summary, init, reader, classes=headers.classes)
 
 
 def checked_model(model: Any) -> Model:
@@ -219,19 +276,26 @@ def check_arguments(model: Model, row_arguments: RowArguments) -> None:
 
 def _matched_by_name(
     model: Model, x: Any, row_arguments: RowArguments, params: Any, streams: bool = False
-) -> tuple[Model, Any, RowArguments, Header | None]:
+) -> tuple[Model, Any, RowArguments, Headers]:
     """For a fit's model: frames in the order of that fit's columns, and the codes that `params` are for.
 
     Without `params` the model may be meant for other data, so only the same columns are put in order.
     """
     headers, model = fitted_headers(model), with_headers(model, None)
+    labels, classes = coded_labels(
+        labels_end_to_end(row_arguments.labels),
+        model._n_components,
+        None if params is None else headers.classes,
+    )
+    row_arguments = row_arguments._replace(labels=labels)
     if params is None:
         covariates = in_order_of(row_arguments.covariates, headers.covariates)
-        return model, in_order_of(x, headers.x), row_arguments._replace(covariates=covariates), None
+        row_arguments = row_arguments._replace(covariates=covariates)
+        return model, in_order_of(x, headers.x), row_arguments, Headers(classes=classes)
     covariates = with_columns(row_arguments.covariates, names_of(headers.covariates), "covariates")
     if headers.x is not None and not streams:
         x = with_columns(x, headers.x.names, "x")
-    return model, x, row_arguments._replace(covariates=covariates), headers.x
+    return model, x, row_arguments._replace(covariates=covariates), headers._replace(classes=classes)
 
 
 def _in_final_codes(given: Observations, wanted: Header | None, has_own_codes: bool) -> Observations:

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from latentmix.data.distributed.sources import replayable
 from latentmix.data.input.arrays import checked_key
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.checks import Job, check, checked_progress
 from latentmix.fitting.driver import plan_for, start
 from latentmix.fitting.inputs import checked_model
@@ -35,6 +36,7 @@ def iterate(
     weights: ArrayLike | None = None,
     weighting: Literal["auto", "counts", "relative"] = "auto",
     lengths: ArrayLike | None = None,
+    groups: Any = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
     fixed: Iterable[str] = (),
@@ -61,6 +63,7 @@ def iterate(
         >>> int(state.n_iter), float(lm.fit(key, model, x, resume=state).objective)
         (1, -1.0)
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     model = checked_model(model)
     request = Request(
         key=checked_key(key),

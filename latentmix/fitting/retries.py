@@ -44,7 +44,7 @@ def _lost_digits(fit: Fit, given: Any) -> bool:
     # Float32 cannot tell columns that are exactly collinear from those that nearly are.
     labels = np.zeros(len(given.x), int)
     if fit.model._n_components > 1:
-        labels = np.asarray(fit.predict(given.x, covariates=given.covariates))
+        labels = np.asarray(fit._predicted(given.x, covariates=given.covariates))
     for component in np.flatnonzero(found.collinear):
         involved_first = np.argsort(~found.collapsed_columns[component], stable=True)
         columns = [given.x[:, involved_first]]

@@ -17,8 +17,10 @@ from latentmix.data.input.parameters import checked_setting
 from latentmix.data.layout.rows import Data
 from latentmix.families.conjugate.views import plain_of, posterior_of
 from latentmix.models.base.abilities import Components
+from latentmix.models.base.input import with_headers
 from latentmix.models.base.model import Model, checked_params, forwarded
 from latentmix.models.hmm.model import HMM
+from latentmix.models.linear_response import stretched, widening
 from latentmix.models.mixture.model import Mixture
 from latentmix.numerics.batching import is_traced, take, to_host
 from latentmix.numerics.compiling import compiled
@@ -123,12 +125,23 @@ class Variational(Model):
     def credible_intervals(self, params: Any, level: float = 0.95, *, draws: int = 10_000) -> tuple[Any, Any]:
         """The lower and upper ends of each parameter's central interval, as parameters of the plain `model`.
 
-        They are quantiles of `draws` draws, which are the same at every call.
+        They are quantiles of `draws` draws, which are the same at every call. Mean field takes the rows'
+        components as known, so the intervals are then widened by linear response, as for complete and
+        unlabelled rows. `lm.summary` makes that correction from the rows themselves.
         """
         level = checked_setting(level, "level")
         if not is_traced(level) and level >= 1:
             raise ValueError(f"level must be a probability such as 0.95, not {level:g}.")
-        return _quantiles(self.sample_params(jax.random.key(0), params, draws), level)
+        if self._inputs.uses_covariates:
+            raise ValueError(
+                "these intervals depend on the covariates; use lm.summary(fit, x, covariates=...)."
+            )
+        params, model = checked_params(self, params), with_headers(self, None)
+        return _intervals(model, params, self.sample_params(jax.random.key(0), params, draws), level)
+
+    def _posterior_mean(self, params: Any) -> Any:
+        """From working parameters to published ones of the plain model."""
+        return self._over_posteriors._parts.mean(params)
 
     @property
     def _over_posteriors(self) -> Any:
@@ -184,7 +197,7 @@ def without_posterior(model: Model) -> Model:
 
 @compiled()
 def _mean(model: Variational, params: Any) -> Any:
-    return model._over_posteriors._parts.mean(model._to_working(params))
+    return model._posterior_mean(model._to_working(params))
 
 
 @compiled("n", "at_once")
@@ -196,10 +209,16 @@ def _draws(key: Array, model: Variational, params: Any, n: int, at_once: int) ->
 
 
 @compiled()
-def _quantiles(drawn: Any, level: Any) -> tuple[Any, Any]:
+def _intervals(model: Variational, params: Any, drawn: Any, level: Any) -> tuple[Any, Any]:
     def ends(leaf: Array) -> Array:
         tail = (1 - jnp.asarray(level, leaf.dtype)) / 2
         return jnp.quantile(leaf, jnp.stack([tail, 1 - tail]), axis=0)
 
     both = jax.tree.map(ends, drawn)
-    return jax.tree.map(lambda leaf: leaf[0], both), jax.tree.map(lambda leaf: leaf[1], both)
+    lower, upper, working = take(both, 0), take(both, 1), model._to_working(params)
+    if model.k == 1:
+        return lower, upper
+    means, variances = model._posterior_mean(working), jax.tree.map(lambda leaf: leaf.var(0), drawn)
+    n_rows = model._over_posteriors._parts.latents[-1].total_count(working[-2])
+    factors = widening(jax.random.key(1), model.model, means, variances, n_rows)
+    return stretched(model.model, means, lower, factors), stretched(model.model, means, upper, factors)

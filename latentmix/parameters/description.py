@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from latentmix.data.input.arrays import numeric_array
 from latentmix.data.input.parameters import check_type, parameter_array
-from latentmix.parameters.domains import REAL, Domain
+from latentmix.parameters.domains import REAL, Domain, Scale
 from latentmix.parameters.fixed import NOTHING, Fixed, path_text
 
 Axis = int | str | Callable[[int], int]
@@ -45,6 +46,10 @@ class Parameter(_Leaf):
     """From k, the number of columns and the value, where more is constrained than the domain says."""
     check: Callable[[Any, str], None] | None = None
     """From the value and its path, to refuse what the domain alone would let pass."""
+    names: tuple[Any, ...] | None = None
+    """What the axes run over in a report, where `axes` has sizes: "categories", "terms", "lags" and so on."""
+    terms: Any = None
+    """The `Covariates` of an axis of "terms"."""
 
     def shape(self, sizes: dict[Any, int], given: tuple[int, ...] = ()) -> tuple[Any, ...]:
         """With a name for each axis whose size is unknown. A `given` shape may tell the number of columns."""
@@ -61,6 +66,31 @@ class Entry:
     parameter: Parameter
     value: Any
     sizes: dict[str, int]
+    columns: tuple[int, ...] | None = None
+    """Which of the data's columns it is for, if not all."""
+
+    @property
+    def axis_names(self) -> tuple[Any, ...]:
+        return self.parameter.names or self.parameter.axes
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.domain.axes == 2
+
+    @property
+    def scales(self) -> np.ndarray:
+        """The `Scale` of each value. The diagonal of a covariance matrix is positive."""
+        shape = np.shape(self.value)
+        return np.broadcast_to(
+            np.eye(shape[-1], dtype=np.int32) * Scale.LOG
+            if self.is_symmetric
+            else np.int32(self.domain.scale),
+            shape,
+        )
+
+    @property
+    def first_component(self) -> int:
+        return self.sizes.get(_FIRST, 0)
 
     @property
     def domain(self) -> Domain:
@@ -94,7 +124,13 @@ class Entry:
                 dataclasses.replace(self, value=own).check(f"{path}[{j}]")
 
         domain = inner.domain._replace(check=lambda *_: None)
-        return Entry(Parameter(("k", *shape), domain, n_free, check), self.value, sizes)
+        names = "k", *("inner" if name == "k" else name for name in self.axis_names)
+        return Entry(
+            Parameter(("k", *shape), domain, n_free, check, names, inner.terms),
+            self.value,
+            sizes,
+            self.columns,
+        )
 
     def check(self, path: str) -> None:
         for check in filter(None, (self.domain.check, self.parameter.check)):
@@ -204,6 +240,16 @@ def describe(
     return Described(
         Given(params, argument, sizes, batch).matched(description), argument, sizes.get("columns")
     )
+
+
+def on_columns(entries: Any, columns: tuple[int, ...]) -> Any:
+    """The entries of a part that has only these columns."""
+
+    def placed(entry: Entry) -> Entry:
+        own = columns if entry.columns is None else tuple(columns[at] for at in entry.columns)
+        return dataclasses.replace(entry, columns=own)
+
+    return jax.tree.map(placed, entries)
 
 
 def _joined(argument: str, path: str) -> str:

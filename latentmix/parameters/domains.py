@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,6 +23,15 @@ from latentmix.numerics.linalg import epsilon, unit_vectors
 _CLEARANCE = 1e-3
 
 
+class Scale(IntEnum):
+    """What takes a value to the whole line, where its estimate is closer to normal."""
+
+    LINEAR = 0
+    LOG = 1
+    LOGIT = 2
+    RECIPROCAL = 3
+
+
 class Domain(NamedTuple):
     moved: Callable[[Array, Array], Array]
     """From a value and a step of its shape to a new value."""
@@ -36,6 +46,7 @@ class Domain(NamedTuple):
     """The most that a step is scaled up where the data says little."""
     extrapolated: Callable[[Array, Array], Array] = jnp.add
     """From a value and a change to about their sum. Outside the domain, a NaN has the leap rejected."""
+    scale: Scale = Scale.LINEAR
 
 
 def _on_sphere(vectors: Array) -> Array:
@@ -101,13 +112,17 @@ POSITIVE = Domain(
     lambda array, path: check_range(array, path, 0, strict=True),
     lambda value: jnp.where(value <= 0, _CLEARANCE, value),
     extrapolated=grown,
+    scale=Scale.LOG,
 )
+POSITIVE_WITH_LIMIT = POSITIVE._replace(scale=Scale.RECIPROCAL)
+"""Of a value such as Student's degrees of freedom, at whose infinity the model is a simpler one."""
 NON_NEGATIVE = POSITIVE._replace(check=lambda array, path: check_range(array, path, 0))
 PROBABILITY = Domain(
     lambda value, steps: between(value, epsilon(value), 1 - epsilon(value), steps),
     lambda array, path: check_range(array, path, 0, 1),
     lambda value: jnp.clip(value, _CLEARANCE, 1 - _CLEARANCE),
     extrapolated=lambda value, by: jnp.where(by < 0, grown(value, by), 1 - grown(1 - value, -by)),
+    scale=Scale.LOGIT,
 )
 INNER_PROBABILITY = PROBABILITY._replace(
     moved=lambda value, steps: value / (value + (1 - value) * jnp.exp(-steps)), check=_check_inner_probability
@@ -119,6 +134,7 @@ SIMPLEX = Domain(
     _all_but_one,
     axes=1,
     extrapolated=lambda value, by: grown(value, by) / grown(value, by).sum(-1, keepdims=True),
+    scale=Scale.LOGIT,
 )
 INNER_SIMPLEX = SIMPLEX._replace(check=_check_inner_simplex)
 UNIT_VECTOR = Domain(_turned, _check_unit_length, _on_sphere, _all_but_one, axes=1, extrapolated=_turned)

@@ -12,7 +12,9 @@ except ModuleNotFoundError as error:
 
 from latentmix.plot.angles import circular
 from latentmix.plot.histograms import density
+from latentmix.plot.items import information, item_curves
 from latentmix.plot.parameters import images, loadings, profiles
+from latentmix.plot.regressions import regression
 from latentmix.plot.runs import criterion, restarts, trace
 from latentmix.plot.scatter import clusters, pairs
 from latentmix.plot.series import forecast, states
@@ -24,9 +26,12 @@ __all__ = [
     "density",
     "forecast",
     "images",
+    "information",
+    "item_curves",
     "loadings",
     "pairs",
     "profiles",
+    "regression",
     "restarts",
     "states",
     "trace",

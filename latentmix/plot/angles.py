@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
@@ -24,6 +25,7 @@ def circular(
     bins: int = 24,
     weights: Any = None,
     lengths: Any = None,
+    groups: Any = None,
     covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -36,9 +38,10 @@ def circular(
         x: the rows, with all the fit's columns. Missing cells are left out.
         column: a name or a position; by default the first of angles.
         bins: the number of sectors. The first is centred on zero.
-        weights, lengths, covariates: as for `fit`.
+        weights, lengths, groups, covariates: as for `fit`.
         ax: polar axes; by default a new figure.
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     subject, bins = Subject("circular", fit), checked_count(bins, "bins", 1, _MOST_BINS)
     column, (matrix, options) = subject.column(column), subject.rows(x, lengths, covariates)
     weights = row_weights(fit, weights, len(matrix), options["lengths"])

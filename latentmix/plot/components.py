@@ -11,7 +11,7 @@ from jaxtyping import Float
 from latentmix.families.gaussian.low_rank import LowRankCovariances
 from latentmix.families.profiles import Profile
 from latentmix.fitting.result.record import Fit
-from latentmix.plot.style import Look, look
+from latentmix.plot.style import Look, look, shortened
 
 
 class DrawnComponents:
@@ -51,8 +51,11 @@ class DrawnComponents:
         return [look(rank) for rank in np.argsort(np.argsort(is_unused, kind="stable")).tolist()]
 
     def label(self, component: int) -> str:
-        share = self.shares[component]
-        return f"{component} ({share:.0%})" if share >= 0.01 else f"{component} (<1%)"
+        share, name = (
+            self.shares[component],
+            shortened(self.fit.classes[component] if self.fit.classes else component),
+        )
+        return f"{name} ({share:.0%})" if share >= 0.01 else f"{name} (<1%)"
 
     def centres(self, columns: list[int]) -> Float[np.ndarray, "k m"]:
         """NaN where the family has none."""

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.groups import Groups, with_unit_weights
 from latentmix.data.input.sequences import checked_lengths
 from latentmix.data.input.weights import valid_weights
 from latentmix.fitting.result.record import Fit
@@ -34,6 +35,7 @@ def density(
     bins: Any = None,
     weights: Any = None,
     lengths: Any = None,
+    groups: Any = None,
     covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -47,9 +49,10 @@ def density(
         x: the rows, with all the fit's columns. Missing cells are left out.
         column: a name or a position; by default the first that can be drawn.
         bins: their number, or their edges. By default they follow from the data, and leave out far outliers.
-        weights, lengths, covariates: as for `fit`.
+        weights, lengths, groups, covariates: as for `fit`.
         ax: where to draw; by default a new figure.
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     subject = Subject("density", fit)
     column, (matrix, options) = subject.column(column), subject.rows(x, lengths, covariates)
     weights = row_weights(fit, weights, len(matrix), options["lengths"])
@@ -62,6 +65,8 @@ def row_weights(fit: Fit, weights: Any, n_rows: int, lengths: Any) -> Any:
     """A model of sequences has a weight for each sequence."""
     if weights is None:
         return None
+    if isinstance(lengths, Groups):
+        return valid_weights(weights, len(lengths.ids), "group")[lengths.of_rows]
     if not fit.model._inputs.is_sequential:
         return valid_weights(weights, n_rows, "row")
     sizes = checked_lengths(lengths, n_rows)
@@ -199,7 +204,9 @@ def _curves(
     if is_known:
         # A narrow component would fall between the points of an even grid, so each has its own too.
         own = marginal.ppf(np.linspace(_TAIL, 1 - _TAIL, _GRID_OF_COMPONENT)[:, None])
-        own = on_support(np.stack([own, np.linspace(own[0], own[-1], _GRID_OF_COMPONENT)], 1))
+        # It goes on past the tails, or the line from a tall one to the next point would be a wedge.
+        margin = (own[-1] - own[0]) / 4
+        own = on_support(np.stack([own, np.linspace(own[0] - margin, own[-1] + margin, len(own))], 1))
         grids = np.sort(np.vstack([np.tile(grids, own.shape[2]), own.reshape(-1, own.shape[2])]), 0)
         # The stride is capped, so that each component's tails and median stay in the grid of the total.
         stride = min(power_of_two_above(own.size // _MOST_POINTS), _GRID_OF_COMPONENT // 2)

@@ -4,15 +4,19 @@ import math
 from itertools import product
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 
+from latentmix.analysis.reports.factors import Rotation
+from latentmix.analysis.reports.summary import Summary
 from latentmix.data.input.arrays import checked_count
 from latentmix.families.profiles import variances
 from latentmix.fitting.result.record import Fit
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import ItemResponse
 from latentmix.models.state_space.model import LinearGaussianSSM
+from latentmix.models.variational import without_posterior
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import DrawnComponents
@@ -30,20 +34,29 @@ _QUANTITIES = {
     "hurdle": "centre",
     "angle": "mean angle",
 }
-_MOST_IMAGES, _MOST_TITLED, _MOST_WRITTEN = 1024, 64, 200
+_MOST_IMAGES, _MOST_TITLED, _MOST_WRITTEN, _MOST_PLACES = 1024, 64, 200, 200
 
 
 @in_own_precision
-def profiles(fit: Fit, columns: Any = None, *, names: Any = None, ax: Axes | None = None) -> Axes:
+def profiles(
+    fit: Fit,
+    columns: Any = None,
+    *,
+    summary: Summary | None = None,
+    names: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Draw each component as a line across the columns: its probabilities, its rates or its centre.
 
-    A categorical column has a place for each category. Gaussian and Student-t centres are measured from the
-    mixture's, in units of its spread, so that columns in different units compare.
+    A yes-or-no column has one place, for its second category, and any other a place for each. Gaussian and
+    Student-t centres are measured from the mixture's, in units of its spread, so that columns in different
+    units compare.
 
     Args:
         fit: of a mixture, an HMM, k-means or LDA.
         columns: names or positions, all of one quantity. By default those with probabilities, or else with
             rates, or else the rest. Of a long vocabulary, each component's likeliest words.
+        summary: from `lm.summary`, whose intervals are then drawn for probabilities and Gaussian centres.
         names: of all the columns, for a fit that has none, such as the words of a sparse matrix.
         ax: where to draw; by default a new figure.
     """
@@ -56,26 +69,33 @@ def profiles(fit: Fit, columns: Any = None, *, names: Any = None, ax: Axes | Non
 
     places: list[float] = []
     ticks: list[str] = []
-    blocks, place = [], 0.0
+    blocks, place, was_split = [], 0.0, False
+    versions = [components, *_ends(subject, summary, chosen)]
     for column in chosen:
-        own_ticks, values = _profile(subject, column)
-        if components.place(column)[0].kind == "category" and places:
+        own_ticks, values = _profile(subject, column, versions)
+        if (was_split or len(own_ticks) > 1) and places:
             # NaN breaks the lines between one column's categories and the next's.
             places, place = [*places, np.nan], place + 0.5
-            blocks.append(np.full((len(values), 1), np.nan))
+            blocks.append(np.full((*values.shape[:2], 1), np.nan))
+        was_split = len(own_ticks) > 1
         places += list(place + np.arange(len(own_ticks)))
         ticks += own_ticks
         place += len(own_ticks)
         blocks.append(values)
-    across, table = np.array(places), np.concatenate(blocks, 1)
+    across, (table, *ends) = np.array(places), np.concatenate(blocks, 2)
 
-    ax = style.axes(ax, (float(np.clip(0.25 * len(ticks), 6.4, 10)), 4.4))
-    handles = []
-    for j in components.live:
-        handles += ax.plot(
-            across, table[j], label=components.label(j), **components.looks[j].line(len(ticks))
-        )
-    style.name_ticks(ax.xaxis, across[~np.isnan(across)], ticks)
+    ax = style.axes(ax, (float(np.clip(0.25 * len(ticks), 6.4, max(10, min(0.16 * len(ticks), 32)))), 4.4))
+    handles, n_live = [], len(components.live)
+    for rank, j in enumerate(components.live):
+        # Bars that stood at the same place would hide each other.
+        own, look = across + (0.3 * (rank - (n_live - 1) / 2) / n_live if ends else 0), components.looks[j]
+        handles += ax.plot(own, table[j], label=components.label(j), **look.line(len(ticks)))
+        if ends:
+            bars = np.maximum([table[j] - ends[0][j], ends[1][j] - table[j]], 0)
+            ax.errorbar(own, table[j], bars, fmt="none", ecolor=look.color, elinewidth=1, capsize=2)
+    style.name_ticks(ax.xaxis, across[~np.isnan(across)], ticks, _MOST_PLACES)
+    if len(ticks) > _MOST_PLACES:
+        style.note(ax, f"{len(ticks):,} places, of which only some are named")
     style.name_axes(ax, "", quantity)
     ax.grid(axis="y", color=style.PALE, linewidth=0.6)
     if quantity == "probability":
@@ -136,7 +156,7 @@ def images(fit: Fit, shape: tuple[int, int] | None = None, *, ax: Axes | None = 
 
 @in_own_precision
 def loadings(
-    fit: Fit,
+    fit: Fit | Rotation,
     columns: Any = None,
     *,
     component: int = 0,
@@ -147,14 +167,15 @@ def loadings(
     """Draw how much each column loads on each factor, as a table of colours.
 
     Args:
-        fit: of a factor model, or of components with a `LowRank` covariance. A state-space model shows its
-            emission matrix, and an item response model its slopes, both as they are.
+        fit: of a factor model, or of components with a `LowRank` covariance; or the result of `lm.rotate`.
+            A state-space model shows its emission matrix, and an item response model its slopes, as they are.
         columns: names or positions; by default all.
         component: whose loadings, in a mixture or an HMM.
         standardize: divide by each column's fitted standard deviation, which gives correlations.
         names: of all the columns, for a fit that has none.
         ax: where to draw; by default a new figure.
     """
+    rotation, fit = (fit, fit.fit) if isinstance(fit, Rotation) else (None, fit)
     subject = Subject("loadings", fit, names)
     component = checked_count(component, "component", 0, fit.model._n_components - 1)
     chosen, noun, limit = subject.columns(columns, subject.usable), "factor", None
@@ -162,6 +183,13 @@ def loadings(
         table, noun, quantity = np.asarray(fit.params.emission_matrix, float)[chosen], "state", "emission"
     elif isinstance(fit.model, ItemResponse):
         table, noun, quantity = np.asarray(fit.params.slopes, float)[chosen, None], "ability", "slope"
+    elif rotation is not None:
+        spreads = np.sqrt(variances(subject.components.parts[0].scales)[0, :, None])
+        table, quantity = (
+            (rotation.loadings * (1 if standardize else spreads))[chosen],
+            f"loading after {rotation.method}",
+        )
+        limit = max(np.abs(table).max(), 1.0) if standardize else None
     else:
         table = _factor_table(subject.components, chosen, component, standardize)
         quantity, limit = ("correlation with the factor", 1.0) if standardize else ("loading", None)
@@ -198,19 +226,39 @@ def _usual_columns(components: DrawnComponents) -> list[int]:
     return [columns[index] for index in dict.fromkeys(likeliest[:, :each].ravel().tolist())]
 
 
-def _profile(subject: Subject, column: int) -> tuple[list[str], np.ndarray]:
-    """A column's ticks, and the (k, ticks) values there."""
+def _ends(subject: Subject, summary: Any, columns: list[int]) -> list[DrawnComponents]:
+    """The components with their parameters at the lower ends of their intervals, and at the upper."""
+    if summary is None:
+        return []
+    fit = subject.fit._replace(model=without_posterior(subject.fit.model))
+    params = subject.fit.mean_params() if subject.fit.model._objective.is_posterior else fit.params
+    if not isinstance(summary, Summary) or jax.tree.map(np.shape, summary.lower) != jax.tree.map(
+        np.shape, params
+    ):
+        raise TypeError("summary must be the result of lm.summary for this fit.")
+    parts = [subject.components.place(column)[0] for column in columns]
+    if not all(part.kind in ("binary", "category", "real") and part.are_independent for part in parts):
+        raise ValueError(
+            "intervals are drawn for probabilities and Gaussian centres only; leave summary out."
+        )
+    return [DrawnComponents(fit._replace(params=end)) for end in (summary.lower, summary.upper)]
+
+
+def _profile(subject: Subject, column: int, versions: list[DrawnComponents]) -> tuple[list[str], np.ndarray]:
+    """A column's ticks, and the (versions, k, ticks) values there."""
     components, name = subject.components, subject.name(column)
     part, i = components.place(column)
     if part.probs is not None:
         codes = np.flatnonzero(part.probs[:, i].any(0))
-        return [f"{name} = {subject.category(column, code)}" for code in codes], part.probs[:, i, codes]
-    values = components.centres([column])
+        codes = codes[1:] if len(codes) == 2 else codes
+        values = np.stack([own.place(column)[0].probs[:, i, codes] for own in versions])
+        return [f"{name} = {subject.category(column, code)}" for code in codes], values
+    values = np.stack([own.centres([column]) for own in versions])
     if part.kind == "real":
         live = components.live
         shares = components.shares[live] / components.shares[live].sum()
-        values = values - shares @ values[live]
-        values = values / np.sqrt(shares @ (values[live, 0] ** 2 + components.scale(column, column)[live]))
+        values = values - shares @ values[0, live]
+        values = values / np.sqrt(shares @ (values[0, live, 0] ** 2 + components.scale(column, column)[live]))
     is_coded = part.kind == "binary" and subject.categories(column)
     return [f"{name} = {subject.category(column, 1)}" if is_coded else name], values
 

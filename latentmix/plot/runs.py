@@ -101,7 +101,8 @@ def criterion(selection: Selection, *, ax: Axes | None = None) -> Axes:
         if len(flawed := rows[~is_sound[rows] & ~np.isnan(scores[rows])]):
             ax.plot(sizes[flawed], scores[flawed], "x", color=look.color)
     ring: dict[str, Any] = {"color": style.INK, "markersize": 13, "markerfacecolor": "none"}
-    handles += ax.plot(sizes[:1], scores[:1], "o", label="best", **ring)
+    best = [table["rank"].index(1)]
+    handles += ax.plot(sizes[best], scores[best], "o", label="best", **ring)
     if (~is_sound & ~np.isnan(scores)).any():
         handles += ax.plot([], [], "x", color=style.INK, label="degenerate")
     better = "lower" if CRITERIA[name].lower_is_better else "higher"

@@ -12,6 +12,7 @@ from scipy.special import exprel
 
 from latentmix.analysis.arguments import checked_level
 from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.groups import lengths_or_groups
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
@@ -45,6 +46,7 @@ def clusters(
     level: float = 0.95,
     max_points: int = 10_000,
     lengths: Any = None,
+    groups: Any = None,
     covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -60,9 +62,10 @@ def clusters(
         columns: two names or positions; by default the first two numeric columns.
         level: the share of its component that an ellipse holds.
         max_points: of more rows than this, a fixed random sample is drawn.
-        lengths, covariates: as for `fit`.
+        lengths, groups, covariates: as for `fit`.
         ax: where to draw; by default a new figure.
     """
+    lengths = lengths_or_groups(x, lengths, groups)
     subject, level = Subject("clusters", fit), checked_level(level)
     pair = subject.columns(columns, subject.usable[:2])
     if len(pair) != 2:
@@ -87,6 +90,7 @@ def pairs(
     level: float = 0.95,
     max_points: int = 3000,
     lengths: Any = None,
+    groups: Any = None,
     covariates: Any = None,
     ax: Any = None,
 ) -> np.ndarray:
@@ -95,10 +99,11 @@ def pairs(
     Where a column has no density, as under k-means, the diagonal is a histogram stacked by component.
 
     Args:
-        fit, x, level, max_points, lengths, covariates: as for `clusters`.
+        fit, x, level, max_points, lengths, groups, covariates: as for `clusters`.
         columns: from 2 to 12 names or positions; by default the first five numeric columns.
         ax: a square grid of axes, with a row for each column; by default a new figure.
     """
+    lengths = lengths_or_groups(x, lengths, groups)
     subject, level = Subject("pairs", fit), checked_level(level)
     chosen = subject.columns(columns, subject.usable[:_USUAL_PAIRS])
     if not 2 <= (n := len(chosen)) <= _MOST_PAIRS:

@@ -10,6 +10,7 @@ from scipy import stats
 
 from latentmix.analysis.arguments import checked_level
 from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
@@ -34,6 +35,7 @@ def states(
     time: Any = None,
     level: float = 0.95,
     lengths: Any = None,
+    groups: Any = None,
     covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -48,17 +50,26 @@ def states(
         column: a name or a position; by default the first.
         time: an increasing number or date for each step; by default a pandas index, or the steps' count.
         level: the probability of a state-space model's band.
-        lengths, covariates: as for `fit`.
+        lengths, groups, covariates: as for `fit`.
         ax: where to draw; by default a new figure.
     """
+    lengths = lengths_or_groups(x, lengths, groups)
     subject, level = Subject("states", fit), checked_level(level)
     column, (matrix, options) = subject.column(column), subject.rows(x, lengths, covariates)
+    if isinstance(lengths, Groups):
+        matrix, covariates, time = in_units(
+            lengths, (matrix, options["covariates"], time if time is None else np.asarray(time))
+        )
+        x, options = (
+            x if lengths.is_in_order else matrix,
+            {"lengths": lengths.lengths, "covariates": covariates},
+        )
     clock, posterior = Clock.of(time, x, len(matrix)), fit.posterior(matrix, **options)
     firsts = np.cumsum([] if options["lengths"] is None else options["lengths"]).astype(int)[:-1]
     ax = style.axes(ax, _SIZE)
     line = draw_series(ax, subject, column, clock, matrix[:, column], firsts)
     if fit.model._components:
-        path, components = np.asarray(fit.predict(matrix, **options)), subject.components
+        path, components = np.asarray(fit._predicted(matrix, **options)), subject.components
         _draw_regimes(ax, components, clock, path, np.asarray(posterior, float))
         handles = [Patch(color=components.looks[j].color, label=components.label(j)) for j in components.live]
         style.legend(ax, handles, "state", **style.row_arguments(ax))

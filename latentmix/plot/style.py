@@ -72,12 +72,14 @@ def name_axes(ax: Axes, across: str, up: str) -> None:
     ax.set_ylabel(shortened(up), **PLAIN)
 
 
-def name_ticks(axis: Axis, places: Any, names: Sequence[str]) -> None:
+def name_ticks(axis: Axis, places: Any, names: Sequence[str], most: int = MOST_TICKS) -> None:
     """Of too many names to read, evenly spaced ones are shown."""
-    stride = -(-len(names) // MOST_TICKS)
+    stride = -(-len(names) // most)
     shown = [shortened(name) for name in names[::stride]]
     options: dict[str, Any] = {"fontsize": "small"} if len(shown) > MOST_TICKS // 2 else {}
-    if axis is axis.axes.xaxis and len(shown) * max(map(len, shown)) > _LONGEST_TEXT:
+    if axis is axis.axes.xaxis and len(shown) > MOST_TICKS:
+        options = {"fontsize": "x-small", "rotation": 90}
+    elif axis is axis.axes.xaxis and len(shown) * max(map(len, shown)) > _LONGEST_TEXT:
         options |= {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     # Axes that share this axis get its labels but not their options, so dollar signs are escaped.
     escaped = [name.replace("$", r"\$") for name in shown]

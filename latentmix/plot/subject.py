@@ -41,10 +41,11 @@ _NUMERIC = _Need(
     lambda part: part.kind not in ("binary", "category"),
     n_columns=2,
 )
+_ITEMS = _Need("an item response model", lambda _: False, whole=ItemResponse)
 _NEEDS = {
     "states": _Need("a model of sequences", lambda _: True, _is_sequential, whole=LinearGaussianSSM),
     "forecast": _Need(
-        "a model of sequences with a column whose quantiles are known",
+        "a model of sequences, without lags or covariates, with a column whose quantiles are known",
         _has_quantiles,
         _is_sequential,
         whole=LinearGaussianSSM,
@@ -66,6 +67,9 @@ _NEEDS = {
         lambda _: True,
         whole=(LinearGaussianSSM, ItemResponse),
     ),
+    "regression": _Need("a regression on covariates", lambda part: bool(part.covariates)),
+    "item_curves": _ITEMS,
+    "information": _ITEMS,
     "images": _Need(
         "components or factors with a value for each pixel",
         lambda part: part.kind != "unknown",

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from latentmix.data.frames.header import CellKind, Header, Headers
+from latentmix.data.input.groups import Groups
 from latentmix.data.input.weights import Weighting
 from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.guide import Guide
@@ -13,8 +14,9 @@ from latentmix.fitting.online.update import Memory, Sums
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.unfitted import unfitted_fields
 from latentmix.fitting.states.foreign import conformed, has_foreign
-from latentmix.models.base.input import with_headers
+from latentmix.models.base.input import for_groups, with_headers
 from latentmix.models.base.model import has_users_density
+from latentmix.models.mixture.base import group_counts
 from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed, checked_fixed, path_text
 from latentmix.storage.outline import (
@@ -60,17 +62,21 @@ def checked_fit(fit: Any) -> Fit:
     )
     statistics, memory = fit._statistics, fit._online
     fit = conformed(fit._replace(_statistics=None, _online=None), like, "fit", batch)
-    sums = jax.eval_shape(lambda *given: _statistics(*given, form), outline.model, outline.working)
+    model = for_groups(outline.model, None if group_counts(statistics) is None else Groups.end_to_end([1]))
+    sums = jax.eval_shape(lambda *given: _statistics(*given, form), model, outline.working)
     fit = fit._replace(_statistics=conformed(statistics, sums, "fit.statistics", batch))
     fit = fit._replace(_online=_checked_memory(memory, fit, outline.params, sums))
     computed_with = {"objective": fit.objective, "params": fit.params, "statistics": fit._statistics}
     check_precision(computed_with | {"online": fit._online}, form.dtype)
     check_fixed(fit._fixed, fit.params)
     _check_header(fit._header, fit.model._inputs.takes(form.n_columns), "header")
-    _check_header(fit._covariate_header, [CellKind.NUMBERS] * n_covariates(fit.model), "covariate_header")
+    _check_header(fit._covariate_header, [CellKind.CATEGORIES] * n_covariates(fit.model), "covariate_header")
+    _check_classes(fit._classes, fit.model._n_components)
     if fit._header is not None and fit.model._inputs.column_names not in (None, fit.columns):
         raise ValueError("the header and the model name different columns")
-    return fit._replace(model=with_headers(fit.model, Headers(fit._header, fit._covariate_header)))
+    return fit._replace(
+        model=with_headers(fit.model, Headers(fit._header, fit._covariate_header, fit._classes))
+    )
 
 
 def _checked_unfitted(fit: Fit, form: DataForm) -> Fit:
@@ -79,7 +85,7 @@ def _checked_unfitted(fit: Fit, form: DataForm) -> Fit:
     if has_foreign(params):
         params = conformed(params, outline_of(fit.model, None, form, whole=fit).params, "fit.params")
     check_sizes(fit.model, jax.tree.leaves(fit), form.n_columns)
-    model = with_headers(constructed(fit.model), Headers(fit._header, fit._covariate_header))
+    model = with_headers(constructed(fit.model), Headers(fit._header, fit._covariate_header, fit._classes))
     columns = form.n_columns if has_users_density(model) and fit._header is None else None
     like = Fit(**unfitted_fields(model, params, columns, form.dtype))
     _check_header(fit._header, model._inputs.takes(form.n_columns), "header")
@@ -89,7 +95,9 @@ def _checked_unfitted(fit: Fit, form: DataForm) -> Fit:
 
 def _checked_memory(memory: Any, fit: Fit, params: Any, sums: Any) -> Memory:
     batch, dtype = fit.objective.shape, fit._total_weight.dtype
-    column = jax.ShapeDtypeStruct((fit._n_columns + n_covariates(fit.model),), dtype)
+    column = jax.ShapeDtypeStruct(
+        (fit._n_columns * (1 + fit.model._inputs.lags) + n_covariates(fit.model),), dtype
+    )
     pair = jax.ShapeDtypeStruct((2, *column.shape), dtype)
     watch: Any = DriftMonitor._make([column, column, pair, pair, NUMBER, pair, FLAG])
     if memory is None:
@@ -114,6 +122,11 @@ def check_precision(tree: Any, dtype: np.dtype) -> None:
 def check_fixed(fixed: Any, params: Any) -> None:
     if not isinstance(fixed, Fixed) or checked_fixed(fixed, params) != fixed:
         raise ValueError("fixed does not list whole parameters")
+
+
+def _check_classes(classes: Any, k: int) -> None:
+    if classes is not None and (type(classes) is not tuple or not 0 < len(set(classes)) == len(classes) <= k):
+        raise ValueError(f"classes must list up to {k} names, without repeats")
 
 
 def _check_header(header: Any, takes: list[CellKind], where: str) -> None:

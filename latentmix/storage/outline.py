@@ -29,7 +29,7 @@ from latentmix.numerics.pytree import Record, some_leaves
 
 _ROWS = 32
 # The arrays that are neither arguments nor resolved afresh from made-up rows.
-_KEPT = "_seen", "_added_variance"
+_KEPT = "_seen", "_added_variance", "_on"
 
 
 class DataForm(NamedTuple):
@@ -61,13 +61,11 @@ def outline_of(
 
 
 def made_up_rows(model: Any, form: DataForm) -> Rows:
-    ones = jnp.ones(_ROWS, form.dtype)
+    ones, width = jnp.ones(_ROWS, form.dtype), n_covariates(model) + model._inputs.lags * form.n_columns
     return Rows(
         jnp.ones((form.n_columns, _ROWS), form.dtype),
         ones,
-        covariates=jnp.ones((n_covariates(model), _ROWS), form.dtype)
-        if model._inputs.uses_covariates
-        else None,
+        covariates=jnp.ones((width, _ROWS), form.dtype) if width or model._inputs.uses_covariates else None,
         tracks=Tracks(ones, ones > 0, ones, 1, _ROWS, False) if model._inputs.is_sequential else None,
     )
 
@@ -121,7 +119,7 @@ def _outline(saved: Any, params: Any, form: DataForm, numbers: tuple[tuple[int, 
         if width not in (None, d):
             raise ValueError(f"params is for {width} column(s), not {d}")
     rows = made_up_rows(model, form)
-    covariates = None if rows.covariates is None else rows.covariates.T
+    covariates = None if rows.covariates is None else rows.covariates[: n_covariates(model)].T
     given = Observations(rows.x.T, rows.weights, None, covariates, None, None, None)
     model = model._inspect(Inspection(given, tuple(range(d))), params)
     model._inputs.violations(rows.x)

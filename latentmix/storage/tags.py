@@ -11,13 +11,11 @@ from latentmix.data.input.weights import Weighting
 from latentmix.data.rounding import Rounding
 from latentmix.families import priors
 from latentmix.families.combinators import product, selections, union, zero_inflated
-from latentmix.families.combinators import regression as generalized
 from latentmix.families.continuous import (
     beta,
     dirichlet,
     gamma,
     log_normal,
-    regression,
     student_t,
     uniform,
     wishart,
@@ -39,6 +37,9 @@ from latentmix.families.exponential import CellSums
 from latentmix.families.flow import family as flow
 from latentmix.families.gaussian import factors, low_rank, prior, rooted
 from latentmix.families.gaussian import family as gaussian
+from latentmix.families.regression import autoregression, elliptical, lines, links
+from latentmix.families.regression import base as predicted
+from latentmix.families.regression import family as regression
 from latentmix.fitting.online import drift, guide, update
 from latentmix.fitting.result import record
 from latentmix.fitting.states import state
@@ -85,6 +86,7 @@ RECORDS: dict[str, type] = {
     "mixture": mixture.Mixture,
     "mixture.params": mixing.MixtureParams,
     "mixture.statistics": mixing.WithWeights,
+    "mixture.group_statistics": mixing.GroupSums,
     "softmax.params": softmax.SoftmaxParams,
     "softmax.statistics": softmax._Sums,
     "variational": Variational,
@@ -134,9 +136,15 @@ RECORDS: dict[str, type] = {
     "regression": regression.LinearRegression,
     "regression.params": regression.LinearRegressionParams,
     "regression.statistics": least_squares.Regression,
-    "generalized_regression": generalized.Regression,
-    "generalized_regression.params": generalized.RegressionParams,
-    "generalized_regression.statistics": generalized._Sums,
+    "generalized_regression": regression.Regression,
+    "generalized_regression.params": regression.RegressionParams,
+    "generalized_regression.statistics": lines.Sums,
+    "generalized_regression.overall": predicted.Overall,
+    "generalized_regression.noise_statistics": elliptical.NoiseSums,
+    "generalized_regression.dispersion_statistics": links.DispersionSums,
+    "generalized_regression.deviance_statistics": links.DevianceSums,
+    "autoregression": autoregression.Autoregression,
+    "autoregression.params": autoregression.AutoregressionParams,
     "covariates": Covariates,
     "flow": flow.Flow,
     "flow.params": flow.FlowParams,

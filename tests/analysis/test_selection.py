@@ -41,8 +41,9 @@ def test_the_criteria_match_their_formulas():
     assert best.model == SWEEP[2]
     assert_close(best.log_prob(X).sum(), best.log_likelihood)
     assert list(by_index(chosen["bic"], "n_parameters")) == [6, 13, 20, 27, 34]
-    assert str(chosen["bic"]).splitlines()[1].split()[0] == "2"
-    assert pd.DataFrame(chosen["bic"].table).shape == (5, 7)
+    table = pd.DataFrame(chosen["bic"].table)
+    assert table["k"].tolist() == [1, 2, 3, 4, 5]
+    assert table["rank"].tolist() == table["bic"].rank().tolist()
 
 
 def test_a_sweep_over_k_compiles_the_loop_once(compilations):

@@ -25,7 +25,7 @@ MODEL = lm.Mixture(lm.Regression(lm.Poisson()), 2, weights_on=["age"])
 
 def log_joint(params):
     """(rows, k) in float64."""
-    (prior, slopes), (intercepts, coefficients) = jax.tree.map(np.float64, params)
+    (prior, slopes), (intercepts, coefficients, *_) = jax.tree.map(np.float64, params)
     rates = np.exp(intercepts[:, 0] + TABLE[["year", "dose"]].to_numpy() @ coefficients[:, 0].T)
     weights = special.log_softmax(prior + TABLE[["age"]].to_numpy() @ slopes.T, axis=1)
     return weights + stats.poisson.logpmf(COUNTS[:, None], rates)
@@ -192,13 +192,12 @@ def test_selection_alignment_and_a_chain_take_them(fit):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: lm.Regression(lm.Gaussian()), "use lm.LinearRegression"),
         (lambda: lm.Regression(lm.Poisson(), on=[1.5]), "names or positions"),
         (lambda: lm.Mixture(lm.Poisson(), 2, min_weight=0.1, weights_on=[0]), "min_weight is for weights"),
         (lambda: lm.Variational(lm.Mixture(lm.Poisson(), 2, weights_on=[0])), "no conjugate prior"),
         (lambda: lm.fit(KEY, MODEL, COUNTS), "needs covariates"),
         (lambda: lm.fit(KEY, MODEL, COUNTS, covariates=TABLE.to_numpy()), "no column 'age'"),
-        (lambda: lm.fit(KEY, MODEL, COUNTS, covariates=TABLE[["age"]]), "leaves Regression none"),
+        (lambda: lm.fit(KEY, MODEL, COUNTS, covariates=TABLE[["age"]]), "leaves the regression none"),
         (
             lambda: lm.fit(KEY, MODEL, COUNTS, covariates=TABLE.assign(dose=2 * TABLE["year"])),
             "'dose' is determined",

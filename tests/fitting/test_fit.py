@@ -102,7 +102,8 @@ def test_the_members_agree_with_each_other():
 def test_printing_gives_a_short_summary():
     fit = lm.fit(KEY, mixture(), X)
     lines = str(fit).splitlines()
-    assert len(lines) < 10
+    assert len(lines) < 20
+    assert lines[7].split() == ["weights", *(f"{weight:.3f}" for weight in fit.params.weights)]
     assert lines[0] == "Fit of Mixture(family=Gaussian(covariance='full'), k=3)"
     assert f"{float(fit.log_likelihood):,.3f}" in lines[2]
     assert f"converged after {fit.n_iter} steps, best of 64 starts" in str(fit)

@@ -26,7 +26,18 @@ def test_parameters_keep_their_digits(tmp_path):
     assert lm.load(tmp_path / "fit.npz").predict([1.7e9 + 9, 1.7e9 + 11]).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("name", FITS)
+WITH_LEVELS = ["grouped_regression", "transitions"]
+
+
+@pytest.mark.parametrize("name", WITH_LEVELS)
+def test_a_fits_model_brings_the_levels_of_its_covariates(name, tmp_path):
+    case, fitted = FITS[name], load(name, 2)
+    lm.save(tmp_path / "fit.npz", lm.Fit.from_params(fitted.model, fitted.params, columns=4))
+    known = fitted.model.log_prob(fitted.params, case.x, **case.extra)
+    np.testing.assert_allclose(lm.load(tmp_path / "fit.npz").log_prob(case.x, **case.extra), known, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in FITS if name not in WITH_LEVELS])
 def test_the_parameters_of_any_model_make_one_that_is_saved(name, tmp_path):
     case, fitted = FITS[name], load(name, 2)
     columns = None if name == "lda" else fitted.columns or fitted._n_columns

@@ -70,3 +70,12 @@ def factors():
     rng = np.random.default_rng(0)
     x = (np.repeat(rng.normal(size=(500, 2)), 3, 1) + 0.6 * rng.normal(size=(500, 6))) * 10.0 ** np.arange(6)
     return quick_fit(lm.FactorAnalysis(2), x, restarts=1), x
+
+
+@pytest.fixture(scope="session")
+def items():
+    params = lm.ItemResponseParams(
+        np.float32([1, 2, 0.5]), np.float32([[1, -1], [2, 0], [0, -3]]), np.float32(1)
+    )
+    fit = lm.Fit.from_params(lm.ItemResponse("graded"), params, columns=NAMES)
+    return fit, np.asarray(fit.sample(KEY, 50)[0])

@@ -26,11 +26,11 @@ def arguments(name, x, n_columns):
 
 
 @pytest.fixture
-def cases(gaussian, kmeans, frame, mixed, survey, chain, series, factors):
-    return [(gaussian, frame), (kmeans, frame), (mixed, survey), (chain, series), factors]
+def cases(gaussian, kmeans, frame, mixed, survey, chain, series, factors, items):
+    return [(gaussian, frame), (kmeans, frame), (mixed, survey), (chain, series), factors, items]
 
 
-@pytest.mark.parametrize("name", sorted(set(plot.__all__) - {"circular", "criterion", "pairs"}))
+@pytest.mark.parametrize("name", sorted(set(plot.__all__) - {"circular", "criterion", "pairs", "regression"}))
 def test_a_plot_draws_on_the_given_axes_or_names_others_that_do(name, cases):
     drawn = 0
     for fit, x in cases:

@@ -22,9 +22,10 @@ def test_profiles_give_each_category_a_place(mixed):
     _, colours, members, _ = mixed.params.components
     assert ticks(ax.xaxis) == [*(f"colour = {colour}" for colour in COLOURS), "member = yes"]
     for j in range(2):
+        # The line breaks after a column of several categories.
         places, values = line(ax, f"{j} (")
-        np.testing.assert_allclose(values, np.append(colours.probs[j, 0], members.probs[j]), rtol=1e-6)
-        np.testing.assert_array_equal(places, ax.get_xticks())
+        np.testing.assert_allclose(values, [*colours.probs[j, 0], np.nan, *members.probs[j]], rtol=1e-6)
+        np.testing.assert_array_equal(places[~np.isnan(values)], ax.get_xticks())
     assert ax.get_ylabel() == "probability"
 
 
@@ -98,7 +99,7 @@ def test_variational_profiles_are_posterior_means(survey):
     family = lm.Product([(0, lm.Categorical()), (1, lm.Bernoulli())])
     fit = quick_fit(lm.Variational(lm.Mixture(family, 1)), survey[["colour", "member"]][:20])
     colours, members = survey.colour[:20].value_counts()[COLOURS], (survey.member[:20] == "yes").sum()
-    laplace = np.append((colours + 1) / 23, (members + 1) / 22)
+    laplace = [*(colours + 1) / 23, np.nan, (members + 1) / 22]
     np.testing.assert_allclose(line(plot.profiles(fit), "0 (")[1], laplace, rtol=1e-5)
 
 

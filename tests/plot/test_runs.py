@@ -10,7 +10,9 @@ from tests.plot.drawn import NAMES, legend, line, rendered_text
 
 
 def selection_of(criterion, *rows):
-    names = "index", "model", "k", criterion, "n_parameters", "status"
+    """The rows come best first."""
+    names = "rank", "index", "model", "k", criterion, "n_parameters", "status"
+    rows = [(rank, *row) for rank, row in enumerate(rows, 1)]
     return Selection(None, Table(zip(names, map(list, zip(*rows, strict=True)), strict=True)), [])
 
 

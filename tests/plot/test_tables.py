@@ -10,8 +10,8 @@ from latentmix.analysis.table import Table
 from tests.plot.drawn import NAMES
 
 
-def parsed(shown):
-    table = ElementTree.fromstring(shown._repr_html_())
+def parsed(shown, index=0):
+    table = ElementTree.fromstring(f"<div>{shown._repr_html_()}</div>")[index]
     assert {node.tag for node in table.iter()} <= {"table", "caption", "thead", "tbody", "tr", "th", "td"}
     assert "mathjax_ignore" in table.get("class")
     return table.findtext("caption"), [[cell.text for cell in row] for row in table.iter("tr")]
@@ -22,7 +22,8 @@ def test_a_fits_table_says_what_its_text_does_and_names_stay_text(gaussian):
     fit = gaussian._replace(diagnostics=found)
     (caption, rows), (title, *lines) = parsed(fit), repr(fit).splitlines()
     assert caption == title
-    assert [" ".join(row).split() for row in rows] == [line.split() for line in lines]
+    cells = rows + parsed(fit, 1)[1]
+    assert [" ".join(row).split() for row in cells] == [line.split() for line in lines]
     assert dict(rows)["log-likelihood"] == f"{float(fit.log_likelihood):,.3f}"
     assert repr(NAMES[0]) in dict(rows)["warning"]
 
@@ -41,4 +42,4 @@ def test_a_selection_is_its_table():
 
 def test_a_long_table_is_cut_and_says_so():
     caption, rows = parsed(Table({"k": list(range(5000))}))
-    assert (caption, len(rows)) == ("The first 100 of 5,000 rows", 101)
+    assert (caption, len(rows)) == ("The first 200 of 5,000 rows", 201)

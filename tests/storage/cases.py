@@ -90,7 +90,10 @@ class Case(NamedTuple):
 
     def results(self, fit):
         """What a user would see of a fit, for the first few rows."""
-        found = {"objective": fit.objective, "predict": fit.predict(self.x, **self.extra)[::10]}
+        predicted = fit.predict(self.x, **self.extra)[::10]
+        if fit.classes:
+            predicted = np.array([fit.classes.index(name) for name in predicted])
+        found = {"objective": fit.objective, "predict": predicted}
         if self.model._density:
             found["log_prob"] = fit.log_prob(self.x, **self.extra)[::10]
         return found
@@ -115,6 +118,13 @@ CURVED = lm.Product(
     [([0, 1], lm.Watson()), ([2, 3], lm.DirichletFamily()), (slice(4, 8), lm.Wishart()), (8, lm.VonMises())]
 )
 WITH_POSTERIORS = lm.Product([([0, 1], lm.LogNormal()), (2, lm.Binomial(8))])
+WITH_LINKS = lm.Product(
+    [
+        ([0, 1], lm.Regression(lm.StudentT(), on="size", shared="depth")),
+        (2, lm.Regression(lm.GammaFamily(), on="size")),
+        (3, lm.Regression(lm.NegativeBinomial(), on=[], offset="log")),
+    ]
+)
 FITS = {
     "kmeans": Case(lm.KMeans(2), REAL),
     "kmeans_with_gaps": Case(lm.KMeans(2)._replace(_takes_gaps=True), GAPS),
@@ -133,6 +143,14 @@ FITS = {
         REAL[:, :1],
         {"covariates": pd.DataFrame(REAL[:, 2:], columns=["a", "b"])},
     ),
+    "grouped_regression": Case(
+        mixture(WITH_LINKS),
+        np.c_[REAL[:, :3], COUNTS[:, 3]],
+        {"covariates": FRAME.assign(log=np.log(REAL[:, 0]), depth=REAL[:, 3]), "groups": np.arange(50) % 10},
+        {"labels": np.array(["old", "new", *[None] * 48])},
+    ),
+    "autoregression": Case(lm.HMM(lm.Autoregression(2, "tied"), 2, initial="stationary"), REAL[:, :2]),
+    "transitions": Case(lm.HMM(lm.Poisson(), 2, transitions_on="size"), COUNTS, {"covariates": FRAME}),
     "poisson_regression": Case(
         mixture(lm.Regression(lm.Poisson()), weights_on="b"),
         COUNTS[:, :1],

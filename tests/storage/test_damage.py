@@ -142,7 +142,7 @@ def test_the_limits_hold(path):
         ("frame", "ordered", [False], "header must describe 4 column"),
         ("frame", "n_seen", [3, 2], "n_seen must count"),
         ("frame", "is_slice", None, "must be flags"),
-        ("regression", "n_covariates", 3, "must be floats of shape"),
+        ("regression", "n_covariates", 3, r"must have shape \(2, 1, 3\)"),
         ("lda", "vocabulary", ["a"], "must list 4 words"),
         ("vae", "hidden", [2] * 5000, "5,000 hidden layers"),
         ("state_search", "is_searching", 0, "must be a checkpoint"),

@@ -9,11 +9,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from latentmix.data.distributed.processes import in_unison
-from latentmix.data.distributed.sources import REPLAY_REMEDY, Chunk, Source, sliceable, taken
+from latentmix.data.distributed.shards import is_sharded
+from latentmix.data.distributed.sources import REPLAY_REMEDY, Chunk, Source, is_on_disk, sliceable, taken
 from latentmix.data.frames.header import Header
-from latentmix.data.frames.reading import header_of_numbers
 from latentmix.data.input.arrays import as_matrix, cast, cast_if_needed, working_dtype
 from latentmix.data.input.cells import Rules
+from latentmix.data.input.groups import Groups
 from latentmix.data.input.labels import check_every_part, checked_labels, partition_codes
 from latentmix.data.input.observations import DataSummary, Observations, checked_cells, without_empty_rows
 from latentmix.data.input.sequences import Sequences, alongside, checked_lengths
@@ -33,6 +34,14 @@ class RowArguments(NamedTuple):
     def end_to_end(self, lengths: Any) -> "RowArguments":
         joined = (alongside(value, lengths, name) for name, value in list(self._asdict().items())[1:])
         return RowArguments(self.weights, *joined)
+
+
+class RowNeeds(NamedTuple):
+    """What a model asks of the arguments that run beside `x`."""
+
+    k: int
+    read_covariates: Callable[[Any], tuple[Any, Header | None]]
+    covariates_at_gaps: bool
 
 
 class _Tally(NamedTuple):
@@ -65,9 +74,15 @@ class Reader:
     """This process's rows. `summarise_cells` comes first, and later passes must find the same rows."""
 
     def __init__(
-        self, source: Source, row_arguments: RowArguments, lengths: Any, k: int, mesh: Mesh | None, dtype: Any
+        self,
+        source: Source,
+        row_arguments: RowArguments,
+        lengths: Any,
+        needs: RowNeeds,
+        mesh: Mesh | None,
+        dtype: Any,
     ) -> None:
-        self.source, self.mesh, self._k = source, mesh, k
+        self.source, self.mesh, self._k, self._needs = source, mesh, needs.k, needs
         self.lengths: Any = None
         self.sizes: list[int] = []
         self.weight_sums = UNWEIGHTED
@@ -119,6 +134,9 @@ class Reader:
         return (given for _, given in self._replayed(scattered and self.source.can_scatter))
 
     def _take_arguments(self, row_arguments: RowArguments, lengths: Any) -> None:
+        if isinstance(lengths, Groups):
+            lengths.check_in_order()
+            lengths = lengths.lengths
         if self.source.is_sequential:
             chunks = [(len(chunk.x), chunk.lengths) for chunk in self.source.chunks()]
             rows = sum(size for size, _ in chunks)
@@ -132,7 +150,9 @@ class Reader:
             if weights is not None:
                 weights = valid_weights(weights, len(self.lengths), "sequence")
             row_arguments = row_arguments._replace(weights=weights).end_to_end(self.lengths)
-        self._covariate_header = header_of_numbers(row_arguments.covariates)
+        if not (is_on_disk(row_arguments.covariates) or is_sharded(row_arguments.covariates)):
+            covariates, self._covariate_header = self._needs.read_covariates(row_arguments.covariates)
+            row_arguments = row_arguments._replace(covariates=covariates)
         self._beside = RowArguments(
             *(sliceable(value, name) for name, value in row_arguments._asdict().items())
         )
@@ -242,6 +262,7 @@ class Reader:
             None if labels is None else checked_labels(labels, weights, self._k),
             sequences,
             None if partition is None else partition_codes(partition, weights, self._k),
+            self._needs.covariates_at_gaps,
         )
 
     def _sequences(self, place: slice, dtype: np.dtype) -> Sequences:
@@ -301,6 +322,8 @@ def _check_alike(rows: list[Observations]) -> None:
         columns: Any = row.x.shape[1] if header is None else list(header.names)
         if header is not None and header.has_categories:
             columns = dict(zip(header.names, header.categories, strict=True))
+        if row.covariate_header is not None and row.covariate_header.has_categories:
+            columns = columns, row.covariate_header.categories
         return f"{columns} columns of {row.weights.dtype}" + "".join(
             f", {name} {getattr(row, name).shape[1:] or ''}".rstrip() for name in others
         )

@@ -14,6 +14,10 @@ Categories = tuple[str | float, ...] | None
 """The value of each code, or None for a column of numbers."""
 Unknown = Literal["error", "missing"]
 """What becomes of a category that a fit does not have."""
+_TEXT_REMEDIES = {
+    "covariates": "convert it to numbers if it holds those, and otherwise to one column of zeros and ones "
+    "for each level but the first, as pandas.get_dummies(drop_first=True) does"
+}
 _UNKNOWN_CODES = {"error": None, "missing": np.nan}
 
 
@@ -96,6 +100,8 @@ class Headers(NamedTuple):
 
     x: Header | None = None
     covariates: Header | None = None
+    classes: tuple[Any, ...] | None = None
+    """The names of the known classes, if the labels had any."""
 
 
 class NamedMatrix:
@@ -164,16 +170,21 @@ def recoded(
             is_text = is_refused & ~np.array(list(map(_reads_as_number, values)))[codes]
             first = (is_text if is_text.any() else is_refused).argmax()
             place = f"{values[codes[first]]!r:.60} at row {rows[first]}, {column_label(column, own)}"
-            raise _refusal(f"{argument} holds {place}", target, takes[column] if takes else None)
+            raise _refusal(argument, place, target, takes[column] if takes else None)
         cells[rows] = np.array(new, float)[codes]
     return result
 
 
-def _refusal(finding: str, categories: Categories, takes: CellKind | None) -> Exception:
+def _refusal(argument: str, place: str, categories: Categories, takes: CellKind | None) -> Exception:
+    finding = f"{argument} holds {place}"
     if categories is None:
-        remedy = "convert it to numbers or codes" if takes is None else takes.value
+        remedy = (
+            _TEXT_REMEDIES.get(argument, "convert it to numbers or codes") if takes is None else takes.value
+        )
         return TextError(f"{finding}, which is text and not a number; {remedy}.")
     listed = ", ".join([f"{value!r:.30}" for value in categories[:8]] + ["..."] * (len(categories) > 8))
+    if argument in ("covariates", "labels"):
+        return ValueError(f"{finding}, which is not among those fitted, {listed}; correct it, or fit again.")
     return ValueError(
         f"{finding}, which is not one of the categories {listed}; correct it, or make the cell missing, "
         'as unknown="missing" does in a fit\'s methods, and handle_unknown="ignore" in an estimator.'

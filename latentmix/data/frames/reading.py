@@ -28,6 +28,11 @@ def is_column(x: Any) -> bool:
     return type(x) is not np.ndarray and dependencies.is_into_series(x)
 
 
+def is_text_column(x: Any) -> bool:
+    """Or a categorical one."""
+    return is_column(x) and not nw.from_native(x, series_only=True).dtype.is_numeric()
+
+
 def check_is_eager(x: Any, argument: str) -> None:
     if dependencies.is_polars_lazyframe(x):
         raise TypeError(f"{argument} is a lazy frame; pass {argument}.collect().")
@@ -115,6 +120,12 @@ def check_unique(names: Any, argument: str) -> None:
 def as_narwhals(x: Any) -> nw.DataFrame[Any]:
     table = dependencies.get_pyarrow().Table.from_batches([x]) if _is_batch(x) else x
     return nw.from_native(table, eager_only=True)
+
+
+def listed_cells(column: Any) -> Any:
+    """A column's cells, as an array if they are numbers, and otherwise as a list."""
+    series = nw.from_native(column, series_only=True)
+    return series.to_numpy() if series.dtype.is_numeric() and not series.null_count() else series.to_list()
 
 
 def encoded(x: Any, argument: str) -> Any:

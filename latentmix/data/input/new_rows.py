@@ -7,10 +7,12 @@ import numpy as np
 
 from latentmix.data.frames.few_rows import coded_directly
 from latentmix.data.frames.header import CellKind, Header, TextError, Unknown, column_label, names_of, recoded
+from latentmix.data.frames.levels import with_text_as_records
 from latentmix.data.frames.reading import as_narwhals, category_of, column_names, is_frame, named_columns
 from latentmix.data.frames.records import Records, as_records
 from latentmix.data.input.arrays import read
 from latentmix.data.input.cells import Rules, summarise_cells
+from latentmix.data.input.covariates import coded_array, with_marked_codes
 from latentmix.data.input.observations import COVARIATE_RULES
 from latentmix.data.input.sparse import SparseMatrix
 from latentmix.numerics.batching import is_traced, namespace
@@ -39,14 +41,19 @@ def scoring_matrix(
     Given what each column takes as `lenient`, a category that the model lacks becomes a missing cell.
     """
     argument = "covariates" if rules is None else "x"
+    x = with_text_as_records(x) if rules is None and fitted is not None else x
     coded = None if fitted is None else coded_directly(x, fitted)
     matrix, own = _read(x, fitted, argument, lenient) if coded is None else (coded, fitted)
     if n_columns and own is None and matrix.shape in ((0, 0), (0, 1)):
         # An empty list has no width of its own.
         matrix = np.zeros((0, n_columns), dtype)
     check_width(matrix, n_columns, argument)
+    if rules is None and own is None:
+        matrix = coded_array(matrix, fitted)
     unknown: Unknown = "missing" if lenient else "error"
     matrix, header = recoded(matrix, own, fitted, argument, unknown=unknown), own and (fitted or own)
+    if rules is None and own is not None and fitted is not None:
+        matrix = with_marked_codes(matrix, fitted)
     if rules is not None and set(lenient) - {CellKind.NUMBERS} and not isinstance(matrix, SparseMatrix):
         matrix = _without_unknown_codes(matrix, rules, lenient)
     if len(matrix) and not is_traced(matrix):

@@ -10,9 +10,11 @@ from latentmix.data.columns import is_negligible, is_too_narrow
 from latentmix.data.frames.header import Header, column_label
 from latentmix.data.input.cells import Rules, Violation, gap_bound, gaps_of, summarise_cells
 from latentmix.data.input.digits import GivenRows
+from latentmix.data.input.groups import Groups
 from latentmix.data.input.sequences import Sequences, with_step_before
 from latentmix.data.input.sparse import SparseMatrix
-from latentmix.numerics.batching import is_traced, namespace
+from latentmix.data.layout.lags import Lagged
+from latentmix.numerics.batching import is_traced, namespace, take
 
 X64_REMEDY = 'turn on float64 with jax.config.update("jax_enable_x64", True) and pass float64 data'
 
@@ -28,6 +30,28 @@ class Observations(NamedTuple):
     labels: Any
     sequences: Sequences | None
     partition: Any = None
+    covariates_at_gaps: bool = False
+    """Whether the model reads the covariates of a missing step too."""
+
+    def in_groups(self, lengths: Any) -> "Observations":
+        """With the rows of each group together, if `lengths` are groups."""
+        if not isinstance(lengths, Groups):
+            return self
+        return self._of_rows(lengths.together, lengths.lengths)
+
+    def with_lags(self, order: int, before: Any = None) -> "Observations":
+        """See `Lagged`."""
+        assert self.sequences is not None
+        lagged = Lagged.of(self.x, self.covariates, self.sequences.lengths, order, before)
+        kept = self._of_rows(lambda arrays: take(arrays, lagged.kept), lagged.lengths)
+        kept = kept._replace(x=lagged.x, covariates=lagged.covariates)
+        return without_empty_rows(kept, (lagged.x != lagged.x).all(1))
+
+    def _of_rows(self, taken: Callable[[Any], Any], lengths: Any) -> "Observations":
+        assert self.sequences is not None
+        names = "x", "weights", "covariates", "labels", "partition"
+        arrays = taken({name: getattr(self, name) for name in names})
+        return self._replace(**arrays, sequences=Sequences(lengths, taken(self.sequences.weights)))
 
     def scaled(self, factor: Any) -> "Observations":
         """With every weight multiplied."""
@@ -70,6 +94,11 @@ class DataSummary(NamedTuple):
         own, others = self.given_rows, other.given_rows
         given_rows = own.joined(others) if own and others else own or others
         return DataSummary(limits[0], limits[1], max(self.gaps, other.gaps), given_rows, *counts)
+
+    def of_rows(self, weights: Any) -> "DataSummary":
+        """For those of the rows that have these weights. Their limits may be narrower."""
+        n_present = len(weights) if is_traced(weights) else int((weights > 0).sum())
+        return self._replace(n_rows=len(weights), n_present=n_present)
 
     def merged(self, given: Observations) -> np.ndarray:
         """Per column, whether the cast to the working type makes distinct values equal."""
@@ -118,7 +147,7 @@ class Inspection(NamedTuple):
 
 
 def complete_covariates(x: Any) -> list[Violation]:
-    return [Violation(x != x, "covariates cannot be missing, so drop such rows or fill them in")]
+    return [Violation(x != x, "covariates cannot be missing, so drop such rows or use lm.imputations")]
 
 
 COVARIATE_RULES = jax.tree_util.Partial(complete_covariates)
@@ -142,9 +171,8 @@ def checked_cells(given: Observations, rules: Rules) -> tuple[Observations, Data
         return given, DataSummary(np.stack([low, high]), None, gaps_of(x), None, rows, rows)
     present = given.weights > 0
     if given.covariates is not None and not is_traced(given.covariates):
-        found = summarise_cells(
-            given.covariates, present, COVARIATE_RULES, "covariates", given.covariate_header
-        )
+        read = given.sequences.weights > 0 if given.sequences and given.covariates_at_gaps else present
+        found = summarise_cells(given.covariates, read, COVARIATE_RULES, "covariates", given.covariate_header)
         covariate_limits = np.stack(found[:2])
     bound = gap_bound(int(gaps.max(initial=0, where=present)), n_columns)
     covariates = None if covariate_limits is None else given.covariates

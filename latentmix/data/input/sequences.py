@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentmix.data.frames.header import Header, Names, named, recoded
-from latentmix.data.frames.reading import column_names, named_columns
+from latentmix.data.frames.reading import column_names, is_text_column, named_columns
 from latentmix.data.frames.records import Records, as_records
 from latentmix.data.input.arrays import as_matrix, numeric_array, read
+from latentmix.data.input.groups import Groups
 from latentmix.numerics.batching import is_traced, namespace
 from latentmix.numerics.pytree import listed
 
@@ -24,6 +25,8 @@ class Sequences(NamedTuple):
 
 def end_to_end(x: Any, lengths: Any, argument: str = "x") -> tuple[Any, Any]:
     """All the steps as one table, and the lengths if `x` or the caller gave them."""
+    if isinstance(lengths, Groups):
+        return x, lengths
     x, lengths = _listed(listed(x), argument), listed(lengths)
     if _are_plain_arrays(x):
         x, found = np.concatenate(x), list(map(len, x))
@@ -53,7 +56,7 @@ def with_columns(x: Any, names: Names, argument: str) -> Any:
 
 def alongside(value: Any, lengths: Any, argument: str) -> Any:
     """An argument with an entry for each step, end to end if it came as one piece for each sequence."""
-    if lengths is None or is_traced(lengths):
+    if lengths is None or isinstance(lengths, Groups) or is_traced(lengths):
         return value
     shape: tuple[int, ...] = getattr(value, "shape", ())
     is_stack = len(shape) > 1 and shape[0] == len(lengths) and (np.asarray(lengths) == shape[1]).all()
@@ -75,8 +78,16 @@ def alongside(value: Any, lengths: Any, argument: str) -> Any:
     )
 
 
+def labels_end_to_end(labels: Any) -> Any:
+    """A column of labels for each sequence as one table, so that they share their classes."""
+    return _concatenated(labels, "labels") if _is_list(labels) and is_text_column(labels[0]) else labels
+
+
 def checked_lengths(lengths: Any, rows: int, argument: str = "x", may_be_empty: bool = False) -> Any:
     """Integers, in NumPy unless they are traced. Without any, the rows are one sequence."""
+    if isinstance(lengths, Groups):
+        lengths.check_rows(rows, argument)
+        lengths = lengths.lengths
     lengths = numeric_array([rows] if lengths is None else lengths, "lengths")
     if lengths.ndim != 1:
         raise ValueError(f"lengths must hold one number for each sequence, not have shape {lengths.shape}.")

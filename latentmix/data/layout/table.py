@@ -50,12 +50,14 @@ def training_table(
 
 def arrange(given: Observations, gaps: int, shape: int | Grid) -> tuple[Rows, Callable[[Any], Any]]:
     """Rows that are padded to a number or folded into a grid, but not yet `laid_out`."""
-    x, weights, _, covariates, _, labels, sequences, partition = given
+    x, weights, _, covariates, _, labels, sequences, partition, covariates_at_gaps = given
     arranged: Callable[[Any], Any]
     if isinstance(shape, Grid):
         assert sequences is not None
         folding = fold_into(sequences.lengths, len(x), shape)
-        tracks = folding.tracks._replace(weights=folding.arranged(sequences.weights, 0))
+        tracks = folding.tracks._replace(
+            weights=folding.arranged(sequences.weights, 0), covariates_at_gaps=covariates_at_gaps
+        )
         arranged, weights = folding.arranged, folding.arranged(weights, 0)
         x, covariates = jax.tree.map(arranged, (x, covariates))
     else:

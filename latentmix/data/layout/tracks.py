@@ -61,6 +61,8 @@ class Tracks(Record):
 
     That first step is a missing one, which stands for the last step of the block before.
     """
+    covariates_at_gaps: bool = static(default=False)
+    """Whether a missing step keeps its own covariates."""
 
     @property
     def first_weights(self) -> Float[Array, "slots"]:

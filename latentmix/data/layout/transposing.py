@@ -20,25 +20,30 @@ _CELLS_PER_PIECE = 2**16
 
 def laid_out(rows: Rows) -> Rows:
     """From rows whose `x` and covariates are still as users hold them."""
-    return _over_matrices(lambda matrix: lay_out(matrix, rows.weights), rows)
+    return _over_matrices(lay_out, rows)
 
 
 def cleaned(rows: Rows) -> Rows:
     """The first half of `laid_out`, on the host, where a part with no absent row costs nothing."""
-    present: Any = rows.weights > 0
-    if present.all():
+    if rows.weights.all():
         return rows
-    return _over_matrices(lambda matrix: np.where(present[:, None], matrix, matrix[present.argmax()]), rows)
+
+    def filled(matrix: Any, weights: Any) -> Any:
+        return np.where(weights[:, None] > 0, matrix, matrix[(weights > 0).argmax()])
+
+    return _over_matrices(filled, rows)
 
 
 def transposed(rows: Rows) -> Rows:
     """The second half. Alone, XLA does it three times as fast."""
-    return _over_matrices(jnp.transpose, rows)
+    return _over_matrices(lambda matrix, _: jnp.transpose(matrix), rows)
 
 
-def _over_matrices(function: Callable[[Any], Any], rows: Rows) -> Rows:
-    x, covariates = jax.tree.map(function, (rows.x, rows.covariates))
-    return rows._replace(x=x, covariates=covariates)
+def _over_matrices(function: Callable[[Any, Any], Any], rows: Rows) -> Rows:
+    """`function` also gets the weights that tell which of the matrix's rows count."""
+    of_steps = rows.tracks.weights if rows.tracks and rows.tracks.covariates_at_gaps else rows.weights
+    covariates = None if rows.covariates is None else function(rows.covariates, of_steps)
+    return rows._replace(x=function(rows.x, rows.weights), covariates=covariates)
 
 
 def lay_out(x: Any, weights: Any) -> Float[Array, "columns padded_rows"]:

@@ -15,12 +15,23 @@ from latentmix.data.frames.header import CellKind, Names, names_of
 from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, take_columns
-from latentmix.families.base import Active, Change, Cost, Doubt, Emission, Evaluation, Fast, Kernel, Measure
+from latentmix.families.base import (
+    Active,
+    Change,
+    Cost,
+    Doubt,
+    Emission,
+    Evaluation,
+    Fast,
+    Kernel,
+    Measure,
+    Separation,
+)
 from latentmix.families.combinators.selections import Positions, checked_parts, parts_by_type, positions_of
 from latentmix.families.health.degeneracy import Health, InnerFaults, Relation
 from latentmix.families.profiles import Profile
 from latentmix.numerics.coordinates import Steps
-from latentmix.parameters.description import Given
+from latentmix.parameters.description import Given, on_columns
 from latentmix.parameters.fixed import Fixed
 
 
@@ -144,6 +155,8 @@ class Product(Emission):
         widths = [part.sizes.get("columns", 0) for part in parts]
         if all(widths):
             given.sizes["columns"] = sum(widths)
+            placed = zip(entries, self._placed(sum(widths)), strict=True)
+            entries = tuple(on_columns(own, at) for own, (_, at) in placed)
             for part, width, (_, at) in zip(parts, widths, self._placed(sum(widths)), strict=True):
                 if len(at) != width:
                     raise ValueError(f"{part.path} is for {width} column(s), but its part has {len(at)}.")
@@ -186,6 +199,10 @@ class Product(Emission):
             for family, at in self._placed(len(columns.centre))
         ]
         return self._of(families)
+
+    def _separations(self, published: Any, statistics: Any) -> list[Separation]:
+        parts = zip(self._with(published), statistics, strict=True)
+        return [found for (family, own), sums in parts for found in family._separations(own, sums)]
 
     def _to_working(self, params: Any) -> tuple[Any, ...]:
         return tuple(family._to_working(own) for family, own in self._with(params))

@@ -248,9 +248,13 @@ class ZeroInflated(Emission):
 
         def marginal(i: int) -> Any:
             given = own.marginal(i)
+
+            def cdf(x: Any) -> Any:
+                return (1 - probs[:, i]) * given.cdf(x) + probs[:, i] * (x >= 0)
+
             if self._is_hurdle:
-                return DensityOnly(lambda x: (1 - probs[:, i]) * given.pdf(x))
-            return MassOnly(lambda x: (1 - probs[:, i]) * given.pmf(x) + probs[:, i] * (x == 0))
+                return DensityOnly(lambda x: (1 - probs[:, i]) * given.pdf(x), cdf)
+            return MassOnly(lambda x: (1 - probs[:, i]) * given.pmf(x) + probs[:, i] * (x == 0), cdf)
 
         return [Profile("hurdle" if self._is_hurdle else "point", (1 - probs) * own.centres, marginal)]
 

@@ -17,25 +17,20 @@ from latentmix.data.input.parameters import (
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.rounding import Rounding
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
+from latentmix.families.continuous.tails import DF_RANGE, FIRST_DF, Tail, by_dimension, improved_df, moved_df
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.structure import Factored
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.priors import spread_like
 from latentmix.families.profiles import Profile, elliptical
-from latentmix.numerics.coordinates import Steps, between, grown
-from latentmix.numerics.linalg import inner, tiny
-from latentmix.numerics.probability import has_weight, safe_counts
+from latentmix.numerics.coordinates import Steps, grown
+from latentmix.numerics.probability import has_weight
 from latentmix.numerics.pytree import resolved, static
-from latentmix.numerics.special import deviance, log_gamma_ratio, log_minus_digamma_gap
 from latentmix.parameters.description import Parameter
-from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.domains import POSITIVE_WITH_LIMIT
 from latentmix.parameters.fixed import Fixed
 
-_DF_RANGE = 0.5, 1e4
-_FIRST_DF = 10.0
-# In log(df).
-_LONGEST_DF_STEP = 0.7
 # A scale matrix counts as floored once its ridge shares add up to this.
 _FLOORED_SHARE = 0.01
 
@@ -106,7 +101,7 @@ class StudentT(Emission):
 
     @property
     def _parameters(self) -> Any:
-        df = Parameter(("k",), POSITIVE, lambda k, *_: k if self.df is None else 0, self._check_df)
+        df = Parameter(("k",), POSITIVE_WITH_LIMIT, lambda k, *_: k if self.df is None else 0, self._check_df)
         return StudentTParams(Parameter(("k", "columns")), self._core._structure.parameters, df)
 
     def _check_df(self, df: Any, path: str) -> None:
@@ -141,7 +136,7 @@ class StudentT(Emission):
 
     def _neutral_params(self, k: int) -> _Working:
         core = self._core._neutral_params(k)
-        return _Working(core, spread_like(_FIRST_DF if self.df is None else self.df, core.means[:, 0]))
+        return _Working(core, spread_like(FIRST_DF if self.df is None else self.df, core.means[:, 0]))
 
     def _start_coordinates(self, rows: Rows) -> Array:
         # Seeding by squared distance would spend its seeds on the outliers that this family discounts.
@@ -155,30 +150,22 @@ class StudentT(Emission):
         df = params.df[:, None]
         # The terms that depend only on df and the number of observed cells are tabulated for each number.
         halves = jnp.arange(d - gaps, d + 1, dtype=df.dtype)[None] / 2
-        tables = _by_dimension(*jnp.broadcast_arrays(df / 2, halves))
+        tables = by_dimension(*jnp.broadcast_arrays(df / 2, halves))
 
         def evaluate(block: Rows) -> Evaluation:
             log_normalisers, squares, sums = kernel.evaluate(block)
             n_missing = block.missing.sum(0) if gaps else jnp.zeros(1, int)
-            constant, gap, gap_slope = (table[:, gaps - n_missing] for table in tables)
-            observed, squares = (d - n_missing).astype(df.dtype)[None], jnp.maximum(squares, 0)
-            precision = (df + observed) / (df + squares)
+            terms: Any = tuple(table[:, gaps - n_missing] for table in tables)
+            tail = Tail(df, (d - n_missing).astype(df.dtype)[None], jnp.maximum(squares, 0), terms)
 
             def all_sums(resp: Array) -> _Statistics:
                 slope = curvature = jnp.zeros_like(params.df)
                 if self.df is None:
-                    # The derivative in log(df) is df / 2 (gap - (u - 1 - log u)), where u is the row's
-                    # expected precision and `gap` is the term that does not depend on its distance.
-                    excess = (observed - squares) / (df + squares)
-                    slopes = df / 2 * (gap - deviance(jnp.ones_like(excess), precision, -excess))
-                    bends = slopes + df / 2 * (gap_slope + excess**2 * df / (df + observed))
-                    slope, curvature = inner(resp, slopes, 1), inner(resp, bends, 1)
-                scaled = resp * precision
+                    slope, curvature = tail.derivatives(resp)
+                scaled = resp * tail.precision
                 return _Statistics(resp.sum(1), scaled.sum(1), sums(resp, scaled), slope, curvature)
 
-            return Evaluation(
-                log_normalisers + constant - (df + observed) / 2 * jnp.log1p(squares / df), all_sums
-            )
+            return Evaluation(log_normalisers + tail.log_kernel, all_sums)
 
         def statistics(totals: _Statistics) -> _Statistics:
             return totals._replace(core=kernel.statistics(totals.core))
@@ -195,7 +182,11 @@ class StudentT(Emission):
         core = statistics.core
         if not any(path.startswith("scales") for path in fixed) and self.min_variance is None:
             core = core._replace(counts=self._expanded_counts(params, statistics))
-        df = params.df if self.df is not None or "df" in fixed else _improved_df(params.df, statistics)
+        df = (
+            params.df
+            if self.df is not None or "df" in fixed
+            else improved_df(params.df, statistics.counts, *statistics[3:])
+        )
         return _Working(self._core._update(params.core, core, _of_core(fixed), active), df)
 
     def _expanded_counts(self, params: _Working, statistics: _Statistics) -> Array:
@@ -226,12 +217,11 @@ class StudentT(Emission):
             # The value is the same, but taking it from `self.df` lets a gradient reach that setting.
             df = spread_like(self.df, df)
         elif "df" not in fixed:
-            turns = steps.each() * jax.lax.rsqrt(2 + 2 * jnp.minimum(df, d))
-            df = 1 / between(1 / df, 1 / _DF_RANGE[1], 1 / _DF_RANGE[0], turns)
+            df = moved_df(df, d, steps)
         return _Working(self._core._apply_step(params.core, steps, _of_core(fixed)), df)
 
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
-        df = jnp.where(by.df == 0, params.df, jnp.clip(grown(params.df, by.df), *_DF_RANGE))
+        df = jnp.where(by.df == 0, params.df, jnp.clip(grown(params.df, by.df), *DF_RANGE))
         return _Working(self._core._extrapolated(params.core, by.core), df)
 
     def _interior_start(self, params: _Working, fixed: Fixed) -> _Working:
@@ -293,23 +283,3 @@ class StudentT(Emission):
 def _of_core(fixed: Fixed) -> Fixed:
     """The same paths by the Gaussian's names."""
     return Fixed(path.replace("locations", "means").replace("scales", "covariances") for path in fixed)
-
-
-def _by_dimension(half_df: Array, half_d: Array) -> tuple[Array, Array, Array]:
-    """The normaliser relative to a Gaussian's; the gap that the slope needs, and its slope in log(df)."""
-    gap, gap_slope = jax.jvp(lambda a: log_minus_digamma_gap(a, half_d), (half_df,), (half_df,))
-    return log_gamma_ratio(half_df, half_d), gap, gap_slope
-
-
-def _improved_df(df: Array, statistics: _Statistics) -> Array:
-    """A Newton step on the marginal likelihood, which converges where EM's own step in df crawls.
-
-    Of the steps in log(df) and in 1 / df it takes the shorter, as the likelihood is nearly
-    quadratic in the first for heavy tails, and in the second for light ones.
-    """
-    slope, curvature = (
-        sums / safe_counts(statistics.counts) for sums in (statistics.slope, statistics.curvature)
-    )
-    bend = jnp.maximum(jnp.maximum(-curvature, -curvature - slope), tiny(df) ** 0.5)
-    step = jnp.clip(slope / bend, -_LONGEST_DF_STEP, _LONGEST_DF_STEP)
-    return jnp.where(has_weight(statistics.counts), jnp.clip(df * jnp.exp(step), *_DF_RANGE), df)

@@ -13,7 +13,7 @@ from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_setting_shape
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.sparse import Sparse, products, weighted_sums
-from latentmix.families.base import Active, Change, Cost, Evaluation, Fast, Kernel, Link, Measure
+from latentmix.families.base import Active, Change, Cost, Evaluation, Fast, Kernel, Measure
 from latentmix.families.cells import CellFamily
 from latentmix.families.discrete.tallies import (
     IMPOSSIBLE,
@@ -44,16 +44,6 @@ class BernoulliParams(NamedTuple):
     probs: Float[Array, "k d"]
 
 
-_LOGIT_LINK = Link(
-    of_mean=lambda mean: jax.scipy.special.logit(jnp.clip(mean, epsilon(mean), 1 - epsilon(mean))),
-    mean=jax.nn.sigmoid,
-    log_prob=lambda logit, x: jax.nn.log_sigmoid((2 * x - 1) * logit),
-    score=lambda logit, x: (2 * x - 1) * jax.nn.sigmoid((1 - 2 * x) * logit),
-    information=lambda logit: jax.nn.sigmoid(logit) * jax.nn.sigmoid(-logit),
-    draw=lambda key, logit: jax.random.bernoulli(key, jax.nn.sigmoid(logit), mode="high").astype(logit.dtype),
-)
-
-
 @final
 class Bernoulli(CellFamily):
     """Columns of zeros and ones, independent within a component (Lazarsfeld and Henry, 1968).
@@ -70,10 +60,6 @@ class Bernoulli(CellFamily):
 
     def __post_init__(self) -> None:
         check_prior(self.prior, Beta)
-
-    @property
-    def _link(self) -> Link | None:
-        return _LOGIT_LINK if self.prior is None else None
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(k * n_columns, 8 * k * n_columns)
@@ -106,7 +92,8 @@ class Bernoulli(CellFamily):
 
     def _violations(self, x: Any) -> list[Violation]:
         cells = (x != 0) & (x != 1) & (x == x)
-        return [Violation(cells, "Bernoulli takes 0 and 1, so recode the column or use lm.Categorical")]
+        remedy = "so recode the column, or use lm.Categorical for more codes and lm.Binomial for proportions"
+        return [Violation(cells, f"Bernoulli takes 0 and 1, {remedy}")]
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         _check_two_categories(data)

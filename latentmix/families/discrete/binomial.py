@@ -97,7 +97,7 @@ class Binomial(CellFamily):
         Bernoulli(self.prior)._inspect(data, None)
         if not self._uses_covariates:
             return self
-        family = self._replace(trials_on=self.trials_on.located(data))
+        family = self._replace(trials_on=self.trials_on.of_numbers(data, "trials_on"))
         if not is_traced(data.given):
             data.combined(lambda given: family._check_trials(given, data.columns), lambda *_: None)
         return family

@@ -113,7 +113,13 @@ class Categorical(Emission):
     def _parameters(self) -> Any:
         categories: Axis = "categories" if self.n_categories is None else lambda d: max(self._sizes(d))
         return CategoricalParams(
-            Parameter(("k", "columns", categories), SIMPLEX, self._n_free, self._check_padding)
+            Parameter(
+                ("k", "columns", categories),
+                SIMPLEX,
+                self._n_free,
+                self._check_padding,
+                ("k", "columns", "categories"),
+            )
         )
 
     def _takes(self, n_columns: int) -> list[CellKind]:

@@ -24,7 +24,7 @@ from latentmix.numerics.probability import has_weight, safe_counts
 from latentmix.numerics.pytree import resolved, transient
 from latentmix.numerics.special import deviance, log_minus_digamma_gap
 from latentmix.parameters.description import Parameter
-from latentmix.parameters.domains import POSITIVE
+from latentmix.parameters.domains import POSITIVE, POSITIVE_WITH_LIMIT
 from latentmix.parameters.fixed import Fixed
 
 _SIZE_RANGE = 1e-4, 1e10
@@ -74,7 +74,9 @@ class NegativeBinomial(CellFamily):
     _table_length: int | None = transient()
     """Above every count that is being fitted, if those are small enough for a table."""
 
-    _parameters = NegativeBinomialParams(*[Parameter(("k", "columns"), POSITIVE)] * 2)
+    _parameters = NegativeBinomialParams(
+        Parameter(("k", "columns"), POSITIVE), Parameter(("k", "columns"), POSITIVE_WITH_LIMIT)
+    )
 
     def _cost(self, k: int, n_columns: int) -> Cost:
         return Cost(2 * k * n_columns, 64 * k * n_columns, start_passes=4)
@@ -118,7 +120,7 @@ class NegativeBinomial(CellFamily):
             x, observed = block.filled()[None], block.observed[None]
 
             def sums(resp: Array) -> _Sums:
-                terms = observed, x, x - means, *_derivatives(x, means, sizes)
+                terms = observed, x, x - means, *derivatives(x, means, sizes)
                 return _Sums(resp.sum(1), *(inner(resp[:, None] * observed, term, 2) for term in terms))
 
             return Evaluation(inner(log_negative_binomial(x, sizes, means), observed, 1), sums)
@@ -144,7 +146,7 @@ class NegativeBinomial(CellFamily):
             # The derivatives were taken at the old means, where the means' own move counted as dispersion.
             of_move = ((means - old) / (1 + old / sizes)) ** 2 / 2
             slope, curvature = statistics.slope / exposures - of_move, statistics.curvature / exposures
-            sizes = jnp.where(is_fitted, _better_sizes(params, slope, curvature), sizes)
+            sizes = jnp.where(is_fitted, better_sizes(params, slope, curvature), sizes)
         return NegativeBinomialParams(means, sizes)
 
     def _recentred(
@@ -180,8 +182,7 @@ class NegativeBinomial(CellFamily):
                 means, rate_floor(means), steps.each(d) * jnp.sqrt(1 + frozen.means / frozen.sizes) / 2
             )
         if "sizes" not in fixed:
-            unit = jnp.sqrt(1 / frozen.sizes + 1 / jnp.maximum(frozen.means, 1))
-            sizes = 1 / above(1 / sizes, 1 / _SIZE_RANGE[1], steps.each(d) * unit / 2)
+            sizes = moved_sizes(params, steps)
         return NegativeBinomialParams(means, sizes)
 
     def _interior_start(self, params: NegativeBinomialParams, fixed: Fixed) -> NegativeBinomialParams:
@@ -194,9 +195,8 @@ class NegativeBinomial(CellFamily):
     def _extrapolated(
         self, params: NegativeBinomialParams, by: NegativeBinomialParams
     ) -> NegativeBinomialParams:
-        sizes = jnp.clip(grown(params.sizes, by.sizes), *_SIZE_RANGE)
         return NegativeBinomialParams(
-            grown(params.means, by.means), jnp.where(by.sizes == 0, params.sizes, sizes)
+            grown(params.means, by.means), extrapolated_sizes(params.sizes, by.sizes)
         )
 
     def _draw(self, key: Array, params: NegativeBinomialParams) -> Array:
@@ -258,13 +258,13 @@ def _tabled_kernel(params: NegativeBinomialParams, length: int) -> Kernel[Evalua
 
     def statistics(sums: tuple[Array, Array]) -> _Sums:
         histograms = jnp.moveaxis(sums[1], 2, 0)[:, :, 1:-1]
-        terms = jnp.ones_like(values), values, values - means, *_derivatives(values, means, sizes)
+        terms = jnp.ones_like(values), values, values - means, *derivatives(values, means, sizes)
         return _Sums(sums[0], *((histograms * term).sum(2) for term in terms))
 
     return Kernel(evaluate, 6 * k, 2 * d, statistics)
 
 
-def _derivatives(x: Array, means: Array, sizes: Array) -> tuple[Array, Array]:
+def derivatives(x: Array, means: Array, sizes: Array) -> tuple[Array, Array]:
     """Of a cell's log-probability in the dispersion: the first, and minus the second."""
 
     def slope(dispersions: Array) -> Array:
@@ -282,7 +282,17 @@ def _root_information(params: NegativeBinomialParams) -> Array:
     return params.means / (1 + params.means / params.sizes) / 2**0.5
 
 
-def _better_sizes(params: NegativeBinomialParams, slope: Array, curvature: Array) -> Array:
+def moved_sizes(params: NegativeBinomialParams, steps: Steps) -> Array:
+    means, sizes = at_origin(params)
+    unit = jnp.sqrt(1 / sizes + 1 / jnp.maximum(means, 1))
+    return 1 / above(1 / params.sizes, 1 / _SIZE_RANGE[1], steps.each(means.shape[1]) * unit / 2)
+
+
+def extrapolated_sizes(sizes: Array, by: Array) -> Array:
+    return jnp.where(by == 0, sizes, jnp.clip(grown(sizes, by), *_SIZE_RANGE))
+
+
+def better_sizes(params: NegativeBinomialParams, slope: Array, curvature: Array) -> Array:
     """A Newton step in the dispersion, in which the log-likelihood is nearly quadratic about the Poisson."""
     dispersions = 1 / params.sizes
     # On the way down, the curvature in the logarithm of the dispersion is higher, and gives the safer step.

@@ -12,7 +12,7 @@ from latentmix.data.input.cells import Violation
 from latentmix.data.input.observations import Inspection
 from latentmix.data.input.parameters import check_setting_shape
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Evaluation, Fast, Kernel, Link, Measure
+from latentmix.families.base import Active, Evaluation, Fast, Kernel, Measure
 from latentmix.families.cells import CellFamily
 from latentmix.families.discrete.tallies import (
     count_deviances,
@@ -34,9 +34,6 @@ from latentmix.parameters.description import Parameter
 from latentmix.parameters.domains import NON_NEGATIVE
 from latentmix.parameters.fixed import Fixed
 
-# Sums of larger rates would overflow float32.
-_WIDEST_LOG_RATE = 50.0
-
 
 class PoissonParams(NamedTuple):
     """Parameters of k components over d columns of counts.
@@ -57,25 +54,6 @@ class _Sums(NamedTuple):
     """The events less those expected, which keeps the last digits of a large rate."""
 
 
-def _rate(log_rate: Array) -> Array:
-    return jnp.exp(jnp.clip(log_rate, -_WIDEST_LOG_RATE, _WIDEST_LOG_RATE))
-
-
-def _log_prob_at(log_rate: Array, x: Array) -> Array:
-    below_the_bound = x * jnp.minimum(log_rate + _WIDEST_LOG_RATE, 0)
-    return log_poisson_peak(x) - deviance(x, _rate(log_rate)) + below_the_bound
-
-
-_LOG_LINK = Link(
-    of_mean=lambda mean: jnp.log(jnp.maximum(mean, epsilon(mean))),
-    mean=_rate,
-    log_prob=_log_prob_at,
-    score=lambda log_rate, x: x - _rate(log_rate),
-    information=_rate,
-    draw=lambda key, log_rate: draw_counts(key, _rate(log_rate)),
-)
-
-
 @final
 class Poisson(CellFamily):
     """Columns of counts, independent within a component (Hasselblad, 1969).
@@ -93,10 +71,6 @@ class Poisson(CellFamily):
 
     def __post_init__(self) -> None:
         check_prior(self.prior, Gamma)
-
-    @property
-    def _link(self) -> Link | None:
-        return _LOG_LINK if self.prior is None else None
 
     @property
     def _parameters(self) -> Any:

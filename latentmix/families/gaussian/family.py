@@ -45,6 +45,11 @@ _ROOTED: dict[str, Rooted] = {
 _MERE_FLOOR = 1e-4
 
 
+def code_of(covariance: Any) -> Any:
+    """mclust's name for a structure, if it has one."""
+    return _ALIASES.get(covariance, covariance) if isinstance(covariance, str) else None
+
+
 class GaussianParams(NamedTuple):
     """Parameters of k Gaussians over d columns.
 

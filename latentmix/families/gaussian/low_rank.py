@@ -90,7 +90,10 @@ class LowRankStructure(Structure):
             return k * (count if self.is_spherical else min(count, d * (d - 1) // 2))
 
         noise = Parameter(("k", "columns"), POSITIVE, lambda k, d, _: k if self.is_spherical else k * d)
-        return LowRankCovariances(Parameter(("k", "columns", self.rank), n_free=n_loadings), noise)
+        return LowRankCovariances(
+            Parameter(("k", "columns", self.rank), n_free=n_loadings, names=("k", "columns", "factors")),
+            noise,
+        )
 
     def cost(self, k: int, d: int) -> Cost:
         size = k * d * (self.rank + 2)

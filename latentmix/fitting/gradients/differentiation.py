@@ -96,13 +96,14 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
             "leave batch_size out, or use method=lm.EM()."
         )
     # The checks run here, because values that are known now are traced in the differentiated function.
-    model, given, data_summary, init, *_ = _checked(request, is_unrolled)
+    checked = _checked(request, is_unrolled)
+    (model, given, data_summary, init, *_), as_given = checked, checked.as_given or checked.given
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)
     # A frame's codes depend on which weights are zero.
     frame, lengths = (
-        given.header and named(given.x, given.header),
-        given.sequences and given.sequences.lengths,
+        given.header and named(as_given.x, given.header),
+        checked.groups or (as_given.sequences and as_given.sequences.lengths),
     )
 
     def inputs_of(request: Request) -> implicit.Inputs:

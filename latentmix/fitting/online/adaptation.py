@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.frames.header import Unknown
 from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.data.input.new_rows import NewData
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.layout.rows import Rows
@@ -18,7 +19,7 @@ from latentmix.fitting.online.update import Memory, check_has_statistics, rows_f
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base.abilities import scaled_by_component, supported
-from latentmix.models.base.input import with_headers
+from latentmix.models.base.input import for_groups, with_headers
 from latentmix.numerics.batching import everywhere, is_traced
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.precision import in_own_precision
@@ -39,6 +40,7 @@ def adapt(
     fixed: Iterable[str] = (),
     weights: Any = None,
     lengths: Any = None,
+    groups: Any = None,
     labels: Any = None,
     covariates: Any = None,
     unknown: Unknown = "error",
@@ -56,7 +58,7 @@ def adapt(
 
     Args:
         fit: the background. It must have seen rows.
-        x, weights, lengths, labels, covariates, unknown: as for `Fit.update`. One row is enough.
+        x, weights, lengths, groups, labels, covariates, unknown: as for `Fit.update`. One row is enough.
         relevance: how many rows each component of the background is worth.
         fixed: paths of parameters to leave as they are, beside any that `fit` held.
         max_iter: the most steps. One gives the single pass that is usual for speakers.
@@ -71,6 +73,7 @@ def adapt(
         >>> round(lm.adapt(background, [12], relevance=4).params.components.rates.item(), 3)
         4.0
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     if not isinstance(fit, Fit):
         raise TypeError(f"fit must be the result of lm.fit, not {fit!r:.60}.")
     fit._require_single()
@@ -87,7 +90,8 @@ def adapt(
     if rows is None or not (is_traced(rows) or np.any(rows.weights)):
         return fit
     # The record of the background's run has shapes of its own, which would compile another program.
-    bare = fit._replace(model=with_headers(fit.model, None), trace=None, restart_objectives=None, _fixed=held)
+    model = for_groups(with_headers(fit.model, None), lengths)
+    bare = fit._replace(model=model, trace=None, restart_objectives=None, _fixed=held)
     adapted = _adapted(
         bare, rows, relevance if is_traced(relevance) else np.asarray(relevance, fit._dtype), max_iter
     )

@@ -11,11 +11,12 @@ from jaxtyping import Array, Float
 from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.distributed.shards import is_sharded
 from latentmix.data.distributed.sources import is_in_chunks
+from latentmix.data.frames.levels import coded_labels
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.new_rows import NewData
 from latentmix.data.input.observations import checked_cells
 from latentmix.data.input.parameters import checked_setting
-from latentmix.data.input.sequences import in_slots
+from latentmix.data.input.sequences import in_slots, labels_end_to_end
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import training_table
 from latentmix.families.custom.wrapping import check_statistics
@@ -24,9 +25,9 @@ from latentmix.fitting.online.drift import DriftMonitor
 from latentmix.fitting.online.guide import Arrival, Guide, expect_new, guided_statistics
 from latentmix.fitting.result.messages import degeneracies, warn
 from latentmix.models.base.abilities import EMStep, supported
-from latentmix.models.base.input import read_documents, rules_of
+from latentmix.models.base.input import for_groups, read_documents, rules_of
 from latentmix.models.base.model import has_users_density
-from latentmix.models.base.sequential import belief_of_each, tracks_of
+from latentmix.models.base.sequential import belief_of_each, recent_steps, tracks_of
 from latentmix.numerics.batching import everywhere, is_traced, namespace, select
 from latentmix.numerics.blocks import SPARE_IN_ONE_PASS, compensated_add
 from latentmix.numerics.compiling import compiled
@@ -89,7 +90,9 @@ def updated(fit: Any, new: NewData, weights: Any, labels: Any, forget: Any, beli
         raise TypeError("x comes in chunks; update with each of them in turn.")
     if (rows := rows_for(fit, new, weights, labels, belief)) is None:
         return fit
-    result = _stepped(fit, rows, namespace(forget).asarray(forget, fit._dtype))
+    reading = fit._replace(model=for_groups(fit.model, new.lengths))
+    result = _stepped(reading, rows, namespace(forget).asarray(forget, fit._dtype))
+    result = result._replace(model=for_groups(result.model, None))
     if not is_traced(result):
         warn(degeneracies(result), stacklevel=3)
     return result
@@ -104,24 +107,32 @@ def check_has_statistics(fit: Any, asked_for: str) -> None:
 
 def rows_for(fit: Any, new: NewData, weights: Any, labels: Any, belief: Any = None) -> Rows | None:
     """New rows in the fit's columns and scale of weights, laid out for an E-step. None if there are none."""
-    model, dtype = fit.model, fit._dtype
+    model, dtype = for_groups(fit.model, new.lengths), fit._dtype
+    fit._check_grouped_alike(new.lengths)
     check_aligned(new.x, weights=weights, labels=labels)
     _, x, lengths = read_documents(model, new.x, new.lengths)
     matrix, options = fit._checked_steps(np.asarray(x) if is_sharded(x) else x, lengths, *new[2:])
     if len(matrix) == 0:
         return None
+    labels, classes = coded_labels(labels_end_to_end(labels), model._n_components, fit._classes)
+    if classes != fit._classes:
+        raise ValueError("labels has names, but the fit's components have none; pass their numbers.")
     row_arguments = RowArguments(weights, labels, options["covariates"], None)
     check_arguments(model, row_arguments)
     given = observed(model, matrix, None, options["lengths"], row_arguments, dtype, None)
     given = given if weights is None else given.scaled(fit._weighting.scale)
     given, summary = checked_cells(given, rules_of(model))
+    given = given.in_groups(options["lengths"])
+    n_sequences = None if options["lengths"] is None else len(given.sequences.lengths)  # type: ignore[union-attr]
+    if order := model._inputs.lags:
+        given = given.with_lags(order, recent_steps(model, belief, n_sequences, given.x.shape[1]))
     if belief is None:
         return training_table(given, summary, model._inputs.scan_costs(1), SPARE_IN_ONE_PASS)[0].rows.outline
     given = given.with_steps_before()
     assert given.sequences is not None
     table, arranged = training_table(given, summary, model._inputs.scan_costs(1), SPARE_IN_ONE_PASS)
     rows, lengths = table.rows.outline, given.sequences.lengths
-    belief = belief_of_each(model, belief, None if options["lengths"] is None else len(lengths), dtype)
+    belief = belief_of_each(model, belief, n_sequences, dtype)
     first = in_slots(belief, lengths, len(given.x), arranged)
     return rows._replace(tracks=tracks_of(rows)._replace(first=first))
 

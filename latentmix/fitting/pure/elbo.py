@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.data.layout.table import Table
 from latentmix.fitting.binding import make_problem
 from latentmix.fitting.inputs import checked_model
@@ -46,13 +47,14 @@ def elbo(
     *,
     weights: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    groups: Any = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
 ) -> Bound:
     """The bound that every method climbs. It is pure, and works under `jit`, `vmap` and `grad`.
 
     Args:
-        model, params, x, weights, lengths, labels, covariates: as for `e_step`.
+        model, params, x, weights, lengths, groups, labels, covariates: as for `e_step`.
         responsibilities: (rows, k) q(z). By default, the best for these parameters. For a chain,
             given ones make its steps independent under q.
 
@@ -64,6 +66,7 @@ def elbo(
         >>> round(float(bound.value), 3), round(float(bound.value + bound.latent_kl), 3)
         (-0.916, -0.693)
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     model = checked_model(model)
     supported(model._density, "elbo")
     return _evaluate(*checked_step(model, params, x, weights, lengths, labels, covariates, responsibilities))

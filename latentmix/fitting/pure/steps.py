@@ -12,6 +12,7 @@ from latentmix.data.columns import Columns
 from latentmix.data.distributed.reader import RowArguments
 from latentmix.data.frames.reading import check_aligned
 from latentmix.data.input.arrays import cast
+from latentmix.data.input.groups import with_unit_weights
 from latentmix.data.input.parameters import parameter_array
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import Table, training_table
@@ -21,12 +22,11 @@ from latentmix.fitting.inputs import checked_inputs, checked_model
 from latentmix.fitting.plan import Plan, make_plan
 from latentmix.fitting.pure.averaging import Averaged
 from latentmix.models.base.abilities import supported
-from latentmix.models.base.input import read_documents
+from latentmix.models.base.input import for_groups, read_documents
 from latentmix.models.base.model import Model
 from latentmix.models.hmm.trellis import chain_counts
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.compiling import compiled
-from latentmix.numerics.linalg import inner
 from latentmix.numerics.precision import in_own_precision
 from latentmix.numerics.pytree import Record, fingerprint, static, without_transients
 from latentmix.parameters.fixed import NOTHING, Fixed, checked_fixed
@@ -79,6 +79,7 @@ def e_step(
     *,
     weights: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    groups: Any = None,
     labels: ArrayLike | None = None,
     covariates: Any = None,
     responsibilities: ArrayLike | None = None,
@@ -90,7 +91,7 @@ def e_step(
         model: the model.
         params: its current parameters.
         x: (rows, columns), or 1-D for one column.
-        weights, lengths, labels, covariates: as for `fit`, but weights are always taken as counts.
+        weights, lengths, groups, labels, covariates: as for `fit`, but weights are always taken as counts.
         responsibilities: (rows, k) to use in place of the posterior, as in hard or annealed EM.
         pair_responsibilities: (rows, k, k) for an HMM whose `responsibilities` are not all 0 or 1: the joint
             probability of the state before each step and the state at it. A first step's is not read.
@@ -105,6 +106,7 @@ def e_step(
         >>> float(objective), lm.m_step(model, statistics).centers.tolist()
         (-2.0, [[0.5], [10.5]])
     """
+    lengths, weights = with_unit_weights(x, lengths, groups, weights)
     model = checked_model(model)
     if not model._em:
         raise ValueError(f"{model} has no statistics for an M-step; use lm.fit, or lm.elbo for the bound.")
@@ -167,7 +169,7 @@ def checked_step(
     )
     settled, given, data_summary, params, *_ = inputs
     # The statistics of several parts can be added only if they hold the same model.
-    settled = without_transients(settled)
+    settled = for_groups(without_transients(settled), lengths)
     plan = make_plan(settled, len(given.x), given.x.shape[1], 1)
     table, arranged = training_table(given, data_summary, plan.scan_costs)
     if responsibilities is None:
@@ -235,16 +237,17 @@ def _collected(
     """The statistics; and for a chain without pairs, whether it needed them."""
     tracks = rows.tracks
     marginals = jnp.where((tracks or rows).weights[None] > 0, given.marginals, 0)
-    sums = supported(model._components).collect(working, rows, lambda block: block, marginals)
-    if tracks is None:
+    components = supported(model._components)
+    sums = components.collect(working, rows, lambda block: block, marginals)
+    if tracks is None or components.with_pairs is None:
         return sums, None
     if given.pairs is None:
         # A pair is the product of its marginals only if one of its two states is certain.
         is_soft = marginals.sum(0) - marginals.max(0) > _CERTAIN
         return sums, chain_counts(tracks, is_soft[None].astype(marginals.dtype))[1][0, 0] > 0
-    weights = tracks.pair_weights[None]
-    transitions = inner(jnp.where(weights > 0, given.pairs, 0), weights, 1)
-    return sums._replace(transitions=transitions.reshape(len(marginals), -1)), None
+    weights, k = tracks.pair_weights[None], len(marginals)
+    pairs = jnp.where(weights > 0, given.pairs, 0) * weights
+    return components.with_pairs(working, rows, sums, pairs.reshape(k, k, -1)), None
 
 
 def _with_constant_flipped(model: Model) -> Model:

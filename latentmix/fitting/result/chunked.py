@@ -14,6 +14,7 @@ from latentmix.data.distributed.shards import row_devices, row_shards
 from latentmix.data.distributed.sources import Chunk, Source, sliceable, taken
 from latentmix.data.frames.header import named
 from latentmix.data.frames.reading import header_of_numbers
+from latentmix.data.input.groups import Groups
 from latentmix.data.input.sequences import alongside, checked_lengths
 from latentmix.numerics.batching import concatenate
 from latentmix.numerics.meshes import along_all
@@ -25,6 +26,10 @@ Score = Callable[[Any, Any, Any], Any]
 
 def score_streamed(score: Score, source: Source, lengths: Any, covariates: Any) -> Any:
     """The results are joined on the host."""
+    are_groups = isinstance(lengths, Groups)
+    if are_groups:
+        lengths.check_in_order()
+        lengths = lengths.lengths
     if lengths is not None:
         lengths = sliceable(lengths, "lengths")
         lengths = checked_lengths(lengths, max(int(np.nansum(lengths)), 1))
@@ -33,7 +38,8 @@ def score_streamed(score: Score, source: Source, lengths: Any, covariates: Any) 
 
     def scored(chunk: Chunk, own: Any) -> Any:
         with source.naming(chunk.number, chunk.places[0].start):
-            return jax.device_get(score(named(chunk.x, chunk.header), chunk.lengths, own))
+            units = Groups.end_to_end(chunk.lengths) if are_groups else chunk.lengths
+            return jax.device_get(score(named(chunk.x, chunk.header), units, own))
 
     # Each chunk is scored in the background while this thread reads the next, as a source may be bound to it.
     results: list[Any] = []

@@ -142,6 +142,17 @@ def doubts(fit: Any, data: Inspection) -> Iterator[Message]:
             yield Message(finding.format(columns), advice)
 
 
+def separations(fit: Any) -> Iterator[Message]:
+    for outcome, positions in fit.model._diagnosis.separations(fit.params, fit._statistics):
+        if positions:
+            named = ", ".join(column_label(at, fit._covariate_header) for at in positions)
+            yield Message(
+                f"separation: covariates {named} can predict {outcome} almost perfectly",
+                "The likelihood keeps rising as those coefficients grow, so their sizes mean nothing. "
+                "The fitted probabilities still hold. Merge rare levels, drop the covariate, or lower k",
+            )
+
+
 def degeneracies(fit: Any) -> Iterator[Message]:
     found, is_variational = jax.device_get(fit.diagnostics), fit.model._objective.is_posterior
     words, has_components = fit.model._diagnosis.words, fit.model._components

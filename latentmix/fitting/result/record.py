@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.frames.header import Unknown
 from latentmix.data.frames.reading import coded_cell
+from latentmix.data.input.groups import Groups, lengths_or_groups, with_unit_weights
 from latentmix.data.input.new_frames import frame_like
 from latentmix.data.input.new_rows import NewData
 from latentmix.data.input.parameters import checked_setting
@@ -20,12 +21,12 @@ from latentmix.fitting.result.unfitted import unfitted_fields
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.input import with_headers
-from latentmix.models.base.model import n_parameters, require_point_estimate
+from latentmix.models.base.input import joined_sequences, with_headers
+from latentmix.models.base.model import fitted_headers, n_parameters, require_point_estimate
 from latentmix.models.base.sequential import as_step, for_new_data
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import Abilities, ItemResponse, as_abilities
-from latentmix.models.mixture.base import MixtureParams
+from latentmix.models.mixture.base import MixtureParams, group_counts
 from latentmix.models.mixture.model import Mixture, MixtureMoments, given_row
 from latentmix.models.topics.model import LDA
 from latentmix.models.variational import Variational
@@ -131,11 +132,14 @@ class Fit(FitScoring, repr=False, eq=False):
 
     @property
     def bic(self) -> Float[Array, ""]:
-        """-2 log_likelihood + n_parameters log(rows), without any `spurious_gain`. Lower is better."""
+        """-2 log_likelihood + n_parameters log(rows), without any `spurious_gain`. Lower is better.
+
+        For a mixture of groups, it is the groups that are counted.
+        """
         supported(self.model._density, "bic")
         require_point_estimate(self.model, "bic")
         deviance = -2 * self._log_likelihood_for_criteria
-        return deviance + self._n_free * namespace(self._total_weight).log(self._total_weight)
+        return deviance + self._n_free * namespace(self._sample_size).log(self._sample_size)
 
     @property
     def n_best_starts(self) -> Int[Array, ""]:
@@ -165,6 +169,7 @@ class Fit(FitScoring, repr=False, eq=False):
         *,
         weights: Any = None,
         lengths: Any = None,
+        groups: Any = None,
         labels: Any = None,
         covariates: Any = None,
         forget: Any = 0.0,
@@ -178,13 +183,14 @@ class Fit(FitScoring, repr=False, eq=False):
         without any prior; `log_likelihood`, `aic` and `bic` raise; and `trace` is still the first fit's.
 
         Args:
-            x, weights, lengths, labels, covariates: as for `fit`, in memory. Weights are read as the first
-                fit read its own, and on the same scale. Without them, each row counts as one.
+            x, weights, lengths, groups, labels, covariates: as for `fit`, in memory. Weights are read as
+                the first fit read its own, and on the same scale. Without them, each row counts as one.
             forget: the share by which the weight of all earlier rows is lowered first, to follow a drift.
             unknown: as for the other methods.
             belief: for sequences that continue. The move into their first step then counts as a transition.
             return_belief: whether to give a pair: the new fit, and its belief at the end of `x`.
         """
+        lengths, weights = with_unit_weights(x, lengths, groups, weights)
         self._require_single()
         if belief is not None or return_belief:
             self._sequential("belief")
@@ -197,12 +203,14 @@ class Fit(FitScoring, repr=False, eq=False):
         x: Any,
         *,
         lengths: Any = None,
+        groups: Any = None,
         covariates: Any = None,
         unknown: Unknown = "error",
         belief: Any = None,
         return_belief: bool = False,
     ) -> Any:
         """For sequences: the state at each step given that step and those before it."""
+        lengths = lengths_or_groups(x, lengths, groups)
         self._sequential("filter")
         return self._continuing("filter", NewData(x, lengths, covariates, unknown), belief, return_belief)
 
@@ -216,9 +224,10 @@ class Fit(FitScoring, repr=False, eq=False):
         return model.filter_step(params, belief, row, covariates=covariates)
 
     def sample_posterior(
-        self, key: Array, x: Any, n: int, *, lengths: Any = None, covariates: Any = None
+        self, key: Array, x: Any, n: int, *, lengths: Any = None, groups: Any = None, covariates: Any = None
     ) -> Array:
         """For sequences: `n` paths of the state, drawn given the observations."""
+        lengths = lengths_or_groups(x, lengths, groups)
         model = self._sequential("sample_posterior")
         matrix, options = self._checked_steps(x, lengths, covariates)
         return model.sample_posterior(key, self._scoring_params, matrix, n, **options)
@@ -229,17 +238,22 @@ class Fit(FitScoring, repr=False, eq=False):
         steps: int,
         *,
         lengths: Any = None,
+        groups: Any = None,
         covariates: Any = None,
+        future_covariates: Any = None,
         unknown: Unknown = "error",
         belief: Any = None,
         return_belief: bool = False,
     ) -> Any:
         """For sequences: the `latent` states, and the `mean` and `covariance`, of the steps after `x`.
 
-        With a `belief`, `x` may be None, to forecast from that alone.
+        With a `belief`, `x` may be None, to forecast from that alone. `future_covariates` has `steps` rows
+        for each sequence, end to end.
         """
+        lengths = lengths_or_groups(x, lengths, groups)
         new = NewData(x, lengths, covariates, unknown)
-        return self._continuing("forecast", new, belief, return_belief, steps)
+        future = None if future_covariates is None else self._checked_covariates(future_covariates)
+        return self._continuing("forecast", new, belief, return_belief, steps, future_covariates=future)
 
     def conditional(
         self, given: Mapping[Hashable, Any], *, covariates: Any = None
@@ -360,7 +374,7 @@ class Fit(FitScoring, repr=False, eq=False):
             return 0.0
         matrix, options = self._checked_steps(x, lengths, covariates)
         is_sequential = self.model._inputs.is_sequential
-        if self.model._components and is_sequential:
+        if (self.model._components and is_sequential) or isinstance(lengths, Groups):
             gains = np.asarray(self.posterior(x, lengths=lengths, covariates=covariates)) @ gains
         elif self.model._components:
             # In pieces, as rows by components may not fit in memory.
@@ -370,10 +384,29 @@ class Fit(FitScoring, repr=False, eq=False):
             )
             gains = np.concatenate([np.asarray(self.posterior(rows, **own)) @ gains for rows, own in cut])
         gains = np.where(np.isnan(matrix).all(1), 0, gains)
+        if isinstance(lengths, Groups):
+            return np.bincount(lengths.of_rows, gains)
         if not is_sequential:
             return gains
         lengths = np.asarray([len(matrix)] if options["lengths"] is None else options["lengths"])
         return np.add.reduceat(gains, np.cumsum(lengths) - lengths)
+
+    @property
+    def _sample_size(self) -> Float[Array, ""]:
+        """The weight of the rows, or for a mixture of groups that of the groups."""
+        counts = group_counts(self._statistics)
+        return self._total_weight if counts is None else to_host(counts).sum(-1)
+
+    def _check_grouped_alike(self, lengths: Any) -> None:
+        """Statistics of groups and of single rows do not add up, nor do their likelihoods compare."""
+        if self._statistics is None or self.model._inputs.is_sequential:
+            return
+        if (group_counts(self._statistics) is None) == isinstance(lengths, Groups):
+            joined_sequences(self.model, None, lengths)
+            had, remedy = (
+                ("without", "leave them out") if lengths else ("with", "pass these rows' groups too")
+            )
+            raise ValueError(f"this mixture was fitted {had} groups; {remedy}.")
 
     @property
     def _n_free(self) -> Float[Array, ""]:
@@ -383,10 +416,19 @@ class Fit(FitScoring, repr=False, eq=False):
     def _of_components(self, index: Any) -> "Fit":
         """Some of the components, in this order and in NumPy arrays."""
         fit = to_host(self)
-        counts = fit.diagnostics.effective_counts[index] * fit._weighting.scale
+        counts = group_counts(fit._statistics)
+        counts = (fit.diagnostics.effective_counts * fit._weighting.scale if counts is None else counts)[
+            index
+        ]
         model, params = supported(fit.model._components).subset(fit.params, index, counts)
         diagnostics = fit.diagnostics._of_components(index)
         statistics = supported(fit.model._components).statistics_of(fit._statistics, index)
+        if fit.classes is not None:
+            classes = tuple(fit.classes[number] for number in index)
+            fit, model = (
+                fit._replace(_classes=classes),
+                with_headers(model, fitted_headers(model)._replace(classes=classes)),
+            )
         return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)
 
     def _with_statistics(self, statistics: Any) -> "Fit":

@@ -19,6 +19,7 @@ from latentmix.fitting.result.messages import (
     doubts,
     fall,
     misspellings,
+    separations,
     uncertainty,
     unfinished,
     users_steps,
@@ -29,7 +30,7 @@ from latentmix.fitting.search.stages import Outcome, Search
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import with_headers
-from latentmix.models.base.model import Model, described
+from latentmix.models.base.model import Model, described, has_users_density, is_exchangeable
 from latentmix.numerics.batching import namespace, to_host
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import without_transients
@@ -71,8 +72,19 @@ def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:
             params=own_params(model, problem.model, published.params),
             statistics=supported(problem.model._components).statistics_of(published.statistics, used),
         )
+    if _has_arbitrary_order(job):
+        order = _largest_first(published.params, published.statistics.counts / to_host(problem.row_weight))
+        components, diagnostics = supported(model._components), diagnostics._of_components(order)
+        assert components.reordered is not None
+        published = published._replace(
+            params=components.reordered(published.params, order),
+            statistics=components.statistics_of(published.statistics, order),
+        )
     valid, objective, xp = to_host(problem.valid), published.objective, namespace(published)
-    headers = Headers(given.header and given.header._replace(declared=None), given.covariate_header)
+    of_x, of_covariates = (
+        own and own._replace(declared=None) for own in (given.header, given.covariate_header)
+    )
+    headers = Headers(of_x, of_covariates, inputs.classes)
     assert inputs.weighting is not None
     scale, of_objective = inputs.weighting.scale, problem.model._objective.scale(inputs.weighting)
     fit = Fit(
@@ -92,6 +104,7 @@ def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:
         _n_columns=given.x.shape[1],
         _header=headers.x,
         _covariate_header=headers.covariates,
+        _classes=headers.classes,
         _fixed=problem.fixed,
         _online=Memory.of(
             published.params, to_host(problem.total_weight), published.statistics, published.watch
@@ -112,6 +125,23 @@ def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:
     return fit._replace(diagnostics=diagnostics)
 
 
+def _has_arbitrary_order(job: Job) -> bool:
+    """A single run keeps its order, so that it can be followed step by step. A user's family may need its."""
+    model, given = job.inputs.model, job.inputs.given
+    is_told = job.inputs.params is not None or given.labels is not None or given.partition is not None
+    can_move = (
+        is_exchangeable(model) and supported(model._components).reordered and not has_users_density(model)
+    )
+    return bool(can_move) and not is_told and job.restarts != 1
+
+
+def _largest_first(params: Any, rows: Float[Array, "k"]) -> Any:
+    """Components of the same size, to the nearest row, go by the first of their own parameters."""
+    own = (leaf for leaf in jax.tree.leaves(params[-1]) if leaf.shape[:1] == rows.shape and leaf.size)
+    xp = namespace(rows)
+    return xp.lexsort((next(own, rows).reshape(len(rows), -1)[:, 0], -xp.round(rows)))
+
+
 def _messages(job: Job, fit: Fit, outcome: Outcome) -> list[Message]:
     if np.isfinite(fit.objective):
         _check_domains(fit, job.method)
@@ -121,7 +151,13 @@ def _messages(job: Job, fit: Fit, outcome: Outcome) -> list[Message]:
         return [unfinished(fit, job.method)]
     given, reader = job.inputs.given, job.inputs.reader
     data = Inspection(given, tuple(range(given.x.shape[1])), reader.combined if reader else None)
-    messages = [*doubts(fit, data), *misspellings(fit), *degeneracies(fit), *uncertainty(fit)]
+    messages = [
+        *doubts(fit, data),
+        *misspellings(fit),
+        *degeneracies(fit),
+        *separations(fit),
+        *uncertainty(fit),
+    ]
     # With tol=0 a fit never stops as converged, but one that got there is not doubtful.
     has_arrived = job.stopping.tol == 0 and fit.diagnostics.remaining_gain < default_tol(
         "objective", job.method

@@ -11,23 +11,31 @@ from latentmix.data.distributed.shards import is_sharded, row_shards
 from latentmix.data.distributed.sources import Source, is_in_chunks, is_one_off, is_streamed
 from latentmix.data.frames.filling import filled_frame, filled_frames, filled_records, with_observed_cells
 from latentmix.data.frames.header import Header, Names, Unknown, names_of
+from latentmix.data.frames.levels import Classes
 from latentmix.data.frames.reading import check_aligned, column_names, is_column, is_frame
 from latentmix.data.frames.records import Records, as_records
 from latentmix.data.input.arrays import checked_choice, checked_key, numeric_array
+from latentmix.data.input.groups import lengths_or_groups
 from latentmix.data.input.new_rows import NewData, scoring_matrix
 from latentmix.data.input.sequences import alongside, with_columns
 from latentmix.data.input.sparse import as_sparse
 from latentmix.fitting.result.chunked import score_sharded, score_streamed
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.independent import Independent
-from latentmix.models.base.input import joined_sequences, rules_of, with_headers
+from latentmix.models.base.input import (
+    covariates_read_by,
+    for_groups,
+    joined_sequences,
+    rules_of,
+    with_headers,
+)
 from latentmix.models.base.model import Model, check_covariates_given
 from latentmix.models.base.scoring import entropies
 from latentmix.models.base.sequential import Sequential
 from latentmix.models.variational import without_posterior
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
 from latentmix.numerics.meshes import apart_from_context
-from latentmix.numerics.precision import with_methods_in_own_precision
+from latentmix.numerics.precision import in_own_precision, with_methods_in_own_precision
 from latentmix.numerics.pytree import Record, static
 
 
@@ -39,6 +47,7 @@ class FitScoring(Record, repr=False, eq=False):
     _n_columns: int = static()
     _header: Header | None = static()
     _covariate_header: Header | None = static()
+    _classes: Classes = static()
 
     @property
     def columns(self) -> Names:
@@ -51,35 +60,72 @@ class FitScoring(Record, repr=False, eq=False):
         pairs = () if self._header is None else zip(self._header.names, self._header.categories, strict=True)
         return {name: categories for name, categories in pairs if categories is not None}
 
+    @property
+    def classes(self) -> Classes:
+        """If `labels` had names, that of each component, and otherwise None."""
+        if self._classes is None:
+            return None
+        unnamed = range(len(self._classes), self.model._n_components)
+        return *self._classes, *(f"{self.model._diagnosis.noun} {number}" for number in unnamed)
+
     def log_prob(
         self,
         x: Any,
         *,
         lengths: Any = None,
+        groups: Any = None,
         covariates: Any = None,
         unknown: Unknown = "error",
         belief: Any = None,
         return_belief: bool = False,
     ) -> Any:
-        """The log-density of the observed cells of each row, or of each sequence given any earlier steps."""
+        """The log-density of each row's or group's observed cells, or of a sequence given earlier steps."""
+        lengths = lengths_or_groups(x, lengths, groups)
         return self._continuing("log_prob", NewData(x, lengths, covariates, unknown), belief, return_belief)
 
     def posterior(
-        self, x: Any, *, lengths: Any = None, covariates: Any = None, unknown: Unknown = "error"
+        self,
+        x: Any,
+        *,
+        lengths: Any = None,
+        groups: Any = None,
+        covariates: Any = None,
+        unknown: Unknown = "error",
     ) -> Any:
         """(rows, k) the probability of each component or state, or a continuous `(mean, covariance)`."""
+        lengths = lengths_or_groups(x, lengths, groups)
         return self._in_chunks("posterior", NewData(x, lengths, covariates, unknown))
 
     def predict(
-        self, x: Any, *, lengths: Any = None, covariates: Any = None, unknown: Unknown = "error"
-    ) -> Array:
-        """The most probable component of each row, or the most probable path of each sequence."""
-        return self._in_chunks("predict", NewData(x, lengths, covariates, unknown))
+        self,
+        x: Any,
+        *,
+        lengths: Any = None,
+        groups: Any = None,
+        covariates: Any = None,
+        unknown: Unknown = "error",
+    ) -> Any:
+        """The most probable component of each row, or the most probable path of each sequence.
+
+        If the fit has `classes`, these are their names in a NumPy array, unless the call is traced.
+        """
+        lengths = lengths_or_groups(x, lengths, groups)
+        numbers = self._in_chunks("predict", NewData(x, lengths, covariates, unknown))
+        if self.classes is None or is_traced(numbers):
+            return numbers
+        return np.array([*self.classes, None], object)[np.asarray(numbers)]
 
     def entropy(
-        self, x: Any, *, lengths: Any = None, covariates: Any = None, unknown: Unknown = "error"
+        self,
+        x: Any,
+        *,
+        lengths: Any = None,
+        groups: Any = None,
+        covariates: Any = None,
+        unknown: Unknown = "error",
     ) -> Float[Array, "rows"]:
         """The classification entropy of each row, in nats: zero if its component is certain."""
+        lengths = lengths_or_groups(x, lengths, groups)
         supported(self.model._components, "entropy")
         return self._in_chunks("entropy", NewData(x, lengths, covariates, unknown))
 
@@ -88,6 +134,7 @@ class FitScoring(Record, repr=False, eq=False):
         x: Any,
         *,
         lengths: Any = None,
+        groups: Any = None,
         covariates: Any = None,
         unknown: Unknown = "error",
         key: Array | None = None,
@@ -101,9 +148,15 @@ class FitScoring(Record, repr=False, eq=False):
         as such. Anything else gives an array with sequences end to end: NumPy's, unless `x` is JAX's or is
         traced.
         """
+        lengths = lengths_or_groups(x, lengths, groups)
         supported(self.model._density, "impute")
         key = None if key is None else checked_key(key)
         return self._in_chunks("impute", NewData(x, lengths, covariates, unknown), key)
+
+    @in_own_precision
+    def _predicted(self, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
+        """As numbers, whatever the classes are called."""
+        return self._in_chunks("predict", NewData(x, lengths, covariates))
 
     @property
     def _dtype(self) -> np.dtype:
@@ -119,7 +172,9 @@ class FitScoring(Record, repr=False, eq=False):
         """What later frames are brought to. A model that names its columns may have been given an array."""
         return self._header or (None if self.columns is None else Header.of_numbers(self.columns))
 
-    def _continuing(self, member: str, new: NewData, belief: Any, return_belief: bool, *sizes: int) -> Any:
+    def _continuing(
+        self, member: str, new: NewData, belief: Any, return_belief: bool, *sizes: int, **others: Any
+    ) -> Any:
         """A member that may go on from a belief, or give one. Its sequences must then be in memory."""
         if belief is None and not return_belief and not sizes:
             return self._in_chunks(member, new)
@@ -131,7 +186,7 @@ class FitScoring(Record, repr=False, eq=False):
         matrix, options = self._checked_steps(*new)
         method = getattr(with_headers(model, None), member)
         params = self._scoring_params if belief is None else self.params
-        return method(params, matrix, *sizes, **options, belief=belief, return_belief=return_belief)
+        return method(params, matrix, *sizes, **options, **others, belief=belief, return_belief=return_belief)
 
     def _no_steps(self, belief: Any, width: int) -> NewData:
         """Of as many sequences as the belief is for."""
@@ -180,14 +235,19 @@ class FitScoring(Record, repr=False, eq=False):
                 )
             return self._entropy(own) if member == "entropy" else self._score(member, own)
 
-        is_sequential = self.model._inputs.is_sequential
-        if is_streamed(x, is_sequential) and not is_tracing(self):
-            joined_sequences(self.model, None, lengths)
+        is_sequential = for_groups(self.model, lengths)._inputs.is_sequential
+        streams = is_streamed(x, is_sequential)
+        if is_tracing(self) or not (streams or is_sharded(x)):
+            return score(x, lengths, covariates)
+        joined_sequences(self.model, None, lengths)
+        if self._covariate_header is not None and self._covariate_header.has_categories:
+            covariates = covariates_read_by(
+                self.model, alongside(covariates, lengths, "covariates"), self._covariate_header
+            )[0]
+        if streams:
             source = Source(x, is_sequential, self._header, unknown=_checked_unknown(unknown))
             return score_streamed(score, source, lengths, covariates)
-        if not is_sharded(x) or is_tracing(self):
-            return score(x, lengths, covariates)
-        if not is_sequential and lengths is None:
+        if not is_sequential:
             return score_sharded(score, x, covariates)
         source = Source(row_shards(x), is_sequential, is_streamed=False)
         return score_streamed(
@@ -195,7 +255,7 @@ class FitScoring(Record, repr=False, eq=False):
         )
 
     def _entropy(self, new: NewData) -> Array:
-        if isinstance(without_posterior(self.model), Independent):
+        if isinstance(without_posterior(self.model), Independent) and new.lengths is None:
             return self._score("_entropy", new)
         return without_compiling(entropies, self._score("posterior", new))
 
@@ -230,7 +290,10 @@ class FitScoring(Record, repr=False, eq=False):
         method = getattr(with_headers(self.model, None), member)
         if self.model._inputs.is_sequential:
             return method(self._scoring_params, matrix, **options)
-        return method(self.params, matrix, **{name: options[name] for name in options.keys() - {"lengths"}})
+        groups = {} if options["lengths"] is None else {"groups": options["lengths"]}
+        return method(
+            self.params, matrix, **{name: options[name] for name in options.keys() - {"lengths"}}, **groups
+        )
 
     def _checked_steps(
         self, x: Any, lengths: Any, covariates: Any, unknown: Unknown = "error"
@@ -258,7 +321,8 @@ class FitScoring(Record, repr=False, eq=False):
         if covariates is None:
             return None
         width = self.model._inputs.n_covariates(self.params)
-        is_known = self.model._inputs.is_sequential and x is not None and not is_traced(x)
+        spec = self.model._inputs
+        is_known = spec.is_sequential and not spec.covariates_at_gaps and x is not None and not is_traced(x)
         present = (np.asarray(x) == np.asarray(x)).any(1) if is_known else None
         return scoring_matrix(
             covariates, self.objective.dtype, width, self._covariate_header, present=present

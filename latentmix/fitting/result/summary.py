@@ -5,8 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from latentmix.fitting.result.estimates import main_estimates
 from latentmix.fitting.result.markup import html_table
 from latentmix.fitting.result.messages import degeneracies
+from latentmix.models.mixture.base import group_counts
+from latentmix.models.variational import Variational
 from latentmix.numerics.batching import is_traced, to_host
 
 _MOST_LISTED = 10
@@ -14,12 +17,39 @@ _MOST_LISTED = 10
 
 def fit_as_text(fit: Any) -> str:
     title, rows = _summary(fit)
-    return "\n".join([title, *(f"  {name:<18}{value}" for name, value in rows)])
+    lines, (cells, rest) = [title, *(f"  {name:<18}{value}" for name, value in rows)], _estimates(fit, rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for name, *values in cells:
+        aligned = (value.rjust(width) for value, width in zip(values, widths[1:], strict=True))
+        lines.append(f"  {name:<{max(widths[0], 16)}}  {'  '.join(aligned)}".rstrip())
+    return "\n".join(lines + [f"  {rest}"] * bool(rest))
 
 
 def fit_as_html(fit: Any) -> str:
     title, rows = _summary(fit)
-    return html_table(rows, [False, False], caption=title)
+    cells, rest = _estimates(fit, rows)
+    facts = html_table(rows, [False, False], caption=title)
+    if not cells:
+        return facts
+    return facts + html_table(
+        cells[1:], [False] + [True] * (len(cells[0]) - 1), header=cells[0], caption=rest
+    )
+
+
+def _estimates(fit: Any, facts: list[tuple[str, str]]) -> tuple[list[list[str]], str]:
+    """The cells of the main ones, and what is left out. A network's weights and topics are not shown."""
+    objective = fit.model._objective if facts else None
+    if (
+        objective is None
+        or objective.is_rough
+        or (objective.is_bound and not isinstance(fit.model, Variational))
+    ):
+        return [], ""
+    cells, rows, columns = main_estimates(
+        fit, to_host(fit.mean_params() if objective.is_bound else fit.params)
+    )
+    rest = [_count(n, f"more {noun}") for n, noun in ((rows, "row"), (columns, "column")) if n]
+    return cells, f"and {' and '.join(rest)} in params" * bool(rest)
 
 
 def _summary(fit: Any) -> tuple[str, list[tuple[str, str]]]:
@@ -45,6 +75,8 @@ def _facts(fit: Any) -> dict[str, str]:
         if documents
         else f"total weight {weight:,.7g}, {_count(fit._n_columns, 'column')}"
     }
+    if group_counts(fit._statistics) is not None:
+        rows["data"] += f", in groups of total weight {float(fit._sample_size / fit._weighting.scale):,.5g}"
     if fit._is_updated:
         rows["latest rows"] = f"objective {_number(fit.objective)}, before they were taken in"
     elif fit.model._objective.is_bound:

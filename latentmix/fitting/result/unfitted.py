@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from latentmix.data.frames.header import Header, Headers, names_of
+from latentmix.data.frames.header import Header, names_of
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.documents import PIECE
 from latentmix.data.input.weights import UNWEIGHTED
@@ -52,7 +52,7 @@ def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) ->
         header, n_columns = None, 2 * PIECE
 
     no = np.asarray(False)
-    unknown, headers = np.full((), np.nan, dtype), Headers(header, fitted_headers(model).covariates)
+    unknown, headers = np.full((), np.nan, dtype), fitted_headers(model)._replace(x=header)
     return {
         "model": with_headers(model, headers),
         "params": params,
@@ -70,5 +70,6 @@ def unfitted_fields(model: Any, params: Any, columns: Any, dtype: Any = None) ->
         "_n_columns": n_columns,
         "_header": headers.x,
         "_covariate_header": headers.covariates,
+        "_classes": headers.classes,
         "_fixed": NOTHING,
     }

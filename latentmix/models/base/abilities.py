@@ -20,7 +20,7 @@ from latentmix.data.input.observations import Inspection
 from latentmix.data.input.weights import Weighting
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.tracks import ScanCosts
-from latentmix.families.base import Change, Doubt, Measure
+from latentmix.families.base import Change, Doubt, Measure, Separation
 from latentmix.families.profiles import Profile
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.objective import Terms, Totals
@@ -89,6 +89,10 @@ class InputSpec(NamedTuple):
     uses_covariates: bool = False
     n_covariates: Callable[[Any], int | None] = lambda published: 0
     """From published parameters to the width of their table of covariates, if they show it."""
+    covariates_at_gaps: bool = False
+    """Whether the covariates of a missing step matter, as they do if they drive the latent state."""
+    lags: int = 0
+    """How many earlier steps are added to each step's covariates."""
     takes_sparse: bool = False
     is_sequential: bool = False
     scan_costs: Callable[[int], ScanCosts | None] = lambda lanes: None
@@ -211,6 +215,7 @@ class Diagnosis(NamedTuple):
     """After a fit that is not traced: what only a look at the rows, on the host, can tell."""
     doubts_of_components: Callable[[Any, np.ndarray, Fixed, int], list[Doubt]] = lambda *_: []
     """Likewise from the parameters, the rows in each component, what was fixed, and the number of columns."""
+    separations: Callable[[Any, Any], list[Separation]] = lambda published, statistics: []
     is_overparameterized: Callable[[Any, int, Fixed], Any] | None = None
     """From the numbers of free parameters and of columns."""
 
@@ -326,6 +331,10 @@ class Components(NamedTuple):
     """A number for each component. Only those with the same one can change places."""
     with_shares: Callable[[Any, Any], Any] = unchanged
     """From two sets of parameters, to the first with the weights or the first state of the second."""
+    reordered: Callable[[Any, Any], Any] | None = None
+    """From published parameters and a permutation to the same distribution, if their order means nothing."""
+    with_pairs: Callable[[Any, Rows, Any, Any], Any] | None = None
+    """For a chain: from parameters, rows, statistics and (k, k, rows) pair posteriors, to new statistics."""
 
 
 def by_component(statistics: Any, index: Any) -> Any:

@@ -17,10 +17,10 @@ from jaxtyping import Array, Float, Int
 
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Active, Change, Cost, Doubt, Emission, Fast
+from latentmix.families.base import Active, Change, Cost, Doubt, Emission, Fast, Separation
 from latentmix.families.health.collapse import floor_gains
 from latentmix.families.health.degeneracy import judge
-from latentmix.families.passes import log_densities
+from latentmix.families.passes import log_densities, sum_statistics
 from latentmix.families.priors import Beta, Dirichlet, Gamma
 from latentmix.models.base.abilities import (
     Assignment,
@@ -41,6 +41,7 @@ from latentmix.models.base.abilities import (
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import NO_M_STEP, described, has_users_density
 from latentmix.models.base.objective import Joint, change
+from latentmix.models.latent.posteriors import Sticks
 from latentmix.models.starts import wide
 from latentmix.models.starts.assignments import Assignments, Move, Points
 from latentmix.models.starts.moves import random_move
@@ -52,7 +53,7 @@ from latentmix.models.starts.repairs import (
     covering_spell,
     splitting,
 )
-from latentmix.numerics.batching import any_lane, select, take
+from latentmix.numerics.batching import any_lane, namespace, select, take
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor, Steps, at_origin
 from latentmix.numerics.linalg import einsum
@@ -126,6 +127,9 @@ class Composite(ABC):
 
     @abstractmethod
     def latent_changes(self, old: Any, new: Any, shares: Float[Array, "k"]) -> list[Change]: ...
+
+    @abstractmethod
+    def separations(self, published: Any, statistics: Any) -> list[Separation]: ...
 
     # The parts
 
@@ -224,7 +228,7 @@ class Composite(ABC):
             return self.family._doubts(published[-1], counts, self.fixed_by_part(fixed)[-1], n_columns)
 
         diagnose = self._diagnose_posterior if self.family._is_posterior else self._diagnose
-        return Diagnosis(diagnose, doubts_of_components=doubts)
+        return Diagnosis(diagnose, doubts_of_components=doubts, separations=self.separations)
 
     @property
     def takes_newton_steps(self) -> bool:
@@ -299,6 +303,7 @@ class Composite(ABC):
             n_active=lambda published: self.latents[0].n_active(published[0]),
             kinds=self.family._kinds_of_components(self.k),
             with_shares=lambda params, other: self.kind(other[0], *params[1:]),
+            reordered=None if isinstance(self.latents[0], Sticks) else self._reordered,
         )
 
     # Starts
@@ -480,6 +485,24 @@ class Composite(ABC):
 
         return Joint(scores, normalise, floats_per_row)
 
+    def log_likelihoods(self, params: Any, rows: Rows, fast: Fast) -> Float[Array, "k slots"]:
+        """For rows that are tied together, and so are held all at once."""
+        of_states, floats_per_row = log_densities(partial(self.family._kernel, params[-1], fast))
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def on_block(block: Rows) -> Array:
+            return within_labels(jnp.where(block.weights[None] > 0, of_states(block), 0), block)
+
+        return map_blocks(on_block, rows._replace(tracks=None), floats_per_row * rows.lanes, axis=-1)
+
+    def family_statistics(
+        self, params: Any, rows: Rows, fast: Fast, assign: Assignment, per_row: Array
+    ) -> Any:
+        def respond(_: Array, block: Rows, given: Array) -> tuple[None, Array]:
+            return None, assign(given) * block.weights[None]
+
+        return sum_statistics(self.family, params[-1], rows, fast, respond, per_row)[1]
+
     def _fast_constant(self, rows: Rows) -> Array:
         def on_block(block: Rows) -> Array:
             return (block.weights * self.family._fast_omitted(block)).sum()
@@ -538,6 +561,11 @@ class Composite(ABC):
         found = judge(health, rows)._replace(small=never, spurious=never, spurious_gain=gains)
         return Diagnostics(effective_counts=counts, inactive=unused, empty=never, **found._asdict())
 
+    def _reordered(self, published: Any, order: Any) -> Any:
+        *of_priors, of_family = described(self.model, published).of_components(order)
+        pairs = zip(self.latents, of_priors, strict=True)
+        return self.kind(*(prior.reordered(own) for prior, own in pairs), of_family)
+
     def _subset(self, published: Any, index: Any, counts: Array) -> tuple[Any, Any]:
         settings = {
             name: among(getattr(self.model, name), index) for name in self.model._settings_by_component
@@ -552,7 +580,8 @@ class Composite(ABC):
 
 def among(tree: Any, index: Any) -> Any:
     """Arrays whose every axis runs over the components, for some of those."""
-    return jax.tree.map(lambda leaf: leaf[np.ix_(*[index] * np.ndim(leaf))] if np.ndim(leaf) else leaf, tree)
+    mesh = namespace(index).ix_
+    return jax.tree.map(lambda leaf: leaf[mesh(*[index] * np.ndim(leaf))] if np.ndim(leaf) else leaf, tree)
 
 
 def mixed_moments(

@@ -9,10 +9,20 @@ from latentmix.data.frames.header import Header, Headers
 from latentmix.data.frames.reading import in_order_of, named_columns
 from latentmix.data.input.arrays import as_matrix, cast, numeric_array, read_for
 from latentmix.data.input.cells import Rules, Violation, summarise_cells
+from latentmix.data.input.covariates import read_covariates
+from latentmix.data.input.groups import Groups
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.sequences import end_to_end, with_columns
 from latentmix.data.input.sparse import SparseMatrix
-from latentmix.models.base.model import Model, checked_covariates, described, fitted_headers, in_one_type
+from latentmix.families.covariates import names_used_by
+from latentmix.models.base.model import (
+    Model,
+    checked_covariates,
+    described,
+    fitted_headers,
+    in_one_type,
+    takes_levels,
+)
 from latentmix.numerics.batching import is_traced, without_compiling
 from latentmix.numerics.meshes import unrepeated
 
@@ -23,6 +33,26 @@ def with_headers(model: _Model, headers: Headers | None) -> _Model:
     """Compiled programs get the model without any, so that other names do not compile them again."""
     inner = {name: with_headers(own, headers) for name, own in vars(model).items() if isinstance(own, Model)}
     return model._replace(_headers=None if headers == Headers() else headers, **inner)
+
+
+def for_groups(model: _Model, lengths: Any) -> _Model:
+    """With groups, a mixture reads its rows as a model of sequences does."""
+    changes: Any = {
+        name: for_groups(own, lengths) for name, own in vars(model).items() if isinstance(own, Model)
+    }
+    if hasattr(model, "_is_grouped"):
+        changes["_is_grouped"] = isinstance(lengths, Groups) or None
+    return model._replace(**changes) if changes else model
+
+
+def covariates_read_by(
+    model: Model, covariates: Any, wanted: Header | None = None, present: Any = True
+) -> tuple[Any, Header | None]:
+    """A matrix and its header. If the model names all that it uses, a frame's other columns are left out."""
+    has_levels = takes_levels(model)
+    return read_covariates(
+        covariates, names_used_by(model) if has_levels else None, has_levels, wanted, present
+    )
 
 
 def rules_of(model: Model) -> Rules:
@@ -61,7 +91,7 @@ def read_documents(model: Model, x: Any, lengths: Any) -> tuple[Model, Any, Any]
         return model, x, lengths
     if lengths is not None:
         raise ValueError(
-            f"lengths are not used by {type(model).__name__}, whose rows are documents; leave them out."
+            f"the rows of {type(model).__name__} are whole documents; leave out lengths and groups."
         )
     return documents.read(x)
 
@@ -78,8 +108,17 @@ def as_table(model: Model, x: Any, lengths: Any) -> tuple[Any, Header | None, An
 def joined_sequences(model: Model, x: Any, lengths: Any) -> tuple[Any, Any]:
     """Any sequences end to end, with their lengths."""
     spec = model._inputs
+    if isinstance(lengths, Groups):
+        if not (spec.is_sequential or for_groups(model, lengths)._inputs.is_sequential):
+            raise ValueError(f"groups are not used by {model}; leave them out, or use lm.Mixture.")
+        return x, lengths
     if lengths is not None and not spec.is_sequential:
-        raise ValueError(f"lengths are not used by {model}; leave them out, or use lm.HMM.")
+        takes_groups = for_groups(model, Groups.end_to_end([1]))._inputs.is_sequential
+        raise ValueError(
+            f"lengths are not used by {model}; leave them out"
+            + ", or if some rows share a component, pass an id for each row as groups=" * takes_groups
+            + "."
+        )
     return end_to_end(x, lengths) if spec.is_sequential and not spec.documents else (x, lengths)
 
 

@@ -17,6 +17,7 @@ from latentmix.data.columns import Columns
 from latentmix.data.frames.header import Headers
 from latentmix.data.frames.reading import in_order_of
 from latentmix.data.input.arrays import as_matrix, cast, checked_count, checked_key, working_dtype
+from latentmix.data.input.covariates import read_covariates
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
@@ -217,7 +218,15 @@ def checked_covariates(model: Model, covariates: Any, rows: int, params: Any) ->
     check_covariates_given(model, covariates)
     if covariates is None:
         return None
-    matrix = as_matrix(in_order_of(covariates, fitted_headers(model).covariates), "covariates")
+    if (header := fitted_headers(model).covariates) is not None and takes_levels(model):
+        matrix, _ = read_covariates(covariates, None, True, header)
+    else:
+        matrix = as_matrix(in_order_of(covariates, header), "covariates")
+    return covariates_for(model, matrix, rows, params)
+
+
+def covariates_for(model: Model, matrix: Any, rows: int, params: Any) -> Any:
+    """The same checks, on a matrix that has been read."""
     if len(matrix) != rows:
         raise ValueError(f"covariates has {len(matrix)} row(s), but must have {rows}, one for each row of x.")
     if params is None:
@@ -230,8 +239,19 @@ def check_covariates_given(model: Model, covariates: Any) -> None:
     if (covariates is None) != model._inputs.uses_covariates:
         return
     if covariates is None:
-        raise ValueError(f"{model} needs covariates; pass the responses as x, and covariates=inputs.")
-    raise ValueError(f"covariates are not used by {model}; leave them out, or use lm.LinearRegression().")
+        raise ValueError(f"{model} needs covariates; pass them as covariates=table, beside x.")
+    if not model._components or not model._density:
+        raise ValueError(f"covariates are not used by {model}; leave them out.")
+    on = "transitions_on" if hasattr(model, "transitions_on") else "weights_on"
+    raise ValueError(
+        f"covariates are not used by {model}; leave them out, name them in {on}= if they predict the "
+        f"{model._diagnosis.noun}, or use lm.Regression(family) if they predict the columns within one."
+    )
+
+
+def takes_levels(model: Model) -> bool:
+    """Whether covariates may be text or categorical. A user's own code gets them as numbers."""
+    return not any(wrapper._uses_covariates for wrapper in wrappers_in(model))
 
 
 def fitted_headers(model: Model) -> Headers:

@@ -56,7 +56,7 @@ def expected_gain(joint: Joint, reference: Joint, rows: Rows) -> tuple[Float[Arr
     def on_block(block: Rows) -> tuple[Array, Totals]:
         before = reference.scores(block)
         resp, values = reference.assign(before)
-        gains = _expectation(resp, joint.scores(block) - before)
+        gains = expectation(resp, joint.scores(block) - before)
         return inner(block.weights, gains, 0), _totals(block, resp, values)
 
     return _sum(on_block, joint, rows)
@@ -72,7 +72,7 @@ def terms(joint: Joint, rows: Rows, given: Float[Array, "k rows"] | None) -> Ter
         logs = jnp.log(jnp.where(resp > 0, resp, 1))
         parts = scores, -logs, logs - (scores - values[None])
         counted = jnp.where(block.weights[None] > 0, resp, 0)
-        return Terms(*(inner(block.weights, _expectation(counted, part), 0) for part in parts))
+        return Terms(*(inner(block.weights, expectation(counted, part), 0) for part in parts))
 
     return _sum(on_block, joint, rows, given)
 
@@ -96,5 +96,5 @@ def _totals(block: Rows, resp: Array, values: Array) -> Totals:
     return Totals(inner(block.weights, values, 0), inner(resp, block.weights[None], 1))
 
 
-def _expectation(resp: Float[Array, "k rows"], values: Float[Array, "k rows"]) -> Float[Array, "rows"]:
+def expectation(resp: Float[Array, "k rows"], values: Float[Array, "k rows"]) -> Float[Array, "rows"]:
     return inner(resp, jnp.where(resp > 0, values, 0), 0)

@@ -28,6 +28,8 @@ class Scorer(NamedTuple):
     """Each row's best component or -1, where that can be found without the scores."""
     draw: Callable[[Array, Rows, Int[Array, "rows"]], Float[Array, "columns rows"]] | None = None
     """From a key, a block and its components, to a draw of each missing cell."""
+    apart: Callable[[Rows], tuple[Float[Array, "k rows"], Float[Array, "k #rows"]]] | None = None
+    """For a mixture, the two terms of the scores: the components' log-densities and their log weights."""
 
 
 def _assigned(scorer: Scorer, block: Rows) -> tuple[Array, Array]:

@@ -13,13 +13,16 @@ from jaxtyping import Array, Bool, Float
 from latentmix.data.frames.reading import column_names
 from latentmix.data.frames.records import as_dict, as_records
 from latentmix.data.input.arrays import checked_count, checked_key, numeric_array
+from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
+from latentmix.data.input.parameters import parameter_array
 from latentmix.data.input.sequences import alongside, checked_lengths, end_to_end
+from latentmix.data.layout.lags import Lagged
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base import overflow
 from latentmix.models.base.input import checked_rows, with_given_cells
-from latentmix.models.base.model import Model
+from latentmix.models.base.model import Model, checked_covariates
 from latentmix.numerics.batching import take, to_host, trimmed, without_compiling
 from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed
@@ -33,13 +36,34 @@ class Forecast(NamedTuple):
 
     Attributes:
         latent: as `posterior` gives it: (steps, k) probabilities, or the state's `(mean, covariance)`.
-        mean: (steps, columns) of the observations, or None for a family without moments.
-        covariance: (steps, columns, columns), likewise.
+        mean: (steps, columns) of the observations, or None for a family without moments. A regression's
+            needs `future_covariates`.
+        covariance: (steps, columns, columns), or None for such a family and for a regression.
     """
 
     latent: Any
     mean: Float[Array, "steps columns"] | None
     covariance: Float[Array, "steps columns columns"] | None
+
+
+class Ahead(NamedTuple):
+    """What a forecast needs of each sequence beside its last state."""
+
+    covariates: Any = None
+    """(sequences, steps, p) those of the steps to come."""
+    recent: Any = None
+    """(sequences, order, d) for an autoregression."""
+
+
+class LaggedBelief(NamedTuple):
+    """The belief of an autoregression: the filtered state, and the last `order` steps, latest first."""
+
+    log_probs: Float[Array, "k"]
+    recent: Float[Array, "order d"]
+
+    @property
+    def probs(self) -> Float[Array, "k"]:
+        return jnp.exp(self.log_probs)
 
 
 class SequenceInference(ABC):
@@ -87,19 +111,19 @@ class SequenceInference(ABC):
     def sample_posterior(self, params: Any, timeline: Timeline, key: Array, n: int) -> Array: ...
 
     @abstractmethod
-    def forecast(self, params: Any, timeline: Timeline, steps: int) -> Forecast: ...
+    def forecast(self, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Forecast: ...
 
     def state_forecast(self, params: Any, timeline: Timeline, steps: int) -> Any:
-        return self.forecast(params, timeline, steps).latent
+        return self.forecast(params, timeline, Ahead(), steps).latent
 
     @abstractmethod
     def filter_step(self, params: Any, timeline: Timeline, belief: Any) -> tuple[Any, Array]: ...
 
 
 class Sequential(Model):
-    """`x` is one sequence, a list of them, or several end to end with their `lengths`.
+    """`x` is one sequence, a list of them, several end to end with `lengths`, or rows with `groups`.
 
-    Results for steps are always end to end. A row of NaN is a missing step, through which time passes.
+    Results for steps are in the order of the rows. A row of NaN is a missing step, through which time passes.
     A step whose log-density overflows has no results of its own, and is missing for the others.
 
     Sequences continue from a `belief`, the filtered state at the step before `x`. With `return_belief`, a
@@ -113,11 +137,13 @@ class Sequential(Model):
         x: Any,
         *,
         lengths: Any = None,
+        groups: Any = None,
         covariates: Any = None,
         belief: Any = None,
         return_belief: bool = False,
     ) -> Any:
         """The log-density of each sequence's observed cells, given any that came before."""
+        lengths = lengths_or_groups(x, lengths, groups)
         steps = self._steps(params, x, lengths, covariates, belief)
         return steps.with_belief(trimmed(steps.infer("log_prob"), steps.n_sequences), return_belief)
 
@@ -127,39 +153,69 @@ class Sequential(Model):
         x: Any,
         *,
         lengths: Any = None,
+        groups: Any = None,
         covariates: Any = None,
         belief: Any = None,
         return_belief: bool = False,
     ) -> Any:
         """The state at each step given that step and those before it, in the form of `posterior`."""
+        lengths = lengths_or_groups(x, lengths, groups)
         steps = self._steps(params, x, lengths, covariates, belief)
         return steps.with_belief(steps.per_step("filter"), return_belief)
 
-    def posterior(self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> Any:
+    def posterior(
+        self, params: Any, x: Any, *, lengths: Any = None, groups: Any = None, covariates: Any = None
+    ) -> Any:
         """The state at each step given its whole sequence: (rows, k), or `(mean, covariance)`."""
+        lengths = lengths_or_groups(x, lengths, groups)
         return self._steps(params, x, lengths, covariates).per_step("posterior")
 
-    def predict(self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None) -> Array:
+    def predict(
+        self, params: Any, x: Any, *, lengths: Any = None, groups: Any = None, covariates: Any = None
+    ) -> Array:
         """The most probable path: Viterbi's, with -1 where there is none, or the smoothed means."""
+        lengths = lengths_or_groups(x, lengths, groups)
         return self._steps(params, x, lengths, covariates).per_step("predict")
 
     def impute(
-        self, params: Any, x: Any, *, lengths: Any = None, covariates: Any = None, key: Array | None = None
+        self,
+        params: Any,
+        x: Any,
+        *,
+        lengths: Any = None,
+        groups: Any = None,
+        covariates: Any = None,
+        key: Array | None = None,
     ) -> Float[Array, "rows columns"]:
         """`x` with each missing cell at its posterior mean, or for a category its mode; with `key`, drawn."""
+        lengths = lengths_or_groups(x, lengths, groups)
+        if self._inputs.lags:
+            raise ValueError(
+                "an Autoregression conditions on the steps around a gap, so it cannot fill one; "
+                "use forecast from the step before, or lm.LinearGaussianSSM."
+            )
         x, lengths = end_to_end(x, lengths)
         steps = self._steps(params, x, lengths, covariates)
         filled = steps.per_step("impute") if key is None else steps.per_step("draw_missing", checked_key(key))
         return with_given_cells(self, x, filled)
 
     def sample_posterior(
-        self, key: Array, params: Any, x: Any, n: int, *, lengths: Any = None, covariates: Any = None
+        self,
+        key: Array,
+        params: Any,
+        x: Any,
+        n: int,
+        *,
+        lengths: Any = None,
+        groups: Any = None,
+        covariates: Any = None,
     ) -> Float[Array, "n rows ..."]:
         """`n` paths of the state, drawn given the observations."""
+        lengths = lengths_or_groups(x, lengths, groups)
         steps = self._steps(params, x, lengths, covariates)
         n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // steps.n_rows, 1))
         paths = steps.infer("sample_posterior", checked_key(key), sizes=(n,))
-        return without_compiling(lambda padded: padded[:, : steps.n_rows], paths)
+        return without_compiling(lambda padded: padded[:, steps.of_rows], paths)
 
     def forecast(
         self,
@@ -168,18 +224,40 @@ class Sequential(Model):
         steps: int,
         *,
         lengths: Any = None,
+        groups: Any = None,
         covariates: Any = None,
+        future_covariates: Any = None,
         belief: Any = None,
         return_belief: bool = False,
     ) -> Any:
-        """The states and observations of the next `steps` steps of each sequence, as a `Forecast`."""
+        """The states and observations of the next `steps` steps of each sequence, as a `Forecast`.
+
+        `future_covariates` has `steps` rows for each sequence, end to end.
+        """
+        lengths = lengths_or_groups(x, lengths, groups)
         given = self._steps(params, x, lengths, covariates, belief)
         size = given.n_sequences * (given.timeline.x.shape[1] ** 2 + self._inference.state_size)
         steps = checked_count(steps, "steps", 1, max(MOST_RESULTS // size, 1))
-        return given.with_belief(given.per_sequence("forecast", sizes=(steps,)), return_belief)
+        if future_covariates is not None or self._inputs.covariates_at_gaps:
+            future_covariates = self._checked_future(given, future_covariates, steps)
+        ahead = Ahead(future_covariates, given.recent)
+        return given.with_belief(given.per_sequence("forecast", ahead, sizes=(steps,)), return_belief)
+
+    def _checked_future(self, given: "_Steps", covariates: Any, steps: int) -> Any:
+        rows = given.n_sequences * steps
+        if covariates is None or len(covariates) != rows:
+            raise ValueError(
+                f"the forecast needs the covariates of the steps to come; pass {rows:,} row(s) of them as "
+                "future_covariates, with each sequence's together."
+            )
+        return checked_covariates(self, covariates, rows, given.params).reshape(given.n_sequences, steps, -1)
 
     def _state_forecast(self, params: Any, x: Any, steps: int, covariates: Any) -> Any:
         """Of one sequence, without the observations' covariance, which is large for many columns."""
+        if self._inputs.covariates_at_gaps:
+            raise ValueError(
+                "the states depend on covariates yet to come; use forecast, with future_covariates."
+            )
         return to_host(
             self._steps(params, x, None, covariates).per_sequence("state_forecast", sizes=(steps,))
         )
@@ -202,6 +280,15 @@ class Sequential(Model):
         params, row, covariates = checked_rows(
             self, params, as_step(x, "x"), as_step(covariates, "covariates")
         )
+        if self._inputs.lags:
+            if belief is None:
+                raise ValueError(
+                    "an Autoregression needs the steps before; begin with filter(x, return_belief=True)."
+                )
+            log_prob, belief = self.log_prob(
+                params, row, covariates=covariates, belief=belief, return_belief=True
+            )
+            return belief, log_prob[0]
         timeline = Timeline.of(row, covariates, np.ones(1, np.int32), ScanCosts(1))
         belief = None if belief is None else self._inference.checked_belief(belief, (), row.dtype)
         return _Steps(self, params, timeline, 1, 1, True).infer("filter_step", belief)
@@ -214,20 +301,39 @@ class Sequential(Model):
         x, lengths = end_to_end(x, lengths)
         covariates, is_single = alongside(covariates, lengths, "covariates"), lengths is None
         params, matrix, covariates = checked_rows(self, params, x, covariates)
-        lengths = checked_lengths(lengths, len(matrix), may_be_empty=belief is not None)
+        given, lengths = lengths, checked_lengths(lengths, len(matrix), may_be_empty=belief is not None)
+        (matrix, covariates), n_rows, recent = in_units(given, (matrix, covariates)), len(matrix), None
+        places = given.places if isinstance(given, Groups) and not given.is_in_order else None
+        if order := self._inputs.lags:
+            before = recent_steps(self, belief, None if is_single else len(lengths), matrix.shape[1])
+            lagged = Lagged.of(matrix, covariates, lengths, order, before)
+            places = lagged.places(n_rows)[slice(None) if places is None else places]
+            matrix, covariates, lengths, _, recent, _ = lagged
         arguments = matrix, covariates, lengths, self._inference.scan_costs(1)
         if belief is None:
             timeline = Timeline.of(*arguments)
         else:
             belief = belief_of_each(self, belief, None if is_single else len(lengths), matrix.dtype)
             timeline = Timeline.continuing(belief, *arguments)
-        return _Steps(self, params, timeline, len(matrix), len(lengths), is_single)
+        return _Steps(self, params, timeline, n_rows, len(lengths), is_single, places, recent)
 
 
 def belief_of_each(model: Any, belief: Any, n_sequences: int | None, dtype: Any) -> Any:
     """Checked, and with a leading axis even for one sequence that came without `lengths`."""
     checked = model._inference.checked_belief(belief, () if n_sequences is None else (n_sequences,), dtype)
     return take(checked, None) if n_sequences is None else checked
+
+
+def recent_steps(model: Any, belief: Any, n_sequences: int | None, n_columns: int) -> Any:
+    """(sequences, order, d) those that an autoregression's belief holds, or None without one."""
+    if belief is None:
+        return None
+    if not isinstance(belief, LaggedBelief):
+        raise TypeError(
+            "an Autoregression's belief also holds its last steps; pass one that return_belief=True gave."
+        )
+    shape = *([] if n_sequences is None else [n_sequences]), model._inputs.lags, n_columns
+    return parameter_array(to_host(belief.recent), shape, "belief").reshape(-1, *shape[-2:])
 
 
 class _Steps(NamedTuple):
@@ -240,22 +346,39 @@ class _Steps(NamedTuple):
     n_sequences: int
     is_single: bool
     """Whether it is one sequence that came without `lengths`, so that results have no axis for sequences."""
+    places: Any = None
+    """Where the timeline has each of the rows, if not in their order."""
+    recent: Any = None
+
+    @property
+    def of_rows(self) -> Any:
+        return slice(self.n_rows) if self.places is None else self.places
 
     def infer(self, member: str, *others: Any, sizes: tuple[int, ...] = ()) -> Any:
         may_overflow = overflow.may_overflow(self.timeline)
         return _inferred(member, sizes, may_overflow, self.model, self.params, self.timeline, *others)
 
     def per_step(self, member: str, *others: Any) -> Any:
-        return trimmed(self.infer(member, *others), self.n_rows)
+        results = self.infer(member, *others)
+        if self.places is None:
+            return trimmed(results, self.n_rows)
+        return jax.tree.map(partial(without_compiling, itemgetter(self.places)), results)
 
-    def per_sequence(self, member: str, sizes: tuple[int, ...] = ()) -> Any:
-        results = self.infer(member, sizes=sizes)
+    def per_sequence(self, member: str, *others: Any, sizes: tuple[int, ...] = ()) -> Any:
+        results = self.infer(member, *others, sizes=sizes)
         if self.is_single:
             return jax.tree.map(partial(without_compiling, itemgetter(0)), results)
         return trimmed(results, self.n_sequences)
 
     def with_belief(self, result: Any, is_wanted: bool) -> Any:
-        return (result, self.per_sequence("last_belief")) if is_wanted else result
+        if not is_wanted:
+            return result
+        belief = self.per_sequence("last_belief")
+        if self.recent is None:
+            return result, belief
+        return result, LaggedBelief(
+            belief.log_probs, jax.device_put(self.recent[0] if self.is_single else self.recent)
+        )
 
 
 @compiled("member", "sizes", "may_overflow", is_brief=True)

@@ -179,7 +179,9 @@ class FactorModel(Model):
 
     def _matched(self, given: Given) -> FactorParams:
         of_family: Any = self._structure.parameters
-        loadings = Parameter(("columns", self.rank), n_free=of_family.loadings.n_free)
+        loadings = Parameter(
+            ("columns", self.rank), n_free=of_family.loadings.n_free, names=("columns", "factors")
+        )
         noise = Parameter(() if self._structure.is_spherical else ("columns",), POSITIVE)
         entries = given.matched(FactorParams(Parameter(("columns",)), loadings, noise))
         self._check_rank(given.sizes["columns"])

@@ -1,6 +1,5 @@
 """What an HMM does with its steps, whether its parameters are points or distributions."""
 
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, final
 
 import jax
@@ -9,11 +8,12 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.data.input.cells import Violation
 from latentmix.data.layout.rows import Data, Rows
-from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.base import Change, Cost, Fast, Separation
 from latentmix.families.discrete.tallies import relative_change, ruled_out
-from latentmix.families.passes import log_densities, sum_statistics
+from latentmix.families.regression.autoregression import Autoregression
 from latentmix.models.base.abilities import (
     Assignment,
+    Components,
     Diagnosis,
     Draw,
     Gradients,
@@ -23,16 +23,17 @@ from latentmix.models.base.abilities import (
     by_component,
     unchanged,
 )
-from latentmix.models.base.composite import Composite, among, within_labels
+from latentmix.models.base.composite import Composite, among
 from latentmix.models.base.objective import Terms, Totals
 from latentmix.models.base.sequential import tracks_of
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, scan_costs, smooth
 from latentmix.models.hmm.starts import states_of_parts, sticky, stretches, without_states
-from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts
+from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts, step_before
 from latentmix.models.kmeans import lloyd
+from latentmix.models.latent.softmax import Logits
+from latentmix.models.latent.stationary import Stationary, improved_transitions, stationary
 from latentmix.models.starts.assignments import Move
 from latentmix.models.starts.partitions import N_KINDS, class_means
-from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import log, one_hot, safe_counts
 from latentmix.parameters.fixed import Fixed
@@ -50,7 +51,8 @@ class HMMParams(NamedTuple):
 
     Attributes:
         initial: (k,) the probabilities of a sequence's first state.
-        transitions: (k, k) those of the next state, with a row for each current one.
+        transitions: (k, k) those of the next state, with a row for each current one; or with
+            `transitions_on`, `SoftmaxParams`.
         emissions: the family's parameters, such as `GaussianParams`, for all k states.
 
     Under `Variational` all three are distributions: see there.
@@ -67,6 +69,8 @@ class Counts(NamedTuple):
     initial: Float[Array, "k"] | None
     transitions: Float[Array, "k k"] | None
     emissions: Any
+    moves: Any = None
+    """What transitions that follow covariates need beside their counts."""
 
     def visited(self, may_start: Bool[Array, "k"]) -> Float[Array, "k"]:
         """The share of the steps in each state, among the states that a sequence may start in."""
@@ -80,7 +84,16 @@ class Chained(Composite):
 
     @property
     def inputs(self) -> InputSpec:
-        return super().inputs._replace(
+        spec, on = super().inputs, self.model.transitions_on
+        if on is not None:
+            of_family = spec.n_covariates
+            spec = spec._replace(
+                uses_covariates=True,
+                n_covariates=lambda published: on._n_covariates or of_family(published) or None,
+                covariates_at_gaps=True,
+            )
+        return spec._replace(
+            lags=self.family._lags if isinstance(self.family, Autoregression) else 0,
             violations=self.violations,
             is_sequential=True,
             scan_costs=lambda lanes: scan_costs(self.k, lanes, self.model.parallel),
@@ -88,7 +101,21 @@ class Chained(Composite):
 
     @property
     def parameters(self) -> ParameterSpec:
-        return super().parameters._replace(for_new_data=self._widen_first_state)
+        return super().parameters._replace(
+            for_new_data=None if self._is_stationary else self._widen_first_state
+        )
+
+    @property
+    def components(self) -> Components:
+        return super().components._replace(with_pairs=self._with_pairs)
+
+    @property
+    def takes_newton_steps(self) -> bool:
+        return self._is_stationary or self.model.transitions_on is not None or self.family._takes_newton_steps
+
+    @property
+    def _is_stationary(self) -> bool:
+        return isinstance(self.latents[0], Stationary)
 
     @property
     def starts(self) -> Starts:
@@ -103,18 +130,35 @@ class Chained(Composite):
     def gradients(self) -> Gradients:
         return Gradients(self._totals, self.apply_step, self._expected_gain, **self.for_optimizers)
 
-    def log_chain(self, params: HMMParams) -> tuple[Array, Array]:
-        return self.latents[0].logs(params.initial), self.latents[1].logs(params.transitions)
+    def publish(self, params: HMMParams) -> HMMParams:
+        return super().publish(self._with_first_state(params))
 
-    def _mean_chain(self, params: HMMParams) -> tuple[Array, Array]:
-        return self.latents[0].probs(params.initial), self.latents[1].probs(params.transitions)
+    def log_chain(self, params: HMMParams, rows: Rows) -> tuple[Array, Float[Array, "k k *slots"]]:
+        moves = self.latents[1]
+        logs = (
+            moves.logs_given(params.transitions, rows)
+            if isinstance(moves, Logits)
+            else moves.logs(params.transitions)
+        )
+        return self.latents[0].logs(self._with_first_state(params).initial), logs
 
-    def _with_chain(self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed) -> HMMParams:
+    def mean_chain(self, params: HMMParams) -> tuple[Array, Array]:
+        """Transitions that follow covariates are taken at typical ones."""
+        return self.latents[0].probs(self._with_first_state(params).initial), self.latents[1].probs(
+            params.transitions
+        )
+
+    def _with_first_state(self, params: HMMParams) -> HMMParams:
+        return params._replace(initial=stationary(params.transitions)[0]) if self._is_stationary else params
+
+    def _with_chain(
+        self, params: HMMParams, initial: Array, transitions: Array, fixed: Fixed, sums: Any = None
+    ) -> HMMParams:
         """The M-step of the chain, from its counts."""
         return params._replace(
             initial=self.latents[0].update(params.initial, initial, None, fixed.under("initial")),
             transitions=self.latents[1].update(
-                params.transitions, transitions, None, fixed.under("transitions")
+                params.transitions, transitions, sums, fixed.under("transitions")
             ),
         )
 
@@ -128,8 +172,14 @@ class Chained(Composite):
 
     def cost(self, n_columns: int) -> Cost:
         cost, k = super().cost(n_columns), self.k
-        operations = cost.operations + 6 * k * k + _STEP_OPERATIONS * k
-        return cost._replace(parameters=cost.parameters + k * k, operations=operations, held=_GRIDS * k)
+        on = self.model.transitions_on
+        pairs, size = (0, 1) if on is None else (k * k, 1 + (on.size or 1))
+        operations = (
+            cost.operations + 6 * k * k + _STEP_OPERATIONS * k + pairs * (_STEP_OPERATIONS + 2 * k * size**2)
+        )
+        return cost._replace(
+            parameters=cost.parameters + k * k * size, operations=operations, held=_GRIDS * (k + pairs)
+        )
 
     def violations(self, x: Any) -> list[Violation]:
         """No family sees a missing step."""
@@ -138,7 +188,7 @@ class Chained(Composite):
 
     def start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
         (key, number, parent, _), k, dtype = draw, self.k, sample.x.dtype
-        may_start, allowed = (probs > 0 for probs in self._mean_chain(base))
+        may_start, allowed = (probs > 0 for probs in self.mean_chain(base))
         move, is_fresh = self.move(draw, sample, fixed), parent is None or ~jnp.asarray(parent.is_known)
         is_ordered = rows.labels is None and (
             self.model.allowed is not None or {"initial", "transitions"} & fixed
@@ -157,7 +207,7 @@ class Chained(Composite):
         params = self.from_move(draw, move, sample, base, fixed)
         transitions = sticky(number, allowed, dtype)
         if parent is not None and not is_ordered:
-            inherited = without_states(self._mean_chain(parent.params)[1], move.dissolved, allowed)
+            inherited = without_states(self.mean_chain(parent.params)[1], move.dissolved, allowed)
             inherits = ~is_fresh & ((parent.move is not None) | (number // 2 % 2 == 0))
             transitions = jnp.where(inherits, inherited, transitions)
         each = sample.weights.sum() / jnp.asarray(self.n_used, dtype)
@@ -183,64 +233,83 @@ class Chained(Composite):
             emissions=self.family._start(params.emissions, statistics.emissions, branch, self.latents[0].used)
         )
 
-    def log_likelihoods(self, params: HMMParams, rows: Rows, fast: Fast) -> Float[Array, "k slots"]:
-        of_states, floats_per_row = log_densities(partial(self.family._kernel, params.emissions, fast))
-
-        @partial(jax.checkpoint, prevent_cse=False)
-        def on_block(block: Rows) -> Array:
-            return within_labels(jnp.where(block.weights[None] > 0, of_states(block), 0), block)
-
-        return map_blocks(on_block, rows._replace(tracks=None), floats_per_row * rows.lanes, axis=-1)
-
     def _trellis(self, params: HMMParams, rows: Rows, fast: Fast = False, power: Any = 1) -> Trellis:
-        logs = *self.log_chain(params), self.log_likelihoods(params, rows, fast)
+        logs = *self.log_chain(params, rows), self.log_likelihoods(params, rows, fast)
         initial, transitions, log_likelihoods = (power * part for part in logs)
         return Trellis.of(initial, transitions, log_likelihoods, tracks_of(rows))
 
     def e_step(self, params: HMMParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Counts]:
         trellis = self._trellis(params, rows, fast, power)
         smoothed = smooth(trellis)
-        emissions = self._family_statistics(params, rows, fast, unchanged, smoothed.marginals)
+        emissions = self.family_statistics(params, rows, fast, unchanged, smoothed.marginals)
         initial = first_counts(trellis, smoothed.marginals)
-        return log_likelihood(trellis, smoothed), Counts(
-            emissions.counts, initial, smoothed.transitions, emissions
+        counts = Counts(emissions.counts, initial, smoothed.transitions, emissions)
+        if trellis.varies:
+            counts = self._with_pairs(params, rows, counts, smoothed.transitions)
+        return log_likelihood(trellis, smoothed), counts
+
+    def _with_pairs(
+        self, params: HMMParams, rows: Rows, statistics: Counts, pairs: Float[Array, "k k slots"]
+    ) -> Counts:
+        """`pairs` carry the weights."""
+        return statistics._replace(
+            transitions=pairs.sum(2), moves=self.latents[1].sums(params.transitions, rows, pairs)
         )
-
-    def _family_statistics(
-        self, params: HMMParams, rows: Rows, fast: Fast, assign: Assignment, per_row: Array
-    ) -> Any:
-        def respond(_: Array, block: Rows, given: Array) -> tuple[None, Array]:
-            return None, assign(given) * block.weights[None]
-
-        return sum_statistics(self.family, params.emissions, rows, fast, respond, per_row)[1]
 
     def collect(
         self, params: HMMParams, rows: Rows, assign: Assignment, per_row: Any, fast: bool = False
     ) -> Counts:
-        emissions = self._family_statistics(params, rows, fast, assign, per_row)
+        emissions = self.family_statistics(params, rows, fast, assign, per_row)
         if rows.tracks is None:
             return Counts(emissions.counts, None, None, emissions)
-        return Counts(emissions.counts, *chain_counts(rows.tracks, assign(per_row)), emissions)
+        resp, tracks = assign(per_row), rows.tracks
+        counts = Counts(emissions.counts, *chain_counts(tracks, resp), emissions)
+        if self.model.transitions_on is None:
+            return counts
+        return self._with_pairs(
+            params,
+            rows,
+            counts,
+            step_before(tracks, resp)[:, None] * (resp * tracks.pair_weights[None])[None],
+        )
 
     def recentred(self, statistics: Counts, old: HMMParams, new: HMMParams) -> Counts:
         return statistics._replace(
-            emissions=self.family._recentred(statistics.emissions, old.emissions, new.emissions)
+            emissions=self.family._recentred(statistics.emissions, old.emissions, new.emissions),
+            moves=self.latents[1].recentred(statistics.moves, old.transitions, new.transitions),
         )
 
     def statistics_of(self, statistics: Counts, index: Any) -> Counts:
-        of_chain = among(statistics._replace(emissions=None), index)
-        return of_chain._replace(emissions=by_component(statistics.emissions, index))
+        of_chain = among(statistics._replace(emissions=None, moves=None), index)
+        moves = self.latents[1].sums_of(statistics.moves, index)
+        return of_chain._replace(emissions=by_component(statistics.emissions, index), moves=moves)
+
+    def separations(self, published: HMMParams, statistics: Counts) -> list[Separation]:
+        of_chain = self.latents[1].separations(
+            published.transitions, statistics.moves, statistics.transitions
+        )
+        return [*of_chain, *self.family._separations(published.emissions, statistics.emissions)]
 
     def maximize(self, params: HMMParams, statistics: Any, fixed: Fixed) -> HMMParams:
         branch = fixed.under("emissions")
         emissions = self.family._update(params.emissions, statistics.emissions, branch, self.active(params))
-        return self._with_chain(
-            params._replace(emissions=emissions), statistics.initial, statistics.transitions, fixed
+        params, moves = params._replace(emissions=emissions), self.latents[1]
+        if not self._is_stationary or fixed.under("transitions"):
+            return self._with_chain(
+                params, statistics.initial, statistics.transitions, fixed, statistics.moves
+            )
+        if fixed.under("initial"):
+            raise ValueError(
+                'with initial="stationary" the first state follows the transitions; fix those too.'
+            )
+        better = improved_transitions(
+            params.transitions, moves.with_prior(statistics.transitions), statistics.initial
         )
+        return params._replace(transitions=moves.in_proportion(params.transitions, better))
 
     def shares(self, params: HMMParams) -> Float[Array, "k"]:
         """About the share of the steps in each state: its probability, averaged over a sequence."""
-        initial, transitions = self._mean_chain(params)
+        initial, transitions = self.mean_chain(params)
 
         def double(carried: tuple[Array, Array], turn: Array) -> tuple[tuple[Array, Array], None]:
             shares, power = carried
@@ -253,11 +322,16 @@ class Chained(Composite):
         return shares / shares.sum()
 
     def latent_changes(self, old: HMMParams, new: HMMParams, shares: Array) -> list[Change]:
-        before, after = self._mean_chain(old), self._mean_chain(new)
-        return [
+        before, after = self.mean_chain(old), self.mean_chain(new)
+        changes = [
             relative_change(before[0], after[0], 1 / self.model._mean_length),
             relative_change(before[1], after[1], shares[:, None]),
         ]
+        if self.model.transitions_on is None:
+            return changes
+        # A row's information about a standardised slope is about the probability of its move.
+        of_slopes = (new.transitions - old.transitions)[:, :, 1:]
+        return [*changes, Change(of_slopes, (shares[:, None] * after[1])[:, :, None])]
 
     def _totals(self, params: HMMParams, rows: Rows) -> Totals:
         trellis = self._trellis(params, rows)
@@ -279,7 +353,10 @@ class Chained(Composite):
             expected = _expectation(trellis, smoothed.marginals, smoothed.transitions)
             return Terms(expected, best - expected, jnp.zeros_like(best))
         given = jnp.where(tracks.weights[None] > 0, given, 0)
-        expected = _expectation(trellis, given, chain_counts(tracks, given)[1])
+        pairs = chain_counts(tracks, given)[1]
+        if trellis.varies:
+            pairs = step_before(tracks, given)[:, None] * (given * tracks.pair_weights[None])[None]
+        expected = _expectation(trellis, given, pairs)
         entropy = -inner(given * log(given, at_zero=0), tracks.weights[None], (0, 1))
         return Terms(expected, entropy, best - expected - entropy)
 

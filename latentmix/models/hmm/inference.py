@@ -12,7 +12,7 @@ from latentmix.models.base.overflow import or_undefined
 from latentmix.models.hmm import logs
 from latentmix.models.hmm.paths import trace_back
 from latentmix.models.hmm.smoothing import smooth
-from latentmix.models.hmm.trellis import Trellis
+from latentmix.models.hmm.trellis import Trellis, log_total
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.reducing import highest
 
@@ -26,10 +26,30 @@ def posterior(trellis: Trellis, timeline: Timeline) -> Float[Array, "rows k"]:
     return per_row(trellis, timeline, normalisers, marginals)
 
 
+def pair_posterior(trellis: Trellis, timeline: Timeline) -> Float[Array, "rows k k"]:
+    if not trellis.varies:
+        trellis = trellis._replace(
+            transitions=trellis.transitions[:, :, None] + jnp.zeros_like(trellis.evidence)[None]
+        )
+    normalisers, _, pairs = smooth(trellis)
+    return per_row(trellis, timeline, normalisers, pairs)
+
+
 def filtered(trellis: Trellis, timeline: Timeline) -> Float[Array, "rows k"]:
     """In logarithms, as the bound on the scaled recursion's error holds for whole sequences only."""
     forward = logs.forward(trellis)
     return per_row(trellis, timeline, forward.normalisers, jnp.exp(forward.after))
+
+
+def predicted(trellis: Trellis, timeline: Timeline) -> Float[Array, "rows k"]:
+    """The state at each step, given only the steps before it."""
+    forward = logs.forward(trellis)
+    moved = log_total(
+        forward.order.flat(forward.before)[:, None]
+        + trellis.moves(trellis.transitions if trellis.varies else None)
+    )
+    probs = jnp.exp(jnp.where(trellis.tracks.starts[None], trellis.initial[:, None], moved))
+    return per_row(trellis, timeline, forward.normalisers, probs)
 
 
 def predict(trellis: Trellis, timeline: Timeline) -> Int[Array, "rows"]:

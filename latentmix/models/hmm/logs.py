@@ -50,6 +50,9 @@ class SlotOrder(NamedTuple):
         grid = self.tracks.grid(array)
         return jnp.moveaxis(grid, -1, 0).reshape(-1, *grid.shape[1:-1], 1) if self.is_joined else grid
 
+    def moves(self, trellis: Trellis) -> Float[Array, "steps k k tracks"] | None:
+        return self.grid(trellis.transitions) if trellis.varies else None
+
     def flat(self, grid: Array) -> Array:
         if self.is_joined:
             grid = jnp.moveaxis(grid.reshape(self.tracks.count, -1, *grid.shape[1:-1]), 0, -1)
@@ -86,9 +89,10 @@ class Split(NamedTuple):
 
 
 def advance(
-    trellis: Trellis, reduction: Reduction, before: Split, given: tuple[Message, Bool[Array, "tracks"]]
+    trellis: Trellis, reduction: Reduction, before: Split, given: tuple[Message, Bool[Array, "tracks"], Any]
 ) -> tuple[Split, Float[Array, "tracks"]]:
-    (evidence, starts), transitions = given, trellis.transitions[:, :, None]
+    """`given` holds a step's evidence, where sequences start at it, and any transitions of its own."""
+    (evidence, starts, _), transitions = given, trellis.moves(given[2])
     top = Split.of(highest(before.whole[:, None] + transitions)).whole
     moved = reduction(before.whole[:, None] - top[None] + (before.rest[:, None] + transitions))
     top, moved = jnp.where(starts[None], 0, top), jnp.where(starts[None], trellis.initial[:, None], moved)
@@ -102,7 +106,7 @@ def advance(
 def forward(trellis: Trellis, reduction: Reduction = log_total) -> Filtered:
     order = SlotOrder.of(trellis)
     step = partial(advance, trellis, reduction)
-    steps = order.grid(trellis.evidence), order.grid(trellis.tracks.starts)
+    steps = order.grid(trellis.evidence), order.grid(trellis.tracks.starts), order.moves(trellis)
     first, across = jnp.zeros_like(steps[0][0]), None
     if order.is_cut:
         certain = jnp.where(jnp.eye(len(first), dtype=bool), 0, IMPOSSIBLE).astype(first.dtype)
@@ -126,16 +130,27 @@ def smooth(trellis: Trellis) -> Smoothed:
     order, before, last, normalisers, across = forward(trellis)
 
     @partial(jax.checkpoint, prevent_cse=False)
-    def retreat(carried: Any, given: Any) -> tuple[Any, Message]:
-        (marginals, counts), (before, starts, weights) = carried, given
-        logits = before[:, None] + jnp.where(starts[None, None], 0, trellis.transitions[:, :, None])
+    def retreat(carried: Any, given: Any) -> tuple[Any, Any]:
+        (marginals, counts), (before, starts, weights, moves) = carried, given
+        logits = before[:, None] + jnp.where(starts[None, None], 0, trellis.moves(moves))
         kernel = jnp.exp(logits - highest(logits)[None])
         pairs = kernel * (marginals / (total(kernel) * total(marginals)[None]))[None]
-        counts = compensated_add(counts, einsum("ijl,l->ij", pairs, weights))
-        return (total(pairs, 1), counts), marginals
+        if trellis.varies:
+            return (total(pairs, 1), counts), (marginals, pairs * weights[None, None])
+        return (total(pairs, 1), compensated_add(counts, einsum("ijl,l->ij", pairs, weights))), (
+            marginals,
+            None,
+        )
 
     last = last if across is None else normalised(last + across.ahead(log_total, order.tracks.span))[0]
-    zeros = jnp.zeros_like(trellis.transitions)
-    steps = before, order.grid(order.tracks.starts), order.grid(order.tracks.pair_weights)
-    (_, (counts, _)), marginals = jax.lax.scan(retreat, (jnp.exp(last), (zeros, zeros)), steps, reverse=True)
-    return Smoothed(normalisers, order.flat(marginals), counts)
+    zeros: Any = None if trellis.varies else jnp.zeros_like(trellis.transitions)
+    steps = (
+        before,
+        order.grid(order.tracks.starts),
+        order.grid(order.tracks.pair_weights),
+        order.moves(trellis),
+    )
+    (_, (counts, _)), (marginals, pairs) = jax.lax.scan(
+        retreat, (jnp.exp(last), (zeros, zeros)), steps, reverse=True
+    )
+    return Smoothed(normalisers, order.flat(marginals), counts if pairs is None else order.flat(pairs))

@@ -1,12 +1,12 @@
 """The hidden Markov model."""
 
-from typing import Any, ClassVar, Self, final
+from typing import Any, ClassVar, Literal, Self, final
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.input.observations import Inspection, Observations
 from latentmix.data.input.parameters import (
     check_setting_shape,
@@ -15,9 +15,10 @@ from latentmix.data.input.parameters import (
 from latentmix.data.input.sequences import sequence_of_rows
 from latentmix.data.layout.rows import Data
 from latentmix.families.conjugate.views import with_conjugate_prior
-from latentmix.families.covariates import with_named_covariates
+from latentmix.families.covariates import Covariates, with_named_covariates
 from latentmix.families.custom.adapter import checked_family
 from latentmix.families.priors import Dirichlet, check_prior
+from latentmix.families.regression.autoregression import Autoregression
 from latentmix.models.base.abilities import Density
 from latentmix.models.base.model import forwarded
 from latentmix.models.base.sequential import Sequential, mean_length
@@ -26,6 +27,8 @@ from latentmix.models.hmm.scoring import HMMInference
 from latentmix.models.hmm.smoothing import checked_parallel
 from latentmix.models.latent.chain import Initial, Transitions, check_successors
 from latentmix.models.latent.posteriors import InitialPosterior, TransitionsPosterior
+from latentmix.models.latent.softmax import SoftmaxTransitions
+from latentmix.models.latent.stationary import Stationary
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.pytree import resolved, static
 
@@ -50,6 +53,10 @@ class HMM(Sequential):
         transitions_prior: a `Dirichlet` on each row's allowed entries, with one concentration, k or (k, k).
         parallel: whether to cut long sequences and run the pieces at once, by an associative scan.
             None chooses by the sizes and the device. The results are the same, up to rounding.
+        transitions_on: covariates, by name or by position, on which each row of the transitions depends by a
+            multinomial logit. Those of row t drive the move into step t.
+        initial: "free" fits the first state's probabilities. "stationary" makes them the chain's stationary
+            distribution, as suits a series that began long before it was first observed.
 
     Example:
         >>> import jax, latentmix as lm
@@ -65,6 +72,8 @@ class HMM(Sequential):
     initial_prior: Any = None
     transitions_prior: Any = None
     parallel: bool | None = static(default=None)
+    transitions_on: Any = None
+    initial: Literal["free", "stationary"] = static(default="free")
     _size: Any = resolved()
     _mean_length: Float[Array, ""] = resolved()
 
@@ -72,7 +81,8 @@ class HMM(Sequential):
 
     def __post_init__(self) -> None:
         vars(self)["k"] = k = checked_count(self.k, "k", 1, _MOST_STATES)
-        vars(self)["family"] = checked_family(self.family)._for_components(self.k)
+        if not isinstance(self.family, Autoregression):
+            vars(self)["family"] = checked_family(self.family)._for_components(self.k)
         vars(self)["parallel"] = checked_parallel(self.parallel)
         if self.allowed is not None:
             vars(self)["allowed"] = _checked_allowed(self.allowed, k)
@@ -81,6 +91,36 @@ class HMM(Sequential):
             if prior is not None:
                 shape = (k,) * min(np.ndim(prior.concentration), most)
                 check_setting_shape(prior.concentration, shape, f"{name}'s concentration")
+        if self.transitions_on is not None:
+            vars(self)["transitions_on"] = Covariates.of(self.transitions_on, "transitions_on")
+            if self.transitions_prior is not None:
+                raise ValueError(
+                    "transitions_prior is for transitions that are the same at every step; leave it out."
+                )
+        if checked_choice(self.initial, "initial", ("free", "stationary")) == "stationary":
+            self._check_stationary()
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace(", initial='free'", "")
+
+    def _check_stationary(self) -> None:
+        if self.transitions_on is not None:
+            raise ValueError(
+                "transitions that follow covariates have no one stationary distribution; "
+                'leave out initial="stationary".'
+            )
+        if self.initial_prior is not None:
+            raise ValueError(
+                'initial="stationary" leaves the first state no parameters; leave initial_prior out.'
+            )
+        if self.allowed is not None and not is_traced(self.allowed):
+            from scipy.sparse.csgraph import connected_components
+
+            if connected_components(self.allowed, connection="strong")[0] > 1:
+                raise ValueError(
+                    'initial="stationary" needs every state to be reachable from every other, which allowed '
+                    "forbids; leave it out."
+                )
 
     @property
     def _parts(self) -> Chained:
@@ -88,8 +128,14 @@ class HMM(Sequential):
         if self.family._is_posterior:
             initial = InitialPosterior(*size, self.initial_prior)
             return Chained(self, (initial, TransitionsPosterior(*size, self.transitions_prior, self.allowed)))
-        transitions = Transitions(*size, self.transitions_prior, self.allowed)
-        return Chained(self, (Initial(*size, self.initial_prior, self._mean_length), transitions))
+        first = (
+            Stationary(*size)
+            if self.initial == "stationary"
+            else Initial(*size, self.initial_prior, self._mean_length)
+        )
+        if self.transitions_on is not None:
+            return Chained(self, (first, SoftmaxTransitions(*size, self.transitions_on, self.allowed)))
+        return Chained(self, (first, Transitions(*size, self.transitions_prior, self.allowed)))
 
     # The driver's part of the model.
     _inputs = forwarded("_parts.inputs")
@@ -118,6 +164,11 @@ class HMM(Sequential):
         return Density(self._inference.sample, self._parts.terms)
 
     def _with_conjugate_priors(self) -> Self:
+        if self.transitions_on is not None or self.initial == "stationary":
+            raise ValueError(
+                'transitions_on and initial="stationary" have no conjugate prior, so Variational cannot take '
+                "them; fit the model itself."
+            )
         return self._replace(
             family=with_conjugate_prior(self.family),
             initial_prior=self.initial_prior or Dirichlet(1.0),
@@ -143,11 +194,16 @@ class HMM(Sequential):
     def _inspect(self, data: Inspection, params: HMMParams | None) -> Self:
         self._check_labels(data)
         data = with_named_covariates(data, self)
-        return self._replace(family=self.family._inspect(data, None if params is None else params.emissions))
+        family, on = (
+            self.family._inspect(data, None if params is None else params.emissions),
+            self.transitions_on,
+        )
+        return self._replace(family=family, transitions_on=on and on.inspected(data))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
+        family, on = self._parts.resolved_family(columns, rows), self.transitions_on
         return self._replace(
-            family=self._parts.resolved_family(columns, rows), _mean_length=mean_length(rows)
+            family=family, transitions_on=on and on.resolved_on(rows), _mean_length=mean_length(rows)
         )
 
 

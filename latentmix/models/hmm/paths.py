@@ -28,12 +28,14 @@ def trace_back(trellis: Trellis, filtered: Filtered, key: Array | None = None) -
         noise, last = noise[:-1], last + noise[-1]
 
     def retreat(states: States, given: Any) -> tuple[States, States]:
-        before, starts, noise = given
-        scores = before + jnp.where(starts[None], 0, trellis.transitions[:, states])
+        before, starts, noise, moves = given
+        into = trellis.transitions[:, states] if moves is None else moves[:, states, jnp.arange(len(states))]
+        scores = before + jnp.where(starts[None], 0, into)
         # After the highest is taken off, as large scores would round the noise away.
         return _best(scores if noise is None else scores - highest(scores)[None] + noise), states
 
-    walk = partial(jax.lax.scan, retreat, xs=(before, order.grid(trellis.tracks.starts), noise), reverse=True)
+    steps = before, order.grid(trellis.tracks.starts), noise, order.moves(trellis)
+    walk = partial(jax.lax.scan, retreat, xs=steps, reverse=True)
     ends = _best(last)
     if order.is_cut:
         # For each state that a track could end in, find the state in which the track before it ends.

@@ -35,8 +35,11 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
     k, count, starts = len(initial), tracks.count, tracks.grid(tracks.starts)
     by_step, steps = likelihoods.reshape(k, -1, count), len(starts)
 
+    def into(t: Array) -> Array:
+        return _at(transitions.reshape(k, k, steps, count), t) if trellis.varies else transitions
+
     def advance(before: Message, t: Array) -> tuple[Message, Array]:
-        predicted = jnp.where(_at(starts, t)[None], initial[:, None], _product(transitions, before))
+        predicted = jnp.where(_at(starts, t)[None], initial[:, None], _product(into(t), before))
         joint = predicted * _at(by_step, t) + floor
         scales = total(joint)
         return joint * (1 / scales)[None], scales
@@ -62,12 +65,13 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
         0, met, forward, (first, _put(records[0], first, jnp.int32(0)), records[1])
     )
 
-    reversed_transitions = transitions.T
+    reversed_transitions = None if trellis.varies else transitions.T
 
     def backward(turn: Array, carried: Any) -> Any:
         (ahead, aheads), t = carried, steps - 1 - turn
         ahead = ahead * (1 / _at(scales, t))[None]
-        earlier = jnp.where(_at(starts, t)[None], 1, _product(reversed_transitions, ahead * _at(by_step, t)))
+        back = into(t).swapaxes(0, 1) if reversed_transitions is None else reversed_transitions
+        earlier = jnp.where(_at(starts, t)[None], 1, _product(back, ahead * _at(by_step, t)))
         return earlier, _put(aheads, ahead, t)
 
     _, ahead = _over_steps(0, steps, backward, (ahead, jnp.zeros_like(by_step)))
@@ -84,7 +88,11 @@ def smooth(trellis: Trellis) -> tuple[Smoothed, Bool[Array, ""]]:
         return einsum("in,jn->ij", before, ratios), total(ahead * floor).sum()
 
     arrays = filtered[:, :-count], ahead, likelihoods, tracks.pair_weights / totals
-    counts, share_of_floors = sum_blocks(on_block, arrays, 4 * k)
+    if trellis.varies:
+        counts = arrays[0][:, None] * (ahead * likelihoods * arrays[3][None])[None]
+        share_of_floors = total(ahead * floor).sum()
+    else:
+        counts, share_of_floors = sum_blocks(on_block, arrays, 4 * k)
     is_sound = (share_of_floors < epsilon(counts)) & jnp.isfinite(counts).all()
     return Smoothed(jnp.log(scales), marginals * (1 / totals)[None], counts * transitions), ~is_sound
 
@@ -149,8 +157,10 @@ def _put_in_lanes(
     return _put(array, value, t), True
 
 
-def _product(matrix: Float[Array, "k k"], message: Message) -> Message:
+def _product(matrix: Float[Array, "k k *tracks"], message: Message) -> Message:
     """matrix' @ message."""
+    if matrix.ndim == 3:
+        return total(matrix * message[:, None])
     if len(matrix) > _FEW_STATES:
         return einsum("ij,il->jl", matrix, message)
     return total(matrix[:, :, None] * message[:, None])

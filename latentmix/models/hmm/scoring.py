@@ -13,22 +13,19 @@ from latentmix.data.input.arrays import cast
 from latentmix.data.input.cells import broken_rows
 from latentmix.data.input.parameters import check_probabilities, parameter_array
 from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts
-from latentmix.families.base import UndefinedMoments
 from latentmix.families.conjugate.views import plain_of
-from latentmix.models.base.composite import mixed_moments
 from latentmix.models.base.overflow import least_log_density, or_undefined
-from latentmix.models.base.sequential import Forecast, SequenceInference
-from latentmix.models.hmm import inference, logs
+from latentmix.models.base.sequential import Ahead, Forecast, LaggedBelief, SequenceInference
+from latentmix.models.hmm import forecasts, inference, logs
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.paths import trace_back
 from latentmix.models.hmm.smoothing import scan_costs, smooth
 from latentmix.models.hmm.trellis import Trellis, log_total
 from latentmix.numerics.batching import namespace, to_host
 from latentmix.numerics.blocks import block_keys, map_blocks
-from latentmix.numerics.linalg import einsum
-from latentmix.numerics.probability import inverse_cdf
 
 
 class StateBelief(NamedTuple):
@@ -66,7 +63,7 @@ class HMMInference(SequenceInference):
 
     def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> Array:
         shape = *batch, self.parts.k
-        if isinstance(belief, StateBelief):
+        if isinstance(belief, StateBelief | LaggedBelief):
             return cast(parameter_array(to_host(belief.log_probs), shape, "belief"), dtype)
         probs = to_host(parameter_array(belief, shape, "belief"))
         check_probabilities(probs, "belief")
@@ -88,7 +85,7 @@ class HMMInference(SequenceInference):
         rows = timeline.rows
         outside = broken_rows(self.parts.violations(rows.x), rows.x) & (rows.weights > 0)
         log_likelihoods = jnp.where(outside[None], jnp.nan, self.parts.log_likelihoods(params, rows, False))
-        return Trellis.of(*self.parts.log_chain(params), log_likelihoods, timeline.tracks)
+        return Trellis.of(*self.parts.log_chain(params, timeline.raw_rows), log_likelihoods, timeline.tracks)
 
     def _at_point(self, params: HMMParams, timeline: Timeline) -> Trellis:
         return HMMInference(self._plain)._scored(self._point(params), timeline)
@@ -98,6 +95,9 @@ class HMMInference(SequenceInference):
 
     def filter(self, params: HMMParams, timeline: Timeline) -> Array:
         return inference.filtered(self._at_point(params, timeline), timeline)
+
+    def predicted(self, params: HMMParams, timeline: Timeline) -> Array:
+        return inference.predicted(self._at_point(params, timeline), timeline)
 
     def posterior(self, params: HMMParams, timeline: Timeline) -> Array:
         return inference.posterior(self._scored(params, timeline), timeline)
@@ -134,30 +134,22 @@ class HMMInference(SequenceInference):
         )
         return timeline.filled(inference.per_row(trellis, timeline, forward.normalisers, drawn))
 
-    def forecast(self, params: HMMParams, timeline: Timeline, steps: int) -> Forecast:
-        trellis, (_, transitions, emissions) = self._at_point(params, timeline), self._point(params)
-        forward = logs.forward(trellis)
-
-        def advance(probs: Array, _: None) -> tuple[Array, Array]:
-            probs = einsum("si,ij->sj", probs, transitions)
-            probs = probs / probs.sum(1, keepdims=True)
-            return probs, probs
-
+    def forecast(self, params: HMMParams, timeline: Timeline, ahead: Ahead, steps: int) -> Forecast:
+        trellis = self._at_point(params, timeline)
+        forward, n = logs.forward(trellis), len(timeline.last_slots)
         last = jnp.exp(timeline.at_ends(forward.after))
-        probs = jax.lax.scan(advance, last, length=steps)[1].swapaxes(0, 1)
-        try:
-            means, covariances = self._plain.family._moments(emissions)
-        except UndefinedMoments:
-            forecast = Forecast(probs, None, None)
-        else:
-            mean, within, between = jax.vmap(jax.vmap(partial(mixed_moments, means, covariances)))(probs)
-            forecast = Forecast(probs, mean, within + between)
+        one = partial(forecasts.of_sequence, self._plain, self._point(params), steps, timeline.x.shape[1])
+        forecast = jax.vmap(one)(last, jax.tree.map(lambda leaf: pad_rows(leaf, n, "edge"), ahead))
         return or_undefined(timeline.is_defined(trellis.log_probs(forward.normalisers)), forecast)
 
     def filter_step(self, params: HMMParams, timeline: Timeline, belief: Any) -> tuple[StateBelief, Array]:
         trellis = self._at_point(params, timeline)
         before = trellis.initial if belief is None else belief
-        given = trellis.evidence[:, :1], jnp.array([belief is None])
+        given = (
+            trellis.evidence[:, :1],
+            jnp.array([belief is None]),
+            trellis.transitions[..., :1] if trellis.varies else None,
+        )
         after, normaliser = logs.advance(trellis, log_total, logs.Split.of(before[:, None]), given)
         log_prob = jnp.where(jnp.isnan(before).any(), jnp.nan, trellis.log_probs(normaliser)[0])
         return StateBelief(jnp.where(jnp.isfinite(log_prob), after.value[:, 0], jnp.nan)), log_prob
@@ -165,13 +157,4 @@ class HMMInference(SequenceInference):
     def sample(
         self, key: Array, params: HMMParams, firsts: Array, covariates: Array | None
     ) -> tuple[Array, Array]:
-        (initial, transitions, emissions), (state_key, row_key) = self._point(params), jax.random.split(key)
-
-        def advance(probs: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            is_first, quantile = step
-            (state,) = inverse_cdf(jnp.where(is_first, initial, probs), quantile[None])
-            return transitions[state], state
-
-        quantiles = jax.random.uniform(state_key, firsts.shape, initial.dtype)
-        _, states = jax.lax.scan(advance, initial, (firsts, quantiles))
-        return self._plain.family._sample(row_key, emissions, states, covariates), states
+        return forecasts.sample(key, self._plain, self._point(params), firsts, covariates)

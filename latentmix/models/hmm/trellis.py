@@ -21,7 +21,8 @@ class Trellis(NamedTuple):
     """Logarithms, with `IMPOSSIBLE` for that of zero: no difference and no gradient is then NaN."""
 
     initial: Float[Array, "k"]
-    transitions: Float[Array, "k k"]
+    transitions: Float[Array, "k k *slots"]
+    """One matrix, or for each step the one that leads into it."""
     evidence: Float[Array, "k slots"]
     """Log-likelihoods, less the highest of each step."""
     offsets: Float[Array, "slots"]
@@ -43,6 +44,14 @@ class Trellis(NamedTuple):
             bounded(initial), bounded(transitions), evidence, jnp.where(top < jnp.inf, top, jnp.nan), tracks
         )
 
+    @property
+    def varies(self) -> bool:
+        return self.transitions.ndim == 3
+
+    def moves(self, of_step: Float[Array, "k k tracks"] | None) -> Float[Array, "k k #tracks"]:
+        """A step's own transitions, if it has any."""
+        return self.transitions[:, :, None] if of_step is None else of_step
+
     def log_probs(self, normalisers: Float[Array, "slots"]) -> Float[Array, "slots"]:
         return ruled_out(normalisers) + self.offsets
 
@@ -51,16 +60,19 @@ class Smoothed(NamedTuple):
     normalisers: Float[Array, "slots"]
     """With the offsets, the log-density of each step given those before it."""
     marginals: Float[Array, "k slots"]
-    transitions: Float[Array, "k k"]
-    """Weighted counts."""
+    transitions: Float[Array, "k k *slots"]
+    """Weighted counts: in all, or if the transitions vary, at each step."""
 
 
 def chain_counts(tracks: Tracks, resp: Float[Array, "k slots"]) -> tuple[Array, Array]:
     """The counts of first states and of transitions, if the steps have these independent distributions."""
-    last = jnp.roll(resp[:, -tracks.count :], 1, axis=1)
-    before = jnp.concatenate([last, resp[:, : -tracks.count]], axis=1)
-    transitions = einsum("in,jn->ij", before, resp * tracks.pair_weights[None])
+    transitions = einsum("in,jn->ij", step_before(tracks, resp), resp * tracks.pair_weights[None])
     return inner(resp, tracks.first_weights[None], 1), transitions
+
+
+def step_before(tracks: Tracks, values: Float[Array, "k slots"]) -> Float[Array, "k slots"]:
+    last = jnp.roll(values[:, -tracks.count :], 1, axis=1)
+    return jnp.concatenate([last, values[:, : -tracks.count]], axis=1)
 
 
 def bounded(logs: Array) -> Array:

@@ -201,6 +201,7 @@ class ItemResponse(Continuous):
                 REAL,
                 lambda *_: self._n_thresholds.sum(-1),
                 _check_falling,
+                ("columns", "thresholds"),
             ),
             Parameter((), POSITIVE, lambda *_: int(is_rasch)),
         )

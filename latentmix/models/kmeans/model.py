@@ -174,6 +174,7 @@ class KMeans(Independent):
             statistics_of=by_component,
             collect=self._collect,
             from_partition=self._from_partition,
+            reordered=lambda params, order: KMeansParams(params.centers[order]),
         )
 
     @property

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Active, Change
+from latentmix.families.base import Active, Change, Separation
 from latentmix.numerics.coordinates import Steps, grown
 from latentmix.numerics.linalg import tiny
 from latentmix.numerics.probability import inverse_cdf, log
@@ -90,12 +90,16 @@ class StatePrior(ABC):
 
     def after_subset(self, published: Any, counts: StateCounts) -> Any:
         """Published parameters that were indexed from those of more states, made valid for these counts."""
+        return self.reordered(published)
+
+    def reordered(self, published: Any) -> Any:
+        """Published parameters that were indexed from those of the same states in another order."""
         return published
 
     # For a prior that depends on covariates
 
-    def logs_given(self, params: Any, block: Rows) -> Float[Array, "k #rows"]:
-        return self.logs(params)[:, None]
+    def logs_given(self, params: Any, block: Rows) -> Float[Array, "*from k #rows"]:
+        return self.logs(params)[..., None]
 
     def sums(self, params: Any, block: Rows, resp: Float[Array, "k rows"]) -> Any:
         """What `update` needs of a block beside the counts, if anything."""
@@ -107,6 +111,9 @@ class StatePrior(ABC):
     def sums_of(self, sums: Any, index: Any) -> Any:
         """Those of some states, in this order."""
         return sums
+
+    def separations(self, published: Any, sums: Any, counts: Any) -> list[Separation]:
+        return []
 
     def draw_states(self, key: Array, params: Any, n: int, covariates: Any) -> Int[Array, "n"]:
         probs = self.probs(params)

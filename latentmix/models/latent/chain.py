@@ -30,9 +30,12 @@ class _Probabilities(StatePrior):
 
     def update(self, params: Array, counts: StateCounts, sums: None, fixed: Fixed) -> Array:
         """The posterior mode. A distribution with no counts stays as it is."""
-        if fixed:
-            return params
-        support = counts if self.prior is None else jnp.maximum(counts + self.prior._pseudo_counts(counts), 0)
+        return params if fixed else self.in_proportion(params, self.with_prior(counts))
+
+    def with_prior(self, counts: StateCounts) -> StateCounts:
+        return counts if self.prior is None else jnp.maximum(counts + self.prior._pseudo_counts(counts), 0)
+
+    def in_proportion(self, params: Array, support: StateCounts) -> Array:
         totals = jnp.where(params > 0, support, 0).sum(-1, keepdims=True)
         probs = jnp.where(has_weight(totals), support / safe_counts(totals), params)
         return jnp.where(params > 0, jnp.maximum(probs, rate_floor(params)), 0)

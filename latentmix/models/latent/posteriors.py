@@ -81,6 +81,10 @@ class DirichletPosterior(StatePrior):
     def after_subset(self, published: Any, counts: StateCounts) -> Any:
         return self._publish(self.start(counts))
 
+    def total_count(self, params: Concentrations) -> Array:
+        """The rows that it has seen, with those that its prior stands for."""
+        return params.sum()
+
     def mean(self, params: Concentrations) -> Array:
         return self.probs(params)
 
@@ -114,6 +118,9 @@ class Sticks(DirichletPosterior):
         later = jax.lax.cumsum(counts, reverse=True)[1:]
         left = jnp.where(self.used[1:], spread_like(self.prior.concentration, later) + later, 0)
         return jnp.stack([1 + counts[:-1], left], axis=1)
+
+    def total_count(self, params: Concentrations) -> Array:
+        return params[0].sum()
 
     def best_bound(self, counts: StateCounts) -> Float[Array, ""]:
         """The weights' part of the ELBO, if the components hold these counts in this order."""

@@ -1,5 +1,6 @@
 """What a mixture does with its rows, whether its parameters are points or distributions."""
 
+from abc import abstractmethod
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, final
 
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.input.cells import broken_rows
 from latentmix.data.layout.rows import Rows
-from latentmix.families.base import Change, Fast
+from latentmix.families.base import Change, Fast, Separation
 from latentmix.families.passes import log_densities, sum_statistics
 from latentmix.models.base.abilities import (
     Assignment,
@@ -64,6 +65,29 @@ class WithWeights(NamedTuple):
         return self.components.counts
 
 
+class GroupSums(NamedTuple):
+    """What the weights need, if groups of rows share a component."""
+
+    counts: Float[Array, "k"]
+    """Of the groups."""
+    sums: Any
+
+
+def group_counts(statistics: Any) -> Float[Array, "k"] | None:
+    """Of any model's statistics. None unless they are those of a mixture of groups."""
+    of_weights = apart(statistics).weights
+    return of_weights.counts if isinstance(of_weights, GroupSums) else None
+
+
+def _for_weights(statistics: Any) -> GroupSums:
+    of_weights = apart(statistics).weights
+    return of_weights if isinstance(of_weights, GroupSums) else GroupSums(statistics.counts, of_weights)
+
+
+def _with_weight_sums(statistics: Any, of_components: Any, new: GroupSums) -> Any:
+    return joined(of_components, new.sums if group_counts(statistics) is None else new)
+
+
 def joined(of_components: Any, of_weights: Any) -> Any:
     return of_components if of_weights is None else WithWeights(of_components, of_weights)
 
@@ -72,9 +96,19 @@ def apart(statistics: Any) -> WithWeights:
     return statistics if isinstance(statistics, WithWeights) else WithWeights(statistics, None)
 
 
-@final
 class Mixing(Composite):
     kind: ClassVar[Any] = MixtureParams
+
+    @property
+    @abstractmethod
+    def density(self) -> Density: ...
+
+    @property
+    @abstractmethod
+    def gradients(self) -> Gradients: ...
+
+    @abstractmethod
+    def draw_labels(self, key: Array, params: MixtureParams, firsts: Array, covariates: Any) -> Array: ...
 
     @property
     def weights(self) -> StatePrior:
@@ -110,17 +144,9 @@ class Mixing(Composite):
         )
 
     @property
-    def density(self) -> Density:
-        return Density(self._sample, lambda params, rows, given: terms(self.as_mixture(params), rows, given))
-
-    @property
     def em(self) -> EMStep | Unsupported:
         em = super().em
         return em._replace(rearranged=self._sorted) if em and isinstance(self.weights, Sticks) else em
-
-    @property
-    def gradients(self) -> Gradients:
-        return gradients_of(self.as_mixture, self.apply_step, **self.for_optimizers)
 
     @property
     def obstacle(self) -> str | None:
@@ -145,41 +171,29 @@ class Mixing(Composite):
             weights, self.family._start(params.components, sums, fixed.under("components"), everyone)
         )
 
-    def e_step(self, params: MixtureParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
-        def respond(log_prob: Array, block: Rows) -> tuple[tuple[Array, Any], Array]:
-            scores = power * (log_prob + self.logs_given(params, block))
-            resp, log_prob = normalise(within_labels(scores, block), block.weights)
-            return (inner(block.weights, log_prob, 0), self.weights.sums(params.weights, block, resp)), resp
-
-        (objective, of_weights), sums = sum_statistics(self.family, params.components, rows, fast, respond)
-        return objective, joined(sums, of_weights)
-
-    def collect(
-        self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Any, fast: bool = False
-    ) -> Any:
-        def respond(_: Array, block: Rows, given: Array) -> tuple[Any, Array]:
-            resp = assign(given) * block.weights[None]
-            return self.weights.sums(params.weights, block, resp), resp
-
-        of_weights, sums = sum_statistics(self.family, params.components, rows, fast, respond, per_row)
-        return joined(sums, of_weights)
-
     def maximize(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         sums, held = apart(statistics), self.fixed_by_part(fixed)
-        weights = self.weights.update(params.weights, sums.counts, sums.weights, held[0])
+        weights = self.weights.update(params.weights, *_for_weights(statistics), held[0])
         active = self.weights.active(weights)
         return MixtureParams(
             weights, self.family._update(params.components, sums.components, held[1], active)
         )
 
     def recentred(self, statistics: Any, old: MixtureParams, new: MixtureParams) -> Any:
-        sums = apart(statistics)
-        of_weights = self.weights.recentred(sums.weights, old.weights, new.weights)
-        return joined(self.family._recentred(sums.components, old.components, new.components), of_weights)
+        counts, sums = _for_weights(statistics)
+        of_components = self.family._recentred(apart(statistics).components, old.components, new.components)
+        of_weights = GroupSums(counts, self.weights.recentred(sums, old.weights, new.weights))
+        return _with_weight_sums(statistics, of_components, of_weights)
 
     def statistics_of(self, statistics: Any, index: Any) -> Any:
-        sums = apart(statistics)
-        return joined(by_component(sums.components, index), self.weights.sums_of(sums.weights, index))
+        counts, sums = _for_weights(statistics)
+        of_weights = GroupSums(counts[index], self.weights.sums_of(sums, index))
+        return _with_weight_sums(statistics, by_component(apart(statistics).components, index), of_weights)
+
+    def separations(self, published: MixtureParams, statistics: Any) -> list[Separation]:
+        counts, sums = _for_weights(statistics)
+        of_family = self.family._separations(published.components, apart(statistics).components)
+        return [*self.weights.separations(published.weights, sums, counts), *of_family]
 
     def latent_changes(self, old: MixtureParams, new: MixtureParams, shares: Array) -> list[Change]:
         return self.weights.changes(old.weights, new.weights)
@@ -203,7 +217,7 @@ class Mixing(Composite):
             else partial(self.family._kernel, params.components, False)
         )
 
-        def scores(block: Rows) -> Array:
+        def both(block: Rows) -> tuple[Array, Array]:
             logs = (
                 self.latents[0].log_means(params.weights)[:, None]
                 if is_predictive
@@ -211,19 +225,56 @@ class Mixing(Composite):
             )
             if block.is_sparse:
                 # Sparse cells are never traced, so they have already been checked.
-                return of_components(block) + logs
+                return of_components(block), logs
             outside = broken_rows(self.family._violations(block.x), block.x)
-            return jnp.where(outside[None], jnp.nan, of_components(block) + logs)
+            return jnp.where(outside[None], jnp.nan, of_components(block)), logs
 
         def draw(key: Array, block: Rows, labels: Array) -> Array:
             return self.family._draw_missing(key, params.components, block, labels)
 
         fill = partial(self.family._fill, params.components)
-        return Scorer(scores, normalise, fill, floats_per_row, draw=draw)
+        return Scorer(
+            lambda block: jnp.add(*both(block)), normalise, fill, floats_per_row, draw=draw, apart=both
+        )
 
     def _sample(
         self, key: Array, params: MixtureParams, firsts: Array, covariates: Any
     ) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
-        labels = self.weights.draw_states(label_key, params.weights, len(firsts), covariates)
+        labels = self.draw_labels(label_key, params, firsts, covariates)
         return self.family._sample(row_key, params.components, labels, covariates), labels
+
+
+@final
+class ByRow(Mixing):
+    """Each row has a component of its own."""
+
+    @property
+    def density(self) -> Density:
+        return Density(self._sample, lambda params, rows, given: terms(self.as_mixture(params), rows, given))
+
+    @property
+    def gradients(self) -> Gradients:
+        return gradients_of(self.as_mixture, self.apply_step, **self.for_optimizers)
+
+    def e_step(self, params: MixtureParams, rows: Rows, fast: Fast, power: Any) -> tuple[Array, Any]:
+        def respond(log_prob: Array, block: Rows) -> tuple[tuple[Array, Any], Array]:
+            scores = power * (log_prob + self.logs_given(params, block))
+            resp, log_prob = normalise(within_labels(scores, block), block.weights)
+            return (inner(block.weights, log_prob, 0), self.weights.sums(params.weights, block, resp)), resp
+
+        (objective, of_weights), sums = sum_statistics(self.family, params.components, rows, fast, respond)
+        return objective, joined(sums, of_weights)
+
+    def collect(
+        self, params: MixtureParams, rows: Rows, assign: Assignment, per_row: Any, fast: bool = False
+    ) -> Any:
+        def respond(_: Array, block: Rows, given: Array) -> tuple[Any, Array]:
+            resp = assign(given) * block.weights[None]
+            return self.weights.sums(params.weights, block, resp), resp
+
+        of_weights, sums = sum_statistics(self.family, params.components, rows, fast, respond, per_row)
+        return joined(sums, of_weights)
+
+    def draw_labels(self, key: Array, params: MixtureParams, firsts: Array, covariates: Any) -> Array:
+        return self.weights.draw_states(key, params.weights, len(firsts), covariates)

@@ -29,14 +29,16 @@ from latentmix.models.base.model import (
     described,
     forwarded,
 )
+from latentmix.models.latent.base import StatePrior
 from latentmix.models.latent.posteriors import DirichletPosterior, Sticks
-from latentmix.models.latent.softmax import Softmax
+from latentmix.models.latent.softmax import SoftmaxWeights
 from latentmix.models.latent.weights import Proportions
-from latentmix.models.mixture.base import Mixing, MixtureParams
+from latentmix.models.mixture.base import ByRow, Mixing, MixtureParams
+from latentmix.models.mixture.groups import Grouped, check_groups
 from latentmix.models.mixture.nested import Nested
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.compiling import compiled
-from latentmix.numerics.pytree import resolved, static
+from latentmix.numerics.pytree import resolved, static, transient
 
 
 class MixtureMoments(NamedTuple):
@@ -81,6 +83,7 @@ class Mixture(Independent):
     _size: Any = resolved()
     _labelled: Bool[Array, "k"] | None = resolved()
     """Which components have rows of known class, and so cannot be dropped."""
+    _is_grouped: bool | None = transient()
 
     _settings_by_component: ClassVar[tuple[str, ...]] = "weights_prior", "_labelled"
 
@@ -138,15 +141,17 @@ class Mixture(Independent):
 
     @property
     def _parts(self) -> Mixing:
+        return (Grouped if self._is_grouped else ByRow)(self, (self._weights,))
+
+    @property
+    def _weights(self) -> StatePrior:
         size = self.k, self.k if self._size is None else self._size
         if self.family._is_posterior:
             kind = Sticks if isinstance(self.weights_prior, StickBreaking) else DirichletPosterior
-            return Mixing(self, (kind(*size, self.weights_prior),))
+            return kind(*size, self.weights_prior)
         if self.weights_on is not None:
-            return Mixing(self, (Softmax(*size, self.weights_on),))
-        return Mixing(
-            self, (Proportions(*size, self.weights_prior, self.min_weight, self.drop_below, self._labelled),)
-        )
+            return SoftmaxWeights(*size, self.weights_on)
+        return Proportions(*size, self.weights_prior, self.min_weight, self.drop_below, self._labelled)
 
     # The driver's part of the model.
     _inputs = forwarded("_parts.inputs")
@@ -202,7 +207,10 @@ class Mixture(Independent):
             )
         data = with_named_covariates(data, self)
         family = self.family._inspect(data, None if params is None else params.components)
-        return self._replace(family=family, weights_on=self.weights_on and self.weights_on.inspected(data))
+        weights_on = self.weights_on and self.weights_on.inspected(data)
+        if self._is_grouped:
+            check_groups(data, weights_on)
+        return self._replace(family=family, weights_on=weights_on)
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         labelled, weights = None, self._parts.weights

@@ -15,7 +15,7 @@ from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base.continuous import Normal
 from latentmix.models.base.overflow import least_log_density, or_undefined
-from latentmix.models.base.sequential import Forecast, SequenceInference
+from latentmix.models.base.sequential import Ahead, Forecast, SequenceInference
 from latentmix.models.state_space import kalman
 from latentmix.models.state_space.kalman import Link, Rooted, apply
 from latentmix.models.state_space.observations import whiten
@@ -112,7 +112,7 @@ class StateSpaceInference(SequenceInference):
         free = noise - jnp.where(rows.weights[None] > 0, known, 0)
         return _filled(system, timeline, links, kalman.draw(links, path_key), free)
 
-    def forecast(self, system: System, timeline: Timeline, steps: int) -> Forecast:
+    def forecast(self, system: System, timeline: Timeline, ahead: Ahead, steps: int) -> Forecast:
         links = kalman.forward(system, timeline.rows)
 
         def through(matrix: Array, state: Normal, root: Array) -> Normal:

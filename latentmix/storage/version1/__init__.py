@@ -15,8 +15,13 @@ _RENAMED = {
     "variational_mixture": "variational",
     "variational_hmm": "variational",
 }
-# A checkpoint lists the arguments of its model and families. These have each gained one at the end.
-_LAST_ARGUMENTS = {"mixture": None, "kmeans": "euclidean", "von_mises_fisher": "free"}
+# A checkpoint lists the arguments of its model and families. These have gained some at the end.
+_LAST_ARGUMENTS: dict[str, list[Any]] = {
+    "mixture": [None],
+    "hmm": [None, "free"],
+    "kmeans": ["euclidean"],
+    "von_mises_fisher": ["free"],
+}
 
 
 def migrate(node: Any, arrays: Arrays) -> None:
@@ -31,4 +36,4 @@ def migrate(node: Any, arrays: Arrays) -> None:
         case {"class": str(tag)}:
             node["class"] = _RENAMED.get(tag, tag)
         case [{"class": str(tag)}, *_] if tag in _LAST_ARGUMENTS:
-            node.append(_LAST_ARGUMENTS[tag])
+            node.extend(_LAST_ARGUMENTS[tag])

@@ -23,8 +23,45 @@ def with_counts(fields: Fields, arrays: Arrays) -> None:
 
 
 def _fit(fields: Fields, arrays: Arrays) -> None:
-    fields["online"] = None
+    fields.update(online=None, classes=None)
     with_counts(fields, arrays)
+    _as_normal_equations(fields["statistics"], arrays)
+
+
+def _as_normal_equations(node: Any, arrays: Arrays) -> None:
+    """A regression kept its sums apart. A factor model still does, in its field "regression"."""
+    match node:
+        case {"type": "regression.statistics", "fields": dict(fields)}:
+            counts, v, vv, e, ev = (
+                array_of(fields[name], arrays) for name in ("counts", "v", "vv", "e", "ev")
+            )
+            first = np.concatenate([counts[..., None], v], -1)[..., None, :]
+            gram = np.concatenate([first, np.concatenate([v[..., None], vv], -1)], -2)
+            gradient = np.concatenate([e[..., None], ev], -1)[..., None, :]
+            drop(fields, arrays, [fields["counts"], fields["ee"]])
+            noise = {"squares": fields["ee"], "slope": None, "curvature": None}
+            node["type"] = "generalized_regression.statistics"
+            node["fields"] = {
+                "counts": fields["counts"],
+                "gradient": new_node(gradient, arrays),
+                "curvature": new_node(gram[..., None, None, :, None, :], arrays),
+                "noise": {"type": "generalized_regression.noise_statistics", "fields": noise},
+            }
+        case dict() | list():
+            for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+                if name != "regression":
+                    _as_normal_equations(child, arrays)
+
+
+def _linear_regression(fields: Fields, arrays: Arrays) -> None:
+    """It used every covariate."""
+    _family_with_variances(fields, arrays)
+    width = fields.pop("n_covariates")
+    # A width that the arrays do not bear out is refused later, and must not be spelled out first.
+    size = 0 if fields["inputs"] is None else array_of(fields["inputs"]["fields"]["centre"], arrays).shape[-1]
+    on = dict.fromkeys(("on", "levels", "shared", "centre", "spread", "extents"))
+    on.update(positions=list(range(size)) or None, n_covariates=width)
+    fields.update(on={"type": "covariates", "fields": on}, overall=None, typical_offset=None)
 
 
 def _family_with_variances(fields: Fields, arrays: Arrays) -> None:
@@ -66,6 +103,8 @@ MIGRATIONS: dict[str, Migration] = {
     "categorical": _with(n_unobserved=None),
     "diagnostics": _diagnostics,
     "fit": _fit,
+    "hmm": _with(transitions_on=None, initial="free"),
+    "hmm.statistics": _with(moves=None),
     "item_response": _with(least_nodes=None),
     "kmeans": _with(takes_gaps=None, metric="euclidean"),
     "kmeans_with_gaps": _with(takes_gaps=True, metric="euclidean"),
@@ -73,5 +112,6 @@ MIGRATIONS: dict[str, Migration] = {
     "own_family": _own_family,
     "von_mises_fisher": _with(concentration="free"),
     "vae": _with_roles,
-    **dict.fromkeys(("gaussian", "student_t", "regression"), _family_with_variances),
+    "regression": _linear_regression,
+    **dict.fromkeys(("gaussian", "student_t"), _family_with_variances),
 }

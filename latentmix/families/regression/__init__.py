@@ -1,0 +1,1 @@
+"""Components whose location follows covariates, or a sequence's own earlier steps."""
