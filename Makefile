@@ -71,6 +71,7 @@ bench:
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.compilation
 	$(BIN)/python -m benchmarks.families
+	$(BIN)/python -m benchmarks.covariates
 	$(BIN)/python -m benchmarks.variational
 	$(BIN)/python -m benchmarks.sequences
 	$(BIN)/python -m benchmarks.latents

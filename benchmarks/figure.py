@@ -50,6 +50,7 @@ def calls() -> Ratios:
         *ratios("Whole fits of real data", "{model} against faiss, {data}", "seconds", "faiss, s"),
         *ratios("Many small fits", "{groups} small fits", "seconds", "scikit-learn"),
         *ratios("After the fit", "{job}", "seconds", "peer, s"),
+        *ratios("Covariates and errors", "switching, {series}", "seconds", "statsmodels, s"),
         *ratios("Factors and topics", "{model}, {data}", "seconds", "scikit-learn"),
         *ratios(fits, "k-means, one start, " + shape, "one start, s", "scikit-learn, s"),
         *ratios(fits, "k-means, predict, " + shape, "predict, ms", "scikit-learn, ms"),
