@@ -70,6 +70,7 @@ nav:
       - Judge the result:
           - guides/diagnostics.md
           - guides/selection.md
+          - guides/reports.md
           - guides/bootstrap.md
           - guides/plots.md
       - Use the fit:
@@ -92,6 +93,7 @@ nav:
       - models/covariates.md
       - models/variational.md
       - models/hmm.md
+      - models/switching.md
       - models/state-space.md
       - models/factors.md
       - models/item-response.md
