@@ -4,6 +4,7 @@ from latentmix.analysis.alignment import align
 from latentmix.analysis.anomalies import AnomalyDetector
 from latentmix.analysis.bootstrap import bootstrap
 from latentmix.analysis.imputation import imputations, pool
+from latentmix.analysis.latents import cluster_posterior, smoothed_states
 from latentmix.analysis.likelihood_ratio import likelihood_ratio_test
 from latentmix.analysis.reports.errors import standard_errors
 from latentmix.analysis.reports.factors import rotate
@@ -62,6 +63,7 @@ from latentmix.models.autoencoder.likelihoods import VAEParams
 from latentmix.models.autoencoder.model import VAE
 from latentmix.models.custom.model import Model
 from latentmix.models.factors.model import PPCA, FactorAnalysis, FactorParams
+from latentmix.models.gaussian_chain.public import GaussianChain
 from latentmix.models.hmm.base import HMMParams
 from latentmix.models.hmm.chain import MarkovChain
 from latentmix.models.hmm.model import HMM
@@ -70,8 +72,12 @@ from latentmix.models.kmeans.model import KMeans, KMeansParams
 from latentmix.models.latent.softmax import SoftmaxParams
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
+from latentmix.models.selective.dynamics import SelectiveSSMParams
+from latentmix.models.selective.model import SelectiveSSM
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams
+from latentmix.models.switching.model import SwitchingSSM
+from latentmix.models.switching.parameters import SwitchingSSMParams
 from latentmix.models.topics.model import LDA, LDAParams
 from latentmix.models.variational import Variational
 from latentmix.storage.files import load, save
@@ -111,6 +117,7 @@ __all__ = [
     "GammaFamily",
     "GammaFamilyParams",
     "Gaussian",
+    "GaussianChain",
     "GaussianParams",
     "GeneralizedEM",
     "Gradient",
@@ -144,11 +151,15 @@ __all__ = [
     "Product",
     "Regression",
     "RegressionParams",
+    "SelectiveSSM",
+    "SelectiveSSMParams",
     "SoftmaxParams",
     "State",
     "StickBreaking",
     "StudentT",
     "StudentTParams",
+    "SwitchingSSM",
+    "SwitchingSSMParams",
     "Uniform",
     "UniformParams",
     "Union",
@@ -167,6 +178,7 @@ __all__ = [
     "adapt",
     "align",
     "bootstrap",
+    "cluster_posterior",
     "e_step",
     "elbo",
     "fit",
@@ -182,6 +194,7 @@ __all__ = [
     "save",
     "select",
     "silhouette",
+    "smoothed_states",
     "stability",
     "standard_errors",
     "summary",

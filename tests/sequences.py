@@ -96,7 +96,9 @@ class Dense(NamedTuple):
 
 
 def dense(params, x):
-    start, first, a, q, c, r, offset = (None if leaf is None else np.asarray(leaf, float) for leaf in params)
+    start, first, a, q, c, r, offset = (
+        None if leaf is None else np.asarray(leaf, float) for leaf in params[:7]
+    )
     (steps, d), n = x.shape, len(start)
     powers = [np.linalg.matrix_power(a, t) for t in range(steps)]
     states = np.block([[powers[t - s] * (s <= t) for s in range(steps)] for t in range(steps)])

@@ -108,7 +108,9 @@ CRITERIA = {
         True,
         lambda model: _is_point_estimate(model) and model._components,
     ),
-    "elbo": Criterion(_elbo, False, lambda model: model._objective.is_bound),
+    "elbo": Criterion(
+        _elbo, False, lambda model: model._objective.is_bound and model._objective.pays_for_size
+    ),
     "cv": Criterion(_cross_validated, False, lambda model: model._density),
     "silhouette": Criterion(_silhouette, False, lambda model: model._components),
 }

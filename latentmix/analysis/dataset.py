@@ -82,7 +82,9 @@ class Dataset(NamedTuple):
                 "models of independent rows and of sequences read x differently, so their scores do not "
                 "compare; use a separate call for each kind."
             )
-        model = max(models, key=lambda model: model._inputs.uses_covariates)
+        model = max(
+            models, key=lambda model: (model._inputs.uses_covariates, model._inputs.allows_covariates)
+        )
         x, lengths = joined_sequences(model, with_columns(x, _shared_names(models), "x"), lengths)
         matrix, header = read(x)
         groups = lengths if isinstance(lengths, Groups) else None
@@ -159,7 +161,7 @@ class Dataset(NamedTuple):
         """With the columns and codes that a fit of this model has."""
         matrix, header = read_for(named(self.x, self.header), model._inputs.takes, model._inputs.column_names)
         return self._replace(
-            x=matrix, header=header, covariates=self.covariates if model._inputs.uses_covariates else None
+            x=matrix, header=header, covariates=self.covariates if model._inputs.takes_covariates else None
         )
 
     @property
@@ -301,6 +303,12 @@ def on_same_steps(models: list[Any]) -> list[Model]:
 
 def check_comparable(models: list[Model], data: Dataset) -> None:
     """A density changes with the column's units, so it can be above or below any probability."""
+    for other in (model for model in models if model._objective.n_diffuse != models[0]._objective.n_diffuse):
+        raise ValueError(
+            f"the first states of {models[0]} and {other} have different numbers of diffuse entries, so "
+            "their likelihoods are of different steps and do not compare; score both on later steps, by "
+            'log_prob with the belief from earlier ones, or give both initial="free".'
+        )
     first: dict[str, tuple[Measure, Model]] = {}
     for model in models:
         own = data.for_model(model)
@@ -324,9 +332,10 @@ def _shared_covariates(
     models: list[Model], covariates: Any, fitted: Header | None
 ) -> tuple[Any, Header | None]:
     """Those that any of the models uses."""
-    users = [model for model in models if model._inputs.uses_covariates]
+    users = [model for model in models if model._inputs.takes_covariates]
     has_levels = all(map(takes_levels, users))
-    return read_covariates(covariates, names_used_by(users) if has_levels else None, has_levels, fitted)
+    are_named = has_levels and all(model._inputs.uses_covariates for model in users)
+    return read_covariates(covariates, names_used_by(users) if are_named else None, has_levels, fitted)
 
 
 def _shared_names(models: list[Model]) -> Names:

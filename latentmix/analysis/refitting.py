@@ -20,7 +20,7 @@ from latentmix.fitting.search.sharing import can_be_padded, own_params, padded_p
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import for_groups, with_headers
-from latentmix.models.base.model import Model
+from latentmix.models.base.model import Model, sharing_of
 from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.blocks import bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled, on_cpu
@@ -169,7 +169,7 @@ class RefitInputs(Record):
         init = None if self.init is None else padded_params(model, to_host(self.init), k)
         widths = [(0, 0), (0, k - model._n_components)]
         probe = self.probe and self.probe._replace(members=np.pad(self.probe.members, widths))
-        return self._replace(model=supported(model._components).padded(k), init=init, probe=probe)
+        return self._replace(model=sharing_of(model).padded(k), init=init, probe=probe)
 
 
 def checked_restarts(restarts: Any) -> int:

@@ -36,8 +36,7 @@ from latentmix.fitting.result.record import Fit
 from latentmix.fitting.result.report import Result
 from latentmix.fitting.search.sharing import can_be_padded, shared_form
 from latentmix.methods.base import Method
-from latentmix.models.base.abilities import supported
-from latentmix.models.base.model import Model, is_exchangeable, n_used
+from latentmix.models.base.model import Model, is_exchangeable, n_used, sharing_of
 from latentmix.numerics.compiling import among_threads
 from latentmix.numerics.precision import on_device
 from latentmix.numerics.programs import threads
@@ -247,7 +246,9 @@ def _checked_models(models: Any, criterion: Any) -> list[Model]:
     for model in models:
         check_refittable(model)
         if not CRITERIA[criterion].takes(model):
-            usable = " or ".join(repr(name) for name, other in CRITERIA.items() if other.takes(model))
+            names = [name for name, other in CRITERIA.items() if other.takes(model)]
+            common = [name for name in names if all(map(CRITERIA[name].takes, models))]
+            usable = " or ".join(map(repr, common or names))
             raise ValueError(f"{criterion!r} is undefined for {model}; use criterion={usable}.")
     return on_same_steps(models)
 
@@ -294,7 +295,7 @@ def _groups(
         if not group or waste > _PADDING_OPERATIONS:
             host, group = widest[kind] = model, {}
             groups.append(group)
-        group[index] = supported(model._components).padded(host._n_components)
+        group[index] = sharing_of(model).padded(host._n_components)
     return groups
 
 

@@ -84,6 +84,13 @@ class Covariates(Record):
         _check_independent(data, located)
         return located
 
+    def located(self, data: Inspection) -> Self:
+        """For a predictor without an intercept, or a network, whose terms need not be independent."""
+        located = self._located(data)
+        if self.on is None:
+            _check_not_response(data, located)
+        return located
+
     def of_numbers(self, data: Inspection, argument: str) -> Self:
         located = self._located(data)
         for column in np.flatnonzero(located._levels or ())[:1]:

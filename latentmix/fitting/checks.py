@@ -1,6 +1,5 @@
 """Check a request, and settle all that it leaves to defaults."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +34,6 @@ from latentmix.parameters.fixed import Fixed, checked_fixed
 
 _STOCHASTIC_TOL = {"objective": 1e-3, "parameters": 1e-2}
 _DEFAULT_TOL = {"objective": 1e-6, "parameters": 1e-4}
-_DEFAULT_BATCH_SIZE, _DEFAULT_LEARNING_RATE = 128, 3e-3
 MOST_ITERATIONS = 10_000_000
 MOST_RESTARTS = 100_000
 # Past this, the memory of recent steps would take a gigabyte for each start.
@@ -152,20 +150,13 @@ def checked_method(method: Any, model: Model, n_columns: int) -> Method:
     method = adapted(method)
     if method is not None and not isinstance(method, Method):
         raise TypeError(f"method must be None or a method such as lm.EM(), not {method!r:.60}.")
-    if method is None and model._objective.reseeded:
-        method = Gradient(_default_optimizer(), _DEFAULT_BATCH_SIZE)
+    if method is None and (gradients := model._gradients) and gradients.optimizer:
+        method = Gradient(gradients.optimizer(), gradients.batch_size)
     if method is None:
         is_smooth = bool((em := model._em) and em.extrapolated)
         can_leap = is_smooth and model._cost(n_columns).parameters <= _MOST_ACCELERATED_PARAMETERS
         method = AcceleratedEM() if can_leap else EM()
     return Smoothed(method._for(model)) if model._objective.is_rough else method._for(model)
-
-
-@cache
-def _default_optimizer() -> Any:
-    import optax
-
-    return optax.adam(_DEFAULT_LEARNING_RATE)
 
 
 def method_on_samples(method: Method, model: Model, n_columns: int) -> Method:

@@ -123,7 +123,8 @@ class Gradient(Optimizing):
         else:
             iterate = state.iterate._replace(params=surface.params)
             iterate = problem.over_batches(self._batch_update, iterate, self.batch_size, state.n_steps)
-        iterate = iterate._replace(params=problem.rearranged(iterate.params, totals.counts))
+        params = problem.refitted(problem.rearranged(iterate.params, totals.counts), state.n_steps)
+        iterate = iterate._replace(params=params)
         return _State(iterate, best, jnp.maximum(state.highest, current.objective), state.n_steps + 1), best
 
     def _update(self, surface: Surface, iterate: _Iterate, value: Array, gradient: Vector) -> _Iterate:

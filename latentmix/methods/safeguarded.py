@@ -36,4 +36,4 @@ class Safeguarded(WrappedMethod):
 
 
 def safeguarded(method: Method, model: Model) -> Method:
-    return Safeguarded(method) if supported(model._em).takes_newton_steps else method
+    return Safeguarded(method) if supported(model._em).may_overshoot else method

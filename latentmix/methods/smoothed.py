@@ -9,7 +9,7 @@ from latentmix.methods.wrapping import WrappedMethod
 from latentmix.problem.problem import Problem
 from latentmix.problem.results import Report
 
-_FEWEST_STEPS, _MOST_STEPS = 10, 100
+_MOST_STEPS = 100
 # An optimizer in minibatches can wander this long between two gains.
 _FEWEST_UPDATES = 400
 
@@ -23,10 +23,10 @@ class Smoothed(WrappedMethod):
 
     def _step(self, problem: Problem, state: tuple[Any, Array]) -> tuple[tuple[Any, Array], Report]:
         own, report = self.method._step(problem, state[0])
-        window: Any = _FEWEST_STEPS
+        window: Any = problem.model._objective.patience
         if self._uses_gradients and self._batch_size:
             epochs = float(_FEWEST_UPDATES * self._batch_size) / problem.n_present
-            window = jnp.clip(epochs, _FEWEST_STEPS, _MOST_STEPS).astype(jnp.int32)
+            window = jnp.clip(epochs, window, _MOST_STEPS).astype(jnp.int32)
         gain = problem.per_unit_weight(jnp.abs(report.objective - state[1][-window]), report.params)
         return (own, jnp.append(state[1][1:], report.objective)), report._replace(remaining_gain=gain)
 

@@ -18,7 +18,7 @@ from latentmix.data.layout.rows import Data
 from latentmix.families.conjugate.views import plain_of, posterior_of
 from latentmix.models.base.abilities import Components
 from latentmix.models.base.input import with_headers
-from latentmix.models.base.model import Model, checked_params, forwarded
+from latentmix.models.base.model import Model, checked_params, forwarded, sharing_of
 from latentmix.models.hmm.model import HMM
 from latentmix.models.linear_response import stretched, widening
 from latentmix.models.mixture.model import Mixture
@@ -103,7 +103,7 @@ class Variational(Model):
             "filter",
             "filter_step",
             "forecast",
-            "_state_forecast",
+            "_brief_forecast",
             "sample_posterior",
             "_inference",
         )
@@ -181,14 +181,14 @@ class Variational(Model):
             smaller, params = components.subset(published, index, counts)
             return self._wrapping(smaller), params
 
-        return components._replace(
-            padded=lambda k: self._wrapping(components.padded(k)),
+        sharing = components.sharing._replace(
+            padded=lambda k: self._wrapping(components.sharing.padded(k)),
             generic=lambda: self,
             resolved_like=lambda other: other._replace(
-                model=self.model._components.resolved_like(other.model)
+                model=sharing_of(self.model).resolved_like(other.model)
             ),
-            subset=subset,
         )
+        return components._replace(sharing=sharing, subset=subset)
 
 
 def without_posterior(model: Model) -> Model:

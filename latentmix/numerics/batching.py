@@ -21,7 +21,7 @@ with jax.ensure_compile_time_eval():
 
 
 @custom_vmap
-def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+def any_lane(flag: Bool[Array, "..."]) -> Bool[Array, "..."]:
     """Whether `flag` holds in any lane of every enclosing `vmap`, the caller's included.
 
     The result is not batched, so a `lax.cond` on it runs one branch, not both, and a
@@ -32,7 +32,7 @@ def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 
 @any_lane.def_vmap
 def _reduce_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return any_lane(flags.any()), False
+    return any_lane(flags.any(0)), False
 
 
 @custom_vmap

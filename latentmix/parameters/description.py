@@ -50,6 +50,8 @@ class Parameter(_Leaf):
     """What the axes run over in a report, where `axes` has sizes: "categories", "terms", "lags" and so on."""
     terms: Any = None
     """The `Covariates` of an axis of "terms"."""
+    is_estimate: bool = True
+    """False for what the model's settings decide, which a summary leaves out."""
 
     def shape(self, sizes: dict[Any, int], given: tuple[int, ...] = ()) -> tuple[Any, ...]:
         """With a name for each axis whose size is unknown. A `given` shape may tell the number of columns."""

@@ -36,6 +36,9 @@ def checked_fixed(paths: Any, params: Any) -> Fixed:
     for path, _ in jax.tree.leaves_with_path(params):
         for depth in range(1, len(path) + 1):
             leaves.setdefault(path_text(path[:depth]), set()).add(path_text(path))
+    # To fix what the parameters leave out is to fix nothing.
+    absent = jax.tree.leaves_with_path(params, is_leaf=lambda node: node is None)
+    paths = [name for name in paths if name not in {path_text(path) for path, leaf in absent if leaf is None}]
     for name in paths:
         if name not in leaves:
             raise ValueError(f"fixed has the unknown path {name!r:.60}; choose from {list(leaves)}.")

@@ -15,12 +15,11 @@ from latentmix.families.profiles import variances
 from latentmix.fitting.result.record import Fit
 from latentmix.models.factors.model import FactorModel
 from latentmix.models.items.model import ItemResponse
-from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.variational import without_posterior
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import DrawnComponents
-from latentmix.plot.subject import Subject
+from latentmix.plot.subject import STATE_SPACE_MODELS, Subject
 
 # What one axis can hold together, in the order of preference.
 _QUANTITIES = {
@@ -179,7 +178,7 @@ def loadings(
     subject = Subject("loadings", fit, names)
     component = checked_count(component, "component", 0, fit.model._n_components - 1)
     chosen, noun, limit = subject.columns(columns, subject.usable), "factor", None
-    if isinstance(fit.model, LinearGaussianSSM):
+    if isinstance(fit.model, STATE_SPACE_MODELS):
         table, noun, quantity = np.asarray(fit.params.emission_matrix, float)[chosen], "state", "emission"
     elif isinstance(fit.model, ItemResponse):
         table, noun, quantity = np.asarray(fit.params.slopes, float)[chosen, None], "ability", "slope"
@@ -206,9 +205,8 @@ def loadings(
             ax.text(factor, row, text, ha="center", va="center", fontsize="x-small", color=color)
     style.name_ticks(ax.xaxis, range(n_factors), [str(factor) for factor in range(n_factors)])
     style.name_ticks(ax.yaxis, range(n_rows), [subject.name(column) for column in chosen])
-    style.name_axes(
-        ax, noun + f" of {fit.model._diagnosis.noun} {component}" * bool(fit.model._components), ""
-    )
+    is_own = bool(fit.model._components) and not isinstance(fit.model, STATE_SPACE_MODELS)
+    style.name_axes(ax, noun + f" of {fit.model._diagnosis.noun} {component}" * is_own, "")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
     ax.figure.colorbar(picture, ax=ax, label=quantity)

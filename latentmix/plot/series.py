@@ -9,13 +9,15 @@ from matplotlib.patches import Patch
 from scipy import stats
 
 from latentmix.analysis.arguments import checked_level
+from latentmix.analysis.latents import per_step
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
 from latentmix.fitting.result.record import Fit
+from latentmix.models.base.input import with_headers
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import DrawnComponents
-from latentmix.plot.subject import Subject
+from latentmix.plot.subject import STATE_SPACE_MODELS, Subject
 from latentmix.plot.timeline import Clock, draw_series, stretches
 
 _SIZE = 9.0, 3.6
@@ -41,8 +43,8 @@ def states(
 ) -> Axes:
     """Draw a column along time, over its hidden states.
 
-    For an HMM the background is the Viterbi path, and a strip below it stacks the states' probabilities.
-    A state-space model shows the smoothed value of the column without its noise, in a band.
+    For an HMM or a switching model, the background is the Viterbi path, and a strip below it stacks the
+    probabilities. Any other state-space model shows the smoothed column without its noise, in a band.
 
     Args:
         fit: of an HMM or a state-space model.
@@ -64,18 +66,21 @@ def states(
             x if lengths.is_in_order else matrix,
             {"lengths": lengths.lengths, "covariates": covariates},
         )
-    clock, posterior = Clock.of(time, x, len(matrix)), fit.posterior(matrix, **options)
+    clock = Clock.of(time, x, len(matrix))
     firsts = np.cumsum([] if options["lengths"] is None else options["lengths"]).astype(int)[:-1]
     ax = style.axes(ax, _SIZE)
     line = draw_series(ax, subject, column, clock, matrix[:, column], firsts)
     if fit.model._components:
         path, components = np.asarray(fit._predicted(matrix, **options)), subject.components
-        _draw_regimes(ax, components, clock, path, np.asarray(posterior, float))
+        _draw_regimes(ax, components, clock, path, np.asarray(fit.posterior(matrix, **options), float))
         handles = [Patch(color=components.looks[j].color, label=components.label(j)) for j in components.live]
-        style.legend(ax, handles, "state", **style.row_arguments(ax))
+        style.legend(ax, handles, components.noun, **style.row_arguments(ax))
     else:
         line.set_color(style.GREY)
-        style.legend(ax, [line, *_draw_signal(ax, fit, column, clock, posterior, level)])
+        mean, variance = (
+            np.asarray(own, float)[:, column] for own in per_step(fit, "signals", matrix, options)
+        )
+        style.legend(ax, [line, *_draw_signal(ax, clock, mean, variance, level)])
     if len(firsts) <= _MOST_DIVIDERS:
         for edge in clock.edges[firsts]:
             ax.axvline(edge, color=style.INK, linewidth=0.6, linestyle=":")
@@ -94,12 +99,14 @@ def forecast(
     history: int | None = None,
     time: Any = None,
     covariates: Any = None,
+    future_covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the end of a sequence, then the mean of its next steps in central bands of probability.
 
     An HMM's bands are the exact quantiles of each step's mixture of states, so they can be lopsided, and
-    those of counts are whole. The parameters count as known, except for a variational fit's emissions.
+    those of counts are whole. A state-space model's are those of a Gaussian with the forecast's variance.
+    The parameters count as known, except for a variational fit's emissions.
 
     Args:
         fit: of an HMM or a state-space model.
@@ -109,6 +116,7 @@ def forecast(
         levels: the probability of each band.
         history: how many of the last steps to show; by default five times `steps`, and at least 100.
         time, covariates, ax: as for `states`.
+        future_covariates: a row for each of the `steps`, if the model has covariates.
     """
     subject, steps = Subject("forecast", fit), checked_count(steps, "steps", 1, _MOST_AHEAD)
     column, (matrix, options) = subject.column(column), subject.rows(x, None, covariates)
@@ -119,17 +127,19 @@ def forecast(
     shown = slice(-checked_count(history, "history", 1, 2**31 - 1), None)
     clock = Clock.of(time, x, len(matrix))
     model = fit._sequential("forecast")
-    ahead = model._state_forecast(fit._scoring_params, matrix, steps, options["covariates"])
+    future = None if future_covariates is None else fit._checked_covariates(future_covariates)
+    ahead = with_headers(model, None)._brief_forecast(
+        fit._scoring_params, matrix, steps, options["covariates"], future
+    )
 
     tails = np.array([[(1 - level) / 2, (1 + level) / 2] for level in widest_first]).reshape(-1, 2, 1)
-    if fit.model._components:
+    if not isinstance(model, STATE_SPACE_MODELS):
         probs, components = np.asarray(ahead, float), subject.components
         mean = probs @ components.centres([column])[:, 0]
         bands = _mixture_quantiles(components.marginal(column), probs, tails)
     else:
-        mean, variance = _signal(fit, column, *ahead)
-        noise = np.asarray(fit.params.emission_covariance, float)[column, column]
-        bands = stats.norm.ppf(tails, mean, np.sqrt(variance + noise))
+        mean, variance = (np.asarray(own, float)[:, column] for own in ahead)
+        bands = stats.norm.ppf(tails, mean, np.sqrt(variance))
 
     ax, color = style.axes(ax, _SIZE), style.PALETTE[0]
     past = draw_series(ax, subject, column, clock._replace(times=clock.times[shown]), matrix[shown, column])
@@ -181,19 +191,20 @@ def _draw_regimes(
     # No tick of the column's may stand beside the strip.
     ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
     ax.set_ylim(low - (high - low) * _STRIP / (1 - _STRIP), high)
-    ax.text(-0.008, _STRIP / 2, "P(state)", transform=ax.transAxes, ha="right", va="center", size="x-small")
+    ax.text(
+        -0.008,
+        _STRIP / 2,
+        f"P({components.noun})",
+        transform=ax.transAxes,
+        ha="right",
+        va="center",
+        size="x-small",
+    )
 
 
-def _signal(fit: Fit, column: int, mean: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the state's moments to the mean and variance of a column without its noise."""
-    row, offset = np.asarray(fit.params.emission_matrix, float)[column], fit.params.emission_offset
-    signal = mean @ row + (0.0 if offset is None else np.asarray(offset, float)[column])
-    return signal, np.maximum(row @ covariance @ row, 0)
-
-
-def _draw_signal(ax: Axes, fit: Fit, column: int, clock: Clock, posterior: Any, level: float) -> list[Any]:
+def _draw_signal(ax: Axes, clock: Clock, mean: np.ndarray, variance: np.ndarray, level: float) -> list[Any]:
     starts = stretches(len(clock.times))
-    signal, variance = _signal(fit, column, *(np.asarray(moment)[starts] for moment in posterior))
+    signal, variance = np.where(np.isfinite(variance), mean, np.nan)[starts], variance[starts]
     reach = stats.norm.ppf((1 + level) / 2) * np.sqrt(variance)
     times, color = clock.times[starts], style.PALETTE[0]
     band = ax.fill_between(times, signal - reach, signal + reach, color=color, alpha=0.25, linewidth=0)

@@ -13,9 +13,13 @@ from latentmix.families.gaussian.low_rank import LowRankCovariances
 from latentmix.families.profiles import Profile
 from latentmix.fitting.result.record import Fit
 from latentmix.models.items.model import ItemResponse
+from latentmix.models.selective.model import SelectiveSSM
 from latentmix.models.state_space.model import LinearGaussianSSM
+from latentmix.models.switching.model import SwitchingSSM
 from latentmix.models.topics.model import LDA
 from latentmix.plot.components import DrawnComponents
+
+STATE_SPACE_MODELS = LinearGaussianSSM, SelectiveSSM, SwitchingSSM
 
 
 class _Need(NamedTuple):
@@ -43,12 +47,12 @@ _NUMERIC = _Need(
 )
 _ITEMS = _Need("an item response model", lambda _: False, whole=ItemResponse)
 _NEEDS = {
-    "states": _Need("a model of sequences", lambda _: True, _is_sequential, whole=LinearGaussianSSM),
+    "states": _Need("a model of sequences", lambda _: True, _is_sequential, whole=STATE_SPACE_MODELS),
     "forecast": _Need(
-        "a model of sequences, without lags or covariates, with a column whose quantiles are known",
+        "a model of sequences with a column whose quantiles are known, unlike a regression's",
         _has_quantiles,
         _is_sequential,
-        whole=LinearGaussianSSM,
+        whole=STATE_SPACE_MODELS,
     ),
     "clusters": _NUMERIC,
     "pairs": _NUMERIC,
@@ -65,7 +69,7 @@ _NEEDS = {
         "factors, a LowRank covariance, a state-space model or item slopes",
         lambda part: isinstance(part.scales, LowRankCovariances),
         lambda _: True,
-        whole=(LinearGaussianSSM, ItemResponse),
+        whole=(*STATE_SPACE_MODELS, ItemResponse),
     ),
     "regression": _Need("a regression on covariates", lambda part: bool(part.covariates)),
     "item_curves": _ITEMS,

@@ -213,6 +213,13 @@ class Problem(Record):
     def rearranged(self, params: Any, counts: Float[Array, "k"]) -> Any:
         return em.rearranged(params, counts, self.sample, self.fixed) if (em := self.model._em) else params
 
+    def refitted(self, params: Any, step: Int[Array, ""]) -> Any:
+        """After a step of an optimizer, with any part that it does not move fitted to the others."""
+        if (refitted := self.gradients.refitted) is None:
+            return params
+        assert self.key is not None
+        return refitted(jax.random.fold_in(self.key, -1 - step), params, self.sample, self.fixed)
+
     def interior_start(self, params: Any) -> Any:
         return self.gradients.interior_start(params, self.fixed)
 

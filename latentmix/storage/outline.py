@@ -20,12 +20,12 @@ from latentmix.families.combinators.selections import Part
 from latentmix.families.covariates import Covariates
 from latentmix.families.discrete.categorical import Categorical
 from latentmix.fitting.states.foreign import abstract, has_foreign
-from latentmix.models.autoencoder.model import VAE
 from latentmix.models.base.model import Model, described
 from latentmix.models.custom.adapter import CustomModel
 from latentmix.models.topics.model import LDA
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import Record, some_leaves
+from latentmix.storage.own_code import networks_of
 
 _ROWS = 32
 # The arrays that are neither arguments nor resolved afresh from made-up rows.
@@ -82,8 +82,8 @@ def check_sizes(model: Model, leaves: list[Any], n_columns: Any) -> None:
     largest = max(2 * PIECE, *map(np.size, leaves))
     if type(n_columns) is not int or not 0 < n_columns <= largest or n_covariates(model) > largest:
         raise ValueError(f"its arrays are not those of {n_columns!r:.60} column(s), or of its covariates")
-    if isinstance(model, VAE) and None in (model.encoder, model.decoder) and len(model.hidden) > len(leaves):
-        raise ValueError(f"its arrays are not those of {len(model.hidden):,} hidden layers")
+    if None in networks_of(model) and (depth := len(vars(model)["hidden"])) > len(leaves):
+        raise ValueError(f"its arrays are not those of {depth:,} hidden layers")
 
 
 def _check_kept(model: Model, n_columns: int) -> None:

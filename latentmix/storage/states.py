@@ -10,10 +10,10 @@ from latentmix.data.input.weights import Weighting
 from latentmix.fitting.states.checkpoint import Checkpoint
 from latentmix.fitting.states.foreign import Foreign, conformed
 from latentmix.fitting.states.state import State
-from latentmix.models.autoencoder.model import VAE
 from latentmix.numerics.pytree import fingerprint
 from latentmix.storage.fits import COUNT, FLAG, NUMBER, check_fixed, check_precision
 from latentmix.storage.outline import DataForm, outline_of
+from latentmix.storage.own_code import networks_of
 
 _ORIGIN = (
     "model",
@@ -31,7 +31,7 @@ def checked_state(state: Any) -> State:
     origin, saved = dict(state._origin), state._position
     if tuple(origin) != _ORIGIN:
         raise ValueError(f"origin must list {_ORIGIN}")
-    if isinstance(state._model, VAE):
+    if networks_of(state._model):
         # The file holds only placeholders for a user's networks, so the fingerprint is computed again.
         origin["model"] = fingerprint(state._model)
     form = DataForm(origin["number of columns"], state._total_weight.dtype)

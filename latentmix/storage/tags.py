@@ -58,9 +58,14 @@ from latentmix.models.latent import softmax
 from latentmix.models.mixture import base as mixing
 from latentmix.models.mixture import model as mixture
 from latentmix.models.mixture import nested
-from latentmix.models.state_space import learning
+from latentmix.models.selective.dynamics import SelectiveSSMParams
+from latentmix.models.selective.model import SelectiveSSM
+from latentmix.models.state_space import equations, learning
 from latentmix.models.state_space.model import LinearGaussianSSM
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams
+from latentmix.models.state_space.regression import NormalEquations
+from latentmix.models.switching import model as switching
+from latentmix.models.switching.parameters import SwitchingSSMParams
 from latentmix.models.topics import inference
 from latentmix.models.topics import model as topics
 from latentmix.models.variational import Variational
@@ -96,7 +101,13 @@ RECORDS: dict[str, type] = {
     "state_space": LinearGaussianSSM,
     "state_space.params": LinearGaussianSSMParams,
     "state_space.statistics": learning.Statistics,
-    "state_space.sums": learning.Sums,
+    "state_space.sums": equations.Sums,
+    "state_space.normal_equations": NormalEquations,
+    "switching": switching.SwitchingSSM,
+    "switching.params": SwitchingSSMParams,
+    "switching.statistics": switching.Statistics,
+    "selective": SelectiveSSM,
+    "selective.params": SelectiveSSMParams,
     "factor_analysis": FactorAnalysis,
     "ppca": PPCA,
     "factors.params": FactorParams,

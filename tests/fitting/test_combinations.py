@@ -50,7 +50,9 @@ MODELS = {
         lm.LinearGaussianSSM(1),
     ],
     "`LDA`": [lm.LDA(2)],
-    "`VAE`": [lm.VAE(2)],
+    "`SwitchingSSM`": [lm.SwitchingSSM(2, 1)],
+    "`SelectiveSSM`": [lm.SelectiveSSM(1)],
+    "`VAE`": [lm.VAE(2), lm.VAE(2, latent=PLAIN[0])],
 }
 
 

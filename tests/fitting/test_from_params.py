@@ -26,13 +26,13 @@ def test_parameters_keep_their_digits(tmp_path):
     assert lm.load(tmp_path / "fit.npz").predict([1.7e9 + 9, 1.7e9 + 11]).tolist() == [0, 1]
 
 
-WITH_LEVELS = ["grouped_regression", "transitions"]
+WITH_LEVELS = ["grouped_regression", "transitions", "structural", "selective"]
 
 
 @pytest.mark.parametrize("name", WITH_LEVELS)
 def test_a_fits_model_brings_the_levels_of_its_covariates(name, tmp_path):
     case, fitted = FITS[name], load(name, 2)
-    lm.save(tmp_path / "fit.npz", lm.Fit.from_params(fitted.model, fitted.params, columns=4))
+    lm.save(tmp_path / "fit.npz", lm.Fit.from_params(fitted.model, fitted.params, columns=fitted._n_columns))
     known = fitted.model.log_prob(fitted.params, case.x, **case.extra)
     np.testing.assert_allclose(lm.load(tmp_path / "fit.npz").log_prob(case.x, **case.extra), known, rtol=1e-4)
 

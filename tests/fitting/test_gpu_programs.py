@@ -73,7 +73,12 @@ def test_so_have_optimizers_and_gradients(model):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
-    [lm.HMM(lm.Gaussian(), 9, parallel=p) for p in (False, True)] + [lm.LinearGaussianSSM(3)],
+    [
+        lm.SwitchingSSM(2, 2),
+        lm.SelectiveSSM(2),
+        *(lm.HMM(lm.Gaussian(), 9, parallel=p) for p in (False, True)),
+        lm.LinearGaussianSSM(3),
+    ],
     ids=str,
 )
 def test_so_have_models_of_sequences_and_no_table_of_transitions_for_each_step(model):

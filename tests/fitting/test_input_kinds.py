@@ -43,6 +43,8 @@ MODELS = {
     "ItemResponse": (lm.ItemResponse("2pl"), np.float32(REAL > 0)),
     "LDA": (lm.LDA(2), np.round(np.exp(REAL / 2))),
     "VAE": (lm.VAE(1, hidden=(4,), draws=4), REAL),
+    "SwitchingSSM": (lm.SwitchingSSM(2, 1), REAL),
+    "SelectiveSSM": (lm.SelectiveSSM(1), REAL),
     "HMM": (CHAIN, REAL),
     "Variational HMM": (lm.Variational(CHAIN), REAL),
     "LinearGaussianSSM": (lm.LinearGaussianSSM(1), REAL),
@@ -56,7 +58,7 @@ METHODS = {
     "Gradient": lm.Gradient(ADAM),
     "Gradient in batches": lm.Gradient(ADAM, 64),
 }
-SEQUENTIAL = "HMM", "Variational HMM", "LinearGaussianSSM"
+SEQUENTIAL = "HMM", "Variational HMM", "LinearGaussianSSM", "SwitchingSSM", "SelectiveSSM"
 KINDS = "sparse", "chunks", "chunks under jit", "sharded under jit"
 STEPS = 3
 

@@ -1,5 +1,6 @@
 from itertools import pairwise
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +10,9 @@ from scipy import stats
 
 import latentmix as lm
 from latentmix import plot
+from tests.models.test_structural import driven, peer_smoother
 from tests.plot.drawn import NAMES, band, line, quick_fit, rendered_text, ticks
+from tests.storage.cases import FITS, load
 
 
 def ahead(fit, x, steps):
@@ -139,3 +142,18 @@ def test_a_variational_hmm_with_unused_states_has_bands_close_to_the_plain_ones(
     drawn, plain = (band(plot.forecast(*own, 2), "50%") for own in ((fit, x), (chain, series)))
     np.testing.assert_allclose(drawn, plain, atol=0.3)
     assert len(plot.states(fit, x).get_legend().get_texts()) == (~fit.diagnostics.inactive).sum()
+
+
+def test_bands_follow_the_inputs_and_regimes_are_drawn_behind_their_series():
+    params, x, u = driven()
+    fit = lm.Fit.from_params(lm.LinearGaussianSSM(2), jax.tree.map(np.float32, params))
+    peer = peer_smoother(params, np.r_[x[:55], np.full((5, 3), np.nan)], u)
+    expected = stats.norm.interval(0.95, peer.forecasts[1, 55:], np.sqrt(peer.forecasts_error_cov[1, 1, 55:]))
+    ax = plot.forecast(fit, x[:55], 5, 1, covariates=u[:55], future_covariates=u[55:])
+    np.testing.assert_allclose(band(ax, "95%"), expected, atol=1e-3)
+
+    fit, x = load("switching"), FITS["switching"].x
+    assert plot.states(fit, x).get_legend().get_title().get_text() == "regime"
+    ahead = fit.forecast(x, 3)
+    expected = stats.norm.interval(0.5, ahead.mean[:, 0], np.sqrt(ahead.covariance[:, 0, 0]))
+    np.testing.assert_allclose(band(plot.forecast(fit, x, 3), "50%"), expected, atol=1e-3)

@@ -76,7 +76,7 @@ class Case(NamedTuple):
 
     @property
     def arguments(self):
-        method = None if isinstance(self.model, lm.VAE) else lm.EM()
+        method = None if isinstance(self.model, lm.VAE | lm.SelectiveSSM) else lm.EM()
         return {"method": method, "restarts": 1, "max_iter": 5} | self.options | self.extra
 
     def fit(self, **changes):
@@ -169,6 +169,13 @@ FITS = {
     "variational_mixture": Case(lm.Variational(mixture(BY_PLACE, weights_prior=lm.StickBreaking(1))), COUNTS),
     "variational_hmm": Case(lm.Variational(lm.HMM(lm.Poisson(), 2)), COUNTS),
     "state_space": Case(lm.LinearGaussianSSM(1), REAL[:, :2]),
+    "structural": Case(
+        lm.LinearGaussianSSM(season=3, emissions_on="size"), REAL[:, :1], {"covariates": FRAME}
+    ),
+    "inputs": Case(lm.LinearGaussianSSM(1), REAL[:, :2], {"covariates": REAL[:, 2:]}),
+    "switching": Case(lm.SwitchingSSM(2, 1), GAPS[:, :2], {"lengths": [30, 20]}),
+    "selective": Case(lm.SelectiveSSM(1, hidden=(2,), on="size"), REAL[:, :2], {"covariates": FRAME}),
+    "vae_mixture": Case(lm.VAE(1, hidden=(2,), latent=mixture(lm.Gaussian("diag"))), REAL),
     "factor_analysis": Case(lm.FactorAnalysis(1), REAL),
     "ppca": Case(lm.PPCA(2), GAPS),
     "lda": Case(lm.LDA(2), pd.DataFrame(COUNTS, columns=["sepal", "leaf", "petal", "stem"])),

@@ -36,6 +36,7 @@ CASES = STATES | {
     "scheduled": FITS["poisson"]._replace(options={"method": lm.Gradient(SCHEDULED, 16), "restarts": 2}),
     "search": FITS["poisson"]._replace(options={"method": lm.Gradient(ADAM), "restarts": "auto"}),
     "state_space": FITS["state_space"],
+    **{name: FITS[name] for name in ("structural", "selective", "vae_mixture")},
 }
 
 NOISY = "state_own_network", "scheduled"

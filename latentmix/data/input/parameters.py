@@ -8,6 +8,8 @@ from latentmix.data.input.arrays import numeric_array
 from latentmix.numerics.batching import is_traced
 
 _UP_TO = "one number", "one number or a vector", "a number, a vector or a matrix"
+# What float32 leaves of symmetry, or of a zero eigenvalue, in a correlation matrix.
+_ROUNDING = 1e-5
 
 
 def check_type(params: Any, expected: type, path: str) -> None:
@@ -82,8 +84,26 @@ def check_probabilities(array: Any, path: str) -> None:
 
 def is_positive_definite(matrices: np.ndarray) -> np.ndarray:
     """Whether each of a stack of matrices is symmetric and positive definite, whatever its units."""
-    variances = np.diagonal(matrices, axis1=1, axis2=2)
-    scales = np.sqrt(np.where(variances > 0, variances, 1))
-    correlations = matrices / scales[:, :, None] / scales[:, None, :]
+    correlations = _correlations(matrices)
     symmetric = np.abs(correlations - correlations.mT).max((1, 2)) < 1e-4
     return symmetric & (np.linalg.eigvalsh(correlations)[:, 0] > 0)
+
+
+def check_covariances(array: Any, path: str, is_definite: bool = False) -> None:
+    """One matrix or a stack of them, whatever their units. Unless `is_definite`, they may be singular."""
+    if (values := finite_values(array, path)) is None:
+        return
+    correlations = _correlations(values.reshape(-1, *values.shape[-2:]))
+    least = np.linalg.eigvalsh(correlations)[:, 0]
+    is_wrong = (np.abs(correlations - correlations.mT).max((1, 2)) >= _ROUNDING) | (least < -_ROUNDING)
+    for index in np.flatnonzero(is_wrong | (is_definite & (least <= 0)))[:1]:
+        place = f"{path}[{index}]" if values.ndim > 2 else path
+        if is_wrong[index]:
+            raise ValueError(f"{place} is not symmetric and positive semi-definite; make it so.")
+        raise ValueError(f"{place} is singular; give an entry that has no noise a small variance instead.")
+
+
+def _correlations(matrices: np.ndarray) -> np.ndarray:
+    variances = np.abs(np.diagonal(matrices, axis1=1, axis2=2))
+    scales = np.sqrt(np.where(variances > 0, variances, 1))
+    return matrices / scales[:, :, None] / scales[:, None, :]

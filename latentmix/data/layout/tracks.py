@@ -8,6 +8,7 @@ Slot `t * count + i` holds step t of track i.
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -35,6 +36,8 @@ class ScanCosts(NamedTuple):
     """What cuts add for each row, in turns of the loop. At zero or less, even short sequences are cut."""
     tracks_per_root: float | None = None
     """If given, sequences are cut into about this times sqrt(rows) tracks, whatever `tracks` is."""
+    fewest_cut_steps: int = 0
+    """A shorter loop is cut only if `cutting` is zero or less."""
 
     def cut_tracks(self, rows: int) -> int:
         most = self.tracks if self.tracks_per_root is None else int(self.tracks_per_root * rows**0.5)
@@ -73,6 +76,25 @@ class Tracks(Record):
     def pair_weights(self) -> Float[Array, "slots"]:
         """The weight of the transition into each step."""
         return jnp.where(self.starts, 0, self.weights)
+
+    def before(self, values: Float[Array, "*shape slots"]) -> Array:
+        """The values of the step before each, which at a start belongs to another sequence."""
+        last = jnp.roll(values[..., -self.count :], 1, axis=-1)
+        return jnp.concatenate([last, values[..., : -self.count]], axis=-1)
+
+    def after(self, values: Float[Array, "*shape slots"]) -> Array:
+        """Likewise those of the next step."""
+        first = jnp.roll(values[..., : self.count], -1, axis=-1)
+        return jnp.concatenate([values[..., self.count :], first], axis=-1)
+
+    def latest(self, values: Float[Array, "d slots"], is_known: Bool[Array, "d slots"]) -> Array:
+        """At each step, its sequence's latest known value, or else that of its first step."""
+        d, count = len(values), self.count
+        values, counts = (
+            own.reshape(d, -1, count).mT.reshape(d, -1) for own in (values, is_known | self.starts[None])
+        )
+        places = jax.lax.cummax(jnp.where(counts, jnp.arange(values.shape[1], dtype=jnp.int32)[None], 0), 1)
+        return jnp.take_along_axis(values, places, 1).reshape(d, count, -1).mT.reshape(d, -1)
 
     def grid(self, array: Array) -> Array:
         """From (..., slots) to (steps, ..., tracks)."""
@@ -144,9 +166,8 @@ def common_grid(groups: list[Any], rows: int, scan_costs: ScanCosts) -> Grid:
         steps = max(_dealt(lengths, count)[0] for lengths in groups)
     cut_count = scan_costs.cut_tracks(rows)
     cut_steps = -(-rows // cut_count)
-    is_cut = (
-        scan_costs.cutting <= 0 or scan_costs.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK) < steps
-    )
+    turns_if_cut = scan_costs.cutting * rows + 2 * (cut_steps + _SHORTEST_CUT_TRACK)
+    is_cut = scan_costs.cutting <= 0 or max(turns_if_cut, scan_costs.fewest_cut_steps) < steps
     if is_cut:
         count, steps = cut_count, cut_steps
     grid = Grid(count, bucket(count * steps) // count, -(-n // count), bool(is_cut))

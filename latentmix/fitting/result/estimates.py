@@ -68,7 +68,7 @@ def main_estimates(fit: Any, params: Any) -> tuple[list[list[str]], int, int]:
     rows: dict[str, dict[Any, float]] = {}
     scales, unnamed = {}, 0
     for path, entry in entries.items():
-        if path == "initial" or (by_column and not entry.axis_names):
+        if path == "initial" or not entry.parameter.is_estimate or (by_column and not entry.axis_names):
             continue
         labels = islice(_labels(fit, path, entry), _MOST_NAMED)
         for label, value, scale in zip(labels, np.ravel(entry.value), entry.scales.ravel(), strict=False):

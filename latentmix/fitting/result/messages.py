@@ -177,7 +177,7 @@ def degeneracies(fit: Any) -> Iterator[Message]:
             "Subtract an offset before fitting" + (", or pass float64 data" if dtype == np.float32 else ""),
         )
     for field, (finding, advice) in words.items():
-        if (flags := getattr(found, field).ravel()).any():
+        if (flags := np.asarray(np.atleast_2d(getattr(found, field)).any(0))).any():
             yield Message(finding.format(columns(flags)), advice)
     if found.constant_columns.any() and "constant_columns" not in words:
         yield Message(
@@ -229,7 +229,7 @@ def degeneracies(fit: Any) -> Iterator[Message]:
         yield Message(
             f"too few rows to be reliable: {components(small)}",
             "Check whether these rows are outliers, or lower k"
-            + (", or set drop_below" if fit.model._em else ""),
+            + (", or set drop_below" if fit.model._em and hasattr(fit.model, "drop_below") else ""),
         )
 
 

@@ -27,10 +27,11 @@ from latentmix.fitting.result.messages import (
 from latentmix.fitting.result.record import Fit
 from latentmix.fitting.search.sharing import own_params
 from latentmix.fitting.search.stages import Outcome, Search
+from latentmix.fitting.states.row_state import without_row_state
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
 from latentmix.models.base.input import with_headers
-from latentmix.models.base.model import Model, described, has_users_density, is_exchangeable
+from latentmix.models.base.model import Model, described, has_users_density, is_exchangeable, sharing_of
 from latentmix.numerics.batching import namespace, to_host
 from latentmix.numerics.compiling import compiled
 from latentmix.numerics.pytree import without_transients
@@ -58,7 +59,7 @@ def final_pass(job: Job, problem: Problem, winner: Run) -> "Published":
 def own_model(model: Model, search: Search) -> Model:
     """The model that was passed, with all that the fit has resolved."""
     resolved = search.prepared.whole.model
-    return resolved if search.plan.shared_k is None else supported(model._components).resolved_like(resolved)
+    return resolved if search.plan.shared_k is None else sharing_of(model).resolved_like(resolved)
 
 
 def _as_fit(job: Job, search: Search, outcome: Outcome) -> Fit:
@@ -189,8 +190,10 @@ def publish(problem: Problem, working: Any, init: Any, is_own: bool) -> Publishe
     model = problem.model
     params = problem.fixed.restore(init, model._publish(working))
     params = model._parameters.canonical(params) if is_own else params
-    working = model._to_working(params)
-    of_data, statistics = problem.expect_at_end(working)
+    working, last = model._to_working(params), working
+    if (em := model._em) and em.keeps_row_state:
+        working = working._replace(memory=last.memory)
+    of_data, statistics = without_row_state(problem.expect_at_end(working))
     results = params, of_data, of_data + model._objective.penalty(working), statistics
     params, of_data, objective, statistics = jax.tree.map(
         lambda leaf: jnp.where(problem.valid, leaf, jnp.nan), results

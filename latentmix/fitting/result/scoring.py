@@ -194,7 +194,9 @@ class FitScoring(Record, repr=False, eq=False):
         is_plain = self.model._components and not hasattr(belief, "_fields")
         batch = np.shape(belief if is_plain or not isinstance(belief, tuple | list) else belief[0])[:-1]
         n_covariates = self.model._inputs.n_covariates(self.params) or 0
-        covariates = np.zeros((0, n_covariates)) if self.model._inputs.uses_covariates else None
+        covariates = (
+            np.zeros((0, n_covariates)) if n_covariates or self.model._inputs.uses_covariates else None
+        )
         return NewData(np.zeros((0, width)), np.zeros(batch, int) if batch else None, covariates)
 
     def _sequential(self, member: str) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from latentmix.methods.base import Method
 from latentmix.models.base.abilities import supported
-from latentmix.models.base.model import Model, described, has_users_density, is_exchangeable
+from latentmix.models.base.model import Model, described, has_users_density, is_exchangeable, sharing_of
 
 _FEW_COMPONENTS, _WIDE_STEP = 4, 12
 # The arithmetic that padding may add to one step: of one start, and of all the starts together.
@@ -21,7 +21,8 @@ _COARSE_SHARE = 1 / 4
 
 
 def can_be_padded(model: Model, method: Method) -> bool:
-    return is_exchangeable(model) and method._can_run_padded and not has_users_density(model)
+    can_share = is_exchangeable(model) and bool(supported(model._components).sharing)
+    return can_share and method._can_run_padded and not has_users_density(model)
 
 
 def spare_rows(starts: int, operations_per_row: int) -> int:
@@ -34,7 +35,7 @@ def shared_k(model: Model, rows: int, n_columns: int, starts: int) -> int:
     k, spare = model._n_components, min(_WASTE_BY_COMPONENTS // starts, _WASTE_PER_START)
 
     def operations(size: int) -> int:
-        cost = supported(model._components).padded(size)._cost(n_columns)
+        cost = sharing_of(model).padded(size)._cost(n_columns)
         return rows * cost.operations + cost.update
 
     fine = _FEW_COMPONENTS * -(-k // _FEW_COMPONENTS)
@@ -45,13 +46,13 @@ def shared_k(model: Model, rows: int, n_columns: int, starts: int) -> int:
 
 
 def shared_form(model: Model, k: int) -> Model:
-    return supported(supported(model._components).padded(k)._components).generic()
+    return sharing_of(sharing_of(model).padded(k)).generic()
 
 
 def own_params(model: Model, shared_form: Model, published: Any, batch: tuple[int, ...] = ()) -> Any:
     """From a shared form's published parameters."""
     used = described(shared_form, published, batch=batch).of_components(np.arange(model._n_components))
-    return supported(model._components).params_from_generic(used)
+    return sharing_of(model).params_from_generic(used)
 
 
 def padded_params(model: Model, published: Any, k: int, batch: tuple[int, ...] = ()) -> Any:

@@ -1,6 +1,7 @@
 """Monte Carlo bounds on the likelihood of a block of rows."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.models.autoencoder.likelihoods import Cells, Likelihood, VAEParams
 from latentmix.models.autoencoder.networks import Network
-from latentmix.numerics.batching import any_lane, select
+from latentmix.models.autoencoder.prior import MixturePrior
+from latentmix.numerics.batching import any_lane, select, zeros_like_result
 from latentmix.numerics.linalg import inner
 
 _MOST_LOG_VARIANCE = 20.0
@@ -33,7 +35,7 @@ class Coded(NamedTuple):
 
     @property
     def divergence(self) -> Float[Array, "rows"]:
-        """From the prior."""
+        """From a standard normal."""
         return (self.mean**2 + jnp.expm1(self.log_variance) - self.log_variance).sum(1) / 2
 
     def draw(self, number: Array) -> tuple[Array, Array]:
@@ -53,6 +55,8 @@ class Coder(NamedTuple):
     decoder: Network
     likelihood: Likelihood
     params: VAEParams
+    prior: MixturePrior | None
+    """None for a standard normal one."""
 
     def encode(self, key: Array, block: Rows, by_place: bool) -> Coded:
         """A row's draws follow from its values. In a total also from its place, so that repeats differ."""
@@ -94,24 +98,31 @@ class Coder(NamedTuple):
         outputs = self.decoder(self.params.decoder, z)
         return inner(self.likelihood.log_prob(self.params, outputs, coded.x), coded.observed, 1)
 
+    def _log_prior_ratio(self, z: Array) -> Any:
+        """Of the prior to a standard normal, from which the divergence has a closed form."""
+        if self.prior is None:
+            return 0
+        return self.prior.log_prob(self.params.latent, z) + (z**2 / 2 + LOG_ROOT_2PI).sum(1)
+
     def elbo(self, coded: Coded, draws: int) -> Float[Array, "rows"]:
         def one(number: Array) -> Array:
-            return self.log_likelihood(coded, coded.draw(number)[0])
+            z = coded.draw(number)[0]
+            return self.log_likelihood(coded, z) + self._log_prior_ratio(z)
 
         fits = (
             one(jnp.int32(0)) if draws == 1 else jax.lax.map(one, jnp.arange(draws, dtype=jnp.int32)).mean(0)
         )
         return fits - coded.divergence
 
-    def importance(self, coded: Coded, draws: int) -> tuple[Float[Array, "rows"], Cells]:
-        """The bound of Burda and others (2016), and the cells' posterior means by the same weights."""
+    def importance(self, coded: Coded, draws: int, function: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """The bound of Burda and others (2016), and the posterior mean of a function of the code."""
 
         def add(carried: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
             (total, means), (z, log_weight) = carried, self._weighted_draw(coded, number)
             total = jnp.logaddexp(total, log_weight)
-            return (total, means + jnp.exp(log_weight - total)[:, None] * (self.decode(z) - means)), None
+            return (total, means + jnp.exp(log_weight - total)[:, None] * (function(z) - means)), None
 
-        first = jnp.full_like(coded.mean[:, 0], -jnp.inf), coded.x
+        first = jnp.full_like(coded.mean[:, 0], -jnp.inf), zeros_like_result(function, coded.mean)
         total, means = jax.lax.scan(add, first, jnp.arange(draws, dtype=jnp.int32))[0]
         return total - jnp.log(jnp.asarray(draws, total.dtype)), means
 
@@ -128,7 +139,8 @@ class Coder(NamedTuple):
 
     def _weighted_draw(self, coded: Coded, number: Array) -> tuple[Array, Float[Array, "rows"]]:
         z, white = coded.draw(number)
-        return z, self.log_likelihood(coded, z) + (white**2 - z**2 + coded.log_variance).sum(1) / 2
+        log_ratio = (white**2 - z**2 + coded.log_variance).sum(1) / 2 + self._log_prior_ratio(z)
+        return z, self.log_likelihood(coded, z) + log_ratio
 
 
 def hashes(x: Cells) -> Array:

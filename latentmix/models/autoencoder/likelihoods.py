@@ -27,6 +27,7 @@ class VAEParams(NamedTuple):
         scale: (d,) the columns' standard deviations, likewise. None unless the likelihood is Gaussian.
         noise: (d,) the variance of each column about the decoder's mean, or one number if that is shared.
             None unless the likelihood is Gaussian.
+        latent: the `MixtureParams` of the codes' prior, or None for a standard normal one.
     """
 
     encoder: Any
@@ -34,6 +35,7 @@ class VAEParams(NamedTuple):
     mean: Any
     scale: Any = None
     noise: Any = None
+    latent: Any = None
 
 
 class Likelihood(ABC):

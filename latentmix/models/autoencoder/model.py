@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self, final
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.columns import Columns, variance_floors
-from latentmix.data.input.arrays import as_matrix, cast, checked_choice, checked_count, numeric_array
+from latentmix.data.input.arrays import as_matrix, cast, checked_choice, checked_count
+from latentmix.data.input.cells import gaps_of
 from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
@@ -20,7 +21,15 @@ from latentmix.families.base import Cost, Doubt, Fast, Measure
 from latentmix.families.health.degeneracy import is_coarse
 from latentmix.models.autoencoder.bounds import Coder
 from latentmix.models.autoencoder.likelihoods import LIKELIHOODS, VAEParams
-from latentmix.models.autoencoder.networks import Network, checked_network, perceptron
+from latentmix.models.autoencoder.networks import (
+    Network,
+    checked_network,
+    checked_widths,
+    matched_weights,
+    moved_weights,
+    perceptron,
+)
+from latentmix.models.autoencoder.prior import MixturePrior, checked_prior
 from latentmix.models.autoencoder.roles import Roles
 from latentmix.models.base.abilities import (
     Density,
@@ -37,6 +46,7 @@ from latentmix.models.base.abilities import (
 )
 from latentmix.models.base.continuous import Continuous, Inference, Inferred
 from latentmix.models.base.diagnostics import Diagnostics
+from latentmix.models.base.input import checked_rows
 from latentmix.models.base.model import checked_params
 from latentmix.models.base.objective import Terms, Totals
 from latentmix.numerics.blocks import map_blocks
@@ -44,15 +54,16 @@ from latentmix.numerics.compiling import compiled
 from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import diagonal_matrices, inner
 from latentmix.numerics.pytree import resolved, static
-from latentmix.parameters.description import Entry, Given, Parameter
+from latentmix.parameters.description import Given, Parameter
 from latentmix.parameters.domains import POSITIVE
-from latentmix.parameters.fixed import Fixed, path_text
+from latentmix.parameters.fixed import Fixed
 
 _FINAL_DRAWS, _FEWEST_DRAWS = 16, 2048
 # Steps in the log of the noise are multiplied by this, because it has far to go at a learning rate that suits
 # the networks' weights.
 _NOISE_UNIT = 4.0
 _LEAST_NOISE = 1e-6
+_BATCH_SIZE, _LEARNING_RATE = 128, 3e-3
 
 
 _WORDS: Words = {
@@ -65,7 +76,7 @@ _WORDS: Words = {
 
 @final
 class VAE(Continuous):
-    """A variational autoencoder (Kingma and Welling, 2014), with a standard normal latent variable.
+    """A variational autoencoder (Kingma and Welling, 2014).
 
         z ~ N(0, I),   x ~ likelihood(decoder(z)),   q(z | x) = N(encoder(x))
         ELBO = sum over rows of E_q log p(x | z) - KL(q(z | x), N(0, I))
@@ -82,6 +93,8 @@ class VAE(Continuous):
         decoder: likewise, from the latent variable to one number for each column.
         shared_noise: give all columns of a Gaussian likelihood one variance.
         draws: how many `log_prob` and `impute` take for each row.
+        latent: a `Mixture` of a `Gaussian` or `StudentT` family, as the prior in place of N(0, I) (Jiang and
+            others, 2017). EM refits it to the codes after every epoch. See `lm.cluster_posterior`.
     """
 
     latent_dim: int = static()
@@ -91,6 +104,7 @@ class VAE(Continuous):
     decoder: Any = static(default=None)
     shared_noise: bool = static(default=False)
     draws: int = static(default=128)
+    latent: Any = None
     _columns: Columns = resolved()
     _means: Float[Array, "d"] = resolved()
     _scales: Float[Array, "d"] = resolved()
@@ -103,18 +117,19 @@ class VAE(Continuous):
 
     def __post_init__(self) -> None:
         checked_choice(self.likelihood, "likelihood", LIKELIHOODS)
-        widths = self.hidden if isinstance(self.hidden, tuple | list) else [self.hidden]
         vars(self).update(
             latent_dim=checked_count(self.latent_dim, "latent_dim", 1, 2**12),
-            hidden=tuple(checked_count(width, "hidden", 1, 2**16) for width in widths),
+            hidden=checked_widths(self.hidden),
             encoder=checked_network(self.encoder, "encoder"),
             decoder=checked_network(self.decoder, "decoder"),
             shared_noise=bool(self.shared_noise),
             draws=checked_count(self.draws, "draws", 1, 2**20),
+            latent=checked_prior(self.latent),
         )
 
     def __repr__(self) -> str:
-        return f"VAE(latent_dim={self.latent_dim}, likelihood={self.likelihood!r})"
+        prior = "" if self.latent is None else f", latent={self.latent}"
+        return f"VAE(latent_dim={self.latent_dim}, likelihood={self.likelihood!r}{prior})"
 
     def decode(self, params: VAEParams, z: ArrayLike) -> Float[Array, "rows d"]:
         """The mean of each cell, given the latent variable, (rows, latent_dim)."""
@@ -163,11 +178,22 @@ class VAE(Continuous):
             "cannot fit a VAE, which has no E-step; "
             "leave method out, or use lm.Gradient(optimizer, batch_size)."
         )
-        return Gradients(self._totals, self._apply_step, expected_gain=Unsupported(reason))
+        return Gradients(
+            self._totals,
+            self._apply_step,
+            Unsupported(reason),
+            optimizer=_default_optimizer,
+            batch_size=_BATCH_SIZE,
+            refitted=self.latent and self._with_refitted_prior,
+        )
 
     @property
     def _is_gaussian(self) -> bool:
         return self.likelihood == "gaussian"
+
+    @property
+    def _prior(self) -> MixturePrior | None:
+        return self.latent and MixturePrior(self.latent)
 
     def _networks(self, n_columns: int) -> tuple[Network, Network]:
         encoder = self.encoder or perceptron(self.hidden, 2 * self.latent_dim)
@@ -181,7 +207,7 @@ class VAE(Continuous):
         return jax.eval_shape(lambda: self._drawn(jax.random.key(0), n_columns, jnp.float32))
 
     def _coder(self, params: VAEParams) -> Coder:
-        return Coder(*self._networks(len(params.mean)), LIKELIHOODS[self.likelihood], params)
+        return Coder(*self._networks(len(params.mean)), LIKELIHOODS[self.likelihood], params, self._prior)
 
     def _cost(self, n_columns: int) -> Cost:
         size = sum(leaf.size for leaf in jax.tree.leaves(self._layout(n_columns))) + 3 * n_columns
@@ -194,18 +220,12 @@ class VAE(Continuous):
         scale = Parameter(("columns",), POSITIVE) if self._is_gaussian else None
         noise = Parameter((), POSITIVE) if scale and self.shared_noise else scale
         entries = given.matched(VAEParams(None, None, Parameter(("columns",)), scale, noise))
-        networks = jax.tree.map(lambda leaf: numeric_array(leaf, given.path), given.value[:2])
-        found, wanted = (
-            [leaf.shape for leaf in jax.tree.leaves(tree)]
-            for tree in (networks, self._layout(given.sizes["columns"]))
-        )
-        if found != wanted:
-            raise ValueError(
-                f"the networks of {given.path} must have the shapes {wanted} for this model, not {found}."
+        if self.latent is not None:
+            of_codes = given.under("latent", given.value.latent)._replace(
+                sizes={"k": self.latent.k, "columns": self.latent_dim}
             )
-        encoder, decoder = jax.tree.map(
-            lambda leaf: Entry(Parameter(leaf.shape), leaf, given.sizes), networks
-        )
+            entries = entries._replace(latent=of_codes.matched(self.latent._parameters.description))
+        encoder, decoder = matched_weights(given, given.value[:2], self._layout(given.sizes["columns"]))
         return entries._replace(encoder=encoder, decoder=decoder)
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
@@ -214,11 +234,7 @@ class VAE(Continuous):
         for network, layout, (name, n_inputs, n_outputs) in zip(
             self._networks(d), self._layout(d), sizes, strict=True
         ):
-            shape = jax.eval_shape(
-                network.__call__, layout, jax.ShapeDtypeStruct((1, n_inputs), jnp.float32)
-            ).shape[1:]
-            if shape != (n_outputs,):
-                raise ValueError(f"the {name} must give shape ({n_outputs},) for {d} column(s), not {shape}.")
+            network.check_outputs(layout, n_inputs, n_outputs, name, f"{d} column(s)")
         return self
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
@@ -233,6 +249,7 @@ class VAE(Continuous):
         variances = outline._replace(x=(outline.x - means[:, None]) ** 2).means()
         scales = columns.spread * jnp.sqrt(jnp.where(variances > 0, variances, 1))
         return self._replace(
+            latent=self._prior and self._prior.resolved(self.latent_dim, means.dtype),
             _columns=columns,
             _means=columns.centre + columns.spread * means,
             _scales=scales,
@@ -254,13 +271,12 @@ class VAE(Continuous):
         encoder, decoder = jax.tree.map(
             lambda leaf: jnp.zeros(leaf.shape, dtype), self._layout(len(self._means))
         )
+        params = VAEParams(encoder, decoder, self._means, latent=self._prior and self._prior.neutral(dtype))
         if not self._is_gaussian:
-            return VAEParams(encoder, decoder, self._means)
+            return params
         # The start is then independent columns, and an epoch is kept only if it does better.
         noise = self._scales**2
-        return VAEParams(
-            encoder, decoder, self._means, self._scales, noise.mean() if self.shared_noise else noise
-        )
+        return params._replace(scale=self._scales, noise=noise.mean() if self.shared_noise else noise)
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: VAEParams, fixed: Fixed) -> VAEParams:
         encoder, decoder = self._drawn(draw.key, len(base.mean), base.mean.dtype)
@@ -291,22 +307,44 @@ class VAE(Continuous):
         def on_block(block: Rows) -> Terms:
             coded = coder.encode(jax.random.key(0), block, by_place=True)
             bounds = coder.elbo(coded, _FINAL_DRAWS * _draws_for(rows))
-            parts = bounds - coded.entropy, coded.entropy, coder.importance(coded, self.draws)[0] - bounds
+            parts = (
+                bounds - coded.entropy,
+                coded.entropy,
+                coder.importance(coded, self.draws, coder.decode)[0] - bounds,
+            )
             return Terms(*(inner(block.weights, part, 0) for part in parts))
 
         return rows.sum(on_block, per_lane=self._floats_per_row(params))
 
     def _apply_step(self, params: VAEParams, cursor: Cursor, total_weight: Array, fixed: Fixed) -> VAEParams:
-        def moved(path: Any, leaf: Array) -> Array:
-            return leaf if path_text(path) in fixed else leaf + cursor.take(*leaf.shape)
-
-        encoder, decoder, *_ = jax.tree.map_with_path(moved, VAEParams(params.encoder, params.decoder, None))
+        encoder, decoder = (
+            moved_weights(getattr(params, name), cursor, fixed.under(name)) for name in params._fields[:2]
+        )
         noise = params.noise
         if self._is_gaussian and "noise" not in fixed:
             # Lifted without a gradient, so that a variance on its floor can still leave it.
             noise = noise * jnp.exp(_NOISE_UNIT * cursor.take(*noise.shape))
             noise = noise + jax.lax.stop_gradient(jnp.maximum(self._floors - noise, 0))
         return params._replace(encoder=encoder, decoder=decoder, noise=noise)
+
+    def _with_refitted_prior(self, key: Array, params: VAEParams, sample: Rows, fixed: Fixed) -> VAEParams:
+        """To draws of the training rows' codes, so that each step of EM climbs the ELBO."""
+        coder, keys = self._coder(params), jax.random.split(key)
+        rows = self._roles.for_training(self._roles.without_outliers(sample, self._columns))
+
+        def codes(block: Rows) -> Array:
+            coded = coder.encode(keys[0], block, by_place=True)
+            return jnp.stack([coded.draw(jnp.int32(number))[0].T for number in range(2)], 1)
+
+        drawn = map_blocks(codes, rows, self._floats_per_row(params) * rows.lanes, axis=-1)
+        drawn = Rows(drawn.reshape(self.latent_dim, -1), jnp.tile(rows.weights / 2, 2), lanes=rows.lanes)
+        return params._replace(
+            latent=MixturePrior(self.latent).refitted(keys[1], params.latent, drawn, fixed.under("latent"))
+        )
+
+    def _cluster_posterior(self, params: VAEParams, x: ArrayLike, *, covariates: Any = None) -> Array:
+        params, matrix, _ = checked_rows(self, params, x, covariates)
+        return in_bucket(partial(_clusters, gaps_of(matrix), self, params), matrix)
 
     def _diagnose(self, params: VAEParams, counts: Array, row_weight: Array) -> Diagnostics:
         no = jnp.zeros(len(params.mean), bool)
@@ -331,7 +369,7 @@ class VAE(Continuous):
 
         def infer(block: Rows) -> Inferred:
             coded = coder.encode(jax.random.key(0), block, by_place=False)
-            log_prob, means = coder.importance(coded, self.draws)
+            log_prob, means = coder.importance(coded, self.draws, coder.decode)
             covariances = jnp.moveaxis(diagonal_matrices(jnp.exp(coded.log_variance)), 0, 2)
             log_prob = jnp.where(block.missing.all(0), 0, log_prob)
             return Inferred(log_prob, coded.mean.T, covariances, coder.likelihood.guesses(means).T)
@@ -345,8 +383,18 @@ class VAE(Continuous):
 
     def _sample(self, key: Array, params: VAEParams, firsts: Array, covariates: Any) -> tuple[Array, Array]:
         latent_key, key = jax.random.split(key)
-        z = jax.random.normal(latent_key, (len(firsts), self.latent_dim), params.mean.dtype)
+        if self._prior is None:
+            z = jax.random.normal(latent_key, (len(firsts), self.latent_dim), params.mean.dtype)
+        else:
+            z = self._prior.draw(latent_key, params.latent, firsts)
         return LIKELIHOODS[self.likelihood].draw(key, params, _decode(self, params, z)), z
+
+
+@cache
+def _default_optimizer() -> Any:
+    import optax
+
+    return optax.adam(_LEARNING_RATE)
 
 
 def _draws_for(rows: Rows) -> int:
@@ -357,3 +405,16 @@ def _draws_for(rows: Rows) -> int:
 @compiled()
 def _decode(model: VAE, params: VAEParams, z: Array) -> Array:
     return map_blocks(model._coder(params).decode, z, model._floats_per_row(params))
+
+
+@compiled("gaps")
+def _clusters(gaps: int, model: VAE, params: VAEParams, x: Array) -> Array:
+    coder, prior = model._coder(params), MixturePrior(model.latent)
+
+    def on_block(x: Array) -> Array:
+        coded = coder.encode(jax.random.key(0), Rows.unweighted(x.T, gaps=gaps), by_place=False)
+        probs = coder.importance(coded, model.draws, partial(prior.posterior, params.latent))[1]
+        # A row with no observed cell says nothing, which importance sampling would only estimate.
+        return jnp.where(coded.observed.any(1, keepdims=True), probs, params.latent.weights[None])
+
+    return map_blocks(on_block, x, model._floats_per_row(params))

@@ -9,7 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from latentmix.data.input.arrays import checked_count, numeric_array
+from latentmix.numerics.coordinates import Cursor
 from latentmix.numerics.linalg import einsum
+from latentmix.parameters.description import Entry, Given, Parameter
+from latentmix.parameters.fixed import Fixed, path_text
 
 # The first outputs are near zero, where the model is the columns' own means.
 _LAST_LAYER_SCALE = 0.1
@@ -43,6 +47,39 @@ class Network(NamedTuple):
             return jnp.concatenate(outputs) if isinstance(outputs, tuple) else outputs
 
         return jax.vmap(one)(inputs).astype(inputs.dtype)
+
+    def check_outputs(self, layout: Any, n_inputs: int, n_outputs: int, name: str, purpose: str) -> None:
+        shape = jax.eval_shape(self.__call__, layout, jax.ShapeDtypeStruct((1, n_inputs), jnp.float32)).shape[
+            1:
+        ]
+        if shape != (n_outputs,):
+            raise ValueError(f"the {name} must give shape ({n_outputs},) for {purpose}, not {shape}.")
+
+
+def matched_weights(given: Given, weights: Any, layout: Any) -> Any:
+    """The entries of a description, for networks whose arrays must have the shapes in `layout`."""
+    weights = jax.tree.map(lambda leaf: numeric_array(leaf, given.path), weights)
+    found, wanted = ([leaf.shape for leaf in jax.tree.leaves(tree)] for tree in (weights, layout))
+    if found != [(*given.batch, *shape) for shape in wanted]:
+        raise ValueError(
+            f"the networks of {given.path} must have the shapes {wanted} for this model, not {found}."
+        )
+    return jax.tree.map(
+        lambda leaf: Entry(Parameter(leaf.shape[len(given.batch) :]), leaf, given.sizes), weights
+    )
+
+
+def moved_weights(weights: Any, cursor: Cursor, fixed: Fixed) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, leaf: leaf if path_text(path) in fixed else leaf + cursor.take(*leaf.shape), weights
+    )
+
+
+def checked_widths(hidden: Any) -> tuple[int, ...]:
+    return tuple(
+        checked_count(width, "hidden", 1, 2**16)
+        for width in (hidden if isinstance(hidden, tuple | list) else [hidden])
+    )
 
 
 def checked_network(network: Any, argument: str) -> Network | None:

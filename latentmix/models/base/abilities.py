@@ -89,6 +89,8 @@ class InputSpec(NamedTuple):
     uses_covariates: bool = False
     n_covariates: Callable[[Any], int | None] = lambda published: 0
     """From published parameters to the width of their table of covariates, if they show it."""
+    allows_covariates: bool = False
+    """Whether it takes any covariates that it is given, without needing them."""
     covariates_at_gaps: bool = False
     """Whether the covariates of a missing step matter, as they do if they drive the latent state."""
     lags: int = 0
@@ -98,6 +100,10 @@ class InputSpec(NamedTuple):
     scan_costs: Callable[[int], ScanCosts | None] = lambda lanes: None
     """For sequences, with this many restarts at once."""
     documents: Documents | None = None
+
+    @property
+    def takes_covariates(self) -> bool:
+        return self.uses_covariates or self.allows_covariates
 
 
 class ParameterSpec(NamedTuple):
@@ -147,13 +153,19 @@ class Objective(NamedTuple):
     """From an objective, one row's weight and the total weight, to how near an equally good optimum is."""
     why_no_likelihood: str | None = None
     """For an ELBO: the reason, as in `Unsupported`, why it has no likelihood to count parameters against."""
+    pays_for_size: bool = True
+    """For an ELBO: whether it can choose a model's size, or only rises with it."""
     is_posterior: bool = False
     """Whether the parameters are distributions over those of another model."""
     is_rough: bool = False
     """Whether a climb creeps on without end, so that it must stop on the gain of many steps."""
+    patience: int = 10
+    """The fewest such steps."""
     reseeded: Callable[[Array], Any] | None = None
     """If it is estimated from random draws: from a key to the model with other draws."""
     grid: LatentGrid | None = None
+    n_diffuse: int = 0
+    """How many entries of a sequence's first state have a flat prior. Each uses up one observed cell."""
 
     @property
     def is_bound(self) -> bool:
@@ -264,8 +276,8 @@ class EMStep(NamedTuple):
     """Given the counts and a sample: a jump that no step would make, and that cannot lower the objective."""
     revives: bool = False
     """Whether that jump fills empty components, and so is part of the M-step that users call."""
-    takes_newton_steps: bool = False
-    """Whether the M-step may overshoot, so that the loop must be ready to shorten it."""
+    may_overshoot: bool = False
+    """Whether an M-step may lower the objective, as a Newton step can, so that the loop must shorten it."""
     fast: FastKernel | None = None
     tempered: Callable[[Any, Rows, Array], tuple[Array, Any]] | Unsupported = Unsupported(
         "takes no temperature; only mixtures and HMMs do."
@@ -273,6 +285,8 @@ class EMStep(NamedTuple):
     """The E-step under the joint density to the power 1 / temperature, with its free energy."""
     with_row_state: Callable[[Any, Rows], Any] = unchanged
     """A start with any state for each row, which a run carries if every step sees these same rows."""
+    keeps_row_state: bool = False
+    """Whether a fit's last pass goes on from that state, as one that began afresh could end lower."""
     overrelaxed: Callable[[Any, Any, Any, Any], Any] | None = None
     """From parameters, their M-step, the one before and the statistics, to a sound point beyond."""
     implied: Callable[[Any, Any], Any] | None = None
@@ -298,8 +312,27 @@ class Gradients(NamedTuple):
     """A start that keeps to the constraints, and clear of floors, where its gradient would be zero."""
     calibrated: Callable[[Any, Rows], Any] = unchanged
     """The same parameters, with those scales of their coordinates that only a sample can give."""
+    optimizer: Callable[[], Any] | None = None
+    """For a model without an M-step: gives the optax optimizer that `Gradient` takes by default."""
+    batch_size: int | None = None
+    """That of the default method."""
+    refitted: Callable[[Array, Any, Rows, Fixed], Any] | None = None
+    """From a key, parameters and a sample, to those with a part refitted that the optimizer does not move."""
     obstacle: str | None = None
     """A reason, as in `Unsupported`, why no optimizer would reach an optimum under these settings."""
+
+
+class Sharing(NamedTuple):
+    """The forms in which small models share their compiled programs."""
+
+    padded: Callable[[int], Any]
+    """An exchangeable model in the shapes of one with this many components."""
+    generic: Callable[[], Any]
+    """The model with its family's variant as data."""
+    resolved_like: Callable[[Any], Any]
+    """From a padded or generic form that a fit has resolved, to this model with the same filled in."""
+    params_from_generic: Callable[[Any], Any] = unchanged
+    """From published parameters of the generic form, to those of this model."""
 
 
 class Components(NamedTuple):
@@ -309,12 +342,6 @@ class Components(NamedTuple):
     """Fewer than k if the model is padded."""
     is_exchangeable: bool
     """Whether no setting tells one component from another."""
-    padded: Callable[[int], Any]
-    """An exchangeable model in the shapes of one with this many components, so that both share programs."""
-    generic: Callable[[], Any]
-    """The model with its family's variant as data, so that variants share programs too."""
-    resolved_like: Callable[[Any], Any]
-    """From a padded or generic form that a fit has resolved, to this model with the same filled in."""
     subset: Callable[[Any, Any, Float[Array, "m"]], tuple[Any, Any]]
     """From published parameters, an index and the counts there, to those components' model and parameters."""
     statistics_of: Callable[[Any, Any], Any]
@@ -325,8 +352,7 @@ class Components(NamedTuple):
     """From a key, neutral parameters and rows with `starting_labels`, to a start."""
     n_active: Callable[[Any], Any] = lambda published: None
     """How many have not been dropped, or None if none can be."""
-    params_from_generic: Callable[[Any], Any] = unchanged
-    """From published parameters of the generic form, to those of this model."""
+    sharing: Sharing | Unsupported = Unsupported("cannot share programs between numbers of components.")
     kinds: np.ndarray | None = None
     """A number for each component. Only those with the same one can change places."""
     with_shares: Callable[[Any, Any], Any] = unchanged

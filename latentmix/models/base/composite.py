@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Data, Rows
@@ -32,28 +32,18 @@ from latentmix.models.base.abilities import (
     InputSpec,
     Objective,
     ParameterSpec,
-    RepairOptions,
+    Sharing,
     Starts,
     Unsupported,
     likelihood_margin,
     rough_margin,
 )
+from latentmix.models.base.composite_starts import Starter
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import NO_M_STEP, described, has_users_density
 from latentmix.models.base.objective import Joint, change
 from latentmix.models.latent.posteriors import Sticks
-from latentmix.models.starts import wide
-from latentmix.models.starts.assignments import Assignments, Move, Points
-from latentmix.models.starts.moves import random_move
-from latentmix.models.starts.partitions import draw_partition, partition_with_noise, varied_size
-from latentmix.models.starts.repairs import (
-    Repair,
-    covering_clump,
-    covering_outliers,
-    covering_spell,
-    splitting,
-)
-from latentmix.numerics.batching import any_lane, namespace, select, take
+from latentmix.numerics.batching import namespace
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.coordinates import Cursor, Steps, at_origin
 from latentmix.numerics.linalg import einsum
@@ -61,18 +51,10 @@ from latentmix.numerics.probability import log, normalise, one_hot
 from latentmix.parameters.fixed import Fixed
 
 _SOFTMAX_OPERATIONS = 40
-# A user's `init` divides by each component's weight, so none gets exactly zero.
-_STRAY_SHARE = 1e-6
-# An error in the log-densities that cannot mislead a move.
-_ROUGH_ERROR = 0.1
-# Data is wide if it has at least this many columns, and the model has at least this many parameters for each
-# row, but at most this many for each component and column.
-_WIDE_COLUMNS, _WIDE_PER_ROW, _WIDE_PER_CELL = 64, 4, 32
 _EMPTY_ROWS = 1e-3
 # In a variational fit, a component with fewer rows than this is unused. An unused one still gets a little of
 # every row, whereas one that holds an outlier gets a whole row.
 _UNUSED_ROWS = 0.5
-_SETTLED, _MOST_START_PASSES = 1e-8, 20
 _NO_POINT_ESTIMATE = (
     "is undefined for a variational fit, whose parameters are a distribution. Compare such fits by their "
     "objective, the ELBO. Or pass fit.mean_params() to the methods of fit.model.model."
@@ -220,7 +202,7 @@ class Composite(ABC):
 
     @property
     def starts(self) -> Starts:
-        return Starts(self._neutral, self.start, repairs=self._repairs)
+        return Starts(self.neutral, self.start, repairs=self.starter.repairs)
 
     @property
     def diagnosis(self) -> Diagnosis:
@@ -240,10 +222,10 @@ class Composite(ABC):
             return NO_M_STEP
         return EMStep(
             self.maximize,
-            self._changes,
+            self.changes,
             self.recentred,
             lambda params, by: self.map(lambda part, *own: part._extrapolated(*own), params, by),
-            takes_newton_steps=self.takes_newton_steps,
+            may_overshoot=self.takes_newton_steps,
             fast=FastKernel(
                 lambda params: self.family._fast_error(params[-1]),
                 self._fast_constant,
@@ -288,13 +270,15 @@ class Composite(ABC):
         return Components(
             n_used=self.n_used,
             is_exchangeable=self.family._is_exchangeable and not any(map(np.ndim, settings)),
-            padded=lambda k: model._replace(k=k, _size=np.int32(self.n_used)),
-            generic=lambda: model._replace(family=self.family._generic()),
-            resolved_like=lambda other: other._replace(
-                k=model.k, _size=model._size, family=self.family._resolved_like(other.family)
-            ),
-            params_from_generic=lambda published: self.with_family(
-                published, self.family._params_from_generic(published[-1])
+            sharing=Sharing(
+                lambda k: model._replace(k=k, _size=np.int32(self.n_used)),
+                lambda: model._replace(family=self.family._generic()),
+                lambda other: other._replace(
+                    k=model.k, _size=model._size, family=self.family._resolved_like(other.family)
+                ),
+                lambda published: self.with_family(
+                    published, self.family._params_from_generic(published[-1])
+                ),
             ),
             subset=self._subset,
             statistics_of=self.statistics_of,
@@ -308,172 +292,17 @@ class Composite(ABC):
 
     # Starts
 
-    def _neutral(self, dtype: Any) -> Any:
+    def neutral(self, dtype: Any) -> Any:
         return self.kind(
             *(prior.neutral(dtype) for prior in self.latents), self.family._neutral_params(self.k)
         )
 
-    def all_coordinates(self, rows: Rows) -> Rows:
-        coordinates = rows._replace(x=self.family._start_coordinates(rows), covariates=None, gaps=0)
-        if coordinates.is_sparse:
-            return coordinates
-        coordinates = coordinates._replace(gaps=1)
-        return coordinates._replace(x=coordinates.filled(coordinates.means()[:, None]), gaps=0)
-
-    def start_coordinates(self, sample: Rows) -> Rows:
-        rows = self.all_coordinates(sample)
-        return rows._replace(x=wide.start_coordinates(rows.x, rows.weights, self.k))
-
-    def move(self, draw: Draw, sample: Rows, fixed: Fixed) -> Move:
-        """A fresh start is a move that places every row."""
-        (key, number, parent, _), size = draw, self.n_used
-        if parent is not None and parent.move is not None:
-            return parent.move
-        if self.family._is_posterior and sample.labels is None and not fixed:
-            # A spare component can settle on a few rows, where the bound would be higher without it.
-            size = varied_size(number, size)
-        coordinates, used = self.start_coordinates(sample), self.latents[0].used
-
-        def fresh() -> Move:
-            is_flat = self.family._flat_components(self.k)
-            if is_flat.any() and not is_flat.all() and sample.labels is None:
-                return Move.to_partition(partition_with_noise(key, number, coordinates, is_flat), self.k)
-            labels = draw_partition(key, number, coordinates, self.k, self.n_used, size)
-            if self.family._has_prior_locations:
-                # A random partition would seldom number its parts as the prior does.
-                at_prior = self.as_mixture(self._neutral(sample.x.dtype))
-                scores = map_blocks(at_prior.scores, sample, at_prior.floats_per_row * sample.lanes, axis=-1)
-                labels = jnp.where(number == 0, scores.argmax(0).astype(labels.dtype), labels)
-            return Move.to_partition(labels, self.k)
-
-        if parent is None or self.k == 1:
-            return fresh()
-
-        def moved() -> Move:
-            fits = jax.tree.map(lambda *leaves: jnp.stack(leaves), parent.params, parent.donor)
-            both = jax.lax.map(lambda params: Assignments.of(self.as_mixture(params), sample, used), fits)
-            return random_move(key, Points.of(coordinates.x, sample), take(both, 0), take(both, 1), used)
-
-        return jax.lax.cond(any_lane(parent.is_known), moved, fresh)
-
-    def _repairs(self, key: Array, params: Any, sample: Rows, options: RepairOptions) -> list[Repair]:
-        points, used = Points.of(self.start_coordinates(sample).x, sample), self.latents[0].used
-
-        def assigned(fast: bool) -> Assignments:
-            return Assignments.of(self.as_mixture(params, fast), sample, used)
-
-        # The fast kernel leaves out terms that tell how well a row is explained.
-        if options.try_fast and not options.looks_for_rare:
-            is_rough = any_lane(~(self.family._fast_error(params[-1]).max() < _ROUGH_ERROR))
-            fitted = jax.lax.cond(is_rough, lambda: assigned(False), lambda: assigned(True))
-        else:
-            fitted = assigned(False)
-        overfit = options.row_weight * (self.cost(len(sample.x)).parameters / self.k / 2)
-        repairs = [splitting(key, points, fitted, used, overfit)]
-        if options.looks_for_rare:
-            repairs += [covering_outliers(points, fitted, used), covering_clump(points, fitted, used)]
-            repairs += [covering_spell(points, fitted, used, sample.tracks)] if sample.tracks else []
-        return repairs
-
-    def from_move(self, draw: Draw, move: Move, sample: Rows, base: Any, fixed: Fixed) -> Any:
-        weights = jnp.where(move.is_left_out, _STRAY_SHARE, 1) * sample.weights
-        rows, parent = sample._replace(tracks=None, partition=move.labels, weights=weights), draw.parent
-        if parent is not None and self._is_wide(sample):
-            rows = rows._replace(
-                partition=self._cross_validated(draw, rows, base, fixed), weights=sample.weights
-            )
-        if parent is None or self._is_wide(sample):
-            return self.from_labels(draw.key, base, rows, fixed, is_rough=draw.try_fast)
-        # In many columns, exact passes would take longer than the climb that follows.
-        is_rough = draw.try_fast and len(sample.x) >= _WIDE_COLUMNS
-        joint = self.as_mixture(parent.params, is_rough)
-        is_open = self.latents[0].used & ~move.dissolved
-
-        def assign(per_row: tuple[Rows, Array]) -> Array:
-            block, is_placed = per_row
-            resp, _ = normalise(jnp.where(is_open[:, None], joint.scores(block), -jnp.inf))
-            is_soft = ~is_placed & ~jnp.isnan(resp[0])
-            return jnp.where(is_soft[None], resp, one_hot(block.starting_labels, self.k, resp.dtype))
-
-        def collected(params: Any, fast: bool) -> Any:
-            return self.collect(params, rows, assign, (rows, move.is_placed), fast)
-
-        return self._fitted_to(collected, self._seeded(draw.key, base, rows, fixed), rows, fixed, is_rough)
-
-    def _is_wide(self, sample: Rows) -> bool:
-        """Whether EM would hardly move a row. Part of a component's rows must still be able to fit it."""
-        (d, n), parameters = sample.x.shape, self.cost(len(sample.x)).parameters
-        is_plain = not self.family._needs_seed and not has_users_density(self.model) and sample.labels is None
-        return (
-            is_plain and d >= _WIDE_COLUMNS and _WIDE_PER_ROW * n <= parameters <= _WIDE_PER_CELL * self.k * d
-        )
-
-    def _cross_validated(self, draw: Draw, rows: Rows, base: Any, fixed: Fixed) -> Int[Array, "rows"]:
-        def scores_of(labels: Array, weights: Array) -> Array:
-            kept = rows._replace(partition=labels, weights=weights)
-            params = self.from_labels(draw.key, base, kept, fixed, is_rough=draw.try_fast)
-            joint = self.as_mixture(params, draw.try_fast)
-            scores = map_blocks(joint.scores, rows, joint.floats_per_row * rows.lanes, axis=-1)
-            return jnp.where(self.latents[0].used[:, None], scores, -jnp.inf)
-
-        return wide.cross_validated(draw.key, rows.starting_labels, rows.weights, scores_of)
+    @property
+    def starter(self) -> Starter:
+        return Starter(self)
 
     def from_partition(self, key: Array, base: Any, rows: Data, fixed: Fixed) -> Any:
-        return self.from_labels(key, base, rows, fixed, settle=True)
-
-    def from_labels(self, key: Array, base: Any, rows: Data, fixed: Fixed, **options: bool) -> Any:
-        assign = partial(one_hot, k=self.k, dtype=rows.outline.x.dtype)
-
-        def collected(params: Any, fast: bool) -> Any:
-            return rows.total(lambda part: self.collect(params, part, assign, part.starting_labels, fast))
-
-        return self._fitted_to(
-            collected, self._seeded(key, base, rows.outline, fixed), rows, fixed, **options
-        )
-
-    def _fitted_to(
-        self,
-        collected: Callable[[Any, bool], Any],
-        seeded: Any,
-        rows: Data,
-        fixed: Fixed,
-        is_rough: bool = False,
-        settle: bool = False,
-    ) -> Any:
-        """With `settle`, the passes go on until nothing is left of `seeded`, which depends on a sample."""
-
-        def step(params: Any, fast: bool = False) -> Any:
-            return self.start_step(params, collected(params, fast), fixed)
-
-        passes = self.cost(len(rows.outline.x)).start_passes
-        if is_rough and passes == 2 and not fixed:
-            # The fast kernel is accurate for neutral parameters, which are as wide as the data. Its rounding
-            # can leave a narrow component too wide, which does no harm in a rough start.
-            return step(seeded, True)
-        if not settle or passes == 1:
-            return jax.lax.fori_loop(0, passes, lambda _, params: step(params), seeded)
-
-        def measured_step(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
-            taken, was_moving, old = carried
-            new = select(was_moving, step(old), old)
-            gain = sum((shares * steps**2).sum() for steps, shares in self._changes(old, new, rows.outline))
-            return taken + 1, (taken + 1 < passes) | (gain > _SETTLED), new
-
-        def turn(_: Array, carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
-            return jax.lax.cond(any_lane(carried[1]), measured_step, lambda carried: carried, carried)
-
-        # A loop of set length has a reverse derivative.
-        return jax.lax.fori_loop(0, _MOST_START_PASSES, turn, (jnp.int32(0), jnp.array(True), seeded))[2]
-
-    def _seeded(self, key: Array, base: Any, rows: Rows, fixed: Fixed) -> Any:
-        """The part of a start from a partition that statistics cannot give."""
-        if not (self.family._needs_seed or has_users_density(self.model)):
-            return base
-        members = one_hot(rows.starting_labels, self.k, rows.x.dtype)
-        resp = jnp.maximum(members, _STRAY_SHARE) * rows.weights[None]
-        return self.with_family(
-            base, self.family._seed(key, base[-1], rows, resp, self.fixed_by_part(fixed)[-1])
-        )
+        return self.starter.from_labels(key, base, rows, fixed, settle=True)
 
     # Steps
 
@@ -517,7 +346,7 @@ class Composite(ABC):
         of_priors = (prior.log_prior(own) for prior, own in zip(self.latents, params[:-1], strict=True))
         return sum(of_priors, self.family._log_prior(params[-1], self.active(params)))
 
-    def _changes(self, old: Any, new: Any, sample: Rows) -> list[Change]:
+    def changes(self, old: Any, new: Any, sample: Rows) -> list[Change]:
         shares = self.shares(new)
         changes = [*self.latent_changes(old, new, shares), *self.family._changes(old[-1], new[-1], shares)]
         if has_users_density(self.model) or self.takes_newton_steps:

@@ -33,6 +33,7 @@ from latentmix.models.base.abilities import (
     InputSpec,
     Objective,
     ParameterSpec,
+    Sharing,
     Starts,
     Unsupported,
     supported,
@@ -173,6 +174,10 @@ def is_exchangeable(model: Model) -> bool:
     return bool((components := model._components) and components.is_exchangeable)
 
 
+def sharing_of(model: Model) -> Sharing:
+    return supported(supported(model._components).sharing)
+
+
 def has_users_density(model: Model) -> bool:
     """If so, nothing is known of its support, its accuracy, or how it can collapse."""
     return bool(wrappers_in(model))
@@ -236,7 +241,8 @@ def covariates_for(model: Model, matrix: Any, rows: int, params: Any) -> Any:
 
 
 def check_covariates_given(model: Model, covariates: Any) -> None:
-    if (covariates is None) != model._inputs.uses_covariates:
+    spec = model._inputs
+    if not spec.uses_covariates if covariates is None else spec.takes_covariates:
         return
     if covariates is None:
         raise ValueError(f"{model} needs covariates; pass them as covariates=table, beside x.")

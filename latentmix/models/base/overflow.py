@@ -53,7 +53,7 @@ def marked(member: str, result: Any, timeline: Timeline, is_lost: Bool[Array, "s
             return jnp.where(rows[:, None], timeline.x[timeline.slots], result)
         case "sample_posterior":
             return jax.vmap(or_undefined, (None, 0))(~rows, result)
-        case "forecast" | "last_belief":
+        case "forecast" | "brief_forecast" | "last_belief":
             return result
     return or_undefined(~rows, result)
 
@@ -62,7 +62,7 @@ def or_undefined(is_defined: Array, results: Any) -> Any:
     """NaN along the leading axis where there is no result, or -1 for labels."""
 
     def blank(leaf: Array) -> Array:
-        return jnp.full_like(leaf, jnp.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else -1)
+        return jnp.full_like(leaf, {"f": jnp.nan, "b": False}.get(leaf.dtype.kind, -1))
 
     return select(is_defined, results, jax.tree.map(blank, results))
 

@@ -77,6 +77,9 @@ class SequenceInference(ABC):
     @abstractmethod
     def scan_costs(self, lanes: int) -> ScanCosts: ...
 
+    def scoring_costs(self, published: Any, steps: int) -> ScanCosts:
+        return self.scan_costs(1)
+
     @abstractmethod
     def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> Any:
         """What `Tracks.first` and `filter_step` take, with these leading axes."""
@@ -113,8 +116,9 @@ class SequenceInference(ABC):
     @abstractmethod
     def forecast(self, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Forecast: ...
 
-    def state_forecast(self, params: Any, timeline: Timeline, steps: int) -> Any:
-        return self.forecast(params, timeline, Ahead(), steps).latent
+    def brief_forecast(self, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Any:
+        """What a plot needs, without the observations' covariance, which is large for many columns."""
+        return self.forecast(params, timeline, ahead, steps).latent
 
     @abstractmethod
     def filter_step(self, params: Any, timeline: Timeline, belief: Any) -> tuple[Any, Array]: ...
@@ -238,29 +242,27 @@ class Sequential(Model):
         given = self._steps(params, x, lengths, covariates, belief)
         size = given.n_sequences * (given.timeline.x.shape[1] ** 2 + self._inference.state_size)
         steps = checked_count(steps, "steps", 1, max(MOST_RESULTS // size, 1))
-        if future_covariates is not None or self._inputs.covariates_at_gaps:
-            future_covariates = self._checked_future(given, future_covariates, steps)
-        ahead = Ahead(future_covariates, given.recent)
+        ahead = self._ahead(given, future_covariates, steps)
         return given.with_belief(given.per_sequence("forecast", ahead, sizes=(steps,)), return_belief)
 
-    def _checked_future(self, given: "_Steps", covariates: Any, steps: int) -> Any:
+    def _ahead(self, given: "_Steps", covariates: Any, steps: int) -> Ahead:
+        if covariates is None and (given.timeline.covariates is None or not self._inputs.covariates_at_gaps):
+            return Ahead(None, given.recent)
         rows = given.n_sequences * steps
         if covariates is None or len(covariates) != rows:
             raise ValueError(
                 f"the forecast needs the covariates of the steps to come; pass {rows:,} row(s) of them as "
                 "future_covariates, with each sequence's together."
             )
-        return checked_covariates(self, covariates, rows, given.params).reshape(given.n_sequences, steps, -1)
+        matrix = checked_covariates(self, covariates, rows, given.params)
+        return Ahead(matrix.reshape(given.n_sequences, steps, -1), given.recent)
 
-    def _state_forecast(self, params: Any, x: Any, steps: int, covariates: Any) -> Any:
-        """Of one sequence, without the observations' covariance, which is large for many columns."""
-        if self._inputs.covariates_at_gaps:
-            raise ValueError(
-                "the states depend on covariates yet to come; use forecast, with future_covariates."
-            )
-        return to_host(
-            self._steps(params, x, None, covariates).per_sequence("state_forecast", sizes=(steps,))
-        )
+    def _brief_forecast(
+        self, params: Any, x: Any, steps: int, covariates: Any, future_covariates: Any
+    ) -> Any:
+        given = self._steps(params, x, None, covariates)
+        ahead = self._ahead(given, future_covariates, steps)
+        return to_host(given.per_sequence("brief_forecast", ahead, sizes=(steps,)))
 
     def filter_step(
         self, params: Any, belief: Any, x: Any, *, covariates: Any = None
@@ -309,7 +311,7 @@ class Sequential(Model):
             lagged = Lagged.of(matrix, covariates, lengths, order, before)
             places = lagged.places(n_rows)[slice(None) if places is None else places]
             matrix, covariates, lengths, _, recent, _ = lagged
-        arguments = matrix, covariates, lengths, self._inference.scan_costs(1)
+        arguments = matrix, covariates, lengths, self._inference.scoring_costs(params, len(matrix))
         if belief is None:
             timeline = Timeline.of(*arguments)
         else:
@@ -414,6 +416,12 @@ def as_step(value: Any, argument: str) -> Any:
     if array.ndim > 2 or (array.ndim == 2 and len(array) != 1):
         raise ValueError(f"{argument} must be one step, not have shape {array.shape}; use filter for more.")
     return value if array.ndim == 2 else array.reshape(1, -1)
+
+
+def checked_parallel(parallel: Any) -> bool | None:
+    if parallel is not None and not isinstance(parallel, bool | np.bool_):
+        raise TypeError(f"parallel must be None, True or False, not {parallel!r:.60}.")
+    return parallel if parallel is None else bool(parallel)
 
 
 def tracks_of(rows: Rows) -> Tracks:

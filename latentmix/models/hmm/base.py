@@ -28,7 +28,7 @@ from latentmix.models.base.objective import Terms, Totals
 from latentmix.models.base.sequential import tracks_of
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, scan_costs, smooth
 from latentmix.models.hmm.starts import states_of_parts, sticky, stretches, without_states
-from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts, step_before
+from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts
 from latentmix.models.kmeans import lloyd
 from latentmix.models.latent.softmax import Logits
 from latentmix.models.latent.stationary import Stationary, improved_transitions, stationary
@@ -189,13 +189,16 @@ class Chained(Composite):
     def start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
         (key, number, parent, _), k, dtype = draw, self.k, sample.x.dtype
         may_start, allowed = (probs > 0 for probs in self.mean_chain(base))
-        move, is_fresh = self.move(draw, sample, fixed), parent is None or ~jnp.asarray(parent.is_known)
+        move, is_fresh = (
+            self.starter.move(draw, sample, fixed),
+            parent is None or ~jnp.asarray(parent.is_known),
+        )
         is_ordered = rows.labels is None and (
             self.model.allowed is not None or {"initial", "transitions"} & fixed
         )
         if is_ordered:
-            centres = class_means(self.all_coordinates(sample), move.labels, k).centers
-            members = one_hot(lloyd.labels_of(centres, self.all_coordinates(rows)), k, dtype)
+            centres = class_means(self.starter.all_coordinates(sample), move.labels, k).centers
+            members = one_hot(lloyd.labels_of(centres, self.starter.all_coordinates(rows)), k, dtype)
             members = jnp.where(rows.weights[None] > 0, members, 0)
             states = states_of_parts(tracks_of(rows), members, may_start, allowed, number % 2 == 1)
             move = Move.to_partition(states[move.labels], k)
@@ -204,7 +207,7 @@ class Chained(Composite):
             by_time = stretches(key, number // N_KINDS, sample, self.n_used)
             is_by_time = (number % N_KINDS == N_KINDS - 1) & is_fresh
             move = move._replace(labels=jnp.where(is_by_time, by_time, move.labels))
-        params = self.from_move(draw, move, sample, base, fixed)
+        params = self.starter.from_move(draw, move, sample, base, fixed)
         transitions = sticky(number, allowed, dtype)
         if parent is not None and not is_ordered:
             inherited = without_states(self.mean_chain(parent.params)[1], move.dissolved, allowed)
@@ -270,7 +273,7 @@ class Chained(Composite):
             params,
             rows,
             counts,
-            step_before(tracks, resp)[:, None] * (resp * tracks.pair_weights[None])[None],
+            tracks.before(resp)[:, None] * (resp * tracks.pair_weights[None])[None],
         )
 
     def recentred(self, statistics: Counts, old: HMMParams, new: HMMParams) -> Counts:
@@ -355,7 +358,7 @@ class Chained(Composite):
         given = jnp.where(tracks.weights[None] > 0, given, 0)
         pairs = chain_counts(tracks, given)[1]
         if trellis.varies:
-            pairs = step_before(tracks, given)[:, None] * (given * tracks.pair_weights[None])[None]
+            pairs = tracks.before(given)[:, None] * (given * tracks.pair_weights[None])[None]
         expected = _expectation(trellis, given, pairs)
         entropy = -inner(given * log(given, at_zero=0), tracks.weights[None], (0, 1))
         return Terms(expected, entropy, best - expected - entropy)

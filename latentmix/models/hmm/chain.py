@@ -12,9 +12,9 @@ from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
 from latentmix.data.input.parameters import check_probabilities, parameter_array
 from latentmix.data.input.sequences import checked_lengths, end_to_end
 from latentmix.data.layout.timeline import Timeline
-from latentmix.models.base.sequential import MOST_RESULTS
+from latentmix.models.base.sequential import MOST_RESULTS, checked_parallel
 from latentmix.models.hmm import inference
-from latentmix.models.hmm.smoothing import checked_parallel, scan_costs
+from latentmix.models.hmm.smoothing import scan_costs
 from latentmix.models.hmm.trellis import Trellis
 from latentmix.models.latent.chain import check_transitions
 from latentmix.numerics.batching import is_traced, suits_numpy, trimmed, without_compiling

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.data.layout.tracks import Tracks
 from latentmix.families.discrete.tallies import IMPOSSIBLE
-from latentmix.models.hmm.cuts import Transfer, Walk, passed_on
+from latentmix.models.hmm.cuts import Transfer, Walk
 from latentmix.models.hmm.trellis import (
     Grid,
     Message,
@@ -24,6 +24,7 @@ from latentmix.numerics.blocks import compensated_add
 from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.reducing import highest, total
+from latentmix.numerics.scans import passed_on
 
 # With more states, cutting sequences across tracks costs a CPU more in exponentials than it saves in loop
 # iterations.

@@ -21,10 +21,9 @@ from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.families.regression.autoregression import Autoregression
 from latentmix.models.base.abilities import Density
 from latentmix.models.base.model import forwarded
-from latentmix.models.base.sequential import Sequential, mean_length
+from latentmix.models.base.sequential import Sequential, checked_parallel, mean_length
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.scoring import HMMInference
-from latentmix.models.hmm.smoothing import checked_parallel
 from latentmix.models.latent.chain import Initial, Transitions, check_successors
 from latentmix.models.latent.posteriors import InitialPosterior, TransitionsPosterior
 from latentmix.models.latent.softmax import SoftmaxTransitions

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from latentmix.models.hmm.cuts import running
 from latentmix.models.hmm.logs import Filtered
 from latentmix.models.hmm.trellis import Message, Trellis
 from latentmix.numerics.probability import first_minimum
 from latentmix.numerics.reducing import highest
+from latentmix.numerics.scans import running
 
 States = Int[Array, "tracks"]
 

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
-from latentmix.models.hmm.cuts import Transfer, Walk, passed_on
+from latentmix.models.hmm.cuts import Transfer, Walk
 from latentmix.models.hmm.trellis import Message, Smoothed, Trellis, log_total, normalised
 from latentmix.numerics.batching import any_lane
 from latentmix.numerics.blocks import sum_blocks
 from latentmix.numerics.compiling import on_cpu
 from latentmix.numerics.linalg import einsum, epsilon, tiny
 from latentmix.numerics.reducing import total
+from latentmix.numerics.scans import passed_on
 
 _FLOOR_IN_TINIES = 1e8
 # Up to this many, a product written as a sum fuses with its neighbours, and is faster.

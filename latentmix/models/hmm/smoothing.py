@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.layout.tracks import ScanCosts
@@ -17,12 +16,6 @@ from latentmix.numerics.linalg import einsum, inner
 
 # With fewer pairs of states over all steps, a second recursion cannot repay compiling it.
 _FEW_PAIRS = 2**13
-
-
-def checked_parallel(parallel: Any) -> bool | None:
-    if parallel is not None and not isinstance(parallel, bool | np.bool_):
-        raise TypeError(f"parallel must be None, True or False, not {parallel!r:.60}.")
-    return parallel if parallel is None else bool(parallel)
 
 
 def scan_costs(k: int, lanes: int, parallel: bool | None) -> ScanCosts:

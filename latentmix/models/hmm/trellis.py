@@ -66,13 +66,8 @@ class Smoothed(NamedTuple):
 
 def chain_counts(tracks: Tracks, resp: Float[Array, "k slots"]) -> tuple[Array, Array]:
     """The counts of first states and of transitions, if the steps have these independent distributions."""
-    transitions = einsum("in,jn->ij", step_before(tracks, resp), resp * tracks.pair_weights[None])
+    transitions = einsum("in,jn->ij", tracks.before(resp), resp * tracks.pair_weights[None])
     return inner(resp, tracks.first_weights[None], 1), transitions
-
-
-def step_before(tracks: Tracks, values: Float[Array, "k slots"]) -> Float[Array, "k slots"]:
-    last = jnp.roll(values[:, -tracks.count :], 1, axis=1)
-    return jnp.concatenate([last, values[:, : -tracks.count]], axis=1)
 
 
 def bounded(logs: Array) -> Array:

@@ -29,6 +29,7 @@ from latentmix.models.base.abilities import (
     Objective,
     ParameterSpec,
     RepairOptions,
+    Sharing,
     Starts,
     by_component,
 )
@@ -167,9 +168,11 @@ class KMeans(Independent):
         return Components(
             n_used=self.k if self._size is None else self._size,
             is_exchangeable=True,
-            padded=lambda k: self._replace(k=k, _size=np.int32(n_used(self))),
-            generic=lambda: self,
-            resolved_like=lambda other: other._replace(k=self.k, _size=self._size),
+            sharing=Sharing(
+                padded=lambda k: self._replace(k=k, _size=np.int32(n_used(self))),
+                generic=lambda: self,
+                resolved_like=lambda other: other._replace(k=self.k, _size=self._size),
+            ),
             subset=self._subset,
             statistics_of=by_component,
             collect=self._collect,

@@ -161,7 +161,7 @@ class Mixing(Composite):
         return self.weights.logs_given(params.weights, block)
 
     def start(self, draw: Draw, sample: Rows, rows: Rows, base: MixtureParams, fixed: Fixed) -> Any:
-        return self.from_move(draw, self.move(draw, sample, fixed), sample, base, fixed)
+        return self.starter.from_move(draw, self.starter.move(draw, sample, fixed), sample, base, fixed)
 
     def start_step(self, params: MixtureParams, statistics: Any, fixed: Fixed) -> MixtureParams:
         # `drop_below` does not act on a start, so every component is still there when the fit begins.

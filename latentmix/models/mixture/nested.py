@@ -155,14 +155,16 @@ class Nested(Emission):
         """Each outer component's rows are split among its inner ones, which would otherwise stay alike."""
         parts, m = self._parts, self.mixture.k
         rows = rows._replace(labels=None, tracks=None, partition=None, lanes=rows.lanes * len(resp))
-        coordinates = parts.start_coordinates(rows)
+        coordinates = parts.starter.start_coordinates(rows)
 
         def start(number: Array, own: MixtureParams, weights: Array) -> MixtureParams:
             own_key, kind_key, key_of_rows = jax.random.split(jax.random.fold_in(key, number), 3)
             # The first two kinds of partition are k-means and its seeds.
             kind = jax.random.randint(kind_key, (), 0, 2, jnp.int32)
             labels = draw_partition(key_of_rows, kind, coordinates._replace(weights=weights), m, m, m)
-            return parts.from_labels(own_key, own, rows._replace(weights=weights, partition=labels), fixed)
+            return parts.starter.from_labels(
+                own_key, own, rows._replace(weights=weights, partition=labels), fixed
+            )
 
         return jax.vmap(start)(jnp.arange(len(resp), dtype=jnp.int32), params, resp)
 

@@ -1,21 +1,17 @@
 """The linear-Gaussian state-space model, as the driver fits it."""
 
 from functools import partial
-from typing import Any, Self, final
+from typing import Any, Literal, Self, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.columns import Columns, variance_floors
-from latentmix.data.input.arrays import checked_count
+from latentmix.data.columns import Columns
+from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.base import Change, Cost, Doubt, Fast
-from latentmix.families.gaussian.charts import moved_factors
-from latentmix.families.gaussian.spectra import Code
-from latentmix.families.health.collapse import COLLAPSED_SHARE
-from latentmix.families.health.degeneracy import is_coarse
+from latentmix.families.covariates import Covariates, with_named_covariates
 from latentmix.models.base.abilities import (
     Density,
     Diagnosis,
@@ -23,41 +19,29 @@ from latentmix.models.base.abilities import (
     EMStep,
     Gradients,
     InputSpec,
+    Objective,
     ParameterSpec,
     Starts,
-    Words,
     unchanged,
 )
 from latentmix.models.base.diagnostics import Diagnostics
-from latentmix.models.base.objective import Totals
-from latentmix.models.base.sequential import Sequential, first_step_unit, mean_length, tracks_of
-from latentmix.models.state_space import first_steps, kalman, learning, parameters, probes, starts
-from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System, covariance_of
-from latentmix.models.state_space.scoring import StateSpaceInference
-from latentmix.numerics import linalg
-from latentmix.numerics.coordinates import Cursor, Steps, at_origin, grown_triangles
-from latentmix.numerics.linalg import einsum, epsilon, inner, tiny
-from latentmix.numerics.probability import safe_counts
+from latentmix.models.base.probes import Probes
+from latentmix.models.base.sequential import Sequential, checked_parallel, mean_length
+from latentmix.models.state_space import coordinates, health, learning, parameters, probes, regression, starts
+from latentmix.models.state_space.equations import Equation, Free, covariance_of, root_of
+from latentmix.models.state_space.inputs import input_spec, resolved_inputs
+from latentmix.models.state_space.linear import LinearInference
+from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System
+from latentmix.models.state_space.structures import Structure, check_identified, n_entries
+from latentmix.numerics.batching import select
+from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.pytree import resolved, static
 from latentmix.parameters.fixed import Fixed
 
-_MOST_STATE_DIM = 2**10
+MOST_STATE_DIM = 2**10
 _STEP_OPERATIONS = 4000
-_ROOTS = "emission_root", "transition_root", "initial_root"
-_RIDGE_EPSILONS = 16
-# The noise has collapsed if its share of a column's variance is under this, and the log-densities of the
-# first steps peak this much higher than those of later ones.
-_VANISHED_SHARE, _SPIKE_GAIN = 1e-5, 8.0
-_FREE = Code("V", "V", "V")
-
-
-_WORDS: Words = {
-    "collapsed_columns": (
-        "the noise of the observations has collapsed along {}",
-        "A floor holds up the variance and inflates the log-likelihood. "
-        "Drop collinear columns, use a smaller state, or fix the noise",
-    )
-}
+# A few variances have few optima.
+_STRUCTURAL_STARTS = 8
 
 
 @final
@@ -65,58 +49,129 @@ class LinearGaussianSSM(Sequential):
     """A linear state-space model (Kalman, 1960), fitted by EM (Shumway and Stoffer, 1982).
 
         z[0] ~ N(initial_mean, initial_covariance)
-        z[t] ~ N(transition_matrix @ z[t - 1], transition_covariance)
-        x[t] ~ N(emission_matrix @ z[t] + emission_offset, emission_covariance)
+        z[t] ~ N(transition_matrix @ z[t - 1] + transition_inputs @ u[t] + transition_offset,
+                 transition_covariance)
+        x[t] ~ N(emission_matrix @ z[t] + emission_inputs @ u[t] + emission_offset, emission_covariance)
 
-    With nothing `fixed`, any change of the state's basis fits equally well. To give the state a meaning,
-    pass `init`, and fix the matrices that you know.
+    The inputs u are the fit's `covariates`, if it has any. With nothing `fixed`, any change of the state's
+    basis fits equally well. To give the state a meaning, choose a `trend` and a `season`, or pass `init` and
+    fix the matrices that you know.
 
     Args:
-        state_dim: the number of entries in the state.
+        state_dim: the number of entries in the state. It follows from any `trend` and `season`.
+        trend: for one column, "level" is a random walk, and "linear" one whose slope is a random walk too.
+            The state is the level, then any slope, then any seasonal effects, the latest first.
+        season: the number of steps in a period, for effects that drift and sum to about zero over one.
+        initial: "free" fits the first state. "diffuse" gives it a flat prior, exactly (Durbin and Koopman,
+            2012), and is the default with a trend or a season.
+        transitions_on: the covariates, by name or by position, that drive the state. By default, those that
+            `emissions_on` does not name; or with a trend or a season, none.
+        emissions_on: those that shift the observations. By default, those that `transitions_on` does not
+            name.
+        parallel: as for `GaussianChain`.
 
     Example:
-        A local level, whose first state and two variances are free.
-
-        >>> import jax, latentmix as lm
-        >>> level = lm.LinearGaussianSSMParams([0], [[1]], [[1]], [[1]], [[1]], [[1]])
-        >>> model = lm.LinearGaussianSSM(1)
-        >>> x, _ = model.sample(jax.random.key(1), level, 2000)
-        >>> known = ["transition_matrix", "emission_matrix"]
-        >>> fit = lm.fit(jax.random.key(0), model, x, init=level, fixed=known)
+        >>> import numpy as np, jax, latentmix as lm
+        >>> steps, noise = np.random.default_rng(0).normal(size=(2, 2000))
+        >>> fit = lm.fit(jax.random.key(0), lm.LinearGaussianSSM(trend="level"), steps.cumsum() + 2 * noise)
         >>> round(float(fit.params.emission_covariance[0, 0]))
-        1
+        4
     """
 
-    state_dim: int = static()
+    state_dim: Any = static(default=None)
+    trend: Literal["level", "linear"] | None = static(default=None)
+    season: int | None = static(default=None)
+    initial: Literal["free", "diffuse"] | None = static(default=None)
+    transitions_on: Any = None
+    emissions_on: Any = None
+    parallel: bool | None = static(default=None)
     _has_offset: bool | None = resolved(is_static=True)
+    _has_transition_offset: bool | None = resolved(is_static=True)
     _columns: Columns = resolved()
     _means: Float[Array, "d"] = resolved()
     _mean_length: Float[Array, ""] = resolved()
 
     def __post_init__(self) -> None:
-        vars(self)["state_dim"] = checked_count(self.state_dim, "state_dim", 1, _MOST_STATE_DIM)
+        settings = vars(self)
+        if self.season is not None:
+            settings["season"] = checked_count(self.season, "season", 2, MOST_STATE_DIM - 1)
+            settings["trend"] = self.trend or "level"
+        if self.trend is not None:
+            n = n_entries(checked_choice(self.trend, "trend", ("level", "linear")), self.season)
+            if self.state_dim not in (None, n):
+                raise ValueError(f"this trend and season make a state of {n} entries; leave state_dim out.")
+            settings["state_dim"] = n
+        elif self.state_dim is None:
+            raise TypeError('LinearGaussianSSM needs a state_dim, or a trend such as "level".')
+        settings["state_dim"] = checked_count(self.state_dim, "state_dim", 1, MOST_STATE_DIM)
+        settings["initial"] = checked_choice(
+            self.initial or self._usual_initial, "initial", ("free", "diffuse")
+        )
+        settings["parallel"] = checked_parallel(self.parallel)
+        for name in "transitions_on", "emissions_on":
+            if settings[name] is not None:
+                settings[name] = Covariates.of(settings[name], name, may_be_empty=True)
+
+    def __repr__(self) -> str:
+        shown = {
+            "state_dim": None if self.trend else self.state_dim,
+            "trend": self.trend,
+            "season": self.season,
+            "initial": None if self.initial == self._usual_initial else self.initial,
+            "transitions_on": _named(self.transitions_on),
+            "emissions_on": _named(self.emissions_on),
+        }
+        settings = ", ".join(f"{name}={own!r}" for name, own in shown.items() if own is not None)
+        return f"LinearGaussianSSM({settings})"
 
     @property
-    def _inference(self) -> StateSpaceInference:
-        return StateSpaceInference(self.state_dim)
+    def _usual_initial(self) -> str:
+        return "diffuse" if self.trend else "free"
+
+    @property
+    def _is_diffuse(self) -> bool:
+        return self.initial == "diffuse"
+
+    @property
+    def _structure(self) -> Structure | None:
+        return None if self.trend is None else Structure.of(self.trend, self.season)
+
+    @property
+    def _inference(self) -> LinearInference:
+        return LinearInference(self)
 
     @property
     def _inputs(self) -> InputSpec:
-        return InputSpec(is_sequential=True, scan_costs=self._inference.scan_costs)
+        def widths(published: LinearGaussianSSMParams) -> list[int]:
+            return [
+                own.shape[-1]
+                for own in (published.transition_inputs, published.emission_inputs)
+                if own is not None
+            ]
+
+        return input_spec([self.transitions_on, self.emissions_on], widths, self._inference.scan_costs)
 
     @property
     def _parameters(self) -> ParameterSpec:
-        description = partial(parameters.matched_system, self.state_dim)
-        return ParameterSpec(description, self._n_redundant, for_new_data=self._widen_first_state)
+        widened = None if self._is_diffuse else learning.with_wider_first_state
+        return ParameterSpec(
+            partial(parameters.matched_system, self), self._n_redundant, for_new_data=widened
+        )
+
+    @property
+    def _objective(self) -> Objective:
+        return Objective(n_diffuse=self.state_dim * self._is_diffuse)
 
     @property
     def _starts(self) -> Starts:
         # Rows drawn out of order say nothing about the state, so starts use all the rows and not a sample.
-        return Starts(self._neutral, self._start, sample=unchanged)
+        every = Starts(self._neutral, self._start, sample=unchanged)
+        # Short stretches say little of a slow trend.
+        return every._replace(most=_STRUCTURAL_STARTS, can_search_a_sample=False) if self.trend else every
 
     @property
     def _diagnosis(self) -> Diagnosis:
-        return Diagnosis(self._diagnose, "state", _WORDS, self._doubts)
+        return Diagnosis(self._diagnose, "state", health.WORDS, self._doubts)
 
     @property
     def _density(self) -> Density:
@@ -124,123 +179,201 @@ class LinearGaussianSSM(Sequential):
 
     @property
     def _em(self) -> EMStep:
-        return EMStep(self._maximize, self._changes, learning.recentred, self._extrapolated, probes.probes)
+        return EMStep(self._maximize, self._changes, learning.recentred, System.extrapolated, self._probes)
 
     @property
     def _gradients(self) -> Gradients:
-        return Gradients(self._totals, self._apply_step, calibrated=self._calibrated)
+        return Gradients(self._inference.totals, self._apply_step, calibrated=self._calibrated)
 
     def _cost(self, n_columns: int) -> Cost:
-        n, d = self.state_dim, n_columns
-        operations = _STEP_OPERATIONS + 200 * n**3 + 20 * d * n * n + 2 * d * d * n
-        return Cost(4 * n * n + d * (n + d), operations, update=8 * d**3, held=20 * n * n + d)
+        return cost(
+            self.state_dim,
+            n_columns,
+            sum(on.size or 0 for on in (self.transitions_on, self.emissions_on) if on),
+        )
 
     def _n_redundant(self, fixed: Fixed) -> int:
-        """A change of basis; or only a rotation, if the noise is fixed. Any other matrix may settle it."""
-        n, of_state = self.state_dim, fixed - {"emission_covariance", "emission_offset"}
-        return n * n if not of_state else n * (n - 1) // 2 if of_state == {"transition_covariance"} else 0
+        return (
+            0
+            if self.trend
+            else n_redundant(self.state_dim, fixed, bool(self._has_transition_offset and self._has_offset))
+        )
 
     def _inspect(self, data: Inspection, params: LinearGaussianSSMParams | None) -> Self:
-        return self._replace(_has_offset=params is None or params.emission_offset is not None)
+        if self.trend and (d := len(data.columns)) > 1:
+            raise ValueError(
+                f"a trend and a season are for one column, and x has {d}; "
+                "fit each by itself, or give state_dim."
+            )
+        model = self._with_inputs(data, params)
+        if self.trend and self._is_diffuse:
+            check_identified(data, self.trend, self.season, model.emissions_on)
+        if params is None:
+            has_inputs = bool(model.transitions_on and model.transitions_on.size)
+            offsets = not self.trend, has_inputs and not self.trend
+        else:
+            offsets = params.emission_offset is not None, params.transition_offset is not None
+        return model._replace(_has_offset=offsets[0], _has_transition_offset=offsets[1] or None)
+
+    def _with_inputs(self, data: Inspection, params: LinearGaussianSSMParams | None) -> Self:
+        given = (None, None) if params is None else (params.transition_inputs, params.emission_inputs)
+        if data.given.covariates is None:
+            if any(own is not None for own in given):
+                raise ValueError("init has inputs; pass their values as covariates=table, beside x.")
+            return self
+        data, found = with_named_covariates(data, self), []
+        for name, inputs in zip(("transition", "emission"), given, strict=True):
+            is_used = inputs is not None if params else name == "emission" or not self.trend
+            on = getattr(self, f"{name}s_on") or Covariates(None if is_used else ())
+            # A diffuse state takes the place of an intercept.
+            has_intercept = getattr(params, f"{name}_offset") is not None if params else not self.trend
+            is_checked = has_intercept or (self._is_diffuse and name == "emission")
+            found.append(on := on.inspected(data, may_be_empty=True) if is_checked else on.located(data))
+            if params is not None and on.size != (0 if inputs is None else inputs.shape[-1]):
+                raise ValueError(
+                    f"init.{name}_inputs must have a column for each of the {on.size} term(s) of its "
+                    "covariates; give zeros if you know nothing of them."
+                )
+        if not any(on.size for on in found):
+            raise ValueError(
+                f"covariates are not used by {self}; leave them out, or name them in emissions_on=."
+            )
+        return self._replace(transitions_on=found[0], emissions_on=found[1])
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
-        return self._replace(_columns=columns, _means=rows.means(), _mean_length=mean_length(rows))
+        return self._replace(
+            transitions_on=resolved_inputs(self.transitions_on, rows),
+            emissions_on=resolved_inputs(self.emissions_on, rows),
+            _columns=columns,
+            _means=rows.means(),
+            _mean_length=mean_length(rows),
+        )
 
     def _to_working(self, params: LinearGaussianSSMParams) -> System:
-        return System.of(params)
+        transition = Equation.of(
+            params.transition_matrix,
+            params.transition_inputs,
+            params.transition_offset,
+            root_of(params.transition_covariance),
+            self.transitions_on,
+        )
+        identity = jnp.eye(self.state_dim, dtype=transition.root.dtype)
+        root = identity if self._is_diffuse else root_of(params.initial_covariance)
+        return _with_regression(
+            System.of(
+                params.initial_mean, root, transition, parameters.emission_of(params, self.emissions_on)
+            )
+        )
 
     def _publish(self, params: System) -> LinearGaussianSSMParams:
-        return params.published(bool(self._has_offset))
-
-    @property
-    def _floors(self) -> Float[Array, "d"]:
-        """Those of the noise. On a trend, the gaps between values can be far wider than it is."""
-        columns, floors = self._columns, variance_floors(self._columns)
-        rounding = epsilon(floors) / 4 * (jnp.abs(columns.centre) + 2 * columns.spread)
-        return jnp.where(columns.constant, floors, jnp.clip(rounding**2, 16 * tiny(floors), floors))
+        _, root, transition, emission, *_ = params
+        return LinearGaussianSSMParams(
+            params.initial_mean,
+            None if self._is_diffuse else covariance_of(root),
+            transition.matrix,
+            covariance_of(transition.root),
+            emission.matrix,
+            covariance_of(emission.root),
+            emission.offset if self._has_offset else None,
+            transition.inputs if transition.inputs.size else None,
+            emission.inputs if emission.inputs.size else None,
+            transition.offset if self._has_transition_offset else None,
+        )
 
     def _held(self, fixed: Fixed) -> Fixed:
-        return fixed if self._has_offset else Fixed({*fixed, "emission_offset"})
+        """The fixed parameters, and also those that the model lacks or that its settings decide."""
+        is_held = {
+            "emission_offset": not self._has_offset,
+            "transition_offset": not self._has_transition_offset,
+            "initial_covariance": self._is_diffuse,
+            **dict.fromkeys(("transition_matrix", "emission_matrix"), self.trend),
+        }
+        held = Fixed({*fixed, *(name for name, flag in is_held.items() if flag)})
+        needed = {"emission_matrix", *["transition_matrix"] * (self.state_dim > len(self._means))}
+        if self._is_diffuse and not needed <= held:
+            raise ValueError(
+                "with a diffuse first state, the likelihood grows without bound as the observations lose "
+                f"sight of the state; fix {' and '.join(sorted(needed))}, choose a trend, "
+                'or use initial="free".'
+            )
+        return held
+
+    def _free_transition(self, held: Fixed) -> Free:
+        structure = self._structure
+        return Free.of("transition", held)._replace(independent_noise=structure and structure.has_noise)
 
     def _neutral(self, dtype: Any) -> System:
-        identity, zeros = jnp.eye(self.state_dim, dtype=dtype), jnp.zeros(self.state_dim, dtype)
-        emission, root = jnp.outer(self._means, zeros), jnp.diag(self._columns.spread)
-        offset = self._means if self._has_offset else jnp.zeros_like(self._means)
-        return System(zeros, identity, identity, identity, emission, root, offset, zeros, identity)
+        n, d = self.state_dim, len(self._means)
+        identity, zeros = jnp.eye(n, dtype=dtype), jnp.zeros(n, dtype)
+        dynamics, design, pushes = identity, jnp.zeros((d, n), dtype), identity
+        if structure := self._structure:
+            dynamics, design = (jnp.asarray(matrix, dtype) for matrix in structure[:2])
+            pushes = jnp.diag(structure.has_noise).astype(dtype)
+
+        def equation(matrix: Array, offset: Any, root: Array, on: Covariates | None) -> Equation:
+            return Equation.of(
+                matrix, jnp.zeros((len(matrix), on.size if on else 0), dtype), offset, root, on
+            )
+
+        offset, noise = self._means if self._has_offset else None, jnp.diag(self._columns.spread)
+        transition = equation(dynamics, None, pushes, self.transitions_on)
+        return _with_regression(
+            System.of(zeros, identity, transition, equation(design, offset, noise, self.emissions_on))
+        )
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: System, fixed: Fixed) -> System:
-        return starts.draw(draw.key, draw.number, rows, base, fixed, self._floors)
+        terms, floors = (
+            self._inference.emission(base, rows.covariates)[1],
+            learning.noise_floors(self._columns),
+        )
+        return starts.draw(draw.key, draw.number, rows, terms, base, self._held(fixed), floors)
 
     def _expect(self, params: System, rows: Rows, fast: Fast) -> tuple[Array, learning.Statistics]:
-        links = kalman.forward(params, rows)
-        return _log_likelihood(links, rows), learning.statistics(params, rows, links)
+        chain_of, terms = self._inference.chain, self._inference.terms(params, rows.covariates)
+        log_likelihood, found = learning.expect(params, chain_of(params, rows), rows, terms)
+        if params.asks_for_regression is not None:
+            found = found._replace(regression=regression.normal_equations(params, rows, chain_of))
+        return log_likelihood, found
 
     def _maximize(self, params: System, statistics: Any, fixed: Fixed) -> System:
-        return learning.maximize(params, statistics, self._held(fixed), self._floors)
-
-    def _widen_first_state(
-        self, published: LinearGaussianSSMParams, statistics: Any, fixed: Fixed
-    ) -> LinearGaussianSSMParams:
-        """Mix the fitted first state with one more sequence's worth of the states that were visited.
-
-        The result is the Gaussian with that mixture's moments, or with its second moment about a fixed mean.
-        """
-        if "initial_covariance" in fixed:
-            return published
-        offset, visited = learning.visited(statistics)
-        share = 1 / (1 + statistics.initial.weight)
-        shift = (0 if "initial_mean" in fixed else share) * offset
-        added = share * (visited + jnp.outer(offset, offset)) - jnp.outer(shift, shift)
-        # A trend makes this matrix nearly rank one. The ridge keeps rounding error from leaving zero variance
-        # in the other directions.
-        added = added + jnp.diag(_RIDGE_EPSILONS * epsilon(added) * jnp.diagonal(added))
-        return published._replace(
-            initial_mean=published.initial_mean + shift,
-            initial_covariance=(1 - share) * published.initial_covariance + added,
+        held, floors = self._held(fixed), learning.noise_floors(self._columns)
+        stepped = learning.maximize(params, statistics, held, floors, self._free_transition(held))
+        if (is_asked := params.asks_for_regression) is None:
+            return stepped
+        solved = regression.solved(
+            params, statistics.regression, self._free_transition(held), Free.of("emission", held)
         )
+        return _with_regression(select(is_asked > 0, solved, stepped))
 
     def _changes(self, old: System, new: System, sample: Rows) -> list[Change]:
-        moves, states = jax.tree.map(jnp.subtract, new, old), new.state_root
-        emitted = einsum("dn,nm->dm", moves.emission_matrix, states).at[:, 0].add(moves.emission_offset)
-        pushed, shifted = einsum("an,nm->am", moves.transition_matrix, states), moves.initial_mean[:, None]
-        one = jnp.ones_like(self._mean_length)
-        return [
-            *_normal_changes(old.initial_root, new.initial_root, shifted, 1 / self._mean_length),
-            *_normal_changes(old.transition_root, new.transition_root, pushed, one),
-            *_normal_changes(old.emission_root, new.emission_root, emitted, one),
-        ]
+        first_share = None if self._is_diffuse else 1 / self._mean_length
+        return learning.changes(old, new, first_share, jnp.ones_like(self._mean_length))
+
+    def _without_first_state(self, fixed: Fixed) -> Fixed:
+        """The mean of a diffuse state changes no density, so only an M-step moves it."""
+        return Fixed({*self._held(fixed), *["initial_mean"] * self._is_diffuse})
+
+    def _probes(self, params: System, fixed: Fixed) -> list[Probes]:
+        held = self._without_first_state(fixed)
+        found = probes.probes(params, params, held, self._free_transition(held))
+        if params.asks_for_regression is None:
+            return found
+        asking = params._replace(asks_for_regression=jnp.ones_like(params.asks_for_regression))
+        return [Probes(jnp.ones(1, bool), lambda _: asking, repeats=False), *found]
 
     def _diagnose(self, params: System, counts: Array, row_weight: Array) -> Diagnostics:
-        columns, precisions = self._columns, (params.whitener**2).sum(0)
-        shares = jnp.where(columns.constant, 0, learning.ridge(params, self._floors) * precisions)
-        collapsed, reach = shares > COLLAPSED_SHARE, jnp.abs(columns.centre) + 2 * columns.spread
-        gain, of_noise = first_steps.spurious_gain(params), params.noise_shares(params.recent_pushes)
-        collapsed |= (gain > _SPIKE_GAIN) & (of_noise < _VANISHED_SHARE) & ~columns.constant
-        imprecise = is_coarse(reach, 1 / precisions) & ~columns.constant & (~collapsed | columns.merged)
-        gain = jnp.where(collapsed.any(), row_weight * gain, 0)
-        found = Diagnostics._without_components(counts, collapsed, columns.constant, imprecise)
-        return found._replace(
-            spurious_gain=gain / safe_counts(counts), collinear=collapsed.sum(keepdims=True) > 1
-        )
+        return health.diagnose(params, self._columns, counts, row_weight, not self._is_diffuse)
 
     def _doubts(self, data: Inspection, published: LinearGaussianSSMParams, fixed: Fixed) -> list[Doubt]:
         if not {"initial_mean", "initial_covariance"} <= fixed:
             return []
         return [
             Doubt(
-                first_steps.far_columns(data, published, self._columns.spread),
+                health.far_columns(data, published, self._columns.spread, self.emissions_on),
                 "the first step is far from the fixed first state in {}, which inflates the fitted noise",
                 'Leave "initial_mean" and "initial_covariance" out of fixed, or give them the units of x',
             )
         ]
-
-    def _totals(self, params: System, rows: Rows) -> Totals:
-        return Totals(_log_likelihood(kalman.forward(params, rows), rows), rows.weights.sum(keepdims=True))
-
-    def _extrapolated(self, params: System, by: System) -> System:
-        return jax.tree.map(jnp.add, params, by)._replace(
-            **{name: grown_triangles(getattr(params, name), getattr(by, name)) for name in _ROOTS}
-        )
 
     def _calibrated(self, params: System, sample: Rows) -> System:
         frozen = at_origin(params)
@@ -248,55 +381,32 @@ class LinearGaussianSSM(Sequential):
         return params._replace(centre=found.centre, spread=found.spread)
 
     def _apply_step(self, params: System, cursor: Cursor, total_weight: Array, fixed: Fixed) -> System:
-        (d, n), fixed, frozen = params.emission_matrix.shape, self._held(fixed), at_origin(params)
-        changes: dict[str, Array] = {}
-
-        def slopes(root: Array, states: Array) -> Array:
-            return einsum("ab,bm,mn->an", root, cursor.take(len(root), n), _whitener(states))
-
-        if "initial_mean" not in fixed:
-            unit = first_step_unit(self._mean_length)
-            changes["initial_mean"] = unit * einsum("ab,b->a", frozen.initial_root, cursor.take(n))
-        if "transition_matrix" not in fixed:
-            changes["transition_matrix"] = slopes(frozen.transition_root, frozen.state_root)
-        if "emission_matrix" not in fixed:
-            about = frozen.state_root if "emission_offset" in fixed else frozen.spread
-            changes["emission_matrix"] = slopes(frozen.emission_root, about)
-        if "emission_offset" not in fixed:
-            of_matrix = changes.get("emission_matrix", 0 * frozen.emission_matrix)
-            turned = einsum("dn,n->d", of_matrix, frozen.centre)
-            changes["emission_offset"] = einsum("de,e->d", frozen.emission_root, cursor.take(d)) - turned
-        params = params._replace(**{name: getattr(params, name) + change for name, change in changes.items()})
-
-        steps = Steps(cursor, total_weight[None], total_weight)
-        for name in _free_roots(fixed)[::-1]:
-            root = getattr(params, name)
-            least = frozen.whitened(self._floors) if name == "emission_root" else jnp.zeros_like(root)
-            params = params._replace(**{name: moved_factors(_FREE, root[None], least[None], steps)[0]})
-        return params
+        held, floors = self._without_first_state(fixed), learning.noise_floors(self._columns)
+        return coordinates.moved(params, cursor, held, self._free_transition(held), floors, self._mean_length)
 
 
-def _free_roots(fixed: Fixed) -> list[str]:
-    return [name for name in _ROOTS if name.replace("root", "covariance") not in fixed]
+def _with_regression(system: System) -> System:
+    """Ready for a probe of the inputs' coefficients, where that applies."""
+    is_useful = regression.is_worthwhile(system)
+    return system._replace(asks_for_regression=jnp.zeros_like(system.centre[0])) if is_useful else system
 
 
-def _log_likelihood(links: kalman.Link, rows: Rows) -> Array:
-    return inner(tracks_of(rows).grid(rows.weights), links.log_prob, (0, 1))
+def _named(on: Covariates | None) -> list[Any] | None:
+    return list(on.on) if on is not None and on.on else None
 
 
-def _whitener(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
-    """Of a covariance that may be singular. It ignores directions in which only rounding varies."""
-    covariance = covariance_of(root)
-    sizes = jnp.diagonal(covariance)
-    widened = covariance + jnp.diag(jnp.where(sizes > 0, epsilon(root) ** 0.5 * sizes, 1))
-    return linalg.invert_lower(linalg.cholesky(widened[None], sizes[None]))[0]
+def cost(n: int, d: int, n_terms: int = 0) -> Cost:
+    operations = (
+        _STEP_OPERATIONS + 200 * n**3 + 20 * d * n * n + 2 * d * d * n + 4 * n_terms * (n + d + n_terms)
+    )
+    return Cost(4 * n * n + (d + n_terms) * (n + d), operations, update=8 * d**3, held=20 * n * n + d)
 
 
-def _normal_changes(old: Array, new: Array, mean_moves: Array, share: Array) -> list[Change]:
-    """From the old and the new root of its covariance, and the moves of its mean."""
-    whitener = _whitener(old)
-    strain = einsum("ab,bm,cm->ac", whitener, new - old, einsum("cb,bm->cm", whitener, new + old))
-    return [
-        Change(einsum("ab,bm->am", whitener, mean_moves), share),
-        Change((strain + strain.T) / 2, share / 2),
-    ]
+def n_redundant(n: int, fixed: Fixed, can_shift: bool) -> int:
+    """A change of basis; or only a rotation, if the noise is fixed. Any other matrix may settle it.
+
+    With an offset in both equations, the state can also be shifted.
+    """
+    of_state = fixed - {"emission_covariance", "emission_offset", "emission_inputs", "initial", "transitions"}
+    turns = n * n if not of_state else n * (n - 1) // 2 if of_state == {"transition_covariance"} else 0
+    return turns + n * (can_shift and not fixed & {"initial_mean", "transition_offset", "emission_offset"})

@@ -1,36 +1,48 @@
 """The parameters of a state-space model, as users see them and as the filter takes them."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.input.parameters import finite_values
+from latentmix.data.input.parameters import check_covariances
+from latentmix.families.covariates import Covariates
+from latentmix.models.gaussian_chain.roots import Rooted
+from latentmix.models.state_space.equations import Equation
+from latentmix.models.state_space.structures import Structure, check_equal
 from latentmix.numerics import linalg
-from latentmix.numerics.devices.factorisations import qr
+from latentmix.numerics.coordinates import grown_triangles
 from latentmix.parameters.description import Given, Parameter
 from latentmix.parameters.domains import COVARIANCE
 
-# What float32 leaves of symmetry, or of a zero eigenvalue, in a correlation matrix.
-_ROUNDING = 1e-5
+SEMIDEFINITE = COVARIANCE._replace(check=check_covariances)
+DEFINITE = COVARIANCE._replace(check=partial(check_covariances, is_definite=True))
 
 
 class LinearGaussianSSMParams(NamedTuple):
-    """Parameters of a state z with n entries, observed in d columns.
+    """Parameters of a state z with n entries, observed in d columns, with any covariates u.
 
         z[0] ~ N(initial_mean, initial_covariance)
-        z[t] ~ N(transition_matrix @ z[t - 1], transition_covariance)
-        x[t] ~ N(emission_matrix @ z[t] + emission_offset, emission_covariance)
+        z[t] ~ N(transition_matrix @ z[t - 1] + transition_inputs @ u[t] + transition_offset,
+                 transition_covariance)
+        x[t] ~ N(emission_matrix @ z[t] + emission_inputs @ u[t] + emission_offset, emission_covariance)
+
+    A fit from an `init` that leaves out any of the last four has none of it.
 
     Attributes:
-        initial_mean: (n,).
-        initial_covariance: (n, n), which may be singular.
+        initial_mean: (n,). For a diffuse first state it is only where samples begin.
+        initial_covariance: (n, n), which may be singular. None for a diffuse first state.
         transition_matrix: (n, n).
         transition_covariance: (n, n), which may be singular.
         emission_matrix: (d, n).
         emission_covariance: (d, d), positive definite.
-        emission_offset: (d,). A fit from an `init` that leaves it out has none.
+        emission_offset: (d,).
+        transition_inputs: (n, terms), with a term for each numeric covariate and each later level.
+        emission_inputs: (d, terms).
+        transition_offset: (n,).
     """
 
     initial_mean: Any
@@ -40,114 +52,99 @@ class LinearGaussianSSMParams(NamedTuple):
     emission_matrix: Any
     emission_covariance: Any
     emission_offset: Any = None
+    transition_inputs: Any = None
+    emission_inputs: Any = None
+    transition_offset: Any = None
 
 
 class System(NamedTuple):
-    """The working form. Each root is lower triangular."""
+    """The working form."""
 
     initial_mean: Float[Array, "n"]
     initial_root: Float[Array, "n n"]
-    transition_matrix: Float[Array, "n n"]
-    transition_root: Float[Array, "n n"]
-    emission_matrix: Float[Array, "d n"]
-    emission_root: Float[Array, "d d"]
-    emission_offset: Float[Array, "d"]
+    transition: Equation
+    """In a switching model, each of its arrays has a leading axis of regimes."""
+    emission: Equation
     centre: Float[Array, "n"]
     spread: Float[Array, "n n"]
     """The states' mean and root over the data, as last seen. They are the units of the two matrices."""
+    asks_for_regression: Any = None
+    """One if the next step fits only the inputs' coefficients, as `regression.py` does, and else zero."""
 
     @classmethod
-    def of(cls, params: LinearGaussianSSMParams) -> "System":
-        mean, initial, transition, noise, emission, covariance, offset = params
-        roots = linalg.semidefinite_roots(jnp.stack([initial, noise]))
-        (root,) = linalg.cholesky(covariance[None], jnp.diagonal(covariance)[None])
-        offset = jnp.zeros_like(root[0]) if offset is None else offset
-        return cls(mean, roots[0], transition, roots[1], emission, root, offset, mean, roots[0])
+    def of(cls, mean: Array, root: Array, transition: Equation, emission: Equation) -> "System":
+        return cls(mean, root, transition, emission, mean, root)
 
-    def published(self, has_offset: bool) -> LinearGaussianSSMParams:
-        return LinearGaussianSSMParams(
-            self.initial_mean,
-            covariance_of(self.initial_root),
-            self.transition_matrix,
-            covariance_of(self.transition_root),
-            self.emission_matrix,
-            covariance_of(self.emission_root),
-            self.emission_offset if has_offset else None,
+    def extrapolated(self, by: "System") -> "System":
+        return jax.tree.map(jnp.add, self, by)._replace(
+            initial_root=grown_triangles(self.initial_root, by.initial_root),
+            transition=self.transition.extrapolated(by.transition),
+            emission=self.emission.extrapolated(by.emission),
+            asks_for_regression=self.asks_for_regression,
         )
 
-    @property
-    def whitener(self) -> Float[Array, "d d"]:
-        return linalg.invert_lower(self.emission_root[None])[0]
+    def first_state(self, is_diffuse: bool = False) -> Rooted:
+        diffuse = jnp.ones((len(self.centre), 1), bool) if is_diffuse else None
+        return Rooted(self.initial_mean[:, None], self.initial_root[:, :, None], diffuse)
 
     @property
-    def state_root(self) -> Float[Array, "n n+1"]:
-        """A root of the states' second moment about zero."""
+    def states(self) -> Float[Array, "n 1+n"]:
+        """A root of the states' second moment about zero: their mean, and then their spread."""
         return jnp.concatenate([self.centre[:, None], self.spread], axis=1)
 
     @property
     def recent_pushes(self) -> Float[Array, "n 2*n"]:
         """A root of the noise that the last two transitions have put into the state."""
-        earlier = linalg.einsum("an,nm->am", self.transition_matrix, self.transition_root)
-        return jnp.hstack([self.transition_root, earlier])
-
-    def noise_shares(self, states: Float[Array, "n m"]) -> Float[Array, "d"]:
-        """The noise's share of each column's variance given the other columns, for states of this root."""
-        whitener = self.whitener
-        slopes = linalg.einsum("de,en,nm->dm", whitener, self.emission_matrix, states)
-        stacked = jnp.vstack([slopes, jnp.eye(slopes.shape[1], dtype=slopes.dtype)])
-        basis = qr(stacked[None])[0][0, : len(slopes)]
-        return 1 - (linalg.einsum("dn,de->ne", basis, whitener) ** 2).sum(0) / (whitener**2).sum(0)
-
-    def whitened(self, variances: Float[Array, "d"]) -> Float[Array, "d d"]:
-        """The covariance with this diagonal, in units of the observations' noise."""
-        return covariance_of(self.whitener * jnp.sqrt(variances)[None])
+        earlier = linalg.einsum("an,nm->am", self.transition.matrix, self.transition.root)
+        return jnp.hstack([self.transition.root, earlier])
 
 
-def root_of(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The covariance may be singular."""
-    return linalg.semidefinite_roots(covariance[None])[0]
+def emission_of(params: Any, on: Covariates | None = None) -> Equation:
+    """From published parameters of any state-space model."""
+    covariance, inputs = params.emission_covariance, getattr(params, "emission_inputs", None)
+    (root,) = linalg.cholesky(covariance[None], jnp.diagonal(covariance)[None])
+    return Equation.of(params.emission_matrix, inputs, params.emission_offset, root, on)
 
 
-def covariance_of(root: Float[Array, "n m"]) -> Float[Array, "n n"]:
-    return linalg.gram(root[None])[0]
-
-
-def matched_system(n: int, given: Given) -> LinearGaussianSSMParams:
-    """Their description, for a state of n entries, matched with values."""
-    semidefinite = COVARIANCE._replace(check=check_semidefinite)
-    of_states = Parameter((n, n), semidefinite)
-    has_offset = getattr(given.value, "emission_offset", None) is not None
-    return given.matched(
-        LinearGaussianSSMParams(
-            initial_mean=Parameter((n,)),
-            initial_covariance=of_states,
-            transition_matrix=Parameter((n, n)),
-            transition_covariance=of_states,
-            emission_matrix=Parameter(("columns", n)),
-            emission_covariance=Parameter(("columns", "columns"), semidefinite, check=_check_definite),
-            emission_offset=Parameter(("columns",)) if has_offset else None,
-        )
-    )
-
-
-def check_semidefinite(covariance: Any, path: str) -> None:
-    if (correlations := _correlations(covariance, path)) is not None:
-        is_symmetric = abs(correlations - correlations.T).max() < _ROUNDING
-        if not is_symmetric or np.linalg.eigvalsh(correlations)[0] < -_ROUNDING:
-            raise ValueError(f"{path} is not symmetric and positive semi-definite; make it so.")
-
-
-def _check_definite(covariance: Any, path: str) -> None:
-    if (correlations := _correlations(covariance, path)) is not None and np.linalg.eigvalsh(correlations)[
-        0
-    ] <= 0:
-        raise ValueError(
-            f"{path} is singular; give a column that is observed without noise a small variance instead."
-        )
-
-
-def _correlations(covariance: Any, path: str) -> np.ndarray | None:
-    if (values := finite_values(covariance, path)) is None:
+def described_inputs(value: Any, axis: Any, name: str, on: Covariates | None) -> Parameter | None:
+    if value is None:
         return None
-    scales = np.sqrt(np.where(np.diagonal(values) == 0, 1, np.abs(np.diagonal(values))))
-    return values / np.outer(scales, scales)
+    size = None if on is None else on.size
+    return Parameter((axis, size or f"{name} terms"), names=(axis, "terms"), terms=on or Covariates(None))
+
+
+def matched_system(model: Any, given: Given) -> LinearGaussianSSMParams:
+    """The description of a `LinearGaussianSSM`'s parameters, matched with values."""
+    n, present = model.state_dim, partial(getattr, given.value)
+    description = LinearGaussianSSMParams(
+        Parameter((n,)),
+        Parameter((n, n), SEMIDEFINITE),
+        Parameter((n, n)),
+        Parameter((n, n), SEMIDEFINITE),
+        Parameter(("columns", n)),
+        Parameter(("columns", "columns"), DEFINITE),
+        None if present("emission_offset", None) is None else Parameter(("columns",)),
+        described_inputs(present("transition_inputs", None), n, "transition", model.transitions_on),
+        described_inputs(present("emission_inputs", None), "columns", "emission", model.emissions_on),
+        None if present("transition_offset", None) is None else Parameter((n,)),
+    )
+    if model._is_diffuse:
+        unused = Parameter((n,), n_free=lambda *_: 0, is_estimate=False)
+        description = description._replace(initial_mean=unused, initial_covariance=None)
+    return given.matched(_structured(description, model._structure) if model._structure else description)
+
+
+def _structured(description: LinearGaussianSSMParams, structure: Structure) -> LinearGaussianSSMParams:
+    def known(name: str) -> Parameter:
+        check = partial(check_equal, getattr(structure, name))
+        return Parameter(getattr(description, name).axes, n_free=lambda *_: 0, check=check, is_estimate=False)
+
+    n_noisy, inputs = int(structure.has_noise.sum()), description.transition_inputs
+    return description._replace(
+        transition_matrix=known("transition_matrix"),
+        emission_matrix=known("emission_matrix"),
+        transition_covariance=replace(
+            description.transition_covariance, n_free=lambda *_: n_noisy, check=structure.check_noise
+        ),
+        transition_inputs=inputs and replace(inputs, n_free=lambda _, __, value: n_noisy * value.shape[-1]),
+    )

@@ -1,29 +1,34 @@
-"""A state-space model's answers about given sequences, and its draws."""
+"""What the models with a continuous state answer about given sequences. They differ only in their chains."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.input.arrays import cast
-from latentmix.data.input.parameters import parameter_array
+from latentmix.data.input.parameters import check_covariances, parameter_array
 from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base.continuous import Normal
+from latentmix.models.base.objective import Totals
 from latentmix.models.base.overflow import least_log_density, or_undefined
-from latentmix.models.base.sequential import Ahead, Forecast, SequenceInference
-from latentmix.models.state_space import kalman
-from latentmix.models.state_space.kalman import Link, Rooted, apply
-from latentmix.models.state_space.observations import whiten
-from latentmix.models.state_space.parameters import System, check_semidefinite, covariance_of
-from latentmix.numerics.batching import is_traced, to_host
-from latentmix.numerics.blocks import map_blocks
-from latentmix.numerics.compiling import compiled, on_cpu
-from latentmix.numerics.linalg import einsum, gram, semidefinite_roots
+from latentmix.models.base.sequential import Ahead, Forecast, SequenceInference, tracks_of
+from latentmix.models.gaussian_chain import diffuse as rank
+from latentmix.models.gaussian_chain import inference, kalman
+from latentmix.models.gaussian_chain.chain import Chain
+from latentmix.models.gaussian_chain.kalman import Filtered
+from latentmix.models.gaussian_chain.roots import Rooted, Vectors, apply
+from latentmix.models.state_space.equations import Equation, covariance_of
+from latentmix.models.state_space.observations import emitted, evidence_of, signal, whitened
+from latentmix.numerics.batching import to_host
+from latentmix.numerics.compiling import compiled
+from latentmix.numerics.linalg import einsum, inner, semidefinite_roots
 
 
 class NormalBelief(NamedTuple):
@@ -31,165 +36,224 @@ class NormalBelief(NamedTuple):
 
     mean: Float[Array, "n"]
     root: Float[Array, "n n"]
+    diffuse: Bool[Array, "n"] | None = None
+    """For a diffuse first state, the columns of the root that still stand for an infinite variance."""
 
     @property
     def covariance(self) -> Float[Array, "n n"]:
-        products = einsum("...ij,...mj->...im", self.root, self.root)
-        return (products + products.mT) / 2
+        n, batch = self.mean.shape[-1], self.mean.ndim - 1
+        state = jax.tree.map(
+            lambda leaf: jnp.moveaxis(leaf.reshape(-1, *leaf.shape[batch:]), 0, -1), Rooted(*self)
+        )
+        return jnp.moveaxis(inference.covariances(state), -1, 0).reshape(*self.mean.shape, n)
+
+
+class Marginals(NamedTuple):
+    """Of each column by itself."""
+
+    mean: Float[Array, "steps d"]
+    variance: Float[Array, "steps d"]
+
+
+class Future(NamedTuple):
+    states: Rooted
+    """With a leading axis of the steps to come, and the sequences on the last."""
+    log_probs: Float[Array, "slots"]
+    """Of the steps so far."""
+    regimes: Float[Array, "steps k sequences"] | None = None
 
 
 @dataclass(frozen=True)
 class StateSpaceInference(SequenceInference):
-    state_dim: int
+    model: Any
+
+    @abstractmethod
+    def chain(self, params: Any, rows: Rows) -> Chain: ...
+
+    @abstractmethod
+    def emission(self, params: Any, covariates: Any) -> tuple[Equation, Vectors]:
+        """With its terms, from (width, rows) covariates."""
+
+    @abstractmethod
+    def state_roots(self, params: Any) -> Float[Array, "n m"]:
+        """About how widely the state may vary at any one step, given the one before."""
+
+    @abstractmethod
+    def future(self, params: Any, timeline: Timeline, covariates: Any, steps: int) -> Future:
+        """`covariates` are (steps, width, sequences), or None."""
 
     @property
     def state_size(self) -> int:
-        return self.state_dim**2
+        return self.model.state_dim**2
 
     def scan_costs(self, lanes: int) -> ScanCosts:
-        return ScanCosts(max((2**12 if on_cpu() else 2**20) // (lanes * self.state_size), 32))
+        return inference.scan_costs(self.model.state_dim, lanes, self.model.parallel)
 
-    def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> Rooted:
-        if not isinstance(belief, tuple | list) or len(belief) != 2:
-            raise TypeError(
-                f"belief must come from an earlier call, or be (mean, covariance), not {belief!r:.60}."
-            )
-        n = self.state_dim
-        mean, spread = (
-            cast(to_host(parameter_array(value, (*batch, *shape), "belief")), dtype)
-            for value, shape in zip(belief, [(n,), (n, n)], strict=True)
-        )
-        if isinstance(belief, NormalBelief):
-            return Rooted(mean, spread)
-        for covariance in () if is_traced(spread) else spread.reshape(-1, n, n):
-            check_semidefinite(covariance, "the covariance in belief")
-        return Rooted(mean, to_host(_roots(spread.reshape(-1, n, n))).reshape(spread.shape))
+    def chain_of(self, params: Any, timeline: Timeline) -> Chain:
+        return self.chain(params, rows_of(timeline))
 
-    def last_belief(self, system: System, timeline: Timeline) -> NormalBelief:
-        links = kalman.forward(system, timeline.rows)
-        return or_undefined(
-            timeline.is_defined(links.log_prob.ravel()), NormalBelief(*_last(timeline, links))
-        )
+    def totals(self, params: Any, rows: Rows) -> Totals:
+        """The log-likelihood of a fit's rows, by the filter alone."""
+        log_probs, weights = kalman.forward(self.chain(params, rows)).links.log_prob, rows.weights
+        return Totals(inner(tracks_of(rows).grid(weights), log_probs, (0, 1)), weights.sum(keepdims=True))
 
-    def is_too_far(self, system: System, rows: Rows) -> Bool[Array, "slots"]:
+    def is_too_far(self, params: Any, rows: Rows) -> Bool[Array, "slots"]:
         # The limit includes the state's spread, as an almost exact sensor's noise alone would be too tight.
-        states = jnp.hstack([system.initial_root, system.transition_root])
-        roots = jnp.hstack([einsum("dn,nm->dm", system.emission_matrix, states), system.emission_root])
+        emission, terms = self.emission(params, rows.covariates)
+        roots = jnp.hstack([einsum("dn,nm->dm", emission.matrix, self.state_roots(params)), emission.root])
         reach = (-2 * least_log_density(rows.x)) ** 0.5 * jnp.sqrt((roots**2).sum(1))
-        return (jnp.abs(rows.x - system.emission_offset[:, None]) > reach[:, None]).any(0)
+        return (jnp.abs(rows.x - emission.shifts(terms)) > reach[:, None]).any(0)
 
-    def log_prob(self, system: System, timeline: Timeline) -> Array:
-        return timeline.totals(kalman.forward(system, timeline.rows).log_prob.ravel())
+    def log_prob(self, params: Any, timeline: Timeline) -> Array:
+        return inference.log_prob(self.chain_of(params, timeline), timeline)
 
-    def filter(self, system: System, timeline: Timeline) -> Normal:
-        links = kalman.forward(system, timeline.rows)
-        return _normal(_per_row(timeline, links, links.filtered))
+    def filter(self, params: Any, timeline: Timeline) -> Any:
+        return inference.filtered(self.chain_of(params, timeline), timeline)
 
-    def posterior(self, system: System, timeline: Timeline) -> Normal:
-        links = kalman.forward(system, timeline.rows)
-        return _normal(_per_row(timeline, links, kalman.smooth(links)))
+    def states(self, params: Any, timeline: Timeline) -> Normal:
+        return inference.posterior(self.chain_of(params, timeline), timeline)
 
-    def predict(self, system: System, timeline: Timeline) -> Array:
-        return self.posterior(system, timeline).mean
+    def posterior(self, params: Any, timeline: Timeline) -> Any:
+        return self.states(params, timeline)
 
-    def sample_posterior(self, system: System, timeline: Timeline, key: Array, n: int) -> Array:
-        links = kalman.forward(system, timeline.rows)
-        paths = map_blocks(
-            jax.vmap(partial(kalman.draw, links)), jax.random.split(key, n), 4 * links.filtered.mean.size
+    def predict(self, params: Any, timeline: Timeline) -> Array:
+        return inference.predict(self.chain_of(params, timeline), timeline)
+
+    def sample_posterior(self, params: Any, timeline: Timeline, key: Array, n: int) -> Array:
+        return inference.sample_posterior(self.chain_of(params, timeline), timeline, key, n)
+
+    def signals(self, params: Any, timeline: Timeline) -> Marginals:
+        """Each column without its noise, given its whole sequence."""
+        found = kalman.forward(chain := self.chain_of(params, timeline))
+        emission, terms = self.emission(params, rows_of(timeline).covariates)
+        mean, root, _ = signal(emission, kalman.smooth(chain, found).state, terms)
+        variance = jnp.where(_is_undetermined(emission, found), jnp.inf, (root**2).sum(1))
+        return inference.per_row(timeline, found, Marginals(mean, variance))
+
+    def impute(self, params: Any, timeline: Timeline) -> Array:
+        found = kalman.forward(chain := self.chain_of(params, timeline))
+        return self._filled(params, timeline, found, kalman.smooth(chain, found).state.mean, 0)
+
+    def draw_missing(self, params: Any, timeline: Timeline, key: Array) -> Array:
+        rows, chain, (path_key, key) = (
+            rows_of(timeline),
+            self.chain_of(params, timeline),
+            jax.random.split(key),
         )
-        return _per_row(timeline, links, paths.swapaxes(0, 1)).swapaxes(0, 1)
-
-    def impute(self, system: System, timeline: Timeline) -> Array:
-        links = kalman.forward(system, timeline.rows)
-        return _filled(system, timeline, links, kalman.smooth(links).mean, jnp.zeros_like(timeline.rows.x))
-
-    def draw_missing(self, system: System, timeline: Timeline, key: Array) -> Array:
-        rows, (path_key, noise_key) = timeline.rows, jax.random.split(key)
-        links, noise = kalman.forward(system, rows), jax.random.normal(noise_key, rows.x.shape, rows.x.dtype)
+        emission, noise = (
+            self.emission(params, rows.covariates)[0],
+            jax.random.normal(key, rows.x.shape, rows.x.dtype),
+        )
         # Whitening projects out what the missing cells leave free, and only that part of the noise is kept.
-        centred = system._replace(emission_offset=jnp.zeros_like(system.emission_offset))
-        known = whiten(centred, rows.with_gaps_in(einsum("de,er->dr", system.emission_root, noise))).values
+        known = whitened(emission, rows.with_gaps_in(einsum("de,er->dr", emission.root, noise))).values
         free = noise - jnp.where(rows.weights[None] > 0, known, 0)
-        return _filled(system, timeline, links, kalman.draw(links, path_key), free)
-
-    def forecast(self, system: System, timeline: Timeline, ahead: Ahead, steps: int) -> Forecast:
-        links = kalman.forward(system, timeline.rows)
-
-        def through(matrix: Array, state: Normal, root: Array) -> Normal:
-            covariance = (
-                einsum("ai,sij,bj->sab", matrix, state.covariance, matrix) + covariance_of(root)[None]
-            )
-            return Normal(einsum("ai,si->sa", matrix, state.mean), (covariance + covariance.mT) / 2)
-
-        def advance(state: Normal, _: None) -> tuple[Normal, Forecast]:
-            state = through(system.transition_matrix, state, system.transition_root)
-            mean, covariance = through(system.emission_matrix, state, system.emission_root)
-            return state, Forecast(state, mean + system.emission_offset[None], covariance)
-
-        _, by_step = jax.lax.scan(advance, _normal(_last(timeline, links)), length=steps)
-        forecast = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_step)
-        return or_undefined(timeline.is_defined(links.log_prob.ravel()), forecast)
-
-    def filter_step(self, system: System, timeline: Timeline, belief: Any) -> tuple[NormalBelief, Array]:
-        row = timeline.rows.take(timeline.slots[:1])
-        before = jax.tree.map(
-            lambda leaf: leaf[..., None], belief or Rooted(system.initial_mean, system.initial_root)
-        )
-        link = kalman.advance(
-            system, before, jnp.array([belief is None]), row.weights > 0, whiten(system, row)
-        )
-        return NormalBelief(*(leaf[..., 0] for leaf in link.filtered)), link.log_prob[0]
-
-    def sample(
-        self, key: Array, system: System, firsts: Array, covariates: Array | None
-    ) -> tuple[Array, Array]:
-        size, d = self.state_dim, len(system.emission_root)
-        pushes, noise = jnp.split(
-            jax.random.normal(key, (len(firsts), size + d), system.centre.dtype), [size], 1
+        return self._filled(
+            params, timeline, kalman.forward(chain), Tracks.flat(kalman.draw(chain, path_key)), free
         )
 
-        def advance(state: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            is_first, push = step
-            moved = (system.transition_matrix * state[None] + system.transition_root * push[None]).sum(1)
-            state = jnp.where(
-                is_first, system.initial_mean + (system.initial_root * push[None]).sum(1), moved
-            )
-            return state, state
+    def forecast(self, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Forecast:
+        def at_step(state: Rooted, regimes: Any, emission: Equation, clean: Rooted) -> Forecast:
+            covariance = inference.covariances(clean) + covariance_of(emission.root)[:, :, None]
+            latent = Normal(state.mean, inference.covariances(state)) if regimes is None else regimes
+            return Forecast(latent, clean.mean, covariance)
 
-        _, states = jax.lax.scan(advance, system.initial_mean, (firsts, pushes))
-        return _emitted(system, states.T, noise.T).T, states
+        return self._ahead(at_step, params, timeline, ahead, steps)
+
+    def brief_forecast(self, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Marginals:
+        def at_step(state: Rooted, regimes: Any, emission: Equation, clean: Rooted) -> Marginals:
+            variance = (clean.root**2).sum(1) + (emission.root**2).sum(1)[:, None]
+            if clean.diffuse is not None:
+                variance = jnp.where(rank.sizes(clean.root, clean.diffuse) > 0, jnp.inf, variance)
+            return Marginals(clean.mean, variance)
+
+        return self._ahead(at_step, params, timeline, ahead, steps)
+
+    def _ahead(self, at_step: Any, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Any:
+        covariates = ahead.covariates
+        if covariates is not None:
+            covariates = jnp.moveaxis(pad_rows(covariates, len(timeline.last_slots), "edge"), 0, -1)
+        future = self.future(params, timeline, covariates, steps)
+
+        def one(state: Rooted, regimes: Any, covariates: Any) -> Any:
+            emission, terms = self.emission(params, covariates)
+            return at_step(state, regimes, emission, signal(emission, state, terms))
+
+        results = jax.vmap(one)(future.states, future.regimes, covariates)
+        by_sequence = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
+        return or_undefined(timeline.is_defined(future.log_probs), by_sequence)
+
+    def _filled(
+        self, params: Any, timeline: Timeline, found: Filtered, states: Vectors, free_noise: Any
+    ) -> Array:
+        """The steps with their missing cells, given the states and the noise that no cell tells of."""
+        rows = rows_of(timeline)
+        emission, terms = self.emission(params, rows.covariates)
+        evidence = evidence_of(emission, rows, terms)
+        # The noise of a missing cell is correlated with that of the observed ones.
+        noise = (
+            jnp.where(rows.weights[None] > 0, evidence.values - apply(evidence.matrix, states), 0)
+            + free_noise
+        )
+        cells = jnp.where(_is_undetermined(emission, found), jnp.nan, emitted(emission, states, terms, noise))
+        return timeline.filled(inference.per_row(timeline, found, cells))
 
 
-def _filled(system: System, timeline: Timeline, links: Link, path: Array, free_noise: Array) -> Array:
-    """The steps with their missing cells, given the states and the noise that no observed cell tells of."""
-    rows, tracks = timeline.rows, timeline.tracks
-    states, white = tracks.flat(path), whiten(system, rows)
-    # The noise of a missing cell is correlated with that of the observed ones.
-    noise = jnp.where(rows.weights[None] > 0, white.values - apply(white.matrix, states), 0) + free_noise
-    return timeline.filled(_per_row(timeline, links, tracks.grid(_emitted(system, states, noise))))
+def rows_of(timeline: Timeline) -> Rows:
+    """A missing step keeps its own covariates, which still drive the state."""
+    return timeline.rows._replace(covariates=timeline.raw_rows.covariates)
 
 
-def _emitted(system: System, states: Float[Array, "n rows"], noise: Float[Array, "d rows"]) -> Array:
-    signal = einsum("dn,nr->dr", system.emission_matrix, states)
-    return signal + einsum("de,er->dr", system.emission_root, noise) + system.emission_offset[:, None]
+def checked_state(
+    belief: Any, n: int, batch: tuple[int, ...], dtype: Any, is_diffuse: bool = False
+) -> Rooted:
+    """From a `NormalBelief`, or a mean and a covariance."""
+    if not isinstance(belief, NormalBelief) and (not isinstance(belief, tuple | list) or len(belief) != 2):
+        raise TypeError(
+            f"belief must come from an earlier call, or be (mean, covariance), not {belief!r:.60}."
+        )
+    mean, spread = (
+        belief_array(value, batch + shape, dtype)
+        for value, shape in zip(belief, [(n,), (n, n)], strict=False)
+    )
+    diffuse = getattr(belief, "diffuse", None)
+    if diffuse is not None and not is_diffuse:
+        raise ValueError(
+            "belief is from a model with a diffuse first state; pass (belief.mean, belief.covariance)."
+        )
+    if not isinstance(belief, NormalBelief):
+        check_covariances(spread, "the covariance in belief")
+        spread = to_host(_roots(spread.reshape(-1, n, n))).reshape(spread.shape)
+    flags: Any = np.zeros(mean.shape, bool) if is_diffuse and diffuse is None else to_host(diffuse)
+    return Rooted(mean, spread, flags)
+
+
+def belief_array(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    return cast(to_host(parameter_array(value, shape, "belief")), dtype)
+
+
+def by_sequence(timeline: Timeline, log_probs: Float[Array, "slots"], belief: Any) -> Any:
+    """From a belief with the sequences on its last axis."""
+    leading = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), belief)
+    return or_undefined(timeline.is_defined(log_probs), leading)
+
+
+def only_step(timeline: Timeline, belief: Any) -> Rows:
+    """The one step of a timeline. With a belief, a missing step that starts from it comes first."""
+    rows = rows_of(timeline).take(jnp.tile(timeline.slots[:1], 1 if belief is None else 2))
+    if belief is None:
+        return rows
+    first, is_added = jax.tree.map(lambda leaf: leaf[..., None], belief), jnp.array([True, False])
+    tracks = tracks_of(rows)._replace(first=first, starts=is_added)
+    return rows._replace(weights=jnp.where(is_added, 0, rows.weights), tracks=tracks)
+
+
+def _is_undetermined(emission: Equation, found: Filtered) -> Bool[Array, "d #slots"]:
+    if (directions := kalman.undetermined(found)) is None:
+        return jnp.zeros((len(emission.matrix), 1), bool)
+    terms = einsum("dn,nr->dr", jnp.abs(emission.matrix), jnp.abs(directions))
+    return jnp.abs(einsum("dn,nr->dr", emission.matrix, directions)) > rank.tolerance(terms) * terms
 
 
 @compiled(is_brief=True)
 def _roots(covariances: Array) -> Array:
     return semidefinite_roots(covariances)
-
-
-def _last(timeline: Timeline, links: Link) -> Rooted:
-    return jax.tree.map(lambda grid: timeline.at_ends(Tracks.flat(grid)), links.filtered)
-
-
-def _normal(states: Rooted) -> Normal:
-    """From states with a leading axis, in place of their tracks."""
-    return Normal(states.mean, gram(states.root))
-
-
-def _per_row(timeline: Timeline, links: Link, grids: Any) -> Any:
-    return or_undefined(
-        timeline.is_defined(links.log_prob.ravel())[timeline.sequences],
-        jax.tree.map(timeline.per_row, jax.tree.map(Tracks.flat, grids)),
-    )

@@ -20,6 +20,7 @@ _LAST_ARGUMENTS: dict[str, list[Any]] = {
     "mixture": [None],
     "hmm": [None, "free"],
     "kmeans": ["euclidean"],
+    "state_space": [None, None, "free", None, None, None],
     "von_mises_fisher": ["free"],
 }
 

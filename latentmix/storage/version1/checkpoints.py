@@ -71,6 +71,7 @@ class _Publisher:
                     **{name: own[name] for name in ("initial_mean", "transition_matrix", "emission_matrix")},
                     **{f"{part}_covariance": _gram(own[f"{part}_root"]) for part in parts},
                     emission_offset=own["emission_offset"] if settings["has_offset"] else None,
+                    **dict.fromkeys(("transition_inputs", "emission_inputs", "transition_offset")),
                 )
             case "item_response":
                 logits, cuts = own["logits"], range(1, own["logits"].shape[-1])

@@ -78,6 +78,7 @@ def _family_with_variances(fields: Fields, arrays: Arrays) -> None:
 
 def _with_roles(fields: Fields, arrays: Arrays) -> None:
     """No row was held out, and none was an outlier."""
+    fields["latent"] = None
     if fields["means"] is None:
         fields.update(limits=None, cut=None, held_share=None)
         return
@@ -111,7 +112,16 @@ MIGRATIONS: dict[str, Migration] = {
     "mixture": _with(weights_on=None),
     "own_family": _own_family,
     "von_mises_fisher": _with(concentration="free"),
+    "state_space": _with(
+        **dict.fromkeys(
+            ("trend", "season", "transitions_on", "emissions_on", "parallel", "has_transition_offset")
+        ),
+        initial="free",
+    ),
+    "state_space.statistics": _with(regression=None),
+    "state_space.params": _with(transition_inputs=None, emission_inputs=None, transition_offset=None),
     "vae": _with_roles,
+    "vae.params": _with(latent=None),
     "regression": _linear_regression,
     **dict.fromkeys(("gaussian", "student_t"), _family_with_variances),
 }

@@ -1,0 +1,1 @@
+"""Kalman inference, on which every model with a continuous state is built."""

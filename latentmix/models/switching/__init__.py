@@ -1,0 +1,1 @@
+"""The switching state-space model."""
