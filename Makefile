@@ -74,6 +74,7 @@ bench:
 	$(BIN)/python -m benchmarks.covariates
 	$(BIN)/python -m benchmarks.variational
 	$(BIN)/python -m benchmarks.sequences
+	$(BIN)/python -m benchmarks.state_space
 	$(BIN)/python -m benchmarks.latents
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.tables

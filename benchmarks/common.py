@@ -108,6 +108,9 @@ def product_operations(model: str, columns: int, k: int) -> int:
     """For each row and start, in the products that a step cannot do without."""
     if model == "kmeans":
         return 2 * k * columns
+    if model == "state-space":
+        # Those of the covariances, in a filter and a smoother that form them in full.
+        return 12 * k**3
     if model == "hmm":
         return product_operations("diag", columns, k) + 6 * k**2
     features = {"full": columns * (columns + 3) // 2, "diag": 2 * columns}.get(model, columns + 1)

@@ -111,7 +111,7 @@ def dynamax_time(case: Case, x: np.ndarray, repeats: int) -> float:
 
 
 def statsmodels_time(case: Case, x: np.ndarray, repeats: int) -> float:
-    mean, covariance, transition, noise, emission, errors, _ = rotating_system(case)
+    mean, covariance, transition, noise, emission, errors = rotating_system(case)[:6]
     peers = []
     for sequence in np.split(np.float64(x), case.sequences):
         peer = KalmanSmoother(

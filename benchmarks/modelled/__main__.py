@@ -23,6 +23,8 @@ _SPARE_SHARE, _SPARE_READS = 0.1, 0.5
 
 def routes(case: Case) -> dict[str, Route]:
     """A few exact components are three of a single start, or one in each of many."""
+    if not case.built_model._em.fast:
+        return {"float32": Route("steps")}
     turns = -(-max(_EXCEPTIONS, case.starts) // -(-case.starts // LANES_PER_ITEM))
     return {
         "float32": Route("plain_products/fast_kernel"),

@@ -18,6 +18,7 @@ _MODELS = {
     "diag": lambda k: lm.Mixture(lm.Gaussian("diag"), k),
     "kmeans": lm.KMeans,
     "hmm": lambda k: lm.HMM(lm.Gaussian("diag"), k),
+    "state-space": lm.LinearGaussianSSM,
 }
 
 
@@ -65,6 +66,7 @@ CASES = [
     Case("kmeans", (250_000, 32), 64, 64),
     Case("hmm", (512, 500, 8), 16, 64),
     Case("hmm", (1_000_000, 8), 16),
+    Case("state-space", (10_000, 2), 4),
 ]
 
 
