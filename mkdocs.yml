@@ -95,6 +95,7 @@ nav:
       - models/hmm.md
       - models/switching.md
       - models/state-space.md
+      - models/changing-dynamics.md
       - models/factors.md
       - models/item-response.md
       - models/topics.md
