@@ -1,7 +1,7 @@
 """Time and memory of a linear state-space model on one long sequence, beside statsmodels and dynamax.
 
 The state has 4 entries and there are 2 columns. Each case runs in a new process, whose peak memory includes
-Python and the compiler. dynamax's smoothers are timed if it is installed.
+Python and the compiler. dynamax's smoother is timed if it is installed.
 """
 
 import importlib.util
@@ -22,18 +22,18 @@ _REPEATS = 3
 CASES = [(20_000, 0.0), (20_000, 0.05), (100_000, 0.0), (1_000_000, 0.0), (1_000_000, 0.05)]
 
 
-def dynamax_times(case: Case, x: np.ndarray) -> list[float]:
-    """Of its sequential and its parallel smoother. Neither takes missing steps."""
+def dynamax_time(case: Case, x: np.ndarray) -> float:
+    """Of its sequential smoother, which takes no missing steps. Its parallel one can hang on two cores."""
     if importlib.util.find_spec("dynamax") is None or np.isnan(x).any():
-        return [float("nan")] * 2
-    from dynamax.linear_gaussian_ssm import LinearGaussianSSM, lgssm_smoother, parallel_lgssm_smoother
+        return float("nan")
+    from dynamax.linear_gaussian_ssm import LinearGaussianSSM, lgssm_smoother
 
     names = "initial_mean", "initial_covariance", "dynamics_weights", "dynamics_covariance"
     values = zip((*names, "emission_weights", "emission_covariance"), rotating_system(case), strict=False)
     given = {name: jax.numpy.asarray(value, "float32") for name, value in values}
     params, _ = LinearGaussianSSM(case.k, case.columns).initialize(jax.random.key(0), **given)
-    smoothers, steps = map(jax.jit, (lgssm_smoother, parallel_lgssm_smoother)), jax.device_put(x)
-    return [fastest(lambda smoother=smoother: smoother(params, steps), _REPEATS)[0] for smoother in smoothers]
+    smoother, steps = jax.jit(lgssm_smoother), jax.device_put(x)
+    return fastest(lambda: smoother(params, steps), _REPEATS)[0]
 
 
 def measure(steps: int, missing: float) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def measure(steps: int, missing: float) -> dict[str, Any]:
     step, of_fit = per_step(em_steps(model, x, restarts=1), 1.0, 2), peak_bytes()
     params = jax.tree.map(np.float32, rotating_system(case))
     smoothing, of_posterior = fastest(lambda: model.posterior(params, x), _REPEATS + 1)[0], peak_bytes()
-    peer, (sequential, parallel) = statsmodels_time(case, x, _REPEATS), dynamax_times(case, x)
+    peer = statsmodels_time(case, x, _REPEATS)
     return {
         "steps": steps,
         "missing": missing,
@@ -51,8 +51,7 @@ def measure(steps: int, missing: float) -> dict[str, Any]:
         "posterior_ms": 1e3 * smoothing,
         "statsmodels_ms": 1e3 * peer,
         "step_times_faster": peer / step,
-        "dynamax_ms": 1e3 * sequential,
-        "dynamax_parallel_ms": 1e3 * parallel,
+        "dynamax_ms": 1e3 * dynamax_time(case, x),
         "fit_peak_gb": of_fit / 1e9,
         "posterior_peak_gb": of_posterior / 1e9,
     }
