@@ -40,6 +40,9 @@ def steps() -> Ratios:
         *ratios("Variational Bayes", "variational", "variational, ms", "BayesianGaussianMixture, ms"),
         *ratios("Other families", "{family}, " + shape, "ms", "StepMix, ms"),
         *ratios("Sequences", "{model}, " + length, "ms", "hmmlearn or statsmodels, ms", "dynamax, ms"),
+        *ratios(
+            "State-space models", "state-space, {steps}, {missing} missing", "step, ms", "statsmodels, ms"
+        ),
     ]
 
 
