@@ -234,7 +234,7 @@ def _joined(stacked: Rows) -> Rows:
     )
     if rows.tracks is not None:
         present = rows.tracks.weights > 0
-        if rows.tracks.covariates_at_gaps:
+        if rows.tracks.covariates_at_gaps and covariates is not None:
             covariates = jnp.where(present[None], rows.covariates, covariates)
         tracks = rows.tracks._replace(starts=rows.tracks.starts | ~present, count=n_parts * count)
     labels = None if rows.labels is None else jnp.where(present, rows.labels, -1)
