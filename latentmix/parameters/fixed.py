@@ -37,8 +37,9 @@ def checked_fixed(paths: Any, params: Any) -> Fixed:
         for depth in range(1, len(path) + 1):
             leaves.setdefault(path_text(path[:depth]), set()).add(path_text(path))
     # To fix what the parameters leave out is to fix nothing.
-    absent = jax.tree.leaves_with_path(params, is_leaf=lambda node: node is None)
-    paths = [name for name in paths if name not in {path_text(path) for path, leaf in absent if leaf is None}]
+    with_none = jax.tree.leaves_with_path(params, is_leaf=lambda node: node is None)
+    absent = {path_text(path) for path, leaf in with_none if leaf is None}
+    paths = [name for name in paths if name not in absent]
     for name in paths:
         if name not in leaves:
             raise ValueError(f"fixed has the unknown path {name!r:.60}; choose from {list(leaves)}.")

@@ -51,7 +51,7 @@ from latentmix.numerics.probability import log, normalise, one_hot
 from latentmix.parameters.fixed import Fixed
 
 _SOFTMAX_OPERATIONS = 40
-_EMPTY_ROWS = 1e-3
+EMPTY_ROWS = 1e-3
 # In a variational fit, a component with fewer rows than this is unused. An unused one still gets a little of
 # every row, whereas one that holds an outlier gets a whole row.
 _UNUSED_ROWS = 0.5
@@ -375,7 +375,7 @@ class Composite(ABC):
     # Results
 
     def _diagnose(self, params: Any, counts: Array, row_weight: Array) -> Diagnostics:
-        empty, active = counts < _EMPTY_ROWS * row_weight, self.active(params)
+        empty, active = counts < EMPTY_ROWS * row_weight, self.active(params)
         rows = jnp.where(empty, 0, counts / row_weight)
         health = self.family._health(params[-1], rows)
         empty, found = empty & active & ~jnp.asarray(health.is_optional), judge(health, rows)

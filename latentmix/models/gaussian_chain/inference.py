@@ -53,7 +53,14 @@ def scan_costs(n: int, lanes: int, parallel: bool | None) -> ScanCosts:
     return ScanCosts(most_tracks, cutting, *((1, _FEWEST_CUT_STEPS) if on_cpu() else (4, _FEWEST_CUT_ON_GPU)))
 
 
-def may_overflow_if_cut(matrix: Any, covariance: Any, steps: int) -> bool:
+def scoring_costs(matrix: Any, covariance: Any, steps: int, parallel: bool | None) -> ScanCosts:
+    """For one set of transitions, whose values may rule out the parallel scan."""
+    if parallel is None and _may_overflow_if_cut(matrix, covariance, steps):
+        parallel = False
+    return scan_costs(matrix.shape[-1], 1, parallel)
+
+
+def _may_overflow_if_cut(matrix: Any, covariance: Any, steps: int) -> bool:
     """Whether these transitions may grow a direction that gets no noise.
 
     The scan filters from a known state, so nothing would hold such a direction back, as evidence does.

@@ -187,9 +187,9 @@ class GaussianChain(Record):
         _check_values(matrices, shapes, x, given, lengths)
         if not is_tracing((self, matrices, x, lengths)) and _needs_float64(x, matrices.covariance):
             dtype = np.dtype(np.float64)
-        parallel = self.parallel
-        if parallel is None and inference.may_overflow_if_cut(*matrices[:2], rows):
-            parallel = False
+        costs = inference.scoring_costs(
+            self.transition_matrix, self.transition_covariance, rows, self.parallel
+        )
         varying, constant = [], []
         for array, shape in zip(matrices, shapes, strict=True):
             array, varies = cast(array, dtype), array.ndim > len(shape)
@@ -197,7 +197,7 @@ class GaussianChain(Record):
             constant.append(None if varies else array)
         by_step = namespace(varying).concatenate(varying, 1) if varying else None
         x, by_step = in_units(given, (cast(x, dtype), by_step))
-        timeline = Timeline.of(x, by_step, lengths, inference.scan_costs(n, 1, parallel))
+        timeline = Timeline.of(x, by_step, lengths, costs)
         first = cast(self.initial_mean, dtype), cast(self.initial_covariance, dtype)
         places = given.places if isinstance(given, Groups) else slice(rows)
         return _Steps(first, self.diffuse, _Matrices(*constant), timeline, places, len(lengths))

@@ -218,12 +218,8 @@ class SelectiveSSM(Sequential):
         return model
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:
-        on, rows = resolved_inputs(self.on, rows), jax.lax.stop_gradient(rows)
-
-        def with_terms(part: Rows) -> Rows:
-            return part._replace(x=jnp.vstack([on.coded(part.covariates), part.x]) if on else part.x)
-
-        both = with_terms(rows.outline)
+        on, outline = resolved_inputs(self.on, rows), jax.lax.stop_gradient(rows).outline
+        both = outline._replace(x=jnp.vstack([on.coded(outline.covariates), outline.x])) if on else outline
         mean = both.means()
         variances = both._replace(x=(both.x - mean[:, None]) ** 2).means()
         scale = jnp.sqrt(jnp.where(variances > 0, variances, 1))

@@ -20,8 +20,8 @@ from latentmix.models.state_space.scoring import (
     Future,
     NormalBelief,
     StateSpaceInference,
-    belief_array,
     by_sequence,
+    checked_own_belief,
     only_step,
     rows_of,
 )
@@ -61,13 +61,9 @@ class SelectiveInference(StateSpaceInference):
         return jnp.eye(len(params.rates), dtype=params.rates.dtype)
 
     def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> SelectiveBelief:
-        if not isinstance(belief, SelectiveBelief):
-            raise TypeError(f"belief must come from an earlier call of this model, not be {belief!r:.60}.")
         n = self.model.state_dim
-        shapes: Any = (n,), (n, n), (self.model.lags, "columns")
-        return SelectiveBelief(
-            *(belief_array(own, batch + shape, dtype) for own, shape in zip(belief, shapes, strict=True))
-        )
+        shapes = (n,), (n, n), (self.model.lags, "columns")
+        return checked_own_belief(SelectiveBelief, belief, shapes, batch, dtype)
 
     def _last(self, params: Working, timeline: Timeline) -> tuple[Array, SelectiveBelief]:
         found, slots = kalman.forward(self.chain_of(params, timeline)), timeline.last_slots

@@ -182,7 +182,12 @@ def noise_floors(columns: Columns) -> Float[Array, "d"]:
 
 def ridge(emission: Equation, floors: Float[Array, "d"]) -> Float[Array, "d"]:
     """What each M-step adds to the emission variances, so that they stay definite when published."""
-    return floors + 4 * (len(floors) > 1) * epsilon(floors) * (emission.root**2).sum(1)
+    return floors + definite_margin(emission.root)
+
+
+def definite_margin(root: Float[Array, "n n"]) -> Float[Array, "n"]:
+    """The variances that keep a covariance definite when it is rounded for publishing."""
+    return 4 * (len(root) > 1) * epsilon(root) * (root**2).sum(1)
 
 
 def _for_each_regime(function: Any, first: Any, transition: Equation, *others: Equation) -> Any:

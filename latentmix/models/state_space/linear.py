@@ -48,12 +48,9 @@ class LinearInference(StateSpaceInference):
         )
 
     def scoring_costs(self, published: Any, steps: int) -> ScanCosts:
-        parallel = self.model.parallel
-        if parallel is None and inference.may_overflow_if_cut(
-            published.transition_matrix, published.transition_covariance, steps
-        ):
-            parallel = False
-        return inference.scan_costs(self.model.state_dim, 1, parallel)
+        return inference.scoring_costs(
+            published.transition_matrix, published.transition_covariance, steps, self.model.parallel
+        )
 
     def state_roots(self, system: System) -> Array:
         return jnp.hstack([system.initial_root, system.transition.root])

@@ -212,7 +212,7 @@ def checked_state(
             f"belief must come from an earlier call, or be (mean, covariance), not {belief!r:.60}."
         )
     mean, spread = (
-        belief_array(value, batch + shape, dtype)
+        _belief_array(value, batch + shape, dtype)
         for value, shape in zip(belief, [(n,), (n, n)], strict=False)
     )
     diffuse = getattr(belief, "diffuse", None)
@@ -227,7 +227,16 @@ def checked_state(
     return Rooted(mean, spread, flags)
 
 
-def belief_array(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+def checked_own_belief(kind: Any, belief: Any, shapes: Any, batch: tuple[int, ...], dtype: Any) -> Any:
+    """For a belief of the type `kind`, which users do not write by hand. `shapes` are those of its fields."""
+    if not isinstance(belief, kind):
+        raise TypeError(f"belief must come from an earlier call of this model, not be {belief!r:.60}.")
+    return kind(
+        *(_belief_array(own, batch + shape, dtype) for own, shape in zip(belief, shapes, strict=True))
+    )
+
+
+def _belief_array(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return cast(to_host(parameter_array(value, shape, "belief")), dtype)
 
 

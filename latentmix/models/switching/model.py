@@ -25,7 +25,7 @@ from latentmix.models.base.abilities import (
     rough_margin,
     unchanged,
 )
-from latentmix.models.base.composite import among
+from latentmix.models.base.composite import EMPTY_ROWS, among
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import described
 from latentmix.models.base.probes import Probes
@@ -50,7 +50,6 @@ from latentmix.parameters.fixed import Fixed
 _MOST_REGIMES, _MOST_STARTS = 2**8, 8
 # A start takes this many steps of EM with its regimes held, and smooths its counts of switches by this share.
 _START_STEPS, _SMOOTHING_SHARE = 15, 0.01
-_EMPTY_ROWS = 1e-3
 _NOISE_EPSILONS = 4
 _NO_LIKELIHOOD = "is undefined for a SwitchingSSM, whose objective is a bound; use log_prob of held-out data."
 
@@ -296,9 +295,9 @@ class SwitchingSSM(Sequential):
         if free.covariance:
             # The bound needs each regime's noise to have an inverse.
             least = _NOISE_EPSILONS * epsilon(floors) * jnp.abs(system.states).sum(1) + tiny(floors) ** 0.25
-            roots = jax.vmap(lambda root: with_added_noise(root, least + _definite_margin(root)))(
-                system.transition.root
-            )
+            roots = jax.vmap(
+                lambda root: with_added_noise(root, least + jnp.sqrt(learning.definite_margin(root)))
+            )(system.transition.root)
             system = system._replace(transition=system.transition._replace(root=roots))
         initial, transitions = self._chain
         return Working(
@@ -352,7 +351,7 @@ class SwitchingSSM(Sequential):
         whole = health.diagnose(usual, self._columns, counts.sum(keepdims=True), row_weight, True)
         found, no = whole._of_components(jnp.zeros(self.k, jnp.int32)), jnp.zeros(self.k, bool)
         # A regime with no more steps than coefficients can follow its states exactly.
-        empty, is_small = counts < _EMPTY_ROWS * row_weight, counts < (2 * self.state_dim + 2) * row_weight
+        empty, is_small = counts < EMPTY_ROWS * row_weight, counts < (2 * self.state_dim + 2) * row_weight
         return found._replace(
             effective_counts=counts,
             empty=empty,
@@ -384,8 +383,3 @@ def _statistics_of(statistics: Statistics, index: Any) -> Statistics:
 
 def _for_all(k: int, transition: Equation) -> Equation:
     return jax.tree.map(lambda leaf: jnp.stack([leaf] * k), transition)
-
-
-def _definite_margin(root: Array) -> Array:
-    """The deviations that keep a covariance definite when it is rounded for publishing."""
-    return jnp.sqrt(_NOISE_EPSILONS * (len(root) > 1) * epsilon(root) * (root**2).sum(1))

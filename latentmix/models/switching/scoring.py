@@ -18,8 +18,8 @@ from latentmix.models.state_space.observations import emitted
 from latentmix.models.state_space.scoring import (
     Future,
     StateSpaceInference,
-    belief_array,
     by_sequence,
+    checked_own_belief,
     only_step,
     rows_of,
 )
@@ -72,13 +72,8 @@ class SwitchingInference(StateSpaceInference):
         return or_undefined(is_defined, timeline.per_row(found.beliefs.probs))
 
     def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> RegimeBelief:
-        if not isinstance(belief, RegimeBelief):
-            raise TypeError(f"belief must come from an earlier call of this model, not be {belief!r:.60}.")
         k, n = self.model.k, self.model.state_dim
-        shapes = (k,), (k, n), (k, n, n)
-        return RegimeBelief(
-            *(belief_array(own, batch + shape, dtype) for own, shape in zip(belief, shapes, strict=True))
-        )
+        return checked_own_belief(RegimeBelief, belief, ((k,), (k, n), (k, n, n)), batch, dtype)
 
     def _last(self, params: Working, timeline: Timeline) -> tuple[Array, RegimeBelief]:
         found = filtering.forward(params, rows_of(timeline))
