@@ -57,10 +57,8 @@ def stability(
             f"resampling fewer than {FEWEST_SEQUENCES} sequences cannot measure stability; "
             "cut them into pieces with lengths=."
         )
-    probe, padded = (
-        refitting.Probe.of(fit, data, hard=True),
-        refitting.with_spare_rows(fit.model, data, restarts),
-    )
+    probe = refitting.Probe.of(fit, data, hard=True)
+    padded = refitting.with_spare_rows(fit.model, data, restarts)
     variants = refitting.resampled(key, data, padded, n, refitting.batch_size(fit.model, padded, restarts, n))
     job = refitting.RefitInputs.of(fit.model, padded, method, restarts, probe=probe)
     overlaps = job.run(key, variants, n, "stability").overlaps

@@ -4,19 +4,27 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
+from jaxtyping import Array
 
+from latentmix.data.columns import summarise
 from latentmix.data.input.arrays import checked_choice
+from latentmix.data.input.cells import gaps_of
+from latentmix.data.layout.rows import Rows
 from latentmix.estimators import inputs
 from latentmix.estimators.inputs import Training
 from latentmix.estimators.mixture import BaseMixture
 from latentmix.estimators.starts import Groups
+from latentmix.families.gaussian.default_scale import FLAT_SHARE, Flat, Scale, default_scale
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.gaussian.prior import NormalInverseWishart
+from latentmix.families.gaussian.spectra import Code
 from latentmix.families.priors import Beta, Dirichlet, StickBreaking
 from latentmix.fitting.result.record import Fit
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
 from latentmix.models.variational import Variational
+from latentmix.numerics.batching import to_host
+from latentmix.numerics.compiling import compiled
 
 _WEIGHT_PRIORS = {"dirichlet_process": StickBreaking, "dirichlet_distribution": Dirichlet}
 # A correlation matrix counts as singular if its least eigenvalue is under this many times epsilon times the
@@ -41,7 +49,7 @@ class BayesianGaussianMixture(BaseMixture):
         degrees_of_freedom_prior: above columns - 1 if "full" or "tied". By default the number of columns,
             but at most 4 if "diag" or "spherical" and `covariance_prior` is left out.
         covariance_prior: a matrix if "full" or "tied", (columns,) if "diag", a number if "spherical".
-            By default the data's covariance, or its diagonal if that is singular.
+            By default the data's covariance, with a small variance in any direction where that has none.
 
     Attributes:
         weight_concentration_: (n_components,), or for a Dirichlet process two such arrays, of the sticks.
@@ -124,7 +132,9 @@ class BayesianGaussianMixture(BaseMixture):
         self.degrees_of_freedom_prior_ = setting("degrees_of_freedom_prior", dof, above=least_dof)
         mean = data.means() if self.mean_prior is None else self.mean_prior
         self.mean_prior_ = inputs.checked_array(mean, "mean_prior", (d,))
-        scale = self._data_covariance(data) if self.covariance_prior is None else self.covariance_prior
+        scale, flat = self.covariance_prior, None
+        if scale is None:
+            scale, flat = self._default_scale(data)
         shape = {"diag": (d,), "spherical": ()}.get(self.covariance_type, (d, d))
         self.covariance_prior_ = inputs.checked_spread(scale, "covariance_prior", shape, self._is_dense)[()]
 
@@ -136,7 +146,7 @@ class BayesianGaussianMixture(BaseMixture):
             copies * self.covariance_prior_,
         )
         of_weights = _WEIGHT_PRIORS[kind](self.weight_concentration_prior_)
-        return Variational(Mixture(self._family(prior), k, of_weights))
+        return Variational(Mixture(self._family(prior)._replace(_flat=flat), k, of_weights))
 
     def _copies(self) -> int:
         """What shares a variance. scikit-learn averages over those, so its prior counts for each."""
@@ -144,26 +154,46 @@ class BayesianGaussianMixture(BaseMixture):
             return getattr(self, "n_features_in_", None) or np.shape(self.means_)[1]
         return self.n_components if self.covariance_type == "tied" else 1
 
-    def _data_covariance(self, data: Training) -> np.ndarray:
-        total, variances = data.weights.sum(), data.variances()
-        deviations = np.sqrt(np.where(variances > 0, variances, 1) * total / max(total - 1, total / 2))
+    def _default_scale(self, data: Training) -> tuple[Any, Flat | None]:
+        """The data's covariance. A prior's variance where the data has none would reward merging."""
+        total, variances, gaps = data.weights.sum(), data.variances(), gaps_of(data.x)
+        centred, is_constant = data.x - data.means(), variances == 0
+        variances = variances * total / max(total - 1, total / 2)
+        if self.covariance_type == "spherical":
+            return variances.mean() or np.float64(1), None
+
+        correlations, shortfall = np.eye(len(variances)), 0.0
+        if self._is_dense:
+            roots = np.where(np.isnan(centred), 0, centred) * np.sqrt(data.weights)[:, None]
+            roots /= np.where(is_constant, np.inf, np.linalg.norm(roots, axis=0))
+            correlations = roots.T @ roots + np.diag(is_constant)
+            least = _SINGULAR * len(variances) * np.finfo(data.x.dtype).eps
+            shortfall = max(least - np.linalg.eigvalsh(correlations)[0], 0)
+
+        # Missing cells shrink the correlations, which hides that columns are collinear.
+        if (gaps and self._is_dense) or (not self.reg_covar and (shortfall or is_constant.any())):
+            arrays = (np.asarray(own, np.float32) for own in (centred, data.weights))
+            scale, flat = to_host(_scale_and_flat_part(*arrays, self._family()._rooted.code, gaps))
+            if flat.n_directions or not self.reg_covar:
+                return scale, flat._replace(root=flat.root * self._copies() ** 0.5)
+
+        # As in scikit-learn, `reg_covar` holds open what the data does not.
+        variances = np.where(is_constant, self.reg_covar or 1, variances)
         if not self._is_dense:
-            return deviations**2 if self.covariance_type == "diag" else np.mean(deviations**2)
-        roots = np.where(np.isnan(data.x), 0, data.x - data.means()) * np.sqrt(data.weights)[:, None]
-        roots /= np.where(variances > 0, np.linalg.norm(roots, axis=0), np.inf)
-        correlations, d = roots.T @ roots, len(variances)
-        np.fill_diagonal(correlations, 1)
-        if np.linalg.eigvalsh(correlations)[0] < _SINGULAR * d * np.finfo(data.x.dtype).eps:
-            correlations = np.eye(d)
-        return correlations * np.outer(deviations, deviations)
+            return variances, None
+        correlations += shortfall * np.eye(len(variances))
+        return correlations * np.sqrt(np.outer(variances, variances)), None
 
     def _unit_of_bound(self, total_weight: float) -> float:
         return 1.0
 
     def _starts(self, model: Any, data: Training, groups: Iterator[Groups]) -> Iterator[MixtureParams]:
         """The posterior, had each component seen its group."""
-        prior, form = model.model.family.prior, self.covariance_type
+        prior, flat, form = model.model.family.prior, model.model.family._flat, self.covariance_type
         for counts, means, covariances in groups:
+            if flat is not None:
+                noise = flat.root @ flat.root.T if self._is_dense else flat.root**2
+                covariances = covariances + noise / (prior.dof - self._is_dense * flat.n_directions)
             offsets, shrinkage = means - prior.mean, prior.shrinkage + counts
             pulled = offsets * np.sqrt(prior.shrinkage * counts / shrinkage)[:, None]
             if form == "full":
@@ -225,3 +255,9 @@ class BayesianGaussianMixture(BaseMixture):
             weights, prior = Beta()._replace(a=a, b=b), StickBreaking()
         model = Variational(Mixture(Gaussian(self.covariance_type), len(means), prior))
         return model, MixtureParams(weights, components)
+
+
+@compiled("code", "gaps", is_brief=True)
+def _scale_and_flat_part(centred: Array, weights: Array, code: Code, gaps: int) -> Scale:
+    rows = Rows(centred.T, weights, gaps=gaps)
+    return default_scale(rows, summarise(rows, None), code, 1, FLAT_SHARE)

@@ -37,7 +37,9 @@ class Training(NamedTuple):
     def variances(self) -> np.ndarray:
         if sparse.issparse(self.x):
             return mean_variance_axis(self.x, 0, self.weights.astype(self.x.dtype))[1]
-        return self._averaged((self.x - self.means()) ** 2)
+        # The mean of a constant column can be rounded.
+        is_constant = np.nanmax(self.x, 0) == np.nanmin(self.x, 0)
+        return np.where(is_constant, 0, self._averaged((self.x - self.means()) ** 2))
 
     def filled(self) -> Any:
         """With each missing cell at its column's mean."""

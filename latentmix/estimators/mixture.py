@@ -65,10 +65,8 @@ class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixi
         kind = checked_choice(self.init_params, "init_params", ("auto", *KINDS))
         tol, n_init = inputs.checked_number(self.tol, "tol"), inputs.checked_n_init(self.n_init)
         is_warm = inputs.checked_flag(self.warm_start, "warm_start") and hasattr(self, "converged_")
-        rng, max_iter = (
-            inputs.checked_random_state(self.random_state),
-            inputs.checked_max_iter(self.max_iter, 0),
-        )
+        rng = inputs.checked_random_state(self.random_state)
+        max_iter = inputs.checked_max_iter(self.max_iter, 0)
         data = inputs.training_rows(self, X, sample_weight, "n_components", fewest=2)
         model, total = self._model(data), float(data.weights.sum())
         unit = self._unit_of_bound(total)
@@ -136,10 +134,8 @@ class BaseMixture(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixi
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows and their components, in the order of the components. `random_state` seeds them."""
         check_is_fitted(self)
-        n, rng = (
-            checked_count(n_samples, "n_samples", 1, 2**31 - 1),
-            inputs.checked_random_state(self.random_state),
-        )
+        n = checked_count(n_samples, "n_samples", 1, 2**31 - 1)
+        rng = inputs.checked_random_state(self.random_state)
         weights, means = np.asarray(self.weights_, float), np.asarray(self.means_)
         counts, covariances = rng.multinomial(n, weights / weights.sum()), self._covariances()
 

@@ -73,21 +73,19 @@ class Covariates(Record):
         """For a linear predictor, whose terms must be independent. `shared` are among its columns."""
         is_fitted = self._is_fitted_to(data.given)
         shared_at = (self._shared or ()) if is_fitted else Covariates(tuple(shared)).named_in(data.given)
-        located = self._located(data, shared_at)._replace(_shared=shared_at or None)
+        located = self.located(data, shared_at)._replace(_shared=shared_at or None)
         if not located._positions and self.on is None and not may_be_empty:
             raise ValueError(
                 "other parts of the model name every covariate, which leaves the regression none; "
                 "list its covariates, as in lm.Regression(family, on=[...])."
             )
-        if self.on is None:
-            _check_not_response(data, located)
         _check_independent(data, located)
         return located
 
-    def located(self, data: Inspection) -> Self:
+    def located(self, data: Inspection, also: tuple[int, ...] = ()) -> Self:
         """For a predictor without an intercept, or a network, whose terms need not be independent."""
-        located = self._located(data)
-        if self.on is None:
+        located = self._located(data, also)
+        if self.on is None and located._positions:
             _check_not_response(data, located)
         return located
 

@@ -122,7 +122,7 @@ def plan_for(job: Job) -> Plan:
     if not is_traced(n_used(model)):
         # Given parameters need no row to seed each component.
         is_seeded = job.inputs.params is None or plan.starts > 1
-        check_enough_rows(summary, n_used(model) if is_seeded else 1)
+        check_enough_rows(summary, max(n_used(model), model._starts.n_seeds) if is_seeded else 1)
     if (k := _shared_k(job, plan)) is not None:
         model = shared_form(model, k)
         padded = planned(model)

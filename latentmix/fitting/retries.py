@@ -1,4 +1,4 @@
-"""Decide from a fit whether it must be made again: in float64, or on a finer grid."""
+"""Decide from a fit whether it must be made again: in float64, on a finer grid, or without cuts."""
 
 from typing import Any
 
@@ -31,6 +31,8 @@ def retry(request: Request, job: Job, fit: Fit) -> Request | None:
     if (grid := fit.model._objective.grid) and (finer := grid.refined(fit.params)) is not fit.model:
         asked = request.model._objective.grid or grid
         return request._replace(model=asked.as_fine_as(finer), resume=None)
+    if fit.model._diagnosis.must_not_cut(fit.params, job.inputs.given.longest):
+        return request._replace(model=request.model._replace(parallel=False), resume=None)
     return None
 
 

@@ -102,10 +102,8 @@ class AcceleratedEM(Method):
         return safeguarded(self, model) if model._em else EM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
-        unknown, step = (
-            problem.unknown(params),
-            jax.eval_shape(lambda p: scaled_step(problem.changes(p, p)), params),
-        )
+        unknown = problem.unknown(params)
+        step = jax.eval_shape(lambda p: scaled_step(problem.changes(p, p)), params)
         zeros = jnp.zeros(step.size + sum(leaf.size for leaf in jax.tree.leaves(params)), step.dtype)
         trial, reach = _Trial(params, jnp.int32(_PLAIN), zeros, zeros), jnp.array(_FIRST_REACH, step.dtype)
         return _State(

@@ -50,10 +50,8 @@ class Secants(NamedTuple):
         """The way to the optimum from where EM takes this step (Byrd, Nocedal and Schnabel, 1994)."""
         both = jnp.concatenate(self)
         products = einsum("as,bs->ab", jnp.concatenate([self.drops, step[None]])[:, :size], both[:, :size])
-        (crossed, of_drops), (on_moves, on_drops) = (
-            jnp.split(products[:-1], 2, axis=1),
-            jnp.split(products[-1], 2),
-        )
+        crossed, of_drops = jnp.split(products[:-1], 2, axis=1)
+        on_moves, on_drops = jnp.split(products[-1], 2)
         curvatures = jnp.where(jnp.diagonal(crossed) > 0, jnp.diagonal(crossed), 1)
         (inverse,) = invert_lower((jnp.tril(crossed, -1) + jnp.diag(curvatures))[None])
         first = (inverse * on_moves[:, None]).sum(0)

@@ -51,10 +51,8 @@ class DrawnComponents:
         return [look(rank) for rank in np.argsort(np.argsort(is_unused, kind="stable")).tolist()]
 
     def label(self, component: int) -> str:
-        share, name = (
-            self.shares[component],
-            shortened(self.fit.classes[component] if self.fit.classes else component),
-        )
+        share = self.shares[component]
+        name = shortened(self.fit.classes[component] if self.fit.classes else component)
         return f"{name} ({share:.0%})" if share >= 0.01 else f"{name} (<1%)"
 
     def centres(self, columns: list[int]) -> Float[np.ndarray, "k m"]:

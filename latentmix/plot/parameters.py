@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
+from latentmix.analysis.latents import has_continuous_state
 from latentmix.analysis.reports.factors import Rotation
 from latentmix.analysis.reports.summary import Summary
 from latentmix.data.input.arrays import checked_count
@@ -19,7 +20,7 @@ from latentmix.models.variational import without_posterior
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import DrawnComponents
-from latentmix.plot.subject import STATE_SPACE_MODELS, Subject
+from latentmix.plot.subject import Subject
 
 # What one axis can hold together, in the order of preference.
 _QUANTITIES = {
@@ -178,16 +179,14 @@ def loadings(
     subject = Subject("loadings", fit, names)
     component = checked_count(component, "component", 0, fit.model._n_components - 1)
     chosen, noun, limit = subject.columns(columns, subject.usable), "factor", None
-    if isinstance(fit.model, STATE_SPACE_MODELS):
+    if has_continuous_state(fit.model):
         table, noun, quantity = np.asarray(fit.params.emission_matrix, float)[chosen], "state", "emission"
     elif isinstance(fit.model, ItemResponse):
         table, noun, quantity = np.asarray(fit.params.slopes, float)[chosen, None], "ability", "slope"
     elif rotation is not None:
         spreads = np.sqrt(variances(subject.components.parts[0].scales)[0, :, None])
-        table, quantity = (
-            (rotation.loadings * (1 if standardize else spreads))[chosen],
-            f"loading after {rotation.method}",
-        )
+        table = (rotation.loadings * (1 if standardize else spreads))[chosen]
+        quantity = f"loading after {rotation.method}"
         limit = max(np.abs(table).max(), 1.0) if standardize else None
     else:
         table = _factor_table(subject.components, chosen, component, standardize)
@@ -205,7 +204,7 @@ def loadings(
             ax.text(factor, row, text, ha="center", va="center", fontsize="x-small", color=color)
     style.name_ticks(ax.xaxis, range(n_factors), [str(factor) for factor in range(n_factors)])
     style.name_ticks(ax.yaxis, range(n_rows), [subject.name(column) for column in chosen])
-    is_own = bool(fit.model._components) and not isinstance(fit.model, STATE_SPACE_MODELS)
+    is_own = bool(fit.model._components) and not has_continuous_state(fit.model)
     style.name_axes(ax, noun + f" of {fit.model._diagnosis.noun} {component}" * is_own, "")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)

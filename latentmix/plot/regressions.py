@@ -43,15 +43,11 @@ def regression(
         ax: where to draw; by default a new figure.
     """
     subject = Subject("regression", fit)
-    column, (matrix, options) = (
-        subject.column(column),
-        subject.rows(x, lengths_or_groups(x, lengths, groups), covariates),
-    )
-    table, header, components = (
-        np.asarray(options["covariates"], float),
-        fit._covariate_header,
-        subject.components,
-    )
+    column = subject.column(column)
+    matrix, options = subject.rows(x, lengths_or_groups(x, lengths, groups), covariates)
+    table = np.asarray(options["covariates"], float)
+    header = fit._covariate_header
+    components = subject.components
     names = [f"covariate {at}" for at in range(table.shape[1])] if header is None else list(header.names)
     levels = [None] * len(names) if header is None else header.categories
     at = _position(components.place(column)[0].covariates[0] if against is None else against, names)

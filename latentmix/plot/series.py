@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 from scipy import stats
 
 from latentmix.analysis.arguments import checked_level
-from latentmix.analysis.latents import per_step
+from latentmix.analysis.latents import has_continuous_state, per_step
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
 from latentmix.fitting.result.record import Fit
@@ -17,7 +17,7 @@ from latentmix.models.base.input import with_headers
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import DrawnComponents
-from latentmix.plot.subject import STATE_SPACE_MODELS, Subject
+from latentmix.plot.subject import Subject
 from latentmix.plot.timeline import Clock, draw_series, stretches
 
 _SIZE = 9.0, 3.6
@@ -62,10 +62,8 @@ def states(
         matrix, covariates, time = in_units(
             lengths, (matrix, options["covariates"], time if time is None else np.asarray(time))
         )
-        x, options = (
-            x if lengths.is_in_order else matrix,
-            {"lengths": lengths.lengths, "covariates": covariates},
-        )
+        x = x if lengths.is_in_order else matrix
+        options = {"lengths": lengths.lengths, "covariates": covariates}
     clock = Clock.of(time, x, len(matrix))
     firsts = np.cumsum([] if options["lengths"] is None else options["lengths"]).astype(int)[:-1]
     ax = style.axes(ax, _SIZE)
@@ -133,7 +131,7 @@ def forecast(
     )
 
     tails = np.array([[(1 - level) / 2, (1 + level) / 2] for level in widest_first]).reshape(-1, 2, 1)
-    if not isinstance(model, STATE_SPACE_MODELS):
+    if not has_continuous_state(model):
         probs, components = np.asarray(ahead, float), subject.components
         mean = probs @ components.centres([column])[:, 0]
         bands = _mixture_quantiles(components.marginal(column), probs, tails)

@@ -7,19 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentmix.analysis.arguments import check_fit
+from latentmix.analysis.latents import has_continuous_state
 from latentmix.data.distributed.sources import is_streamed
 from latentmix.data.input.arrays import is_integer
 from latentmix.families.gaussian.low_rank import LowRankCovariances
 from latentmix.families.profiles import Profile
 from latentmix.fitting.result.record import Fit
 from latentmix.models.items.model import ItemResponse
-from latentmix.models.selective.model import SelectiveSSM
-from latentmix.models.state_space.model import LinearGaussianSSM
-from latentmix.models.switching.model import SwitchingSSM
 from latentmix.models.topics.model import LDA
 from latentmix.plot.components import DrawnComponents
-
-STATE_SPACE_MODELS = LinearGaussianSSM, SelectiveSSM, SwitchingSSM
 
 
 class _Need(NamedTuple):
@@ -28,8 +24,12 @@ class _Need(NamedTuple):
     """Whether the plot can draw a part's columns."""
     model: Callable[[Any], bool] = lambda model: model._components
     n_columns: int = 1
-    whole: Any = ()
-    """Models without parts, all of whose columns it can draw."""
+    whole: Callable[[Any], bool] = lambda model: False
+    """Whether it can draw all the columns of a model that has no parts."""
+
+
+def _has_items(model: Any) -> bool:
+    return isinstance(model, ItemResponse)
 
 
 def _is_sequential(model: Any) -> bool:
@@ -45,14 +45,14 @@ _NUMERIC = _Need(
     lambda part: part.kind not in ("binary", "category"),
     n_columns=2,
 )
-_ITEMS = _Need("an item response model", lambda _: False, whole=ItemResponse)
+_ITEMS = _Need("an item response model", lambda _: False, whole=_has_items)
 _NEEDS = {
-    "states": _Need("a model of sequences", lambda _: True, _is_sequential, whole=STATE_SPACE_MODELS),
+    "states": _Need("a model of sequences", lambda _: True, _is_sequential, whole=has_continuous_state),
     "forecast": _Need(
         "a model of sequences with a column whose quantiles are known, unlike a regression's",
         _has_quantiles,
         _is_sequential,
-        whole=STATE_SPACE_MODELS,
+        whole=has_continuous_state,
     ),
     "clusters": _NUMERIC,
     "pairs": _NUMERIC,
@@ -69,7 +69,7 @@ _NEEDS = {
         "factors, a LowRank covariance, a state-space model or item slopes",
         lambda part: isinstance(part.scales, LowRankCovariances),
         lambda _: True,
-        whole=(*STATE_SPACE_MODELS, ItemResponse),
+        whole=lambda model: has_continuous_state(model) or _has_items(model),
     ),
     "regression": _Need("a regression on covariates", lambda part: bool(part.covariates)),
     "item_curves": _ITEMS,
@@ -154,7 +154,7 @@ class Subject:
 
     def _usable(self, plot: str) -> list[int]:
         need, model = _NEEDS[plot], self.fit.model
-        if isinstance(model, need.whole):
+        if need.whole(model):
             return list(range(self.n_columns))
         columns = self.components.columns(need.takes) if need.model(model) else []
         return columns if len(columns) >= need.n_columns else []

@@ -29,7 +29,7 @@ from latentmix.storage.own_code import networks_of
 
 _ROWS = 32
 # The arrays that are neither arguments nor resolved afresh from made-up rows.
-_KEPT = "_seen", "_added_variance", "_on"
+_KEPT = "_seen", "_added_variance", "_flat", "_on"
 
 
 class DataForm(NamedTuple):

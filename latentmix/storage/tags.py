@@ -35,10 +35,10 @@ from latentmix.families.discrete import (
 )
 from latentmix.families.exponential import CellSums
 from latentmix.families.flow import family as flow
-from latentmix.families.gaussian import factors, low_rank, prior, rooted
+from latentmix.families.gaussian import default_scale, factors, low_rank, prior, rooted
 from latentmix.families.gaussian import family as gaussian
 from latentmix.families.regression import autoregression, elliptical, lines, links
-from latentmix.families.regression import base as predicted
+from latentmix.families.regression import base as regression_base
 from latentmix.families.regression import family as regression
 from latentmix.fitting.online import drift, guide, update
 from latentmix.fitting.result import record
@@ -122,6 +122,7 @@ RECORDS: dict[str, type] = {
     "own_model": own_model.CustomModel,
     # Families
     "gaussian": gaussian.Gaussian,
+    "gaussian.flat": default_scale.Flat,
     "gaussian.params": gaussian.GaussianParams,
     "gaussian.statistics": rooted.Moments,
     "low_rank": low_rank.LowRank,
@@ -150,7 +151,7 @@ RECORDS: dict[str, type] = {
     "generalized_regression": regression.Regression,
     "generalized_regression.params": regression.RegressionParams,
     "generalized_regression.statistics": lines.Sums,
-    "generalized_regression.overall": predicted.Overall,
+    "generalized_regression.overall": regression_base.NullModel,
     "generalized_regression.noise_statistics": elliptical.NoiseSums,
     "generalized_regression.dispersion_statistics": links.DispersionSums,
     "generalized_regression.deviance_statistics": links.DevianceSums,

@@ -66,8 +66,10 @@ def test_the_default_prior_scales_with_the_data():
 @pytest.mark.slow
 def test_the_default_prior_copes_with_collinear_columns():
     x = clusters()[0][:, [0, 1, 0]]
-    fit = lm.fit(KEY, lm.Mixture(lm.Gaussian(prior=lm.NormalInverseWishart()), 3), x, init_labels=LABELS)
-    helpers.assert_sound(fit)
+    with pytest.warns(lm.FitWarning, match="one column is a linear function of others"):
+        fit = lm.fit(KEY, lm.Mixture(lm.Gaussian(prior=lm.NormalInverseWishart()), 3), x, init_labels=LABELS)
+    assert np.isfinite(fit.objective)
+    assert helpers.same_partition(fit.predict(x), LABELS)
 
 
 def tallies(case):

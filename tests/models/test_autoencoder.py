@@ -217,3 +217,8 @@ def test_a_mixture_prior_beats_a_mixture_that_is_fitted_afterwards():
         found.append([np.diff(bounds)[0], np.diff([adjusted_rand_score(digits, own) for own in labels])[0]])
     assert np.min(found, 0)[0] > 0.3
     assert np.mean(found, 0)[1] > 0.02
+
+
+def test_a_mixture_prior_needs_a_row_for_each_component():
+    with pytest.raises(ValueError, match="fewer than k=8"):
+        lm.fit(KEY, lm.VAE(2, latent=lm.Mixture(lm.Gaussian("diag"), 8)), np.eye(5))

@@ -215,11 +215,27 @@ def test_a_negative_variance_under_jit_gives_nan():
     assert np.isfinite(jax.jit(jax.vmap(log_prob))(np.float32([0.5, -0.5]))).tolist() == [True, False]
 
 
-def test_a_long_sequence_with_growth_that_gets_no_noise_does_not_overflow():
-    x, arrays = np.random.default_rng(0).normal(size=5000), ([0.0], [[1.0]], [[1.05]], [[0.0]])
-    expected = lm.GaussianChain(*arrays, parallel=False).log_prob(x)
-    assert np.isfinite(expected).all()
-    assert_close(lm.GaussianChain(*arrays).log_prob(x), expected)
+def test_growth_that_gets_no_noise_is_exact_on_a_long_sequence():
+    x = exact32(np.random.default_rng(0).normal(size=3000))
+
+    def exact(rate):
+        """A regression of x on the powers of the rate, with a standard normal coefficient."""
+        powers = rate ** np.arange(len(x))
+        precision = 1 + powers @ powers
+        return -(len(x) * np.log(2 * np.pi) + np.log(precision) + x @ x - (powers @ x) ** 2 / precision) / 2
+
+    def of_chain(rate):
+        return lm.GaussianChain([0.0], [[1.0]], rate * np.ones((1, 1), "f4"), [[0.0]]).log_prob(x)[0]
+
+    def of_model(rate):
+        params = lm.LinearGaussianSSMParams(
+            [0.0], [[1.0]], rate * np.ones((1, 1), "f4"), [[0.0]], [[1.0]], [[1.0]]
+        )
+        return lm.LinearGaussianSSM(1).log_prob(params, x)[0]
+
+    for log_prob in of_chain, jax.jit(of_chain), jax.jit(of_model):
+        for rate in 1.0, 1.01, 1.1:
+            assert_close(log_prob(rate), exact(rate))
 
 
 def test_a_sequence_that_overflows_spoils_no_other():

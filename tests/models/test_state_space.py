@@ -283,3 +283,18 @@ def test_a_first_step_that_is_met_with_no_noise_earns_nothing_by_it():
     assert "noise of the observations has collapsed" in text
     as_a_later_step = stats.norm.logpdf(np.diff(x, prepend=x[0])).sum()
     assert_close(fit.aic, -2 * as_a_later_step + 2 * fit.n_parameters)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [1.0, 1.004], ids=["found by the fit", "given"])
+def test_a_long_fit_with_growth_that_gets_no_noise_runs_in_sequence(start):
+    curve = 1e-3 * 1.004 ** np.arange(2500)
+    x = curve + np.random.default_rng(0).normal(size=2500)
+    init = lm.LinearGaussianSSMParams([0.0], [[1.0]], [[start]], [[1e-7]], [[1.0]], [[1.0]])
+    options = {"init": init, "fixed": ["transition_covariance", "emission_matrix", "initial_covariance"]}
+    fit, in_sequence = (
+        quiet_fit(lm.LinearGaussianSSM(1, parallel=own), x, **options) for own in (None, False)
+    )
+    assert fit.model.parallel is False
+    assert_close(fit.log_likelihood, in_sequence.log_likelihood)
+    assert_close(fit.params.transition_matrix, [[1.004]], atol=3e-4)

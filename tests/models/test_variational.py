@@ -259,14 +259,10 @@ def test_a_column_that_varies_in_one_row_has_a_proper_prior():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("second", "message"),
-    [(2 * X[:, 0], "narrower than the prior.*column 0, column 1"), (np.ones(600), "constant.*merge")],
-    ids=["collinear", "constant"],
-)
-def test_a_prior_that_sets_a_variance_warns(second, message):
-    with pytest.warns(lm.FitWarning, match=message):
-        lm.fit(KEY, lm.Variational(lm.Mixture(lm.Gaussian(), 12, lm.StickBreaking())), np.c_[X[:, 0], second])
+def test_a_given_prior_that_sets_a_variance_warns():
+    model = lm.Variational(lm.Mixture(lm.Gaussian(prior=lm.NormalInverseWishart(scale=1.0)), 3))
+    with pytest.warns(lm.FitWarning, match="narrower than the prior.*column 0, column 1"):
+        lm.fit(KEY, model, np.c_[X[:, 0], 2 * X[:, 0]], restarts=2)
 
 
 @pytest.mark.slow

@@ -47,11 +47,9 @@ def boundaries(fit: Fit, data: Dataset) -> Any:
     observed = data.row_weights @ ~np.isnan(data.x) / max(data.total_weight, np.finfo(float).tiny)
 
     def of_entry(path: Any, entry: Entry) -> Boundary:
-        values, axes, is_probability = (
-            np.asarray(entry.value, float),
-            entry.axis_names,
-            entry.domain.scale is Scale.LOGIT,
-        )
+        values = np.asarray(entry.value, float)
+        axes = entry.axis_names
+        is_probability = entry.domain.scale is Scale.LOGIT
         trials = np.full(values.shape, np.nan)
         is_bounded = (is_probability or entry.domain is NON_NEGATIVE) and path_text(path) not in fit._fixed
         if is_bounded and path_text(path) == "initial" and fit.model.initial == "free":  # type: ignore[attr-defined]

@@ -78,10 +78,8 @@ def bivariate_residuals(fit: Fit, data: Dataset) -> dict[str, Table]:
     tables = _class_tables(fit)
     if tables is None or not 1 < len(tables) <= _MOST_PAIRED_COLUMNS:
         return {}
-    weights, is_seen = (
-        data.row_weights * float(fit._weighting.scale),
-        ~np.isnan(data.x) & (data.row_weights > 0)[:, None],
-    )
+    weights = data.row_weights * float(fit._weighting.scale)
+    is_seen = ~np.isnan(data.x) & (data.row_weights > 0)[:, None]
     members = np.asarray(fit.posterior(data.x, **data.options), float) * weights[:, None]
     names, codes, rows = column_names(fit), np.nan_to_num(data.x).astype(int), []
     for a, b in combinations(range(len(tables)), 2):

@@ -48,10 +48,8 @@ def classification(fit: Fit, data: Dataset) -> dict[str, Table]:
     """For the rows that are likeliest in each component, their mean probability of every one."""
     if not 1 < fit.model._n_components <= _MOST_CLASSIFIED:
         return {}
-    probs, names = (
-        np.nan_to_num(np.asarray(fit.posterior(data.x, **data.options), float)),
-        component_names(fit),
-    )
+    probs = np.nan_to_num(np.asarray(fit.posterior(data.x, **data.options), float))
+    names = component_names(fit)
     members = np.eye(len(names))[probs.argmax(1)] * _unit_weights(fit, data)[:, None]
     sizes = members.sum(0)
     means = members.T @ probs / np.where(sizes > 0, sizes, np.nan)[:, None]

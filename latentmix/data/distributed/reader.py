@@ -54,10 +54,8 @@ class _Tally(NamedTuple):
 
     def joined(self, other: "_Tally") -> "_Tally":
         largest, parts = max(self.largest_weight, other.largest_weight), self.parts | other.parts
-        data_summary, sums = (
-            self.data_summary.joined(other.data_summary),
-            self.weight_sums.joined(other.weight_sums),
-        )
+        data_summary = self.data_summary.joined(other.data_summary)
+        sums = self.weight_sums.joined(other.weight_sums)
         return _Tally(data_summary, self.row or other.row, largest, parts, sums)
 
 

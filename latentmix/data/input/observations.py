@@ -33,6 +33,13 @@ class Observations(NamedTuple):
     covariates_at_gaps: bool = False
     """Whether the model reads the covariates of a missing step too."""
 
+    @property
+    def longest(self) -> int:
+        """The most steps that a sequence may have."""
+        if self.sequences is None or is_traced(self.sequences.lengths):
+            return len(self.x)
+        return int(np.max(self.sequences.lengths))
+
     def in_groups(self, lengths: Any) -> "Observations":
         """With the rows of each group together, if `lengths` are groups."""
         if not isinstance(lengths, Groups):

@@ -38,10 +38,8 @@ class SparseMatrix:
 
     def limits(self, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         table = self.table if present.all() else self.table[present]
-        values, is_full = (
-            table.data.astype(float),
-            np.bincount(table.indices, None, self.shape[1]) == table.shape[0],
-        )
+        values = table.data.astype(float)
+        is_full = np.bincount(table.indices, None, self.shape[1]) == table.shape[0]
         low, high = np.where(is_full, np.inf, 0.0), np.where(is_full, -np.inf, 0.0)
         np.fmin.at(low, table.indices, values)
         np.fmax.at(high, table.indices, values)

@@ -41,10 +41,8 @@ class Lagged(NamedTuple):
 
         def history(owners: np.ndarray, places: np.ndarray) -> Any:
             earlier = places[:, None] - np.arange(1, order + 1)
-            in_block, in_earlier = (
-                firsts[owners, None] + earlier,
-                rows + owners[:, None] * order - earlier - 1,
-            )
+            in_block = firsts[owners, None] + earlier
+            in_earlier = rows + owners[:, None] * order - earlier - 1
             return steps[np.where(earlier >= 0, in_block, in_earlier)]
 
         lags = history(sequence[kept], place[kept]).reshape(len(kept), order * d)

@@ -142,6 +142,11 @@ class Rows(Data):
         return (~self.missing).astype(self.x.dtype)
 
     @property
+    def is_known(self) -> Bool[Array, "columns rows"]:
+        """The observed cells of the rows that have weight."""
+        return ~self.missing & (self.weights > 0)[None]
+
+    @property
     def starting_labels(self) -> Int[Array, "rows"]:
         assert self.partition is not None
         return (
@@ -156,6 +161,12 @@ class Rows(Data):
     def with_gaps_in(self, x: Float[Array, "columns rows"]) -> "Rows":
         """Other values, which are missing where these are."""
         return self._replace(x=jnp.where(self.missing, jnp.nan, x))
+
+    def means_and_deviations(self) -> tuple[Float[Array, "columns"], Float[Array, "columns"]]:
+        """Of each column's observed cells. A constant column has a deviation of one."""
+        means = self.means()
+        variances = self._replace(x=(self.x - means[:, None]) ** 2).means()
+        return means, jnp.sqrt(jnp.where(variances > 0, variances, 1))
 
     def take(self, index: Int[Array, "n"] | slice) -> "Rows":
         return cut(lambda leaf: leaf[..., index], self)
@@ -275,6 +286,19 @@ class Rows(Data):
     def limits(self) -> Float[Array, "2 columns"]:
         extremes = jnp.stack([self.filled(jnp.inf).argmin(1), self.filled(-jnp.inf).argmax(1)])
         return self.x[jnp.arange(len(self.x))[None], extremes]
+
+
+def tracks_of(rows: Rows) -> Tracks:
+    assert rows.tracks is not None
+    return rows.tracks
+
+
+def mean_length(rows: Data) -> Float[Array, ""]:
+    """Of the sequences, by weight."""
+    steps, sequences = rows.total(
+        lambda part: (tracks_of(part).weights.sum(), tracks_of(part).first_weights.sum())
+    )
+    return steps / sequences
 
 
 def row_weight(total: Array, n_present: Array, n_fractional: Array) -> Float[Array, ""]:

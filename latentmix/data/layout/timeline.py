@@ -1,8 +1,10 @@
 """Sequences folded for inference, with the way back to the user's order."""
 
-from functools import reduce
+import math
+from collections.abc import Callable
+from functools import partial, reduce
 from operator import and_
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
 from latentmix.data.layout.transposing import lay_out
-from latentmix.numerics.batching import namespace
+from latentmix.numerics.batching import any_lane, is_traced, namespace
 from latentmix.numerics.blocks import LARGEST_BUCKET, SPARE_IN_ONE_PASS, bucket
 from latentmix.numerics.devices.segments import segment_sums
 from latentmix.numerics.pytree import Record, static
@@ -114,3 +116,31 @@ class Timeline(Record):
     def is_defined(self, log_probs: Float[Array, "slots"]) -> Bool[Array, "sequences"]:
         """Whether a sequence has a posterior: it has none if it is impossible."""
         return jnp.isfinite(self.totals(jax.lax.stop_gradient(log_probs)))
+
+
+class Layout(NamedTuple):
+    """A timeline for a scan that some values make inaccurate. If those are traced, it has one in reserve."""
+
+    timeline: Timeline
+    uncut: Timeline | None = None
+    must_not_cut: Any = False
+
+    @classmethod
+    def of(
+        cls, lay_out: Callable[[ScanCosts], Timeline], costs: ScanCosts, must_not_cut: Callable[[], Any]
+    ) -> "Layout":
+        timeline = lay_out(costs)
+        flag = timeline.folded.is_cut and must_not_cut()
+        if not is_traced(flag) and not flag:
+            return cls(timeline)
+        uncut, size = lay_out(costs._replace(cutting=math.inf)), len(timeline.slots)
+        if not is_traced(flag):
+            return cls(uncut)
+        padded_alike = uncut._replace(slots=pad_rows(uncut.slots[:size], size), sequences=timeline.sequences)
+        return cls(timeline, padded_alike, flag)
+
+    def run(self, function: Callable[[Timeline], Any]) -> Any:
+        if self.uncut is None:
+            return function(self.timeline)
+        branches = partial(function, self.uncut), partial(function, self.timeline)
+        return jax.lax.cond(any_lane(self.must_not_cut), *branches)

@@ -66,10 +66,8 @@ def class_densities(
 
 def uninformative_columns(table: Inputs) -> np.ndarray:
     """Continuous columns that hold one value. Their variances are priors and floors, which tell no class."""
-    x, mixture = (
-        np.asarray(table.given.x)[np.asarray(table.given.weights) > 0],
-        without_posterior(table.model),
-    )
+    x = np.asarray(table.given.x)[np.asarray(table.given.weights) > 0]
+    mixture = without_posterior(table.model)
     is_continuous = isinstance(mixture, Mixture) and continuous_columns(mixture.family, x.shape[1])
     return is_continuous & (np.nanmax(x, 0) == np.nanmin(x, 0))
 

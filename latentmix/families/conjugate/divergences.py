@@ -5,6 +5,7 @@ These keep only Stirling's small remainders.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +18,28 @@ Concentrations = Float[Array, "*batch n"]
 """Of Dirichlet distributions along the last axis. A zero marks an outcome that does not exist."""
 
 
-def log_shortfall(shape: Array, d: int = 1) -> Array:
-    """E log det - log det E of a d x d Wishart with 2 * shape degrees of freedom. For d = 1, a gamma."""
-    return _over_offsets(
-        lambda shape, offset: digamma_minus_log(shape - offset) + jnp.log1p(-offset / shape), shape, d
-    )
+def log_shortfall(shape: Array, d: int = 1, n_unused: Any = 0) -> Array:
+    """E log det - log det E of a Wishart with 2 * shape degrees of freedom. For d = 1, a gamma.
+
+    Its size is d less `n_unused`, which may be traced.
+    """
+
+    def term(shape: Array, offset: Array | float) -> Array:
+        return digamma_minus_log(shape - offset) + jnp.log1p(-offset / shape)
+
+    return _over_offsets(term, shape, d, n_unused)
 
 
-def shape_divergence(shape: Array, prior_shape: Array, d: int = 1) -> Array:
+def shape_divergence(shape: Array, prior_shape: Array, d: int = 1, n_unused: Any = 0) -> Array:
     """The Kullback-Leibler divergence between two such distributions with equal means."""
 
     def remainder(shape: Array, offset: Array | float) -> Array:
         lowered = shape - offset
         return (lowered - 0.5) * jnp.log1p(-offset / shape) + stirling_error(lowered)
 
-    growth = d * (d + 1) / 4 * jnp.log(shape / prior_shape)
-    own, of_prior = _over_offsets(remainder, shape, d), _over_offsets(remainder, prior_shape, d)
-    return (shape - prior_shape) * log_shortfall(shape, d) + growth - own + of_prior
+    growth = (d - n_unused) * (d - n_unused + 1) / 4 * jnp.log(shape / prior_shape)
+    own, of_prior = (_over_offsets(remainder, each, d, n_unused) for each in (shape, prior_shape))
+    return (shape - prior_shape) * log_shortfall(shape, d, n_unused) + growth - own + of_prior
 
 
 def means(alpha: Concentrations) -> Concentrations:
@@ -75,9 +81,12 @@ def moved_concentrations(alpha: Concentrations, steps: Steps) -> Concentrations:
     return means(alpha * jnp.exp(of_each)) * (totals * jnp.exp(of_total))
 
 
-def _over_offsets(term: Callable[[Array, Array | float], Array], shape: Array, d: int) -> Array:
+def _over_offsets(
+    term: Callable[[Array, Array | float], Array], shape: Array, d: int, n_unused: Any
+) -> Array:
     """The sum over the offsets 0, 1/2, ... (d - 1)/2. On a CPU, a sum over an axis of one is very slow."""
     if d == 1:
         return term(shape, 0.0)
-    offsets = jnp.arange(d, dtype=shape.dtype) / 2
-    return term(shape[..., None], jnp.broadcast_to(offsets, (*shape.shape, d))).sum(-1)
+    places = jnp.broadcast_to(jnp.arange(d, dtype=shape.dtype), (*shape.shape, d))
+    is_used = places < d - n_unused
+    return jnp.where(is_used, term(shape[..., None], jnp.where(is_used, places / 2, 0)), 0).sum(-1)

@@ -2,6 +2,9 @@
 
 The expected log-density is that of the Gaussian with the expected precision, plus a constant for each
 component. So a step costs what a step of EM does, and has the same kernels, for missing cells too.
+
+Under the default scale, the bound is that of the directions in which the data varies, plus a constant for
+each row. In the flat ones, every component keeps the prior's variance.
 """
 
 from typing import Any, NamedTuple, Self, final
@@ -18,13 +21,15 @@ from latentmix.families.base import Active, Evaluation, Fast, Kernel
 from latentmix.families.conjugate.base import Conjugate, is_held
 from latentmix.families.conjugate.divergences import log_shortfall, shape_divergence
 from latentmix.families.conjugate.groups import Groups, separated_groups
-from latentmix.families.gaussian.family import GaussianParams
+from latentmix.families.gaussian.default_scale import FLAT_SHARE, Scale, default_scale
+from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.prior import NormalInverseWishart
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
 from latentmix.families.health.degeneracy import Health
 from latentmix.families.profiles import Profile, elliptical
 from latentmix.numerics import linalg
+from latentmix.numerics.batching import select
 from latentmix.numerics.coordinates import Steps, at_origin, grown
 from latentmix.numerics.special import log_gamma_ratio
 from latentmix.parameters.description import Given, Parameter
@@ -45,7 +50,7 @@ _RULING_SHARE, _MANY_ROWS = 0.9, 20
 
 class _Working(NamedTuple):
     core: Factored
-    """The mean, and the covariance scale / dof, whose inverse is the expected precision."""
+    """The mean, and the covariance whose inverse is the expected precision."""
     shrinkage: Float[Array, "k"]
     dof: Float[Array, "k"]
 
@@ -109,40 +114,75 @@ class GaussianPosterior(Conjugate):
         typical = rows.mapped(
             lambda part: part._replace(weights=jnp.where(suffice, near(part).weights, part.weights))
         )
-        family = super()._resolve(columns, typical, _NOMINAL_K).family
-        if self.family.prior.scale is None:
-            groups = separated_groups(rows, columns, family.prior.scale.ndim == 2)
-            family = family._replace(prior=self._within(groups, family.prior))
-        return self._replace(family=family)
+        prior, code = self.family.prior, self._structure.code
+        if prior.scale is not None:
+            return super()._resolve(columns, typical, _NOMINAL_K)
+        scale, flat = default_scale(typical, columns, code, _NOMINAL_K, FLAT_SHARE)
+        family = self.family._replace(prior=prior._replace(scale=scale), _flat=flat)
+        family = family._resolve(columns, typical, _NOMINAL_K)
+        return self._replace(family=self._within(separated_groups(rows, columns, code, FLAT_SHARE), family))
 
-    def _within(self, groups: Groups, prior: NormalInverseWishart) -> NormalInverseWishart:
-        """The prior at the scale of the groups, if the gaps between them would make it far too wide.
+    def _within(self, groups: Groups, family: Gaussian) -> Gaussian:
+        """With the prior at the scale of the groups, if the gaps between them would make it far too wide.
 
         The mean's prior adds its own distance to a component's scatter, so it widens with the gaps.
         """
+        prior: Any = family.prior
         offsets = jnp.where(
             groups.is_used[:, None], groups.centres - jnp.atleast_2d(prior.mean).mean(0)[None], 0
         )
-        has_groups = (groups.is_used.sum() > 1) & jnp.isfinite(groups.within).all()
-        scale = jnp.where(
-            has_groups, groups.within if prior.scale.ndim else groups.within.mean(), prior.scale
-        )
+        has_groups = (groups.is_used.sum() > 1) & jnp.isfinite(groups.within.value).all()
+        scale = jnp.where(has_groups, groups.within.value, prior.scale)
         if scale.ndim == 2:
             root = linalg.cholesky(scale[None], jnp.diagonal(scale)[None])
             squares = (linalg.einsum("de,ge->gd", linalg.invert_lower(root)[0], offsets) ** 2).sum(1)
         else:
             squares = offsets**2 / scale[None] if scale.ndim else (offsets**2).mean(1) / scale
-        farthest = squares.max()
-        are_apart = has_groups & (farthest > _WIDEST_PRIOR * _NOMINAL_K ** (2 / offsets.shape[1]))
-        prior = prior._replace(scale=jnp.where(are_apart, scale, prior.scale))
-        if self.family.prior.shrinkage is not None:
-            return prior
-        return prior._replace(shrinkage=jnp.minimum(prior.shrinkage, 1 / jnp.where(are_apart, farthest, 1)))
+        farthest, n_varying = squares.max(), offsets.shape[1] - groups.within.flat.n_directions
+        are_apart = has_groups & (farthest > _WIDEST_PRIOR * _NOMINAL_K ** (2 / n_varying))
+        scale, flat = select(are_apart, groups.within, Scale(prior.scale, family._flat))  # type: ignore[arg-type]
+        shrinkage = prior.shrinkage
+        if self.family.prior.shrinkage is None:
+            shrinkage = jnp.minimum(shrinkage, 1 / jnp.where(are_apart, farthest, 1))
+        return family._replace(prior=prior._replace(scale=scale, shrinkage=shrinkage), _flat=flat)
+
+    # Flat directions
+
+    @property
+    def _n_flat(self) -> Any:
+        return 0 if self.family._flat is None else self.family._flat.n_directions
+
+    @property
+    def _n_flat_in_block(self) -> Any:
+        """A flat direction shrinks a dense covariance's one block. In a diagonal one it is a whole block."""
+        return 0 if self._structure.code.orientation == "I" else self._n_flat
+
+    def _marginal(self, dof: Array) -> Array:
+        """The degrees of freedom of the covariance in the other directions."""
+        return dof - self._n_flat_in_block
+
+    def _flat_noise(self, core: Factored) -> Array:
+        """A whitened root of the noise that rows are taken to have in flat directions: the prior's own."""
+        root = self.family._flat.root[None] * jax.lax.rsqrt(self._marginal(self.family.prior.dof))
+        white = self._structure.compose(core.whiteners, root)
+        return white.reshape(*white.shape[:2], -1)
+
+    def _with_flat_noise(self, core: Factored, moments: Moments) -> Moments:
+        if self.family._flat is None:
+            return moments
+        structure, roots = self._structure, self._flat_noise(core)
+        counts = moments.counts.sum(keepdims=True) if structure.shared else moments.counts
+        added = structure.second_moments(counts[:, None, None] * roots, roots)
+        return moments._replace(second=moments.second + added)
+
+    # Forms and steps
 
     def _to_working(self, params: NormalInverseWishart) -> _Working:
         dof = jnp.broadcast_to(params.dof, params.shrinkage.shape)
-        core = self.family._to_working(GaussianParams(params.mean, self._times(params.scale, 1 / dof)))
-        return _Working(core, params.shrinkage, dof)
+        covariances = self._times(params.scale, 1 / self._marginal(dof))
+        return _Working(
+            self.family._to_working(GaussianParams(params.mean, covariances)), params.shrinkage, dof
+        )
 
     def _publish(self, params: _Working) -> NormalInverseWishart:
         means, covariances = self.family._publish(params.core)
@@ -150,7 +190,7 @@ class GaussianPosterior(Conjugate):
             mean=means,
             shrinkage=params.shrinkage,
             dof=params.dof[0] if self._structure.shared else params.dof,
-            scale=self._times(covariances, params.dof),
+            scale=self._times(covariances, self._marginal(params.dof)),
         )
 
     def typical(self, params: _Working) -> Factored:
@@ -162,12 +202,15 @@ class GaussianPosterior(Conjugate):
 
     def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         kernel, d = self.family._kernel(params.core, fast, gaps), params.core.means.shape[1]
-        size = self._blocks(d).size
-        constants = (d / size * log_shortfall(params.dof / 2, size) - d / params.shrinkage)[:, None] / 2
+        size, unused, n_varying = self._blocks(d).size, self._n_flat_in_block, d - self._n_flat
+        shortfalls = log_shortfall(self._marginal(params.dof) / 2, size, unused)
+        constants = n_varying / (size - unused) * shortfalls - n_varying / params.shrinkage
+        if self.family._flat is not None:
+            constants -= (self._flat_noise(params.core) ** 2).sum((1, 2)) - self._n_flat
 
         def evaluate(block: Rows) -> Evaluation:
             log_prob, sums = kernel.evaluate(block)
-            return Evaluation(log_prob + constants, sums)
+            return Evaluation(log_prob + constants[:, None] / 2, sums)
 
         return kernel._replace(evaluate=evaluate)
 
@@ -179,8 +222,9 @@ class GaussianPosterior(Conjugate):
             return params
         prior, counts, core = self.family.prior, statistics.counts, params.core
         rate, sharers = self._blocks(core.means.shape[1]).dof_per_row, self._sharers(len(counts))
-        moments = prior._add_to(self.family._widened(core, statistics), self._structure, core, active)
-        moments = moments._replace(counts=counts + prior.dof / (rate * sharers))
+        moments = self._with_flat_noise(core, self.family._widened(core, statistics))
+        moments = prior._add_to(moments, self._structure, core, active)
+        moments = moments._replace(counts=counts + self._marginal(prior.dof) / (rate * sharers))
         core = self._structure.improve(core, moments, self.family._limits(core, NOTHING))
         rows = counts if sharers == 1 else jnp.full_like(counts, counts.sum())
         return _Working(core, prior.shrinkage + counts, prior.dof + rate * rows)
@@ -190,14 +234,16 @@ class GaussianPosterior(Conjugate):
         k, d = core.means.shape
         blocks, ratios = self._blocks(d), prior.shrinkage / params.shrinkage
         squares = prior._squared_distances(structure, core)
-        of_means = (d * (ratios - 1 - jnp.log(ratios)) + prior.shrinkage * squares) / 2
+        dof, prior_dof, unused = self._marginal(params.dof), self._marginal(prior.dof), self._n_flat_in_block
+        of_means = ((d - self._n_flat) * (ratios - 1 - jnp.log(ratios)) + prior.shrinkage * squares) / 2
 
         # The prior's own scale / dof, whitened.
         root = structure.compose(core.whiteners, prior._form().root)
-        root = root * jnp.sqrt(blocks.dof_per_row / prior.dof)
+        root = root * jnp.sqrt(blocks.dof_per_row / prior_dof)
         stretch = (root**2).reshape(len(root), -1).sum(1) - d - 2 * jnp.log(structure.diagonal(root)).sum(1)
-        of_dof = shape_divergence(params.dof / 2, jnp.full(k, prior.dof / 2), blocks.size)
-        of_covariances = prior.dof / (2 * blocks.dof_per_row) * stretch + blocks.number * of_dof
+        of_dof = shape_divergence(dof / 2, jnp.full(k, prior_dof / 2), blocks.size, unused)
+        n_blocks = blocks.number - (self._n_flat - unused)
+        of_covariances = prior_dof / (2 * blocks.dof_per_row) * stretch + n_blocks * of_dof
         return -(of_means + of_covariances / self._sharers(k)).sum()
 
     def _extrapolated(self, params: _Working, by: _Working) -> _Working:
@@ -235,7 +281,7 @@ class GaussianPosterior(Conjugate):
             # Constant columns are reported as such.
             varying = ~self.family._columns.constant[None, None]
             spectra, axes = jnp.linalg.eigh(linalg.gram(jnp.where(varying, root, 0)))
-            is_ruled = spectra / params.dof[: len(root), None] > _RULING_SHARE
+            is_ruled = spectra / self._marginal(params.dof)[: len(root), None] > _RULING_SHARE
             normals = (
                 linalg.einsum("kea,ked->kad", axes, whiteners) ** 2
                 * structure.variances(params.core.factors)[:, None]
@@ -299,7 +345,7 @@ class GaussianPosterior(Conjugate):
         means, covariances = self.family._publish(params.core)
         spare = params.dof - (self._blocks(means.shape[1]).size + 1)
         return GaussianParams(
-            means, self._times(covariances, jnp.where(spare > 0, params.dof / spare, jnp.inf))
+            means, self._times(covariances, jnp.where(spare > 0, self._marginal(params.dof) / spare, jnp.inf))
         )
 
     def draw(self, key: Array, params: _Working) -> GaussianParams:
@@ -313,7 +359,9 @@ class GaussianPosterior(Conjugate):
             lowered = dof - jnp.arange(d, dtype=dof.dtype)[None]
             diagonals = jnp.sqrt(lowered * _mean_one_gamma(gamma_key, lowered / 2, d))
             below = jnp.tril(jax.random.normal(normal_key, (len(dof), d, d), dof.dtype), -1)
-            bartlett = (below + linalg.diagonal_matrices(diagonals)) / jnp.sqrt(dof)[:, :, None]
+            bartlett = (below + linalg.diagonal_matrices(diagonals)) / jnp.sqrt(self._marginal(dof))[
+                :, :, None
+            ]
             roots = structure.compose(core.factors, linalg.invert_lower(bartlett).mT)
         noise = jax.random.normal(mean_key, (k, d, 1), dof.dtype) / jnp.sqrt(params.shrinkage)[:, None, None]
         return GaussianParams(
@@ -327,7 +375,7 @@ class GaussianPosterior(Conjugate):
     def _tails(self, params: _Working) -> tuple[Float[Array, "k"], Float[Array, "k"]]:
         """The predictive's degrees of freedom, and its scale over that of `params.core`."""
         df = params.dof - (self._blocks(params.core.means.shape[1]).size - 1)
-        return df, (1 + 1 / params.shrinkage) * params.dof / df
+        return df, (1 + 1 / params.shrinkage) * self._marginal(params.dof) / df
 
     def _times(self, covariances: Array, factors: Float[Array, "k"]) -> Array:
         if self._structure.shared:

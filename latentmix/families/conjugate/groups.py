@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.columns import Columns
 from latentmix.data.layout.rows import Data, Rows, representatives
-from latentmix.families.gaussian.prior import with_correlations
+from latentmix.families.gaussian.default_scale import Scale, Scatter, scale_of
+from latentmix.families.gaussian.spectra import Code
 from latentmix.numerics import linalg
 from latentmix.numerics.batching import any_lane, zeros_like_result
 from latentmix.numerics.blocks import map_blocks
@@ -40,18 +41,18 @@ class Groups(NamedTuple):
     centres: Float[Array, "groups d"]
     is_used: Bool[Array, "groups"]
     """Whether a group has enough distinct points to show a width."""
-    within: Array
-    """(d, d), or (d,) variances. It is scaled to the narrow groups, to which a prior does most harm."""
+    within: Scale
+    """It is scaled to the narrow groups, to which a prior does most harm."""
 
 
-def separated_groups(rows: Data, columns: Columns, is_dense: bool) -> Groups:
+def separated_groups(rows: Data, columns: Columns, code: Code, flat_share: float) -> Groups:
     """With fewer than two groups in use, the other fields mean nothing."""
     sample, frozen = jax.lax.stop_gradient((rows.outline, columns))
     centres, sizes, scales = _sampled_groups(sample, frozen)
     is_used = sizes > _NEIGHBOURS
 
     def measured() -> Groups:
-        return _measured(rows, frozen, centres, sizes, scales, is_dense)
+        return _measured(rows, frozen, centres, sizes, scales, code, flat_share)
 
     if rows.is_streamed:
         return measured()
@@ -149,10 +150,10 @@ def _nearest(x: Float[Array, "d n"], units: Array, centres: Array, n_centres: Ar
 
 
 def _measured(
-    rows: Data, columns: Columns, centres: Array, sizes: Array, scales: Array, is_dense: bool
+    rows: Data, columns: Columns, centres: Array, sizes: Array, scales: Array, code: Code, flat_share: float
 ) -> Groups:
     """Each row goes to the nearest centre, and is measured from there so that nothing cancels."""
-    (n_groups, d), is_used = centres.shape, sizes > _NEIGHBOURS
+    (n_groups, d), is_used, is_dense = centres.shape, sizes > _NEIGHBOURS, code.orientation != "I"
 
     def on_block(block: Rows) -> tuple[Array, ...]:
         x, seen = jax.lax.stop_gradient(block.filled()), block.observed
@@ -177,8 +178,10 @@ def _measured(
     weights = jnp.where(widths > linalg.epsilon(widths), counts.sum(1), 0)
     narrowing = weights.sum() / safe_counts((weights / jnp.where(weights > 0, widths, 1)).sum())
 
-    within = jnp.where(columns.constant, 1, narrowing * pooled) * scales**2
+    variances, weight, exact = narrowing * pooled * scales**2, counts.sum(0).min(), None
     if is_dense:
         scatter = products - linalg.gram((safe_sqrt(counts) * shifts).T[None])[0]
-        within = with_correlations(within, scatter + jnp.diag(counts.sum(0) * rounding), columns)
+        exact = Scatter(narrowing * scatter / safe_counts(weight) * jnp.outer(scales, scales), weight)
+        products = scatter + jnp.diag(counts.sum(0) * rounding)
+    within = scale_of(variances, products, weight, exact, columns, code, flat_share)
     return Groups(centres + scales[None] * shifts, is_used, within)

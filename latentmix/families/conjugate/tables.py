@@ -175,10 +175,8 @@ class _BinomialOutcomes(_BernoulliOutcomes):
         return BinomialParams(probs[:, :, 1])
 
     def expected(self, table: Array, fast: Fast, gaps: int) -> Kernel[Evaluation]:
-        at_mean, shortfalls = (
-            self.family._kernel(self.plain(divergences.means(table)), fast, gaps),
-            divergences.shortfalls(table),
-        )
+        at_mean = self.family._kernel(self.plain(divergences.means(table)), fast, gaps)
+        shortfalls = divergences.shortfalls(table)
 
         def evaluate(block: Rows) -> Evaluation:
             log_prob, sums = at_mean.evaluate(block)

@@ -11,6 +11,7 @@ from latentmix.data.columns import Columns
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.families.continuous.on_logs import OnLogs
+from latentmix.families.gaussian.default_scale import Flat
 from latentmix.families.gaussian.family import Gaussian, GaussianParams
 from latentmix.families.gaussian.low_rank import LowRank
 from latentmix.families.gaussian.prior import NormalInverseWishart
@@ -49,18 +50,20 @@ class LogNormal(OnLogs):
     prior: NormalInverseWishart | None = None
     min_variance: Any = None
     _columns: Columns = resolved()
-    """Of the logarithms."""
+    _flat: Flat | None = resolved()
+    """Both are of the logarithms."""
 
     def __post_init__(self) -> None:
         vars(self)["min_variance"] = Gaussian(self.covariance, self.prior, self.min_variance).min_variance
 
     @property
     def _inner(self) -> Gaussian:
-        settings = {"prior": self.prior, "min_variance": self.min_variance, "_columns": self._columns}
-        return Gaussian(self.covariance)._replace(**settings)
+        return Gaussian(self.covariance)._replace(
+            prior=self.prior, min_variance=self.min_variance, _columns=self._columns, _flat=self._flat
+        )
 
     def _with_inner(self, gaussian: Gaussian) -> Self:
-        return self._replace(prior=gaussian.prior, _columns=gaussian._columns)
+        return self._replace(prior=gaussian.prior, _columns=gaussian._columns, _flat=gaussian._flat)
 
     def _inner_paths(self, fixed: Fixed) -> Fixed:
         return Fixed(path.removeprefix("log_") for path in fixed)

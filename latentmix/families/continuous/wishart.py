@@ -130,10 +130,8 @@ class Wishart(Emission):
         whiteners, peaks = _whiteners(means), _log_peaks(df, p)
 
         def evaluate(block: Rows) -> Evaluation:
-            x, observed = (
-                block.filled(jnp.eye(p, dtype=df.dtype).reshape(-1, 1)).reshape(p, p, -1),
-                block.observed[:1],
-            )
+            x = block.filled(jnp.eye(p, dtype=df.dtype).reshape(-1, 1)).reshape(p, p, -1)
+            observed = block.observed[:1]
             x = (x + x.swapaxes(0, 1)) / 2
             offsets, log_determinants = x[None] - means[..., None], _log_determinants(x)
             losses = _losses(whiteners, offsets, log_determinants[None])
@@ -208,10 +206,8 @@ class Wishart(Emission):
             return (einsum("kab,kbc,kdc->kad", own, means - means[hosts], own) ** 2).sum((1, 2))
 
         scales = jax.lax.rsqrt(self._typical_diagonal)
-        centres, shares = (
-            (means * jnp.outer(scales, scales)[None]).reshape(k, -1),
-            df / highest_concentration(df, 1),
-        )
+        centres = (means * jnp.outer(scales, scales)[None]).reshape(k, -1)
+        shares = df / highest_concentration(df, 1)
         return isotropic_health(centres, df / 2, shares, p * (p + 1) // 2, p * p, squared_distances)
 
     def _profiles(self, published: Any, k: int, n_columns: int) -> list[Profile]:

@@ -135,10 +135,8 @@ class Watson(Emission):
             least = 4 * d * epsilon(axes) * ((axes - params.axes) ** 2).sum(1) + 0.5 / highest_concentration(
                 axes, 1
             )
-            cosines, sines = (
-                jnp.maximum(squares[:, 0], least),
-                jnp.maximum(squares[:, 1:].sum(1), (d - 1) * least),
-            )
+            cosines = jnp.maximum(squares[:, 0], least)
+            sines = jnp.maximum(squares[:, 1:].sum(1), (d - 1) * least)
             kappa = (
                 params.concentrations
                 if "concentrations" in fixed

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -16,6 +17,7 @@ from latentmix.data.input.parameters import (
 from latentmix.data.layout.rows import Data, Rows
 from latentmix.data.rounding import Rounding, find_rounding, no_rounding
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, FastWith, Kernel
+from latentmix.families.gaussian.default_scale import Flat
 from latentmix.families.gaussian.dense import Dense
 from latentmix.families.gaussian.diagonal import Diagonal
 from latentmix.families.gaussian.low_rank import LowRank
@@ -92,6 +94,8 @@ class Gaussian(Emission):
     """None where the user chose a floor, and in a factor model, whose noise may rightly vanish."""
     _added_variance: Any = resolved()
     """What each M-step adds to every variance. Only the estimators set it, for `reg_covar`."""
+    _flat: Flat | None = resolved()
+    """For a variational fit with the default scale: the directions that its model leaves out."""
     _constraint: Constraint | None = unsaved(is_static=False)
     """In a generic family, that of the code for which it stands in."""
 
@@ -158,11 +162,12 @@ class Gaussian(Emission):
     def _resolve(self, columns: Columns, rows: Data, k: int) -> Self:
         prior = None if self.prior is None else self.prior._resolve(self._rooted.code, columns, rows, k)
         if self._added_variance is not None:
-            columns = with_floors_under(columns, self._added_variance)
+            # A prior's own rows dilute what is added.
+            columns = with_floors_under(columns, self._added_variance / (1 if prior is None else prior.dof))
         # A single component has the columns' own variances, so it needs no floor for rounded columns.
-        return self._replace(
-            _columns=columns, _rounding=self._find_rounding(columns, rows, k > 1), prior=prior
-        )
+        rounding = self._find_rounding(columns, rows, k > 1)
+        flat = jax.tree.map(lambda leaf: leaf.astype(columns.centre.dtype), self._flat)
+        return self._replace(_columns=columns, _rounding=rounding, _flat=flat, prior=prior)
 
     def _find_rounding(self, columns: Columns, rows: Data, is_needed: Any) -> Rounding | None:
         if self.min_variance is not None or self._added_variance is not None:

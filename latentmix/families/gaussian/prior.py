@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import numeric_array
 from latentmix.data.input.parameters import check_setting_shape, checked_setting, is_positive_definite
-from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.rows import Data
 from latentmix.families.base import Active
+from latentmix.families.gaussian.default_scale import default_scale
 from latentmix.families.gaussian.rooted import Moments, Rooted
 from latentmix.families.gaussian.spectra import Code
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI, Factored
@@ -21,8 +22,6 @@ from latentmix.numerics.batching import is_traced
 from latentmix.numerics.pytree import Record
 
 _DEFAULT_SHRINKAGE = 0.01
-# A column with less than this share of its variance unexplained by the others makes a poor default.
-_COLLINEAR_SHARE = 1e-4
 
 
 class _Form(NamedTuple):
@@ -47,8 +46,8 @@ class NormalInverseWishart(Record):
         dof: by default, d + 2, or 3 for an axis-aligned or spherical covariance: each of its variances has
             the prior of a single column.
         scale: a number, (d,) variances or a (d, d) matrix. By default, the data's covariance over
-            k ** (2 / d), or its diagonal if the columns are collinear. `Variational` takes k as 4,
-            and follows the spread within any groups of rows that lie far apart.
+            k ** (2 / d). `Variational` takes k as 4, and follows the spread within any groups of rows
+            that lie far apart.
     """
 
     mean: Any = None
@@ -92,12 +91,9 @@ class NormalInverseWishart(Record):
     def _resolve(self, code: Code, columns: Columns, rows: Data, k: int) -> Self:
         """With every default filled in, and `scale` in the form that the structure uses."""
         d, dtype, is_dense = len(columns.centre), columns.centre.dtype, code.orientation != "I"
-        means = rows.means()
-        mean = means if self.mean is None else jnp.asarray(self.mean, dtype)
-        if self.scale is None:
-            scale = _covariance(rows, means, columns, is_dense) / jnp.asarray(k, dtype) ** (2 / d)
-        else:
-            scale = jnp.asarray(self.scale, dtype)
+        mean = rows.means() if self.mean is None else jnp.asarray(self.mean, dtype)
+        scale = default_scale(rows, columns, code, k).value if self.scale is None else self.scale
+        scale = jnp.asarray(scale, dtype)
         variances = jnp.diagonal(scale) if scale.ndim == 2 else jnp.broadcast_to(scale, (d,))
         if is_dense:
             scale = scale if scale.ndim == 2 else jnp.diag(variances)
@@ -170,31 +166,3 @@ def _check_definite(scale: Any) -> None:
 def _copies(structure: Rooted, present: Array) -> Array:
     """A covariance that all components have gets the prior once."""
     return present / present.sum() if structure.code.is_common else present
-
-
-def _covariance(rows: Data, means: Array, columns: Columns, is_dense: bool) -> Array:
-    """The unbiased covariance or variances. Missing cells shrink the correlations, and nothing else."""
-
-    def on_block(block: Rows) -> tuple[Array, Array]:
-        z = (block.filled(means[:, None]) - means[:, None]) / columns.spread[:, None]
-        weighted = z * block.weights[None]
-        products = linalg.einsum("dn,en->de", weighted, z) if is_dense else linalg.inner(weighted, z, 1)
-        return products, linalg.inner(block.observed, block.weights[None], 1)
-
-    products, counts = rows.sum(on_block, per_lane=0, shared=3 * len(means))
-    squares = jnp.diagonal(products) if is_dense else products
-    variances = (
-        jnp.where(columns.constant, 1, squares / jnp.maximum(counts - 1, counts / 2)) * columns.spread**2
-    )
-    return with_correlations(variances, products, columns) if is_dense else variances
-
-
-def with_correlations(variances: Array, products: Array, columns: Columns) -> Array:
-    """A covariance with the correlations of a scatter matrix, or with none if its columns are collinear."""
-    norms = jnp.sqrt(jnp.where(columns.constant, 1, jnp.diagonal(products)))
-    identity = jnp.eye(len(variances), dtype=variances.dtype)
-    varying = ~columns.constant[:, None] & ~columns.constant[None]
-    correlations = jnp.where(varying, products / norms[:, None] / norms[None], identity)
-    independent = (jnp.diagonal(jnp.linalg.cholesky(correlations)) ** 2 > _COLLINEAR_SHARE).all()
-    deviations = jnp.sqrt(variances)
-    return jnp.where(independent, correlations, identity) * (deviations[:, None] * deviations[None])

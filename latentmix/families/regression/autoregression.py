@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.families.gaussian.family import Gaussian
-from latentmix.families.regression.base import Predicted
+from latentmix.families.regression.base import RegressionFamily
 from latentmix.families.regression.elliptical import Elliptical, check_structure
 from latentmix.families.regression.lines import Lines
 from latentmix.families.regression.sharing import PARTS, shared_in_part
@@ -33,7 +33,7 @@ class AutoregressionParams(NamedTuple):
 
 
 @final
-class Autoregression(Predicted):
+class Autoregression(RegressionFamily):
     """States that are vector autoregressions, which makes an HMM a Markov-switching one (Hamilton, 1989).
 
         x[t] ~ N(intercepts[j] + sum over i of coefficients[j, i] @ x[t - 1 - i], covariances[j])

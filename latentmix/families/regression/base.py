@@ -45,8 +45,8 @@ _LINEAR_PASSES, _NEWTON_PASSES = 3, 6
 _LINK_OPERATIONS = 100
 
 
-class Overall(NamedTuple):
-    """What a response with a link knows of all the rows."""
+class NullModel(NamedTuple):
+    """For a response with a link: the fit of one intercept to all the rows."""
 
     levels: Float[Array, "d c"]
     information: Float[Array, "d c"]
@@ -55,13 +55,13 @@ class Overall(NamedTuple):
     """The range of each covariate."""
 
 
-class Predicted(Emission):
+class RegressionFamily(Emission):
     """A family whose predictors are linear in some inputs, which this calls the design."""
 
     _columns: Columns = resolved()
     _inputs: Columns = resolved()
     _rounding: Rounding | None = resolved()
-    _overall: Overall | None = resolved()
+    _overall: NullModel | None = resolved()
     _typical_offset: Float[Array, "#d"] | None = resolved()
     _sees_a_part: bool | None = unsaved()
     """Whether other rows, with other spreads, will add their statistics to those of the rows it has seen."""
@@ -146,13 +146,11 @@ class Predicted(Emission):
         if response.is_linear:
             return family
         levels = response.levels(outline, columns.centre) - family._offset_column
-        lines, few = (
-            family._flat(levels, 1),
-            outline._replace(tracks=None).take(representatives(outline.weights, _CHECKED_ROWS)),
-        )
+        lines = family._flat(levels, 1)
+        few = outline._replace(tracks=None).take(representatives(outline.weights, _CHECKED_ROWS))
         information = jnp.diagonal(family._cells(lines, few).informations[0].mean(-1), axis1=1, axis2=2)
         extents = extents_of(inputs) if len(inputs.outline.x) else family._inputs.spread
-        return family._replace(_overall=jax.lax.stop_gradient(Overall(levels, information, extents)))
+        return family._replace(_overall=jax.lax.stop_gradient(NullModel(levels, information, extents)))
 
     # Forms
 
@@ -168,10 +166,8 @@ class Predicted(Emission):
 
     def _coefficients(self, params: Lines) -> tuple[Float[Array, "k d c"], Float[Array, "k d c p"]]:
         """The published intercepts and slopes. Rounding may have left shared ones slightly apart."""
-        intercepts, is_shared = (
-            params.at(jnp.zeros_like(params.origins)),
-            self._is_shared(params.reach.shape[1]),
-        )
+        intercepts = params.at(jnp.zeros_like(params.origins))
+        is_shared = self._is_shared(params.reach.shape[1])
         slopes = jnp.where(is_shared[None, None, None, 1:], params.slopes[:1], params.slopes)
         return jnp.where(is_shared[0], intercepts[:1], intercepts), slopes
 
@@ -388,10 +384,8 @@ class Predicted(Emission):
 
     def _rises(self, params: Lines, block: Rows) -> Float[Array, "k d c rows"]:
         _, d, _, p = params.slopes.shape
-        rises, offsets = (
-            params.rises(self._design(block.covariates, d, p)),
-            self._offsets(block.covariates, d),
-        )
+        rises = params.rises(self._design(block.covariates, d, p))
+        offsets = self._offsets(block.covariates, d)
         return rises if offsets is None else rises + offsets[None, :, None]
 
     def _predictors(self, params: Lines, block: Rows) -> Float[Array, "k d c rows"]:

@@ -20,7 +20,7 @@ from latentmix.families.discrete.negative_binomial import NegativeBinomial
 from latentmix.families.discrete.poisson import Poisson
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.families.regression import links
-from latentmix.families.regression.base import Predicted
+from latentmix.families.regression.base import RegressionFamily
 from latentmix.families.regression.elliptical import Elliptical, check_structure
 from latentmix.families.regression.lines import Lines, Sums
 from latentmix.families.regression.response import Response
@@ -78,7 +78,7 @@ class LinearRegressionParams(NamedTuple):
 
 
 @final
-class Regression(Predicted):
+class Regression(RegressionFamily):
     """Components that are generalized linear models (Nelder and Wedderburn, 1972).
 
         link(mean of x[c]) = intercepts[j, c] + coefficients[j, c] @ covariates + offset
@@ -212,7 +212,7 @@ class Regression(Predicted):
 
 
 @final
-class LinearRegression(Predicted):
+class LinearRegression(RegressionFamily):
     """`Regression(Gaussian("diag"))`, whose residuals' spread is named `variances` (DeSarbo and Cron, 1988).
 
         x[c] ~ N(intercepts[j, c] + coefficients[j, c] @ covariates, variances[j, c])
@@ -262,12 +262,10 @@ class LinearRegression(Predicted):
         return family, jax.tree.map(lambda leaf: leaf[:, kept], self._publish(params))
 
 
-def _coefficients(family: Predicted, on: Covariates) -> tuple[Parameter, Parameter]:
+def _coefficients(family: RegressionFamily, on: Covariates) -> tuple[Parameter, Parameter]:
     response, size = family._response, "terms" if on.size is None else on.size
-    axes, names = (
-        ("k", "columns", *response.categories),
-        ("k", "columns", *["categories"] * len(response.categories)),
-    )
+    axes = ("k", "columns", *response.categories)
+    names = ("k", "columns", *["categories"] * len(response.categories))
     intercepts = shared_in_part(
         axes,
         lambda _: family._is_shared(on.size or 0)[0],
@@ -284,14 +282,12 @@ def _coefficients(family: Predicted, on: Covariates) -> tuple[Parameter, Paramet
     return intercepts, slopes
 
 
-def _working(family: Predicted, published: Any) -> Lines:
-    intercepts, slopes = (
-        published.intercepts.reshape(*published.intercepts.shape[:2], -1),
-        published.coefficients,
-    )
+def _working(family: RegressionFamily, published: Any) -> Lines:
+    intercepts = published.intercepts.reshape(*published.intercepts.shape[:2], -1)
+    slopes = published.coefficients
     return family._lines(intercepts, slopes.reshape(*intercepts.shape, slopes.shape[-1]), published._asdict())
 
 
-def _published(family: Predicted, params: Lines, kind: Any) -> Any:
+def _published(family: RegressionFamily, params: Lines, kind: Any) -> Any:
     both = (own if family._response.categories else own[:, :, 0] for own in family._coefficients(params))
     return kind(*both, **family._response.publish(params.noise))

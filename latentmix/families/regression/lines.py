@@ -23,6 +23,7 @@ class Lines(NamedTuple):
     """Each line is held at its own covariates' mean, where nothing cancels."""
 
     levels: Float[Array, "k d c"]
+    """The predictors at the origins, which are the intercepts once the covariates are centred."""
     origins: Float[Array, "k p"]
     slopes: Float[Array, "k d c p"]
     reach: Float[Array, "k p"]
@@ -145,10 +146,8 @@ def newton_step(
         both = each[:, :, :, None, :, None] * directions[:, None, None, :, None]
         return both.reshape(k, scales.shape[1], c * size, c * int(is_free.sum()))
 
-    own, shared = (
-        basis(freedom.own, jnp.ones_like(units[:, :1])),
-        basis(freedom.shared, units.min(0)[None] / units),
-    )
+    own = basis(freedom.own, jnp.ones_like(units[:, :1]))
+    shared = basis(freedom.shared, units.min(0)[None] / units)
     gradient = gradient.reshape(k, blocks, c * size)
     steps = steps_with_shared(gradient, curvature, ridge, own[:, 0], shared)
     if is_limited:

@@ -254,10 +254,8 @@ class BinomialResponse(Response):
         scores = x * no - (n - x) * yes
         if isinstance(self.family, Binomial):
             # In deviances (Loader, 2000), which do not cancel at large counts.
-            least, peaks = (
-                np.exp(-_WIDEST_LOG).item(),
-                log_poisson_peak(x) + log_poisson_peak(n - x) - log_poisson_peak(n),
-            )
+            least = np.exp(-_WIDEST_LOG).item()
+            peaks = log_poisson_peak(x) + log_poisson_peak(n - x) - log_poisson_peak(n)
             log_prob = peaks - deviance(x, n * jnp.maximum(yes, least), scores)
             log_prob -= deviance(n - x, n * jnp.maximum(no, least), -scores)
             log_prob += _below_the_bound(logits, x) + _below_the_bound(-logits, n - x)

@@ -101,10 +101,8 @@ def _follower(request: Request, result: Fit) -> Callable[[Request], implicit.Out
     plan, held = make_plan(model, len(given.x), given.x.shape[1], 1, method), result._fixed
     plan = plan._replace(try_fast=False)
     # A frame's codes depend on which weights are zero.
-    frame, lengths = (
-        given.header and named(as_given.x, given.header),
-        checked.groups or (as_given.sequences and as_given.sequences.lengths),
-    )
+    frame = given.header and named(as_given.x, given.header)
+    lengths = checked.groups or (as_given.sequences and as_given.sequences.lengths)
 
     def inputs_of(request: Request) -> implicit.Inputs:
         if frame is not None:

@@ -80,10 +80,8 @@ def adapt(
     if fit.model._objective.is_posterior or fit.model._inputs.documents:
         raise ValueError(f"{fit.model} holds a posterior, which needs no adaptation; use fit.update(x).")
     check_has_statistics(fit, "adapt")
-    relevance, max_iter = (
-        checked_setting(relevance, "relevance"),
-        checked_count(max_iter, "max_iter", 1, _MOST_STEPS),
-    )
+    relevance = checked_setting(relevance, "relevance")
+    max_iter = checked_count(max_iter, "max_iter", 1, _MOST_STEPS)
     asked = checked_fixed(fixed, fit.params)
     held = checked_fixed([path.rstrip(".") for path in asked | fit._fixed], fit.params)
     rows = rows_for(fit, NewData(x, lengths, covariates, unknown), weights, labels)

@@ -17,7 +17,7 @@ from latentmix.data.input.new_rows import NewData
 from latentmix.data.input.observations import checked_cells
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.input.sequences import in_slots, labels_end_to_end
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.data.layout.table import training_table
 from latentmix.families.custom.wrapping import check_statistics
 from latentmix.fitting.inputs import check_arguments, observed
@@ -27,7 +27,7 @@ from latentmix.fitting.result.messages import degeneracies, warn
 from latentmix.models.base.abilities import EMStep, supported
 from latentmix.models.base.input import for_groups, read_documents, rules_of
 from latentmix.models.base.model import has_users_density
-from latentmix.models.base.sequential import belief_of_each, recent_steps, tracks_of
+from latentmix.models.base.sequential import belief_of_each, recent_steps
 from latentmix.numerics.batching import everywhere, is_traced, namespace, select
 from latentmix.numerics.blocks import SPARE_IN_ONE_PASS, compensated_add
 from latentmix.numerics.compiling import compiled

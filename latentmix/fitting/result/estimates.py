@@ -79,10 +79,8 @@ def main_estimates(fit: Any, params: Any) -> tuple[list[list[str]], int, int]:
                     if by_column
                     else (_title(fit, label, entry), label.component)
                 )
-                rows.setdefault(row, {})[column], scales[row] = (
-                    float(value),
-                    Scale.LOG if by_column else scale,
-                )
+                rows.setdefault(row, {})[column] = float(value)
+                scales[row] = Scale.LOG if by_column else scale
         unnamed += max(entry.value.size - _MOST_NAMED, 0) // fit.model._n_components
     # Padding and references are zero throughout.
     rows = {name: own for name, own in rows.items() if any(own.values())}

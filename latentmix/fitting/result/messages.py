@@ -182,7 +182,7 @@ def degeneracies(fit: Any) -> Iterator[Message]:
     if found.constant_columns.any() and "constant_columns" not in words:
         yield Message(
             f"constant in every row: {columns(found.constant_columns)}",
-            "The variance there is the prior's alone, which can merge components. Drop such columns"
+            "The variance there is the prior's alone, which makes the ELBO arbitrary. Drop such columns"
             if is_variational
             else "The variance there is a floor, which makes the log-likelihood arbitrary. Drop such columns",
         )
@@ -215,7 +215,7 @@ def degeneracies(fit: Any) -> Iterator[Message]:
         yield Message(
             f"far narrower than the prior: {components(found.collapsed)}; "
             f"along {columns(found.collapsed_columns[found.collapsed].any(0))}",
-            "The prior then sets the variance, and can merge components. Drop collinear columns, "
+            "The prior then sets the variance, and can merge components. Look for repeated values, "
             "or give lm.NormalInverseWishart a scale near that of one component",
         )
     elif (collapsed := found.collapsed & ~found.spurious).any():
@@ -229,7 +229,7 @@ def degeneracies(fit: Any) -> Iterator[Message]:
         yield Message(
             f"too few rows to be reliable: {components(small)}",
             "Check whether these rows are outliers, or lower k"
-            + (", or set drop_below" if fit.model._em and hasattr(fit.model, "drop_below") else ""),
+            + (", or set drop_below" if fit.model._diagnosis.can_drop else ""),
         )
 
 

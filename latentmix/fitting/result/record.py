@@ -335,10 +335,8 @@ class Fit(FitScoring, repr=False, eq=False):
                 "prune changes shapes, so it cannot be traced; mask by diagnostics.inactive instead."
             )
         diagnostics = to_host(self.diagnostics)
-        counts, share = (
-            diagnostics.effective_counts,
-            checked_setting(drop_below or 0, "drop_below", above=None),
-        )
+        counts = diagnostics.effective_counts
+        share = checked_setting(drop_below or 0, "drop_below", above=None)
         if not 0 <= share < 1:
             raise ValueError(
                 f"drop_below is a share of the rows, and must be from 0 to under 1, not {share:g}."
@@ -425,10 +423,8 @@ class Fit(FitScoring, repr=False, eq=False):
         statistics = supported(fit.model._components).statistics_of(fit._statistics, index)
         if fit.classes is not None:
             classes = tuple(fit.classes[number] for number in index)
-            fit, model = (
-                fit._replace(_classes=classes),
-                with_headers(model, fitted_headers(model)._replace(classes=classes)),
-            )
+            fit = fit._replace(_classes=classes)
+            model = with_headers(model, fitted_headers(model)._replace(classes=classes))
         return fit._replace(model=model, params=params, diagnostics=diagnostics)._with_statistics(statistics)
 
     def _with_statistics(self, statistics: Any) -> "Fit":

@@ -311,10 +311,8 @@ class FitScoring(Record, repr=False, eq=False):
 
     def _checked_rows(self, x: Any, unknown: Unknown = "error") -> Any:
         spec, width = self.model._inputs, self._n_columns
-        x, lenient = (
-            as_sparse(x, spec.takes_sparse),
-            spec.takes(width) if _checked_unknown(unknown) == "missing" else (),
-        )
+        x = as_sparse(x, spec.takes_sparse)
+        lenient = spec.takes(width) if _checked_unknown(unknown) == "missing" else ()
         return scoring_matrix(x, self._dtype, width, self._wanted, rules_of(self.model), lenient=lenient)
 
     def _checked_covariates(self, covariates: Any, x: Any = None) -> Any:

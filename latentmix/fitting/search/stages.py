@@ -144,10 +144,8 @@ class Search(NamedTuple):
         left = np.int32(MOST_REPAIRS) if position.repairs_left is None else position.repairs_left
         best, xp = judge(self.prepared.whole, position.runs, self._lanes).order()[:1], namespace(position)
         is_best = np.arange(len(position.records), dtype=np.int32) == best.astype(np.int32)
-        (key, _, method, _, _), first = (
-            self.arguments,
-            Leader(take(position.runs, best), position.records[best], left),
-        )
+        key, _, method, _, _ = self.arguments
+        first = Leader(take(position.runs, best), position.records[best], left)
         for run, record, left in repairing(self.prepared, method, self.stopping, self.plan, key, first):
             records = xp.pad(position.records, [(0, 0), (0, record.shape[1] - position.records.shape[1])])
             runs, records = select(is_best, (run, record), (position.runs, records))

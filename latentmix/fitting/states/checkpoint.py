@@ -103,11 +103,9 @@ def _extra_name(shared_k: int | None) -> str:
 
 def _position_like(search: Search, fields: set[str]) -> Position:
     """The structure of a position with these fields, and the shapes of one run."""
-    whole, base, (_, _, method, method_on_samples, _) = (
-        search.prepared.whole,
-        search.prepared.base,
-        search.arguments,
-    )
+    whole = search.prepared.whole
+    base = search.prepared.base
+    _, _, method, method_on_samples, _ = search.arguments
     number, count, flag = np.zeros((), whole.total_weight.dtype), np.int32(0), np.False_
 
     def run_of(method: Method) -> Run:

@@ -35,7 +35,7 @@ def with_row_state(runs: Any, problem: Problem, method: Method) -> Any:
 
 @compiled()
 def _inferred(model: Any, params: Any, rows: Rows) -> Any:
-    return jax.lax.map(lambda own: model._with_inferred_memory(own, rows), params)
+    return jax.lax.map(lambda own: model._em.with_row_state(own, rows), params)
 
 
 def _over_carriers(function: Callable[[Any], Any], tree: Any) -> Any:

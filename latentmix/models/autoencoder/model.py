@@ -162,7 +162,7 @@ class VAE(Continuous):
 
     @property
     def _starts(self) -> Starts:
-        return Starts(self._neutral, self._start, most=1)
+        return Starts(self._neutral, self._start, most=1, n_seeds=self.latent.k if self.latent else 1)
 
     @property
     def _diagnosis(self) -> Diagnosis:
@@ -244,15 +244,12 @@ class VAE(Continuous):
         def standardised(part: Rows) -> Rows:
             return part._replace(x=(part.x - columns.centre[:, None]) / columns.spread[:, None])
 
-        outline = standardised(roles.without_outliers(rows.outline, columns))
-        means = outline.means()
-        variances = outline._replace(x=(outline.x - means[:, None]) ** 2).means()
-        scales = columns.spread * jnp.sqrt(jnp.where(variances > 0, variances, 1))
+        means, deviations = standardised(roles.without_outliers(rows.outline, columns)).means_and_deviations()
         return self._replace(
             latent=self._prior and self._prior.resolved(self.latent_dim, means.dtype),
             _columns=columns,
             _means=columns.centre + columns.spread * means,
-            _scales=scales,
+            _scales=columns.spread * deviations,
             _limits=roles.limits,
             _cut=roles.cut,
             _held_share=roles.held_share,

@@ -208,6 +208,8 @@ class Starts(NamedTuple):
     """Whether a search may explore a sample of the rows, or stretches of the sequences."""
     rows_needed: int | None = None
     """How many rows determine the parameters, if that does not follow from their number."""
+    n_seeds: int = 1
+    """How many rows a start needs, if that is more than one for each component."""
     repairs: Callable[[Array, Any, Rows, RepairOptions], list[Repair]] | None = None
     """For a model whose starts can be moves: from a key, parameters and many rows, to aimed ones."""
 
@@ -230,6 +232,10 @@ class Diagnosis(NamedTuple):
     separations: Callable[[Any, Any], list[Separation]] = lambda published, statistics: []
     is_overparameterized: Callable[[Any, int, Fixed], Any] | None = None
     """From the numbers of free parameters and of columns."""
+    must_not_cut: Callable[[Any, int], bool] = lambda published, steps: False
+    """Whether a fit of sequences that ended at these parameters must be made again with `parallel=False`."""
+    can_drop: bool = False
+    """Whether the model has `drop_below`, as a remedy for a small component."""
 
 
 def exceeds_outcomes(n_free: Any, n_outcomes: float) -> Any:

@@ -1,14 +1,12 @@
 """What every model of sequences offers its users."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from latentmix.data.frames.reading import column_names
 from latentmix.data.frames.records import as_dict, as_records
@@ -17,111 +15,17 @@ from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
 from latentmix.data.input.parameters import parameter_array
 from latentmix.data.input.sequences import alongside, checked_lengths, end_to_end
 from latentmix.data.layout.lags import Lagged
-from latentmix.data.layout.rows import Data, Rows
-from latentmix.data.layout.timeline import Timeline
-from latentmix.data.layout.tracks import ScanCosts, Tracks
-from latentmix.models.base import overflow
+from latentmix.data.layout.timeline import Layout, Timeline
+from latentmix.data.layout.tracks import ScanCosts
 from latentmix.models.base.input import checked_rows, with_given_cells
 from latentmix.models.base.model import Model, checked_covariates
+from latentmix.models.base.sequence_inference import Ahead, CheckedSteps, LaggedBelief, SequenceInference
 from latentmix.numerics.batching import take, to_host, trimmed, without_compiling
 from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed
 
 MOST_RESULTS = 2**30
 _LONGEST_FIRST_UNIT = 32.0
-
-
-class Forecast(NamedTuple):
-    """The steps after a sequence. For several sequences, each array has a leading axis for them.
-
-    Attributes:
-        latent: as `posterior` gives it: (steps, k) probabilities, or the state's `(mean, covariance)`.
-        mean: (steps, columns) of the observations, or None for a family without moments. A regression's
-            needs `future_covariates`.
-        covariance: (steps, columns, columns), or None for such a family and for a regression.
-    """
-
-    latent: Any
-    mean: Float[Array, "steps columns"] | None
-    covariance: Float[Array, "steps columns columns"] | None
-
-
-class Ahead(NamedTuple):
-    """What a forecast needs of each sequence beside its last state."""
-
-    covariates: Any = None
-    """(sequences, steps, p) those of the steps to come."""
-    recent: Any = None
-    """(sequences, order, d) for an autoregression."""
-
-
-class LaggedBelief(NamedTuple):
-    """The belief of an autoregression: the filtered state, and the last `order` steps, latest first."""
-
-    log_probs: Float[Array, "k"]
-    recent: Float[Array, "order d"]
-
-    @property
-    def probs(self) -> Float[Array, "k"]:
-        return jnp.exp(self.log_probs)
-
-
-class SequenceInference(ABC):
-    """The compiled part of `Sequential`'s methods. It takes working parameters."""
-
-    @property
-    @abstractmethod
-    def state_size(self) -> int:
-        """How many numbers describe the state at one step."""
-
-    @abstractmethod
-    def scan_costs(self, lanes: int) -> ScanCosts: ...
-
-    def scoring_costs(self, published: Any, steps: int) -> ScanCosts:
-        return self.scan_costs(1)
-
-    @abstractmethod
-    def checked_belief(self, belief: Any, batch: tuple[int, ...], dtype: Any) -> Any:
-        """What `Tracks.first` and `filter_step` take, with these leading axes."""
-
-    @abstractmethod
-    def last_belief(self, params: Any, timeline: Timeline) -> Any:
-        """The filtered state at the end of each sequence."""
-
-    @abstractmethod
-    def is_too_far(self, params: Any, rows: Rows) -> Bool[Array, "slots"]:
-        """The steps whose log-density is under `overflow.least_log_density`, whatever the state."""
-
-    @abstractmethod
-    def log_prob(self, params: Any, timeline: Timeline) -> Array: ...
-
-    @abstractmethod
-    def filter(self, params: Any, timeline: Timeline) -> Any: ...
-
-    @abstractmethod
-    def posterior(self, params: Any, timeline: Timeline) -> Any: ...
-
-    @abstractmethod
-    def predict(self, params: Any, timeline: Timeline) -> Array: ...
-
-    @abstractmethod
-    def impute(self, params: Any, timeline: Timeline) -> Array: ...
-
-    @abstractmethod
-    def draw_missing(self, params: Any, timeline: Timeline, key: Array) -> Array: ...
-
-    @abstractmethod
-    def sample_posterior(self, params: Any, timeline: Timeline, key: Array, n: int) -> Array: ...
-
-    @abstractmethod
-    def forecast(self, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Forecast: ...
-
-    def brief_forecast(self, params: Any, timeline: Timeline, ahead: Ahead, steps: int) -> Any:
-        """What a plot needs, without the observations' covariance, which is large for many columns."""
-        return self.forecast(params, timeline, ahead, steps).latent
-
-    @abstractmethod
-    def filter_step(self, params: Any, timeline: Timeline, belief: Any) -> tuple[Any, Array]: ...
 
 
 class Sequential(Model):
@@ -245,7 +149,7 @@ class Sequential(Model):
         ahead = self._ahead(given, future_covariates, steps)
         return given.with_belief(given.per_sequence("forecast", ahead, sizes=(steps,)), return_belief)
 
-    def _ahead(self, given: "_Steps", covariates: Any, steps: int) -> Ahead:
+    def _ahead(self, given: CheckedSteps, covariates: Any, steps: int) -> Ahead:
         if covariates is None and (given.timeline.covariates is None or not self._inputs.covariates_at_gaps):
             return Ahead(None, given.recent)
         rows = given.n_sequences * steps
@@ -293,13 +197,13 @@ class Sequential(Model):
             return belief, log_prob[0]
         timeline = Timeline.of(row, covariates, np.ones(1, np.int32), ScanCosts(1))
         belief = None if belief is None else self._inference.checked_belief(belief, (), row.dtype)
-        return _Steps(self, params, timeline, 1, 1, True).infer("filter_step", belief)
+        return CheckedSteps(self, params, Layout(timeline), 1, 1, True).infer("filter_step", belief)
 
     @property
     @abstractmethod
     def _inference(self) -> SequenceInference: ...
 
-    def _steps(self, params: Any, x: Any, lengths: Any, covariates: Any, belief: Any = None) -> "_Steps":
+    def _steps(self, params: Any, x: Any, lengths: Any, covariates: Any, belief: Any = None) -> CheckedSteps:
         x, lengths = end_to_end(x, lengths)
         covariates, is_single = alongside(covariates, lengths, "covariates"), lengths is None
         params, matrix, covariates = checked_rows(self, params, x, covariates)
@@ -311,13 +215,13 @@ class Sequential(Model):
             lagged = Lagged.of(matrix, covariates, lengths, order, before)
             places = lagged.places(n_rows)[slice(None) if places is None else places]
             matrix, covariates, lengths, _, recent, _ = lagged
-        arguments = matrix, covariates, lengths, self._inference.scoring_costs(params, len(matrix))
-        if belief is None:
-            timeline = Timeline.of(*arguments)
-        else:
+        lay_out = partial(Timeline.of, matrix, covariates, lengths)
+        if belief is not None:
             belief = belief_of_each(self, belief, None if is_single else len(lengths), matrix.dtype)
-            timeline = Timeline.continuing(belief, *arguments)
-        return _Steps(self, params, timeline, n_rows, len(lengths), is_single, places, recent)
+            lay_out = partial(Timeline.continuing, belief, matrix, covariates, lengths)
+        must_not_cut = partial(self._inference.must_not_cut, params, len(matrix))
+        layout = Layout.of(lay_out, self._inference.scan_costs(1), must_not_cut)
+        return CheckedSteps(self, params, layout, n_rows, len(lengths), is_single, places, recent)
 
 
 def belief_of_each(model: Any, belief: Any, n_sequences: int | None, dtype: Any) -> Any:
@@ -336,70 +240,6 @@ def recent_steps(model: Any, belief: Any, n_sequences: int | None, n_columns: in
         )
     shape = *([] if n_sequences is None else [n_sequences]), model._inputs.lags, n_columns
     return parameter_array(to_host(belief.recent), shape, "belief").reshape(-1, *shape[-2:])
-
-
-class _Steps(NamedTuple):
-    """The checked arguments of a method."""
-
-    model: Sequential
-    params: Any
-    timeline: Timeline
-    n_rows: int
-    n_sequences: int
-    is_single: bool
-    """Whether it is one sequence that came without `lengths`, so that results have no axis for sequences."""
-    places: Any = None
-    """Where the timeline has each of the rows, if not in their order."""
-    recent: Any = None
-
-    @property
-    def of_rows(self) -> Any:
-        return slice(self.n_rows) if self.places is None else self.places
-
-    def infer(self, member: str, *others: Any, sizes: tuple[int, ...] = ()) -> Any:
-        may_overflow = overflow.may_overflow(self.timeline)
-        return _inferred(member, sizes, may_overflow, self.model, self.params, self.timeline, *others)
-
-    def per_step(self, member: str, *others: Any) -> Any:
-        results = self.infer(member, *others)
-        if self.places is None:
-            return trimmed(results, self.n_rows)
-        return jax.tree.map(partial(without_compiling, itemgetter(self.places)), results)
-
-    def per_sequence(self, member: str, *others: Any, sizes: tuple[int, ...] = ()) -> Any:
-        results = self.infer(member, *others, sizes=sizes)
-        if self.is_single:
-            return jax.tree.map(partial(without_compiling, itemgetter(0)), results)
-        return trimmed(results, self.n_sequences)
-
-    def with_belief(self, result: Any, is_wanted: bool) -> Any:
-        if not is_wanted:
-            return result
-        belief = self.per_sequence("last_belief")
-        if self.recent is None:
-            return result, belief
-        return result, LaggedBelief(
-            belief.log_probs, jax.device_put(self.recent[0] if self.is_single else self.recent)
-        )
-
-
-@compiled("member", "sizes", "may_overflow", is_brief=True)
-def _inferred(
-    member: str,
-    sizes: tuple[int, ...],
-    may_overflow: bool,
-    model: Sequential,
-    params: Any,
-    timeline: Timeline,
-    *others: Any,
-) -> Any:
-    infer, working = getattr(model._inference, member), model._to_working(params)
-    if not may_overflow:
-        return infer(working, timeline, *others, *sizes)
-    frozen_model, frozen, steps = jax.lax.stop_gradient((model, working, timeline))
-    is_lost = overflow.overflowing(steps, lambda: frozen_model._inference.is_too_far(frozen, steps.rows))
-    result = infer(working, overflow.without_steps(timeline, is_lost), *others, *sizes)
-    return overflow.marked(member, result, timeline, is_lost)
 
 
 def as_step(value: Any, argument: str) -> Any:
@@ -424,22 +264,9 @@ def checked_parallel(parallel: Any) -> bool | None:
     return parallel if parallel is None else bool(parallel)
 
 
-def tracks_of(rows: Rows) -> Tracks:
-    assert rows.tracks is not None
-    return rows.tracks
-
-
 def first_step_unit(length: Array) -> Array:
     """The scale of the first state's coordinates. In one long sequence its steps would be huge."""
     return jnp.minimum(jnp.sqrt(length), _LONGEST_FIRST_UNIT)
-
-
-def mean_length(rows: Data) -> Float[Array, ""]:
-    """Of the sequences, by weight."""
-    steps, sequences = rows.total(
-        lambda part: (tracks_of(part).weights.sum(), tracks_of(part).first_weights.sum())
-    )
-    return steps / sequences
 
 
 def for_new_data(model: Model, published: Any, statistics: Any, fixed: Fixed) -> Any:

@@ -21,11 +21,13 @@ from latentmix.models.gaussian_chain.roots import Matrices, Rooted, squared
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.blocks import map_blocks
 from latentmix.numerics.compiling import on_cpu
+from latentmix.numerics.linalg import einsum
 
 # On a CPU, cutting a shorter sequence saves less time in a whole fit than it adds to compiling.
 _FEWEST_CUT_STEPS, _FEWEST_CUT_ON_GPU = 2048, 256
+_MOST_LOG_GROWTH = 8.0
 # Matrices that vary are judged by this many of them.
-_MOST_LOG_GROWTH, _SAMPLED = 10.0, 64
+_SAMPLED = 64
 # With a larger state, one track's own matrices keep a CPU's vector units busy.
 _LARGEST_CUT_STATE = 16
 
@@ -53,27 +55,23 @@ def scan_costs(n: int, lanes: int, parallel: bool | None) -> ScanCosts:
     return ScanCosts(most_tracks, cutting, *((1, _FEWEST_CUT_STEPS) if on_cpu() else (4, _FEWEST_CUT_ON_GPU)))
 
 
-def scoring_costs(matrix: Any, covariance: Any, steps: int, parallel: bool | None) -> ScanCosts:
-    """For one set of transitions, whose values may rule out the parallel scan."""
-    if parallel is None and _may_overflow_if_cut(matrix, covariance, steps):
-        parallel = False
-    return scan_costs(matrix.shape[-1], 1, parallel)
+def grows_too_fast_to_cut(matrix: Any, steps: int) -> Any:
+    """Whether these transition matrices, (n, n) or (rows, n, n), grow the state by many digits.
 
-
-def _may_overflow_if_cut(matrix: Any, covariance: Any, steps: int) -> bool:
-    """Whether these transitions may grow a direction that gets no noise.
-
-    The scan filters from a known state, so nothing would hold such a direction back, as evidence does.
+    The scan filters from a known state. Where little noise enters, no evidence then holds such growth back.
     """
-    if is_traced((matrix, covariance)) or steps < _FEWEST_CUT_ON_GPU:
-        return False
-    matrices, covariances = (
-        np.asarray(own, float).reshape(-1, *own.shape[-2:])[-_SAMPLED:] for own in (matrix, covariance)
-    )
-    if not (np.isfinite(matrices).all() and np.isfinite(covariances).all()):
-        return False
-    growth = np.log(np.maximum(np.abs(np.linalg.eigvals(matrices)).max(1), 1)).mean() * steps
-    return bool(growth > _MOST_LOG_GROWTH and (np.linalg.matrix_rank(covariances) < matrices.shape[1]).all())
+    xp: Any = jnp if is_traced(matrix) else np
+    matrices = jax.lax.stop_gradient(matrix) if is_traced(matrix) else np.asarray(matrix, float)
+    powers: Any = matrices.reshape(-1, *matrix.shape[-2:])
+    powers, log_size, doublings = powers[:: -(-len(powers) // _SAMPLED)], 0, int(math.log2(steps))
+    # The growth from one power to its square leaves out the polynomial growth of a trend.
+    with np.errstate(invalid="ignore", over="ignore"):
+        for _ in range(doublings + 1):
+            powers = (einsum if xp is jnp else np.einsum)("mab,mbc->mac", powers, powers)
+            sizes = xp.maximum(xp.abs(powers).max((1, 2)), xp.finfo(powers.dtype).tiny)
+            growth = log_size + xp.log(sizes)
+            powers, log_size = powers / sizes[:, None, None], log_size + growth
+        return xp.where(growth > 0, growth, 0).mean() * (steps / 2**doublings) > _MOST_LOG_GROWTH
 
 
 def log_prob(chain: Chain, timeline: Timeline) -> Float[Array, "sequences"]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, final
 
 import jax
@@ -20,7 +21,7 @@ from latentmix.data.input.arrays import (
 from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
 from latentmix.data.input.parameters import check_covariances, finite_values, parameter_array
 from latentmix.data.input.sequences import checked_lengths, end_to_end
-from latentmix.data.layout.timeline import Timeline
+from latentmix.data.layout.timeline import Layout, Timeline
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
 from latentmix.models.base.continuous import Normal
 from latentmix.models.base.sequential import MOST_RESULTS, checked_parallel
@@ -163,7 +164,7 @@ class GaussianChain(Record):
     ) -> Float[Array, "n rows state"]:
         """`n` paths, drawn given the evidence. Where `x` is all NaN, they are drawn from the chain itself."""
         steps = self._steps(x, matrix, covariance, lengths_or_groups(x, lengths, groups))
-        n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // len(steps.timeline.x), 1))
+        n = checked_count(n, "the number of draws", 1, max(MOST_RESULTS // len(steps.layout.timeline.x), 1))
         paths = steps.infer(inference.sample_posterior, checked_key(key), sizes=(n,))
         return without_compiling(lambda padded: padded[:, steps.places], paths)
 
@@ -187,9 +188,6 @@ class GaussianChain(Record):
         _check_values(matrices, shapes, x, given, lengths)
         if not is_tracing((self, matrices, x, lengths)) and _needs_float64(x, matrices.covariance):
             dtype = np.dtype(np.float64)
-        costs = inference.scoring_costs(
-            self.transition_matrix, self.transition_covariance, rows, self.parallel
-        )
         varying, constant = [], []
         for array, shape in zip(matrices, shapes, strict=True):
             array, varies = cast(array, dtype), array.ndim > len(shape)
@@ -197,10 +195,14 @@ class GaussianChain(Record):
             constant.append(None if varies else array)
         by_step = namespace(varying).concatenate(varying, 1) if varying else None
         x, by_step = in_units(given, (cast(x, dtype), by_step))
-        timeline = Timeline.of(x, by_step, lengths, costs)
+        layout = Layout.of(
+            partial(Timeline.of, x, by_step, lengths),
+            inference.scan_costs(n, 1, self.parallel),
+            lambda: self.parallel is None and inference.grows_too_fast_to_cut(self.transition_matrix, rows),
+        )
         first = cast(self.initial_mean, dtype), cast(self.initial_covariance, dtype)
         places = given.places if isinstance(given, Groups) else slice(rows)
-        return _Steps(first, self.diffuse, _Matrices(*constant), timeline, places, len(lengths))
+        return _Steps(first, self.diffuse, _Matrices(*constant), layout, places, len(lengths))
 
 
 class _Steps(NamedTuple):
@@ -209,13 +211,14 @@ class _Steps(NamedTuple):
     first: tuple[Any, Any]
     diffuse: Any
     constant: _Matrices
-    timeline: Timeline
+    layout: Layout
     places: Any
     n_sequences: int
 
     def infer(self, function: Callable[..., Any], *keys: Array, sizes: tuple[int, ...] = ()) -> Any:
-        arguments = function, sizes, self.diffuse, self.first, self.constant, self.timeline, *keys
-        return in_precision(self.timeline.x.dtype, lambda: _infer(*arguments))
+        arguments = function, sizes, self.diffuse, self.first, self.constant
+        run = partial(self.layout.run, lambda timeline: _infer(*arguments, timeline, *keys))
+        return in_precision(self.layout.timeline.x.dtype, run)
 
     def per_step(self, function: Callable[..., Any]) -> Any:
         return jax.tree.map(
@@ -257,10 +260,8 @@ def _check_values(matrices: _Matrices, shapes: _Matrices, x: Any, given: Any, le
                 continue
             is_used = ~np.isnan(np.asarray(x, float)).all(1)
             if name.startswith("transition"):
-                is_used[:] = True
-                is_used[given.first_rows if isinstance(given, Groups) else np.cumsum(lengths) - lengths] = (
-                    False
-                )
+                firsts = given.first_rows if isinstance(given, Groups) else np.cumsum(lengths) - lengths
+                is_used = ~np.isin(np.arange(len(x)), firsts)
             array = np.asarray(array).copy()
             array[~is_used] = _placeholder(shape)
         finite_values(array, name)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.input.cells import Violation
-from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.rows import Data, Rows, tracks_of
 from latentmix.families.base import Change, Cost, Fast, Separation
 from latentmix.families.discrete.tallies import relative_change, ruled_out
 from latentmix.families.regression.autoregression import Autoregression
@@ -25,7 +25,6 @@ from latentmix.models.base.abilities import (
 )
 from latentmix.models.base.composite import Composite, among
 from latentmix.models.base.objective import Terms, Totals
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.hmm.smoothing import first_counts, log_likelihood, scan_costs, smooth
 from latentmix.models.hmm.starts import states_of_parts, sticky, stretches, without_states
 from latentmix.models.hmm.trellis import Smoothed, Trellis, chain_counts
@@ -189,10 +188,8 @@ class Chained(Composite):
     def start(self, draw: Draw, sample: Rows, rows: Rows, base: HMMParams, fixed: Fixed) -> HMMParams:
         (key, number, parent, _), k, dtype = draw, self.k, sample.x.dtype
         may_start, allowed = (probs > 0 for probs in self.mean_chain(base))
-        move, is_fresh = (
-            self.starter.move(draw, sample, fixed),
-            parent is None or ~jnp.asarray(parent.is_known),
-        )
+        move = self.starter.move(draw, sample, fixed)
+        is_fresh = parent is None or ~jnp.asarray(parent.is_known)
         is_ordered = rows.labels is None and (
             self.model.allowed is not None or {"initial", "transitions"} & fixed
         )

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from latentmix.data.layout.rows import Rows
 from latentmix.families.base import UndefinedMoments
 from latentmix.models.base.composite import mixed_moments
-from latentmix.models.base.sequential import Ahead, Forecast
+from latentmix.models.base.sequence_inference import Ahead, Forecast
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.probability import inverse_cdf, safe_counts
@@ -63,11 +63,9 @@ def _of_autoregression(parts: Chained, params: HMMParams, last: Array, ahead: Ah
 def sample(key: Array, parts: Chained, params: HMMParams, firsts: Bool[Array, "n"], covariates: Any) -> Any:
     """Steps and their states. A new sequence starts at each of the `firsts`."""
     (state_key, row_key), initial = jax.random.split(key), parts.mean_chain(params)[0]
-    (transitions, moves), family, order = (
-        _transitions(parts, params, covariates),
-        parts.family,
-        parts.inputs.lags,
-    )
+    transitions, moves = _transitions(parts, params, covariates)
+    family = parts.family
+    order = parts.inputs.lags
     starts = firsts
     if order:
         # The chain starts after the steps that a fit conditions on.

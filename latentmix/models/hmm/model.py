@@ -13,7 +13,7 @@ from latentmix.data.input.parameters import (
     parameter_array,
 )
 from latentmix.data.input.sequences import sequence_of_rows
-from latentmix.data.layout.rows import Data
+from latentmix.data.layout.rows import Data, mean_length
 from latentmix.families.conjugate.views import with_conjugate_prior
 from latentmix.families.covariates import Covariates, with_named_covariates
 from latentmix.families.custom.adapter import checked_family
@@ -21,7 +21,7 @@ from latentmix.families.priors import Dirichlet, check_prior
 from latentmix.families.regression.autoregression import Autoregression
 from latentmix.models.base.abilities import Density
 from latentmix.models.base.model import forwarded
-from latentmix.models.base.sequential import Sequential, checked_parallel, mean_length
+from latentmix.models.base.sequential import Sequential, checked_parallel
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.scoring import HMMInference
 from latentmix.models.latent.chain import Initial, Transitions, check_successors
@@ -193,10 +193,8 @@ class HMM(Sequential):
     def _inspect(self, data: Inspection, params: HMMParams | None) -> Self:
         self._check_labels(data)
         data = with_named_covariates(data, self)
-        family, on = (
-            self.family._inspect(data, None if params is None else params.emissions),
-            self.transitions_on,
-        )
+        family = self.family._inspect(data, None if params is None else params.emissions)
+        on = self.transitions_on
         return self._replace(family=family, transitions_on=on and on.inspected(data))
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:

@@ -18,7 +18,7 @@ from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts
 from latentmix.families.conjugate.views import plain_of
 from latentmix.models.base.overflow import least_log_density, or_undefined
-from latentmix.models.base.sequential import Ahead, Forecast, LaggedBelief, SequenceInference
+from latentmix.models.base.sequence_inference import Ahead, Forecast, LaggedBelief, SequenceInference
 from latentmix.models.hmm import forecasts, inference, logs
 from latentmix.models.hmm.base import Chained, HMMParams
 from latentmix.models.hmm.paths import trace_back
@@ -117,11 +117,9 @@ class HMMInference(SequenceInference):
         return timeline.filled(inference.per_row(trellis, timeline, smoothed.normalisers, guesses))
 
     def draw_missing(self, params: HMMParams, timeline: Timeline, key: Array) -> Array:
-        trellis, rows, (path_key, key) = (
-            self._scored(params, timeline),
-            timeline.raw_rows,
-            jax.random.split(key),
-        )
+        trellis = self._scored(params, timeline)
+        rows = timeline.raw_rows
+        path_key, key = jax.random.split(key)
         family, forward = self.parts.family, logs.forward(trellis)
 
         def on_block(arrays: tuple[Rows, Array, Array]) -> Array:

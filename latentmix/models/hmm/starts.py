@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.data.layout.tracks import Tracks
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.hmm.trellis import chain_counts
 from latentmix.numerics.linalg import einsum, inner
 from latentmix.numerics.probability import safe_counts

@@ -99,10 +99,8 @@ class Logits(StatePrior):
         return self._logs(params, block.covariates).reshape(*[self.k] * len(self.axes), -1)
 
     def sums(self, params: _Coefficients, block: Rows, resp: Float[Array, "*from k rows"]) -> _Sums:
-        design, probs = (
-            self.on.design(block.covariates, params.shape[2] - 1),
-            jnp.exp(self._logs(params, block.covariates)),
-        )
+        design = self.on.design(block.covariates, params.shape[2] - 1)
+        probs = jnp.exp(self._logs(params, block.covariates))
         resp = resp.reshape(probs.shape)
         weights, spread = resp.sum(1, keepdims=True), probs[:, :, None] * design[None, None]
         between = einsum("fkpn,fjqn->fkpjq", spread * weights[:, None], spread)

@@ -137,9 +137,10 @@ class Mixing(Composite):
 
     @property
     def diagnosis(self) -> Diagnosis:
+        diagnosis = super().diagnosis._replace(can_drop=self.family._has_update)
         if self.inputs.uses_covariates or self.family._is_posterior:
-            return super().diagnosis
-        return super().diagnosis._replace(
+            return diagnosis
+        return diagnosis._replace(
             is_overparameterized=lambda n_free, d, _: exceeds_outcomes(n_free, self.family._n_outcomes(d))
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.input.observations import Inspection, Observations
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.families.base import Fast
 from latentmix.families.covariates import Covariates
@@ -25,7 +25,6 @@ from latentmix.models.base.abilities import (
     unchanged,
 )
 from latentmix.models.base.objective import Terms, Totals, expectation
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.mixture.base import GroupSums, Mixing, MixtureParams, WithWeights
 from latentmix.numerics.batching import is_traced
 from latentmix.numerics.devices.segments import segment_sums
@@ -156,9 +155,7 @@ def _leaders(tracks: Tracks) -> Int[Array, "slots"]:
 
 def _counted(rows: Rows) -> Float[Array, "slots"]:
     """Each group's weight, in its first slot. A group with nothing observed has none."""
-    tracks, known = (
-        tracks_of(rows),
-        rows.weights if rows.labels is None else rows.weights + (rows.labels >= 0).astype(rows.x.dtype),
-    )
+    tracks = tracks_of(rows)
+    known = rows.weights if rows.labels is None else rows.weights + (rows.labels >= 0).astype(rows.x.dtype)
     leaders = _leaders(tracks)
     return jnp.where(segment_sums(known, leaders, len(leaders)) > 0, tracks.first_weights, 0)

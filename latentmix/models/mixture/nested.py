@@ -285,10 +285,8 @@ class Nested(Emission):
             return means, variances, InnerFaults.of(found, own.weights), found.imprecise_columns
 
         means, variances, faults, imprecise = jax.vmap(of_one)(params, rows)
-        one, zeros = (
-            self._family._health(take(params.components, 0), params.weights[0]),
-            jnp.zeros_like(means),
-        )
+        one = self._family._health(take(params.components, 0), params.weights[0])
+        zeros = jnp.zeros_like(means)
 
         def relate(hosts: Array) -> Relation:
             relation = Relation.between_diagonals(means - means[hosts], variances, variances[hosts])

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.models.autoencoder.networks import Network
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.gaussian_chain.roots import Rooted, Vectors, identity
 from latentmix.models.gaussian_chain.steps import Transition
 from latentmix.models.state_space.equations import Equation
@@ -96,7 +95,7 @@ class Selection(NamedTuple):
 
 def recent_values(params: Working, lags: int, rows: Rows) -> Recent:
     """After each step. Before a sequence begins they are those of its belief, or else the columns' means."""
-    tracks, is_known = tracks_of(rows), ~rows.missing & (rows.weights > 0)[None]
+    tracks, is_known = tracks_of(rows), rows.is_known
     first = jnp.zeros((lags, len(rows.x), 1), rows.x.dtype) if tracks.first is None else tracks.first.recent
     if not lags:
         return first

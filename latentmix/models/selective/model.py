@@ -116,9 +116,8 @@ class SelectiveSSM(Sequential):
             for name in names
             if str(own := getattr(self, name)) != str(getattr(usual, name))
         ]
-        shown += ["network=..."] * (self.network is not None) + [f"on={self.on}"] * bool(
-            self.on and self.on.on
-        )
+        shown += ["network=..."] * (self.network is not None)
+        shown += [f"on={self.on}"] * bool(self.on and self.on.on)
         return f"SelectiveSSM({', '.join([f'state_dim={self.state_dim}', *shown])})"
 
     @property
@@ -220,9 +219,7 @@ class SelectiveSSM(Sequential):
     def _resolve(self, columns: Columns, rows: Data) -> Self:
         on, outline = resolved_inputs(self.on, rows), jax.lax.stop_gradient(rows).outline
         both = outline._replace(x=jnp.vstack([on.coded(outline.covariates), outline.x])) if on else outline
-        mean = both.means()
-        variances = both._replace(x=(both.x - mean[:, None]) ** 2).means()
-        scale = jnp.sqrt(jnp.where(variances > 0, variances, 1))
+        mean, scale = both.means_and_deviations()
         return self._replace(on=on, _columns=columns, _input_mean=mean, _input_scale=scale)
 
     def _to_working(self, params: SelectiveSSMParams) -> Working:

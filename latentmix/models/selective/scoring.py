@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.data.layout.timeline import Timeline
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.gaussian_chain import inference, kalman
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.roots import Rooted, Vectors, apply, merged, where_tracks, with_tracks
@@ -77,10 +76,8 @@ class SelectiveInference(StateSpaceInference):
 
     def filter_step(self, params: Working, timeline: Timeline, belief: Any) -> tuple[SelectiveBelief, Array]:
         rows = only_step(timeline, belief)
-        links, recent = (
-            kalman.forward(self.chain(params, rows)).links,
-            recent_values(params, self.model.lags, rows),
-        )
+        links = kalman.forward(self.chain(params, rows)).links
+        recent = recent_values(params, self.model.lags, rows)
         mean, root, _ = links.filtered
         return SelectiveBelief(mean[-1, :, 0], root[-1, :, :, 0], recent[..., -1]), links.log_prob[-1, 0]
 

@@ -134,10 +134,8 @@ def covering_spell(points: Points, fitted: Assignments, used: Bool[Array, "k"], 
     times, places = jnp.divmod(jnp.arange(n, dtype=jnp.int32), tracks.count)
 
     def oddest(steps: int) -> tuple[Array, Array]:
-        windows, count = (
-            times // steps * tracks.count + places,
-            (n // tracks.count // steps + 1) * tracks.count,
-        )
+        windows = times // steps * tracks.count + places
+        count = (n // tracks.count // steps + 1) * tracks.count
         padded = jnp.pad(residuals, (0, count * steps - n))
         squares = padded.reshape(-1, steps, tracks.count).sum(1).ravel() ** 2
         n_windows = jnp.maximum((squares > 0).sum().astype(squares.dtype), 1)

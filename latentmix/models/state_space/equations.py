@@ -172,10 +172,8 @@ def recentred_sums(sums: Sums, old: Equation, new: Equation, centres: Any, is_wh
     residuals = jnp.hstack([old.root if is_white else identity[:m, :m], slopes])
     offsets = moves.offset + einsum("mr,r->m", slopes, jnp.concatenate([centres[0], old.terms_centre]))
     if is_white:
-        residuals, offsets = (
-            einsum("de,ef->df", new.whitener, residuals),
-            einsum("de,e->d", new.whitener, offsets),
-        )
+        residuals = einsum("de,ef->df", new.whitener, residuals)
+        offsets = einsum("de,e->d", new.whitener, offsets)
     shifts = jnp.concatenate([offsets, centres[0] - centres[1], moves.terms_centre])
     return sums.mapped(jnp.vstack([residuals, identity[m:]]), shifts)
 
@@ -204,10 +202,8 @@ def with_moved_mean(
 ) -> Equation:
     """After a step in all but the noise. A unit step moves the mean by about the noise's deviation."""
     (frozen, states), (m, n) = at_origin((equation, states)), equation.matrix.shape
-    slopes, shift = (
-        [jnp.zeros_like(frozen.matrix), jnp.zeros_like(frozen.inputs)],
-        jnp.zeros_like(frozen.offset),
-    )
+    slopes = [jnp.zeros_like(frozen.matrix), jnp.zeros_like(frozen.inputs)]
+    shift = jnp.zeros_like(frozen.offset)
     if free.matrix:
         units = _whitener(states[:, 1:] if free.offset else states)
         slopes[0] = einsum("ab,bm,mn->an", frozen.root, cursor.take(m, n), units)

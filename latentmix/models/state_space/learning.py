@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns, variance_floors
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.families.base import Change
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.kalman import Smoothed
 from latentmix.models.gaussian_chain.roots import Vectors
@@ -67,10 +66,8 @@ def expect(
         )
 
     arrays = (rows.weights, tracks.first_weights, tracks.pair_weights), centred
-    is_complete, floats_per_row = (
-        chain.is_seen & ~rows.missing.any(0),
-        rows.lanes * (24 * n * n + 4 * d * (n + 1)),
-    )
+    is_complete = chain.is_seen & ~rows.missing.any(0)
+    floats_per_row = rows.lanes * (24 * n * n + 4 * d * (n + 1))
     (log_likelihood, initial, transitions, emissions), typical = smoothed_total(
         collect, chain, arrays, tracks.weights, is_complete, floats_per_row
     )

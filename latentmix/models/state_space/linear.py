@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.data.layout.timeline import Timeline
-from latentmix.data.layout.tracks import ScanCosts
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.gaussian_chain import inference, kalman
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.roots import Rooted, Vectors, apply
@@ -30,9 +28,8 @@ from latentmix.models.state_space.scoring import (
 class LinearInference(StateSpaceInference):
     def terms(self, system: System, covariates: Any) -> tuple[Vectors, Vectors]:
         """Of the transitions, and of the emissions."""
-        return system.transition.terms(self.model.transitions_on, covariates), self.emission(
-            system, covariates
-        )[1]
+        of_transitions = system.transition.terms(self.model.transitions_on, covariates)
+        return of_transitions, self.emission(system, covariates)[1]
 
     def emission(self, system: System, covariates: Any) -> tuple[Equation, Vectors]:
         return system.emission, system.emission.terms(self.model.emissions_on, covariates)
@@ -47,10 +44,9 @@ class LinearInference(StateSpaceInference):
             tracks_of(rows),
         )
 
-    def scoring_costs(self, published: Any, steps: int) -> ScanCosts:
-        return inference.scoring_costs(
-            published.transition_matrix, published.transition_covariance, steps, self.model.parallel
-        )
+    def must_not_cut(self, published: Any, steps: int) -> Any:
+        is_open = self.model.parallel is None
+        return is_open and inference.grows_too_fast_to_cut(published.transition_matrix, steps)
 
     def state_roots(self, system: System) -> Array:
         return jnp.hstack([system.initial_root, system.transition.root])
@@ -80,10 +76,8 @@ class LinearInference(StateSpaceInference):
         return Future(states, found.links.log_prob.ravel())
 
     def sample(self, key: Array, system: System, firsts: Array, covariates: Any) -> tuple[Array, Array]:
-        (d, n), terms = (
-            system.emission.matrix.shape,
-            self.terms(system, None if covariates is None else covariates.T),
-        )
+        d, n = system.emission.matrix.shape
+        terms = self.terms(system, None if covariates is None else covariates.T)
         white, noise = jnp.split(jax.random.normal(key, (len(firsts), n + d), system.centre.dtype).T, [n])
         (matrix, push), first = system.transition.as_transition(terms[0]), system.first_state()
         starts = first.mean if self.model._is_diffuse else first.at(white)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.input.observations import Inspection
-from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.rows import Data, Rows, mean_length
 from latentmix.families.base import Change, Cost, Doubt, Fast
 from latentmix.families.covariates import Covariates, with_named_covariates
 from latentmix.models.base.abilities import (
@@ -26,14 +26,14 @@ from latentmix.models.base.abilities import (
 )
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.probes import Probes
-from latentmix.models.base.sequential import Sequential, checked_parallel, mean_length
+from latentmix.models.base.sequential import Sequential, checked_parallel
 from latentmix.models.state_space import coordinates, health, learning, parameters, probes, regression, starts
 from latentmix.models.state_space.equations import Equation, Free, covariance_of, root_of
 from latentmix.models.state_space.inputs import input_spec, resolved_inputs
 from latentmix.models.state_space.linear import LinearInference
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System
 from latentmix.models.state_space.structures import Structure, check_identified, n_entries
-from latentmix.numerics.batching import select
+from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.pytree import resolved, static
 from latentmix.parameters.fixed import Fixed
@@ -171,7 +171,7 @@ class LinearGaussianSSM(Sequential):
 
     @property
     def _diagnosis(self) -> Diagnosis:
-        return Diagnosis(self._diagnose, "state", health.WORDS, self._doubts)
+        return Diagnosis(self._diagnose, "state", health.WORDS, self._doubts, must_not_cut=self._must_not_cut)
 
     @property
     def _density(self) -> Density:
@@ -208,6 +208,9 @@ class LinearGaussianSSM(Sequential):
         model = self._with_inputs(data, params)
         if self.trend and self._is_diffuse:
             check_identified(data, self.trend, self.season, model.emissions_on)
+        if params is not None and not is_traced(params.transition_matrix):
+            is_unstable = self._must_not_cut(params, data.given.longest)
+            model = model._replace(parallel=False) if is_unstable else model
         if params is None:
             has_inputs = bool(model.transitions_on and model.transitions_on.size)
             offsets = not self.trend, has_inputs and not self.trend
@@ -322,10 +325,8 @@ class LinearGaussianSSM(Sequential):
         )
 
     def _start(self, draw: Draw, sample: Rows, rows: Rows, base: System, fixed: Fixed) -> System:
-        terms, floors = (
-            self._inference.emission(base, rows.covariates)[1],
-            learning.noise_floors(self._columns),
-        )
+        terms = self._inference.emission(base, rows.covariates)[1]
+        floors = learning.noise_floors(self._columns)
         return starts.draw(draw.key, draw.number, rows, terms, base, self._held(fixed), floors)
 
     def _expect(self, params: System, rows: Rows, fast: Fast) -> tuple[Array, learning.Statistics]:
@@ -363,6 +364,13 @@ class LinearGaussianSSM(Sequential):
 
     def _diagnose(self, params: System, counts: Array, row_weight: Array) -> Diagnostics:
         return health.diagnose(params, self._columns, counts, row_weight, not self._is_diffuse)
+
+    def _must_not_cut(self, published: LinearGaussianSSMParams, steps: int) -> bool:
+        if self._mean_length is not None and not is_traced(self._mean_length):
+            # The lengths of streamed sequences are known only by their mean.
+            steps = max(steps, int(self._mean_length))
+        may_be_cut = steps >= self._inference.scan_costs(1).fewest_cut_steps
+        return may_be_cut and bool(self._inference.must_not_cut(published, steps))
 
     def _doubts(self, data: Inspection, published: LinearGaussianSSMParams, fixed: Fixed) -> list[Doubt]:
         if not {"initial_mean", "initial_covariance"} <= fixed:

@@ -14,8 +14,7 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from latentmix.data.layout.rows import Rows
-from latentmix.models.base.sequential import tracks_of
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.models.gaussian_chain import kalman
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.state_space.equations import Equation, Free, regress
@@ -72,10 +71,8 @@ def solved(system: System, sums: NormalEquations, of_transition: Free, of_emissi
     )
     if not basis.size:
         return system
-    gradient, curvature = (
-        einsum("a,af->f", sums.gradient, basis),
-        einsum("af,ab,bg->fg", basis, sums.curvature, basis),
-    )
+    gradient = einsum("a,af->f", sums.gradient, basis)
+    curvature = einsum("af,ab,bg->fg", basis, sums.curvature, basis)
     (step,), _ = regress(jnp.zeros((1, 1), basis.dtype), gradient[None], curvature)
     return _shifted(system, einsum("af,f->a", basis, step))
 

@@ -11,14 +11,14 @@ from jaxtyping import Array, Bool, Float
 
 from latentmix.data.input.arrays import cast
 from latentmix.data.input.parameters import check_covariances, parameter_array
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base.continuous import Normal
 from latentmix.models.base.objective import Totals
 from latentmix.models.base.overflow import least_log_density, or_undefined
-from latentmix.models.base.sequential import Ahead, Forecast, SequenceInference, tracks_of
+from latentmix.models.base.sequence_inference import Ahead, Forecast, SequenceInference
 from latentmix.models.gaussian_chain import diffuse as rank
 from latentmix.models.gaussian_chain import inference, kalman
 from latentmix.models.gaussian_chain.chain import Chain
@@ -135,15 +135,9 @@ class StateSpaceInference(SequenceInference):
         return self._filled(params, timeline, found, kalman.smooth(chain, found).state.mean, 0)
 
     def draw_missing(self, params: Any, timeline: Timeline, key: Array) -> Array:
-        rows, chain, (path_key, key) = (
-            rows_of(timeline),
-            self.chain_of(params, timeline),
-            jax.random.split(key),
-        )
-        emission, noise = (
-            self.emission(params, rows.covariates)[0],
-            jax.random.normal(key, rows.x.shape, rows.x.dtype),
-        )
+        rows, chain = rows_of(timeline), self.chain_of(params, timeline)
+        emission, (path_key, key) = self.emission(params, rows.covariates)[0], jax.random.split(key)
+        noise = jax.random.normal(key, rows.x.shape, rows.x.dtype)
         # Whitening projects out what the missing cells leave free, and only that part of the noise is kept.
         known = whitened(emission, rows.with_gaps_in(einsum("de,er->dr", emission.root, noise))).values
         free = noise - jnp.where(rows.weights[None] > 0, known, 0)

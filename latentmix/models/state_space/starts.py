@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.layout.rows import Rows
-from latentmix.models.base.sequential import tracks_of
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.models.gaussian_chain.roots import Rooted, Vectors
 from latentmix.models.state_space.equations import Free, Sums, covariance_of, least_squares, root_of
 from latentmix.models.state_space.parameters import System
@@ -31,9 +30,9 @@ def draw(
     floors: Float[Array, "d"],
 ) -> System:
     """From `base`, which holds the fixed values and the offset. `terms` are those of the emissions."""
-    is_known = ~rows.missing & (rows.weights > 0)[None]
+    is_known = rows.is_known
     if len(terms) and "emission_inputs" not in fixed:
-        base = _with_inputs(number, rows, terms, is_known, base, "emission_offset" not in fixed)
+        base = _with_inputs(number, rows, terms, base, "emission_offset" not in fixed)
     seen = jnp.where(is_known, rows.x - base.emission.shifts(terms), 0)
     if "emission_matrix" not in fixed:
         scales = _scales(seen, is_known, rows, floors)
@@ -70,12 +69,10 @@ def _differences(rows: Rows, values: Array, is_known: Array) -> tuple[Array, Arr
     return jnp.where(is_known, values - jnp.where(is_known, earlier, 0), 0), is_known
 
 
-def _with_inputs(
-    number: Array, rows: Rows, terms: Vectors, is_known: Array, base: System, has_offset: bool
-) -> System:
+def _with_inputs(number: Array, rows: Rows, terms: Vectors, base: System, has_offset: bool) -> System:
     """Every other start regresses on the inputs. It takes differences, as the state may drift."""
     emission, (d, slots) = base.emission, rows.x.shape
-    is_known = jnp.vstack([is_known, jnp.broadcast_to(rows.weights > 0, terms.shape)])
+    is_known = jnp.vstack([rows.is_known, jnp.broadcast_to(rows.weights > 0, terms.shape)])
     moves, _ = _differences(rows, jnp.vstack([rows.filled(), terms]), is_known)
     sums = Sums.of(rows.weights, Rooted(moves[:d], jnp.zeros((d, 1, slots), moves.dtype)), terms=moves[d:])
     slopes = least_squares(sums, jnp.zeros_like(emission.terms_centre), np.arange(len(terms)), False)[0]

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.models.base.composite import within_labels
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.gaussian_chain import kalman
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.kalman import Smoothed
@@ -69,20 +68,16 @@ def chain_given(params: Working, probs: Probs, rows: Rows) -> Chain:
     stacked = joined([weighted, jnp.eye(2 * n + 1, n, dtype=probs.dtype)[:, :, None]], 1)
     counted = (jnp.arange((k + 1) * n) < k * n).astype(probs.dtype)[:, None]
     along, left, units, *_ = orthogonalised(stacked, n, None, lambda _, pivot: (pivot, counted))
-    (residual_of_l, slopes), (residual_of_v, minus_shift) = (
-        jnp.split(left[n:-1].swapaxes(0, 1), [k * n]),
-        jnp.split(left[-1], [k * n]),
-    )
+    residual_of_l, slopes = jnp.split(left[n:-1].swapaxes(0, 1), [k * n])
+    residual_of_v, minus_shift = jnp.split(left[-1], [k * n])
     push = Rooted(offset[:, None] - minus_shift, units[:, k * n :].swapaxes(0, 1))
     transition = Transition(matrix[:, :, None] + slopes, push)
 
     log_volumes = jnp.log(linalg.diagonal(whiteners)).sum(1, keepdims=True)
     log_scale = total(probs * log_volumes) - total(jnp.log(total(identity(n, probs.dtype) * along[:n])))
     of_move = Evidence(residual_of_l, residual_of_v, log_scale).where(~tracks.starts)
-    of_next, of_step = (
-        jax.tree.map(tracks.after, of_move),
-        evidence_of(system.emission, rows, params.no_terms),
-    )
+    of_next = jax.tree.map(tracks.after, of_move)
+    of_step = evidence_of(system.emission, rows, params.no_terms)
     of_step = of_step.where(rows.weights > 0)
     matrix, values = joined([of_step.matrix, of_next.matrix]), joined([of_step.values, of_next.values])
     both = Evidence(matrix, values, of_step.log_scale + of_next.log_scale)

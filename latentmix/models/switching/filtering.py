@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentmix.data.layout.rows import Rows
-from latentmix.models.base.sequential import tracks_of
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.models.gaussian_chain.chain import by_slot
 from latentmix.models.gaussian_chain.roots import Rooted, merged, where_tracks, with_tracks
 from latentmix.models.gaussian_chain.steps import Evidence, predicted, updated
@@ -77,10 +76,8 @@ def forward(params: Working, rows: Rows) -> Filtered:
         return found.beliefs, found
 
     count = 1 if tracks.is_cut else tracks.count
-    placeholder, grids = (
-        jax.tree.map(lambda leaf: with_tracks(leaf, count), first),
-        jax.tree.map(order.grid, varying),
-    )
+    placeholder = jax.tree.map(lambda leaf: with_tracks(leaf, count), first)
+    grids = jax.tree.map(order.grid, varying)
     by_step = jax.lax.scan(
         jax.checkpoint(step, prevent_cse=False), placeholder, grids, len(rows.weights) // count
     )[1]

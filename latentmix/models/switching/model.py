@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import checked_count
-from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.rows import Data, Rows, mean_length, tracks_of
 from latentmix.families.base import Change, Cost, Fast
 from latentmix.families.discrete.tallies import relative_change
 from latentmix.models.base.abilities import (
@@ -29,7 +29,7 @@ from latentmix.models.base.composite import EMPTY_ROWS, among
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import described
 from latentmix.models.base.probes import Probes
-from latentmix.models.base.sequential import Sequential, checked_parallel, mean_length, tracks_of
+from latentmix.models.base.sequential import Sequential, checked_parallel
 from latentmix.models.hmm.trellis import chain_counts
 from latentmix.models.latent.chain import Initial, Transitions
 from latentmix.models.state_space import health, learning, probes, starts
@@ -182,10 +182,8 @@ class SwitchingSSM(Sequential):
     def _cost(self, n_columns: int) -> Cost:
         k, n = self.k, self.state_dim
         linear = cost(n, n_columns + k * n)
-        parameters, operations = (
-            linear.parameters + k * (k + 2 * n * n),
-            linear.operations + k * (40 * n**3 + 40 * k),
-        )
+        parameters = linear.parameters + k * (k + 2 * n * n)
+        operations = linear.operations + k * (40 * n**3 + 40 * k)
         return linear._replace(parameters=parameters, operations=operations, held=(2 + k // 2) * linear.held)
 
     def _resolve(self, columns: Columns, rows: Data) -> Self:

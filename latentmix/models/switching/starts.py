@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.data.layout.rows import Rows
-from latentmix.models.base.sequential import tracks_of
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.models.gaussian_chain.roots import Rooted
 from latentmix.models.hmm import logs
 from latentmix.models.hmm.trellis import Trellis
@@ -76,7 +75,7 @@ def _leading_parts(rows: Rows, linear: System) -> Float[Array, "m slots"]:
     A missing cell has its column's latest value.
     """
     (d, n), emission = linear.emission.matrix.shape, linear.emission
-    is_known = ~rows.missing & (rows.weights > 0)[None]
+    is_known = rows.is_known
     values = tracks_of(rows).latest(jnp.where(is_known, rows.x - emission.offset[:, None], 0), is_known)
     if d > n:
         values = einsum("dn,dr->nr", emission.matrix / (emission.root**2).sum(1, keepdims=True), values)

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from latentmix.data.input.documents import PIECE
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.families.conjugate.divergences import dirichlet_divergence, expected_logs
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.topics.concentration import digamma
 from latentmix.numerics.batching import any_lane, select, take
 from latentmix.numerics.blocks import compensated_add

@@ -18,7 +18,7 @@ from latentmix.data.input.parameters import (
     check_setting_shape,
     checked_setting,
 )
-from latentmix.data.layout.rows import Data, Rows
+from latentmix.data.layout.rows import Data, Rows, tracks_of
 from latentmix.data.layout.table import pad_rows
 from latentmix.data.layout.tracks import ScanCosts, Tracks, fold
 from latentmix.families.base import Change, Cost, Fast
@@ -41,7 +41,6 @@ from latentmix.models.base.abilities import (
 )
 from latentmix.models.base.diagnostics import Diagnostics
 from latentmix.models.base.model import Model, checked_params
-from latentmix.models.base.sequential import tracks_of
 from latentmix.models.topics import inference
 from latentmix.models.topics.concentration import best_concentration
 from latentmix.models.topics.inference import Lexicon, Statistics

@@ -123,10 +123,8 @@ class _Publisher:
                 locations, scales = self._normal(structure, own["core"])
                 return self._record("student_t.params", locations=locations, scales=scales, df=own["df"])
             case "flow.working":
-                (means, covariances), layers = (
-                    self._normal(structure, own["base"]),
-                    self._values(own["layers"]),
-                )
+                means, covariances = self._normal(structure, own["base"])
+                layers = self._values(own["layers"])
                 weights = {"hidden_weights": layers["hidden"], "output_weights": layers["output"]}
                 return self._record("flow.params", means=means, covariances=covariances, **weights)
             case "regression.working":

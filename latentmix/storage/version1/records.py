@@ -76,6 +76,11 @@ def _family_with_variances(fields: Fields, arrays: Arrays) -> None:
     fields["rounding"] = {"type": "rounding", "fields": unrounded}
 
 
+def _gaussian(fields: Fields, arrays: Arrays) -> None:
+    _family_with_variances(fields, arrays)
+    fields["flat"] = None
+
+
 def _with_roles(fields: Fields, arrays: Arrays) -> None:
     """No row was held out, and none was an outlier."""
     fields["latent"] = None
@@ -123,5 +128,6 @@ MIGRATIONS: dict[str, Migration] = {
     "vae": _with_roles,
     "vae.params": _with(latent=None),
     "regression": _linear_regression,
-    **dict.fromkeys(("gaussian", "student_t"), _family_with_variances),
+    "gaussian": _gaussian,
+    "student_t": _family_with_variances,
 }
