@@ -82,7 +82,7 @@ from latentmix.models.topics.model import LDA, LDAParams
 from latentmix.models.variational import Variational
 from latentmix.storage.files import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EM",
