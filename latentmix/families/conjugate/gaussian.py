@@ -148,23 +148,23 @@ class GaussianPosterior(Conjugate):
 
     # Flat directions
 
-    @property
-    def _n_flat(self) -> Any:
-        return 0 if self.family._flat is None else self.family._flat.n_directions
+    def _n_flat(self, dtype: Any) -> Any:
+        return 0 if self.family._flat is None else jnp.asarray(self.family._flat.n_directions, dtype)
 
-    @property
-    def _n_flat_in_block(self) -> Any:
+    def _n_flat_in_block(self, dtype: Any) -> Any:
         """A flat direction shrinks a dense covariance's one block. In a diagonal one it is a whole block."""
-        return 0 if self._structure.code.orientation == "I" else self._n_flat
+        return 0 if self._structure.code.orientation == "I" else self._n_flat(dtype)
 
     def _marginal(self, dof: Array) -> Array:
         """The degrees of freedom of the covariance in the other directions."""
-        return dof - self._n_flat_in_block
+        return dof - self._n_flat_in_block(dof.dtype)
 
     def _flat_noise(self, core: Factored) -> Array:
         """A whitened root of the noise that rows are taken to have in flat directions: the prior's own."""
-        root = self.family._flat.root[None] * jax.lax.rsqrt(self._marginal(self.family.prior.dof))
-        white = self._structure.compose(core.whiteners, root)
+        root, dof = (
+            jnp.asarray(own, core.means.dtype) for own in (self.family._flat.root, self.family.prior.dof)
+        )
+        white = self._structure.compose(core.whiteners, root[None] * jax.lax.rsqrt(self._marginal(dof)))
         return white.reshape(*white.shape[:2], -1)
 
     def _with_flat_noise(self, core: Factored, moments: Moments) -> Moments:
@@ -202,11 +202,12 @@ class GaussianPosterior(Conjugate):
 
     def _kernel(self, params: _Working, fast: Fast, gaps: int) -> Kernel[Evaluation]:
         kernel, d = self.family._kernel(params.core, fast, gaps), params.core.means.shape[1]
-        size, unused, n_varying = self._blocks(d).size, self._n_flat_in_block, d - self._n_flat
+        n_flat, unused = self._n_flat(params.dof.dtype), self._n_flat_in_block(params.dof.dtype)
+        size, n_varying = self._blocks(d).size, d - n_flat
         shortfalls = log_shortfall(self._marginal(params.dof) / 2, size, unused)
         constants = n_varying / (size - unused) * shortfalls - n_varying / params.shrinkage
         if self.family._flat is not None:
-            constants -= (self._flat_noise(params.core) ** 2).sum((1, 2)) - self._n_flat
+            constants -= (self._flat_noise(params.core) ** 2).sum((1, 2)) - n_flat
 
         def evaluate(block: Rows) -> Evaluation:
             log_prob, sums = kernel.evaluate(block)
@@ -234,15 +235,16 @@ class GaussianPosterior(Conjugate):
         k, d = core.means.shape
         blocks, ratios = self._blocks(d), prior.shrinkage / params.shrinkage
         squares = prior._squared_distances(structure, core)
-        dof, prior_dof, unused = self._marginal(params.dof), self._marginal(prior.dof), self._n_flat_in_block
-        of_means = ((d - self._n_flat) * (ratios - 1 - jnp.log(ratios)) + prior.shrinkage * squares) / 2
+        dof, prior_dof = self._marginal(params.dof), self._marginal(prior.dof)
+        n_flat, unused = self._n_flat(dof.dtype), self._n_flat_in_block(dof.dtype)
+        of_means = ((d - n_flat) * (ratios - 1 - jnp.log(ratios)) + prior.shrinkage * squares) / 2
 
         # The prior's own scale / dof, whitened.
         root = structure.compose(core.whiteners, prior._form().root)
         root = root * jnp.sqrt(blocks.dof_per_row / prior_dof)
         stretch = (root**2).reshape(len(root), -1).sum(1) - d - 2 * jnp.log(structure.diagonal(root)).sum(1)
         of_dof = shape_divergence(dof / 2, jnp.full(k, prior_dof / 2), blocks.size, unused)
-        n_blocks = blocks.number - (self._n_flat - unused)
+        n_blocks = blocks.number - (n_flat - unused)
         of_covariances = prior_dof / (2 * blocks.dof_per_row) * stretch + n_blocks * of_dof
         return -(of_means + of_covariances / self._sharers(k)).sum()
 

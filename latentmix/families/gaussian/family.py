@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, final
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -166,8 +165,7 @@ class Gaussian(Emission):
             columns = with_floors_under(columns, self._added_variance / (1 if prior is None else prior.dof))
         # A single component has the columns' own variances, so it needs no floor for rounded columns.
         rounding = self._find_rounding(columns, rows, k > 1)
-        flat = jax.tree.map(lambda leaf: leaf.astype(columns.centre.dtype), self._flat)
-        return self._replace(_columns=columns, _rounding=rounding, _flat=flat, prior=prior)
+        return self._replace(_columns=columns, _rounding=rounding, prior=prior)
 
     def _find_rounding(self, columns: Columns, rows: Data, is_needed: Any) -> Rounding | None:
         if self.min_variance is not None or self._added_variance is not None:
