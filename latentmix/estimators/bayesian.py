@@ -170,15 +170,16 @@ class BayesianGaussianMixture(BaseMixture):
             least = _SINGULAR * len(variances) * np.finfo(data.x.dtype).eps
             shortfall = max(least - np.linalg.eigvalsh(correlations)[0], 0)
 
+        reg_covar = inputs.checked_number(self.reg_covar, "reg_covar")
         # Missing cells shrink the correlations, which hides that columns are collinear.
-        if (gaps and self._is_dense) or (not self.reg_covar and (shortfall or is_constant.any())):
+        if (gaps and self._is_dense) or (not reg_covar and (shortfall or is_constant.any())):
             arrays = (np.asarray(own, np.float32) for own in (centred, data.weights))
             scale, flat = to_host(_scale_and_flat_part(*arrays, self._family()._rooted.code, gaps))
-            if flat.n_directions or not self.reg_covar:
+            if flat.n_directions or not reg_covar:
                 return scale, flat._replace(root=flat.root * self._copies() ** 0.5)
 
         # As in scikit-learn, `reg_covar` holds open what the data does not.
-        variances = np.where(is_constant, self.reg_covar or 1, variances)
+        variances = np.where(is_constant, reg_covar or 1, variances)
         if not self._is_dense:
             return variances, None
         correlations += shortfall * np.eye(len(variances))
