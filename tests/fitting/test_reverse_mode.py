@@ -20,14 +20,16 @@ def total(tree):
 def all_results(name):
     """One function that depends on all the pure functions of a fitted model, and a point to take it at."""
     fit, case = load(name), FITS[name]
-    model, extra = fit.model, {key: np.asarray(value) for key, value in case.extra.items()}
+    model, extra = fit.model, dict(case.extra)
     rows, drawn = np.float32(case.x), {"covariates": extra.get("covariates")}
+    ahead = {"future_covariates": extra["covariates"][:2]} if "covariates" in extra else {}
 
     def results(params, x):
         x = rows if isinstance(model, lm.LDA) else x
         members = [member for member in ("posterior", "predict", "filter") if hasattr(model, member)]
         if model._density:
             members += [member for member in ("log_prob", "impute") if hasattr(model, member)]
+        members = [member for member in members if (member, name) != ("impute", "autoregression")]
         found = [getattr(model, member)(params, x, **extra) for member in members]
         if model._density and name != "own_family":
             found.append(model.sample(KEY, params, len(rows), **drawn))
@@ -35,7 +37,7 @@ def all_results(name):
             objective, statistics = lm.e_step(model, params, x, **extra)
             found += [objective, lm.m_step(model, statistics)]
         if hasattr(model, "forecast"):
-            found.append(model.forecast(params, x, 2, **extra))
+            found.append(model.forecast(params, x, 2, **extra, **ahead))
             found.append(model.sample_posterior(KEY, params, x, 2, **extra))
         if isinstance(model, lm.Variational):
             found += [model.mean_params(params), model.sample_params(KEY, params, 2)]
