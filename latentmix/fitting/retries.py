@@ -31,7 +31,8 @@ def retry(request: Request, job: Job, fit: Fit) -> Request | None:
     if (grid := fit.model._objective.grid) and (finer := grid.refined(fit.params)) is not fit.model:
         asked = request.model._objective.grid or grid
         return request._replace(model=asked.as_fine_as(finer), resume=None)
-    if fit.model._diagnosis.must_not_cut(fit.params, job.inputs.given.longest):
+    longest = job.inputs.reader.longest() if job.inputs.reader else job.inputs.given.longest
+    if fit.model._diagnosis.must_not_cut(fit.params, longest):
         return request._replace(model=request.model._replace(parallel=False), resume=None)
     return None
 

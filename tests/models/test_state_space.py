@@ -286,14 +286,18 @@ def test_a_first_step_that_is_met_with_no_noise_earns_nothing_by_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", [1.0, 1.004], ids=["found by the fit", "given"])
-def test_a_long_fit_with_growth_that_gets_no_noise_runs_in_sequence(start):
+@pytest.mark.parametrize(
+    ("start", "held"),
+    [(1.0, np.asarray), (1.0, lambda x: lambda: iter([x[:, None]])), (1.004, np.asarray)],
+    ids=["found by the fit", "streamed", "given"],
+)
+def test_a_long_fit_with_growth_that_gets_no_noise_runs_in_sequence(start, held):
     curve = 1e-3 * 1.004 ** np.arange(2500)
     x = curve + np.random.default_rng(0).normal(size=2500)
     init = lm.LinearGaussianSSMParams([0.0], [[1.0]], [[start]], [[1e-7]], [[1.0]], [[1.0]])
     options = {"init": init, "fixed": ["transition_covariance", "emission_matrix", "initial_covariance"]}
     fit, in_sequence = (
-        quiet_fit(lm.LinearGaussianSSM(1, parallel=own), x, **options) for own in (None, False)
+        quiet_fit(lm.LinearGaussianSSM(1, parallel=own), held(x), **options) for own in (None, False)
     )
     assert fit.model.parallel is False
     assert_close(fit.log_likelihood, in_sequence.log_likelihood)

@@ -118,6 +118,11 @@ class Reader:
         self._has_empty_rows = data_summary.n_present < data_summary.n_rows
         return row, data_summary
 
+    def longest(self) -> int:
+        """The most steps that a sequence has, in any process."""
+        own = 1 if self.lengths is None else int(self.lengths.max(initial=1))
+        return max(in_unison(self.mesh, lambda: own))
+
     def combined(self, function: Callable[[Observations], Any], combine: Callable[[Any, Any], Any]) -> Any:
         def own() -> list[Any]:
             found: list[Any] = []

@@ -36,9 +36,8 @@ class Observations(NamedTuple):
     @property
     def longest(self) -> int:
         """The most steps that a sequence may have."""
-        if self.sequences is None or is_traced(self.sequences.lengths):
-            return len(self.x)
-        return int(np.max(self.sequences.lengths))
+        lengths = self.sequences and self.sequences.lengths
+        return len(self.x) if lengths is None or is_traced(lengths) else int(np.max(lengths))
 
     def in_groups(self, lengths: Any) -> "Observations":
         """With the rows of each group together, if `lengths` are groups."""

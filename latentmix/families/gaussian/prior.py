@@ -83,7 +83,7 @@ class NormalInverseWishart(Record):
             _check_definite(self.scale)
         check_setting_shape(self.scale, (d,) * max(np.ndim(self.scale), 1), "the prior's scale")
         known = self.dof is not None and not is_traced(self.dof)
-        if known and code.orientation != "I" and self.dof <= d - 1:
+        if known and code.orientation != "I" and float(self.dof) <= d - 1:
             raise ValueError(
                 f"the prior's dof must be above {d - 1} for {d} columns, not {float(self.dof):g}."
             )

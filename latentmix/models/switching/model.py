@@ -41,6 +41,7 @@ from latentmix.models.switching.parameters import SwitchingSSMParams, Working
 from latentmix.models.switching.scoring import SwitchingInference
 from latentmix.models.switching.starts import autoregressive_regimes
 from latentmix.numerics.batching import any_lane, take
+from latentmix.numerics.derivatives import safe_sqrt
 from latentmix.numerics.linalg import epsilon, inner, tiny
 from latentmix.numerics.probability import one_hot, safe_counts
 from latentmix.numerics.pytree import resolved, static
@@ -294,7 +295,7 @@ class SwitchingSSM(Sequential):
             # The bound needs each regime's noise to have an inverse.
             least = _NOISE_EPSILONS * epsilon(floors) * jnp.abs(system.states).sum(1) + tiny(floors) ** 0.25
             roots = jax.vmap(
-                lambda root: with_added_noise(root, least + jnp.sqrt(learning.definite_margin(root)))
+                lambda root: with_added_noise(root, least + safe_sqrt(learning.definite_margin(root)))
             )(system.transition.root)
             system = system._replace(transition=system.transition._replace(root=roots))
         initial, transitions = self._chain
