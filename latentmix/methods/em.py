@@ -9,6 +9,7 @@ from latentmix.methods.base import Method
 from latentmix.methods.generalized_em import GeneralizedEM
 from latentmix.methods.safeguarded import safeguarded
 from latentmix.methods.strides import measure, scaled_step
+from latentmix.models.base.abilities import supported
 from latentmix.models.base.model import Model
 from latentmix.numerics.batching import zeros_like_result
 from latentmix.problem.problem import Problem
@@ -36,7 +37,10 @@ class EM(Method):
     _can_run_padded: ClassVar[bool] = True
 
     def _for(self, model: Model) -> Method:
-        return safeguarded(self, model) if model._em else GeneralizedEM()._for(model)
+        if model._em:
+            return safeguarded(self, model)
+        supported(supported(model._gradients, "EM").expected_gain, "EM")
+        return GeneralizedEM()._for(model)
 
     def _init(self, problem: Problem, params: Any) -> _State:
         return _State(params, zeros_like_result(lambda p: scaled_step(problem.changes(p, p)), params))

@@ -10,10 +10,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Ellipse
 from scipy.special import exprel
 
-from latentmix.analysis.arguments import checked_level
+from latentmix.analysis.arguments import check_fit, checked_level
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.groups import lengths_or_groups
 from latentmix.fitting.result.record import Fit
+from latentmix.models.autoencoder.model import VAE
 from latentmix.numerics.precision import in_own_precision
 from latentmix.plot import style
 from latentmix.plot.components import DrawnComponents
@@ -57,7 +58,7 @@ def clusters(
     Poisson columns.
 
     Args:
-        fit: of a mixture, an HMM or k-means.
+        fit: of a mixture, an HMM or k-means. For a VAE whose prior is a mixture, the rows' codes are drawn.
         x: the rows, with all the fit's columns.
         columns: two names or positions; by default the first two numeric columns.
         level: the share of its component that an ellipse holds.
@@ -66,7 +67,8 @@ def clusters(
         ax: where to draw; by default a new figure.
     """
     lengths = lengths_or_groups(x, lengths, groups)
-    subject, level = Subject("clusters", fit), checked_level(level)
+    subject, x = _clustered("clusters", fit, x)
+    fit, level = subject.fit, checked_level(level)
     pair = subject.columns(columns, subject.usable[:2])
     if len(pair) != 2:
         raise ValueError(
@@ -104,7 +106,8 @@ def pairs(
         ax: a square grid of axes, with a row for each column; by default a new figure.
     """
     lengths = lengths_or_groups(x, lengths, groups)
-    subject, level = Subject("pairs", fit), checked_level(level)
+    subject, x = _clustered("pairs", fit, x)
+    fit, level = subject.fit, checked_level(level)
     chosen = subject.columns(columns, subject.usable[:_USUAL_PAIRS])
     if not 2 <= (n := len(chosen)) <= _MOST_PAIRS:
         raise ValueError(f"columns must name from 2 to {_MOST_PAIRS}, not {n}; or use plot.profiles.")
@@ -130,6 +133,15 @@ def pairs(
     style.legend(grid[0, -1], _handles(components, cloud), components.noun, loc="upper right")
     _note_sample(grid[0, -1], cloud, matrix)
     return grid
+
+
+def _clustered(plot: str, fit: Fit, x: Any) -> tuple[Subject, Any]:
+    """What has the components, and its rows. A VAE's are its prior's, over the mean codes."""
+    check_fit(fit)
+    if not isinstance(fit.model, VAE) or fit.model.latent is None:
+        return Subject(plot, fit), x
+    names = [f"code {entry}" for entry in range(fit.model.latent_dim)]
+    return Subject(plot, Fit.from_params(fit.model.latent, fit.params.latent), names), fit.predict(x)
 
 
 def _cloud(fit: Fit, matrix: np.ndarray, options: dict[str, Any], most: int) -> _Cloud:

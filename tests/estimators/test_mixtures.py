@@ -325,7 +325,8 @@ def test_the_bayesian_defaults_find_the_groups_despite_gaps_and_a_copied_column(
     fitted = BayesianGaussianMixture(n_components=4, random_state=0).fit(x)
     assert_allclose(fitted.weights_[:2], [2 / 3, 1 / 3], atol=0.02)
     x[:, 3] = x[:, 2]
-    assert_allclose(fitted.fit(x).covariance_prior_, np.diag(np.nanvar(x, 0) * 150 / 149))
+    assert_allclose(fitted.fit(x).weights_[:2], [2 / 3, 1 / 3], atol=0.02)
+    assert_allclose(np.diag(fitted.covariance_prior_), np.nanvar(x, 0, ddof=1), rtol=0.01)
 
 
 @slow

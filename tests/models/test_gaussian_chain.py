@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -264,3 +265,16 @@ def test_bad_input_is_named(name, change, message):
     arrays = random_arrays(0)
     with pytest.raises(ValueError, match=message):
         arrays._replace(**{name: change(getattr(arrays, name))}).call("log_prob")
+
+
+@pytest.mark.parametrize("is_noise_traced", [False, True])
+def test_values_that_need_float64_are_refused_under_grad(is_noise_traced):
+    x = np.array([1, 1.2, np.nan, 4, 3.8])
+
+    def log_prob(variance, x):
+        chain = lm.GaussianChain([0.0], [[1.0]], [[1.0]], variance * jnp.eye(1), diffuse=True)
+        return chain.log_prob(x, covariance=variance * jnp.eye(1) if is_noise_traced else [[0.1]])[0]
+
+    assert_close(log_prob(0.5, x + 1e7), jax.value_and_grad(log_prob)(0.5, x)[0])
+    with pytest.raises(ValueError, match="float32 cannot resolve x"):
+        jax.grad(log_prob)(0.5, x + 1e7)

@@ -12,7 +12,7 @@ from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import latentmix as lm
 from tests import datasets
-from tests.helpers import KEY, assert_close, exact32, quiet_fit
+from tests.helpers import KEY, assert_close, exact32, quiet_fit, warned_fit
 from tests.models.test_state_space import random_params, simulated
 
 MODEL, LEVEL = lm.LinearGaussianSSM(2), lm.LinearGaussianSSM(trend="level")
@@ -215,3 +215,12 @@ def test_bad_input_is_named(call, message):
 
 
 PARAMS, X, U = driven()
+
+
+@pytest.mark.slow
+def test_a_step_of_the_season_that_is_never_observed_is_named_and_has_no_forecast():
+    x = macrodata.load_pandas().data.unemp.to_numpy().copy()
+    x[::4] = np.nan
+    fit, text = warned_fit(lm.LinearGaussianSSM(trend="level", season=4), x)
+    assert "one step of the season is never observed" in text
+    assert_close(fit.forecast(x, 4).mean[:, 0], np.array([9.6, np.nan, 9.6, 9.6]), atol=0.1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import latentmix as lm
-from tests.helpers import KEY, assert_close, exact32, quiet_fit
+from tests.helpers import KEY, assert_close, exact32, quiet_fit, warned_fit
 from tests.models.test_gaussian_chain import Arrays, joint
 from tests.models.test_state_space import holed, random_params
 
@@ -101,9 +101,33 @@ def mean_field_bound(params, x):
 @given(seed=st.integers(0, 999))
 def test_the_bound_is_that_of_mean_field_and_lies_under_the_enumerated_likelihood(seed):
     params, x = varied_params(seed), holed(seed)[:5]
+    x[-1] = np.nan_to_num(x[-1])
     bound = float(MODEL.log_prob(params, x)[0])
     assert bound < logsumexp(enumerated(params, x)[1]) + 1e-4
     assert np.abs(mean_field_bound(params, x) - bound).min() < 2e-3
+
+
+def test_missing_steps_at_the_end_change_nothing_and_a_gap_follows_the_chain():
+    params, lengths = turning_params(stay=0.9), [150, 1, 249]
+    x = simulated(params, 400)[0]
+    x[60:151], x[200:350] = np.nan, np.nan
+    bounds = MODEL.log_prob(params, x, lengths=lengths)
+    posterior = MODEL.posterior(params, x, lengths=lengths)
+    assert_close(bounds[:2], np.append(MODEL.log_prob(params, x[:60]), 0), atol=2e-3)
+    assert_close(posterior[70], posterior[60] @ np.linalg.matrix_power(params.transitions, 10), atol=1e-3)
+    assert_close(posterior[np.array([149, 150, 275])], np.full((3, 2), 0.5), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_padding_leaves_a_fit_as_it_was_and_long_gaps_are_named():
+    x, options = simulated(turning_params(), 1000)[0], {"init": turning_params()}
+    plain = quiet_fit(MODEL, x[:400], **options)
+    x[400:-1] = np.nan
+    assert "60% of the steps lie in long gaps" in warned_fit(MODEL, x, **options)[1]
+    x[-1] = np.nan
+    padded = lm.fit(KEY, MODEL, x, **options)
+    assert_close(padded.objective, plain.objective, atol=0.05)
+    assert_close(padded.params.transitions, plain.params.transitions, atol=1e-3)
 
 
 def test_one_regime_is_the_linear_model():

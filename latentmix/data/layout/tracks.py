@@ -96,6 +96,16 @@ class Tracks(Record):
         places = jax.lax.cummax(jnp.where(counts, jnp.arange(values.shape[1], dtype=jnp.int32)[None], 0), 1)
         return jnp.take_along_axis(values, places, 1).reshape(d, count, -1).mT.reshape(d, -1)
 
+    def trailing(self, is_seen: Bool[Array, "slots"]) -> Bool[Array, "slots"]:
+        """The steps after their sequence's last observed one."""
+        is_seen, starts = (own.reshape(-1, self.count).T.ravel() for own in (is_seen, self.starts))
+        places, end = jnp.arange(len(is_seen), dtype=jnp.int32), len(is_seen)
+        next_seen, last_step = (
+            jax.lax.cummin(jnp.where(flags, places, end), reverse=True)
+            for flags in (is_seen, jnp.roll(starts, -1).at[-1].set(True))
+        )
+        return (next_seen > last_step).reshape(self.count, -1).T.ravel()
+
     def grid(self, array: Array) -> Array:
         """From (..., slots) to (steps, ..., tracks)."""
         return jnp.moveaxis(array.reshape(*array.shape[:-1], -1, self.count), -2, 0)

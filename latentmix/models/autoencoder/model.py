@@ -166,7 +166,9 @@ class VAE(Continuous):
 
     @property
     def _diagnosis(self) -> Diagnosis:
-        return Diagnosis(self._diagnose, words=_WORDS, doubts=self._doubts)
+        return Diagnosis(
+            self._diagnose, words=_WORDS, doubts=self._doubts, doubts_of_components=self._small_clusters
+        )
 
     @property
     def _density(self) -> Density:
@@ -360,6 +362,19 @@ class VAE(Continuous):
             where = f" (the first is row {np.argmax(is_far & (np.asarray(data.given.weights) > 0))})"
         finding = f"rows with a value far beyond all others in {{}} were left out of the fit{where}"
         return [Doubt(columns, finding, "If such values stand for missing ones, replace them with NaN")]
+
+    def _small_clusters(
+        self, published: VAEParams, rows: np.ndarray, fixed: Fixed, n_columns: int
+    ) -> list[Doubt]:
+        if self.latent is None or "" in fixed.under("latent") or "weights" in fixed.under("latent"):
+            return []
+        needed = self.latent_dim + 1
+        is_small = np.asarray(published.latent.weights) * float(np.sum(rows)) < needed
+        finding = (
+            f"the prior has fewer than {needed} rows in its component(s) "
+            f"{np.flatnonzero(is_small).tolist()}, so it found fewer than k={self.latent.k} clusters"
+        )
+        return [Doubt(is_small.any(keepdims=True), finding, "Lower k, or pass several restarts")]
 
     def _inference(self, params: VAEParams, gaps: int) -> Inference:
         coder = self._coder(params)

@@ -246,7 +246,7 @@ def check_covariates_given(model: Model, covariates: Any) -> None:
         return
     if covariates is None:
         raise ValueError(f"{model} needs covariates; pass them as covariates=table, beside x.")
-    if not model._components or not model._density:
+    if not hasattr(model, "family") or not model._density:
         raise ValueError(f"covariates are not used by {model}; leave them out.")
     on = "transitions_on" if hasattr(model, "transitions_on") else "weights_on"
     raise ValueError(

@@ -152,11 +152,14 @@ class Sequential(Model):
     def _ahead(self, given: CheckedSteps, covariates: Any, steps: int) -> Ahead:
         if covariates is None and (given.timeline.covariates is None or not self._inputs.covariates_at_gaps):
             return Ahead(None, given.recent)
+        if given.timeline.covariates is None:
+            raise ValueError(f"{self} was fitted without covariates; leave out future_covariates.")
         rows = given.n_sequences * steps
         if covariates is None or len(covariates) != rows:
+            instead = "" if covariates is None else f", not {len(covariates):,}"
             raise ValueError(
                 f"the forecast needs the covariates of the steps to come; pass {rows:,} row(s) of them as "
-                "future_covariates, with each sequence's together."
+                f"future_covariates{instead}, with each sequence's together."
             )
         matrix = checked_covariates(self, covariates, rows, given.params)
         return Ahead(matrix.reshape(given.n_sequences, steps, -1), given.recent)

@@ -1,4 +1,7 @@
-"""A linear-Gaussian chain with its evidence, folded into tracks."""
+"""A linear-Gaussian chain with its evidence, laid out as in `data.layout.tracks`.
+
+A track is a run of steps that is filtered in sequence, beside the other tracks. A slot is a step of one.
+"""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -24,9 +27,10 @@ class Chain(Record):
     is_seen: Bool[Array, "#slots"]
     starts: Bool[Array, "#slots"]
     count: int = static()
-    """Of the tracks."""
+    """The number of tracks."""
     is_cut: bool = static()
     span: int | None = static()
+    """Both are as in `Tracks`."""
 
     @classmethod
     def of(
@@ -57,7 +61,7 @@ class Chain(Record):
         return state._replace(diffuse=self.transition.push.diffuse)
 
     @property
-    def root_tracks(self) -> int:
+    def n_covariance_tracks(self) -> int:
         """How many tracks have covariances of their own: all, or one for all."""
         leaves = self.first.root, self.transition.matrix, self.evidence.matrix, self.starts
         return self.count if max(leaf.shape[-1] for leaf in leaves) > 1 else 1
@@ -70,7 +74,7 @@ class Chain(Record):
             return step(carried, rebuilt(own))
 
         # A gradient would otherwise keep every temporary of every step.
-        grids = jax.tree.map(lambda leaf: jnp.moveaxis(in_plane(leaf, self.count), -2, 0), varying)
+        grids = jax.tree.map(lambda leaf: jnp.moveaxis(by_step_and_track(leaf, self.count), -2, 0), varying)
         return jax.lax.scan(jax.checkpoint(on_step, prevent_cse=False), carried, grids, length=self.n_steps)
 
 
@@ -79,7 +83,7 @@ def by_slot(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     return some_leaves(tree, lambda leaf: leaf.shape[-1] > 1)
 
 
-def in_plane(leaf: Array, count: int) -> Array:
+def by_step_and_track(leaf: Array, count: int) -> Array:
     """From (..., #slots) to (..., #steps, #tracks)."""
     slots = leaf.shape[-1]
     return leaf[..., None] if slots == 1 else leaf.reshape(*leaf.shape[:-1], slots // count, count)
@@ -89,7 +93,7 @@ def of_tracks(tree: Any, count: int, index: Int[Array, "some"]) -> Any:
     """The slots of only these tracks."""
 
     def taken(leaf: Array) -> Array:
-        plane = in_plane(leaf, count)[..., index]
+        plane = by_step_and_track(leaf, count)[..., index]
         return plane.reshape(*leaf.shape[:-1], plane.shape[-2] * len(index))
 
     varying, rebuilt = by_slot(tree)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from latentmix.models.gaussian_chain import diffuse as rank
+from latentmix.models.gaussian_chain import diffuse
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.roots import (
     Rooted,
@@ -52,7 +52,7 @@ class Summary(NamedTuple):
         columns, inner_product = joined([self.evidence.matrix.swapaxes(0, 1), -update.misfit_slopes], 1), None
         if state.diffuse is not None:
             # Evidence that is only rounding would pass for an observation of a diffuse state.
-            inner_product = rank.beyond_rounding(total(jnp.abs(columns), 1))
+            inner_product = diffuse.beyond_rounding(total(jnp.abs(columns), 1))
         found = orthogonalised(columns, n, joined([self.evidence.values, update.misfit]), inner_product)
         both = self.evidence._replace(matrix=found.coordinates.swapaxes(0, 1), values=found.data_coordinates)
         evidence = where_tracks(self.has_start, self.evidence, both)
@@ -70,7 +70,7 @@ class Summary(NamedTuple):
 
 def summaries(chain: Chain) -> Summary:
     """Filter each track from an unknown state before it."""
-    state, roots = chain.placeholder, chain.root_tracks
+    state, roots = chain.placeholder, chain.n_covariance_tracks
     state = state._replace(root=jnp.zeros_like(state.root)).widened(chain.count, roots)
     slopes = with_tracks(identity(len(state.mean), state.mean.dtype), roots)
     no_evidence = Evidence(state.root, state.mean, jnp.zeros_like(slopes[0, 0]))

@@ -1,7 +1,7 @@
 """The decisions of rank that an exactly diffuse state needs (Koopman, 1997).
 
 A diffuse entry of the noise stands for a variance that has gone to infinity. Rounding leaves a trace where a
-diffuse part should cancel, and infinity would magnify that, so a part that is small beside its terms is zero.
+diffuse part should cancel, and infinity would magnify that. So a sum far smaller than its terms is zero.
 """
 
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def tolerance(like: Array) -> float:
 
 
 def sizes(root: Matrices, diffuse: Flags) -> Vectors:
-    """Of each row's diffuse part."""
+    """The size of each row's diffuse part. It is positive where that entry's variance is infinite."""
     return total(jnp.where(diffuse[None], jnp.abs(root), 0), 1)
 
 

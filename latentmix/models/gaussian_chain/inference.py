@@ -13,8 +13,7 @@ from latentmix.data.layout.timeline import Timeline
 from latentmix.data.layout.tracks import ScanCosts, Tracks
 from latentmix.models.base.continuous import Normal
 from latentmix.models.base.overflow import or_undefined
-from latentmix.models.gaussian_chain import diffuse as rank
-from latentmix.models.gaussian_chain import kalman
+from latentmix.models.gaussian_chain import diffuse, kalman
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.kalman import Filtered
 from latentmix.models.gaussian_chain.roots import Matrices, Rooted, squared
@@ -121,7 +120,7 @@ def is_undetermined(found: Filtered) -> Bool[Array, "n #slots"]:
 def covariances(states: Rooted) -> Matrices:
     if states.diffuse is None:
         return squared(states.root)
-    return _with_infinities(squared(states.root), rank.sizes(states.root, states.diffuse) > 0)
+    return _with_infinities(squared(states.root), diffuse.sizes(states.root, states.diffuse) > 0)
 
 
 def last_states(timeline: Timeline, found: Filtered) -> Rooted:

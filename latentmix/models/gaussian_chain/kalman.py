@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.data.layout.tracks import Tracks
-from latentmix.models.gaussian_chain import cuts
-from latentmix.models.gaussian_chain import diffuse as rank
+from latentmix.models.gaussian_chain import cuts, diffuse
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.cuts import Messages
 from latentmix.models.gaussian_chain.roots import (
@@ -128,7 +127,7 @@ def advance(before: Rooted, step: Chain) -> Link:
 
 def forward(chain: Chain, messages: Messages | None = None) -> Filtered:
     messages = cuts.messages(chain) if messages is None else messages
-    messages = messages._replace(before=messages.before.widened(chain.count, chain.root_tracks))
+    messages = messages._replace(before=messages.before.widened(chain.count, chain.n_covariance_tracks))
 
     def step(before: Rooted, own: Chain) -> tuple[Rooted, Link]:
         link = advance(before, own)
@@ -167,11 +166,11 @@ def undetermined(filtered: Filtered) -> Float[Array, "n slots"] | None:
         assert state.diffuse is not None
         noise = jnp.where(state.diffuse, noise, 0)
         direction = apply(state.root, noise)
-        terms = rank.sizes(state.root, state.diffuse) * highest(jnp.abs(noise))[None]
+        terms = diffuse.sizes(state.root, state.diffuse) * highest(jnp.abs(noise))[None]
         forgotten = apply(link.rest[:, :n], jnp.where(was_diffuse, mixing, 0))
         earlier = apply(link.back, apply(link.update.root, noise)) + forgotten
-        earlier = jnp.where(jnp.abs(earlier) > rank.tolerance(noise), earlier, 0)
-        return earlier, jnp.where(jnp.abs(direction) > rank.tolerance(noise) * terms, direction, 0)
+        earlier = jnp.where(jnp.abs(earlier) > diffuse.tolerance(noise), earlier, 0)
+        return earlier, jnp.where(jnp.abs(direction) > diffuse.tolerance(noise) * terms, direction, 0)
 
     end = apply(last.root, jnp.where(last.diffuse, mixing, 0))
     return Tracks.flat(jax.lax.scan(step, end, (links, filtered.before.diffuse), reverse=True)[1])

@@ -19,6 +19,7 @@ from latentmix.data.input.arrays import (
     working_dtype,
 )
 from latentmix.data.input.groups import Groups, in_units, lengths_or_groups
+from latentmix.data.input.observations import X64_REMEDY
 from latentmix.data.input.parameters import check_covariances, finite_values, parameter_array
 from latentmix.data.input.sequences import checked_lengths, end_to_end
 from latentmix.data.layout.timeline import Layout, Timeline
@@ -36,6 +37,7 @@ from latentmix.numerics.batching import (
     is_tracing,
     namespace,
     suits_numpy,
+    to_host,
     trimmed,
     without_compiling,
 )
@@ -72,7 +74,7 @@ class GaussianChain(Record):
     `covariance`, (d, d) and positive definite. Both of those default to the identity. `x` is one sequence, a
     list of them, or several end to end with `lengths`. Any array that has [t] above may have a leading axis
     of rows. All methods work under `jit`, `vmap` and `grad`, where a value that would be refused gives NaN.
-    If float32 cannot resolve `x`, the results are NumPy arrays in float64.
+    If float32 cannot resolve `x`, the results are NumPy arrays in float64, or under those an error.
 
     The filter and the smoother are in square-root form (Kalman, 1960; Rauch, Tung and Striebel, 1965).
 
@@ -186,8 +188,14 @@ class GaussianChain(Record):
         )
         lengths, shapes = checked_lengths(given, rows), _shapes(n, d)
         _check_values(matrices, shapes, x, given, lengths)
-        if not is_tracing((self, matrices, x, lengths)) and _needs_float64(x, matrices.covariance):
-            dtype = np.dtype(np.float64)
+        first = self.initial_mean, self.initial_covariance
+        if dtype != np.float64 and not is_traced(x) and _needs_float64(x, matrices.covariance):
+            if is_tracing((self, matrices, lengths)):
+                raise ValueError(
+                    "float32 cannot resolve x, and under jit, vmap or grad the chain cannot choose float64; "
+                    f"subtract an offset from x, or {X64_REMEDY}."
+                )
+            dtype, (first, matrices) = np.dtype(np.float64), to_host((first, matrices))
         varying, constant = [], []
         for array, shape in zip(matrices, shapes, strict=True):
             array, varies = cast(array, dtype), array.ndim > len(shape)
@@ -200,7 +208,7 @@ class GaussianChain(Record):
             inference.scan_costs(n, 1, self.parallel),
             lambda: self.parallel is None and inference.grows_too_fast_to_cut(self.transition_matrix, rows),
         )
-        first = cast(self.initial_mean, dtype), cast(self.initial_covariance, dtype)
+        first = cast(first[0], dtype), cast(first[1], dtype)
         places = given.places if isinstance(given, Groups) else slice(rows)
         return _Steps(first, self.diffuse, _Matrices(*constant), layout, places, len(lengths))
 
@@ -230,7 +238,13 @@ class _Steps(NamedTuple):
 def _needs_float64(x: Any, covariance: Any) -> bool:
     """Whether float32 would round `x` by much of its noise, as at a large offset."""
     rounding = np.abs(np.asarray(x, float) - np.asarray(x, np.float32))
-    return bool((rounding**2 > _MOST_ROUNDING**2 * np.diagonal(np.asarray(covariance), 0, -2, -1)).any())
+    if is_traced(covariance):
+        # The changes from step to step are at least as large as the noise. Constant columns tell nothing.
+        changes = [np.diff(column[~np.isnan(column)]) for column in np.asarray(x, float).T]
+        variances = np.array([np.mean(own**2) if own.any() else np.inf for own in changes])
+    else:
+        variances = np.diagonal(np.asarray(covariance), 0, -2, -1)
+    return bool((rounding**2 > _MOST_ROUNDING**2 * variances).any())
 
 
 def _shapes(n: int, d: int) -> _Matrices:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
-from latentmix.models.gaussian_chain import diffuse as rank
+from latentmix.models.gaussian_chain import diffuse
 from latentmix.models.gaussian_chain.roots import (
     Matrices,
     Rooted,
@@ -54,7 +54,10 @@ class Prediction(NamedTuple):
     """In terms of its own noise, v."""
     back: Matrices
     rest: Matrices
-    """The noise of the state before is back @ v, plus rest @ noise that nothing later depends on."""
+    """The smoother's gain and its residual root: the previous state's noise is back @ v + rest @ w.
+
+    Nothing later depends on the standard normal w.
+    """
 
 
 class Update(NamedTuple):
@@ -64,9 +67,9 @@ class Update(NamedTuple):
     """The old noise, in terms of u."""
     log_prob: Float[Array, "tracks"]
     misfit: Vectors
-    """The evidence's residuals at the new mean, and then minus the old noise there, unless that was diffuse.
+    """The least-squares residuals of the update: the evidence's, stacked on the prediction's.
 
-    Its squared length is that of the whitened innovation.
+    Their squared length is that of the whitened innovation. A diffuse entry of the prediction has none.
     """
     misfit_slopes: Matrices
     """The misfit's derivatives, a row for each of the given directions of the old mean."""
@@ -81,14 +84,14 @@ def predicted(before: Rooted, transition: Transition, starts: Mask, keeps_back: 
     if before.diffuse is not None:
         assert push.diffuse is not None
         columns = joined([before.diffuse, push.diffuse])
-        terms = jnp.where(starts[None], 0, rank.sizes_of_terms(matrix, before))
-        terms = terms + rank.sizes(push.root, push.diffuse)
-        rows, inner_product = rank.cleaned(rows, columns, terms), rank.diffuse_first(columns, terms)
+        terms = jnp.where(starts[None], 0, diffuse.sizes_of_terms(matrix, before))
+        terms = terms + diffuse.sizes(push.root, push.diffuse)
+        rows, inner_product = diffuse.cleaned(rows, columns, terms), diffuse.diffuse_first(columns, terms)
     if keeps_back:
         rows = joined([rows, jnp.eye(n, rows.shape[1], dtype=rows.dtype)[:, :, None]])
     along, left, units, *_ = orthogonalised(rows, n, None, inner_product)
-    diffuse = None if columns is None else rank.sizes(units, columns) > 0
-    return Prediction(Rooted(mean, along[:n], diffuse), along[n:], left[n:])
+    is_diffuse = None if columns is None else diffuse.sizes(units, columns) > 0
+    return Prediction(Rooted(mean, along[:n], is_diffuse), along[n:], left[n:])
 
 
 def updated(state: Rooted, evidence: Evidence, is_seen: Mask, directions: Matrices | None = None) -> Update:
@@ -107,7 +110,7 @@ def updated(state: Rooted, evidence: Evidence, is_seen: Mask, directions: Matric
     weights: Any = 1
     inner_product = remains = None
     if state.diffuse is not None:
-        remains = rank.still_diffuse(slopes, matrix, state)
+        remains = diffuse.still_diffuse(slopes, matrix, state)
         has_prior = joined([jnp.ones((d, 1), bool), ~state.diffuse])
         weights = has_prior.astype(dtype)
 
@@ -121,8 +124,8 @@ def updated(state: Rooted, evidence: Evidence, is_seen: Mask, directions: Matric
     if state.diffuse is not None and remains is not None:
         # A flat density of one has no factor of 1 / sqrt(2 pi), as a standard normal's does.
         scales = jnp.where(remains, 1, jnp.where(state.diffuse, scales * math.exp(-LOG_ROOT_2PI), scales))
-        terms = rank.sizes(state.root, state.diffuse) * highest(rank.sizes(noise.root, remains))[None]
-        after = after._replace(root=rank.cleaned(after.root, remains, terms))
+        terms = diffuse.sizes(state.root, state.diffuse) * highest(diffuse.sizes(noise.root, remains))[None]
+        after = after._replace(root=diffuse.cleaned(after.root, remains, terms))
     misfit = weights * misfit
     log_prob = evidence.log_scale - total(jnp.log(scales)) - total(misfit**2) / 2
     return Update(after, noise, jnp.where(is_seen, log_prob, 0), misfit, found.remainder[n:])

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from latentmix.data.layout.tracks import Tracks
 from latentmix.models.gaussian_chain import cuts, kalman
-from latentmix.models.gaussian_chain.chain import Chain, by_slot, in_plane, of_tracks
+from latentmix.models.gaussian_chain.chain import Chain, by_slot, by_step_and_track, of_tracks
 from latentmix.models.gaussian_chain.cuts import Messages, Summary
 from latentmix.models.gaussian_chain.kalman import Filtered, Smoothed
 from latentmix.models.gaussian_chain.roots import Matrices, Vectors, where_tracks, with_tracks
@@ -29,7 +29,7 @@ _BATCH = 16
 _SETTLED_EPSILONS = 16
 
 Collect = Callable[[Smoothed, Any, Bool[Array, "..."], Float[Array, "n"]], Any]
-"""From some steps, their own arrays, which of them count, and a typical state, to sums."""
+"""Sums statistics, given smoothed steps, the caller's arrays for them, a mask and a state to centre on."""
 
 
 def smoothed_total(
@@ -49,34 +49,34 @@ def smoothed_total(
         typical = _average(Tracks.flat(filtered.links.filtered.mean), jnp.where(chain.is_seen, weights, 0))
         return _in_blocks(collect, chain, filtered, per_slot, typical, floats_per_row), typical
 
-    count, weights = chain.count, in_plane(weights, chain.count)
-    is_regular = ~any_lane(in_plane(~is_complete | chain.starts, count).any(0))
+    count, weights = chain.count, by_step_and_track(weights, chain.count)
+    is_regular = ~any_lane(by_step_and_track(~is_complete | chain.starts, count).any(0))
     is_used = any_lane((weights != 0).any(0))
     middle = _farthest_from_others(is_regular)
     shared = _with_matrices_of(chain, middle)
     messages = cuts.across(_summaries(chain, shared, is_regular, is_used), chain.span)
     typical = _average(messages.before.mean, jnp.where(chain.starts[:count], 0, weights[0]))
-    is_settled = is_regular & ~any_lane(~_have_messages_of(messages, middle))
+    is_settled = is_regular & ~any_lane(~_share_covariances_with(messages, middle))
 
     def of_settled() -> Any:
         own = _with_roots_of(messages, middle, is_settled)
         smoothing = jax.tree.map(
             lambda grid: jnp.moveaxis(grid, 0, -2), kalman.backward(kalman.forward(shared, own))
         )
-        steps, arrays = jax.tree.map(lambda leaf: in_plane(leaf, count), (shared, per_slot))
+        steps, arrays = jax.tree.map(lambda leaf: by_step_and_track(leaf, count), (shared, per_slot))
         return collect(smoothing.moments(steps), arrays, is_settled[None], typical)
 
     @compiled()
-    def of_batch(index: Int[Array, "batch"], counts: Bool[Array, "batch"]) -> Any:
+    def of_batch(index: Int[Array, "batch"], is_counted: Bool[Array, "batch"]) -> Any:
         some, arrays = of_tracks((chain, per_slot), count, index)
         some = some._replace(count=len(index))
         filtered = kalman.forward(some, jax.tree.map(lambda leaf: leaf[..., index], messages))
         return _in_blocks(
-            collect, some, filtered, arrays, typical, floats_per_row, jnp.tile(counts, some.n_steps)
+            collect, some, filtered, arrays, typical, floats_per_row, jnp.tile(is_counted, some.n_steps)
         )
 
-    def add(running: Any, index: Array, counts: Array) -> Any:
-        return compensated_add(running, of_batch(index, counts))
+    def add(running: Any, index: Array, is_counted: Array) -> Any:
+        return compensated_add(running, of_batch(index, is_counted))
 
     size = min(_BATCH, count)
     zeros = zeros_like_result(of_batch, jnp.zeros(size, jnp.int32), jnp.zeros(size, bool))
@@ -91,21 +91,21 @@ def _in_blocks(
     per_slot: Any,
     typical: Array,
     floats_per_row: int,
-    counts: Array | None = None,
+    is_counted: Array | None = None,
 ) -> Any:
     varying, rebuilt = by_slot(chain)
 
     def on_block(arrays: Any, fresh: Array) -> Any:
-        smoothing, varying, per_slot, counts = arrays
+        smoothing, varying, per_slot, is_counted = arrays
         return collect(
             smoothing.moments(rebuilt(varying)),
             per_slot,
-            fresh if counts is None else fresh & counts,
+            fresh if is_counted is None else fresh & is_counted,
             typical,
         )
 
     smoothing = jax.tree.map(Tracks.flat, kalman.backward(filtered))
-    return sum_blocks(on_block, (smoothing, varying, per_slot, counts), floats_per_row)
+    return sum_blocks(on_block, (smoothing, varying, per_slot, is_counted), floats_per_row)
 
 
 def _summaries(chain: Chain, shared: Chain, is_regular: Array, is_used: Array) -> Summary:
@@ -116,7 +116,7 @@ def _summaries(chain: Chain, shared: Chain, is_regular: Array, is_used: Array) -
         push = found.transition.push._replace(diffuse=chain.placeholder.diffuse)
         found = found._replace(transition=found.transition._replace(push=push))
     found = jax.tree.map(lambda leaf: with_tracks(leaf, count), found)
-    is_padding = ~is_used & ~any_lane(~in_plane(chain.starts, count).all(0))
+    is_padding = ~is_used & ~any_lane(~by_step_and_track(chain.starts, count).all(0))
     found = found._replace(evidence=found.evidence.where(~is_padding), has_start=is_padding)
 
     def put(found: Summary, index: Array, _: Array) -> Summary:
@@ -130,9 +130,9 @@ def _in_batches(step: Callable[[Any, Array, Array], Any], carried: Any, chosen: 
     """`step` takes some tracks' numbers, and which of them were chosen. A batch with none is skipped."""
 
     def turn(carried: Any, index: Array) -> tuple[Any, None]:
-        counts = chosen[index]
+        is_counted = chosen[index]
         return jax.lax.cond(
-            any_lane(counts.any()), lambda: step(carried, index, counts), lambda: carried
+            any_lane(is_counted.any()), lambda: step(carried, index, is_counted), lambda: carried
         ), None
 
     order = jnp.argsort(~chosen, stable=True).astype(jnp.int32)
@@ -147,7 +147,7 @@ def _farthest_from_others(is_regular: Bool[Array, "tracks"]) -> Int[Array, ""]:
 
 
 def _with_matrices_of(chain: Chain, track: Int[Array, ""]) -> Chain:
-    """Every track as a regular one, with its own offsets and values."""
+    """The chain with this track's matrices and no gaps or starts in every track. Offsets and values stay."""
     (matrix, push), evidence = chain.transition, chain.evidence
 
     def shared(leaf: Array) -> Array:
@@ -164,7 +164,7 @@ def _with_matrices_of(chain: Chain, track: Int[Array, ""]) -> Chain:
     )
 
 
-def _have_messages_of(messages: Messages, track: Int[Array, ""]) -> Bool[Array, "tracks"]:
+def _share_covariances_with(messages: Messages, track: Int[Array, ""]) -> Bool[Array, "tracks"]:
     before, ahead = jax.lax.stop_gradient(messages)
     assert ahead is not None
 

@@ -60,8 +60,8 @@ class Working(NamedTuple):
 class Selection(NamedTuple):
     """An Ornstein-Uhlenbeck process for each entry, of which a step covers some length of time."""
 
-    times: Vectors
-    """The step size times the rate."""
+    log_decays: Vectors
+    """The step size times the rate: over the step, the entry shrinks by the exponential of this."""
     targets: Vectors
     deviations: Vectors
     """The mean and the standard deviation that the entry would settle at."""
@@ -87,14 +87,15 @@ class Selection(NamedTuple):
 
     @property
     def transition(self) -> Transition:
-        noise = self.deviations * jnp.sqrt(-jnp.expm1(-2 * self.times))
+        noise = self.deviations * jnp.sqrt(-jnp.expm1(-2 * self.log_decays))
         return Transition(
-            _diagonal(jnp.exp(-self.times)), Rooted(-jnp.expm1(-self.times) * self.targets, _diagonal(noise))
+            _diagonal(jnp.exp(-self.log_decays)),
+            Rooted(-jnp.expm1(-self.log_decays) * self.targets, _diagonal(noise)),
         )
 
 
 def recent_values(params: Working, lags: int, rows: Rows) -> Recent:
-    """After each step. Before a sequence begins they are those of its belief, or else the columns' means."""
+    """The last `lags` observations at each step. Before a sequence, they are its belief's or the means."""
     tracks, is_known = tracks_of(rows), rows.is_known
     first = jnp.zeros((lags, len(rows.x), 1), rows.x.dtype) if tracks.first is None else tracks.first.recent
     if not lags:

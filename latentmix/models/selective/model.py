@@ -52,7 +52,7 @@ from latentmix.parameters.domains import POSITIVE
 from latentmix.parameters.fixed import Fixed
 
 _MOST_LAGS = 2**8
-# A start's entries forget in this many steps, from the first to the last.
+# At a start, the time constants of the state's entries range between these numbers of steps.
 _LONGEST_MEMORY, _SHORTEST_MEMORY = 20.0, 2.0
 # Steps in the log of a rate are multiplied by this, as rates differ by orders of magnitude.
 _RATE_UNIT = 2.0
@@ -65,14 +65,14 @@ _GRADIENT_MEMORY = 0.95
 class SelectiveSSM(Sequential):
     """A state-space model whose dynamics a network selects at each step, as in Gu and Dao (2023).
 
-        log_step, target, log_deviation = network(u[t]),    a = exp(-rates * step)
+        log_step, target, log_deviation = network(inputs[t]),    a = exp(-rates * step)
         z[t] ~ N(a * z[t - 1] + (1 - a) * target, diag((1 - a^2) * deviation^2))
         x[t] ~ N(emission_matrix @ z[t] + emission_inputs @ covariates[t] + emission_offset,
                  emission_covariance)
 
-    u[t] holds step t's covariates and the observations before it. A short step makes an entry of the state
-    remember, and a long one makes it forget. A sequence's first step has a = 0. Given u the chain is linear,
-    so the likelihood and the posterior are exact. It is fitted by `Gradient`.
+    inputs[t] holds step t's covariates and the observations before it. A short step makes an entry of the
+    state remember, and a long one makes it forget. A sequence's first step has a = 0. Given the inputs the
+    chain is linear, so the likelihood and the posterior are exact. It is fitted by `Gradient`.
 
     Args:
         state_dim: the number of entries in the state.

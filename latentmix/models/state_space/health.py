@@ -34,7 +34,7 @@ WORDS: Words = {
     "collapsed_columns": (
         "the noise of the observations has collapsed along {}",
         "A floor holds up the variance and inflates the log-likelihood. "
-        "Drop collinear columns, use a smaller state, or fix the noise",
+        "If the observations do have noise, fix it, or use a smaller state or fewer collinear columns",
     )
 }
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Literal, Self, final
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
@@ -32,7 +33,12 @@ from latentmix.models.state_space.equations import Equation, Free, covariance_of
 from latentmix.models.state_space.inputs import input_spec, resolved_inputs
 from latentmix.models.state_space.linear import LinearInference
 from latentmix.models.state_space.parameters import LinearGaussianSSMParams, System
-from latentmix.models.state_space.structures import Structure, check_identified, n_entries
+from latentmix.models.state_space.structures import (
+    Structure,
+    check_identified,
+    has_unobserved_phase,
+    n_entries,
+)
 from latentmix.numerics.batching import is_traced, select
 from latentmix.numerics.coordinates import Cursor, at_origin
 from latentmix.numerics.pytree import resolved, static
@@ -366,13 +372,19 @@ class LinearGaussianSSM(Sequential):
         return health.diagnose(params, self._columns, counts, row_weight, not self._is_diffuse)
 
     def _must_not_cut(self, published: LinearGaussianSSMParams, steps: int) -> bool:
-        if self._mean_length is not None and not is_traced(self._mean_length):
-            # The lengths of streamed sequences are known only by their mean.
-            steps = max(steps, int(self._mean_length))
         may_be_cut = steps >= self._inference.scan_costs(1).fewest_cut_steps
         return may_be_cut and bool(self._inference.must_not_cut(published, steps))
 
     def _doubts(self, data: Inspection, published: LinearGaussianSSMParams, fixed: Fixed) -> list[Doubt]:
+        if self.season and self._is_diffuse:
+            return [
+                Doubt(
+                    np.array([has_unobserved_phase(data, self.season)]),
+                    "one step of the season is never observed in some sequence, so the level and the season "
+                    "cannot be told apart there: they, and that step's imputations and forecasts, are NaN",
+                    "Leave out the rows of that step, and shorten season by one",
+                )
+            ]
         if not {"initial_mean", "initial_covariance"} <= fixed:
             return []
         return [

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from latentmix.data.layout.rows import Rows
 from latentmix.families.gaussian import gaps
 from latentmix.families.gaussian.structure import LOG_ROOT_2PI
-from latentmix.models.gaussian_chain import diffuse as rank
+from latentmix.models.gaussian_chain import diffuse
 from latentmix.models.gaussian_chain.roots import Rooted, Vectors, apply, compose, joined
 from latentmix.models.gaussian_chain.steps import Evidence
 from latentmix.models.state_space.equations import Equation
@@ -46,7 +46,7 @@ def signal(emission: Equation, state: Rooted, terms: Vectors) -> Rooted:
     matrix = emission.matrix[:, :, None]
     root = compose(matrix, state.root)
     if state.diffuse is not None:
-        root = rank.cleaned(root, state.diffuse, rank.sizes_of_terms(matrix, state))
+        root = diffuse.cleaned(root, state.diffuse, diffuse.sizes_of_terms(matrix, state))
     return Rooted(apply(matrix, state.mean) + emission.shifts(terms), root, state.diffuse)
 
 

@@ -19,8 +19,7 @@ from latentmix.models.base.continuous import Normal
 from latentmix.models.base.objective import Totals
 from latentmix.models.base.overflow import least_log_density, or_undefined
 from latentmix.models.base.sequence_inference import Ahead, Forecast, SequenceInference
-from latentmix.models.gaussian_chain import diffuse as rank
-from latentmix.models.gaussian_chain import inference, kalman
+from latentmix.models.gaussian_chain import diffuse, inference, kalman
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.kalman import Filtered
 from latentmix.models.gaussian_chain.roots import Rooted, Vectors, apply
@@ -149,7 +148,7 @@ class StateSpaceInference(SequenceInference):
         def at_step(state: Rooted, regimes: Any, emission: Equation, clean: Rooted) -> Forecast:
             covariance = inference.covariances(clean) + covariance_of(emission.root)[:, :, None]
             latent = Normal(state.mean, inference.covariances(state)) if regimes is None else regimes
-            return Forecast(latent, clean.mean, covariance)
+            return Forecast(latent, _determined_mean(clean), covariance)
 
         return self._ahead(at_step, params, timeline, ahead, steps)
 
@@ -157,8 +156,8 @@ class StateSpaceInference(SequenceInference):
         def at_step(state: Rooted, regimes: Any, emission: Equation, clean: Rooted) -> Marginals:
             variance = (clean.root**2).sum(1) + (emission.root**2).sum(1)[:, None]
             if clean.diffuse is not None:
-                variance = jnp.where(rank.sizes(clean.root, clean.diffuse) > 0, jnp.inf, variance)
-            return Marginals(clean.mean, variance)
+                variance = jnp.where(diffuse.sizes(clean.root, clean.diffuse) > 0, jnp.inf, variance)
+            return Marginals(_determined_mean(clean), variance)
 
         return self._ahead(at_step, params, timeline, ahead, steps)
 
@@ -209,15 +208,15 @@ def checked_state(
         _belief_array(value, batch + shape, dtype)
         for value, shape in zip(belief, [(n,), (n, n)], strict=False)
     )
-    diffuse = getattr(belief, "diffuse", None)
-    if diffuse is not None and not is_diffuse:
+    flags: Any = getattr(belief, "diffuse", None)
+    if flags is not None and not is_diffuse:
         raise ValueError(
             "belief is from a model with a diffuse first state; pass (belief.mean, belief.covariance)."
         )
     if not isinstance(belief, NormalBelief):
         check_covariances(spread, "the covariance in belief")
         spread = to_host(_roots(spread.reshape(-1, n, n))).reshape(spread.shape)
-    flags: Any = np.zeros(mean.shape, bool) if is_diffuse and diffuse is None else to_host(diffuse)
+    flags = np.zeros(mean.shape, bool) if is_diffuse and flags is None else to_host(flags)
     return Rooted(mean, spread, flags)
 
 
@@ -250,11 +249,18 @@ def only_step(timeline: Timeline, belief: Any) -> Rows:
     return rows._replace(weights=jnp.where(is_added, 0, rows.weights), tracks=tracks)
 
 
+def _determined_mean(values: Rooted) -> Vectors:
+    """NaN where a diffuse first state still leaves a value free."""
+    if values.diffuse is None:
+        return values.mean
+    return jnp.where(diffuse.sizes(values.root, values.diffuse) > 0, jnp.nan, values.mean)
+
+
 def _is_undetermined(emission: Equation, found: Filtered) -> Bool[Array, "d #slots"]:
     if (directions := kalman.undetermined(found)) is None:
         return jnp.zeros((len(emission.matrix), 1), bool)
     terms = einsum("dn,nr->dr", jnp.abs(emission.matrix), jnp.abs(directions))
-    return jnp.abs(einsum("dn,nr->dr", emission.matrix, directions)) > rank.tolerance(terms) * terms
+    return jnp.abs(einsum("dn,nr->dr", emission.matrix, directions)) > diffuse.tolerance(terms) * terms
 
 
 @compiled(is_brief=True)

@@ -54,6 +54,22 @@ def check_equal(expected: np.ndarray, matrix: Any, path: str) -> None:
         )
 
 
+def has_unobserved_phase(data: Inspection, season: int) -> bool:
+    """Whether a sequence that has observed steps misses one step of the season, each of several times."""
+
+    def has(given: Observations) -> bool:
+        assert given.sequences is not None
+        lengths = np.asarray(given.sequences.lengths)
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        phases = (np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]) % season
+        is_seen = np.asarray(given.weights) > 0
+        cells = np.unique(owners * season + phases, return_inverse=True)[1]
+        is_never_seen = (np.bincount(cells, is_seen) == 0) & (np.bincount(cells) > 1)
+        return bool((is_never_seen[cells] & (np.bincount(owners, is_seen) > 0)[owners]).any())
+
+    return data.combined(has, max)
+
+
 def check_identified(data: Inspection, trend: str, season: int | None, on: Covariates | None) -> None:
     """A diffuse first state absorbs whatever the structure's differences remove, in every sequence."""
     if data.given.sequences is None or is_traced(data.given):

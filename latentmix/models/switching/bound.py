@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.models.base.composite import within_labels
@@ -37,15 +37,28 @@ _MOST_SWEEPS, _SETTLED_PROBABILITY = 50, 1e-3
 class States(NamedTuple):
     smoothed: Smoothed
     pushes: Rooted
-    """With a leading axis of regimes: the noise that each would need. It shares that of `smoothed.before`."""
+    """For each regime, on a leading axis: z[t] less that regime's prediction of it from z[t - 1].
+
+    Its root is over the same standard normal variables as `smoothed.before`'s, which gives their covariance.
+    """
 
 
 class Sweep(NamedTuple):
     states: States
-    trellis: Trellis
+    log_likelihoods: Probs
+    """The expected log-density of the move into each step, under each regime."""
     regimes: trellis.Smoothed
     bounds: Float[Array, "slots"]
     """They add up to each sequence's bound."""
+
+
+def counted_moves(params: Working, rows: Rows) -> Bool[Array, "slots"]:
+    """The steps whose move is in the bound.
+
+    Those after a sequence's last observation integrate to one, where mean field would suppress switches.
+    """
+    tracks = tracks_of(rows)
+    return ~tracks.starts if len(params.initial) == 1 else ~tracks.starts & ~tracks.trailing(rows.weights > 0)
 
 
 def chain_given(params: Working, probs: Probs, rows: Rows) -> Chain:
@@ -68,14 +81,14 @@ def chain_given(params: Working, probs: Probs, rows: Rows) -> Chain:
     stacked = joined([weighted, jnp.eye(2 * n + 1, n, dtype=probs.dtype)[:, :, None]], 1)
     counted = (jnp.arange((k + 1) * n) < k * n).astype(probs.dtype)[:, None]
     along, left, units, *_ = orthogonalised(stacked, n, None, lambda _, pivot: (pivot, counted))
-    residual_of_l, slopes = jnp.split(left[n:-1].swapaxes(0, 1), [k * n])
-    residual_of_v, minus_shift = jnp.split(left[-1], [k * n])
-    push = Rooted(offset[:, None] - minus_shift, units[:, k * n :].swapaxes(0, 1))
+    evidence_matrix, slopes = jnp.split(left[n:-1].swapaxes(0, 1), [k * n])
+    evidence_values, offset_excess = jnp.split(left[-1], [k * n])
+    push = Rooted(offset[:, None] - offset_excess, units[:, k * n :].swapaxes(0, 1))
     transition = Transition(matrix[:, :, None] + slopes, push)
 
     log_volumes = jnp.log(linalg.diagonal(whiteners)).sum(1, keepdims=True)
     log_scale = total(probs * log_volumes) - total(jnp.log(total(identity(n, probs.dtype) * along[:n])))
-    of_move = Evidence(residual_of_l, residual_of_v, log_scale).where(~tracks.starts)
+    of_move = Evidence(evidence_matrix, evidence_values, log_scale).where(counted_moves(params, rows))
     of_next = jax.tree.map(tracks.after, of_move)
     of_step = evidence_of(system.emission, rows, params.no_terms)
     of_step = of_step.where(rows.weights > 0)
@@ -101,12 +114,12 @@ def states_given(params: Working, probs: Probs, rows: Rows) -> States:
 def sweep(params: Working, probs: Probs, rows: Rows) -> Sweep:
     states = states_given(params, probs, rows)
     log_likelihoods = jax.vmap(expected_log_density)(params.system.transition.root, states.pushes)
-    log_likelihoods = jnp.where(tracks_of(rows).starts[None], 0, log_likelihoods)
+    log_likelihoods = jnp.where(counted_moves(params, rows)[None], log_likelihoods, 0)
     found = trellis_of(params, log_likelihoods, rows)
     regimes = logs.smooth(found)
     # Each chain's normalizer holds the expected log-density of the moves, which the bound counts once.
     of_regimes = found.log_probs(regimes.normalisers) - total(probs * log_likelihoods)
-    return Sweep(states, found, regimes, states.smoothed.log_prob + of_regimes)
+    return Sweep(states, log_likelihoods, regimes, states.smoothed.log_prob + of_regimes)
 
 
 def first_guess(params: Working, rows: Rows) -> Probs:

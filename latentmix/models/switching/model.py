@@ -4,12 +4,14 @@ from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
 from latentmix.data.input.arrays import checked_count
+from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, mean_length, tracks_of
-from latentmix.families.base import Change, Cost, Fast
+from latentmix.families.base import Change, Cost, Doubt, Fast
 from latentmix.families.discrete.tallies import relative_change
 from latentmix.models.base.abilities import (
     Assignment,
@@ -37,6 +39,7 @@ from latentmix.models.state_space.equations import Equation, Free, Sums, with_ad
 from latentmix.models.state_space.model import MOST_STATE_DIM, cost, n_redundant
 from latentmix.models.state_space.parameters import DEFINITE, SEMIDEFINITE, System
 from latentmix.models.switching import bound
+from latentmix.models.switching.gaps import MOST_SHARE_IN_LONG_GAPS, share_in_long_gaps
 from latentmix.models.switching.parameters import SwitchingSSMParams, Working
 from latentmix.models.switching.scoring import SwitchingInference
 from latentmix.models.switching.starts import autoregressive_regimes
@@ -62,6 +65,7 @@ class Statistics(NamedTuple):
     transitions: Float[Array, "k k"]
     states: learning.Statistics
     memory: Float[Array, "k slots"] | None = None
+    """The regimes' probabilities, from which the next iteration's mean field goes on."""
 
 
 @final
@@ -144,7 +148,7 @@ class SwitchingSSM(Sequential):
 
     @property
     def _diagnosis(self) -> Diagnosis:
-        return Diagnosis(self._diagnose, "regime", health.WORDS)
+        return Diagnosis(self._diagnose, "regime", health.WORDS, self._doubts)
 
     @property
     def _density(self) -> Density:
@@ -160,7 +164,7 @@ class SwitchingSSM(Sequential):
             self._probes,
             # Once the noise has collapsed to its floor, rounding can undo a step's gain.
             may_overshoot=True,
-            with_row_state=self._with_inferred_memory,
+            with_row_state=self._with_empty_memory,
             keeps_row_state=True,
         )
 
@@ -263,7 +267,7 @@ class SwitchingSSM(Sequential):
 
     # Steps
 
-    def _with_inferred_memory(self, params: Working, rows: Rows) -> Working:
+    def _with_empty_memory(self, params: Working, rows: Rows) -> Working:
         return params._replace(memory=jnp.zeros((self.k, len(rows.weights)), rows.x.dtype))
 
     def _expect(self, params: Working, rows: Rows, fast: Fast) -> tuple[Array, Statistics]:
@@ -358,16 +362,30 @@ class SwitchingSSM(Sequential):
             collapsed=no,
         )
 
+    def _doubts(self, data: Inspection, published: SwitchingSSMParams, fixed: Fixed) -> list[Doubt]:
+        if self.k == 1 or "transitions" in fixed:
+            return []
+        share = share_in_long_gaps(data, published.transitions)
+        return [
+            Doubt(
+                np.array([share > MOST_SHARE_IN_LONG_GAPS]),
+                f"{share:.0%} of the steps lie in long gaps, where the bound counts too few switches, "
+                "so the regimes seem to last longer than they do",
+                "Leave the long gaps out, and pass the stretches between them as separate sequences",
+            )
+        ]
+
 
 def _statistics(params: Working, rows: Rows, states: bound.States, probs: Array) -> Statistics:
     (smoothed, pushes), tracks, system = states, tracks_of(rows), params.system
     typical = inner(smoothed.state.mean, (rows.weights / safe_counts(rows.weights.sum()))[None], 1)
     drift = learning.drift_to(typical, system, rows)
     emissions = learning.emission_sums(smoothed, rows.weights, system.centre + drift)
+    move_weights = jnp.where(bound.counted_moves(params, rows), tracks.weights, 0)
     of_states = learning.Statistics(
         emissions.weight[None],
         Sums.of(tracks.first_weights, smoothed.push),
-        jax.vmap(lambda own, push: Sums.of(own * tracks.pair_weights, push, smoothed.before))(probs, pushes),
+        jax.vmap(lambda own, push: Sums.of(own * move_weights, push, smoothed.before))(probs, pushes),
         learning.with_unseen_noise(emissions, system.emission, rows),
         drift,
     )

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from latentmix.data.layout.rows import Rows
+from latentmix.data.layout.rows import Rows, tracks_of
 from latentmix.data.layout.timeline import Timeline
 from latentmix.models.base.overflow import or_undefined
 from latentmix.models.gaussian_chain.chain import Chain
 from latentmix.models.gaussian_chain.roots import Vectors
-from latentmix.models.hmm import inference
+from latentmix.models.hmm import inference, logs
 from latentmix.models.hmm.trellis import Trellis
 from latentmix.models.state_space.equations import Equation
 from latentmix.models.state_space.observations import emitted
@@ -46,7 +46,15 @@ class SwitchingInference(StateSpaceInference):
         return bound.sweep(params, bound.converged_regimes(params, rows), rows)
 
     def _trellis(self, params: Working, timeline: Timeline) -> Trellis:
-        return self._sweep(params, timeline).trellis
+        """Inside a gap the regimes follow their chain alone.
+
+        There, mean field's states only echo the regimes that they were inferred under, and confirm them.
+        """
+        rows = rows_of(timeline)
+        tracks, is_missing = tracks_of(rows), rows.weights == 0
+        is_inside = is_missing & tracks.before(is_missing) & tracks.after(is_missing)
+        log_likelihoods = jnp.where(is_inside[None], 0, self._sweep(params, timeline).log_likelihoods)
+        return bound.trellis_of(params, log_likelihoods, rows)
 
     def log_prob(self, params: Working, timeline: Timeline) -> Array:
         bounds = self._sweep(params, timeline).bounds
@@ -57,8 +65,8 @@ class SwitchingInference(StateSpaceInference):
         return timeline.totals(bounds + of_added)
 
     def posterior(self, params: Working, timeline: Timeline) -> Array:
-        found = self._sweep(params, timeline)
-        return inference.per_row(found.trellis, timeline, found.regimes.normalisers, found.regimes.marginals)
+        regimes = logs.smooth(trellis := self._trellis(params, timeline))
+        return inference.per_row(trellis, timeline, regimes.normalisers, regimes.marginals)
 
     def predict(self, params: Working, timeline: Timeline) -> Array:
         return inference.predict(self._trellis(params, timeline), timeline)

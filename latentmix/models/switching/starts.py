@@ -32,7 +32,7 @@ def autoregressive_regimes(
     """Their probabilities after some steps of EM from random spells. `linear` is a start without regimes."""
     tracks, dtype = tracks_of(rows), rows.x.dtype
     values, is_seen = _leading_parts(rows, linear), (rows.weights > 0)[None]
-    latest, lags, has_lags, has_seen_lags = values, [], is_seen | True, is_seen
+    latest, lags, has_lags, has_seen_lags = values, [], jnp.ones_like(is_seen), is_seen
     for _ in range(-(-len(linear.centre) // len(values)) + _EXTRA_LAGS):
         lags.append(latest := tracks.before(latest))
         has_lags = ~tracks.starts[None] & tracks.before(has_lags)
@@ -70,7 +70,7 @@ def autoregressive_regimes(
 
 
 def _leading_parts(rows: Rows, linear: System) -> Float[Array, "m slots"]:
-    """The standardised columns; or if they outnumber the state's entries, what they say of those.
+    """The standardised columns; or if they outnumber the state's entries, estimates of those entries.
 
     A missing cell has its column's latest value.
     """
