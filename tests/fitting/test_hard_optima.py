@@ -47,8 +47,8 @@ def test_a_faint_clump_inside_a_large_component():
     assert_reaches_the_truth(mixture(), x, labels)
 
 
-def unequal_clusters():
-    rng = np.random.default_rng(1)
+def unequal_clusters(seed=1):
+    rng = np.random.default_rng(seed)
     shares = rng.lognormal(size=80)
     labels = np.append(np.arange(1600) % 80, rng.choice(80, 18_400, p=shares / shares.sum()))
     return rng.normal(4 * rng.normal(size=(80, 10))[labels]), labels
@@ -59,8 +59,11 @@ def test_many_clusters_that_each_need_a_move():
 
 
 def test_k_means_finds_small_clusters_beside_large_ones():
-    (x, labels), model = unequal_clusters(), lm.KMeans(80)
-    assert -quiet_fit(model, x).objective < 1.001 * -quiet_fit(model, x, init_labels=labels).objective
+    model = lm.KMeans(80)
+    for x, labels in map(unequal_clusters, [1, 2, 3]):
+        from_truth = -quiet_fit(model, x, init_labels=labels).objective
+        for key in map(jax.random.key, range(4)):
+            assert -quiet_fit(model, x, key).objective < 1.001 * from_truth
 
 
 def test_a_narrow_component_among_gaps():

@@ -7,17 +7,20 @@ import jax.numpy as jnp
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Bool, Float, Int
 
-from latentmix.data.layout.rows import representatives
+from latentmix.data.layout.rows import Rows, representatives
 from latentmix.data.layout.tracks import Tracks
+from latentmix.models.kmeans.distances import rough_distances
 from latentmix.models.starts.assignments import Assignments, Move, Points
 from latentmix.models.starts.clumps import MANY_NEIGHBOURS, around, crowding, fewest_in_clump, shortfalls
 from latentmix.numerics.blocks import power_of_two_below
 from latentmix.numerics.linalg import einsum, epsilon, tiny
-from latentmix.numerics.probability import safe_counts
+from latentmix.numerics.probability import one_hot, safe_counts
 
 _POWER_STEPS, _CUT_STEPS, _JITTER = 5, 4, 0.1
 # The distance between two halves, in their own deviations. It is 2.6 for a Gaussian, and 3.5 for a uniform.
 _TWO_MODES = 3.4
+# A split that gains this many times the least cost of dissolving a cluster needs no other evidence.
+_PLAIN_GAIN = 4
 _LEAST_SHARE_OF_GAIN = 1 / 16
 # A component must stay if this share of its rows would go to others that are likelier to be dissolved.
 _ORPHANED_SHARE = 0.25
@@ -52,28 +55,34 @@ class _Halves(NamedTuple):
     between: Float[Array, "k"]
     within_along_axis: Float[Array, "k"]
     within: Float[Array, "k"]
+    squares: Float[Array, "rows"]
+    """Each row's squared distance from the mean of its whole component."""
 
 
 def splitting(
     key: Array, points: Points, fitted: Assignments, used: Bool[Array, "k"], overfit: Array | None
 ) -> Repair:
-    """Split every component that has two modes, as long as another can be dissolved for less.
+    """Split every component that has several modes, as long as another can be dissolved for less.
 
     `overfit` is what a component gains by chance, in nats. It is None for k-means, whose gains are inertia.
     """
     k, halves = len(used), _halves(key, points, fitted.best, len(used))
-    gains = halves.between if overfit is None else _likelihood_gains(halves, len(points.x)) - overfit
     counts = halves.counts.sum(0)
-    has_two_modes = halves.distances**2 * counts > _TWO_MODES**2 * halves.within_along_axis
-    gains = jnp.where(has_two_modes, jnp.maximum(gains, 0), 0)
-    # A component that would gain little from a split stays free to be dissolved.
-    gains = jnp.where(gains < _LEAST_SHARE_OF_GAIN * gains.max(), 0, gains)
     if overfit is None:
+        gains = halves.between + _drawn_from_others(points, fitted.best, halves)
         # The centre that takes the rows in moves toward them, as in Ward's criterion.
         kept = counts[fitted.second] / safe_counts(counts[fitted.second] + counts[fitted.best])
         losses = _losses(points, fitted._replace(lead=kept * fitted.lead), used)
     else:
+        gains = _likelihood_gains(halves, len(points.x)) - overfit
         losses = _after_merging(_losses(points, fitted, used) - 2 * overfit, counts)
+    is_worth_splitting = halves.distances**2 * counts > _TWO_MODES**2 * halves.within_along_axis
+    if overfit is None:
+        # Three or more clusters under one centre need not show two modes along any axis.
+        is_worth_splitting |= halves.between > _PLAIN_GAIN * losses.min()
+    gains = jnp.where(is_worth_splitting, jnp.maximum(gains, 0), 0)
+    # A component that would gain little from a split stays free to be dissolved.
+    gains = jnp.where(gains < _LEAST_SHARE_OF_GAIN * gains.max(), 0, gains)
     is_orphaned = (losses[fitted.second] < losses[fitted.best]).astype(gains.dtype)
     must_stay = points.totals(fitted.best, k, is_orphaned[None])[0] > _ORPHANED_SHARE * counts
     losses = jnp.where(must_stay | (gains > losses), jnp.inf, losses)
@@ -201,9 +210,25 @@ def _halves(key: Array, points: Points, labels: Int[Array, "rows"], k: int) -> _
     is_upper, sizes, means = jax.lax.fori_loop(0, _CUT_STEPS, cut, first_cut)
     residuals = (along - jnp.where(is_upper, means[1, labels], means[0, labels])) ** 2
     on_axis, off_axis = totals(residuals, jnp.maximum(squares - along**2, 0))
-    return _Halves(
-        is_upper, sizes, means[1] - means[0], (sizes * means**2).sum(0), on_axis, on_axis + off_axis
-    )
+    between = (sizes * means**2).sum(0)
+    return _Halves(is_upper, sizes, means[1] - means[0], between, on_axis, on_axis + off_axis, squares)
+
+
+def _drawn_from_others(points: Points, labels: Int[Array, "rows"], halves: _Halves) -> Float[Array, "k"]:
+    """The inertia that the rows of other clusters would shed to a centre in each cluster's smaller half.
+
+    A small cluster without a centre is often shared among several neighbours.
+    """
+    k = halves.counts.shape[1]
+    is_in_smaller = halves.is_upper == (halves.counts[1] < halves.counts[0])[labels]
+    sums = points.totals(labels, k, jnp.where(is_in_smaller[None], points.x, 0))
+    centres = (sums / safe_counts(halves.counts.min(0))[None]).T
+
+    def on_block(block: Rows, own: Array, squares: Array) -> Array:
+        savings = jnp.maximum(squares[None] - rough_distances(centres, block.x), 0)
+        return einsum("kn,n->k", jnp.where(one_hot(own, k, bool), 0, savings), block.weights)
+
+    return Rows(points.x, points.weights).sum(on_block, labels, halves.squares, per_lane=2 * k)
 
 
 def _likelihood_gains(halves: _Halves, d: int) -> Float[Array, "k"]:
