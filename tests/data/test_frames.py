@@ -182,6 +182,16 @@ def test_categories_that_look_alike_are_pointed_out(spelling):
         lm.fit(KEY, MODEL, with_cell("sex", spelling), **QUICK)
 
 
+@pytest.mark.parametrize("place", ["covariate 'sex'", "labels"])
+def test_levels_and_labels_that_look_alike_are_pointed_out(place):
+    birds = RAW.dropna()
+    sex = birds.sex.astype(object).mask(birds.index % 9 == 0, "Male")
+    model = lm.Mixture(lm.Gaussian("diag"), 3, weights_on=None if place == "labels" else ["sex"])
+    given = {"labels": sex} if place == "labels" else {"covariates": sex.to_frame()}
+    with pytest.warns(lm.FitWarning, match=f"{place} has both 'Male' and 'male'"):
+        lm.fit(KEY, model, birds[["bill_length_mm"]], **given, **QUICK)
+
+
 def test_parameters_are_not_applied_to_codes_that_have_shifted(fit):
     part = RAW[RAW.island != "Biscoe"]
     with pytest.raises(ValueError, match="column 'island', but the parameters are for 3"):

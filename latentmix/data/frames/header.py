@@ -2,7 +2,7 @@
 
 import enum
 import unicodedata
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -54,18 +54,6 @@ class Header(Record):
     @property
     def _declared(self) -> tuple[frozenset[Any], ...]:
         return self.declared or (frozenset(),) * len(self.names)
-
-    def lookalikes(self) -> Iterator[tuple[Hashable, str, str]]:
-        """For each column that has some, two categories that may be one, spelled in two ways."""
-        for name, categories in zip(self.names, self.categories, strict=True):
-            spellings: dict[str, str] = {}
-            for text in (value for value in categories or () if isinstance(value, str)):
-                plain = unicodedata.normalize("NFKC", text).strip()
-                # In a short symbol, such as an allele, the case has a meaning.
-                plain = plain.casefold().removesuffix(".") if len(plain) > 2 else plain
-                if (other := spellings.setdefault(plain, text)) != text:
-                    yield name, other, text
-                    break
 
     def of_columns(self, positions: Sequence[int]) -> "Header":
         fields: tuple[Any, ...] = self.names, self.categories, self.ordered, self._declared
@@ -129,6 +117,18 @@ def names_of(header: Header | None) -> Names:
 def column_label(index: int, header: Header | None) -> str:
     """How a message refers to a column."""
     return f"column {index if header is None else header.names[index]!r}"
+
+
+def lookalikes(categories: Categories) -> tuple[str, str] | None:
+    """The first two categories that may be one, spelled in two ways."""
+    spellings: dict[str, str] = {}
+    for text in (value for value in categories or () if isinstance(value, str)):
+        plain = unicodedata.normalize("NFKC", text).strip()
+        # In a short symbol, such as an allele, the case has a meaning.
+        plain = plain.casefold().removesuffix(".") if len(plain) > 2 else plain
+        if (other := spellings.setdefault(plain, text)) != text:
+            return other, text
+    return None
 
 
 def in_order(values: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentmix.data.frames.header import column_label
+from latentmix.data.frames.header import column_label, lookalikes
 from latentmix.data.input.observations import Inspection
 from latentmix.families.custom.wrapping import wrappers_in
 from latentmix.methods.base import Method
@@ -127,9 +127,16 @@ def uncertainty(fit: Any) -> Iterator[Message]:
 
 
 def misspellings(fit: Any) -> Iterator[Message]:
-    for name, one, other in () if fit._header is None else fit._header.lookalikes():
-        finding = f"column {name!r} has both {one!r:.60} and {other!r:.60}, which count as two categories"
-        yield Message(finding, "If they are one, spell them alike")
+    places = {"labels": fit._classes}
+    for kind, header in ("column", fit._header), ("covariate", fit._covariate_header):
+        if header is not None:
+            places |= {
+                f"{kind} {name!r}": own for name, own in zip(header.names, header.categories, strict=True)
+            }
+    for place, categories in places.items():
+        if pair := lookalikes(categories):
+            finding = f"{place} has both {pair[0]!r:.60} and {pair[1]!r:.60}, which count as two categories"
+            yield Message(finding, "If they are one, spell them alike")
 
 
 def doubts(fit: Any, data: Inspection) -> Iterator[Message]:
