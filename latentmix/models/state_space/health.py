@@ -34,7 +34,7 @@ WORDS: Words = {
     "collapsed_columns": (
         "the noise of the observations has collapsed along {}",
         "A floor holds up the variance and inflates the log-likelihood. "
-        "If the observations do have noise, fix it, or use a smaller state or fewer collinear columns",
+        "Use a smaller state, drop collinear columns, or give a known noise in init and fixed",
     )
 }
 
