@@ -272,6 +272,10 @@ def mixture_of_gaussians(own, x, seen, _):
     return logsumexp(each, b=own.weights)
 
 
+# A `Regression` cannot be conditioned on some of its columns.
+REGRESSIONS = [name for name, case in CASES.items() if isinstance(case.family, lm.Regression)]
+CONDITIONED = [name for name, case in CASES.items() if not case.whole_rows and name not in REGRESSIONS]
+
 # The parameters of these are not arrays with one row for each Gaussian or noise component.
 NESTED = {
     "union": Case(

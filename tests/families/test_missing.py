@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 import latentmix as lm
 from tests import helpers
-from tests.cases import CASES, matrix
+from tests.cases import CASES, CONDITIONED, REGRESSIONS, matrix
 from tests.helpers import (
     COVARIANCES,
     KEY,
@@ -111,9 +111,7 @@ def test_gradients_through_gaps_match_finite_differences(name, x64):
     check_grads(jax.jit(lambda params: case.model.log_prob(params, x)), (case.params,), order=2, eps=1e-6)
 
 
-@pytest.mark.parametrize(
-    "name", slow_except(["categorical"], [name for name, case in CASES.items() if not case.whole_rows])
-)
+@pytest.mark.parametrize("name", slow_except(["categorical"], CONDITIONED))
 def test_a_conditional_is_the_joint_over_the_marginal(name):
     case = CASES[name]
     one = {name: value[:1] for name, value in case.draw()[2].items()}
@@ -129,6 +127,15 @@ def test_a_conditional_is_the_joint_over_the_marginal(name):
         assert_close(model.moments(params).mean, filled[0, ::2], 1e-4, 1e-4)
 
 
+@pytest.mark.parametrize("name", slow_except([], REGRESSIONS))
+def test_a_regression_refuses_a_conditional_and_moments(name):
+    case, (x, _, options) = CASES[name], CASES[name].draw(rows=1)
+    with pytest.raises(ValueError, match="cannot be conditioned on some of its columns"):
+        case.model.conditional(case.params, {0: x[0, 0]}, **options)
+    with pytest.raises(ValueError, match=r"moments|mean"):
+        case.model.moments(case.params)
+
+
 def test_a_missing_category_is_the_posterior_mode():
     case = CASES["categorical"]
     x = case.draw(missing=0.3)[0][:64]
@@ -138,12 +145,12 @@ def test_a_missing_category_is_the_posterior_mode():
 
 
 # A sample's variance is too noisy under heavy tails.
-WITHOUT_MOMENTS = "t", "categorical", "regression", "product", "angles"
+WITHOUT_MOMENTS = {"t", "categorical", "regression", "product", "angles"}
 
 
 @pytest.mark.parametrize(
     "name",
-    slow_except(["poisson"], [name for name in CASES if name.split()[0] not in WITHOUT_MOMENTS]),
+    slow_except(["poisson"], [name for name in CASES if not set(name.split()) & WITHOUT_MOMENTS]),
 )
 def test_moments_match_a_sample(name):
     case = CASES[name]

@@ -11,7 +11,7 @@ import latentmix as lm
 from latentmix.analysis import refitting
 from latentmix.families.gaussian.spectra import CODES
 from latentmix.fitting import driver
-from tests.cases import CASES
+from tests.cases import CASES, CONDITIONED
 from tests.helpers import KEY, assert_close, clusters, mixture, quiet_fit, slow_except
 from tests.storage.cases import FITS
 
@@ -147,10 +147,12 @@ def answers(fit, case, rows, as_array):
     if fit.model._inputs.documents:
         return [member(x) for member in (fit.log_prob, fit.posterior, fit.predict, fit.perplexity)]
     members = [fit.predict, fit.posterior, *[fit.entropy] * bool(fit.model._components)]
-    members += [fit.log_prob, fit.impute] * bool(fit.model._density)
+    if fit.model._density:
+        members += [fit.log_prob] if fit.model._inputs.lags else [fit.log_prob, fit.impute]
     if fit.model._inputs.is_sequential:
         options["lengths"] = [rows - 20, 20]
-        members += [fit.filter, lambda x, **own: fit.forecast(x, 2, **own)]
+        ahead = {"future_covariates": options["covariates"][:4]} if "covariates" in options else {}
+        members += [fit.filter, lambda x, **own: fit.forecast(x, 2, **own, **ahead)]
         members += [lambda x, **own: fit.sample_posterior(KEY, x, 2, **own)]
     if isinstance(fit.model, lm.ItemResponse):
         members += [fit.abilities]
@@ -170,9 +172,7 @@ def test_scoring_compiles_nothing_for_another_size_in_a_bucket(name, compilation
     assert compilations == []
 
 
-@pytest.mark.parametrize(
-    "name", slow_except(["full"], sorted(name for name, case in CASES.items() if not case.whole_rows))
-)
+@pytest.mark.parametrize("name", slow_except(["full"], CONDITIONED))
 def test_a_new_pattern_of_gaps_compiles_nothing(name, compilations):
     case, (x, _, options) = CASES[name], CASES[name].draw(rows=1)
 
