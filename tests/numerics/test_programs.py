@@ -219,6 +219,17 @@ def test_the_least_recently_used_entries_go_first(tmp_path, monkeypatch):
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "d", "notes"]
 
 
+def test_many_small_entries_stay_near_the_limit_with_few_listings(tmp_path, monkeypatch):
+    listings, trim = [], disk._trim
+    monkeypatch.setattr(disk, "MOST_BYTES", 10**6)
+    monkeypatch.setattr(disk, "_trim", lambda folder: listings.append(trim(folder)))
+    for number in range(1500):
+        disk.write(tmp_path, str(number), os.urandom(1000))
+    # A trim is due for a tenth of these, so either bound fails less than once in 10^11 runs.
+    assert len(listings) < 300
+    assert 0.99e6 < sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.26e6
+
+
 def test_no_entry_holds_a_name_or_a_value_of_the_data(here):
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame(

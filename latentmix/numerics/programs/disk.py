@@ -1,7 +1,9 @@
 """The folder in which programs are kept between processes. Whatever goes wrong here costs only time."""
 
 import hashlib
+import math
 import os
+import secrets
 import stat
 import tempfile
 import zlib
@@ -15,6 +17,7 @@ MOST_BYTES = 2**29
 _OFF = "", "0", "off"
 _SUFFIX = ".latentmix-program"
 _CHECKSUM_BYTES = 32
+_SHARE_BETWEEN_TRIMS = 0.01
 
 
 def folder() -> Path | None:
@@ -58,7 +61,9 @@ def write(folder: Path, name: str, content: bytes) -> None:
             os.replace(unfinished, folder / (name + _SUFFIX))
         finally:
             Path(unfinished).unlink(missing_ok=True)
-        _trim(folder)
+        # A full folder is slow to list. A draw spaces the trims out, even among many short processes.
+        if secrets.randbelow(math.ceil(_SHARE_BETWEEN_TRIMS * MOST_BYTES)) < len(compressed):
+            _trim(folder)
 
 
 def _trim(folder: Path) -> None:
