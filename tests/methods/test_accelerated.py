@@ -69,7 +69,8 @@ def test_where_it_stops_plain_em_gains_nothing(name):
     """A spare component makes the climb slow."""
     x, _, extra = CASES[name].draw()
     model = lm.Mixture(CASES[name].family, 3) if name != "t diag" else CASES[name].model
-    fast = quiet_fit(model, x, restarts=1, **extra)
+    # This one's first start ends on a plane through three rows, where the objective is rounding noise.
+    fast = quiet_fit(model, x, restarts=2 if name == "t regression" else 1, **extra)
     further = quiet_fit(model, x, init=fast.params, method=lm.EM(), max_iter=300, tol=0, **extra)
     assert fast.converged
     assert np.diff(fast.trace).min() > -5e-3

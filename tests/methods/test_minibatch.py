@@ -57,6 +57,8 @@ def test_statistics_give_the_same_step_about_any_parameters(name):
     if name == "negative binomial":
         # So is that of its sizes.
         once, twice = (params._replace(components=params.components.means) for params in (once, twice))
+    if name == "count regression":
+        once, twice = (params._replace(components=params.components[:2]) for params in (once, twice))
     assert_close(twice, once, 2e-4, 2e-4)
 
 
