@@ -102,7 +102,8 @@ def test_sampled_data_recovers_its_parameters(name):
     assert (np.argsort(order)[fit.predict(x, **extra)] == labels).mean() > 0.8
     # The loop ran on the fast kernel, and the objective comes from the exact one.
     assert fit.objective == pytest.approx(float(fit.trace[-1]), rel=1e-5)
-    assert np.diff(fit.trace[: fit.n_iter + 1]).min(initial=0) > -2e-6 * abs(fit.objective)
+    # A log-normalizer rounds by about 1e-6 in every row, even where the rows' log-densities sum to zero.
+    assert np.diff(fit.trace[: fit.n_iter + 1]).min(initial=0) > -2e-6 * max(abs(fit.objective), len(x))
 
 
 @pytest.mark.slow
