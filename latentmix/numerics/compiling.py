@@ -1,7 +1,6 @@
 """The one way in which the library compiles. On small data, that is nearly all of a fit's time."""
 
 import inspect
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -28,7 +27,6 @@ _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < 
 _GPU_OPTIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
 # These act at each call of a `jax.jit`, and an executable would ignore them.
 _DEBUGGING = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_debug_key_reuse"
-_SECONDS_BETWEEN_CHECKS = 1.0
 
 Function = Callable[..., Any]
 
@@ -247,15 +245,9 @@ def _rehearse() -> None:
         rehearsal()
 
 
-_last_check = 0.0
-
-
 def _traced(function: Function, static_argnums: tuple[int, ...]) -> Function:
     """For use inside a trace. Under a bare `vmap` or `grad` it is compiled too, so it must be evictable."""
-    global _last_check
-    if time.monotonic() - _last_check > _SECONDS_BETWEEN_CHECKS:
-        _last_check = time.monotonic()
-        memory.make_room()
+    memory.make_room()
 
     def make() -> Function:
         def copy(*arguments: Any) -> Any:

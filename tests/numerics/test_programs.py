@@ -269,7 +269,7 @@ def test_a_process_keeps_only_so_many_programs_and_evicts_none_of_the_users(monk
 def test_an_evicted_program_gives_its_memory_mappings_back():
     body = """
 from latentmix.numerics.programs import memory
-memory._SHARE_OF_MAPPINGS, memory._FEWEST_PROGRAMS, result = 0, 2, []
+memory._SHARE_OF_MAPPINGS, memory._FEWEST_PROGRAMS, memory._SECONDS_BETWEEN_COUNTS, result = 0, 2, 0, []
 for k in range(2, 30):
     lm.KMeans(k).predict(lm.KMeansParams(x[:k]), x)
     with open("/proc/self/maps") as maps:

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -12,9 +13,12 @@ MOST_PROGRAMS = 256
 # A program takes up to hundreds of memory mappings, and Linux ends a process that has too many.
 _SHARE_OF_MAPPINGS = 0.4
 _FEWEST_PROGRAMS = 16
+# In a long-lived process, counting the mappings takes about as long as loading a program.
+_SECONDS_BETWEEN_COUNTS = 1.0
 
 _programs: OrderedDict[Hashable, Any] = OrderedDict()
 _lock = threading.RLock()
+_last_count = 0.0
 
 
 def kept(key: Hashable, make: Callable[[], Any]) -> Any:
@@ -30,6 +34,10 @@ def kept(key: Hashable, make: Callable[[], Any]) -> Any:
 
 def make_room() -> None:
     """Before a program is compiled or loaded."""
+    global _last_count
+    if time.monotonic() - _last_count < _SECONDS_BETWEEN_COUNTS:
+        return
+    _last_count = time.monotonic()
     with _lock:
         while len(_programs) > _FEWEST_PROGRAMS and used_share_of_mappings() > _SHARE_OF_MAPPINGS:
             _evict(len(_programs) // 2)
