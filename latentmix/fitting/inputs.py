@@ -21,7 +21,6 @@ from latentmix.data.frames.reading import in_order_of
 from latentmix.data.input.arrays import numeric_array, working_dtype
 from latentmix.data.input.groups import Groups
 from latentmix.data.input.labels import checked_labels, checked_partition, partition_codes
-from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import DataSummary, Inspection, Observations, checked_cells
 from latentmix.data.input.sequences import (
     Sequences,
@@ -137,7 +136,7 @@ def checked_inputs(
     matrix, header, lengths = as_table(model, np.asarray(x) if is_sharded(x) and mesh is None else x, lengths)
     n_columns, dtype = matrix.shape[1], working_dtype(matrix) if dtype is None else dtype
     params = _params_for_data(model, params, argument, n_columns, dtype)
-    given = observed(model, matrix, header, lengths, row_arguments, dtype, params, wanted.covariates)
+    given = observed(model, matrix, header, lengths, row_arguments, dtype, wanted.covariates)
     as_given, data_summary = checked_cells(_in_final_codes(given, wanted.x, has_own_codes), rules_of(model))
     data_summary.check(as_given)
     given = as_given.in_groups(lengths)
@@ -171,7 +170,6 @@ def observed(
     lengths: Any,
     row_arguments: RowArguments,
     dtype: Any,
-    params: Any,
     covariate_header: Header | None = None,
 ) -> Observations:
     """A matrix with the arguments that run beside it, all checked but for its cells and the partition.
@@ -197,8 +195,6 @@ def observed(
     covariates = covariates_read_by(model, row_arguments.covariates, covariate_header, weights > 0)
     if covariates[0] is not None:
         covariates_for(model, covariates[0], rows, None)
-    if covariates[0] is not None and params is not None:
-        check_width(covariates[0], model._inputs.n_covariates(params), "covariates")
     partition, at_gaps = row_arguments.init_labels, model._inputs.covariates_at_gaps
     if partition is not None and (isinstance(given_lengths, Groups) or model._inputs.lags):
         partition = partition_codes(partition, weights, model._n_components)
@@ -251,7 +247,7 @@ def training_inputs(
     row, data_summary = reader.summarise_cells(rules_of(model))
     n_columns = row.x.shape[1]
     init = _params_for_data(model, init, "init", n_columns, row.weights.dtype)
-    checked_covariates(model, row.covariates, 1, init)
+    checked_covariates(model, row.covariates, 1, None)
     settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
     if init is not None and fingerprint(settled) != fingerprint(model):
         reader.summarise_cells(rules_of(settled))

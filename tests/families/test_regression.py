@@ -158,6 +158,19 @@ def test_every_way_to_fit_reaches_the_optimum(way, fit):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", [lm.Regression(lm.Poisson()), lm.LinearRegression()], ids=str)
+def test_init_suits_a_table_whose_columns_are_not_its_terms(family):
+    """One covariate goes to the weights, and one has four levels."""
+    model = lm.Mixture(family, 2, weights_on=["age"])
+    table = TABLE.assign(site=np.array(list("abcd"))[np.arange(600) % 4])
+    first = quiet_fit(model, COUNTS, covariates=table, init_labels=LABELS, max_iter=2)
+    again = quiet_fit(model, COUNTS, covariates=table, init=first.params, max_iter=0)
+    assert_close(again.objective, first.objective, 1e-4)
+    with pytest.raises(ValueError, match=r"coefficients.* shape"):
+        quiet_fit(model, COUNTS, covariates=TABLE, init=first.params)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["intercepts", "coefficients"])
 def test_a_fixed_parameter_stays_and_the_others_are_at_their_best(name):
     model, covariates = lm.Mixture(lm.Regression(lm.Poisson(), on="age"), 1), TABLE[["dose", "age"]]

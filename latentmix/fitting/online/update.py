@@ -119,7 +119,7 @@ def rows_for(fit: Any, new: NewData, weights: Any, labels: Any, belief: Any = No
         raise ValueError("labels has names, but the fit's components have none; pass their numbers.")
     row_arguments = RowArguments(weights, labels, options["covariates"], None)
     check_arguments(model, row_arguments)
-    given = observed(model, matrix, None, options["lengths"], row_arguments, dtype, None)
+    given = observed(model, matrix, None, options["lengths"], row_arguments, dtype)
     given = given if weights is None else given.scaled(fit._weighting.scale)
     given, summary = checked_cells(given, rules_of(model))
     given = given.in_groups(options["lengths"])
