@@ -89,8 +89,8 @@ def test_other_families(name, family, k, log_likelihood, n_parameters):
     [
         ("earthquakes", lm.Poisson(), 2, -341.878701, 5),
         ("earthquakes", lm.Poisson(), 3, -328.527483, 11),
-        ("sp500", lm.Gaussian(), 2, -3492.987502, 7),
         ("sp500", lm.Gaussian(), 3, -3444.974664, 14),
+        ("sp500", lm.Gaussian(), 2, -3492.987502, 7),
     ],
     ids=str,
 )
