@@ -21,7 +21,8 @@ def test_a_file_is_the_same_whatever_an_absent_row_holds(name, tmp_path):
     case, contents = FITS[name], []
     extra = {"weights": np.arange(len(case.x)) >= 2}
     if case.model._inputs.is_sequential and not isinstance(case.model, lm.LDA):
-        extra = {"weights": [0, 1], "lengths": [2, len(case.x) - 2]}
+        first = max(2, case.model._inputs.lags + 1)
+        extra = {"weights": [0, 1], "lengths": [first, len(case.x) - first]}
     for source in 20, 45:
         if "covariates" in case.extra:
             extra["covariates"] = with_first_rows(case.extra["covariates"], source)
@@ -33,5 +34,7 @@ def test_a_file_is_the_same_whatever_an_absent_row_holds(name, tmp_path):
                 shapes = {key: file[key].shape for key in file if key != "description"}
             # The rows, as they are and as they are padded. LDA has a summary of each of its 64 inner columns.
             per_row = {48, 50, 56} | (set() if isinstance(case.model, lm.LDA) else {64})
+            # This model happens to have 56 coordinates.
+            per_row -= {56} if name == "curved" else set()
             assert not [key for key, shape in shapes.items() if per_row & set(shape)]
     assert contents[:2] == contents[2:]

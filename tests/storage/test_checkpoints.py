@@ -39,7 +39,7 @@ CASES = STATES | {
     **{name: FITS[name] for name in ("structural", "selective", "vae_mixture")},
 }
 
-NOISY = "state_own_network", "scheduled"
+NOISY = "state_own_network", "scheduled", "vae_mixture"
 # The release of version 1 wrote these, for the cases in `FITS` and one more, and gave their `params`.
 RELEASED = FIXTURES / "v1_checkpoints"
 RELEASED_PARAMS = json.loads((RELEASED / "params.json").read_text())

@@ -190,7 +190,11 @@ def is_free(key):
 def test_no_array_can_have_another_shape_or_kind(name, path):
     description, arrays = opened(name, VERSION if name in STATES else None)
     # A state's extra is checked when a fit resumes, and is passed over if it does not suit.
-    for key, array in ((key, array) for key, array in arrays.items() if ".extra." not in key):
+    # The migration from version 1 drops a family's units and signatures.
+    unread = ".extra.", ".neutral.units", ".neutral.signatures"
+    for key, array in arrays.items():
+        if any(part in key for part in unread):
+            continue
         longer = np.repeat(array[..., None] if array.ndim == 0 else array, 2, -1)
         for other in [longer] * (not is_free(key)) + [
             array.astype(np.int32 if array.dtype.kind in "bf" else bool)

@@ -97,8 +97,14 @@ def test_a_fixture_resumes_to_a_result_as_good(name, version, no_rows_held_out):
     """A method that keeps more than the parameters starts afresh from an older version's."""
     case, state = STATES[name], load(name, version)
     resumed = case.fit(resume=state)
-    if version == VERSION or isinstance(case.arguments["method"], lm.EM):
-        assert_as_recorded(case.results(resumed), name, version, 1e-3)
+    # The M-step of a user's family is an optimizer's, which differs between versions.
+    if version == VERSION or (isinstance(case.arguments["method"], lm.EM) and not case.is_own):
+        found = case.results(resumed)
+        if version == 1 and "predict" in found:
+            # That release did not number the components by their size, so only the partitions must agree.
+            labels, recorded = np.asarray(found.pop("predict")), np.array(RECORDED[1][name]["predict"])
+            assert ((labels[:, None] == labels) == (recorded[:, None] == recorded)).all()
+        assert_as_recorded(found, name, version, 1e-3)
     recorded = RECORDED[version][name]["objective"]
     assert resumed.objective >= recorded - 1e-3 * abs(recorded)
 
