@@ -68,18 +68,17 @@ def splitting(
     """
     k, halves = len(used), _halves(key, points, fitted.best, len(used))
     counts = halves.counts.sum(0)
+    is_worth_splitting = halves.distances**2 * counts > _TWO_MODES**2 * halves.within_along_axis
     if overfit is None:
         gains = halves.between + _drawn_from_others(points, fitted.best, halves)
         # The centre that takes the rows in moves toward them, as in Ward's criterion.
         kept = counts[fitted.second] / safe_counts(counts[fitted.second] + counts[fitted.best])
         losses = _losses(points, fitted._replace(lead=kept * fitted.lead), used)
+        # Three or more clusters under one centre need not show two modes along any axis.
+        is_worth_splitting |= halves.between > _PLAIN_GAIN * losses.min()
     else:
         gains = _likelihood_gains(halves, len(points.x)) - overfit
         losses = _after_merging(_losses(points, fitted, used) - 2 * overfit, counts)
-    is_worth_splitting = halves.distances**2 * counts > _TWO_MODES**2 * halves.within_along_axis
-    if overfit is None:
-        # Three or more clusters under one centre need not show two modes along any axis.
-        is_worth_splitting |= halves.between > _PLAIN_GAIN * losses.min()
     gains = jnp.where(is_worth_splitting, jnp.maximum(gains, 0), 0)
     # A component that would gain little from a split stays free to be dissolved.
     gains = jnp.where(gains < _LEAST_SHARE_OF_GAIN * gains.max(), 0, gains)
