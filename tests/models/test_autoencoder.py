@@ -230,6 +230,7 @@ def test_a_mixture_prior_needs_a_row_for_each_component():
 def test_a_mixture_prior_is_drawn_over_the_codes_and_a_lost_cluster_is_named():
     x, model = load_iris().data, lm.VAE(2, hidden=(), latent=lm.Mixture(lm.Gaussian("diag"), 3))
     fit = quiet_fit(model, x, max_iter=5)
+    assert (np.diff(fit.params.latent.weights) <= 0).all()
     ax = plot.clusters(fit, x)
     drawn = np.concatenate([points.get_offsets() for points in ax.collections])
     assert_close(np.sort(drawn, 0), np.sort(fit.predict(x), 0))

@@ -146,7 +146,7 @@ class VAE(Continuous):
 
     @property
     def _parameters(self) -> ParameterSpec:
-        return ParameterSpec(self._matched)
+        return ParameterSpec(self._matched, canonical=self._canonical)
 
     @property
     def _objective(self) -> Objective:
@@ -229,6 +229,9 @@ class VAE(Continuous):
             entries = entries._replace(latent=of_codes.matched(self.latent._parameters.description))
         encoder, decoder = matched_weights(given, given.value[:2], self._layout(given.sizes["columns"]))
         return entries._replace(encoder=encoder, decoder=decoder)
+
+    def _canonical(self, published: VAEParams) -> VAEParams:
+        return published._replace(latent=self._prior and self._prior.largest_first(published.latent))
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
         d, n = len(data.columns), self.latent_dim

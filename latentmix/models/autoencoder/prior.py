@@ -12,6 +12,7 @@ from latentmix.families.continuous.student_t import StudentT
 from latentmix.families.gaussian.family import Gaussian
 from latentmix.models.base.abilities import Draw
 from latentmix.models.base.input import with_headers
+from latentmix.models.base.model import is_exchangeable
 from latentmix.models.mixture.base import MixtureParams
 from latentmix.models.mixture.model import Mixture
 from latentmix.models.starts.moves import Parent
@@ -46,6 +47,12 @@ class MixturePrior(NamedTuple):
 
     def draw(self, key: Array, params: MixtureParams, firsts: Array) -> Codes:
         return self.model._density.sample(key, self.model._to_working(params), firsts, None)[0]
+
+    def largest_first(self, params: MixtureParams) -> MixtureParams:
+        reordered = self.model._components.reordered
+        if reordered is None or not is_exchangeable(self.model):
+            return params
+        return reordered(params, jnp.argsort(-params.weights))
 
     def refitted(self, key: Array, params: MixtureParams, codes: Rows, fixed: Fixed) -> MixtureParams:
         """The better of EM from where it was, and from a new start or a move of one component.
