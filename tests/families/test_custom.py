@@ -174,6 +174,8 @@ def test_covariates_and_unit_vectors(first):
     assert_close(found["direction"][0] * found["length"][0], best.x, atol=5e-3)
     assert abs(fit.log_prob(y, covariates=inputs).sum() + best.fun) < 0.01
     assert fit.n_parameters == 3
+    with pytest.raises(ValueError, match=r"covariates has 2 column\(s\), but the model has 3"):
+        lm.fit(KEY, fit.model, y, covariates=inputs[:, :2], init=fit.params)
 
 
 @pytest.mark.slow

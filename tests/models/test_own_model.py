@@ -152,6 +152,8 @@ def test_a_log_prob_alone_is_climbed_by_an_optimizer(tmp_path):
     lm.save(tmp_path / "fit.npz", fit)
     loaded = lm.load(tmp_path / "fit.npz", model=Line())
     assert_close(loaded.log_prob(y, covariates=covariates).sum(), fit.log_likelihood)
+    with pytest.raises(ValueError, match=r"covariates has 2 column\(s\), but the model has 3"):
+        lm.fit(KEY, fit.model, y, covariates=covariates[:, :2], init=fit.params)
 
 
 @pytest.mark.parametrize(
