@@ -6,11 +6,9 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
-from jax._src.config import persistent_cache_min_compile_time_secs
 
 from latentmix.numerics import compiling
 from latentmix.numerics.programs import disk, memory
-from latentmix.numerics.programs.executable import Executable
 
 # Compilation is nearly all of the tests' time. They also share shapes where they can.
 CACHE = Path(__file__).parents[1] / ".cache"
@@ -25,15 +23,6 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 gc.set_threshold(100_000, 50, 100)
 # JAX's own programs soon fill the usual share, and each eviction then costs a full collection.
 memory._SHARE_OF_MAPPINGS = 0.6
-
-
-def _compile_for_one_cache(executable, lowered, place, compile=Executable._compile):
-    """A program that has a place in the library's cache is never read from JAX's, so it is not put there."""
-    with persistent_cache_min_compile_time_secs(0.0 if place is None else float("inf")):
-        return compile(executable, lowered, place)
-
-
-Executable._compile = _compile_for_one_cache
 
 settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

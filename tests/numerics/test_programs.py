@@ -144,6 +144,7 @@ def test_jaxs_own_cache_can_be_on_too(tmp_path, filled):
     }
     *_, last = (process(tmp_path / name, **own) for name in ("first", "second", "second"))
     assert (last.result, last.has_compiled) == (filled[1], False)
+    assert not list((tmp_path / "jax").glob("jit_score_blocks*"))
 
 
 def test_an_edit_to_the_source_is_never_served_an_old_program(folder, filled, tmp_path):

@@ -2,13 +2,14 @@
 
 import gc
 import hashlib
+import math
 import os
 import pickle
 import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
@@ -25,7 +26,8 @@ from latentmix.numerics.programs import disk, environment, memory
 from latentmix.numerics.programs.signatures import Signature
 
 # XLA compiles and loads without Python's lock, so these run beside the tracing of the next program.
-_workers = ThreadPoolExecutor(4, "latentmix-compiler")
+# More of them than cores would only hold more memory.
+_workers = ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "latentmix-compiler")
 _runners = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "latentmix-runner")
 _collector_lock = threading.Lock()
 
@@ -129,7 +131,7 @@ class Executable:
             return results
 
         on_leaves.__name__, place = self._function.__name__, self._place()
-        if place is not None and jax.config.values["jax_compilation_cache_dir"]:
+        if _avoids_jaxs_cache(place):
             # A program that comes from JAX's own cache is serialized without its code. A random name ensures
             # that this one is not found there.
             on_leaves.__name__ += f"_{secrets.token_hex(8)}"
@@ -145,7 +147,8 @@ class Executable:
         return _in_thread(_workers, self._compile, lowered, place)
 
     def _compile(self, lowered: Any, place: tuple[Path, str] | None) -> Any:
-        compiled, self.uses_lapack = lowered.compile(), "@lapack_" in lowered.as_text()
+        with _without_writing_to_jaxs_cache() if _avoids_jaxs_cache(place) else nullcontext():
+            compiled, self.uses_lapack = lowered.compile(), "@lapack_" in lowered.as_text()
         # A device that cannot serialize its programs keeps them in memory only.
         with suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
             # A module that was imported late may hold an edit that the digest lacks.
@@ -154,6 +157,17 @@ class Executable:
                 entry = self._signature.pickled(self._outputs), self.uses_lapack, serialized
                 disk.write(*place, pickle.dumps(entry))
         return compiled
+
+
+def _avoids_jaxs_cache(place: tuple[Path, str] | None) -> bool:
+    return place is not None and bool(jax.config.values["jax_compilation_cache_dir"])
+
+
+def _without_writing_to_jaxs_cache() -> AbstractContextManager[Any]:
+    """An entry with a random name is never read. JAX's public setting would apply to every thread."""
+    from jax._src.config import persistent_cache_min_compile_time_secs
+
+    return persistent_cache_min_compile_time_secs(math.inf)
 
 
 def _in_thread(pool: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
