@@ -94,7 +94,8 @@ def test_every_member_of_a_public_class_is_documented():
 def test_importing_leaves_jax_alone_and_loads_no_peer():
     program = (
         "import sys, jax; before = dict(jax.config.values); import latentmix;"
-        "print(before == dict(jax.config.values), {'sklearn', 'pandas', 'matplotlib'} & set(sys.modules))"
+        "slow = {'sklearn', 'pandas', 'matplotlib', 'optax', 'scipy.special', 'scipy.sparse'};"
+        "print(before == dict(jax.config.values), slow & set(sys.modules))"
     )
     assert run(sys.executable, "-c", program, cwd=ROOT).strip() == "True set()"
 

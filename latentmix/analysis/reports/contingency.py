@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import chdtrc, logsumexp
 
 from latentmix.analysis.dataset import Dataset
 from latentmix.analysis.table import Table
@@ -32,6 +31,8 @@ def n_patterns(fit: Fit, data: Dataset) -> float:
 
 def pattern_indices(fit: Fit, data: Dataset) -> dict[str, Any]:
     """The likelihood-ratio statistic G² and Pearson's X², over the rows that have no missing cell."""
+    from scipy.special import chdtrc, logsumexp
+
     is_whole = ~np.isnan(data.x).any(1) & (data.row_weights > 0)
     if math.isinf(cells := n_patterns(fit, data)) or not is_whole.any():
         return {}

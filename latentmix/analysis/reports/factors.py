@@ -7,7 +7,6 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jaxtyping import Float
-from scipy.special import chdtrc
 
 from latentmix.analysis.arguments import check_fit
 from latentmix.analysis.dataset import Dataset
@@ -122,6 +121,8 @@ def standardized(params: Any) -> Float[np.ndarray, "d rank"]:
 
 def factor_indices(fit: Fit, data: Dataset) -> dict[str, Any]:
     """The test against any covariance, with Bartlett's (1950) correction, and the RMSEA (Steiger, 1990)."""
+    from scipy.special import chdtrc
+
     loadings, n = standardized(fit.params), float(fit._total_weight)
     (d, rank), squares = loadings.shape, loadings**2
     found = {

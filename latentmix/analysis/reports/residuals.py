@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.special import ndtri
 
 from latentmix.analysis.arguments import check_fit
 from latentmix.data.input.arrays import cast
@@ -94,6 +93,8 @@ def pseudo_residuals(
         raise ValueError(
             f"no column of {model.family} has a distribution function, so it has no pseudo-residuals."
         )
+    from scipy.special import ndtri
+
     return np.where(np.isnan(matrix), np.nan, ndtri(np.clip(cdfs, _LEAST_TAIL, 1 - _LEAST_TAIL)))
 
 
