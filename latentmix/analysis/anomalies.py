@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from latentmix.analysis.arguments import check_fit
-from latentmix.analysis.dataset import host_generator
 from latentmix.data.frames.header import Unknown
 from latentmix.data.input.arrays import checked_choice, checked_count, checked_key
 from latentmix.data.input.parameters import checked_setting
@@ -16,6 +15,7 @@ from latentmix.data.input.sparse import SparseMatrix
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base.abilities import supported
 from latentmix.numerics.batching import take
+from latentmix.numerics.keys import host_generator
 
 _FEWEST_REFERENCE_ROWS = 20
 # The reference is cut to so many rows that this many lie beyond the threshold, within these bounds.

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
 from latentmix.analysis.arguments import check_concrete, check_fit
 from latentmix.data.frames.absent import without_absent_categories
@@ -322,10 +321,6 @@ def check_comparable(models: list[Model], data: Dataset) -> None:
                     f"for {column}, {other} gives {expected.value} and {model} gives {measure.value}, "
                     "so their scores do not compare; use a separate call for each kind of model."
                 )
-
-
-def host_generator(key: Array) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
 
 
 def _shared_covariates(

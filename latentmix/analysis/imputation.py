@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis.arguments import check_fit, checked_level
-from latentmix.analysis.dataset import Dataset, host_generator
+from latentmix.analysis.dataset import Dataset
 from latentmix.analysis.refitting import simulated
 from latentmix.data.frames.header import named
 from latentmix.data.input.arrays import checked_count, checked_key, numeric_array, read
@@ -27,6 +26,7 @@ from latentmix.models.base.input import with_headers
 from latentmix.models.mixture.model import Mixture
 from latentmix.numerics.batching import take
 from latentmix.numerics.blocks import power_of_two_below
+from latentmix.numerics.keys import fold_in, host_generator, split_in_two
 from latentmix.numerics.precision import in_own_precision
 
 _MOST_IMPUTATIONS = 10_000
@@ -69,7 +69,7 @@ def imputations(
         3
     """
     lengths = lengths_or_groups(x, lengths, groups)
-    n, (fit_key, key) = checked_count(n, "n", 1, _MOST_IMPUTATIONS), jax.random.split(checked_key(key))
+    n, (fit_key, key) = checked_count(n, "n", 1, _MOST_IMPUTATIONS), split_in_two(checked_key(key))
     if isinstance(model, Fit):
         check_fit(fit := model)
     elif model is None:
@@ -139,7 +139,7 @@ def _copies(key: Array, fit: Fit, x: Any, n: int, lengths: Any, covariates: Any)
     data, copies, n_failed = Dataset.for_fit(fit, x, None, lengths, covariates), [], 0
     is_certain = fit.model._objective.is_posterior or not np.isnan(data.x).any()
     for number in range(n):
-        refit_key, cell_key = jax.random.split(jax.random.fold_in(key, number))
+        refit_key, cell_key = split_in_two(fold_in(key, number))
         # A variational fit draws its own parameters as it imputes.
         drawn = fit if is_certain else _refit(refit_key, fit, data)
         n_failed += drawn is None

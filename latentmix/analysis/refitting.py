@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentmix.analysis.dataset import Dataset, host_generator
+from latentmix.analysis.dataset import Dataset
 from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.groups import Groups
 from latentmix.data.input.weights import WeightingChoice
@@ -25,6 +25,7 @@ from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.blocks import bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled, on_cpu
 from latentmix.numerics.devices.memory import free_bytes, naming_remedies
+from latentmix.numerics.keys import host_generator
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.programs import threads
 from latentmix.numerics.programs.waiting import waiting

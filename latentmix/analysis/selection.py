@@ -18,7 +18,6 @@ from latentmix.analysis.dataset import (
     Dataset,
     check_comparable,
     check_refittable,
-    host_generator,
     on_same_steps,
 )
 from latentmix.analysis.reports.contingency import n_patterns, pattern_indices
@@ -38,6 +37,7 @@ from latentmix.fitting.search.sharing import can_be_padded, shared_form
 from latentmix.methods.base import Method
 from latentmix.models.base.model import Model, is_exchangeable, n_used, sharing_of
 from latentmix.numerics.compiling import among_threads
+from latentmix.numerics.keys import host_generator
 from latentmix.numerics.precision import on_device
 from latentmix.numerics.programs import threads
 from latentmix.numerics.programs.waiting import Status, waiting

@@ -202,9 +202,9 @@ class _Column(NamedTuple):
 
 
 def _read(series: nw.Series[Any], name: Hashable, argument: str) -> _Column:
-    if series.dtype == nw.Boolean or (
-        series.dtype.is_numeric() and series.dtype not in (nw.Int128, nw.UInt128)
-    ):
+    # For a column of objects, each look at the type reads some of the cells.
+    dtype = series.dtype
+    if dtype == nw.Boolean or (dtype.is_numeric() and dtype not in (nw.Int128, nw.UInt128)):
         array = series.to_numpy()
         if array.dtype != object:
             return _Column(array)

@@ -34,6 +34,7 @@ from latentmix.models.base.scoring import entropies
 from latentmix.models.base.sequential import Sequential
 from latentmix.models.variational import without_posterior
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
+from latentmix.numerics.keys import fold_in
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import in_own_precision, with_methods_in_own_precision
 from latentmix.numerics.pytree import Record, static
@@ -232,9 +233,7 @@ class FitScoring(Record, repr=False, eq=False):
         def score(*rows: Any) -> Any:
             own = NewData(*rows, unknown)  # type: ignore[call-arg]
             if member == "impute":
-                return self._imputed(
-                    own, None if key is None else jax.random.fold_in(key, next(chunk_numbers))
-                )
+                return self._imputed(own, None if key is None else fold_in(key, next(chunk_numbers)))
             return self._entropy(own) if member == "entropy" else self._score(member, own)
 
         is_sequential = for_groups(self.model, lengths)._inputs.is_sequential
