@@ -4,7 +4,10 @@ Each job runs in two new processes, one after the other, and the second is repor
 disk, and our time includes loading them. Imports, and the fit that a scoring job starts from, are not timed.
 """
 
+import gc
 import multiprocessing
+import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -95,10 +98,16 @@ def five_imputations() -> Calls:
 JOBS = {job.__name__: job for job in (single_rows, changing_batches, warm_refits, five_imputations)}
 
 
+def _seconds(run: Callable[[], Any]) -> float:
+    # A full collection takes as long as a third of a job, and would fall on whichever came next.
+    gc.collect()
+    return timed(run)[0]
+
+
 def measure(name: str) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     ours, peer = JOBS[name]()
-    first, again, of_peer = (timed(run)[0] for run in (ours, ours, peer))
+    first, again, of_peer = map(_seconds, (ours, ours, peer))
     return {
         "job": name,
         "seconds": first,
@@ -118,8 +127,10 @@ def main() -> None:
     arguments.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     options, rows = arguments.parse_args(), []
     for name in options.jobs:
-        cold = in_new_process(name)
-        rows.append(in_new_process(name) | {"with_empty_cache": cold["seconds"]})
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["LATENTMIX_CACHE_DIR"] = folder
+            cold = in_new_process(name)
+            rows.append(in_new_process(name) | {"with_empty_cache": cold["seconds"]})
     report(rows, options.json)
 
 
