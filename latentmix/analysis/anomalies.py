@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from latentmix.analysis.arguments import check_fit
+from latentmix.analysis.arguments import check_fit, concrete_key
 from latentmix.data.frames.header import Unknown
-from latentmix.data.input.arrays import checked_choice, checked_count, checked_key
+from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.input.parameters import checked_setting
 from latentmix.data.input.sparse import SparseMatrix
 from latentmix.fitting.result.record import Fit
@@ -99,7 +99,7 @@ class AnomalyDetector:
         checked_choice(unknown, "unknown", get_args(Unknown))
         self.fit, self.threshold, self._unknown = fit, float(-np.log10(false_alarms)), unknown
         n = int(np.clip(_ROWS_BEYOND_THRESHOLD / false_alarms, *_REFERENCE_ROWS))
-        self._reference = self._whole_rows(checked_key(key), reference, covariates, n)
+        self._reference = self._whole_rows(concrete_key(key), reference, covariates, n)
         self._tails: dict[bytes, _Tail] = {}
 
     def score(self, x: Any, *, covariates: Any = None) -> Float[np.ndarray, "rows"]:

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from jaxtyping import Array
+
+from latentmix.data.input.arrays import checked_key
 from latentmix.data.input.parameters import checked_setting
 from latentmix.fitting.result.record import Fit
 from latentmix.numerics.batching import is_traced
@@ -13,6 +16,11 @@ def check_concrete(*arguments: Any) -> None:
             "this function needs the values of its intermediate results, so it cannot be traced; "
             "call it outside jit."
         )
+
+
+def concrete_key(key: Any) -> Array:
+    check_concrete(key)
+    return checked_key(key)
 
 
 def check_fit(fit: Any) -> None:

@@ -11,10 +11,10 @@ from jaxtyping import Array
 
 from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
-from latentmix.analysis.arguments import checked_level
+from latentmix.analysis.arguments import checked_level, concrete_key
 from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
 from latentmix.analysis.reports.boundaries import boundaries
-from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.result.messages import Message, warn
 from latentmix.fitting.result.record import Fit
@@ -119,7 +119,7 @@ def bootstrap(
         0.2
     """
     lengths, weights = with_unit_weights(x, lengths, groups, weights)
-    data, key = Dataset.for_fit(fit, x, weights, lengths, covariates, labels), checked_key(key)
+    data, key = Dataset.for_fit(fit, x, weights, lengths, covariates, labels), concrete_key(key)
     require_point_estimate(fit.model, "bootstrap")
     fit._check_grouped_alike(lengths)
     n, model = checked_count(n, "n", 2, refitting.MOST_REPLICATES), fit.model

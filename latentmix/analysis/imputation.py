@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
-from latentmix.analysis.arguments import check_fit, checked_level
+from latentmix.analysis.arguments import check_fit, checked_level, concrete_key
 from latentmix.analysis.dataset import Dataset
 from latentmix.analysis.refitting import simulated
 from latentmix.data.frames.header import named
-from latentmix.data.input.arrays import checked_count, checked_key, numeric_array, read
+from latentmix.data.input.arrays import checked_count, numeric_array, read
 from latentmix.data.input.groups import lengths_or_groups
 from latentmix.data.input.parameters import checked_setting
 from latentmix.families.combinators.product import Product
@@ -69,7 +69,7 @@ def imputations(
         3
     """
     lengths = lengths_or_groups(x, lengths, groups)
-    n, (fit_key, key) = checked_count(n, "n", 1, _MOST_IMPUTATIONS), split_in_two(checked_key(key))
+    n, (fit_key, key) = checked_count(n, "n", 1, _MOST_IMPUTATIONS), split_in_two(concrete_key(key))
     if isinstance(model, Fit):
         check_fit(fit := model)
     elif model is None:

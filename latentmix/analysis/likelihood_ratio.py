@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array
 
 from latentmix.analysis import refitting
+from latentmix.analysis.arguments import concrete_key
 from latentmix.analysis.dataset import Dataset, check_comparable, on_same_steps
-from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.fit import fit
 from latentmix.fitting.inputs import checked_model
@@ -81,7 +82,7 @@ def likelihood_ratio_test(
         supported(model._density, "a likelihood ratio")
         require_point_estimate(model, "a likelihood ratio")
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)
-    fit_key, draw_key = jax.random.split(checked_key(key))
+    fit_key, draw_key = jax.random.split(concrete_key(key))
     data = Dataset.of([smaller, larger], x, weights, lengths, covariates).unweighted("the test")
     if smaller._inputs.column_names != larger._inputs.column_names:
         raise ValueError("the two models must name the same columns in the same order.")

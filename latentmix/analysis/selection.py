@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
+from latentmix.analysis.arguments import concrete_key
 from latentmix.analysis.criteria import CRITERIA, Criterion, Trial, draw_folds
 from latentmix.analysis.dataset import (
     Dataset,
@@ -24,7 +25,7 @@ from latentmix.analysis.reports.contingency import n_patterns, pattern_indices
 from latentmix.analysis.reports.indices import criteria, entropy_indices
 from latentmix.analysis.table import Table
 from latentmix.data.frames.reading import check_aligned
-from latentmix.data.input.arrays import checked_choice, checked_count, checked_key
+from latentmix.data.input.arrays import checked_choice, checked_count
 from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.checks import checked_method
 from latentmix.fitting.driver import quiet_fit
@@ -192,7 +193,7 @@ def select(
         2
     """
     lengths, weights = with_unit_weights(x, lengths, groups, weights)
-    models, key = _checked_models(models, criterion), checked_key(key)
+    models, key = _checked_models(models, criterion), concrete_key(key)
     data = Dataset.of(models, x, weights, lengths, covariates, weighting)
     if labels is not None:
         check_aligned(x, labels=labels)

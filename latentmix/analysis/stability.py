@@ -7,8 +7,9 @@ from jaxtyping import Array, Float
 
 from latentmix.analysis import refitting
 from latentmix.analysis.alignment import best_order
+from latentmix.analysis.arguments import concrete_key
 from latentmix.analysis.dataset import FEWEST_SEQUENCES, Dataset
-from latentmix.data.input.arrays import checked_count, checked_key
+from latentmix.data.input.arrays import checked_count
 from latentmix.data.input.groups import with_unit_weights
 from latentmix.fitting.result.record import Fit
 from latentmix.methods.base import Method
@@ -44,7 +45,7 @@ def stability(
         restarts, method: those of each refit.
     """
     lengths, weights = with_unit_weights(x, lengths, groups, weights)
-    data, key = Dataset.for_fit(fit, x, weights, lengths, covariates), checked_key(key)
+    data, key = Dataset.for_fit(fit, x, weights, lengths, covariates), concrete_key(key)
     fit._check_grouped_alike(lengths)
     supported(fit.model._components, "stability")
     n, restarts = checked_count(n, "n", 1, refitting.MOST_REPLICATES), refitting.checked_restarts(restarts)

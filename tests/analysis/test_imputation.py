@@ -227,3 +227,18 @@ def test_pooling_goes_by_label_and_checks_its_degrees_of_freedom():
         lm.pool(estimates, errors.rename(columns={"a": "c"}))
     with pytest.raises(ValueError, match="df"):
         lm.pool(estimates, errors, df=0)
+
+
+def test_an_analysis_under_jit_is_refused_though_only_its_key_is_traced():
+    model, x = lm.Mixture(lm.Gaussian("diag"), 1), np.random.default_rng(0).normal(size=(40, 3))
+    fit = as_fit(model, lm.MixtureParams(np.ones(1), lm.GaussianParams(np.zeros((1, 3)), np.ones((1, 3)))))
+    for analysis in (
+        lambda key: lm.imputations(key, x, model=fit),
+        lambda key: lm.bootstrap(key, fit, x),
+        lambda key: lm.stability(key, fit, x),
+        lambda key: lm.select(key, [model], x),
+        lambda key: lm.likelihood_ratio_test(key, model, lm.Mixture(model.family, 2), x),
+        lambda key: lm.AnomalyDetector(key, fit),
+    ):
+        with pytest.raises(TypeError, match="call it outside jit"):
+            jax.jit(analysis)(KEY)
