@@ -99,7 +99,7 @@ JOBS = {job.__name__: job for job in (single_rows, changing_batches, warm_refits
 
 
 def _seconds(run: Callable[[], Any]) -> float:
-    # A full collection takes as long as a third of a job, and would fall on whichever came next.
+    # Otherwise one library would pay for collecting the garbage of the set-up, or of the other library.
     gc.collect()
     return timed(run)[0]
 

@@ -131,7 +131,7 @@ class Executable:
             return results
 
         on_leaves.__name__, place = self._function.__name__, self._place()
-        if _avoids_jaxs_cache(place):
+        if _is_in_both_caches(place):
             # A program that comes from JAX's own cache is serialized without its code. A random name ensures
             # that this one is not found there.
             on_leaves.__name__ += f"_{secrets.token_hex(8)}"
@@ -147,7 +147,7 @@ class Executable:
         return _in_thread(_workers, self._compile, lowered, place)
 
     def _compile(self, lowered: Any, place: tuple[Path, str] | None) -> Any:
-        with _without_writing_to_jaxs_cache() if _avoids_jaxs_cache(place) else nullcontext():
+        with _without_jax_cache_writes() if _is_in_both_caches(place) else nullcontext():
             compiled, self.uses_lapack = lowered.compile(), "@lapack_" in lowered.as_text()
         # A device that cannot serialize its programs keeps them in memory only.
         with suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
@@ -159,12 +159,14 @@ class Executable:
         return compiled
 
 
-def _avoids_jaxs_cache(place: tuple[Path, str] | None) -> bool:
+def _is_in_both_caches(place: tuple[Path, str] | None) -> bool:
+    """Whether JAX's persistent cache would keep a program that the library's keeps too."""
     return place is not None and bool(jax.config.values["jax_compilation_cache_dir"])
 
 
-def _without_writing_to_jaxs_cache() -> AbstractContextManager[Any]:
-    """An entry with a random name is never read. JAX's public setting would apply to every thread."""
+def _without_jax_cache_writes() -> AbstractContextManager[Any]:
+    """A program with a random name is never looked up again, so it would only take up room."""
+    # Only this private form of the setting can be changed for one thread alone.
     from jax._src.config import persistent_cache_min_compile_time_secs
 
     return persistent_cache_min_compile_time_secs(math.inf)
