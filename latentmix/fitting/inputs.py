@@ -21,6 +21,7 @@ from latentmix.data.frames.reading import in_order_of
 from latentmix.data.input.arrays import numeric_array, working_dtype
 from latentmix.data.input.groups import Groups
 from latentmix.data.input.labels import checked_labels, checked_partition, partition_codes
+from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import DataSummary, Inspection, Observations, checked_cells
 from latentmix.data.input.sequences import (
     Sequences,
@@ -53,6 +54,7 @@ from latentmix.models.base.model import (
     described,
     fitted_headers,
 )
+from latentmix.models.covariates import n_covariates
 from latentmix.models.custom.adapter import adapted
 from latentmix.numerics.batching import is_traced, is_tracing, to_host
 from latentmix.numerics.pytree import fingerprint
@@ -140,7 +142,7 @@ def checked_inputs(
     as_given, data_summary = checked_cells(_in_final_codes(given, wanted.x, has_own_codes), rules_of(model))
     data_summary.check(as_given)
     given = as_given.in_groups(lengths)
-    settled = model._inspect(Inspection(given, tuple(range(n_columns))), params)
+    settled = _settled(model, Inspection(given, tuple(range(n_columns))), params, argument)
     if params is not None and fingerprint(settled) != fingerprint(model):
         # The given parameters can narrow which values are valid, so the cells are checked again.
         checked_cells(as_given, rules_of(settled))
@@ -248,7 +250,7 @@ def training_inputs(
     n_columns = row.x.shape[1]
     init = _params_for_data(model, init, "init", n_columns, row.weights.dtype)
     checked_covariates(model, row.covariates, 1, None)
-    settled = model._inspect(Inspection(row, tuple(range(n_columns)), reader.combined), init)
+    settled = _settled(model, Inspection(row, tuple(range(n_columns)), reader.combined), init, "init")
     if init is not None and fingerprint(settled) != fingerprint(model):
         reader.summarise_cells(rules_of(settled))
     return Inputs(settled, row, data_summary, init, reader, classes=headers.classes)
@@ -304,6 +306,17 @@ def _in_final_codes(given: Observations, wanted: Header | None, has_own_codes: b
         x = recoded(x, header, wanted, "x")
         header = header._replace(categories=wanted.categories, ordered=wanted.ordered)
     return given._replace(x=x, header=header)
+
+
+def _settled(model: Model, data: Inspection, params: Any, argument: str) -> Model:
+    """With its shapes set by the data. Any `params` must be for these covariates."""
+    if params is None or data.given.covariates is None:
+        return model._inspect(data, params)
+    check_width(data.given.covariates, n_covariates(model) or None, "covariates")
+    settled = model._inspect(data, params)
+    # Only now is it known how many terms each part has.
+    described(settled, params, argument)
+    return settled
 
 
 def _params_for_data(model: Model, params: Any, argument: str, n_columns: int, dtype: Any) -> Any:

@@ -138,3 +138,10 @@ def fingerprint(value: Any) -> Any:
     fields = [field for field in dataclasses.fields(value) if field.compare]  # type: ignore[arg-type]
     parts = [(field.metadata.get("static"), getattr(value, field.name)) for field in fields]
     return type(value), *(part if is_static else fingerprint(part) for is_static, part in parts)
+
+
+def records_in(node: Any) -> list[Record]:
+    """At any depth, and in static fields too."""
+    if isinstance(node, Record):
+        return [node, *records_in(tuple(vars(node).values()))]
+    return [record for item in node for record in records_in(item)] if type(node) is tuple else []

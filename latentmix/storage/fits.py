@@ -16,6 +16,7 @@ from latentmix.fitting.result.unfitted import unfitted_fields
 from latentmix.fitting.states.foreign import conformed, has_foreign
 from latentmix.models.base.input import for_groups, with_headers
 from latentmix.models.base.model import has_users_density
+from latentmix.models.covariates import n_covariates
 from latentmix.models.mixture.base import group_counts
 from latentmix.numerics.compiling import compiled
 from latentmix.parameters.fixed import Fixed, checked_fixed, path_text
@@ -24,7 +25,6 @@ from latentmix.storage.outline import (
     check_sizes,
     constructed,
     made_up_rows,
-    n_covariates,
     outline_of,
 )
 

@@ -15,16 +15,14 @@ from latentmix.data.input.documents import PIECE
 from latentmix.data.input.observations import Inspection, Observations
 from latentmix.data.layout.rows import Rows
 from latentmix.data.layout.tracks import Tracks
-from latentmix.families.base import Emission
 from latentmix.families.combinators.selections import Part
-from latentmix.families.covariates import Covariates
 from latentmix.families.discrete.categorical import Categorical
 from latentmix.fitting.states.foreign import abstract, has_foreign
 from latentmix.models.base.model import Model, described
-from latentmix.models.custom.adapter import CustomModel
+from latentmix.models.covariates import n_covariates
 from latentmix.models.topics.model import LDA
 from latentmix.numerics.compiling import compiled
-from latentmix.numerics.pytree import Record, some_leaves
+from latentmix.numerics.pytree import records_in, some_leaves
 from latentmix.storage.own_code import networks_of
 
 _ROWS = 32
@@ -70,13 +68,6 @@ def made_up_rows(model: Any, form: DataForm) -> Rows:
     )
 
 
-def n_covariates(model: Model) -> int:
-    if isinstance(model, CustomModel):
-        return model._covariate_count or 0
-    families = [part for part in _records(model) if isinstance(part, Emission | Covariates)]
-    return max((vars(family).get("_n_covariates") or 0 for family in families), default=0)
-
-
 def check_sizes(model: Model, leaves: list[Any], n_columns: Any) -> None:
     """Tracing takes time and memory by these, so they must first be in proportion to the file."""
     largest = max(2 * PIECE, *map(np.size, leaves))
@@ -94,7 +85,7 @@ def _check_kept(model: Model, n_columns: int) -> None:
             raise ValueError("its number of words or of columns is not one that an LDA fit can have")
         if words is not None and (type(words) is not tuple or len(words) != model._n_words):
             raise ValueError(f"the vocabulary must list {model._n_words:,} words")
-    for part in _records(model):
+    for part in records_in(model):
         if isinstance(part, Categorical) and (part._seen is not None or part._n_seen is not None):
             seen, counts = np.asarray(part._seen), part._n_seen
             if seen.dtype != bool or not all(counts in (None, tuple(own)) for own in _lanes(seen.sum(-1))):
@@ -144,9 +135,3 @@ def constructed(node: Any) -> Any:
     kept = [f.name for f in fields if not f.init and (f.metadata.get("static") or f.name in _KEPT)]
     vars(record).update({name: getattr(node, name) for name in kept})
     return record
-
-
-def _records(node: Any) -> list[Record]:
-    if isinstance(node, Record):
-        return [node, *_records(tuple(vars(node).values()))]
-    return [record for item in node for record in _records(item)] if type(node) is tuple else []

@@ -171,6 +171,29 @@ def test_init_suits_a_table_whose_columns_are_not_its_terms(family):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        lm.SelectiveSSM(2),
+        lm.LinearGaussianSSM(1),
+        lm.HMM(lm.Poisson(), 2, transitions_on=[0, 1]),
+        lm.Mixture(lm.Poisson(), 2, weights_on=[0, 1]),
+        lm.Mixture(lm.Regression(lm.Poisson(), on=[0, 1]), 2),
+    ],
+    ids=str,
+)
+def test_init_is_refused_for_other_covariates_than_its_own(model):
+    table = np.random.default_rng(0).normal(size=(len(COUNTS), 4))
+    first = quiet_fit(model, COUNTS, covariates=table[:, :3], restarts=1, max_iter=1)
+    for other in table[:, 1:3], table:
+        with pytest.raises(ValueError, match=rf"covariates has {other.shape[1]} column.*the model has 3"):
+            quiet_fit(first.model, COUNTS, covariates=other, init=first.params)
+    more_terms = pd.DataFrame({"age": table[:, 0], "site": np.array(list("abcd"))[np.arange(len(table)) % 4]})
+    with pytest.raises(ValueError, match=r"init\..*(coefficients|_inputs) must have"):
+        quiet_fit(model, COUNTS, covariates=more_terms, init=first.params)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["intercepts", "coefficients"])
 def test_a_fixed_parameter_stays_and_the_others_are_at_their_best(name):
     model, covariates = lm.Mixture(lm.Regression(lm.Poisson(), on="age"), 1), TABLE[["dose", "age"]]

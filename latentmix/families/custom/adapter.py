@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.families.base import Active, Change, Cost, Emission, Evaluation, Fast, Kernel
@@ -66,8 +65,6 @@ class CustomFamily(Wrapper, Emission):
         return Cost(_TEMPORARIES * k * n_columns, _OPERATIONS * k * n_columns, start_passes=1)
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
-        if self._uses_covariates and params is not None:
-            check_width(data.given.covariates, self._n_covariates, "covariates")
         n_covariates = data.given.covariates.shape[1] if self._uses_covariates else 0
         return self._replace(_n_columns=len(data.columns), _n_covariates=n_covariates)
 

@@ -26,7 +26,7 @@ from latentmix.families.regression.lines import Lines, Sums
 from latentmix.families.regression.response import Response
 from latentmix.families.regression.sharing import PARTS, shared_in_part
 from latentmix.numerics.pytree import static
-from latentmix.parameters.description import Parameter, describe
+from latentmix.parameters.description import Parameter
 
 _LINKS: dict[type, Any] = {
     Poisson: links.PoissonResponse,
@@ -179,14 +179,11 @@ class Regression(RegressionFamily):
         on = self.on.inspected(
             data, named, may_be_empty=self.offset is not None or self.family._uses_covariates
         )
-        family = self._replace(
+        return self._replace(
             family=self.family._inspect(data, None),
             on=on,
             offset=self.offset and self.offset.of_numbers(data, "offset"),
         )
-        if params is not None:
-            describe(family._parameters, params, "the regression's parameters")
-        return family
 
     def _of_components(self, index: Any) -> Self:
         return self._replace(family=self.family._of_components(index))
@@ -246,10 +243,7 @@ class LinearRegression(RegressionFamily):
         return LinearRegressionParams(*_coefficients(self, self._on), **self._response.parameters)
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
-        family = self._replace(_on=self._on.inspected(data))
-        if params is not None:
-            describe(family._parameters, params, "the regression's parameters")
-        return family
+        return self._replace(_on=self._on.inspected(data))
 
     def _to_working(self, params: LinearRegressionParams) -> Lines:
         return _working(self, params)

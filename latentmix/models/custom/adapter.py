@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from latentmix.data.columns import Columns
-from latentmix.data.input.new_rows import check_width
 from latentmix.data.input.observations import Inspection
 from latentmix.data.layout.rows import Data, Rows, representatives
 from latentmix.data.layout.table import in_bucket
@@ -144,8 +143,6 @@ class CustomModel(Wrapper, Model):
         return Cost(_PARAMETERS * n_columns, _OPERATIONS * _PARAMETERS * n_columns)
 
     def _inspect(self, data: Inspection, params: Any) -> Self:
-        if self._uses_covariates and params is not None:
-            check_width(data.given.covariates, self._covariate_count, "covariates")
         count = data.given.covariates.shape[1] if self._uses_covariates else 0
         return self._replace(_n_columns=len(data.columns), _covariate_count=count)
 
