@@ -15,7 +15,7 @@ from latentmix.data.input.sparse import SparseMatrix
 from latentmix.fitting.result.record import Fit
 from latentmix.models.base.abilities import supported
 from latentmix.numerics.batching import take
-from latentmix.numerics.keys import host_generator
+from latentmix.numerics.programs.keys import host_generator
 
 _FEWEST_REFERENCE_ROWS = 20
 # The reference is cut to so many rows that this many lie beyond the threshold, within these bounds.

@@ -26,8 +26,8 @@ from latentmix.models.base.input import with_headers
 from latentmix.models.mixture.model import Mixture
 from latentmix.numerics.batching import take
 from latentmix.numerics.blocks import power_of_two_below
-from latentmix.numerics.keys import fold_in, host_generator, split_in_two
 from latentmix.numerics.precision import in_own_precision
+from latentmix.numerics.programs.keys import fold_in, host_generator, split_in_two
 
 _MOST_IMPUTATIONS = 10_000
 _MOST_CLASSES, _ROWS_PER_PARAMETER, _ROWS_PER_COLUMN = 32, 8, 5

@@ -25,9 +25,9 @@ from latentmix.numerics.batching import concatenate, namespace, take, to_host
 from latentmix.numerics.blocks import bucket, power_of_two_above
 from latentmix.numerics.compiling import compiled, on_cpu
 from latentmix.numerics.devices.memory import free_bytes, naming_remedies
-from latentmix.numerics.keys import host_generator
 from latentmix.numerics.linalg import einsum
 from latentmix.numerics.programs import threads
+from latentmix.numerics.programs.keys import host_generator
 from latentmix.numerics.programs.waiting import waiting
 from latentmix.numerics.pytree import Record, static
 from latentmix.parameters.fixed import NOTHING, Fixed

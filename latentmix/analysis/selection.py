@@ -38,9 +38,9 @@ from latentmix.fitting.search.sharing import can_be_padded, shared_form
 from latentmix.methods.base import Method
 from latentmix.models.base.model import Model, is_exchangeable, n_used, sharing_of
 from latentmix.numerics.compiling import among_threads
-from latentmix.numerics.keys import host_generator
 from latentmix.numerics.precision import on_device
 from latentmix.numerics.programs import threads
+from latentmix.numerics.programs.keys import host_generator
 from latentmix.numerics.programs.waiting import Status, waiting
 from latentmix.numerics.pytree import fingerprint
 

@@ -113,6 +113,9 @@ def _outline(saved: Any, params: Any, form: DataForm, numbers: tuple[tuple[int, 
     covariates = None if rows.covariates is None else rows.covariates[: n_covariates(model)].T
     given = Observations(rows.x.T, rows.weights, None, covariates, None, None, None)
     model = model._inspect(Inspection(given, tuple(range(d))), params)
+    if params is not None and covariates is not None:
+        # Only now is it known how many terms each part has.
+        described(model, params)
     model._inputs.violations(rows.x)
     is_labelled = getattr(saved, "_labelled", None) is not None
     labelled = rows._replace(labels=jnp.zeros(_ROWS, jnp.int32) if is_labelled else None)

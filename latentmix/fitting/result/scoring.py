@@ -34,9 +34,9 @@ from latentmix.models.base.scoring import entropies
 from latentmix.models.base.sequential import Sequential
 from latentmix.models.variational import without_posterior
 from latentmix.numerics.batching import is_traced, is_tracing, namespace, to_host, without_compiling
-from latentmix.numerics.keys import fold_in
 from latentmix.numerics.meshes import apart_from_context
 from latentmix.numerics.precision import in_own_precision, with_methods_in_own_precision
+from latentmix.numerics.programs.keys import fold_in
 from latentmix.numerics.pytree import Record, static
 
 
