@@ -37,7 +37,7 @@ def time_steps(description: str | None, name: str, cases: Sequence[Any], measure
     fields = tuple(map(str.upper, kind._fields))
     arguments.add_argument("--case", nargs=len(fields), action="append", metavar=fields)
     arguments.add_argument("--seconds", type=float, default=1.0, help="length of the timed stretch")
-    arguments.add_argument("--repeats", type=int, default=2)
+    arguments.add_argument("--repeats", type=int, default=3)
     options = arguments.parse_args()
     cases = [kind(model, *map(int, sizes)) for model, *sizes in options.case or cases]
     # No library is allowed to converge.
@@ -78,17 +78,25 @@ def fastest(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:
 
 
 def per_step(run: Callable[[int], tuple[int, Any]], seconds: float, repeats: int) -> float:
-    """Seconds per step, from a short run and one that lasts about `seconds` longer."""
+    """Seconds per step: the median over pairs of a short run and one that lasts about `seconds` longer.
+
+    A pair runs back to back, because a shared machine can change its speed from one second to the next.
+    """
     run(_FEW_STEPS)
-    short, (few, _) = fastest(lambda: run(_FEW_STEPS), repeats)
+    short, _ = timed(lambda: run(_FEW_STEPS))
     # The noise in a long set-up would drown a shorter stretch.
     extra, seconds = 2, max(seconds, 2 * short)
     while (
         rough := fastest(lambda n=extra: run(_FEW_STEPS + n), 1)[0] - short
     ) < seconds / 2 and extra < _MOST_STEPS:
         extra = min(_MOST_STEPS, extra * (2 if rough > seconds / 4 else 4))
-    long, (many, _) = fastest(lambda: run(_FEW_STEPS + extra), repeats)
-    return (long - short) / (many - few)
+
+    def from_pair() -> float:
+        short, (few, _) = timed(lambda: run(_FEW_STEPS))
+        long, (many, _) = timed(lambda: run(_FEW_STEPS + extra))
+        return (long - short) / (many - few)
+
+    return float(np.median([from_pair() for _ in range(repeats)]))
 
 
 def step_seconds(model: Any, x: Any, **options: Any) -> float:
